@@ -1,0 +1,59 @@
+"""The macros that the modules' BUILD files share."""
+
+def sources():
+    """Lists the package's files for the test that checks the direction of dependencies."""
+    native.filegroup(
+        name = "sources",
+        srcs = native.glob(["**"], exclude = ["**/__pycache__/**"]),
+        visibility = ["//tests:__pkg__"],
+    )
+
+def cc_unit(name, srcs = [], deps = [], **kwargs):
+    """A library of NAME.h and, where it exists, NAME.cc."""
+    native.cc_library(
+        name = name,
+        srcs = srcs + native.glob([name + ".cc"], allow_empty = True),
+        hdrs = [name + ".h"],
+        deps = deps + ["@abseil"],
+        **kwargs
+    )
+
+def cc_unit_test(name, deps, size = "small", **kwargs):
+    """A googletest program of NAME.cc."""
+    native.cc_test(
+        name = name,
+        size = size,
+        srcs = [name + ".cc"],
+        deps = deps + ["//core:test_matchers", "@cc//:gtest"],
+        **kwargs
+    )
+
+def cc_proto(name, src, **kwargs):
+    """A C++ library of the messages in one .proto file."""
+    stem = src.removesuffix(".proto")
+    native.genrule(
+        name = name + "_sources",
+        srcs = [src],
+        outs = [stem + ".pb.cc", stem + ".pb.h"],
+        cmd = "$(location @cc//:env/bin/protoc) --cpp_out=$(BINDIR) $<",
+        tools = ["@cc//:env/bin/protoc"],
+    )
+    native.cc_library(
+        name = name,
+        srcs = [stem + ".pb.cc"],
+        hdrs = [stem + ".pb.h"],
+        deps = ["@protobuf"],
+        **kwargs
+    )
+
+def pytest_test(name, srcs = [], data = [], **kwargs):
+    """Runs NAME.py under pytest."""
+    main = Label("//tools/build:pytest_main.py")
+    native.py_test(
+        name = name,
+        srcs = [name + ".py", main] + srcs,
+        main = main,
+        args = ["$(location %s.py)" % name],
+        data = data + ["@python//:packages"],
+        **kwargs
+    )

@@ -1,0 +1,46 @@
+"""Packs the Python package and its extension module into a wheel."""
+
+import argparse
+import os
+from pathlib import Path
+
+from wheel.wheelfile import WheelFile
+
+METADATA = """\
+Metadata-Version: 2.4
+Name: shardline
+Version: {version}
+Summary: ZeRO-sharded training of PyTorch models, behind DeepSpeed's interface
+License-Expression: Apache-2.0
+License-File: LICENSE
+Requires-Python: ==3.12.*
+Requires-Dist: torch>=2.10
+"""
+
+WHEEL = """\
+Wheel-Version: 1.0
+Generator: shardline
+Root-Is-Purelib: false
+Tag: {tag}
+"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, required=True, help="named NAME-VERSION-TAG.whl")
+    parser.add_argument("files", nargs="+", type=Path, help="LICENSE, and the package's files")
+    args = parser.parse_args()
+
+    os.environ["SOURCE_DATE_EPOCH"] = "315532800"  # The same bytes from every build.
+    name, version, tag = args.output.stem.split("-", 2)
+    with WheelFile(args.output, "w") as wheel:
+        for path in sorted(args.files):
+            folder = f"{wheel.dist_info_path}/licenses" if path.name == "LICENSE" else name
+            inside = path.as_posix().rpartition(f"/{name}/")[2]
+            wheel.writestr(f"{folder}/{inside}", path.read_bytes())
+        wheel.writestr(f"{wheel.dist_info_path}/METADATA", METADATA.format(version=version))
+        wheel.writestr(f"{wheel.dist_info_path}/WHEEL", WHEEL.format(tag=tag))
+
+
+if __name__ == "__main__":
+    main()
