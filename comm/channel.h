@@ -1,0 +1,29 @@
+#ifndef SHARDLINE_COMM_CHANNEL_H_
+#define SHARDLINE_COMM_CHANNEL_H_
+
+#include "absl/status/status.h"
+#include "comm/collective.h"
+
+namespace shardline {
+
+// An ordered sequence of blocking collectives on host memory. Channels are independent: a rank
+// that waits in one does not hold up another. One thread at a time may call Run.
+class Channel {
+ public:
+  virtual ~Channel() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  // Returns when this rank's part is done and its buffers are free again, or with an error that
+  // names the ranks at fault, by the channel's deadline at the latest. After an error the
+  // channel cannot be used.
+  virtual absl::Status Run(const Collective& collective) = 0;
+
+  // Makes a Run that is waiting, and all later ones, fail. Any thread may call it.
+  virtual void Abort() = 0;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_COMM_CHANNEL_H_

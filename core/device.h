@@ -1,0 +1,37 @@
+#ifndef SHARDLINE_CORE_DEVICE_H_
+#define SHARDLINE_CORE_DEVICE_H_
+
+#include <cstdint>
+#include <memory>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "core/buffer.h"
+#include "core/kernels.h"
+#include "core/stream.h"
+
+namespace shardline {
+
+// Memory, streams and kernels of one processor. It must outlive its streams. Thread-safe.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  // The stream on which the caller's own computation runs.
+  virtual Stream& compute_stream() = 0;
+  virtual absl::StatusOr<std::unique_ptr<Stream>> CreateStream() = 0;
+
+  // Returns uninitialised memory whose life is ordered with the compute stream: work queued
+  // there may still use it after the last Buffer is gone. Another stream must wait for the
+  // compute stream before its first use, and be waited for after its last.
+  virtual absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view purpose) = 0;
+
+  virtual Kernels& kernels() = 0;
+
+  // The bucket size beyond which transfers get no faster here.
+  virtual int64_t preferred_bucket_bytes() const = 0;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_CORE_DEVICE_H_

@@ -1,0 +1,236 @@
+#include "core/vector_ops.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <type_traits>
+
+// Highway includes this file again for each instruction set: the baseline and, on x86, AVX2 and
+// AVX-512.
+#define HWY_DISABLED_TARGETS (~(HWY_SSE2 | HWY_AVX2 | HWY_AVX3 | HWY_NEON_WITHOUT_AES | HWY_EMU128))
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "core/vector_ops.cc"
+#include "hwy/foreach_target.h"
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shardline::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::Vec<hn::ScalableTag<float>>;
+constexpr hn::ScalableTag<float> kFloats;
+constexpr int64_t kLanes = hn::MaxLanes(kFloats);
+
+HWY_INLINE Floats Splat(double value) { return hn::Set(kFloats, static_cast<float>(value)); }
+
+// Loads `count` elements as fp32, and zeros after them.
+template <typename T>
+HWY_INLINE Floats Load(const T* from, int64_t count) {
+  const hn::Rebind<T, decltype(kFloats)> tag;
+  const auto value = count == kLanes ? hn::LoadU(tag, from) : hn::LoadN(tag, from, count);
+  if constexpr (std::is_same_v<T, float>) {
+    return value;
+  } else {
+    return hn::PromoteTo(kFloats, value);
+  }
+}
+
+template <typename T>
+HWY_INLINE auto RoundTo(Floats value) {
+  if constexpr (std::is_same_v<T, float>) {
+    return value;
+  } else {
+    return hn::DemoteTo(hn::Rebind<T, decltype(kFloats)>(), value);
+  }
+}
+
+template <typename T>
+HWY_INLINE void Store(Floats value, T* to, int64_t count) {
+  const hn::Rebind<T, decltype(kFloats)> tag;
+  if (count == kLanes) {
+    hn::StoreU(RoundTo<T>(value), tag, to);
+  } else {
+    hn::StoreN(RoundTo<T>(value), tag, to, count);
+  }
+}
+
+// Calls body(index, count) for each vector. `count` is a constant in all but the last call.
+template <typename Body>
+HWY_INLINE void ForEachVector(int64_t begin, int64_t end, Body body) {
+  for (; begin + kLanes <= end; begin += kLanes) body(begin, kLanes);
+  if (begin < end) body(begin, end - begin);
+}
+
+template <typename Body>
+HWY_INLINE auto WithPointer(Elements elements, Body body) {
+  if (elements.dtype == DType::kFloat32) return body(static_cast<float*>(elements.data));
+  if (elements.dtype == DType::kFloat16) return body(static_cast<hwy::float16_t*>(elements.data));
+  return body(static_cast<hwy::bfloat16_t*>(elements.data));
+}
+
+#define SHARDLINE_LOOP_BODY HWY_ATTR __attribute__((always_inline))
+
+template <typename From, typename To>
+void ConvertAs(const From* from, To* to, const ConvertJob& job) {
+  const Floats scale = Splat(job.scale);
+  const bool add = job.add;
+  ForEachVector(0, job.count, [=](int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
+    const Floats value = Load(from + i, n) * scale;
+    Store(add ? Load(to + i, n) + value : value, to + i, n);
+  });
+}
+
+void Convert(const ConvertJob& job) {
+  const int64_t bytes = job.count * SizeOf(job.to.dtype);
+  if (job.from.data == nullptr) {
+    if (!job.add) std::memset(job.to.data, 0, bytes);
+  } else if (job.from.dtype == job.to.dtype && job.scale == 1 && !job.add) {
+    std::memcpy(job.to.data, job.from.data, bytes);
+  } else {
+    WithPointer(job.from, [&](auto* from) HWY_ATTR {
+      WithPointer(job.to, [&](auto* to) HWY_ATTR { ConvertAs(from, to, job); });
+    });
+  }
+}
+
+template <typename T>
+double SumAs(const T* first_row, const SumJob job) {
+  const hn::ScalableTag<double> doubles;
+  const Floats scale = Splat(job.scale);
+  auto total = hn::Zero(doubles);
+  for (int64_t block = 0; block < job.count; block += kBlockElements) {
+    Floats squares = hn::Zero(kFloats);
+    const int64_t end = std::min(block + kBlockElements, job.count);
+    ForEachVector(block, end, [&](int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
+      Floats sum = Load(first_row + i, n);
+      for (int row = 1; row < job.rows; ++row) sum += Load(first_row + row * job.row_stride + i, n);
+      sum *= scale;
+      if (job.add) sum += Load(job.to + i, n);
+      Store(sum, job.to + i, n);
+      squares = hn::MulAdd(sum, sum, squares);
+    });
+    total += hn::PromoteLowerTo(doubles, squares) + hn::PromoteUpperTo(doubles, squares);
+  }
+  return hn::ReduceSum(doubles, total);
+}
+
+double Sum(const SumJob& job) {
+  return WithPointer(job.first_row, [&](auto* row) HWY_ATTR { return SumAs(row, job); });
+}
+
+// The fp32 value of a weight, by the rule of RefreshJob.
+template <typename T>
+HWY_INLINE Floats LoadMaster(const T* weight, const float* master, int64_t i, int64_t count) {
+  const Floats written = Load(weight + i, count);
+  if constexpr (std::is_same_v<T, float>) {
+    return written;
+  } else {
+    const Floats kept = Load(master + i, count);
+    return hn::IfThenElse(hn::PromoteTo(kFloats, RoundTo<T>(kept)) == written, kept, written);
+  }
+}
+
+void Refresh(const RefreshJob& job) {
+  WithPointer(job.weight, [&](auto* weight) HWY_ATTR {
+    ForEachVector(0, job.count, [&](int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
+      Store(LoadMaster(weight, job.master, i, n), job.master + i, n);
+    });
+  });
+}
+
+// Replaces each weight by rule(weight, gradient, index, count).
+template <typename Rule>
+HWY_INLINE void Apply(const UpdateJob& job, float gradient_scale, Rule rule) {
+  const Floats scale = Splat(job.hyper.maximize ? -gradient_scale : gradient_scale);
+  const float* gradient = job.gradient;
+  float* master = job.master;
+  WithPointer(job.weight, [&]<typename T>(T* weight) HWY_ATTR {
+    ForEachVector(0, job.count, [=](int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
+      const Floats value =
+          rule(LoadMaster(weight, master, i, n), Load(gradient + i, n) * scale, i, n);
+      if constexpr (!std::is_same_v<T, float>) Store(value, master + i, n);
+      Store(value, weight + i, n);
+    });
+  });
+}
+
+void Adam(const UpdateJob& job, float gradient_scale, int64_t step) {
+  const Hyperparameters& hyper = job.hyper;
+  const auto correction = [&](double beta) {
+    return hyper.bias_correction ? 1 - std::pow(beta, static_cast<double>(step)) : 1;
+  };
+  const bool decoupled = hyper.algorithm == Algorithm::kAdamW;
+  const Floats decay = Splat(decoupled ? 0 : hyper.weight_decay);
+  const Floats shrink = Splat(decoupled ? 1 - hyper.learning_rate * hyper.weight_decay : 1);
+  const Floats rest1 = Splat(1 - hyper.beta1);
+  const Floats beta2 = Splat(hyper.beta2);
+  const Floats rest2 = Splat(1 - hyper.beta2);
+  const Floats rate = Splat(hyper.learning_rate / correction(hyper.beta1));
+  const Floats unbias = Splat(1 / std::sqrt(correction(hyper.beta2)));
+  const Floats epsilon = Splat(hyper.epsilon);
+  float* first = job.first_moment;
+  float* second = job.second_moment;
+  Apply(job, gradient_scale,
+        [=](Floats weight, Floats gradient, int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
+          gradient = hn::MulAdd(decay, weight, gradient);
+          Floats mean = Load(first + i, n);
+          mean = hn::MulAdd(rest1, gradient - mean, mean);
+          const Floats square = hn::MulAdd(rest2 * gradient, gradient, beta2 * Load(second + i, n));
+          Store(mean, first + i, n);
+          Store(square, second + i, n);
+          const Floats direction = mean / hn::MulAdd(hn::Sqrt(square), unbias, epsilon);
+          return hn::NegMulAdd(rate, direction, weight * shrink);
+        });
+}
+
+void Sgd(const UpdateJob& job, float gradient_scale, int64_t step) {
+  const Floats decay = Splat(job.hyper.weight_decay);
+  const Floats momentum = Splat(job.hyper.momentum);
+  const Floats undamped = Splat(step == 1 ? 1 : 1 - job.hyper.dampening);
+  const Floats rate = Splat(job.hyper.learning_rate);
+  const bool nesterov = job.hyper.nesterov;
+  float* first = job.first_moment;
+  Apply(job, gradient_scale,
+        [=](Floats weight, Floats gradient, int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
+          gradient = hn::MulAdd(decay, weight, gradient);
+          if (first != nullptr) {
+            const Floats velocity = hn::MulAdd(undamped, gradient, momentum * Load(first + i, n));
+            Store(velocity, first + i, n);
+            gradient = nesterov ? hn::MulAdd(momentum, velocity, gradient) : velocity;
+          }
+          return hn::NegMulAdd(rate, gradient, weight);
+        });
+}
+
+void Update(const UpdateJob& job, float gradient_scale, int64_t step) {
+  (job.hyper.algorithm == Algorithm::kSgd ? Sgd : Adam)(job, gradient_scale, step);
+}
+
+#undef SHARDLINE_LOOP_BODY
+
+VectorOps Table() { return {hwy::TargetName(HWY_TARGET), Convert, Sum, Refresh, Update}; }
+
+}  // namespace
+}  // namespace shardline::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shardline {
+
+// Highway's own dispatch is in a library that is packaged as a shared object only.
+std::vector<VectorOps> SupportedVectorOps() {
+  std::vector<VectorOps> variants;
+#if HWY_TARGETS & HWY_AVX3
+  if (__builtin_cpu_supports("x86-64-v4")) variants.push_back(N_AVX3::Table());
+#endif
+#if HWY_TARGETS & HWY_AVX2
+  if (__builtin_cpu_supports("x86-64-v3")) variants.push_back(N_AVX2::Table());
+#endif
+  variants.push_back(HWY_STATIC_DISPATCH(Table)());
+  return variants;
+}
+
+}  // namespace shardline
+#endif

@@ -1,0 +1,30 @@
+#include "zero/arena.h"
+
+#include <algorithm>
+#include <iterator>
+
+namespace shardline {
+
+std::optional<int64_t> Arena::Take(int64_t bytes) {
+  const auto gap = std::ranges::find_if(free_, [&](const auto& g) { return g.second >= bytes; });
+  if (gap == free_.end()) return std::nullopt;
+  const auto [offset, length] = *gap;
+  free_.erase(gap);
+  if (length > bytes) free_[offset + bytes] = length - bytes;
+  return offset;
+}
+
+void Arena::Return(int64_t offset, int64_t bytes) {
+  if (const auto after = free_.extract(offset + bytes)) bytes += after.mapped();
+  const auto next = free_.lower_bound(offset);
+  if (next != free_.begin()) {
+    auto& [start, length] = *std::prev(next);
+    if (start + length == offset) {
+      length += bytes;
+      return;
+    }
+  }
+  free_[offset] = bytes;
+}
+
+}  // namespace shardline

@@ -1,0 +1,163 @@
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "core/status_macros.h"
+#include "zero/arena.h"
+#include "zero/buffer_table.h"
+#include "zero/prefetch_window.h"
+#include "zero/sharded_weights.h"
+
+namespace shardline {
+namespace {
+
+// Room for the prefetch window and the largest weight beside it, or for everything if that is less.
+int64_t ArenaBytes(const Context& context) {
+  int64_t total = 0;
+  int64_t largest = 0;
+  int64_t element_bytes = 0;
+  for (const ParamId id : context.layout.IdsWhere(&Param::sharded, true)) {
+    total += context.layout.WholeBytes(id);
+    largest = std::max(largest, context.layout.WholeBytes(id));
+    element_bytes = std::max(element_bytes, SizeOf(context.layout[id].dtype));
+  }
+  const int64_t window = std::min(context.options.prefetch_size(), total) * element_bytes;
+  return std::min(total, window + largest);
+}
+
+class CopiedWeights final : public ShardedWeights {
+ public:
+  explicit CopiedWeights(const Context& context)
+      : context_(context),
+        shards_(context, "weights", BufferTable::Extent::kShard, BufferTable::Precision::kOfParam),
+        arena_(ArenaBytes(context)),
+        window_(context.layout, context.options.prefetch_size()),
+        copies_(context.layout.size()) {}
+
+  absl::Status Allocate() {
+    SHARDLINE_ASSIGN_OR_RETURN(memory_,
+                               context_.device.Allocate(ArenaBytes(context_), "gathered weights"));
+    return shards_.Ensure(context_.layout.IdsWhere(&Param::sharded, true));
+  }
+
+  Elements Shard(ParamId id) const override { return shards_.elements(id); }
+
+  absl::Status Gather(ParamId id) override {
+    ++copies_[id].holds;
+    DropUnneeded(window_.Use(id));
+    if (!copies_[id].buffer && !StartInArena(id)) {
+      // An operation that reads more weights at once than the arena holds.
+      const absl::StatusOr<Buffer> extra = context_.device.Allocate(
+          context_.layout.WholeBytes(id), absl::StrCat("'", context_.layout[id].name, "'"));
+      if (!extra.ok()) {
+        --copies_[id].holds;
+        return extra.status();
+      }
+      Start(id, *extra);
+    }
+    for (auto next = window_.Next(); next.has_value(); next = window_.Next()) {
+      if (!copies_[*next].buffer && !StartInArena(*next)) break;
+      window_.Extend();
+    }
+    return absl::OkStatus();
+  }
+
+  Buffer Wait(ParamId id) override {
+    context_.compute.Wait(copies_[id].ready);
+    return copies_[id].buffer;
+  }
+
+  void Release(ParamId id) override {
+    --copies_[id].holds;
+    DropUnneeded({id});
+  }
+
+  void Follow(std::vector<ParamId> order) override {
+    Rewind();
+    window_.Follow(std::move(order));
+  }
+
+  void Rewind() override { DropUnneeded(window_.Rewind()); }
+
+  void Invalidate(ParamId id) override {
+    context_.compute.WaitFor(context_.gather);  // A prefetch may still be reading the shard.
+    Drop(id);
+  }
+
+  int64_t peak_gathered_bytes() const override { return peak_bytes_; }
+
+ private:
+  struct Copy {
+    Buffer buffer;
+    std::optional<int64_t> arena_offset;
+    EventPtr ready;
+    int holds = 0;
+  };
+
+  bool StartInArena(ParamId id) {
+    const int64_t bytes = context_.layout.WholeBytes(id);
+    const std::optional<int64_t> offset = arena_.Take(bytes);
+    copies_[id].arena_offset = offset;
+    if (offset.has_value()) Start(id, memory_.Slice(*offset, bytes));
+    return offset.has_value();
+  }
+
+  void Start(ParamId id, const Buffer& buffer) {
+    const Param& param = context_.layout[id];
+    // The compute stream may still be reading what was in the buffer, or writing the shard.
+    context_.gather.WaitFor(context_.compute);
+    context_.group.gather->Launch(context_.gather,
+                                  {.kind = Collective::Kind::kAllGather,
+                                   .label = absl::StrCat("the gather of '", param.name, "'"),
+                                   .send = shards_[id].data(),
+                                   .receive = buffer.data(),
+                                   .bytes = param.shard_bytes()});
+    copies_[id].buffer = buffer;
+    copies_[id].ready = context_.gather.Record();
+    bytes_ += buffer.size();
+    peak_bytes_ = std::max(peak_bytes_, bytes_);
+  }
+
+  void DropUnneeded(const std::vector<ParamId>& ids) {
+    for (const ParamId id : ids) {
+      if (copies_[id].holds == 0 && !window_.Wants(id)) Drop(id);
+    }
+  }
+
+  // The gather may still be running. The next one into the same range is queued behind it.
+  void Drop(ParamId id) {
+    Copy& copy = copies_[id];
+    if (!copy.buffer) return;
+    if (!copy.arena_offset.has_value()) {
+      context_.compute.Wait(copy.ready);
+    } else {
+      arena_.Return(*copy.arena_offset, copy.buffer.size());
+      if (context_.options.poison_released()) {
+        context_.gather.WaitFor(context_.compute);
+        context_.kernels.Fill(context_.gather, copy.buffer.data(), 0xFF, copy.buffer.size());
+      }
+    }
+    bytes_ -= copy.buffer.size();
+    copy.buffer = {};
+  }
+
+  const Context& context_;
+  BufferTable shards_;
+  Arena arena_;
+  Buffer memory_;
+  PrefetchWindow window_;
+  PerParam<Copy> copies_;
+  int64_t bytes_ = 0;
+  int64_t peak_bytes_ = 0;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ShardedWeights>> MakeCopiedWeights(const Context& context) {
+  auto weights = std::make_unique<CopiedWeights>(context);
+  SHARDLINE_RETURN_IF_ERROR(weights->Allocate());
+  return weights;
+}
+
+}  // namespace shardline

@@ -1,0 +1,127 @@
+#ifndef SHARDLINE_ZERO_ENGINE_H_
+#define SHARDLINE_ZERO_ENGINE_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "comm/group.h"
+#include "core/buffer.h"
+#include "core/device.h"
+#include "core/step_state.h"
+#include "zero/context.h"
+#include "zero/layout.h"
+#include "zero/optimizer.h"
+#include "zero/options.pb.h"
+#include "zero/order_learner.h"
+#include "zero/reducer.h"
+#include "zero/weights.h"
+
+namespace shardline {
+
+// One rank of a model that is trained at any ZeRO stage.
+//
+// Buffers that go in or come out are ordered with the device's compute stream. All ranks must
+// make the calls marked "collective" in the same order. After an error that involves another
+// rank, the engine can only be destroyed. Not thread-safe.
+class Engine {
+ public:
+  struct Peaks {
+    int64_t gathered_bytes;
+    int64_t waiting_gradient_bytes;
+  };
+
+  // Collective.
+  static absl::StatusOr<std::unique_ptr<Engine>> Create(EngineOptions options,
+                                                        std::unique_ptr<Device> device,
+                                                        Group group);
+  // Gives unfinished collectives a moment, then aborts them.
+  ~Engine();
+
+  const Layout& layout() const { return layout_; }
+  const Plan& plan() const { return learner_.plan(); }
+  Peaks peaks() const;
+
+  // Collective. Replaces `buffer` by the root's.
+  absl::Status Broadcast(const Buffer& buffer, int root, const std::string& label);
+  // Collective. Takes a weight's first value from rank 0's `whole`, which overwrites the others'.
+  // Call CommitWrites after the last.
+  absl::Status Load(ParamId id, const Buffer& whole);
+
+  // Reading a weight. Gather starts to bring it in and holds it; Wait returns it, to be read and
+  // not written; Release ends the hold. A whole weight's buffer never moves, and may be written.
+  // Gathering a sharded weight is collective, unless memory is shared or the weight is pinned.
+  absl::Status Gather(ParamId id);
+  absl::StatusOr<Buffer> Wait(ParamId id);
+  absl::Status Release(ParamId id);
+
+  // Writing a weight, which all ranks must do alike. Pin gathers it into a buffer that may be
+  // written and that all reads use until the matching Unpin. Neither may come during a hold.
+  absl::StatusOr<Buffer> Pin(ParamId id);
+  absl::Status Unpin(ParamId id, bool written);
+  // Collective. Frees the copies that writes leave behind, as Step does. Nothing may be pinned.
+  absl::Status CommitWrites();
+
+  // Drops prefetched weights, and expects the uses of a forward pass next.
+  void BeginForward();
+
+  // `last` says that Step comes after this pass. If a pass is under way, it goes on.
+  absl::Status BeginBackward(bool last);
+  // Adds to the parameter's gradient. The engine keeps `gradient` for a while and may change it.
+  absl::Status Reduce(ParamId id, const Buffer& gradient);
+  // Collective, except at stages 0 and 1 for a pass that is not the last.
+  absl::Status EndBackward();
+
+  // Collective. Updates every parameter that got a gradient on any rank since the last step.
+  absl::StatusOr<StepState> Step(std::span<const ParamGroup> groups);
+  // Collective if a pass is under way. Forgets the gradients since the last step.
+  absl::Status DiscardGradients();
+
+  // Collective. Whole fp32 values. Gradients still carry the loss scale; the buffer is empty if
+  // there is none.
+  absl::StatusOr<Buffer> ReadGradient(ParamId id);
+  absl::Status WriteGradient(ParamId id, const Buffer& whole);
+  absl::StatusOr<Buffer> ReadState(ParamId id, Optimizer::State state);
+  absl::Status WriteState(ParamId id, Optimizer::State state, const Buffer& whole);
+  absl::StatusOr<int64_t> ReadSteps(ParamId id);
+  absl::Status WriteSteps(ParamId id, int64_t steps);
+
+  // Frees gradients and optimizer state. The weights can still be read and written.
+  void StopTraining();
+
+ private:
+  Engine(EngineOptions options, std::unique_ptr<Device> device, Group group,
+         std::unique_ptr<Stream> gather, std::unique_ptr<Stream> reduce);
+
+  absl::Status Allocate();
+  absl::Status FollowPlan();
+  absl::Status Flush();
+  void Quiesce();
+  absl::Status CheckId(ParamId id) const;
+  absl::Status CheckHeld(ParamId id, bool held) const;
+  absl::Status CheckSize(ParamId id, const Buffer& buffer, std::optional<DType> dtype) const;
+  absl::Status CheckTraining() const;
+  absl::StatusOr<Buffer> GatherShards(ParamId id, const Buffer& shard, const char* what);
+  absl::Status RunOnGatherStream(Collective collective);
+
+  const EngineOptions options_;
+  const std::unique_ptr<Device> device_;
+  Group group_;
+  const Layout layout_;
+  const std::unique_ptr<Stream> gather_stream_;
+  const std::unique_ptr<Stream> reduce_stream_;
+  const Context context_;
+  OrderLearner learner_;
+  PerParam<int> holds_;
+  bool has_trained_ = false;
+  std::unique_ptr<Weights> weights_;
+  std::unique_ptr<Reducer> reducer_;
+  std::unique_ptr<Optimizer> optimizer_;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_ENGINE_H_

@@ -1,0 +1,62 @@
+#ifndef SHARDLINE_ZERO_GRADIENT_SHARDS_H_
+#define SHARDLINE_ZERO_GRADIENT_SHARDS_H_
+
+#include <array>
+#include <memory>
+#include <span>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "zero/buffer_table.h"
+#include "zero/context.h"
+#include "zero/reduction.h"
+#include "zero/rounds.h"
+
+namespace shardline {
+
+// This rank's fp32 shards of the gradients of one accumulation window, averaged over the ranks,
+// with the sum of squares of each. Rounds add to them, on the reduce stream.
+class GradientShards {
+ public:
+  // Collective.
+  static absl::StatusOr<std::unique_ptr<GradientShards>> Create(const Context& context);
+
+  absl::Status Ensure(std::span<const ParamId> ids) { return shards_.Ensure(ids); }
+
+  // Whether Reduce could pack a bucket without waiting for an earlier round.
+  bool HasFreeBucket() const { return free_[next_] == nullptr || free_[next_]->Reached(); }
+
+  // Collective. Packs the whole gradients that `source` gives, with zeros for null ones, and adds
+  // their average. Only the compute stream reads them. `widen` sends them in fp32.
+  void Reduce(const Round& round, bool widen, absl::FunctionRef<Elements(ParamId)> source);
+
+  // Replaces a shard by this rank's part of `whole`.
+  void Overwrite(ParamId id, Elements whole);
+
+  // Starts a new window.
+  void Clear();
+
+  const Buffer& operator[](ParamId id) const { return shards_[id]; }
+  // One for each parameter.
+  const double* squares() const { return squares_.as<double>(); }
+
+ private:
+  explicit GradientShards(const Context& context);
+
+  void Pack(const Round& round, Elements bucket, absl::FunctionRef<Elements(ParamId)> source);
+  void Accumulate(const Round& round, const Reduction::Rows& rows);
+  double* SquaresOf(ParamId id) const { return squares_.as<double>() + static_cast<int>(id); }
+
+  const Context& context_;
+  const double predivide_;
+  std::unique_ptr<Reduction> reduction_;
+  std::array<EventPtr, Reduction::kBuckets> free_;
+  int next_ = 0;
+  BufferTable shards_;
+  Buffer squares_;
+  ParamSet started_;  // The first round of a window overwrites, which saves a pass to zero.
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_GRADIENT_SHARDS_H_

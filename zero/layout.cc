@@ -1,0 +1,45 @@
+#include "zero/layout.h"
+
+#include <iterator>
+
+#include "core/jobs.h"
+#include "core/math.h"
+
+namespace shardline {
+namespace {
+
+DType ToDType(ParamSpec::Type type) {
+  if (type == ParamSpec::BFLOAT16) return DType::kBFloat16;
+  return type == ParamSpec::FLOAT16 ? DType::kFloat16 : DType::kFloat32;
+}
+
+}  // namespace
+
+Layout::Layout(const EngineOptions& options, int rank, int world_size)
+    : stage_(options.stage()), rank_(rank), world_size_(world_size), params_(options.params_size()) {
+  // A lone rank gains nothing from sharding. It keeps the copying path, so that one device can
+  // run the code that many will.
+  const bool shards_weights = stage_ == 3 && (world_size > 1 || !options.share_memory());
+  int64_t persistent = 0;
+  for (const ParamSpec& spec : options.params()) {
+    const bool persists = spec.numel() <= options.persistence_threshold() &&
+                          spec.numel() <= options.persistence_total() - persistent;
+    if (persists) persistent += spec.numel();
+    ids_.push_back(static_cast<ParamId>(ids_.size()));
+    params_[ids_.back()] = {.name = spec.name(),
+                            .dtype = ToDType(spec.type()),
+                            .numel = spec.numel(),
+                            .shard_numel = RoundUp(CeilDiv(spec.numel(), owners()), kBlockElements),
+                            .trainable = spec.trainable(),
+                            .sharded = shards_weights && !persists};
+  }
+}
+
+std::vector<ParamId> Layout::IdsWhere(bool Param::* flag, bool value) const {
+  std::vector<ParamId> ids;
+  std::ranges::copy_if(ids_, std::back_inserter(ids),
+                       [&](ParamId id) { return params_[id].*flag == value; });
+  return ids;
+}
+
+}  // namespace shardline

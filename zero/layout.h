@@ -1,0 +1,74 @@
+#ifndef SHARDLINE_ZERO_LAYOUT_H_
+#define SHARDLINE_ZERO_LAYOUT_H_
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/dtype.h"
+#include "zero/options.pb.h"
+#include "zero/param_id.h"
+
+namespace shardline {
+
+struct Param {
+  std::string name;
+  DType dtype = DType::kFloat32;
+  int64_t numel = 0;
+  // The same for every owner, and a multiple of kBlockElements. The last shards hold padding.
+  int64_t shard_numel = 0;
+  bool trainable = false;
+  // Only the owner keeps each shard of the weight. Otherwise the weight is whole on every rank.
+  bool sharded = false;
+
+  int64_t shard_bytes() const { return shard_numel * SizeOf(dtype); }
+};
+
+// The registry of parameters, and which rank owns which elements: each parameter is flattened
+// and cut into one shard for each owner. The stages differ only in what this class answers.
+class Layout {
+ public:
+  Layout(const EngineOptions& options, int rank, int world_size);
+
+  const Param& operator[](ParamId id) const { return params_[id]; }
+  const std::vector<ParamId>& ids() const { return ids_; }
+  size_t size() const { return ids_.size(); }
+  std::vector<ParamId> IdsWhere(bool Param::* flag, bool value) const;
+
+  int rank() const { return rank_; }
+  int world_size() const { return world_size_; }
+
+  // At stage 0 there is one shard, which every rank owns. Otherwise each rank owns one.
+  int owners() const { return stage_ == 0 ? 1 : world_size_; }
+  int owner() const { return stage_ == 0 ? 0 : rank_; }
+
+  // Stages 0 and 1 add up whole gradients, and reduce once at the end of the window.
+  bool reduces_every_pass() const { return stage_ >= 2; }
+
+  // With the padding of all shards.
+  int64_t WholeBytes(ParamId id) const { return params_[id].shard_bytes() * owners(); }
+
+  // The elements of `owner`'s shard that are not padding.
+  int64_t Owned(ParamId id, int owner) const {
+    const Param& param = params_[id];
+    return std::clamp<int64_t>(param.numel - owner * param.shard_numel, 0, param.shard_numel);
+  }
+  int64_t Owned(ParamId id) const { return Owned(id, owner()); }
+
+  // This rank's part of `whole`, an array of the parameter's elements with or without padding.
+  Elements OwnPart(ParamId id, Elements whole) const {
+    return whole + (Owned(id) > 0 ? owner() * params_[id].shard_numel : 0);
+  }
+
+ private:
+  int stage_;
+  int rank_;
+  int world_size_;
+  PerParam<Param> params_;
+  std::vector<ParamId> ids_;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_LAYOUT_H_

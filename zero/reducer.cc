@@ -1,0 +1,164 @@
+#include "zero/reducer.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "core/status_macros.h"
+#include "zero/exchange.h"
+
+namespace shardline {
+namespace {
+
+// Room for an unfinished round of each of the three dtypes, and for one more out of order.
+constexpr int64_t kPoolBuckets = 4;
+
+}  // namespace
+
+Reducer::Reducer(const Context& context, std::unique_ptr<GradientShards> shards)
+    : context_(context),
+      shards_(std::move(shards)),
+      first_round_(context.layout.size(), -1),
+      planned_{PerParam<Gradient>(context.layout.size())},
+      late_{PerParam<Gradient>(context.layout.size())},
+      local_sums_(context, "accumulated gradients", BufferTable::Extent::kWhole,
+                  BufferTable::Precision::kFloat32),
+      summed_locally_(context.layout.size()),
+      present_(context.layout.size()) {}
+
+absl::Status Reducer::Follow(std::span<const ParamId> order) {
+  SHARDLINE_RETURN_IF_ERROR(shards_->Ensure(order));
+  rounds_ = MakeRounds(context_.layout, order, context_.max_width);
+  next_round_ = std::ssize(rounds_);
+  std::ranges::fill(first_round_.all(), -1);
+  for (ptrdiff_t round = 0; round < std::ssize(rounds_); ++round) {
+    for (const Segment& segment : rounds_[round].segments) {
+      if (segment.begin == 0) first_round_[segment.id] = round;
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Reducer::BeginPass(bool reduce) {
+  if (std::exchange(in_pass_, true)) return;
+  reduces_ = reduce;
+  had_local_pass_ |= !reduce;
+  if (!reduce) return;
+  next_round_ = 0;
+  missing_.clear();
+  // A parameter's later rounds are complete when its first is.
+  for (const Round& round : rounds_) {
+    missing_.push_back(round.segments.front().begin == 0 ? round.segments.size() : 0);
+  }
+}
+
+absl::Status Reducer::Add(ParamId id, const Buffer& gradient) {
+  const Param& param = context_.layout[id];
+  if (reduces_ && !summed_locally_.Has(id)) {
+    Hold(id, {gradient, param.dtype});
+  } else {
+    SHARDLINE_RETURN_IF_ERROR(local_sums_.Ensure({&id, 1}));
+    context_.kernels.Convert(context_.compute, {{.from = {gradient.data(), param.dtype},
+                                                 .to = local_sums_.elements(id),
+                                                 .count = param.numel,
+                                                 .add = summed_locally_.Has(id)}});
+    summed_locally_.Add(id);
+    if (reduces_) HoldLocalSum(id);
+  }
+  present_.Add(id);
+
+  // Waiting for a bucket while the pool has room could deadlock: the rank that is behind on
+  // rounds may itself be waiting for this one in a gather.
+  while (next_round_ < std::ssize(rounds_) &&
+         (planned_.bytes > kPoolBuckets * context_.bucket_bytes() ||
+          (missing_[next_round_] == 0 && shards_->HasFreeBucket()))) {
+    RunPlannedRound();
+  }
+  return context_.compute.status();
+}
+
+void Reducer::Hold(ParamId id, Gradient gradient) {
+  const bool in_time = first_round_[id] >= next_round_;
+  Pool& pool = in_time ? planned_ : late_;
+  Gradient& held = pool.gradients[id];
+  if (held.buffer) {
+    context_.kernels.Convert(context_.compute, {{.from = gradient.elements(),
+                                                 .to = held.elements(),
+                                                 .count = context_.layout[id].numel,
+                                                 .add = true}});
+    return;
+  }
+  if (in_time) --missing_[first_round_[id]];
+  pool.bytes += gradient.buffer.size();
+  peak_bytes_ = std::max(peak_bytes_, planned_.bytes + late_.bytes);
+  held = std::move(gradient);
+}
+
+void Reducer::HoldLocalSum(ParamId id) {
+  summed_locally_.Remove(id);
+  Hold(id, {local_sums_[id], DType::kFloat32});
+}
+
+void Reducer::RunPlannedRound() { RunRound(rounds_[next_round_++], had_local_pass_, planned_); }
+
+void Reducer::RunRound(const Round& round, bool widen, Pool& pool) {
+  shards_->Reduce(round, widen, [&](ParamId id) { return pool.gradients[id].elements(); });
+  for (const Segment& segment : round.segments) {
+    if (segment.begin + segment.length < context_.layout[segment.id].shard_numel) continue;
+    pool.bytes -= std::exchange(pool.gradients[segment.id], {}).buffer.size();
+  }
+}
+
+absl::Status Reducer::EndPass() {
+  if (!std::exchange(in_pass_, false) || !reduces_) return absl::OkStatus();
+  for (const ParamId id : summed_locally_.Ids()) HoldLocalSum(id);
+  while (next_round_ < std::ssize(rounds_)) RunPlannedRound();
+  return RunExtraRounds("the end of a backward pass");
+}
+
+absl::Status Reducer::Flush() {
+  SHARDLINE_RETURN_IF_ERROR(EndPass());
+  for (const ParamId id : summed_locally_.Ids()) HoldLocalSum(id);
+  return RunExtraRounds("the end of an accumulation window");
+}
+
+absl::Status Reducer::RunExtraRounds(const char* label) {
+  SHARDLINE_RETURN_IF_ERROR(context_.compute.status());
+  ParamSet late(context_.layout.size());
+  for (const ParamId id : context_.layout.ids()) {
+    if (late_.gradients[id].buffer) late.Add(id);
+  }
+  const size_t words = late.words().size();
+  std::vector<uint64_t> own(late.words().begin(), late.words().end());
+  std::ranges::copy(present_.words(), std::back_inserter(own));
+  SHARDLINE_ASSIGN_OR_RETURN(const std::vector<uint64_t> all,
+                             Exchange<uint64_t>(*context_.group.control, label, own));
+  for (size_t i = 0; i < all.size(); ++i) {
+    (i % own.size() < words ? late : present_).words()[i % words] |= all[i];
+  }
+
+  const std::vector<ParamId> ids = late.Ids();
+  had_extra_rounds_ |= !ids.empty();
+  SHARDLINE_RETURN_IF_ERROR(shards_->Ensure(ids));
+  for (const Round& round : MakeRounds(context_.layout, ids, context_.max_width)) {
+    RunRound(round, /*widen=*/true, late_);  // Some rank's gradient may be a local sum.
+  }
+  return context_.compute.status();
+}
+
+absl::Status Reducer::Overwrite(ParamId id, const Buffer& whole) {
+  SHARDLINE_RETURN_IF_ERROR(shards_->Ensure({&id, 1}));
+  shards_->Overwrite(id, {whole.data(), DType::kFloat32});
+  present_.Add(id);
+  return absl::OkStatus();
+}
+
+void Reducer::Clear() {
+  shards_->Clear();
+  summed_locally_.Clear();
+  present_.Clear();
+  had_local_pass_ = false;
+  had_extra_rounds_ = false;
+}
+
+}  // namespace shardline

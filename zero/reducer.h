@@ -1,0 +1,97 @@
+#ifndef SHARDLINE_ZERO_REDUCER_H_
+#define SHARDLINE_ZERO_REDUCER_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "core/buffer.h"
+#include "zero/buffer_table.h"
+#include "zero/context.h"
+#include "zero/gradient_shards.h"
+#include "zero/rounds.h"
+
+namespace shardline {
+
+// Turns gradients that arrive in any order, twice or not at all, differently on each rank, into
+// rounds that all ranks run in one order.
+//
+// A gradient waits in a pool for its round. The next round goes when it is complete and a bucket
+// is free; or, when the pool is full or the pass ends, with zeros for what is missing. A gradient
+// whose round has gone is late. After the pass the ranks agree on extra rounds for those.
+class Reducer {
+ public:
+  Reducer(const Context& context, std::unique_ptr<GradientShards> shards);
+
+  // Sets the planned rounds, between passes.
+  absl::Status Follow(std::span<const ParamId> order);
+
+  // Without `reduce`, gradients are only added up on this rank. Within a pass it does nothing.
+  void BeginPass(bool reduce);
+  absl::Status Add(ParamId id, const Buffer& gradient);
+  // Collective if the pass reduces. Outside a pass it does nothing.
+  absl::Status EndPass();
+
+  // Collective. Ends the pass and queues the reduction of all that this rank still has.
+  absl::Status Flush();
+  // Replaces a gradient by `whole`, in fp32, after Flush.
+  absl::Status Overwrite(ParamId id, const Buffer& whole);
+  // Starts a new window, between passes.
+  void Clear();
+
+  // After Flush: the parameters for which any rank had a gradient in this window, and whether any
+  // needed an extra round.
+  const ParamSet& present() const { return present_; }
+  bool had_extra_rounds() const { return had_extra_rounds_; }
+
+  const GradientShards& shards() const { return *shards_; }
+  bool in_pass() const { return in_pass_; }
+  // The most that waiting gradients, late ones included, have taken at once.
+  int64_t peak_waiting_bytes() const { return peak_bytes_; }
+
+ private:
+  struct Gradient {
+    Buffer buffer;
+    DType dtype = DType::kFloat32;
+
+    Elements elements() const { return {buffer.data(), dtype}; }
+  };
+
+  struct Pool {
+    PerParam<Gradient> gradients;
+    int64_t bytes = 0;
+  };
+
+  void Hold(ParamId id, Gradient gradient);
+  void HoldLocalSum(ParamId id);
+  void RunPlannedRound();
+  void RunRound(const Round& round, bool widen, Pool& pool);
+  absl::Status RunExtraRounds(const char* label);
+
+  const Context& context_;
+  const std::unique_ptr<GradientShards> shards_;
+
+  std::vector<Round> rounds_;
+  PerParam<ptrdiff_t> first_round_;  // -1 if there is none.
+  std::vector<size_t> missing_;      // For each round, the gradients that have not arrived.
+  ptrdiff_t next_round_ = 0;
+  Pool planned_;
+  Pool late_;
+  int64_t peak_bytes_ = 0;
+
+  BufferTable local_sums_;
+  ParamSet summed_locally_;
+
+  ParamSet present_;
+  bool in_pass_ = false;
+  bool reduces_ = false;
+  bool had_local_pass_ = false;
+  bool had_extra_rounds_ = false;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_REDUCER_H_

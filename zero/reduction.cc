@@ -1,0 +1,93 @@
+#include "zero/reduction.h"
+
+#include <utility>
+
+#include "core/status_macros.h"
+
+namespace shardline {
+namespace {
+
+using Kind = Collective::Kind;
+
+// The buckets of all ranks lie in shared memory, and owners read their rows where they are.
+class SharedReduction final : public Reduction {
+ public:
+  SharedReduction(const Context& context, Buffer memory)
+      : context_(context), memory_(std::move(memory)) {}
+
+  Buffer bucket(int index) const override { return BucketOf(context_.layout.rank(), index); }
+  bool sums_in_transit() const override { return false; }
+
+  Rows Start(int index, DType dtype, int64_t width, const std::string& label) override {
+    // A barrier has no size that the ranks could compare, so the label says it.
+    Barrier(label + (dtype == DType::kFloat32 ? " in 32 bits" : " in 16 bits"));
+    return {Elements{BucketOf(0, index).data(), dtype} + context_.layout.owner() * width,
+            kBuckets * context_.bucket_bytes() / SizeOf(dtype), context_.layout.world_size()};
+  }
+
+  void Finish(const std::string& label) override { Barrier(label); }
+
+ private:
+  Buffer BucketOf(int64_t rank, int index) const {
+    const int64_t bytes = context_.bucket_bytes();
+    return memory_.Slice((rank * kBuckets + index) * bytes, bytes);
+  }
+
+  void Barrier(const std::string& label) const {
+    context_.group.reduce->Launch(context_.reduce, {.label = label});
+  }
+
+  const Context& context_;
+  const Buffer memory_;
+};
+
+// One collective of `kind` moves the bucket. A third buffer receives.
+class CopiedReduction final : public Reduction {
+ public:
+  CopiedReduction(const Context& context, Kind kind, Buffer memory)
+      : context_(context), kind_(kind), memory_(std::move(memory)) {}
+
+  Buffer bucket(int index) const override {
+    return memory_.Slice(index * context_.bucket_bytes(), context_.bucket_bytes());
+  }
+
+  bool sums_in_transit() const override { return kind_ != Kind::kAllToAll; }
+
+  Rows Start(int index, DType dtype, int64_t width, const std::string& label) override {
+    char* received = bucket(kind_ == Kind::kAllReduce ? index : kBuckets).data();
+    context_.group.reduce->Launch(context_.reduce, {.kind = kind_,
+                                                    .label = label,
+                                                    .send = bucket(index).data(),
+                                                    .receive = received,
+                                                    .bytes = width * SizeOf(dtype)});
+    return {{received, dtype}, width, sums_in_transit() ? 1 : context_.layout.world_size()};
+  }
+
+  void Finish(const std::string& /*label*/) override {}
+
+ private:
+  const Context& context_;
+  const Kind kind_;
+  const Buffer memory_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Reduction>> MakeReduction(const Context& context) {
+  const Layout& layout = context.layout;
+  const bool ordered = context.options.reduction() == EngineOptions::ORDERED;
+  const int64_t bytes = Reduction::kBuckets * context.bucket_bytes();
+  if (ordered && context.options.share_memory()) {
+    SHARDLINE_ASSIGN_OR_RETURN(Buffer memory, context.group.shared_memory->Allocate(
+                                                  layout.world_size() * bytes, "buckets"));
+    return std::make_unique<SharedReduction>(context, std::move(memory));
+  }
+  Kind kind = ordered ? Kind::kAllToAll : Kind::kReduceScatter;
+  // Where every rank owns everything, an exchange would send each bucket to each rank.
+  if (layout.owners() < layout.world_size()) kind = Kind::kAllReduce;
+  SHARDLINE_ASSIGN_OR_RETURN(Buffer memory,
+                             context.device.Allocate(bytes + context.bucket_bytes(), "buckets"));
+  return std::make_unique<CopiedReduction>(context, kind, std::move(memory));
+}
+
+}  // namespace shardline

@@ -1,0 +1,52 @@
+#ifndef SHARDLINE_ZERO_SHARDED_WEIGHTS_H_
+#define SHARDLINE_ZERO_SHARDED_WEIGHTS_H_
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/buffer.h"
+#include "core/dtype.h"
+#include "zero/context.h"
+#include "zero/param_id.h"
+
+namespace shardline {
+
+// Where sharded weights rest, and how a rank gets to read one whole.
+class ShardedWeights {
+ public:
+  virtual ~ShardedWeights() = default;
+
+  // This rank's shard.
+  virtual Elements Shard(ParamId id) const = 0;
+
+  // Starts to bring the whole weight in, and holds it until the matching Release.
+  virtual absl::Status Gather(ParamId id) = 0;
+  // Orders the compute stream after a held weight's gather, and returns it, for reading only.
+  virtual Buffer Wait(ParamId id) = 0;
+  // Work that is already queued on the compute stream may still read the weight.
+  virtual void Release(ParamId id) = 0;
+
+  // Sets the order of uses to prefetch along.
+  virtual void Follow(std::vector<ParamId> order) = 0;
+  // Drops what was prefetched, and goes back to the start of the order.
+  virtual void Rewind() = 0;
+  // Drops any gathered copy of a weight whose shard is about to change.
+  virtual void Invalidate(ParamId id) = 0;
+
+  // The most that gathered copies have taken at once.
+  virtual int64_t peak_gathered_bytes() const = 0;
+};
+
+// Collective. The weights lie whole in memory that all ranks share. A gather copies nothing and
+// needs no other rank, but a shard may be written only while no rank reads.
+absl::StatusOr<std::unique_ptr<ShardedWeights>> MakeSharedWeights(const Context& context);
+
+// Each rank keeps its shards to itself, and gathers into a window of fixed size. Gathers are
+// collective: all ranks must make the same calls in the same order.
+absl::StatusOr<std::unique_ptr<ShardedWeights>> MakeCopiedWeights(const Context& context);
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_SHARDED_WEIGHTS_H_

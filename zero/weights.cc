@@ -1,0 +1,139 @@
+#include "zero/weights.h"
+
+#include <algorithm>
+#include <bit>
+#include <iterator>
+#include <vector>
+
+#include "absl/memory/memory.h"
+#include "absl/strings/str_cat.h"
+#include "core/status_macros.h"
+#include "zero/exchange.h"
+
+namespace shardline {
+
+absl::StatusOr<std::unique_ptr<Weights>> Weights::Create(const Context& context) {
+  auto weights = absl::WrapUnique(new Weights(context));
+  SHARDLINE_RETURN_IF_ERROR(weights->whole_.Allocate());
+  SHARDLINE_ASSIGN_OR_RETURN(weights->sharded_, context.options.share_memory()
+                                                    ? MakeSharedWeights(context)
+                                                    : MakeCopiedWeights(context));
+  return weights;
+}
+
+bool Weights::NeedsGather(ParamId id) const {
+  return context_.layout[id].sharded && !copies_.contains(id);
+}
+
+absl::Status Weights::Gather(ParamId id) {
+  return NeedsGather(id) ? sharded_->Gather(id) : absl::OkStatus();
+}
+
+Buffer Weights::Wait(ParamId id) {
+  if (NeedsGather(id)) return sharded_->Wait(id);
+  return context_.layout[id].sharded ? copies_[id].buffer : whole_[id];
+}
+
+void Weights::Release(ParamId id) {
+  if (NeedsGather(id)) sharded_->Release(id);
+}
+
+absl::StatusOr<Buffer> Weights::Pin(ParamId id) {
+  if (!context_.layout[id].sharded) return whole_[id];
+  if (!copies_.contains(id)) {
+    SHARDLINE_ASSIGN_OR_RETURN(
+        const Buffer copy,
+        context_.device.Allocate(context_.layout.WholeBytes(id),
+                                 absl::StrCat("a copy of '", context_.layout[id].name, "'")));
+    SHARDLINE_RETURN_IF_ERROR(sharded_->Gather(id));
+    context_.kernels.Copy(context_.compute, sharded_->Wait(id).data(), copy.data(), copy.size());
+    sharded_->Release(id);
+    copies_[id].buffer = copy;
+  }
+  ++copies_[id].pins;
+  return copies_[id].buffer;
+}
+
+void Weights::Unpin(ParamId id, bool written) {
+  const auto entry = copies_.find(id);
+  if (entry == copies_.end()) return;
+  PrivateCopy& copy = entry->second;
+  copy.written |= written;
+  if (--copy.pins > 0 || (copy.written && context_.options.share_memory())) return;
+  if (copy.written) {
+    sharded_->Invalidate(id);
+    StoreShard(context_.compute, id, copy.buffer);
+  }
+  copies_.erase(entry);
+}
+
+void Weights::StoreShard(Stream& stream, ParamId id, const Buffer& whole) {
+  const Layout& layout = context_.layout;
+  context_.kernels.Copy(stream, layout.OwnPart(id, {whole.data(), layout[id].dtype}).data,
+                        Shard(id).data, layout.Owned(id) * SizeOf(layout[id].dtype));
+}
+
+void Weights::Load(ParamId id, const Buffer& whole) {
+  if (context_.layout[id].sharded) {
+    StoreShard(context_.compute, id, whole);
+  } else {
+    context_.kernels.Copy(context_.compute, whole.data(), whole_[id].data(), whole.size());
+  }
+}
+
+Elements Weights::Shard(ParamId id) const {
+  return context_.layout[id].sharded ? sharded_->Shard(id) : whole_.Shard(id);
+}
+
+Elements Weights::WrittenShard(ParamId id) const {
+  const auto copy = copies_.find(id);
+  if (copy == copies_.end()) return Shard(id);
+  return context_.layout.OwnPart(id, {copy->second.buffer.data(), context_.layout[id].dtype});
+}
+
+absl::Status Weights::CheckWrites() {
+  ParamSet written(context_.layout.size());
+  for (const auto& [id, copy] : copies_) {
+    if (copy.pins > 0) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          "cannot update '", context_.layout[id].name, "' inside GatheredParameters"));
+    }
+    written.Add(id);
+  }
+  if (!context_.options.share_memory()) return absl::OkStatus();
+
+  const size_t words = written.words().size();
+  SHARDLINE_ASSIGN_OR_RETURN(
+      const std::vector<uint64_t> all,
+      Exchange<uint64_t>(*context_.group.control, "the commit of writes", written.words()));
+  for (size_t i = words; i < all.size(); ++i) {
+    const uint64_t differing = all[i] ^ all[i % words];
+    if (differing == 0) continue;
+    const int bit = std::countr_zero(differing);
+    const bool first_wrote = ((all[i % words] >> bit) & 1) != 0;
+    return absl::FailedPreconditionError(absl::StrCat(
+        "'", context_.layout[static_cast<ParamId>(i % words * 64 + bit)].name,
+        "' was written on rank ", first_wrote ? 0 : i / words, " but not on rank ",
+        first_wrote ? i / words : 0,
+        ". Write it on every rank, or inside GatheredParameters with a modifier_rank"));
+  }
+  return absl::OkStatus();
+}
+
+void Weights::CommitWrites() {
+  for (const auto& [id, copy] : copies_) StoreShard(context_.reduce, id, copy.buffer);
+}
+
+void Weights::Publish(std::span<const ParamId> updated) {
+  std::vector<ParamId> whole;
+  std::ranges::copy_if(updated, std::back_inserter(whole),
+                       [&](ParamId id) { return !context_.layout[id].sharded; });
+  whole_.Publish(whole);
+  if (context_.options.share_memory()) {
+    context_.group.reduce->Launch(context_.reduce, {.label = "the end of the update"});
+  }
+  context_.compute.WaitFor(context_.reduce);
+  copies_.clear();
+}
+
+}  // namespace shardline

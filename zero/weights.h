@@ -1,0 +1,71 @@
+#ifndef SHARDLINE_ZERO_WEIGHTS_H_
+#define SHARDLINE_ZERO_WEIGHTS_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "core/buffer.h"
+#include "zero/context.h"
+#include "zero/sharded_weights.h"
+#include "zero/whole_weights.h"
+
+namespace shardline {
+
+// All weights of a model, and the caller's writes to them.
+//
+// A whole weight is written in place. A sharded one is written through a private copy, from which
+// each owner then takes its shard. Where shards are in shared memory that has to wait for the
+// next step, since a slower rank may have yet to read the old value.
+class Weights {
+ public:
+  static absl::StatusOr<std::unique_ptr<Weights>> Create(const Context& context);
+
+  // These have the meanings of Engine's methods of the same names.
+  absl::Status Gather(ParamId id);
+  Buffer Wait(ParamId id);
+  void Release(ParamId id);
+  absl::StatusOr<Buffer> Pin(ParamId id);
+  void Unpin(ParamId id, bool written);
+
+  // Stores this rank's part of `whole` as the first value, on the compute stream.
+  void Load(ParamId id, const Buffer& whole);
+
+  // This rank's shard, where the update writes it.
+  Elements Shard(ParamId id) const;
+  // The same with the writes that are not yet committed.
+  Elements WrittenShard(ParamId id) const;
+
+  // Collective. Fails if a weight is pinned, or written on some ranks but not on all.
+  absl::Status CheckWrites();
+  // Queues the waiting writes on the reduce stream, which must be past every rank's last read.
+  void CommitWrites();
+  // Collective. After the update on the reduce stream, shows every rank the new values, and
+  // orders the compute stream after that.
+  void Publish(std::span<const ParamId> updated);
+
+  ShardedWeights& sharded() { return *sharded_; }
+
+ private:
+  struct PrivateCopy {
+    Buffer buffer;
+    int pins = 0;
+    bool written = false;
+  };
+
+  explicit Weights(const Context& context) : context_(context), whole_(context) {}
+
+  bool NeedsGather(ParamId id) const;
+  void StoreShard(Stream& stream, ParamId id, const Buffer& whole);
+
+  const Context& context_;
+  WholeWeights whole_;
+  std::unique_ptr<ShardedWeights> sharded_;
+  std::map<ParamId, PrivateCopy> copies_;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_WEIGHTS_H_
