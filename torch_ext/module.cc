@@ -1,0 +1,213 @@
+// The extension module shardline._native. Its interface is described in _native.pyi.
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "comm/group.h"
+#include "comm/shm_group.h"
+#include "core/cpu_device.h"
+#include "google/protobuf/text_format.h"
+#include "pybind11/pybind11.h"
+#include "pybind11/stl.h"
+#include "torch_ext/dlpack.h"
+#include "torch_ext/engine_handle.h"
+#include "torch_ext/python_channel.h"
+#include "zero/engine.h"
+
+namespace shardline {
+namespace {
+
+namespace py = pybind11;
+
+template <typename Message>
+Message Parse(const std::string& text) {
+  Message message;
+  if (!google::protobuf::TextFormat::ParseFromString(text, &message)) {
+    throw py::value_error("cannot parse the options " + text);
+  }
+  return message;
+}
+
+// What a method's argument or result of type T is in Python.
+template <typename T>
+struct Bridge {
+  using Python = T;
+  static T In(T value) { return value; }
+  static T Out(T value) { return value; }
+};
+
+template <>
+struct Bridge<ParamId> {
+  using Python = int32_t;
+  static ParamId In(int32_t index) { return static_cast<ParamId>(index); }
+};
+
+template <>
+struct Bridge<Buffer> {
+  using Python = py::capsule;
+  static Buffer In(const py::capsule& capsule) { return FromDlpack(capsule); }
+  static std::optional<py::capsule> Out(Buffer buffer) {
+    return buffer ? std::optional(ToDlpack(std::move(buffer))) : std::nullopt;
+  }
+};
+
+// Turns a method of Engine into one of EngineHandle.
+template <typename Result, typename... Argument>
+auto Bind(Result (Engine::*method)(Argument...)) {
+  return [method](EngineHandle& handle, typename Bridge<std::decay_t<Argument>>::Python... given) {
+    const auto call = [method, ... values = Bridge<std::decay_t<Argument>>::In(std::move(given))](
+                          Engine& engine) {
+      if constexpr (std::is_void_v<Result>) {
+        (engine.*method)(values...);
+        return absl::OkStatus();
+      } else {
+        return (engine.*method)(values...);
+      }
+    };
+    if constexpr (std::is_void_v<decltype(handle.Run(call))>) {
+      handle.Run(call);
+    } else {
+      return Bridge<typename Result::value_type>::Out(handle.Run(call));
+    }
+  };
+}
+
+std::unique_ptr<EngineHandle> CreateEngine(const std::string& options, const std::string& device,
+                                           Group& group) {
+  if (group.control == nullptr) throw py::value_error("the group belongs to another engine");
+  return std::make_unique<EngineHandle>(
+      Unwrap(Engine::Create(Parse<EngineOptions>(options),
+                            MakeCpuDevice(Parse<CpuDeviceOptions>(device)), std::move(group))));
+}
+
+// Gather and Wait in one call, which leaves no hold behind if it fails.
+py::capsule Acquire(EngineHandle& handle, int32_t index) {
+  return ToDlpack(handle.Run([id = static_cast<ParamId>(index)](Engine& engine) {
+    if (absl::Status status = engine.Gather(id); !status.ok()) return absl::StatusOr<Buffer>(status);
+    absl::StatusOr<Buffer> whole = engine.Wait(id);
+    if (!whole.ok()) engine.Release(id).IgnoreError();
+    return whole;
+  }));
+}
+
+StepState Step(EngineHandle& handle,
+               const std::vector<std::pair<Hyperparameters, std::vector<int32_t>>>& given) {
+  std::vector<ParamGroup> groups;
+  for (const auto& [hyper, indices] : given) {
+    groups.push_back({hyper, {}});
+    for (const int32_t index : indices) groups.back().params.push_back(static_cast<ParamId>(index));
+  }
+  return handle.Run([&](Engine& engine) { return engine.Step(groups); });
+}
+
+template <typename Query>
+auto Ask(EngineHandle& handle, Query query) {
+  return handle.Run([&](Engine& engine) {
+    return absl::StatusOr<decltype(query(engine))>(query(engine));
+  });
+}
+
+void DefineGroups(py::module_& module) {
+  py::enum_<Collective::Kind>(module, "Collective")
+      .value("BARRIER", Collective::Kind::kBarrier)
+      .value("BROADCAST", Collective::Kind::kBroadcast)
+      .value("ALL_GATHER", Collective::Kind::kAllGather)
+      .value("ALL_TO_ALL", Collective::Kind::kAllToAll)
+      .value("REDUCE_SCATTER", Collective::Kind::kReduceScatter)
+      .value("ALL_REDUCE", Collective::Kind::kAllReduce);
+  py::class_<Group>(module, "Group")
+      .def_static(
+          "over_shared_memory",
+          [](const std::string& text) { return Unwrap(ConnectShmGroup(Parse<ShmOptions>(text))); },
+          py::call_guard<py::gil_scoped_release>())
+      .def_static("over_channels", [](py::object gather, py::object reduce, py::object control) {
+        return MakeHostGroup(MakePythonChannel(std::move(gather)),
+                             MakePythonChannel(std::move(reduce)),
+                             MakePythonChannel(std::move(control)));
+      });
+}
+
+void DefineUpdate(py::module_& module) {
+  py::enum_<Algorithm>(module, "Algorithm")
+      .value("ADAM", Algorithm::kAdam)
+      .value("ADAMW", Algorithm::kAdamW)
+      .value("SGD", Algorithm::kSgd);
+  py::enum_<Optimizer::State>(module, "State")
+      .value("MASTER", Optimizer::State::kMaster)
+      .value("FIRST_MOMENT", Optimizer::State::kFirstMoment)
+      .value("SECOND_MOMENT", Optimizer::State::kSecondMoment);
+  py::class_<Hyperparameters>(module, "Hyperparameters")
+      .def(py::init<>())
+      .def_readwrite("algorithm", &Hyperparameters::algorithm)
+      .def_readwrite("learning_rate", &Hyperparameters::learning_rate)
+      .def_readwrite("weight_decay", &Hyperparameters::weight_decay)
+      .def_readwrite("maximize", &Hyperparameters::maximize)
+      .def_readwrite("beta1", &Hyperparameters::beta1)
+      .def_readwrite("beta2", &Hyperparameters::beta2)
+      .def_readwrite("epsilon", &Hyperparameters::epsilon)
+      .def_readwrite("bias_correction", &Hyperparameters::bias_correction)
+      .def_readwrite("momentum", &Hyperparameters::momentum)
+      .def_readwrite("dampening", &Hyperparameters::dampening)
+      .def_readwrite("nesterov", &Hyperparameters::nesterov);
+  py::class_<StepState>(module, "StepState")
+      .def_readonly("loss_scale", &StepState::loss_scale)
+      .def_readonly("gradient_norm", &StepState::gradient_norm)
+      .def_readonly("skipped", &StepState::skipped)
+      .def_readonly("futile_skips", &StepState::futile_skips);
+}
+
+void DefineEngine(py::module_& module) {
+  py::class_<EngineHandle>(module, "Engine")
+      .def(py::init([](const std::string& options, const std::string& device, Group& group) {
+        const py::gil_scoped_release no_gil;
+        return CreateEngine(options, device, group);
+      }))
+      .def("sharded",
+           [](EngineHandle& handle) {
+             return Ask(handle, [](const Engine& engine) {
+               std::vector<bool> flags;
+               for (const ParamId id : engine.layout().ids()) {
+                 flags.push_back(engine.layout()[id].sharded);
+               }
+               return flags;
+             });
+           })
+      .def("peaks",
+           [](EngineHandle& handle) {
+             const auto peaks = Ask(handle, [](const Engine& engine) { return engine.peaks(); });
+             return std::pair(peaks.gathered_bytes, peaks.waiting_gradient_bytes);
+           })
+      .def("broadcast", Bind(&Engine::Broadcast))
+      .def("load", Bind(&Engine::Load))
+      .def("acquire", Acquire)
+      .def("release", Bind(&Engine::Release))
+      .def("pin", Bind(&Engine::Pin))
+      .def("unpin", Bind(&Engine::Unpin))
+      .def("commit_writes", Bind(&Engine::CommitWrites))
+      .def("begin_forward", Bind(&Engine::BeginForward))
+      .def("begin_backward", Bind(&Engine::BeginBackward))
+      .def("reduce", Bind(&Engine::Reduce))
+      .def("end_backward", Bind(&Engine::EndBackward))
+      .def("step", Step)
+      .def("discard_gradients", Bind(&Engine::DiscardGradients))
+      .def("read_gradient", Bind(&Engine::ReadGradient))
+      .def("write_gradient", Bind(&Engine::WriteGradient))
+      .def("read_state", Bind(&Engine::ReadState))
+      .def("write_state", Bind(&Engine::WriteState))
+      .def("read_steps", Bind(&Engine::ReadSteps))
+      .def("write_steps", Bind(&Engine::WriteSteps))
+      .def("stop_training", Bind(&Engine::StopTraining))
+      .def("close", &EngineHandle::Close);
+}
+
+}  // namespace
+}  // namespace shardline
+
+PYBIND11_MODULE(_native, module) {
+  shardline::DefineGroups(module);
+  shardline::DefineUpdate(module);
+  shardline::DefineEngine(module);
+}

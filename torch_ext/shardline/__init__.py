@@ -1,0 +1,17 @@
+"""Shardline trains PyTorch models with ZeRO sharding, behind DeepSpeed's interface."""
+
+from shardline import utils, zero
+from shardline._distributed import init_distributed
+from shardline._engine import DeepSpeedEngine
+from shardline._initialize import add_config_arguments, initialize
+from shardline._version import __version__
+
+__all__ = [
+    "DeepSpeedEngine",
+    "__version__",
+    "add_config_arguments",
+    "init_distributed",
+    "initialize",
+    "utils",
+    "zero",
+]

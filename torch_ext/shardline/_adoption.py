@@ -1,0 +1,93 @@
+"""Moves a model's weights into the engine, keeping each Parameter object."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from shardline._bridge import to_capsule
+from shardline._inventory import Inventory
+from shardline._runtime import Runtime
+from shardline._sharded_tensor import ShardedTensor
+from shardline._slot import Slot
+
+
+def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[Slot]:
+    """Collective. Rank 0's values win."""
+    slots = []
+    with _without_weak_references(model):
+        for index, sharded in enumerate(runtime.native.sharded()):
+            entry = inventory.entries[index]
+            slot = Slot(runtime, index, entry.name, entry.param, entry.dtype, sharded)
+            # A copy, because loading overwrites it and the original may be a mapped file.
+            runtime.native.load(index, to_capsule(entry.param.detach().to(entry.dtype, copy=True)))
+            _replace(slot)
+            slot.register()
+            slots.append(slot)
+    runtime.native.commit_writes()
+
+    for name, tensor in inventory.others.items():
+        if tensor.numel() > 0:
+            copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+            raw = copy.view(-1).view(torch.uint8)
+            runtime.native.broadcast(to_capsule(raw), 0, f"the first value of {name!r}")
+            if not torch.equal(tensor.detach().contiguous().view(-1).view(torch.uint8), raw):
+                tensor.data = copy
+    _return_freed_memory()
+    return slots
+
+
+def whole_weight(slot: Slot) -> torch.Tensor:
+    """The engine's memory for a parameter that is not sharded. It never moves."""
+    try:
+        return slot.acquire().view(slot.shape)
+    finally:
+        slot.release()
+
+
+def _replace(slot: Slot) -> None:
+    param = slot.param
+    param.grad = None
+    if not slot.sharded and not isinstance(param, ShardedTensor):
+        param.data = whole_weight(slot)
+        return
+    data = ShardedTensor.of(slot) if slot.sharded else whole_weight(slot)
+    new = nn.Parameter(data, param.requires_grad)
+    own = ("_token", "_whole", "_slot", "_is_param")
+    new.__dict__.update({k: v for k, v in param.__dict__.items() if k not in own})
+    try:
+        torch.utils.swap_tensors(param, new)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"cannot shard {slot.name!r} while a view of it, an autograd graph or compiled code "
+            "refers to it. Delete those, or call initialize before making them"
+        ) from error
+    reattach_hooks(param)
+
+
+def reattach_hooks(param: torch.Tensor) -> None:
+    """swap_tensors leaves the hooks with the Python object, but their trigger with the tensor."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(param, name)) is not None:
+            setattr(param, name, hooks)
+
+
+@contextlib.contextmanager
+def _without_weak_references(model: nn.Module) -> Iterator[None]:
+    """Recurrent layers keep weak references to their weights, which swap_tensors refuses."""
+    layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    for layer in layers:
+        layer._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._init_flat_weights()
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the original weights' pages for later allocations."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,117 @@
+"""Reads and checks a DeepSpeed config."""
+
+import difflib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from shardline._schema import KEYS, UNSUPPORTED
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+_SECTIONS = frozenset(path.rpartition(".")[0] for path in KEYS) - {""}
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+
+
+class Config:
+    """The settings in force, by dotted path. Bad input is a ValueError that names the key."""
+
+    def __init__(self, source: ConfigSource, world_size: int) -> None:
+        self.raw = source if isinstance(source, Mapping) else _load(source)
+        self.given: dict[str, Any] = dict(_read_section(self.raw, ""))
+        self.values = {path: key.default for path, key in KEYS.items()} | self.given
+        self.values.update(zip(_BATCH_KEYS, self._batch_sizes(world_size), strict=True))
+        self._check_combinations()
+
+    def __getitem__(self, path: str) -> Any:
+        return self.values[path]
+
+    def section(self, name: str) -> dict[str, Any]:
+        """The keys that were given under `name`, without that prefix."""
+        prefix = name + "."
+        return {p.removeprefix(prefix): v for p, v in self.given.items() if p.startswith(prefix)}
+
+    def without_effect(self) -> dict[str, str]:
+        """The given keys that change nothing, each with the reason."""
+        reasons = {path: KEYS[path].no_effect for path in self.given if KEYS[path].no_effect}
+        if self["zero_optimization.stage"] != 3:
+            reasons |= {path: "it is for stage 3" for path in self.given if ".stage3_" in path}
+        if self["prescale_gradients"] and self["gradient_predivide_factor"] != 1:
+            reasons["gradient_predivide_factor"] = "prescale_gradients divides by the world size"
+        return reasons
+
+    def _batch_sizes(self, world_size: int) -> tuple[int, int, int]:
+        total, micro, steps = (self[key] for key in _BATCH_KEYS)
+        if total is None and micro is None:
+            raise ValueError(f"the config needs {_BATCH_KEYS[0]!r} or {_BATCH_KEYS[1]!r}")
+        if steps is None:
+            steps = 1 if total is None or micro is None else total // (micro * world_size)
+        if micro is None:
+            micro = total // (steps * world_size)
+        if total is not None and total != micro * steps * world_size:
+            given = ", ".join(f"{key} = {self[key]}" for key in _BATCH_KEYS if key in self.given)
+            raise ValueError(
+                f"the batch sizes do not fit {world_size} rank(s): {given}. "
+                f"{_BATCH_KEYS[0]} must be {_BATCH_KEYS[1]} * {_BATCH_KEYS[2]} * ranks"
+            )
+        return micro * steps * world_size, micro, steps
+
+    def _check_combinations(self) -> None:
+        if self["fp16.enabled"] and self["bf16.enabled"]:
+            raise ValueError("config keys 'fp16.enabled' and 'bf16.enabled' cannot both be true")
+        if self.section("optimizer") and self["optimizer.type"] is None:
+            raise ValueError("config key 'optimizer.type' is missing")
+        if self["shardline.shared_weights"] and self["shardline.transport"] == "gloo":
+            raise ValueError("config key 'shardline.shared_weights' needs the shm transport")
+
+
+def _load(path: str | os.PathLike[str]) -> Any:
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError(f"the config must be a dict or a path, not {type(path).__name__}")
+    try:
+        return json.loads(Path(path).read_bytes(), object_pairs_hook=_without_duplicates)
+    except (OSError, ValueError, RecursionError) as error:
+        raise ValueError(f"cannot read the config {os.fspath(path)!r}: {error}") from None
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    section: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in section:
+            raise ValueError(f"the key {name!r} appears twice")
+        section[name] = value
+    return section
+
+
+def _read_section(section: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if not isinstance(section, Mapping):
+        where = f"config key {path!r}" if path else "the config"
+        raise ValueError(f"{where} must be an object, not {section!r}")
+    for name, value in section.items():
+        child = f"{path}.{name}" if path else str(name)
+        if child in _SECTIONS:
+            yield from _read_section(value, child)
+        elif child in KEYS:
+            try:
+                yield child, KEYS[child].read(value)
+            except ValueError as expected:
+                raise ValueError(f"config key {child!r} must be {expected}, not {value!r}") from None
+        elif child not in UNSUPPORTED:
+            raise ValueError(f"unknown config key {child!r}{_suggestion(child)}")
+        elif not _is_off(value):
+            raise ValueError(f"config key {child!r} asks for a feature that this release lacks")
+
+
+def _is_off(value: Any) -> bool:
+    if isinstance(value, Mapping) and value:
+        return value.get("enabled") is False or value.get("device") == "none"
+    return not value
+
+
+def _suggestion(path: str) -> str:
+    known = sorted({*KEYS, *_SECTIONS, *UNSUPPORTED})
+    misplaced = [key for key in known if key.rpartition(".")[2] == path.rpartition(".")[2]]
+    close = difflib.get_close_matches(path, misplaced or known, n=1, cutoff=0 if misplaced else 0.8)
+    return f"; did you mean {close[0]!r}?" if close else ""

@@ -1,0 +1,203 @@
+"""The engine that `initialize` returns: DeepSpeed's training methods over the C++ engine."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from shardline._config import Config
+from shardline._engine_optimizer import EngineOptimizer
+from shardline._logging import logger
+from shardline._trainer import Trainer
+
+# Skipped steps in a row, with no smaller loss scale left to try, that end the run.
+_MAX_FUTILE_SKIPS = 10
+
+
+class DeepSpeedEngine(nn.Module):
+    """Wraps a model. Create it with `initialize`. Unknown attributes go to the model."""
+
+    def __init__(self, model: nn.Module, trainer: Trainer, config: Config, scheduler: Any) -> None:
+        super().__init__()
+        self.module = model
+        self.training = model.training
+        self.optimizer = trainer.optimizer and EngineOptimizer(trainer.optimizer, trainer)
+        self.lr_scheduler = scheduler
+        self.device = torch.device("cpu")
+        self.global_rank = dist.get_rank()
+        self.world_size = dist.get_world_size()
+        self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        self.global_steps = 0
+        self.global_samples = 0
+        self.skipped_steps = 0
+        self._config = config
+        self._live_trainer: Trainer | None = trainer
+        self._grad_norm: float | None = None
+        self._step_applied = False
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module":
+                raise
+            return getattr(self.module, name)
+
+    @property
+    def _trainer(self) -> Trainer:
+        if self._live_trainer is None:
+            raise RuntimeError("the engine has been destroyed")
+        return self._live_trainer
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        native = self._trainer.runtime.native
+        if self._config["fp16.enabled"] and self._config["fp16.auto_cast"]:
+            inputs, kwargs = pytree.tree_map_only(torch.Tensor, _to_half, (inputs, kwargs))
+        if not torch.compiler.is_compiling():
+            native.begin_forward()
+        return self.module(*inputs, **kwargs)
+
+    def backward(
+        self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
+    ) -> torch.Tensor:
+        """Adds the gradient of `loss`, divided by the accumulation steps. Returns that loss."""
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise ValueError("`loss` must be a tensor of one element")
+        if scale_wrt_gas and self._trainer.accumulation_steps > 1:
+            loss = loss / self._trainer.accumulation_steps
+        self._trainer.backward(loss, retain_graph)
+        return loss
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """Call it after every micro-batch. It updates the weights at the end of the window."""
+        trainer = self._trainer
+        if not trainer.syncs:
+            raise RuntimeError("engine.step() cannot be called inside no_sync()")
+        self._step_applied = False
+        if not trainer.is_boundary():
+            trainer.end_pass()
+            trainer.end_micro_step()
+            return
+
+        state = trainer.update()
+        trainer.end_micro_step()
+        self._grad_norm = state.gradient_norm
+        self._step_applied = not state.skipped
+        self.global_steps += 1
+        self.global_samples += self.train_batch_size()
+        if state.skipped:
+            self._report_skip(state.futile_skips)
+            return
+        for optimizer in (self.optimizer, trainer.optimizer):
+            optimizer._opt_called = True  # type: ignore[union-attr]  # Or torch's schedulers warn.
+        if self.lr_scheduler is not None:
+            self.lr_scheduler.step(**(lr_kwargs or {}))
+        every = self._config["steps_per_print"]
+        if every and self.global_steps % every == 0 and self.global_rank == 0:
+            logger.info(
+                "step=%d, skipped=%d, lr=%s", self.global_steps, self.skipped_steps, self.get_lr()
+            )
+
+    def _report_skip(self, futile_skips: int) -> None:
+        self.skipped_steps += 1
+        scale = f"; the loss scale is now {self._trainer.loss_scale:g}" * self.fp16_enabled()
+        logger.warning(
+            "rank %d skipped step %d: a gradient is not finite%s",
+            *(self.global_rank, self.global_steps, scale),
+        )
+        if futile_skips >= _MAX_FUTILE_SKIPS:
+            raise RuntimeError(
+                f"the gradient was not finite in {futile_skips} steps in a row{scale}. "
+                "Check the data and the learning rate"
+            )
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Between `backward` and `step`, on every rank: drops the window's gradients.
+
+        It is never needed after `step`, and leaves the window alone there.
+        """
+        self._trainer.discard_gradients()
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """At stages 0 and 1, keeps the gradients of passes inside it on this rank for now."""
+        trainer = self._trainer
+        before, trainer.syncs = trainer.syncs, False
+        try:
+            yield
+        finally:
+            trainer.syncs = before
+
+    def compile(
+        self,
+        backend: Any = "inductor",
+        compile_kwargs: dict[str, Any] = {},  # noqa: B006 - DeepSpeed's default; never changed.
+        schedule: Any = None,
+        compiled_autograd_enabled: bool = False,
+    ) -> None:
+        """Compiles the model with torch.compile. Gathers become part of its graphs."""
+        if schedule is not None or compiled_autograd_enabled:
+            raise ValueError("`schedule` and `compiled_autograd_enabled` are not supported")
+        self.module.compile(**{"backend": backend, **compile_kwargs})
+
+    def destroy(self) -> None:
+        """Frees gradients and optimizer state. The model keeps its weights and can be reused."""
+        if self._live_trainer is not None:
+            self._live_trainer.close()
+            self._live_trainer.runtime.native.stop_training()
+            self._live_trainer = self.optimizer = None
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step` will update the weights."""
+        return self._trainer.is_boundary()
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """Overrides the count of micro-steps until it is called again. None ends the override."""
+        self._trainer.forced_boundary = is_boundary
+
+    def get_global_grad_norm(self) -> float | None:
+        """The last update's norm over all ranks, before clipping."""
+        return self._grad_norm
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def was_step_applied(self) -> bool:
+        return self._step_applied
+
+    @property
+    def micro_steps(self) -> int:
+        return self._trainer.micro_steps
+
+    def train_batch_size(self) -> int:
+        return int(self._config["train_batch_size"])
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return int(self._config["train_micro_batch_size_per_gpu"])
+
+    def gradient_accumulation_steps(self) -> int:
+        return int(self._config["gradient_accumulation_steps"])
+
+    def gradient_clipping(self) -> float:
+        return float(self._config["gradient_clipping"])
+
+    def zero_optimization_stage(self) -> int:
+        return int(self._config["zero_optimization.stage"])
+
+    def zero_optimization(self) -> bool:
+        return self.zero_optimization_stage() > 0
+
+    def fp16_enabled(self) -> bool:
+        return bool(self._config["fp16.enabled"])
+
+    def bfloat16_enabled(self) -> bool:
+        return bool(self._config["bf16.enabled"])
+
+
+def _to_half(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.half() if tensor.is_floating_point() else tensor

@@ -1,0 +1,119 @@
+"""Surveys a model without changing it: which tensors the engine takes, and in what dtype."""
+
+import dataclasses
+import gc
+import itertools
+
+import torch
+from torch import nn
+
+from shardline._bridge import ParamType
+from shardline._config import Config
+from shardline._sharded_tensor import ShardedTensor
+from shardline._slot import find_slot
+
+_DTYPES = {member.value for member in ParamType}
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    name: str
+    param: nn.Parameter
+    dtype: torch.dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Inventory:
+    entries: list[Entry]
+    # Buffers, and parameters that cannot train. They stay as they are, with rank 0's values.
+    others: dict[str, torch.Tensor]
+    # What must be the same on all ranks.
+    facts: dict[str, str]
+
+
+def survey(model: nn.Module, config: Config) -> Inventory:
+    cast = torch.bfloat16 if config["bf16.enabled"] else None
+    cast = torch.float16 if config["fp16.enabled"] else cast
+    uncast = _normalisation_params(model)
+
+    inventory = Inventory([], {}, {})
+    names: dict[int, str] = {}
+    for name, param in model.named_parameters(remove_duplicate=False):
+        if names.setdefault(id(param), name) != name:
+            inventory.facts[f"parameter {name!r}"] = f"tied to {names[id(param)]!r}"
+            continue
+        _check_tensor(f"parameter {name!r}", param)
+        _check_unclaimed(name, param)
+        casts = param.is_floating_point() and id(param) not in uncast
+        dtype = cast if cast and casts else param.dtype
+        if dtype in _DTYPES and param.numel() > 0:
+            inventory.entries.append(Entry(name, param, dtype))
+        elif param.requires_grad and param.numel() > 0:
+            raise ValueError(f"parameter {name!r} is {dtype}; only fp32, bf16 and fp16 can train")
+        else:
+            inventory.others[name] = param
+        role = "trainable" if param.requires_grad else "frozen"
+        inventory.facts[f"parameter {name!r}"] = f"{_describe(param)}, {role}"
+    for name, buffer in model.named_buffers():
+        _check_tensor(f"buffer {name!r}", buffer)
+        inventory.others[name] = buffer
+        inventory.facts[f"buffer {name!r}"] = _describe(buffer)
+    _check_no_overlap(inventory.entries)
+    return inventory
+
+
+def _describe(tensor: torch.Tensor) -> str:
+    return f"{list(tensor.shape)} {tensor.dtype}"
+
+
+def _normalisation_params(model: nn.Module) -> set[int]:
+    """Buffers keep their dtype, and torch wants batch norm's weights to match its statistics."""
+    return {
+        id(param)
+        for module in model.modules()
+        if isinstance(module, nn.modules.batchnorm._NormBase) and module.running_mean is not None
+        for param in module.parameters(recurse=False)
+    }
+
+
+def _check_tensor(what: str, tensor: torch.Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise ValueError(f"{what} is lazy; run one forward pass before initialize")
+    if tensor.device.type != "cpu":
+        raise ValueError(f"{what} is on {tensor.device}, but this release trains on the CPU only")
+    if tensor.layout != torch.strided:
+        raise ValueError(f"{what} has the layout {tensor.layout}; only dense tensors are supported")
+
+
+def _check_unclaimed(name: str, param: nn.Parameter) -> None:
+    if type(param) is not ShardedTensor and hasattr(param, "__tensor_flatten__"):  # type: ignore[comparison-overlap]
+        raise ValueError(f"parameter {name!r} is a {type(param).__name__}, which is not supported")
+
+    def claimed() -> bool:
+        slot = find_slot(id(param))
+        return slot is not None and slot.trainer() is not None
+
+    if claimed():
+        gc.collect()
+        if claimed():
+            raise ValueError(f"parameter {name!r} belongs to another engine; destroy() that first")
+
+
+def _check_no_overlap(entries: list[Entry]) -> None:
+    """Two parameters over the same memory would silently come apart."""
+    ranges = sorted(
+        (entry.param.data_ptr(), entry.param.nbytes, entry.name)
+        for entry in entries
+        if not isinstance(entry.param, ShardedTensor) and _is_dense(entry.param)
+    )
+    for (start, size, name), (next_start, _, other) in itertools.pairwise(ranges):
+        if next_start < start + size:
+            raise ValueError(
+                f"parameters {name!r} and {other!r} share memory; "
+                "tie them by using one Parameter in both places"
+            )
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.detach().permute(by_stride).is_contiguous()

@@ -1,0 +1,66 @@
+"""How torch's operators treat their first argument, and the one operator that we add."""
+
+import enum
+import functools
+from typing import Any
+
+import torch
+
+from shardline._slot import find_slot
+
+_SHAPE_ONLY = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("empty_like", "full_like", "ones_like", "zeros_like"),
+        *("rand_like", "randint_like", "randn_like", "is_pinned"),
+        *("new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"),
+    )
+)
+
+# Views whose meaning is not captured by a shape, strides and an offset.
+_LAZY_VIEWS = frozenset({"aten::_conj", "aten::_neg_view"})
+
+
+class Access(enum.Enum):
+    VALUES = enum.auto()
+    VIEW = enum.auto()
+    SHAPE_ONLY = enum.auto()
+    RESHAPE_IN_PLACE = enum.auto()
+    # Such as `reshape`, which is a view or a copy. Only inference mode passes these on whole.
+    COMPOSITE = enum.auto()
+
+
+@functools.cache
+def classify(func: Any) -> Access:
+    name = func._schema.name
+    if func.is_view and name not in _LAZY_VIEWS:
+        composite = func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+        return Access.COMPOSITE if composite else Access.VIEW
+    if torch.Tag.inplace_view in func.tags:
+        return Access.RESHAPE_IN_PLACE
+    return Access.SHAPE_ONLY if name in _SHAPE_ONLY else Access.VALUES
+
+
+def _read_param(token: torch.Tensor, numel: int, dtype: torch.dtype, use: int) -> torch.Tensor:
+    slot = find_slot(int(token))
+    if slot is None:
+        raise RuntimeError("a compiled graph reads a parameter whose engine is gone")
+    whole = slot.acquire()
+    try:
+        return whole.clone()
+    finally:
+        slot.release()
+
+
+def _read_param_fake(token: torch.Tensor, numel: int, dtype: torch.dtype, use: int) -> torch.Tensor:
+    return token.new_empty(numel, dtype=dtype)
+
+
+# A compiled graph's gather. It returns a copy, since the compiler reuses the memory of results.
+# `use` differs at each place in the graph: if the backward pass's read were merged with the
+# forward pass's, the whole weight would be saved in between.
+_library = torch.library.Library("_shardline", "DEF")
+_library.define("read_param(Tensor token, SymInt numel, ScalarType dtype, int use) -> Tensor")
+_library.impl("read_param", _read_param, "CompositeExplicitAutograd")
+_library.impl("read_param", _read_param_fake, "Meta")
+read_param = torch.ops._shardline.read_param.default

@@ -1,0 +1,159 @@
+"""Every config key that Shardline knows, by its dotted path."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+# A reader returns the value to use, or raises ValueError with what it expected.
+Reader = Callable[[Any], Any]
+
+MAX_SIZE = 2**62
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    read: Reader
+    default: Any = None
+    no_effect: str = ""  # Why the key is accepted and changes nothing.
+
+
+def _flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("true or false")
+    return value
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 1e38
+
+
+def _number(least: float = 0, below: float = math.inf, *, above: bool = False) -> Reader:
+    def read(value: Any) -> float:
+        if not _is_number(value) or not least <= value < below or (above and value == least):
+            bound = "" if below == math.inf else f" and below {below}"
+            raise ValueError(f"a number {'above' if above else 'of at least'} {least}{bound}")
+        return float(value)
+
+    return read
+
+
+def _whole(least: int, most: int = 2**31 - 1) -> Reader:
+    def read(value: Any) -> int:
+        if not _is_number(value) or value != int(value) or not least <= value <= most:
+            raise ValueError(f"a whole number from {least} to {most}")
+        return int(value)
+
+    return read
+
+
+def _size(least: int = 0) -> Reader:
+    """A count of elements. People compute these, so fractions are dropped."""
+    return lambda value: min(int(_number(least)(value)), MAX_SIZE)
+
+
+def _one_of(*names: str) -> Reader:
+    def read(value: Any) -> str:
+        if not isinstance(value, str) or value.lower() not in map(str.lower, names):
+            raise ValueError(f"one of {', '.join(names)}")
+        return value.lower()
+
+    return read
+
+
+def _betas(value: Any) -> tuple[float, float]:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ValueError("a list of two numbers")
+    return _number(0, 1)(value[0]), _number(0, 1)(value[1])
+
+
+_POSITIVE = _number(above=True)
+_ALWAYS = "Shardline always does this"
+
+KEYS: dict[str, Key] = {
+    "train_batch_size": Key(_whole(1)),
+    "train_micro_batch_size_per_gpu": Key(_whole(1)),
+    "gradient_accumulation_steps": Key(_whole(1)),
+    "gradient_clipping": Key(_number(), 1.0),
+    "prescale_gradients": Key(_flag, False),
+    "gradient_predivide_factor": Key(_POSITIVE, 1.0),
+    "steps_per_print": Key(_whole(1, MAX_SIZE)),
+    "zero_allow_untested_optimizer": Key(_flag, no_effect="only tested optimizers are accepted"),
+    "optimizer.type": Key(_one_of("Adam", "AdamW", "SGD")),
+    "optimizer.params.lr": Key(_number()),
+    "optimizer.params.weight_decay": Key(_number()),
+    "optimizer.params.maximize": Key(_flag),
+    "optimizer.params.betas": Key(_betas),
+    "optimizer.params.eps": Key(_number()),
+    "optimizer.params.bias_correction": Key(_flag),
+    "optimizer.params.adam_w_mode": Key(_flag),
+    "optimizer.params.torch_adam": Key(_flag),
+    "optimizer.params.momentum": Key(_number()),
+    "optimizer.params.dampening": Key(_number()),
+    "optimizer.params.nesterov": Key(_flag),
+    "bf16.enabled": Key(_flag, False),
+    "fp16.enabled": Key(_flag, False),
+    "fp16.auto_cast": Key(_flag, False),
+    "fp16.loss_scale": Key(_number(), 0.0),
+    "fp16.initial_scale_power": Key(_whole(0, 126), 16),
+    "fp16.loss_scale_window": Key(_whole(1), 1000),
+    "fp16.hysteresis": Key(_whole(1), 2),
+    "fp16.consecutive_hysteresis": Key(_flag, False),
+    "fp16.min_loss_scale": Key(_POSITIVE, 1.0),
+    "zero_optimization.stage": Key(_whole(0, 3), 0),
+    "zero_optimization.reduce_bucket_size": Key(_size(1), 500_000_000),
+    "zero_optimization.stage3_prefetch_bucket_size": Key(_size(), 50_000_000),
+    "zero_optimization.stage3_max_live_parameters": Key(_size(), 1_000_000_000),
+    "zero_optimization.stage3_param_persistence_threshold": Key(_size(), 100_000),
+    "zero_optimization.stage3_model_persistence_threshold": Key(_size(), MAX_SIZE),
+    "zero_optimization.stage3_max_reuse_distance": Key(
+        _size(), no_effect="a weight stays gathered if its next use is within the prefetch size"
+    ),
+    "zero_optimization.overlap_comm": Key(_flag, no_effect=_ALWAYS),
+    "zero_optimization.contiguous_gradients": Key(_flag, no_effect=_ALWAYS),
+    "zero_optimization.reduce_scatter": Key(_flag, no_effect=_ALWAYS),
+    "zero_optimization.allgather_partitions": Key(_flag, no_effect=_ALWAYS),
+    "zero_optimization.allgather_bucket_size": Key(_size(), no_effect="weights gather in place"),
+    "zero_optimization.sub_group_size": Key(_size(), no_effect="the update needs no buffers"),
+    "zero_optimization.round_robin_gradients": Key(
+        _flag, no_effect="every bucket is divided evenly among the ranks"
+    ),
+    "shardline.transport": Key(_one_of("auto", "shm", "gloo"), "auto"),
+    "shardline.timeout_s": Key(_number(0, 1e6, above=True), 600.0),
+    "shardline.shared_weights": Key(_flag),
+}
+
+# Features of DeepSpeed or of Shardline's design that this release lacks. They are refused unless
+# the value turns them off.
+UNSUPPORTED = frozenset(
+    {
+        "activation_checkpointing",
+        "aio",
+        "amp",
+        "bf16.bf16_master_weights_and_grads",
+        "bf16.bf16_optimizer_states",
+        "communication_data_type",
+        "compile",
+        "csv_monitor",
+        "flops_profiler",
+        "fp16.fp16_master_weights_and_grads",
+        "optimizer.params.amsgrad",
+        "pipeline",
+        "scheduler",
+        "shardline.memory_budget",
+        "shardline.reproducible",
+        "sparse_gradients",
+        "tensor_parallel",
+        "tensorboard",
+        "torch_autocast",
+        "wall_clock_breakdown",
+        "wandb",
+        "zero_optimization.cpu_offload",
+        "zero_optimization.offload_optimizer",
+        "zero_optimization.offload_param",
+        "zero_optimization.stage3_gather_16bit_weights_on_model_save",
+        "zero_optimization.zero_quantized_gradients",
+        "zero_optimization.zero_quantized_weights",
+    }
+)

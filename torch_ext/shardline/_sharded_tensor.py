@@ -1,0 +1,231 @@
+"""The tensor that stands for a sharded parameter, or for a view of one.
+
+It has the parameter's shape and dtype and no memory. A view of it is another of its kind, so
+whatever autograd or the user holds on to stays valid while weights come and go. Any other
+operation gathers the weight for just as long as it runs.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+from shardline._operators import Access, classify, read_param
+from shardline._slot import Slot, find_slot
+
+_COPY_REMEDY = (
+    "Take a copy with `.detach().clone()` on every rank, or use it inside zero.GatheredParameters"
+)
+_trace_counter = itertools.count()
+
+
+class ShardedTensor(torch.Tensor):
+    # The parameter's id, as a tensor. It is all that a compiled graph sees of the parameter.
+    _token: torch.Tensor
+    # The flat whole weight's length and dtype. This tensor's strides and offset refer to that.
+    _whole: tuple[int, torch.dtype]
+    # None while tracing.
+    _slot: Slot | None
+
+    @staticmethod
+    def __new__(
+        cls: type["ShardedTensor"],
+        token: torch.Tensor,
+        whole: tuple[int, torch.dtype],
+        slot: Slot | None,
+        geometry: tuple[Sequence[int], Sequence[int], int, torch.dtype],
+    ) -> "ShardedTensor":
+        size, stride, offset, dtype = geometry
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, size, strides=stride, storage_offset=offset, dtype=dtype, device=token.device
+        )
+        self._token, self._whole, self._slot = token, whole, slot
+        return self
+
+    @classmethod
+    def of(cls, slot: Slot) -> "ShardedTensor":
+        meta = torch.empty(slot.shape, dtype=slot.dtype, device="meta")
+        token = torch.tensor([id(slot.param)], device="cpu")
+        return cls(token, (meta.numel(), slot.dtype), slot, _geometry(meta))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        access = classify(func)
+        if access is Access.COMPOSITE:
+            return func.decompose(*args, **kwargs)
+        if isinstance(first := args[0] if args else None, ShardedTensor):
+            if access is Access.VIEW and (first._slot or _is_static(args[1:])):
+                return first._view(func, args[1:], kwargs)
+            if access is Access.SHAPE_ONLY:
+                stand_in = torch.empty_strided(
+                    first.shape, first.stride(), dtype=first.dtype, device=first.device
+                )
+                return func(stand_in, *args[1:], **kwargs)
+            if access is Access.RESHAPE_IN_PLACE:
+                first._refuse(f"{func} would change its shape or storage", "Use a new view instead")
+        return _run_gathered(func, args, kwargs)
+
+    def _view(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with contextlib.nullcontext() if self._slot else _disable_current_modes():
+            whole = torch.empty(self._whole[0], dtype=self._whole[1], device="meta")
+            result = func(self._within(whole), *args, **kwargs)
+        # Autograd cannot make an inference tensor a view of an ordinary one.
+        leave = torch.is_inference_mode_enabled() and not self.is_inference()
+        with torch.inference_mode(False) if leave else contextlib.nullcontext():
+            return pytree.tree_map_only(
+                torch.Tensor,
+                lambda meta: ShardedTensor(self._token, self._whole, self._slot, _geometry(meta)),
+                result,
+            )
+
+    def _within(self, whole: torch.Tensor) -> torch.Tensor:
+        """The view of the flat weight that this tensor stands for."""
+        if whole.dtype != self.dtype:
+            usable = whole.numel() * whole.itemsize // self.itemsize * self.itemsize
+            whole = whole[: usable // whole.itemsize].view(self.dtype)
+        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def _refuse(self, problem: str, remedy: str) -> NoReturn:
+        name = repr(self._slot.name) if self._slot else "a parameter"
+        raise RuntimeError(f"{name} is sharded, and {problem}. {remedy}")
+
+    def _memory(self, what: str) -> tuple[Slot, torch.Tensor]:
+        """The plain tensor behind this one, which exists inside GatheredParameters only."""
+        if self._slot is None or not self._slot.contexts:
+            self._refuse(f"{what} needs it whole in memory", _COPY_REMEDY)
+        try:
+            return self._slot, self._within(self._slot.acquire())
+        finally:
+            self._slot.release()
+
+    def _plain_copy(self) -> torch.Tensor:
+        copy = self.detach().clone()
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter(copy, self.requires_grad)
+        return copy.requires_grad_(self.requires_grad)
+
+    # What follows reaches for memory without going through the dispatcher.
+
+    def numpy(self, *, force: bool = False) -> Any:
+        slot, plain = self._memory("numpy()")
+        array = plain.requires_grad_(self.requires_grad).numpy(force=force)
+        array.flags.writeable = any(slot.contexts)
+        slot.arrays.append(array)
+        return array
+
+    def data_ptr(self) -> int:
+        return self._memory("data_ptr()")[1].data_ptr() if self._slot else 0
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self._refuse("DLPack cannot share it", "Export `.detach().clone()` instead")
+
+    def share_memory_(self) -> NoReturn:
+        self._refuse("cannot move to torch's shared memory", "Share `.detach().clone()` instead")
+
+    def tolist(self) -> Any:
+        return self.detach().clone().tolist()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self._plain_copy()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain_copy().__reduce_ex__(protocol)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        # Printing on one rank must not start a gather.
+        if self._slot and (self._slot.contexts or self._slot.runtime.shares_memory):
+            return repr(self._plain_copy())
+        name = self._slot.name if self._slot else "traced"
+        return f"ShardedTensor({name!r}, size={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "data":
+            super().__setattr__(name, value)
+        elif (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device):
+            self.data.copy_(value.detach())
+        else:
+            self._refuse(
+                "its `.data` can take only a tensor of the same shape, dtype and device",
+                "Convert the model before initialize",
+            )
+
+    # torch.compile's protocol for tensor subclasses.
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["_token"], (self._whole, self.storage_offset(), self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, torch.Tensor], context: Any, size: Sequence[int], stride: Sequence[int]
+    ) -> "ShardedTensor":
+        whole, offset, dtype = context
+        token = inner["_token"]
+        real = type(token) is torch.Tensor and not token.is_meta and not torch._is_functional_tensor(token)
+        slot = find_slot(int(token)) if real else None
+        return ShardedTensor(token, whole, slot, (size, stride, offset, dtype))
+
+
+def _geometry(tensor: torch.Tensor) -> tuple[Sequence[int], Sequence[int], int, torch.dtype]:
+    return tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype
+
+
+def _is_static(args: tuple[Any, ...]) -> bool:
+    return not any(isinstance(leaf, torch.SymInt) for leaf in pytree.tree_leaves(args))
+
+
+def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[ShardedTensor]:
+    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False))
+    given |= kwargs
+    names = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+    leaves = pytree.tree_leaves([given.get(name) for name in names])
+    return [leaf for leaf in leaves if isinstance(leaf, ShardedTensor)]
+
+
+def _run_gathered(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    pinned: list[Slot] = []
+    acquired: list[Slot] = []
+    unwrapped: list[tuple[torch.Tensor, ShardedTensor]] = []
+
+    def unwrap(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [unwrap(item) for item in value]
+        if not isinstance(value, ShardedTensor):
+            return value
+        if value._slot is None:
+            return value._within(read_param(value._token, *value._whole, next(_trace_counter)))
+        whole = value._slot.acquire()
+        acquired.append(value._slot)
+        unwrapped.append((value._within(whole), value))
+        return unwrapped[-1][0]
+
+    def detach_from_weights(value: Any) -> Any:
+        """Some operators return their input, or a view of it that their schema does not admit."""
+        if isinstance(value, list | tuple):
+            return type(value)(map(detach_from_weights, value))
+        for plain, sharded in unwrapped:
+            if value is plain and pinned:
+                return sharded
+            if type(value) is torch.Tensor and torch._C._is_alias_of(value, plain):
+                return value.clone()
+        return value
+
+    try:
+        for tensor in _written(func, args, kwargs) if func._schema.is_mutable else ():
+            if tensor._slot is None:
+                tensor._refuse(f"{func} writes it in compiled code", "Write it outside the graph")
+            tensor._slot.pin()
+            pinned.append(tensor._slot)
+        result = func(*unwrap(args), **{name: unwrap(value) for name, value in kwargs.items()})
+        return detach_from_weights(result)
+    finally:
+        for slot in acquired:
+            slot.release()
+        for slot in pinned:
+            slot.unpin(written=True)

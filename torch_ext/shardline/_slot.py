@@ -1,0 +1,74 @@
+"""The link between one parameter and its place in the C++ engine."""
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+
+from shardline._bridge import from_capsule
+from shardline._runtime import Runtime
+
+if TYPE_CHECKING:
+    import numpy
+
+    from shardline._trainer import Trainer
+
+# By id(parameter). DeepSpeed's helpers take a bare parameter and compiled graphs a bare integer,
+# so there has to be one index for the process. It owns nothing.
+_slots: "weakref.WeakValueDictionary[int, Slot]" = weakref.WeakValueDictionary()
+
+
+class Slot:
+    def __init__(
+        self,
+        runtime: Runtime,
+        index: int,
+        name: str,
+        param: torch.Tensor,
+        dtype: torch.dtype,
+        sharded: bool,
+    ) -> None:
+        self.runtime = runtime
+        self.native = runtime.native
+        self.index = index
+        self.name = name
+        self.param = param
+        self.shape = param.shape
+        self.dtype = dtype
+        self.sharded = sharded
+        self.trainer: Callable[[], Trainer | None] = lambda: None
+        # For each GatheredParameters around it, whether that will keep writes made behind
+        # torch's back; and the arrays that were handed out there.
+        self.contexts: list[bool] = []
+        self.arrays: list[numpy.ndarray] = []
+        self._moved = False
+
+    def register(self) -> None:
+        if previous := _slots.get(id(self.param)):
+            previous._moved = True
+        _slots[id(self.param)] = self
+
+    def acquire(self) -> torch.Tensor:
+        """The whole weight, flat and for reading only, until `release`."""
+        self._check_current()
+        return from_capsule(self.native.acquire(self.index), self.dtype)
+
+    def release(self) -> None:
+        self.native.release(self.index)
+
+    def pin(self) -> torch.Tensor:
+        """The whole weight, flat and writable, until `unpin`."""
+        self._check_current()
+        return from_capsule(self.native.pin(self.index), self.dtype)
+
+    def unpin(self, written: bool) -> None:
+        self.native.unpin(self.index, written)
+
+    def _check_current(self) -> None:
+        if self._moved:
+            raise RuntimeError(f"this view of {self.name!r} is from before its latest initialize")
+
+
+def find_slot(param_id: int) -> Slot | None:
+    return _slots.get(param_id)

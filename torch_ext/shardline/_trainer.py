@@ -1,0 +1,194 @@
+"""Feeds autograd's gradients to the C++ engine, and asks it for updates."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from shardline import _native
+from shardline._bridge import to_capsule
+from shardline._config import Config
+from shardline._optimizers import foreign_parameter, hyperparameters
+from shardline._runtime import Runtime, initial_loss_scale
+from shardline._slot import Slot
+from shardline._watch import Watch
+
+
+class Trainer:
+    """The training state of one engine. Parameters refer to it only weakly."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        slots: list[Slot],
+        watch: Watch,
+        optimizer: Optimizer | None,
+        config: Config,
+    ) -> None:
+        self.runtime = runtime
+        self.watch = watch
+        self.optimizer = optimizer
+        self.loss_scale = initial_loss_scale(config)
+        self.accumulation_steps: int = config["gradient_accumulation_steps"]
+        self.micro_steps = 0
+        self.forced_boundary: bool | None = None
+        self.syncs = True
+        self.skipped = False
+        self._scales_loss: bool = config["fp16.enabled"]
+        self._native = runtime.native
+        self._slots = {id(slot.param): slot for slot in slots}
+        self._hooks: dict[Slot, RemovableHandle] = {}
+        self._guards: list[RemovableHandle] = []
+        self._in_backward = False
+        # Since the last call of end_micro_step.
+        self._saw_backward = False
+        self._pass_ended = False
+
+        for slot in slots:
+            slot.trainer = weakref.ref(self)
+        if optimizer is not None:
+            self._guards = [
+                optimizer.register_step_pre_hook(refuse_step),
+                optimizer.register_state_dict_pre_hook(refuse_state_dict),
+                optimizer.register_load_state_dict_pre_hook(refuse_state_dict),
+            ]
+            self._groups()
+        self.close = weakref.finalize(self, _detach, slots, self._hooks, self._guards)
+
+    def is_boundary(self) -> bool:
+        if self.forced_boundary is not None:
+            return self.forced_boundary
+        return (self.micro_steps + 1) % self.accumulation_steps == 0
+
+    def trains(self, slot: Slot) -> bool:
+        return slot in self._hooks
+
+    def backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        self.watch.check()
+        if sum(len(group["params"]) for group in self._param_groups()) != len(self._hooks):
+            self._groups()
+        self._begin_pass()
+        self._in_backward = True
+        try:
+            scaled = loss.float() * self.loss_scale if self._scales_loss else loss
+            torch.autograd.backward(scaled, retain_graph=retain_graph)
+        finally:
+            self._in_backward = False
+        self.end_pass()
+
+    def end_pass(self) -> None:
+        """Collective. Also ends a pass that `loss.backward()` began, or would have on this rank."""
+        if not self._pass_ended:
+            self._begin_pass()
+            self._native.end_backward()
+            self._pass_ended = True
+
+    def update(self) -> _native.StepState:
+        """Collective."""
+        self.watch.check()
+        groups = self._groups()
+        for slot in self._hooks:
+            if slot.param.grad is not None:  # The user assigned it.
+                self._begin_pass()
+                self._take_gradient(slot, self.loss_scale)
+        self.end_pass()
+        state = self._native.step(groups)
+        self.loss_scale, self.skipped = state.loss_scale, bool(state.skipped)
+        if not self.skipped:
+            # So that autograd refuses a graph from before the update, as it does in plain PyTorch.
+            params = [slot.param for slot in self._hooks if slot.param.requires_grad]
+            torch.autograd.graph.increment_version(params)
+        return state
+
+    def end_micro_step(self) -> None:
+        self.micro_steps += 1
+        self._saw_backward = self._pass_ended = False
+
+    def discard_gradients(self) -> None:
+        """Restarts the window, but not between its micro-steps, where scripts do it by habit."""
+        for slot in self._slots.values():
+            slot.param.grad = None
+        if self._saw_backward:
+            self._native.discard_gradients()
+            self.micro_steps -= self.micro_steps % self.accumulation_steps
+            self._saw_backward = self._pass_ended = False
+
+    def _param_groups(self) -> list[dict[str, Any]]:
+        if self.optimizer is None:
+            raise RuntimeError("training needs an optimizer: pass one to initialize, or in the config")
+        return self.optimizer.param_groups
+
+    def _groups(self) -> list[tuple[_native.Hyperparameters, list[int]]]:
+        """Reads the optimizer's current settings, and hooks parameters that are new to it."""
+        groups = []
+        for group in self._param_groups():
+            assert self.optimizer is not None
+            indices = []
+            for param in group["params"]:
+                if slot := self._slots.get(id(param)):
+                    indices.append(slot.index)
+                    if slot not in self._hooks:
+                        self._hook(slot)
+                elif param.requires_grad and param.numel() > 0:
+                    raise foreign_parameter(param)
+            groups.append((hyperparameters(self.optimizer, group), indices))
+        return groups
+
+    def _hook(self, slot: Slot) -> None:
+        # A frozen parameter takes no hook, but keeps one, ready for when it is unfrozen.
+        requires_grad = slot.param.requires_grad
+        hook = functools.partial(_on_gradient, weakref.ref(self))
+        self._hooks[slot] = slot.param.requires_grad_().register_post_accumulate_grad_hook(hook)
+        slot.param.requires_grad_(requires_grad)
+
+    def _begin_pass(self) -> None:
+        self._native.begin_backward(self.syncs and self.is_boundary())
+        self._saw_backward, self._pass_ended = True, False
+
+    def on_gradient(self, param: torch.Tensor) -> None:
+        slot = self._slots[id(param)]
+        if self._in_backward:
+            self._take_gradient(slot, 1.0)
+        elif self._scales_loss:
+            param.grad = None
+            raise RuntimeError("fp16 needs engine.backward(loss), which applies the loss scale")
+        else:
+            self._begin_pass()
+            self._take_gradient(slot, 1 / self.accumulation_steps)
+
+    def _take_gradient(self, slot: Slot, scale: float) -> None:
+        gradient, slot.param.grad = slot.param.grad, None
+        if gradient is not None:
+            gradient = gradient.to_dense() if gradient.layout != torch.strided else gradient
+            if scale != 1 or not self._in_backward:  # The engine may change what it is given.
+                gradient = gradient * scale
+            self._native.reduce(slot.index, to_capsule(gradient))
+
+
+def _on_gradient(trainer: Callable[[], Trainer | None], param: torch.Tensor) -> None:
+    if (alive := trainer()) is not None:
+        alive.on_gradient(param)
+
+
+def _detach(
+    slots: list[Slot], hooks: dict[Slot, RemovableHandle], guards: list[RemovableHandle]
+) -> None:
+    for handle in (*hooks.values(), *guards):
+        handle.remove()
+    for slot in slots:
+        slot.trainer = lambda: None
+
+
+def refuse_step(*_: Any) -> NoReturn:
+    raise RuntimeError("the engine holds the gradients: call engine.step(), not optimizer.step()")
+
+
+def refuse_state_dict(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "the engine holds the optimizer's state: use utils.safe_get_full_optimizer_state and "
+        "safe_set_full_optimizer_state"
+    )

@@ -1,0 +1,5 @@
+"""DeepSpeed's `zero` namespace."""
+
+from shardline._gathered import GatheredParameters
+
+__all__ = ["GatheredParameters"]
