@@ -1,0 +1,99 @@
+"""The systems that the training benchmark compares. Each turns a model into a step function."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+Step = Callable[[torch.Tensor], torch.Tensor]
+CLIP = 1.0
+
+
+def adamw(model: torch.nn.Module) -> torch.optim.Optimizer:
+    """torch's fused kernel, which on CPUs is also faster than DeepSpeed's own."""
+    return torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.01, fused=True)
+
+
+def floor(model: Any) -> Step:
+    def step(tokens: torch.Tensor) -> torch.Tensor:
+        loss: torch.Tensor = model(tokens, labels=tokens).loss
+        torch.autograd.backward(loss)
+        model.zero_grad()
+        return loss
+
+    return step
+
+
+def _with_optimizer(model: Any) -> Step:
+    optimizer = adamw(model)
+
+    def step(tokens: torch.Tensor) -> torch.Tensor:
+        loss: torch.Tensor = model(tokens, labels=tokens).loss
+        torch.autograd.backward(loss)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def ddp(model: Any) -> Step:
+    return _with_optimizer(DistributedDataParallel(model, gradient_as_bucket_view=True))
+
+
+def fsdp2(model: Any, stage: int) -> Step:
+    mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+    for block in model.transformer.h:
+        fully_shard(block, mesh=mesh, reshard_after_forward=stage == 3)
+    fully_shard(model, mesh=mesh)
+    return _with_optimizer(model)
+
+
+def _with_engine(library: Any, model: Any, stage: int, **extra: Any) -> Step:
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": CLIP,
+        "zero_optimization": {"stage": stage, **extra.pop("zero", {})},
+        **extra,
+    }
+    engine = library.initialize(model=model, optimizer=adamw(model), config=config)[0]
+
+    def step(tokens: torch.Tensor) -> torch.Tensor:
+        loss: torch.Tensor = engine(tokens, labels=tokens).loss
+        engine.backward(loss)
+        engine.step()
+        return loss
+
+    return step
+
+
+def deepspeed(model: Any, stage: int) -> Step:
+    import deepspeed as library
+
+    return _with_engine(library, model, stage)
+
+
+def shardline(model: Any, stage: int, **settings: Any) -> Step:
+    import shardline as library
+
+    return _with_engine(library, model, stage, shardline=settings)
+
+
+def build(name: str, model: Any) -> Step:
+    """`name` is `floor`, `ddp`, or a family and a stage, as in `fsdp2-3`."""
+    if name in ("floor", "ddp"):
+        return floor(model) if name == "floor" else ddp(model)
+    families: dict[str, Callable[..., Step]] = {
+        "deepspeed": deepspeed,
+        "fsdp2": fsdp2,
+        "shardline": shardline,
+        "shardline-copying": functools.partial(shardline, shared_weights=False),
+        "shardline-gloo": functools.partial(shardline, transport="gloo"),
+    }
+    family, _, stage = name.rpartition("-")
+    return families[family](model, int(stage))
