@@ -151,16 +151,16 @@ absl::Status ShmBoard::Sleep(int lane, uint32_t count, std::string_view label) {
       const bool gone = HasLeft(peer);  // First: a rank may arrive and then leave.
       if (AtLeast(member(peer).lanes[lane].arrivals, count)) continue;
       if (gone) {
-        return Fail(absl::UnavailableError(
-            absl::StrCat("rank ", peer, " exited or closed its engine while rank ", rank(),
-                         " waited for it in ", label)));
+        return Fail(absl::UnavailableError(absl::StrCat("rank ", peer,
+                                                        " exited or closed its engine while rank ",
+                                                        rank(), " waited for it in ", label)));
       }
       if (late) absent.push_back(absl::StrCat("rank ", peer, " ", Activity(peer)));
     }
     if (late) {
-      return Fail(absl::DeadlineExceededError(
-          absl::StrCat("rank ", rank(), " waited ", options_.timeout_s(), " s in ", label, ": ",
-                       absl::StrJoin(absent, "; "))));
+      return Fail(absl::DeadlineExceededError(absl::StrCat("rank ", rank(), " waited ",
+                                                           options_.timeout_s(), " s in ", label,
+                                                           ": ", absl::StrJoin(absent, "; "))));
     }
   }
 }

@@ -32,7 +32,8 @@ class ShmChannel final : public Channel {
   int size() const override { return board_->size(); }
 
   void Abort() override {
-    board_->Fail(absl::CancelledError(absl::StrCat("rank ", rank(), " exited or closed its engine")))
+    board_
+        ->Fail(absl::CancelledError(absl::StrCat("rank ", rank(), " exited or closed its engine")))
         .IgnoreError();
   }
 

@@ -106,7 +106,8 @@ absl::StatusOr<Group> ConnectShmGroup(const ShmOptions& options) {
   SHARDLINE_RETURN_IF_ERROR(Validate(options));
   SHARDLINE_ASSIGN_OR_RETURN(FileDescriptor descriptor, ShareMemoryFile(options));
   GrowingFile file(std::move(descriptor));
-  SHARDLINE_ASSIGN_OR_RETURN(Buffer memory, file.Append(ShmBoard::Bytes(options.size()), "barriers"));
+  SHARDLINE_ASSIGN_OR_RETURN(Buffer memory,
+                             file.Append(ShmBoard::Bytes(options.size()), "barriers"));
   const auto board = std::make_shared<ShmBoard>(options, std::move(memory));
   SHARDLINE_RETURN_IF_ERROR(board->Join());
 

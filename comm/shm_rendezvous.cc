@@ -91,8 +91,8 @@ absl::StatusOr<FileDescriptor> Serve(const ShmOptions& options, absl::Time deadl
   while (!missing.empty()) {
     if (!AwaitInput(listener, deadline)) {
       return absl::DeadlineExceededError(absl::StrCat("rank ", absl::StrJoin(missing, ", "),
-                                                      " did not join within ",
-                                                      options.timeout_s(), " s"));
+                                                      " did not join within ", options.timeout_s(),
+                                                      " s"));
     }
     const FileDescriptor peer(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
     int32_t rank = 0;

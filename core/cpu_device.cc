@@ -38,7 +38,8 @@ class CpuDevice final : public Device {
     SHARDLINE_ASSIGN_OR_RETURN(Buffer buffer, allocator_->Allocate(bytes, purpose));
     if (!options_.queue_compute()) return buffer;
     const auto free_in_order = [buffer, compute = std::weak_ptr(compute_)](void* /*data*/) {
-      if (const auto stream = compute.lock()) stream->Enqueue([buffer] { return absl::OkStatus(); });
+      if (const auto stream = compute.lock())
+        stream->Enqueue([buffer] { return absl::OkStatus(); });
     };
     return Buffer(buffer.data(), bytes, std::shared_ptr<void>(buffer.data(), free_in_order));
   }

@@ -16,7 +16,8 @@ namespace {
 
 absl::Status CannotAllocate(int64_t bytes, std::string_view purpose) {
   const int error = errno;
-  return absl::ErrnoToStatus(error, absl::StrCat("cannot allocate ", bytes, " bytes for ", purpose));
+  return absl::ErrnoToStatus(error,
+                             absl::StrCat("cannot allocate ", bytes, " bytes for ", purpose));
 }
 
 }  // namespace

@@ -25,6 +25,17 @@ constexpr int64_t kLanes = hn::MaxLanes(kFloats);
 
 HWY_INLINE Floats Splat(double value) { return hn::Set(kFloats, static_cast<float>(value)); }
 
+template <typename Narrow>
+HWY_INLINE Floats Widen(Narrow narrow) {
+  const Floats wide = hn::PromoteTo(kFloats, narrow);
+  if constexpr (HWY_TARGET <= HWY_AVX2 || !std::is_same_v<hn::TFromV<Narrow>, hwy::float16_t>) {
+    return wide;
+  } else {
+    // Without F16C, Highway turns infinity and NaN into finite numbers of 65536 and more.
+    return hn::IfThenElse(hn::Abs(wide) >= Splat(65536), hn::Or(wide, hn::Inf(kFloats)), wide);
+  }
+}
+
 // Loads `count` elements as fp32, and zeros after them.
 template <typename T>
 HWY_INLINE Floats Load(const T* from, int64_t count) {
@@ -33,7 +44,7 @@ HWY_INLINE Floats Load(const T* from, int64_t count) {
   if constexpr (std::is_same_v<T, float>) {
     return value;
   } else {
-    return hn::PromoteTo(kFloats, value);
+    return Widen(value);
   }
 }
 
@@ -128,7 +139,7 @@ HWY_INLINE Floats LoadMaster(const T* weight, const float* master, int64_t i, in
     return written;
   } else {
     const Floats kept = Load(master + i, count);
-    return hn::IfThenElse(hn::PromoteTo(kFloats, RoundTo<T>(kept)) == written, kept, written);
+    return hn::IfThenElse(Widen(RoundTo<T>(kept)) == written, kept, written);
   }
 }
 

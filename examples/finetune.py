@@ -91,7 +91,9 @@ def main() -> None:
         losses.append(mean.item())
         speed = len(losses) * ranks * batch.numel() / (time.perf_counter() - start)
         mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
-        progress.set_postfix_str(f"loss {mean:.3f}, {speed:,.0f} tokens/s, {mib:,} MiB a rank", False)
+        progress.set_postfix_str(
+            f"loss {mean:.3f}, {speed:,.0f} tokens/s, {mib:,} MiB a rank", False
+        )
 
     if rank == 0:
         print(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}.")

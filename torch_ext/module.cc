@@ -86,7 +86,8 @@ std::unique_ptr<EngineHandle> CreateEngine(const std::string& options, const std
 // Gather and Wait in one call, which leaves no hold behind if it fails.
 py::capsule Acquire(EngineHandle& handle, int32_t index) {
   return ToDlpack(handle.Run([id = static_cast<ParamId>(index)](Engine& engine) {
-    if (absl::Status status = engine.Gather(id); !status.ok()) return absl::StatusOr<Buffer>(status);
+    if (absl::Status status = engine.Gather(id); !status.ok())
+      return absl::StatusOr<Buffer>(status);
     absl::StatusOr<Buffer> whole = engine.Wait(id);
     if (!whole.ok()) engine.Release(id).IgnoreError();
     return whole;
@@ -105,9 +106,8 @@ StepState Step(EngineHandle& handle,
 
 template <typename Query>
 auto Ask(EngineHandle& handle, Query query) {
-  return handle.Run([&](Engine& engine) {
-    return absl::StatusOr<decltype(query(engine))>(query(engine));
-  });
+  return handle.Run(
+      [&](Engine& engine) { return absl::StatusOr<decltype(query(engine))>(query(engine)); });
 }
 
 void DefineGroups(py::module_& module) {

@@ -36,10 +36,9 @@ class PythonChannel final : public Channel {
     const bool receives_pieces = call.kind == Kind::kAllToAll || call.kind == Kind::kAllGather;
     const py::gil_scoped_acquire gil;
     try {
-      channel_.attr("run")(call.kind, call.label,
-                           View(call.send, call.bytes * (sends_pieces ? size_ : 1)),
-                           View(call.receive, call.bytes * (receives_pieces ? size_ : 1)),
-                           call.root);
+      channel_.attr("run")(
+          call.kind, call.label, View(call.send, call.bytes * (sends_pieces ? size_ : 1)),
+          View(call.receive, call.bytes * (receives_pieces ? size_ : 1)), call.root);
     } catch (const py::error_already_set& error) {
       if (error.matches(PyExc_KeyboardInterrupt)) return absl::CancelledError("interrupted");
       return absl::UnavailableError(std::string(py::str(error.value())));

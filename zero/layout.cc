@@ -16,7 +16,10 @@ DType ToDType(ParamSpec::Type type) {
 }  // namespace
 
 Layout::Layout(const EngineOptions& options, int rank, int world_size)
-    : stage_(options.stage()), rank_(rank), world_size_(world_size), params_(options.params_size()) {
+    : stage_(options.stage()),
+      rank_(rank),
+      world_size_(world_size),
+      params_(options.params_size()) {
   // A lone rank gains nothing from sharding. It keeps the copying path, so that one device can
   // run the code that many will.
   const bool shards_weights = stage_ == 3 && (world_size > 1 || !options.share_memory());

@@ -39,7 +39,8 @@ int64_t Filled(const Layout& layout, const Segment& segment, int owner) {
 
 std::string Describe(const Layout& layout, const Round& round) {
   std::string text = absl::StrCat("'", layout[round.segments.front().id].name, "'");
-  if (round.segments.size() > 1) absl::StrAppend(&text, " and ", round.segments.size() - 1, " more");
+  if (round.segments.size() > 1)
+    absl::StrAppend(&text, " and ", round.segments.size() - 1, " more");
   return text;
 }
 

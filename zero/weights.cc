@@ -95,8 +95,8 @@ absl::Status Weights::CheckWrites() {
   ParamSet written(context_.layout.size());
   for (const auto& [id, copy] : copies_) {
     if (copy.pins > 0) {
-      return absl::FailedPreconditionError(absl::StrCat(
-          "cannot update '", context_.layout[id].name, "' inside GatheredParameters"));
+      return absl::FailedPreconditionError(
+          absl::StrCat("cannot update '", context_.layout[id].name, "' inside GatheredParameters"));
     }
     written.Add(id);
   }

@@ -18,7 +18,9 @@ def test_ratios_are_to_the_faster_rival_and_the_smallest_peer():
             "shardline-1": runs([2, 2.4, 9], 3000),
         }
     )
-    assert table.splitlines()[-1] == "| shardline-1 | 2.40 (2.00-9.00) | 1.20 | 2.50 | 3,000 | 0.75 |"
+    assert (
+        table.splitlines()[-1] == "| shardline-1 | 2.40 (2.00-9.00) | 1.20 | 2.50 | 3,000 | 0.75 |"
+    )
 
 
 def test_losses_are_compared_among_the_systems_that_train():

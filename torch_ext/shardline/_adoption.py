@@ -20,7 +20,7 @@ def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[Slot
     with _without_weak_references(model):
         for index, sharded in enumerate(runtime.native.sharded()):
             entry = inventory.entries[index]
-            slot = Slot(runtime, index, entry.name, entry.param, entry.dtype, sharded)
+            slot = Slot(runtime, index, entry, sharded)
             # A copy, because loading overwrites it and the original may be a mapped file.
             runtime.native.load(index, to_capsule(entry.param.detach().to(entry.dtype, copy=True)))
             _replace(slot)
@@ -61,8 +61,8 @@ def _replace(slot: Slot) -> None:
         torch.utils.swap_tensors(param, new)
     except RuntimeError as error:
         raise RuntimeError(
-            f"cannot shard {slot.name!r} while a view of it, an autograd graph or compiled code "
-            "refers to it. Delete those, or call initialize before making them"
+            f"cannot shard {slot.name!r} while something holds a weak reference to it, as compiled "
+            "code does. Call initialize before running torch.compile"
         ) from error
     reattach_hooks(param)
 

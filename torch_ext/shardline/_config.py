@@ -97,7 +97,9 @@ def _read_section(section: Any, path: str) -> Iterator[tuple[str, Any]]:
             try:
                 yield child, KEYS[child].read(value)
             except ValueError as expected:
-                raise ValueError(f"config key {child!r} must be {expected}, not {value!r}") from None
+                raise ValueError(
+                    f"config key {child!r} must be {expected}, not {value!r}"
+                ) from None
         elif child not in UNSUPPORTED:
             raise ValueError(f"unknown config key {child!r}{_suggestion(child)}")
         elif not _is_off(value):

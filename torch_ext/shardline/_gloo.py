@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import threading
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,7 +29,7 @@ class _Network:
     def __init__(self, meeting: Meeting, timeout_s: float) -> None:
         self.meeting = meeting
         self.timeout_s = timeout_s
-        self.groups = [
+        self.groups: list[Any] = [
             dist.ProcessGroupGloo(
                 dist.PrefixStore(name, meeting.store),
                 meeting.rank,
@@ -77,7 +78,7 @@ class _Network:
 class _Channel:
     """comm/channel.h, for torch_ext/python_channel.h."""
 
-    def __init__(self, network: _Network, group: dist.ProcessGroupGloo) -> None:
+    def __init__(self, network: _Network, group: Any) -> None:
         self.rank = network.meeting.rank
         self.size = network.meeting.size
         self._network = network

@@ -92,7 +92,9 @@ def _config_source(args: Any, config: Any, config_params: Any) -> Any:
         sources[f"args.{name}"] = getattr(args, name, None)
     given = [name for name, source in sources.items() if source is not None]
     if len(given) != 1:
-        raise ValueError(f"initialize needs exactly one config, but got {' and '.join(given) or 'none'}")
+        raise ValueError(
+            f"initialize needs exactly one config, but got {' and '.join(given) or 'none'}"
+        )
     return sources[given[0]]
 
 

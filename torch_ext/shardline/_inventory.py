@@ -1,8 +1,11 @@
 """Surveys a model without changing it: which tensors the engine takes, and in what dtype."""
 
+import collections
 import dataclasses
 import gc
 import itertools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,6 +23,7 @@ class Entry:
     name: str
     param: nn.Parameter
     dtype: torch.dtype
+    tied: bool  # The model has it under several names.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,16 +42,20 @@ def survey(model: nn.Module, config: Config) -> Inventory:
 
     inventory = Inventory([], {}, {})
     names: dict[int, str] = {}
-    for name, param in model.named_parameters(remove_duplicate=False):
+    named = list(model.named_parameters(remove_duplicate=False))
+    name_counts = collections.Counter(id(param) for _, param in named)
+    for name, param in named:
         if names.setdefault(id(param), name) != name:
             inventory.facts[f"parameter {name!r}"] = f"tied to {names[id(param)]!r}"
             continue
         _check_tensor(f"parameter {name!r}", param)
         _check_unclaimed(name, param)
+        if isinstance(param, ShardedTensor) or config["zero_optimization.stage"] == 3:
+            _check_swappable(name, param)
         casts = param.is_floating_point() and id(param) not in uncast
         dtype = cast if cast and casts else param.dtype
         if dtype in _DTYPES and param.numel() > 0:
-            inventory.entries.append(Entry(name, param, dtype))
+            inventory.entries.append(Entry(name, param, dtype, name_counts[id(param)] > 1))
         elif param.requires_grad and param.numel() > 0:
             raise ValueError(f"parameter {name!r} is {dtype}; only fp32, bf16 and fp16 can train")
         else:
@@ -93,10 +101,30 @@ def _check_unclaimed(name: str, param: nn.Parameter) -> None:
         slot = find_slot(id(param))
         return slot is not None and slot.trainer() is not None
 
-    if claimed():
-        gc.collect()
-        if claimed():
-            raise ValueError(f"parameter {name!r} belongs to another engine; destroy() that first")
+    if _even_without_garbage(claimed):
+        raise ValueError(f"parameter {name!r} belongs to another engine; destroy() that first")
+
+
+def _check_swappable(name: str, param: Any) -> None:
+    """Sharding swaps the tensor inside the parameter, which would strand whatever points at it."""
+
+    def referred_to() -> bool:
+        # The node that accumulates its gradient does no harm, and swap_tensors allows it.
+        edge = torch.autograd.graph.get_gradient_edge(param) if param.requires_grad else None
+        return bool(param._use_count() > (1 if edge is None else 2))
+
+    if param._use_count() > 1 and _even_without_garbage(referred_to):
+        raise ValueError(
+            f"cannot shard parameter {name!r} while a view of it or an autograd graph refers to "
+            "it. Delete those, or call initialize before making them"
+        )
+
+
+def _even_without_garbage(condition: Callable[[], bool]) -> bool:
+    if not condition():
+        return False
+    gc.collect()
+    return condition()
 
 
 def _check_no_overlap(entries: list[Entry]) -> None:

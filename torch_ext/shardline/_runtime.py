@@ -90,7 +90,9 @@ def _engine_options(config: Config, world_size: int) -> dict[str, Any]:
         "stage": zero("stage"),
         "persistence_threshold": zero("stage3_param_persistence_threshold"),
         "persistence_total": zero("stage3_model_persistence_threshold"),
-        "prefetch_size": min(zero("stage3_prefetch_bucket_size"), zero("stage3_max_live_parameters")),
+        "prefetch_size": min(
+            zero("stage3_prefetch_bucket_size"), zero("stage3_max_live_parameters")
+        ),
         "reduce_bucket_size": zero("reduce_bucket_size"),
         "predivide_factor": world_size if prescale else config["gradient_predivide_factor"],
         "max_norm": config["gradient_clipping"],

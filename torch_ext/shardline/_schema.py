@@ -26,7 +26,8 @@ def _flag(value: Any) -> bool:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 1e38
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return real and bool(-1e38 < value < 1e38)
 
 
 def _number(least: float = 0, below: float = math.inf, *, above: bool = False) -> Reader:

@@ -7,12 +7,11 @@ operation gathers the weight for just as long as it runs.
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
 
 from shardline._operators import Access, classify, read_param
 from shardline._slot import Slot, find_slot
@@ -62,7 +61,11 @@ class ShardedTensor(torch.Tensor):
             return func.decompose(*args, **kwargs)
         if isinstance(first := args[0] if args else None, ShardedTensor):
             if access is Access.VIEW and (first._slot or _is_static(args[1:])):
-                return first._view(func, args[1:], kwargs)
+                view = first._view(func, args[1:], kwargs)
+                # The compiler finds views by their shared storage.
+                return (
+                    view if first._slot else return_and_correct_aliasing(func, args, kwargs, view)
+                )
             if access is Access.SHAPE_ONLY:
                 stand_in = torch.empty_strided(
                     first.shape, first.stride(), dtype=first.dtype, device=first.device
@@ -79,8 +82,7 @@ class ShardedTensor(torch.Tensor):
         # Autograd cannot make an inference tensor a view of an ordinary one.
         leave = torch.is_inference_mode_enabled() and not self.is_inference()
         with torch.inference_mode(False) if leave else contextlib.nullcontext():
-            return pytree.tree_map_only(
-                torch.Tensor,
+            return _map(
                 lambda meta: ShardedTensor(self._token, self._whole, self._slot, _geometry(meta)),
                 result,
             )
@@ -116,12 +118,21 @@ class ShardedTensor(torch.Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         slot, plain = self._memory("numpy()")
         array = plain.requires_grad_(self.requires_grad).numpy(force=force)
-        array.flags.writeable = any(slot.contexts)
+        if not any(slot.contexts):
+            array.flags.writeable = False
         slot.arrays.append(array)
         return array
 
     def data_ptr(self) -> int:
         return self._memory("data_ptr()")[1].data_ptr() if self._slot else 0
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        if self._slot and self._slot.contexts:
+            return self._memory("its storage")[1].untyped_storage()
+        return super().untyped_storage()  # The compiler asks for it. Its memory raises.
+
+    def storage(self) -> Any:
+        return self._memory("its storage")[1].storage()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
         self._refuse("DLPack cannot share it", "Export `.detach().clone()` instead")
@@ -138,7 +149,7 @@ class ShardedTensor(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain_copy().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         # Printing on one rank must not start a gather.
         if self._slot and (self._slot.contexts or self._slot.runtime.shares_memory):
             return repr(self._plain_copy())
@@ -167,7 +178,11 @@ class ShardedTensor(torch.Tensor):
     ) -> "ShardedTensor":
         whole, offset, dtype = context
         token = inner["_token"]
-        real = type(token) is torch.Tensor and not token.is_meta and not torch._is_functional_tensor(token)
+        real = (
+            type(token) is torch.Tensor
+            and not token.is_meta
+            and not torch._is_functional_tensor(token)
+        )
         slot = find_slot(int(token)) if real else None
         return ShardedTensor(token, whole, slot, (size, stride, offset, dtype))
 
@@ -176,15 +191,31 @@ def _geometry(tensor: torch.Tensor) -> tuple[Sequence[int], Sequence[int], int, 
     return tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype
 
 
+def _map(function: Callable[[Any], Any], value: Any) -> Any:
+    """Over an operator's argument or result. Unlike pytree, it leaves no reference cycles behind,
+    which would keep gathered weights alive."""
+    if isinstance(value, list | tuple):
+        return type(value)([_map(function, item) for item in value])
+    return function(value)
+
+
+def _leaves(value: Any) -> list[Any]:
+    leaves: list[Any] = []
+    _map(leaves.append, value)
+    return leaves
+
+
 def _is_static(args: tuple[Any, ...]) -> bool:
-    return not any(isinstance(leaf, torch.SymInt) for leaf in pytree.tree_leaves(args))
+    return not any(isinstance(leaf, torch.SymInt) for leaf in _leaves(args))
 
 
 def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[ShardedTensor]:
+    if not func._schema.is_mutable:
+        return []
     given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False))
     given |= kwargs
     names = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
-    leaves = pytree.tree_leaves([given.get(name) for name in names])
+    leaves = _leaves([given.get(name) for name in names])
     return [leaf for leaf in leaves if isinstance(leaf, ShardedTensor)]
 
 
@@ -194,8 +225,6 @@ def _run_gathered(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     unwrapped: list[tuple[torch.Tensor, ShardedTensor]] = []
 
     def unwrap(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [unwrap(item) for item in value]
         if not isinstance(value, ShardedTensor):
             return value
         if value._slot is None:
@@ -207,23 +236,22 @@ def _run_gathered(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
     def detach_from_weights(value: Any) -> Any:
         """Some operators return their input, or a view of it that their schema does not admit."""
-        if isinstance(value, list | tuple):
-            return type(value)(map(detach_from_weights, value))
         for plain, sharded in unwrapped:
             if value is plain and pinned:
                 return sharded
-            if type(value) is torch.Tensor and torch._C._is_alias_of(value, plain):
+            if type(value) is torch.Tensor and torch._C._is_alias_of(value, plain):  # type: ignore[attr-defined]
                 return value.clone()
         return value
 
     try:
-        for tensor in _written(func, args, kwargs) if func._schema.is_mutable else ():
+        for tensor in _written(func, args, kwargs):
             if tensor._slot is None:
                 tensor._refuse(f"{func} writes it in compiled code", "Write it outside the graph")
             tensor._slot.pin()
             pinned.append(tensor._slot)
-        result = func(*unwrap(args), **{name: unwrap(value) for name, value in kwargs.items()})
-        return detach_from_weights(result)
+        plain_args = _map(unwrap, args)
+        plain_kwargs = {name: _map(unwrap, value) for name, value in kwargs.items()}
+        return _map(detach_from_weights, func(*plain_args, **plain_kwargs))
     finally:
         for slot in acquired:
             slot.release()

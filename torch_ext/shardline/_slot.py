@@ -12,6 +12,7 @@ from shardline._runtime import Runtime
 if TYPE_CHECKING:
     import numpy
 
+    from shardline._inventory import Entry
     from shardline._trainer import Trainer
 
 # By id(parameter). DeepSpeed's helpers take a bare parameter and compiled graphs a bare integer,
@@ -20,22 +21,15 @@ _slots: "weakref.WeakValueDictionary[int, Slot]" = weakref.WeakValueDictionary()
 
 
 class Slot:
-    def __init__(
-        self,
-        runtime: Runtime,
-        index: int,
-        name: str,
-        param: torch.Tensor,
-        dtype: torch.dtype,
-        sharded: bool,
-    ) -> None:
+    def __init__(self, runtime: Runtime, index: int, entry: "Entry", sharded: bool) -> None:
         self.runtime = runtime
         self.native = runtime.native
         self.index = index
-        self.name = name
-        self.param = param
-        self.shape = param.shape
-        self.dtype = dtype
+        self.name = entry.name
+        self.param: torch.Tensor = entry.param
+        self.shape = entry.param.shape
+        self.dtype = entry.dtype
+        self.tied = entry.tied
         self.sharded = sharded
         self.trainer: Callable[[], Trainer | None] = lambda: None
         # For each GatheredParameters around it, whether that will keep writes made behind

@@ -15,6 +15,7 @@ from shardline._config import Config
 from shardline._optimizers import foreign_parameter, hyperparameters
 from shardline._runtime import Runtime, initial_loss_scale
 from shardline._slot import Slot
+from shardline._tied_rows import TiedRows
 from shardline._watch import Watch
 
 
@@ -42,6 +43,7 @@ class Trainer:
         self._native = runtime.native
         self._slots = {id(slot.param): slot for slot in slots}
         self._hooks: dict[Slot, RemovableHandle] = {}
+        self._tied_rows = TiedRows([slot for slot in slots if slot.tied])
         self._guards: list[RemovableHandle] = []
         self._in_backward = False
         # Since the last call of end_micro_step.
@@ -75,7 +77,10 @@ class Trainer:
         self._in_backward = True
         try:
             scaled = loss.float() * self.loss_scale if self._scales_loss else loss
-            torch.autograd.backward(scaled, retain_graph=retain_graph)
+            with self._tied_rows.diverted(loss):
+                torch.autograd.backward(scaled, retain_graph=retain_graph)
+                for slot in self._tied_rows.waiting():  # The other layer was idle.
+                    self._take_gradient(slot, 1.0)
         finally:
             self._in_backward = False
         self.end_pass()
@@ -119,7 +124,9 @@ class Trainer:
 
     def _param_groups(self) -> list[dict[str, Any]]:
         if self.optimizer is None:
-            raise RuntimeError("training needs an optimizer: pass one to initialize, or in the config")
+            raise RuntimeError(
+                "training needs an optimizer: pass one to initialize, or in the config"
+            )
         return self.optimizer.param_groups
 
     def _groups(self) -> list[tuple[_native.Hyperparameters, list[int]]]:
@@ -162,8 +169,9 @@ class Trainer:
 
     def _take_gradient(self, slot: Slot, scale: float) -> None:
         gradient, slot.param.grad = slot.param.grad, None
-        if gradient is not None:
-            gradient = gradient.to_dense() if gradient.layout != torch.strided else gradient
+        if gradient is not None and gradient.layout != torch.strided:
+            gradient = gradient.to_dense()
+        if (gradient := self._tied_rows.add_to(slot, gradient)) is not None:
             if scale != 1 or not self._in_backward:  # The engine may change what it is given.
                 gradient = gradient * scale
             self._native.reduce(slot.index, to_capsule(gradient))

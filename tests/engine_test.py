@@ -1,0 +1,200 @@
+"""The engine's training methods, as scripts use them."""
+
+import gc
+import os
+
+import pytest
+import torch
+from parity import SGD, Pair, mlp, randn, regression
+from ranks import on_ranks, setups
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import shardline
+
+everywhere = setups(ranks=[3])
+
+
+@everywhere
+def test_plain_backward_and_own_scaling(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config(gradient_accumulation_steps=3))
+        engine = pair.engine
+        pair.reference_backward(regression)
+        regression(engine, pair.seed(rank, 0)).backward()
+        engine.step()
+        engine.backward(regression(engine, pair.seed(rank, 1)) / 3, scale_wrt_gas=False)
+        engine.step()
+        loss = regression(engine, pair.seed(rank, 2))
+        assert engine.is_gradient_accumulation_boundary()
+        assert engine.backward(loss) == loss / 3
+        engine.step()
+        pair.reference_step()
+
+
+@everywhere
+def test_no_sync_and_a_short_window(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config(gradient_accumulation_steps=4, bf16={"enabled": True}))
+        engine = pair.engine
+        engine.set_gradient_accumulation_boundary(True)
+        for unsynced in (1, 2):
+            pair.reference_backward(regression, micro_steps=2)
+            with engine.no_sync():
+                for micro_step in range(unsynced):
+                    engine.backward(regression(engine, pair.seed(rank, micro_step)))
+            if unsynced == 1:
+                engine.backward(regression(engine, pair.seed(rank, 1)))
+            engine.step()
+            pair.reference_step()
+
+
+@everywhere
+def test_gradient_that_comes_twice_and_a_kept_graph(setup):
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.shared, self.last = mlp(13, 37), mlp(37, 37), mlp(37, 3)
+
+        def forward(self, inputs):
+            hidden = self.first(inputs)
+            for _ in range(2):
+                hidden = checkpoint(self.shared, hidden, use_reentrant=True)
+            return self.last(hidden)
+
+    @on_ranks(setup.ranks)
+    def _(rank):
+        Pair(setup.config(), Twice).train()
+        pair = Pair(setup.config())
+        pair.reference_backward(lambda model, seed: 2 * regression(model, seed))
+        loss = regression(pair.engine, pair.seed(rank))
+        pair.engine.backward(loss, retain_graph=True)
+        pair.engine.backward(loss, retain_graph=True)
+        pair.engine.step()
+        pair.reference_step()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            pair.engine.backward(loss)
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(mlp() for _ in range(3))
+
+    def forward(self, seed):
+        return regression(self.experts[seed // 2 % 2], seed)
+
+
+def own_experts(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        Pair(setup.config({"reduce_bucket_size": 400}), Experts).train(lambda m, seed: m(seed))
+
+
+@setups(stages=[0, 1, 2], ranks=[3])
+def test_ranks_use_different_experts(setup):
+    own_experts(setup)
+
+
+@setups(stages=[3], ranks=[3], paths=["shared"])
+def test_ranks_use_different_experts_with_shared_weights(setup):
+    own_experts(setup)
+
+
+@everywhere
+def test_unfreezing_and_mixed_dtypes(setup):
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = mlp(13, 37).requires_grad_(False)
+            self.second, self.third = mlp(37, 29).bfloat16(), mlp(29, 3)
+
+        def forward(self, inputs):
+            return self.third(self.second(self.first(inputs).bfloat16()).float())
+
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config(), Mixed)
+        pair.train(steps=1)
+        pair.model.requires_grad_()
+        pair.reference.model.requires_grad_()
+        pair.train(steps=2)
+
+
+@everywhere
+def test_zero_grad_recovers_from_an_exception_in_backward(setup):
+    def fail(gradient):
+        raise MemoryError
+
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config(gradient_accumulation_steps=2))
+        pair.engine.backward(regression(pair.engine, 1))
+        pair.engine.step()
+        hook = pair.model[0].weight.register_hook(fail)
+        with pytest.raises(MemoryError):
+            pair.engine.backward(regression(pair.engine, 2))
+        hook.remove()
+        pair.optimizer.zero_grad()
+
+        def zeroing_first(model, seed):
+            if model is pair.engine:
+                model.zero_grad()
+            return regression(model, seed)
+
+        pair.train(zeroing_first)
+
+
+@setups(stages=[1, 3], ranks=[2])
+def test_engines_are_independent_and_a_model_can_move_on(setup):
+    def resources():
+        gc.collect()
+        return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+
+    @on_ranks(setup.ranks)
+    def _(rank):
+        torch.manual_seed(0)
+        frozen, optimizer, _, _ = shardline.initialize(model=mlp(), config=setup.config())
+        outputs = frozen(randn(0, 2, 13))
+        assert optimizer is None
+        with pytest.raises(RuntimeError, match="needs an optimizer"):
+            frozen.backward(outputs.sum())
+
+        before = resources()
+        pair = Pair(setup.config())
+        pair.train(steps=1)
+        with pytest.raises(ValueError, match=r"'0\.weight' belongs to another engine"):
+            shardline.initialize(model=pair.model, config=setup.config())
+        for stage in (3, 2):
+            pair.engine.destroy()
+            with pytest.raises(RuntimeError, match="destroyed"):
+                pair.engine.step()
+            config = setup.config({"stage": stage, "stage3_param_persistence_threshold": 0})
+            pair.engine, pair.optimizer, _, _ = shardline.initialize(
+                model=pair.model, optimizer=SGD, config=config
+            )
+            pair.train(steps=1)
+        assert torch.equal(frozen(randn(0, 2, 13)), outputs)
+        del pair
+        assert resources() == before
+
+
+@setups(stages=[2], ranks=[1], paths=["shared"])
+def test_misuse_is_an_error(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config(fp16={"enabled": True, "loss_scale": 4, "auto_cast": True}))
+        for optimizer in (pair.optimizer, pair.optimizer.optimizer):
+            with pytest.raises(RuntimeError, match=r"call engine\.step"):
+                optimizer.step()
+            with pytest.raises(RuntimeError, match="safe_get_full_optimizer_state"):
+                optimizer.state_dict()
+        with pytest.raises(RuntimeError, match=r"fp16 needs engine\.backward"):
+            pair.engine(randn(0, 2, 13)).sum().backward()
+        with pytest.raises(ValueError, match="one element"):
+            pair.engine.backward(pair.engine(randn(0, 2, 13)))
+        with pair.engine.no_sync(), pytest.raises(RuntimeError, match="inside no_sync"):
+            pair.engine.step()
+        pair.train()

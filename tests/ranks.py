@@ -1,0 +1,105 @@
+"""Runs a test's body on several forked ranks."""
+
+import dataclasses
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch._dynamo  # torch.optim imports it on first use; once here is faster than in each rank.
+import torch.distributed as dist
+
+PATHS = {
+    "shared": {"transport": "shm"},
+    "copying": {"transport": "shm", "shared_weights": False},
+    "gloo": {"transport": "gloo"},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    stage: int
+    ranks: int
+    path: str
+
+    def __str__(self):
+        return f"stage{self.stage}-{self.ranks}ranks-{self.path}"
+
+    def config(self, zero=None, timeout_s=60, **extra):
+        """Small buckets and windows, so that tiny models take the paths that large ones do."""
+        return {
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_clipping": 0,
+            "zero_optimization": {
+                "stage": self.stage,
+                "reduce_bucket_size": 2000,
+                **(
+                    {"stage3_param_persistence_threshold": 30, "stage3_prefetch_bucket_size": 3000}
+                    if self.stage == 3
+                    else {}
+                ),
+                **(zero or {}),
+            },
+            "shardline": {"timeout_s": timeout_s, **PATHS[self.path]},
+            **extra,
+        }
+
+
+def setups(stages=range(4), ranks=(1, 2, 3), paths=PATHS):
+    matrix = [Setup(stage, size, path) for stage in stages for size in ranks for path in paths]
+    return pytest.mark.parametrize("setup", matrix, ids=str)
+
+
+def _main(body, rank, size, directory, stress):
+    try:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        if stress:
+            os.environ["_SHARDLINE_STRESS_SEED"] = "1"
+        torch.set_num_threads(1)
+        store = dist.FileStore(str(directory / "store"), size)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+        body(rank)
+        (directory / f"{rank}.done").touch()
+    except BaseException:
+        (directory / f"{rank}.error").write_text(traceback.format_exc())
+        os._exit(1)
+    time.sleep(60)  # Until the test ends it: leaving now could fail a slower rank.
+    os._exit(0)
+
+
+def on_ranks(size, *, stress=True, may_die=(), timeout_s=240):
+    """Decorates `body(rank)`, and runs it at once. Ranks in `may_die` need not finish."""
+
+    def run(body):
+        with tempfile.TemporaryDirectory() as name:
+            directory = Path(name)
+            fork = multiprocessing.get_context("fork")
+            processes = [
+                fork.Process(target=_main, args=(body, rank, size, directory, stress))
+                for rank in range(size)
+            ]
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                for process in processes:
+                    process.start()
+            waiting = set(range(size)) - set(may_die)
+            deadline = time.monotonic() + timeout_s
+            try:
+                while waiting := {r for r in waiting if not (directory / f"{r}.done").exists()}:
+                    if any(processes[rank].exitcode is not None for rank in waiting):
+                        time.sleep(0.2)
+                        errors = [f"{p.name}:\n{p.read_text()}" for p in directory.glob("*.error")]
+                        codes = [process.exitcode for process in processes]
+                        pytest.fail(f"exit codes {codes}\n" + "\n".join(errors), pytrace=False)
+                    assert time.monotonic() < deadline, f"ranks {waiting} hang"
+                    time.sleep(0.01)
+            finally:
+                for process in processes:
+                    process.kill()
+                    process.join()
+
+    return run

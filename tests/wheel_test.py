@@ -1,0 +1,39 @@
+"""The wheel works outside the checkout, under torchrun."""
+
+import re
+import zipfile
+
+import pytest
+import torch
+from installed import WHEEL, Installed, plain_finetune
+from transformers import AutoModelForCausalLM
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    return Installed(tmp_path_factory.mktemp("user"))
+
+
+def test_version_and_location(installed):
+    code = "import shardline; print(shardline.__version__, shardline.__file__)"
+    version, path = installed.python("-c", code).split()
+    assert WHEEL.name.startswith(f"shardline-{version}-")
+    assert path.startswith(str(installed.directory / "venv"))
+
+
+def test_extension_needs_only_an_old_glibc():
+    binary = zipfile.ZipFile(WHEEL).read("shardline/_native.so")
+    assert max(map(int, re.findall(rb"GLIBC_2\.(\d+)", binary))) <= 28
+    assert not re.findall(rb"lib(?:stdc\+\+|absl\w*|protobuf|hwy|torch\w*|cuda\w*)\.so", binary)
+
+
+def test_example_matches_plain_pytorch_and_saves_its_model(installed):
+    arguments = ["--steps", 8, "--length", 32]
+    expected, model = plain_finetune(2, *arguments)
+    losses = installed.finetune(2, *arguments, "--output", "trained")
+    assert losses == pytest.approx(expected, rel=1e-4)
+    assert losses[-1] < losses[0] - 1
+
+    saved = AutoModelForCausalLM.from_pretrained(installed.directory / "trained")
+    tokens = torch.arange(32)[None]
+    torch.testing.assert_close(saved(tokens).logits, model(tokens).logits, atol=1e-3, rtol=0)

@@ -1,0 +1,81 @@
+"""Spares autograd two whole gradients of an embedding that is tied to another layer.
+
+Autograd would scatter the lookup's few rows into a table of zeros, and add that to the other
+layer's gradient in a third table. Such a weight is often the model's largest. Here the rows are
+taken out of the graph and added into the other gradient in place, with the same result.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from shardline._slot import Slot
+
+_Rows = tuple[torch.Tensor, torch.Tensor]  # Distinct row numbers, and their gradients.
+
+
+class TiedRows:
+    def __init__(self, tied: list[Slot]) -> None:
+        self._tied = {id(slot.param): slot for slot in tied if len(slot.shape) == 2}
+        self._rows: dict[Slot, list[_Rows]] = {}
+
+    @contextlib.contextmanager
+    def diverted(self, loss: torch.Tensor) -> Iterator[None]:
+        """Around the backward pass of `loss`."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._rows.clear)
+            for node, slot in self._lookups(loss) if self._tied else ():
+                stack.callback(
+                    node.register_prehook(functools.partial(self._take, node, slot)).remove
+                )
+            yield
+
+    def waiting(self) -> list[Slot]:
+        return list(self._rows)
+
+    def add_to(self, slot: Slot, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        """The parameter's whole gradient, given what autograd has delivered."""
+        for numbers, values in self._rows.pop(slot, ()):
+            gradient = values.new_zeros(slot.shape) if gradient is None else gradient
+            gradient.index_add_(0, numbers, values)
+        return gradient
+
+    def _lookups(self, loss: torch.Tensor) -> Iterator[tuple[Any, Slot]]:
+        seen: set[Any] = set()
+        stack: list[Any] = [loss.grad_fn]
+        while stack:
+            node = stack.pop()
+            if node is None or node in seen:
+                continue
+            seen.add(node)
+            stack += [successor for successor, _ in node.next_functions]
+            if type(node).__name__ == "EmbeddingBackward0":
+                slot = self._tied.get(id(getattr(node.next_functions[0][0], "variable", None)))
+                if slot and _only_we_watch(slot) and _indices_are_plain(node):
+                    yield node, slot
+
+    def _take(self, node: Any, slot: Slot, gradients: tuple[torch.Tensor | None]) -> tuple[None]:
+        if gradients[0] is not None:
+            numbers, places = node._saved_indices.unique(return_inverse=True)
+            values = torch.ops.aten.embedding_dense_backward(
+                gradients[0], places, len(numbers), -1, node._saved_scale_grad_by_freq
+            )
+            # "No padding" is -1, which torch reports as 2**64 - 1.
+            if 0 <= node._saved_padding_idx < slot.shape[0]:
+                values[numbers == node._saved_padding_idx] = 0
+            self._rows.setdefault(slot, []).append((numbers, values))
+        return (None,)
+
+
+def _only_we_watch(slot: Slot) -> bool:
+    """A user's hook must see the whole gradient."""
+    param = slot.param
+    return not param._backward_hooks and len(param._post_accumulate_grad_hooks or ()) == 1
+
+
+def _indices_are_plain(node: Any) -> bool:
+    """Under activation checkpointing, a saved tensor can be read only once."""
+    return node._raw_saved_indices.unpack_hook is None

@@ -1,0 +1,32 @@
+#ifndef SHARDLINE_ZERO_TEST_OPTIONS_H_
+#define SHARDLINE_ZERO_TEST_OPTIONS_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "zero/options.pb.h"
+#include "zero/param_id.h"
+
+namespace shardline {
+
+// Options for trainable fp32 parameters named p0, p1 and so on, none of them persistent.
+inline EngineOptions TestOptions(int stage, const std::vector<int64_t>& sizes) {
+  EngineOptions options;
+  options.set_stage(stage);
+  options.set_reduce_bucket_size(384);
+  options.set_poison_released(true);
+  for (const int64_t size : sizes) {
+    ParamSpec& param = *options.add_params();
+    param.set_name(absl::StrCat("p", options.params_size() - 1));
+    param.set_numel(size);
+    param.set_trainable(true);
+  }
+  return options;
+}
+
+constexpr ParamId P(int index) { return static_cast<ParamId>(index); }
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_TEST_OPTIONS_H_
