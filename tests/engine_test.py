@@ -179,6 +179,7 @@ def test_engines_are_independent_and_a_model_can_move_on(setup):
         assert torch.equal(frozen(randn(0, 2, 13)), outputs)
         del pair
         assert resources() == before
+        torch.distributed.barrier()  # A rank that ends closes the other's connections.
 
 
 @setups(stages=[2], ranks=[1], paths=["shared"])

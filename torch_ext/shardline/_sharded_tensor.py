@@ -60,7 +60,7 @@ class ShardedTensor(torch.Tensor):
         if access is Access.COMPOSITE:
             return func.decompose(*args, **kwargs)
         if isinstance(first := args[0] if args else None, ShardedTensor):
-            if access is Access.VIEW and (first._slot or _is_static(args[1:])):
+            if access is Access.VIEW:
                 view = first._view(func, args[1:], kwargs)
                 # The compiler finds views by their shared storage.
                 return (
@@ -187,8 +187,8 @@ class ShardedTensor(torch.Tensor):
         return ShardedTensor(token, whole, slot, (size, stride, offset, dtype))
 
 
-def _geometry(tensor: torch.Tensor) -> tuple[Sequence[int], Sequence[int], int, torch.dtype]:
-    return tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype
+def _geometry(tensor: torch.Tensor) -> tuple[Sequence[int], Sequence[int], Any, torch.dtype]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
 def _map(function: Callable[[Any], Any], value: Any) -> Any:
@@ -203,10 +203,6 @@ def _leaves(value: Any) -> list[Any]:
     leaves: list[Any] = []
     _map(leaves.append, value)
     return leaves
-
-
-def _is_static(args: tuple[Any, ...]) -> bool:
-    return not any(isinstance(leaf, torch.SymInt) for leaf in _leaves(args))
 
 
 def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[ShardedTensor]:
