@@ -18,7 +18,9 @@ namespace {
 using Kind = Collective::Kind;
 using ::testing::AllOf;
 
-float Value(int rank, int64_t index) { return static_cast<float>(10000 * (rank + 1) + index); }
+float Value(int rank, int64_t index) {
+  return static_cast<float>(int64_t{10000} * (rank + 1) + index);
+}
 
 // What `rank` must find at `index` after the operation, when pieces have `count` elements.
 float Expected(Kind kind, int size, int rank, int64_t count, int64_t index) {

@@ -106,7 +106,7 @@ absl::StatusOr<FileDescriptor> Serve(const ShmOptions& options, absl::Time deadl
 }
 
 absl::StatusOr<FileDescriptor> Join(const ShmOptions& options, absl::Time deadline) {
-  const absl::Status late = absl::DeadlineExceededError(
+  absl::Status late = absl::DeadlineExceededError(
       absl::StrCat("rank 0 did not join within ", options.timeout_s(), " s"));
   SHARDLINE_ASSIGN_OR_RETURN(const FileDescriptor server, OpenSocket());
   const Address address(options.name());

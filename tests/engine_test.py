@@ -137,7 +137,7 @@ def test_zero_grad_recovers_from_an_exception_in_backward(setup):
         with pytest.raises(MemoryError):
             pair.engine.backward(regression(pair.engine, 2))
         hook.remove()
-        pair.optimizer.zero_grad()
+        pair.optimizer.optimizer.zero_grad()
 
         def zeroing_first(model, seed):
             if model is pair.engine:
@@ -199,3 +199,44 @@ def test_misuse_is_an_error(setup):
         with pair.engine.no_sync(), pytest.raises(RuntimeError, match="inside no_sync"):
             pair.engine.step()
         pair.train()
+
+
+@setups(stages=[2], ranks=[2])
+def test_plain_backward_finishes_its_reductions(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config({"reduce_bucket_size": 1}), Experts)
+        pair.reference_backward(lambda model, seed: model(seed))
+        pair.engine(pair.seed(rank)).backward()
+        torch.distributed.barrier()
+        pair.engine.step()
+        pair.reference_step()
+
+
+@setups(stages=[1], ranks=[2])
+def test_only_one_rank_accumulates(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config(bf16={"enabled": True}))
+        pair.reference_backward(regression)
+        pair.reference.backward(regression(pair.reference.model, 77), setup.ranks)
+        if rank == 1:
+            with pair.engine.no_sync():
+                pair.engine.backward(regression(pair.engine, 77))
+        pair.engine.backward(regression(pair.engine, pair.seed(rank)))
+        pair.engine.step()
+        pair.reference_step()
+
+
+@setups(stages=[3], ranks=[2], paths=["shared"])
+def test_group_added_later(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config(gradient_accumulation_steps=2), mlp, lambda ps: SGD(ps[:2]))
+        pair.optimizer.add_param_group({"params": list(pair.model.parameters())[2:]})
+        pair.reference.optimizer.add_param_group({"params": pair.reference.masters[2:]})
+        pair.reference_backward(regression)
+        for micro_step in range(2):
+            regression(pair.engine, pair.seed(rank, micro_step)).backward()
+            pair.engine.step()
+        pair.reference_step()

@@ -184,3 +184,61 @@ def test_full_values_can_be_read_and_set(setup, fp16):
             utils.safe_get_full_optimizer_state(weight, "momentum")
         with pytest.raises(ValueError, match=r"'2\.weight' has the shape \[29, 37\]"):
             utils.safe_set_full_grad(weight, torch.ones(3))
+
+
+@setups(stages=[2, 3], ranks=[2])
+def test_swapping_data_and_back_restores_the_weight(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config())
+        pair.train(steps=1)
+        weight = pair.model[2].weight
+        backup, weight.data = weight.data, torch.zeros(29, 37)
+        assert weight.count_nonzero() == 0 < backup.count_nonzero()
+        weight.data = backup
+        pair.train(steps=1)
+
+
+@sharded
+def test_collectives_on_a_weight_need_the_context(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config())
+        weight = pair.model[2].weight
+        with pytest.raises(RuntimeError, match=r"'2\.weight' is sharded, and torch\.distributed"):
+            torch.distributed.all_reduce(weight.data)
+        with GatheredParameters(weight):
+            torch.distributed.all_reduce(weight.data)
+        pair.reference.write(lambda index, master: index == 2 and master.mul_(3))
+        pair.train(steps=1)
+
+
+@everywhere
+def test_write_on_one_rank_is_an_error_that_can_be_mended(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config())
+        weight = pair.model[2].weight
+        with GatheredParameters(weight):
+            if rank == 1:
+                weight.data.fill_(7)
+        with pytest.raises(RuntimeError, match=r"'2\.weight' was written .*on rank 1"):
+            pair.engine.step()
+        everything = GatheredParameters(pair.model.parameters())
+        with everything, GatheredParameters(weight, modifier_rank=1):
+            weight.data.fill_(rank / 10)
+        pair.reference.write(lambda index, master: index == 2 and master.fill_(0.1))
+        pair.train(steps=1)
+
+
+@sharded
+def test_one_rank_evaluates_inside_the_context(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config())
+        pair.train(steps=1)
+        with GatheredParameters(pair.model.parameters()), torch.no_grad():
+            if rank == 0:
+                regression(pair.engine, 0)
+        pair.model[4].weight.norm()
+        pair.train(steps=1)

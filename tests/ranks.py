@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 PATHS = {
     "shared": {"transport": "shm"},
-    "copying": {"transport": "shm", "shared_weights": False},
+    "copying": {"transport": "shm", "share_memory": False},
     "gloo": {"transport": "gloo"},
 }
 

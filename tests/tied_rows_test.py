@@ -21,6 +21,7 @@ class Tied(nn.Module):
         self.embedding = nn.Embedding(ROWS, 5, padding, scale_grad_by_freq=case == "frequency")
         self.output = nn.Linear(5, ROWS, bias=False)
         self.output.weight = self.embedding.weight
+        self.delta = nn.Parameter(torch.zeros(ROWS, 5))
         if case == "hook":
             self.embedding.weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
 
@@ -29,6 +30,9 @@ class Tied(nn.Module):
             hidden = checkpoint(self.embedding, tokens, use_reentrant=False)
         else:
             hidden = self.embedding(tokens)
+        if self.case == "shared gradient":
+            weight = (self.output.weight.view(-1) + self.delta.view(-1)).view(ROWS, 5)
+            return nn.functional.linear(hidden, weight).square().mean()
         if self.case == "two lookups":
             hidden = hidden * self.embedding(tokens + 1)
         return (hidden if self.case == "idle output" else self.output(hidden)).square().mean()
@@ -46,7 +50,17 @@ class Tables(TorchDispatchMode):
 
 @setups(stages=[2, 3], ranks=[2], paths=["shared"])
 @pytest.mark.parametrize(
-    "case", ["plain", "padding", "frequency", "two lookups", "idle output", "hook", "checkpoint"]
+    "case",
+    [
+        "plain",
+        "padding",
+        "frequency",
+        "two lookups",
+        "idle output",
+        "hook",
+        "checkpoint",
+        "shared gradient",
+    ],
 )
 def test_gradient(setup, case):
     @on_ranks(setup.ranks)
@@ -57,6 +71,6 @@ def test_gradient(setup, case):
         loss = pair.engine(tokens)
         with Tables() as tables:
             pair.engine.backward(loss)
-        assert tables.count == (case in ("hook", "checkpoint"))
+        assert tables.count == (case in ("hook", "checkpoint", "shared gradient"))
         expected = pair.reference.model.embedding.weight.grad
         torch.testing.assert_close(safe_get_full_grad(pair.model.embedding.weight), expected)

@@ -25,7 +25,7 @@ class Deep(nn.Module):
 
 
 @setups(stages=[3], ranks=[2, 3], paths=["copying", "gloo"])
-@pytest.mark.parametrize("used", [(32, 32, 32), (31, 31, 31), (32, 31, 32)], ids=str)
+@pytest.mark.parametrize("used", [(32, 32, 32), (31, 31, 31), (1, 1, 32)], ids=str)
 def test_window_is_fixed(setup, used):
     @on_ranks(setup.ranks)
     def _(rank):

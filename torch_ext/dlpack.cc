@@ -15,7 +15,7 @@ struct Export {
   Buffer buffer;
   int64_t size;
   int64_t stride = 1;
-  DLManagedTensor managed = {};
+  DLManagedTensor managed = {.dl_tensor = {.device = {kDLCPU, 0}}};
 };
 
 void Delete(DLManagedTensor* managed) {

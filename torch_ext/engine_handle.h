@@ -38,7 +38,7 @@ class EngineHandle {
 
   // Returns the value of call(engine), which is a Status or a StatusOr, or throws its error.
   template <typename Call>
-  auto Run(Call call) {
+  auto Run(const Call& call) {
     if (getpid() != pid_)
       throw std::runtime_error("a forked process cannot use its parent's engine");
     const pybind11::gil_scoped_release no_gil;

@@ -54,12 +54,15 @@ struct Bridge<Buffer> {
   }
 };
 
+template <typename T>
+using PythonOf = Bridge<std::decay_t<T>>::Python;
+
 // Turns a method of Engine into one of EngineHandle.
 template <typename Result, typename... Argument>
 auto Bind(Result (Engine::*method)(Argument...)) {
-  return [method](EngineHandle& handle, typename Bridge<std::decay_t<Argument>>::Python... given) {
-    const auto call = [method, ... values = Bridge<std::decay_t<Argument>>::In(std::move(given))](
-                          Engine& engine) {
+  return [method](EngineHandle& handle, const PythonOf<Argument>&... given) {
+    const auto call = [method,
+                       ... values = Bridge<std::decay_t<Argument>>::In(given)](Engine& engine) {
       if constexpr (std::is_void_v<Result>) {
         (engine.*method)(values...);
         return absl::OkStatus();
@@ -181,6 +184,7 @@ void DefineEngine(py::module_& module) {
              return std::pair(peaks.gathered_bytes, peaks.waiting_gradient_bytes);
            })
       .def("broadcast", Bind(&Engine::Broadcast))
+      .def("exchange", Bind(&Engine::ExchangeValues))
       .def("load", Bind(&Engine::Load))
       .def("acquire", Acquire)
       .def("release", Bind(&Engine::Release))

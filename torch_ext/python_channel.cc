@@ -24,7 +24,7 @@ class PythonChannel final : public Channel {
 
   ~PythonChannel() override {
     const PyGILState_STATE state = PyGILState_Ensure();
-    channel_.release().dec_ref();
+    Py_XDECREF(channel_.release().ptr());
     PyGILState_Release(state);
   }
 

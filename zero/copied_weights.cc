@@ -43,9 +43,9 @@ class CopiedWeights final : public ShardedWeights {
 
   Elements Shard(ParamId id) const override { return shards_.elements(id); }
 
-  absl::Status Gather(ParamId id) override {
+  absl::Status Gather(ParamId id, bool prefetch) override {
     ++copies_[id].holds;
-    DropUnneeded(window_.Use(id));
+    if (prefetch) DropUnneeded(window_.Use(id));
     if (!copies_[id].buffer && !StartInArena(id)) {
       // An operation that reads more weights at once than the arena holds.
       const absl::StatusOr<Buffer> extra = context_.device.Allocate(
@@ -56,7 +56,7 @@ class CopiedWeights final : public ShardedWeights {
       }
       Start(id, *extra);
     }
-    for (auto next = window_.Next(); next.has_value(); next = window_.Next()) {
+    for (auto next = window_.Next(); prefetch && next.has_value(); next = window_.Next()) {
       if (!copies_[*next].buffer && !StartInArena(*next)) break;
       window_.Extend();
     }

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
+#include "zero/exchange.h"
 
 namespace shardline {
 namespace {
@@ -15,7 +16,7 @@ namespace {
 constexpr absl::Duration kGracePeriod = absl::Seconds(2);
 
 absl::Status Validate(const EngineOptions& options, const Group& group) {
-  const auto invalid = [](auto... text) {
+  const auto invalid = [](const auto&... text) {
     return absl::InvalidArgumentError(absl::StrCat(text...));
   };
   if (options.stage() < 0 || options.stage() > 3) return invalid("stage must be 0, 1, 2 or 3");
@@ -161,6 +162,11 @@ absl::Status Engine::Broadcast(const Buffer& buffer, int root, const std::string
                             .root = root});
 }
 
+absl::StatusOr<std::vector<int64_t>> Engine::ExchangeValues(const std::vector<int64_t>& own,
+                                                            const std::string& label) {
+  return Exchange<int64_t>(*group_.control, label, own);
+}
+
 absl::Status Engine::Load(ParamId id, const Buffer& whole) {
   SHARDLINE_RETURN_IF_ERROR(CheckSize(id, whole, std::nullopt));
   SHARDLINE_RETURN_IF_ERROR(
@@ -205,8 +211,8 @@ absl::Status Engine::Unpin(ParamId id, bool written) {
 }
 
 absl::Status Engine::CommitWrites() {
+  if (weights_->AnyPinned().has_value()) return absl::OkStatus();
   SHARDLINE_RETURN_IF_ERROR(weights_->CheckWrites());
-  if (!options_.share_memory()) return absl::OkStatus();
   context_.reduce.WaitFor(context_.compute);
   group_.reduce->Launch(context_.reduce, {.label = "the commit of writes"});
   weights_->CommitWrites();
@@ -228,8 +234,7 @@ absl::Status Engine::BeginBackward(bool last) {
   SHARDLINE_RETURN_IF_ERROR(CheckTraining());
   // Not at creation, when the caller's own copy of the model still takes up memory.
   if (!std::exchange(has_trained_, true)) SHARDLINE_RETURN_IF_ERROR(FollowPlan());
-  reducer_->BeginPass(last || layout_.reduces_every_pass());
-  return absl::OkStatus();
+  return reducer_->BeginPass(last || layout_.reduces_every_pass());
 }
 
 absl::Status Engine::Reduce(ParamId id, const Buffer& gradient) {
@@ -254,6 +259,10 @@ absl::Status Engine::Flush() {
 absl::StatusOr<StepState> Engine::Step(std::span<const ParamGroup> groups) {
   for (const ParamGroup& group : groups) {
     for (const ParamId id : group.params) SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, false));
+  }
+  if (const std::optional<ParamId> pinned = weights_->AnyPinned()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("cannot update '", layout_[*pinned].name, "' inside GatheredParameters"));
   }
   SHARDLINE_RETURN_IF_ERROR(Flush());
   SHARDLINE_RETURN_IF_ERROR(weights_->CheckWrites());

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "comm/group.h"
@@ -47,6 +48,9 @@ class Engine {
 
   // Collective. Replaces `buffer` by the root's.
   absl::Status Broadcast(const Buffer& buffer, int root, const std::string& label);
+  // Collective. Returns all ranks' host values, in rank order.
+  absl::StatusOr<std::vector<int64_t>> ExchangeValues(const std::vector<int64_t>& own,
+                                                      const std::string& label);
   // Collective. Takes a weight's first value from rank 0's `whole`, which overwrites the others'.
   // Call CommitWrites after the last.
   absl::Status Load(ParamId id, const Buffer& whole);
@@ -62,15 +66,16 @@ class Engine {
   // written and that all reads use until the matching Unpin. Neither may come during a hold.
   absl::StatusOr<Buffer> Pin(ParamId id);
   absl::Status Unpin(ParamId id, bool written);
-  // Collective. Frees the copies that writes leave behind, as Step does. Nothing may be pinned.
+  // Collective. Frees the copies that writes leave behind, as Step does, unless one is pinned.
   absl::Status CommitWrites();
 
   // Drops prefetched weights, and expects the uses of a forward pass next.
   void BeginForward();
 
-  // `last` says that Step comes after this pass. If a pass is under way, it goes on.
+  // `last` says that Step comes after this pass. If a pass is under way, it goes on. Collective
+  // when EndBackward is.
   absl::Status BeginBackward(bool last);
-  // Adds to the parameter's gradient. The engine keeps `gradient` for a while and may change it.
+  // Adds to the parameter's gradient. The engine keeps `gradient` for a while.
   absl::Status Reduce(ParamId id, const Buffer& gradient);
   // Collective, except at stages 0 and 1 for a pass that is not the last.
   absl::Status EndBackward();

@@ -189,7 +189,7 @@ TEST(Engine, PlanLearnsTheOrderOfUsesAndGradients) {
         ASSERT_OK(engine->Reduce(P(index), engine.Upload(Floats(256))));
       ASSERT_OK(engine.Sgd());
       EXPECT_THAT(engine->plan().gather_order(), testing::ElementsAre(2, 0, 1));
-      EXPECT_THAT(engine->plan().reduce_order(), testing::ElementsAre(1, 0, 2));
+      EXPECT_THAT(engine->plan().reduce_order(), testing::ElementsAre(3, 1, 0, 2));
       // One weight at a time without a plan; with it, two more ahead.
       EXPECT_EQ(engine->peaks().gathered_bytes, (step == 0 ? 1 : 3) * 256 * 4);
     }

@@ -57,9 +57,17 @@ absl::Status OrderLearner::ReviseReduceOrder(Channel& control) {
     float& value = latest.all()[i % layout_.size()];
     value = std::max(value, all[i]);
   }
-  std::vector<ParamId> order = layout_.ids();
-  std::erase_if(order, [&](ParamId id) { return latest[id] == 0; });
-  std::ranges::sort(order, {}, [&](ParamId id) { return std::pair(latest[id], id); });
+  // A parameter that has been idle so far stays behind its neighbour. If it were left out, its
+  // first gradient would wait for the end of the pass, however large.
+  std::vector<ParamId> order;
+  float neighbour = 0;
+  for (const ParamId id : std::views::reverse(layout_.ids())) {
+    if (latest[id] == 0 && !layout_[id].trainable) continue;
+    if (latest[id] == 0) latest[id] = neighbour;
+    neighbour = latest[id];
+    order.push_back(id);
+  }
+  std::ranges::stable_sort(order, {}, [&](ParamId id) { return latest[id]; });
   plan_.clear_reduce_order();
   for (const ParamId id : order) plan_.add_reduce_order(static_cast<int32_t>(id));
   return absl::OkStatus();

@@ -39,23 +39,32 @@ absl::Status Reducer::Follow(std::span<const ParamId> order) {
   return absl::OkStatus();
 }
 
-void Reducer::BeginPass(bool reduce) {
-  if (std::exchange(in_pass_, true)) return;
+absl::Status Reducer::BeginPass(bool reduce) {
+  if (std::exchange(in_pass_, true)) return absl::OkStatus();
   reduces_ = reduce;
   had_local_pass_ |= !reduce;
-  if (!reduce) return;
+  if (!reduce) return absl::OkStatus();
+  const auto narrow = [](const Round& round) { return round.dtype != DType::kFloat32; };
+  if (!context_.layout.reduces_every_pass() && std::ranges::any_of(rounds_, narrow)) {
+    // Local sums travel in fp32, and ranks may have run different numbers of passes.
+    SHARDLINE_ASSIGN_OR_RETURN(
+        const int dissenter, FirstDissenter(*context_.group.control, "the start of a backward pass",
+                                            had_local_pass_ ? 1 : 0));
+    had_local_pass_ |= dissenter != 0;
+  }
   next_round_ = 0;
   missing_.clear();
   // A parameter's later rounds are complete when its first is.
   for (const Round& round : rounds_) {
     missing_.push_back(round.segments.front().begin == 0 ? round.segments.size() : 0);
   }
+  return absl::OkStatus();
 }
 
 absl::Status Reducer::Add(ParamId id, const Buffer& gradient) {
   const Param& param = context_.layout[id];
   if (reduces_ && !summed_locally_.Has(id)) {
-    Hold(id, {gradient, param.dtype});
+    SHARDLINE_RETURN_IF_ERROR(Hold(id, {gradient, param.dtype}));
   } else {
     SHARDLINE_RETURN_IF_ERROR(local_sums_.Ensure({&id, 1}));
     context_.kernels.Convert(context_.compute, {{.from = {gradient.data(), param.dtype},
@@ -63,7 +72,7 @@ absl::Status Reducer::Add(ParamId id, const Buffer& gradient) {
                                                  .count = param.numel,
                                                  .add = summed_locally_.Has(id)}});
     summed_locally_.Add(id);
-    if (reduces_) HoldLocalSum(id);
+    if (reduces_) SHARDLINE_RETURN_IF_ERROR(HoldLocalSums({&id, 1}));
   }
   present_.Add(id);
 
@@ -77,26 +86,37 @@ absl::Status Reducer::Add(ParamId id, const Buffer& gradient) {
   return context_.compute.status();
 }
 
-void Reducer::Hold(ParamId id, Gradient gradient) {
+absl::Status Reducer::Hold(ParamId id, Gradient gradient) {
   const bool in_time = first_round_[id] >= next_round_;
   Pool& pool = in_time ? planned_ : late_;
   Gradient& held = pool.gradients[id];
-  if (held.buffer) {
-    context_.kernels.Convert(context_.compute, {{.from = gradient.elements(),
-                                                 .to = held.elements(),
-                                                 .count = context_.layout[id].numel,
-                                                 .add = true}});
-    return;
+  if (!held.buffer) {
+    if (in_time) --missing_[first_round_[id]];
+    pool.bytes += gradient.buffer.size();
+    peak_bytes_ = std::max(peak_bytes_, planned_.bytes + late_.bytes);
+    held = std::move(gradient);
+    return absl::OkStatus();
   }
-  if (in_time) --missing_[first_round_[id]];
-  pool.bytes += gradient.buffer.size();
-  peak_bytes_ = std::max(peak_bytes_, planned_.bytes + late_.bytes);
-  held = std::move(gradient);
+  if (!held.ours) {
+    SHARDLINE_ASSIGN_OR_RETURN(
+        const Buffer copy,
+        context_.device.Allocate(held.buffer.size(), "a gradient that came twice"));
+    context_.kernels.Copy(context_.compute, held.buffer.data(), copy.data(), copy.size());
+    held = {copy, held.dtype, /*ours=*/true};
+  }
+  context_.kernels.Convert(context_.compute, {{.from = gradient.elements(),
+                                               .to = held.elements(),
+                                               .count = context_.layout[id].numel,
+                                               .add = true}});
+  return absl::OkStatus();
 }
 
-void Reducer::HoldLocalSum(ParamId id) {
-  summed_locally_.Remove(id);
-  Hold(id, {local_sums_[id], DType::kFloat32});
+absl::Status Reducer::HoldLocalSums(std::span<const ParamId> ids) {
+  for (const ParamId id : ids) {
+    summed_locally_.Remove(id);
+    SHARDLINE_RETURN_IF_ERROR(Hold(id, {local_sums_[id], DType::kFloat32, /*ours=*/true}));
+  }
+  return absl::OkStatus();
 }
 
 void Reducer::RunPlannedRound() { RunRound(rounds_[next_round_++], had_local_pass_, planned_); }
@@ -111,14 +131,14 @@ void Reducer::RunRound(const Round& round, bool widen, Pool& pool) {
 
 absl::Status Reducer::EndPass() {
   if (!std::exchange(in_pass_, false) || !reduces_) return absl::OkStatus();
-  for (const ParamId id : summed_locally_.Ids()) HoldLocalSum(id);
+  SHARDLINE_RETURN_IF_ERROR(HoldLocalSums(summed_locally_.Ids()));
   while (next_round_ < std::ssize(rounds_)) RunPlannedRound();
   return RunExtraRounds("the end of a backward pass");
 }
 
 absl::Status Reducer::Flush() {
   SHARDLINE_RETURN_IF_ERROR(EndPass());
-  for (const ParamId id : summed_locally_.Ids()) HoldLocalSum(id);
+  SHARDLINE_RETURN_IF_ERROR(HoldLocalSums(summed_locally_.Ids()));
   return RunExtraRounds("the end of an accumulation window");
 }
 

@@ -30,7 +30,8 @@ class Reducer {
   absl::Status Follow(std::span<const ParamId> order);
 
   // Without `reduce`, gradients are only added up on this rank. Within a pass it does nothing.
-  void BeginPass(bool reduce);
+  // With it, collective.
+  absl::Status BeginPass(bool reduce);
   absl::Status Add(ParamId id, const Buffer& gradient);
   // Collective if the pass reduces. Outside a pass it does nothing.
   absl::Status EndPass();
@@ -56,6 +57,7 @@ class Reducer {
   struct Gradient {
     Buffer buffer;
     DType dtype = DType::kFloat32;
+    bool ours = false;  // The caller's may share memory with another parameter's.
 
     Elements elements() const { return {buffer.data(), dtype}; }
   };
@@ -65,8 +67,8 @@ class Reducer {
     int64_t bytes = 0;
   };
 
-  void Hold(ParamId id, Gradient gradient);
-  void HoldLocalSum(ParamId id);
+  absl::Status Hold(ParamId id, Gradient gradient);
+  absl::Status HoldLocalSums(std::span<const ParamId> ids);
   void RunPlannedRound();
   void RunRound(const Round& round, bool widen, Pool& pool);
   absl::Status RunExtraRounds(const char* label);
@@ -88,7 +90,7 @@ class Reducer {
   ParamSet present_;
   bool in_pass_ = false;
   bool reduces_ = false;
-  bool had_local_pass_ = false;
+  bool had_local_pass_ = false;  // On any rank, once a pass that reduces has begun.
   bool had_extra_rounds_ = false;
 };
 

@@ -21,8 +21,9 @@ class ShardedWeights {
   // This rank's shard.
   virtual Elements Shard(ParamId id) const = 0;
 
-  // Starts to bring the whole weight in, and holds it until the matching Release.
-  virtual absl::Status Gather(ParamId id) = 0;
+  // Starts to bring the whole weight in, and holds it until the matching Release. With
+  // `prefetch` this counts as a use in the order, and the next ones are gathered too.
+  virtual absl::Status Gather(ParamId id, bool prefetch) = 0;
   // Orders the compute stream after a held weight's gather, and returns it, for reading only.
   virtual Buffer Wait(ParamId id) = 0;
   // Work that is already queued on the compute stream may still read the weight.

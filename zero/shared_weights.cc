@@ -18,7 +18,7 @@ class SharedWeights final : public ShardedWeights {
   Buffer Wait(ParamId id) override { return weights_[id]; }
 
   // Every weight is always in place.
-  absl::Status Gather(ParamId /*id*/) override { return absl::OkStatus(); }
+  absl::Status Gather(ParamId /*id*/, bool /*prefetch*/) override { return absl::OkStatus(); }
   void Release(ParamId /*id*/) override {}
   void Follow(std::vector<ParamId> /*order*/) override {}
   void Rewind() override {}

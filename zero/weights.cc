@@ -26,7 +26,7 @@ bool Weights::NeedsGather(ParamId id) const {
 }
 
 absl::Status Weights::Gather(ParamId id) {
-  return NeedsGather(id) ? sharded_->Gather(id) : absl::OkStatus();
+  return NeedsGather(id) ? sharded_->Gather(id, /*prefetch=*/true) : absl::OkStatus();
 }
 
 Buffer Weights::Wait(ParamId id) {
@@ -45,7 +45,9 @@ absl::StatusOr<Buffer> Weights::Pin(ParamId id) {
         const Buffer copy,
         context_.device.Allocate(context_.layout.WholeBytes(id),
                                  absl::StrCat("a copy of '", context_.layout[id].name, "'")));
-    SHARDLINE_RETURN_IF_ERROR(sharded_->Gather(id));
+    // From here one rank may run a forward pass alone, whose Rewind must then change nothing.
+    sharded_->Rewind();
+    SHARDLINE_RETURN_IF_ERROR(sharded_->Gather(id, /*prefetch=*/false));
     context_.kernels.Copy(context_.compute, sharded_->Wait(id).data(), copy.data(), copy.size());
     sharded_->Release(id);
     copies_[id].buffer = copy;
@@ -59,6 +61,7 @@ void Weights::Unpin(ParamId id, bool written) {
   if (entry == copies_.end()) return;
   PrivateCopy& copy = entry->second;
   copy.written |= written;
+  if (written) written_.Add(id);
   if (--copy.pins > 0 || (copy.written && context_.options.share_memory())) return;
   if (copy.written) {
     sharded_->Invalidate(id);
@@ -91,21 +94,18 @@ Elements Weights::WrittenShard(ParamId id) const {
   return context_.layout.OwnPart(id, {copy->second.buffer.data(), context_.layout[id].dtype});
 }
 
-absl::Status Weights::CheckWrites() {
-  ParamSet written(context_.layout.size());
+std::optional<ParamId> Weights::AnyPinned() const {
   for (const auto& [id, copy] : copies_) {
-    if (copy.pins > 0) {
-      return absl::FailedPreconditionError(
-          absl::StrCat("cannot update '", context_.layout[id].name, "' inside GatheredParameters"));
-    }
-    written.Add(id);
+    if (copy.pins > 0) return id;
   }
-  if (!context_.options.share_memory()) return absl::OkStatus();
+  return std::nullopt;
+}
 
-  const size_t words = written.words().size();
+absl::Status Weights::CheckWrites() {
+  const size_t words = written_.words().size();
   SHARDLINE_ASSIGN_OR_RETURN(
       const std::vector<uint64_t> all,
-      Exchange<uint64_t>(*context_.group.control, "the commit of writes", written.words()));
+      Exchange<uint64_t>(*context_.group.control, "the commit of writes", written_.words()));
   for (size_t i = words; i < all.size(); ++i) {
     const uint64_t differing = all[i] ^ all[i % words];
     if (differing == 0) continue;
@@ -134,6 +134,7 @@ void Weights::Publish(std::span<const ParamId> updated) {
   }
   context_.compute.WaitFor(context_.reduce);
   copies_.clear();
+  written_.Clear();
 }
 
 }  // namespace shardline

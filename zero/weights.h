@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "absl/status/statusor.h"
@@ -38,7 +39,8 @@ class Weights {
   // The same with the writes that are not yet committed.
   Elements WrittenShard(ParamId id) const;
 
-  // Collective. Fails if a weight is pinned, or written on some ranks but not on all.
+  std::optional<ParamId> AnyPinned() const;
+  // Collective. Fails if a sharded weight is written on some ranks but not on all.
   absl::Status CheckWrites();
   // Queues the waiting writes on the reduce stream, which must be past every rank's last read.
   void CommitWrites();
@@ -55,7 +57,8 @@ class Weights {
     bool written = false;
   };
 
-  explicit Weights(const Context& context) : context_(context), whole_(context) {}
+  explicit Weights(const Context& context)
+      : context_(context), whole_(context), written_(context.layout.size()) {}
 
   bool NeedsGather(ParamId id) const;
   void StoreShard(Stream& stream, ParamId id, const Buffer& whole);
@@ -64,6 +67,7 @@ class Weights {
   WholeWeights whole_;
   std::unique_ptr<ShardedWeights> sharded_;
   std::map<ParamId, PrivateCopy> copies_;
+  ParamSet written_;  // Since the last Publish.
 };
 
 }  // namespace shardline

@@ -92,7 +92,7 @@ def build(name: str, model: Any) -> Step:
         "deepspeed": deepspeed,
         "fsdp2": fsdp2,
         "shardline": shardline,
-        "shardline-copying": functools.partial(shardline, shared_weights=False),
+        "shardline-copying": functools.partial(shardline, share_memory=False),
         "shardline-gloo": functools.partial(shardline, transport="gloo"),
     }
     family, _, stage = name.rpartition("-")

@@ -55,7 +55,7 @@ def _replace(slot: Slot) -> None:
         return
     data = ShardedTensor.of(slot) if slot.sharded else whole_weight(slot)
     new = nn.Parameter(data, param.requires_grad)
-    own = ("_token", "_whole", "_slot", "_is_param")
+    own = ("_token", "_whole", "_binding", "_is_param")
     new.__dict__.update({k: v for k, v in param.__dict__.items() if k not in own})
     try:
         torch.utils.swap_tensors(param, new)

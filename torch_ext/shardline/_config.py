@@ -63,8 +63,8 @@ class Config:
             raise ValueError("config keys 'fp16.enabled' and 'bf16.enabled' cannot both be true")
         if self.section("optimizer") and self["optimizer.type"] is None:
             raise ValueError("config key 'optimizer.type' is missing")
-        if self["shardline.shared_weights"] and self["shardline.transport"] == "gloo":
-            raise ValueError("config key 'shardline.shared_weights' needs the shm transport")
+        if self["shardline.share_memory"] and self["shardline.transport"] == "gloo":
+            raise ValueError("config key 'shardline.share_memory' needs the shm transport")
 
 
 def _load(path: str | os.PathLike[str]) -> Any:
@@ -91,6 +91,8 @@ def _read_section(section: Any, path: str) -> Iterator[tuple[str, Any]]:
         raise ValueError(f"{where} must be an object, not {section!r}")
     for name, value in section.items():
         child = f"{path}.{name}" if path else str(name)
+        if "." in str(name):
+            raise ValueError(f"unknown config key {name!r}; write a section as a nested object")
         if child in _SECTIONS:
             yield from _read_section(value, child)
         elif child in KEYS:

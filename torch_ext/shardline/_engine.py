@@ -55,11 +55,10 @@ class DeepSpeedEngine(nn.Module):
         return self._live_trainer
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        native = self._trainer.runtime.native
         if self._config["fp16.enabled"] and self._config["fp16.auto_cast"]:
             inputs, kwargs = pytree.tree_map_only(torch.Tensor, _to_half, (inputs, kwargs))
         if not torch.compiler.is_compiling():
-            native.begin_forward()
+            self._trainer.begin_forward()
         return self.module(*inputs, **kwargs)
 
     def backward(

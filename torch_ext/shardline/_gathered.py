@@ -76,6 +76,8 @@ class GatheredParameters:
     @staticmethod
     def _leave(slot: Slot) -> None:
         slot.contexts.pop()
+        if trainer := slot.trainer():
+            trainer.watch.suspect(slot)
         while slot.arrays and not slot.contexts:
             slot.arrays.pop().flags.writeable = False  # It is a snapshot from here on.
         slot.unpin(written=False)

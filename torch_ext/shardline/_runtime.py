@@ -21,7 +21,7 @@ class Runtime:
         timeout_s = config["shardline.timeout_s"]
         places = meeting.exchange("places", [*_place(), secrets.token_hex(16)], timeout_s)
         self.transport = _choose_transport(meeting, config, places)
-        self.shares_memory = self.transport == "shm" and config["shardline.shared_weights"] in (
+        self.shares_memory = self.transport == "shm" and config["shardline.share_memory"] in (
             None,
             True,
         )
@@ -63,8 +63,8 @@ def _place() -> tuple[str, str]:
 def _choose_transport(meeting: Meeting, config: Config, places: list[list[str]]) -> str:
     remote = [rank for rank, place in enumerate(places) if place[:2] != places[0][:2]]
     transport: str = config["shardline.transport"]
-    if remote and (transport == "shm" or config["shardline.shared_weights"]):
-        key = "transport" if transport == "shm" else "shared_weights"
+    if remote and (transport == "shm" or config["shardline.share_memory"]):
+        key = "transport" if transport == "shm" else "share_memory"
         meeting.leave()
         raise ValueError(
             f"config key 'shardline.{key}' needs shared memory, but rank {remote[0]} does not "

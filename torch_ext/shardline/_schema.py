@@ -122,7 +122,7 @@ KEYS: dict[str, Key] = {
     ),
     "shardline.transport": Key(_one_of("auto", "shm", "gloo"), "auto"),
     "shardline.timeout_s": Key(_number(0, 1e6, above=True), 600.0),
-    "shardline.shared_weights": Key(_flag),
+    "shardline.share_memory": Key(_flag),
 }
 
 # Features of DeepSpeed or of Shardline's design that this release lacks. They are refused unless

@@ -14,7 +14,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
 
 from shardline._operators import Access, classify, read_param
-from shardline._slot import Slot, find_slot
+from shardline._slot import Binding, Slot, find_slot
 
 _COPY_REMEDY = (
     "Take a copy with `.detach().clone()` on every rank, or use it inside zero.GatheredParameters"
@@ -28,28 +28,36 @@ class ShardedTensor(torch.Tensor):
     # The flat whole weight's length and dtype. This tensor's strides and offset refer to that.
     _whole: tuple[int, torch.dtype]
     # None while tracing.
-    _slot: Slot | None
+    _binding: Binding | None
 
     @staticmethod
     def __new__(
         cls: type["ShardedTensor"],
         token: torch.Tensor,
         whole: tuple[int, torch.dtype],
-        slot: Slot | None,
+        binding: Binding | None,
         geometry: tuple[Sequence[int], Sequence[int], int, torch.dtype],
     ) -> "ShardedTensor":
         size, stride, offset, dtype = geometry
         self = torch.Tensor._make_wrapper_subclass(
             cls, size, strides=stride, storage_offset=offset, dtype=dtype, device=token.device
         )
-        self._token, self._whole, self._slot = token, whole, slot
+        self._token, self._whole, self._binding = token, whole, binding
         return self
+
+    @property
+    def _slot(self) -> Slot | None:
+        return self._binding.slot if self._binding else None
+
+    @property
+    def _snapshot(self) -> torch.Tensor | None:
+        return self._binding.snapshot if self._binding else None
 
     @classmethod
     def of(cls, slot: Slot) -> "ShardedTensor":
         meta = torch.empty(slot.shape, dtype=slot.dtype, device="meta")
         token = torch.tensor([id(slot.param)], device="cpu")
-        return cls(token, (meta.numel(), slot.dtype), slot, _geometry(meta))
+        return cls(token, (meta.numel(), slot.dtype), slot.binding, _geometry(meta))
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -83,7 +91,9 @@ class ShardedTensor(torch.Tensor):
         leave = torch.is_inference_mode_enabled() and not self.is_inference()
         with torch.inference_mode(False) if leave else contextlib.nullcontext():
             return _map(
-                lambda meta: ShardedTensor(self._token, self._whole, self._slot, _geometry(meta)),
+                lambda meta: ShardedTensor(
+                    self._token, self._whole, self._binding, _geometry(meta)
+                ),
                 result,
             )
 
@@ -102,8 +112,9 @@ class ShardedTensor(torch.Tensor):
         """The plain tensor behind this one, which exists inside GatheredParameters only."""
         if self._slot is None or not self._slot.contexts:
             self._refuse(f"{what} needs it whole in memory", _COPY_REMEDY)
+        whole = self._slot.acquire()
         try:
-            return self._slot, self._within(self._slot.acquire())
+            return self._slot, self._within(whole if self._snapshot is None else self._snapshot)
         finally:
             self._slot.release()
 
@@ -160,12 +171,22 @@ class ShardedTensor(torch.Tensor):
         if name != "data":
             super().__setattr__(name, value)
         elif (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device):
-            self.data.copy_(value.detach())
+            self._assign(value.detach())
         else:
             self._refuse(
                 "its `.data` can take only a tensor of the same shape, dtype and device",
                 "Convert the model before initialize",
             )
+
+    def _assign(self, value: torch.Tensor) -> None:
+        if self._slot is None or self is not self._slot.param:
+            self._refuse("only its own `.data` can be assigned, not a view's", "Use `copy_`")
+        is_view = isinstance(value, ShardedTensor) and value._binding is self._binding
+        if is_view and _geometry(value) == _geometry(self):
+            return
+        self._slot.rebind()
+        self._binding = self._slot.binding
+        self.data.copy_(value)
 
     # torch.compile's protocol for tensor subclasses.
 
@@ -184,7 +205,9 @@ class ShardedTensor(torch.Tensor):
             and not torch._is_functional_tensor(token)
         )
         slot = find_slot(int(token)) if real else None
-        return ShardedTensor(token, whole, slot, (size, stride, offset, dtype))
+        return ShardedTensor(
+            token, whole, slot.binding if slot else None, (size, stride, offset, dtype)
+        )
 
 
 def _geometry(tensor: torch.Tensor) -> tuple[Sequence[int], Sequence[int], Any, torch.dtype]:
@@ -206,13 +229,19 @@ def _leaves(value: Any) -> list[Any]:
 
 
 def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[ShardedTensor]:
-    if not func._schema.is_mutable:
+    schema = func._schema
+    collective = "c10d" in func.namespace  # These do not declare their writes, and finish later.
+    if not schema.is_mutable and not collective:
         return []
-    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False))
-    given |= kwargs
-    names = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+    names = [
+        a.name for a in schema.arguments if collective or (a.alias_info and a.alias_info.is_write)
+    ]
     leaves = _leaves([given.get(name) for name in names])
-    return [leaf for leaf in leaves if isinstance(leaf, ShardedTensor)]
+    tensors = [t for t in leaves if isinstance(t, ShardedTensor) and t._snapshot is None]
+    for tensor in tensors if collective else ():
+        tensor._memory("torch.distributed")
+    return tensors
 
 
 def _run_gathered(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -225,6 +254,8 @@ def _run_gathered(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             return value
         if value._slot is None:
             return value._within(read_param(value._token, *value._whole, next(_trace_counter)))
+        if value._snapshot is not None:
+            return value._within(value._snapshot)
         whole = value._slot.acquire()
         acquired.append(value._slot)
         unwrapped.append((value._within(whole), value))

@@ -1,5 +1,6 @@
 """The link between one parameter and its place in the C++ engine."""
 
+import dataclasses
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -20,6 +21,17 @@ if TYPE_CHECKING:
 _slots: "weakref.WeakValueDictionary[int, Slot]" = weakref.WeakValueDictionary()
 
 
+@dataclasses.dataclass
+class Binding:
+    """What a sharded parameter and its views stand for, until its `.data` is assigned.
+
+    The views then keep the old values, as in plain PyTorch, in a flat snapshot.
+    """
+
+    slot: "Slot"
+    snapshot: torch.Tensor | None = None
+
+
 class Slot:
     def __init__(self, runtime: Runtime, index: int, entry: "Entry", sharded: bool) -> None:
         self.runtime = runtime
@@ -36,6 +48,7 @@ class Slot:
         # torch's back; and the arrays that were handed out there.
         self.contexts: list[bool] = []
         self.arrays: list[numpy.ndarray] = []
+        self.binding = Binding(self)
         self._moved = False
 
     def register(self) -> None:
@@ -58,6 +71,15 @@ class Slot:
 
     def unpin(self, written: bool) -> None:
         self.native.unpin(self.index, written)
+
+    def rebind(self) -> None:
+        """Leaves all existing views with the present values."""
+        whole = self.acquire()
+        try:
+            self.binding.snapshot = whole.clone()
+        finally:
+            self.release()
+        self.binding = Binding(self)
 
     def _check_current(self) -> None:
         if self._moved:

@@ -14,6 +14,9 @@ import torch
 
 from shardline._slot import Slot
 
+_LOOKUP = "EmbeddingBackward0"
+_FRESH = (_LOOKUP, "MmBackward0", "AddmmBackward0", "ToCopyBackward0")
+
 _Rows = tuple[torch.Tensor, torch.Tensor]  # Distinct row numbers, and their gradients.
 
 
@@ -44,18 +47,11 @@ class TiedRows:
         return gradient
 
     def _lookups(self, loss: torch.Tensor) -> Iterator[tuple[Any, Slot]]:
-        seen: set[Any] = set()
-        stack: list[Any] = [loss.grad_fn]
-        while stack:
-            node = stack.pop()
-            if node is None or node in seen:
-                continue
-            seen.add(node)
-            stack += [successor for successor, _ in node.next_functions]
-            if type(node).__name__ == "EmbeddingBackward0":
-                slot = self._tied.get(id(getattr(node.next_functions[0][0], "variable", None)))
-                if slot and _only_we_watch(slot) and _indices_are_plain(node):
-                    yield node, slot
+        feeders = _feeders(loss.grad_fn)
+        for node, sources in feeders.items():
+            slot = self._tied.get(id(getattr(node, "variable", None)))
+            if slot and _only_we_watch(slot) and all(_is_fresh(s, feeders) for s in sources):
+                yield from ((source, slot) for source in sources if _is_plain_lookup(source))
 
     def _take(self, node: Any, slot: Slot, gradients: tuple[torch.Tensor | None]) -> tuple[None]:
         if gradients[0] is not None:
@@ -76,6 +72,27 @@ def _only_we_watch(slot: Slot) -> bool:
     return not param._backward_hooks and len(param._post_accumulate_grad_hooks or ()) == 1
 
 
-def _indices_are_plain(node: Any) -> bool:
-    """Under activation checkpointing, a saved tensor can be read only once."""
-    return node._raw_saved_indices.unpack_hook is None
+def _feeders(root: Any) -> dict[Any, list[Any]]:
+    """For each node of the graph, those that pass it a gradient."""
+    feeders: dict[Any, list[Any]] = {}
+    stack = [] if root is None else [root]
+    while stack:
+        node = stack.pop()
+        for successor, _ in node.next_functions:
+            if successor is not None:
+                if successor not in feeders:
+                    stack.append(successor)
+                feeders.setdefault(successor, []).append(node)
+    return feeders
+
+
+def _is_fresh(node: Any, feeders: dict[Any, list[Any]]) -> bool:
+    """Whether the node's result has memory that no other weight's gradient can share."""
+    if type(node).__name__ == "TBackward0":
+        return all(_is_fresh(source, feeders) for source in feeders.get(node, ()))
+    return type(node).__name__ in _FRESH
+
+
+def _is_plain_lookup(node: Any) -> bool:
+    """Under activation checkpointing, the saved indices could be read only once."""
+    return type(node).__name__ == _LOOKUP and node._raw_saved_indices.unpack_hook is None

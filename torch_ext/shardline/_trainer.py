@@ -45,7 +45,9 @@ class Trainer:
         self._hooks: dict[Slot, RemovableHandle] = {}
         self._tied_rows = TiedRows([slot for slot in slots if slot.tied])
         self._guards: list[RemovableHandle] = []
+        self._group_count = 0
         self._in_backward = False
+        self._callback_task = -1
         # Since the last call of end_micro_step.
         self._saw_backward = False
         self._pass_ended = False
@@ -58,6 +60,10 @@ class Trainer:
                 optimizer.register_state_dict_pre_hook(refuse_state_dict),
                 optimizer.register_load_state_dict_pre_hook(refuse_state_dict),
             ]
+            # Its own would find no gradients, and leave the engine's in place.
+            vars(optimizer)["zero_grad"] = functools.partial(
+                _zero_grad, weakref.ref(self), optimizer
+            )
             self._groups()
         self.close = weakref.finalize(self, _detach, slots, self._hooks, self._guards)
 
@@ -69,10 +75,14 @@ class Trainer:
     def trains(self, slot: Slot) -> bool:
         return slot in self._hooks
 
+    def begin_forward(self) -> None:
+        self._hook_new_groups()
+        self._native.begin_forward()
+
     def backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        self._param_groups()  # Raises without an optimizer.
         self.watch.check()
-        if sum(len(group["params"]) for group in self._param_groups()) != len(self._hooks):
-            self._groups()
+        self._hook_new_groups()
         self._begin_pass()
         self._in_backward = True
         try:
@@ -101,12 +111,14 @@ class Trainer:
                 self._begin_pass()
                 self._take_gradient(slot, self.loss_scale)
         self.end_pass()
+        self.watch.compare_writes(self._native)
         state = self._native.step(groups)
         self.loss_scale, self.skipped = state.loss_scale, bool(state.skipped)
         if not self.skipped:
             # So that autograd refuses a graph from before the update, as it does in plain PyTorch.
             params = [slot.param for slot in self._hooks if slot.param.requires_grad]
             torch.autograd.graph.increment_version(params)
+        self.watch.accept_versions()
         return state
 
     def end_micro_step(self) -> None:
@@ -121,6 +133,10 @@ class Trainer:
             self._native.discard_gradients()
             self.micro_steps -= self.micro_steps % self.accumulation_steps
             self._saw_backward = self._pass_ended = False
+
+    def _hook_new_groups(self) -> None:
+        if self.optimizer is not None and len(self.optimizer.param_groups) != self._group_count:
+            self._groups()
 
     def _param_groups(self) -> list[dict[str, Any]]:
         if self.optimizer is None:
@@ -143,6 +159,7 @@ class Trainer:
                 elif param.requires_grad and param.numel() > 0:
                     raise foreign_parameter(param)
             groups.append((hyperparameters(self.optimizer, group), indices))
+        self._group_count = len(groups)
         return groups
 
     def _hook(self, slot: Slot) -> None:
@@ -166,13 +183,21 @@ class Trainer:
         else:
             self._begin_pass()
             self._take_gradient(slot, 1 / self.accumulation_steps)
+            if self._callback_task != (task := torch._C._current_graph_task_id()):
+                self._callback_task = task
+                torch.autograd.Variable._execution_engine.queue_callback(self._after_graph)
+
+    def _after_graph(self) -> None:
+        """Ends a plain `loss.backward()`, or a rank could go on to wait for one that needs it."""
+        if torch._C._current_autograd_node() is None:  # Not a reentrant checkpoint's inner graph.
+            self.end_pass()
 
     def _take_gradient(self, slot: Slot, scale: float) -> None:
         gradient, slot.param.grad = slot.param.grad, None
         if gradient is not None and gradient.layout != torch.strided:
             gradient = gradient.to_dense()
         if (gradient := self._tied_rows.add_to(slot, gradient)) is not None:
-            if scale != 1 or not self._in_backward:  # The engine may change what it is given.
+            if scale != 1 or not self._in_backward:  # The user may still hold and change it.
                 gradient = gradient * scale
             self._native.reduce(slot.index, to_capsule(gradient))
 
@@ -180,6 +205,15 @@ class Trainer:
 def _on_gradient(trainer: Callable[[], Trainer | None], param: torch.Tensor) -> None:
     if (alive := trainer()) is not None:
         alive.on_gradient(param)
+
+
+def _zero_grad(
+    trainer: Callable[[], Trainer | None], optimizer: Optimizer, set_to_none: bool = True
+) -> None:
+    if (alive := trainer()) is not None and alive.close.alive:
+        alive.discard_gradients()
+    else:
+        type(optimizer).zero_grad(optimizer, set_to_none)
 
 
 def _detach(
