@@ -80,6 +80,7 @@ def test_rank_that_never_calls_initialize_is_named():
 @setups(stages=[1, 3], ranks=[3])
 @pytest.mark.parametrize("fault", ["killed", "stalled"])
 def test_lost_rank_is_named(setup, fault):
+    fate = "exited" if fault == "killed" else "did not arrive"
     before = set(Path("/dev/shm").glob("*shardline*"))
 
     @on_ranks(setup.ranks, may_die=[1])
@@ -92,7 +93,7 @@ def test_lost_rank_is_named(setup, fault):
             time.sleep(0.2)
             os.kill(os.getpid(), signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
         for _ in range(2):
-            with pytest.raises(RuntimeError, match=r"rank 1 (exited|did not arrive)") as failure:
+            with pytest.raises(RuntimeError, match=f"rank 1 {fate}") as failure:
                 pair.train(steps=1)
             assert " the " in str(failure.value)  # The operation.
         pair.engine.destroy()
@@ -106,8 +107,9 @@ def test_gathers_of_different_weights_of_one_size_are_an_error(setup):
     def _(rank):
         pair = Pair(setup.config(), lambda: mlp(13, 13, 13))
         table = r"rank 0: the gather of '0.weight'.*\n.*rank 1: the gather of '2.weight'"
-        with pytest.raises(RuntimeError, match=table):
+        with pytest.raises(RuntimeError, match=table) as failure:
             pair.model[2 * rank].weight.sum()
+        assert "GatheredParameters" in failure.value.__notes__[0]
 
 
 @setups(stages=[2], ranks=[2])

@@ -55,7 +55,8 @@ def test_config_file_from_the_command_line(tmp_path):
         (BASE | {"gradient_accumulation_steps": 3}, "gradient_accumulation_steps = 3"),
         (BASE | {"train_micro_batch_size_per_gpu": 8}, "train_micro_batch_size_per_gpu = 8"),
         ({"train_batch_size": True}, "'train_batch_size' must be a whole number"),
-        ({"train_batch_size": "auto"}, "'train_batch_size' must be a whole number"),
+        ({"train_batch_size": "auto"}, "'train_batch_size' is .auto."),
+        (BASE | {"scheduler": {"type": "WarmupLR"}}, "'scheduler' .* `lr_scheduler`"),
         (BASE | {"gradient_clipping": float("nan")}, "'gradient_clipping' must be a number"),
         (BASE | {"zero_optimization": {"stage": 4}}, "'zero_optimization.stage' must be"),
         (BASE | {"zero_optimization": 3}, "'zero_optimization' must be an object"),
@@ -109,6 +110,18 @@ def test_stage_3_refuses_a_model_with_a_live_graph():
         shardline.initialize(model=model, config=config)
     loss.backward()
     assert shardline.initialize(model=model, config=config)[0].module is model
+
+
+def test_step_without_gradients_and_missing_methods_say_so(caplog, monkeypatch):
+    monkeypatch.setattr(shardline.utils.logger, "propagate", True)
+    engine = shardline.initialize(model=mlp(), optimizer=SGD, config=BASE)[0]
+    engine.backward(0 * regression(engine, 0))
+    engine.step()
+    assert not caplog.text
+    engine.step()
+    assert "there were no gradients" in caplog.text
+    with pytest.raises(AttributeError, match=r"no engine\.save_checkpoint"):
+        engine.save_checkpoint("directory")
 
 
 def stepped(params):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from shardline._schema import KEYS, UNSUPPORTED
+from shardline._schema import KEYS, REMEDIES, UNSUPPORTED
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -96,6 +96,10 @@ def _read_section(section: Any, path: str) -> Iterator[tuple[str, Any]]:
         if child in _SECTIONS:
             yield from _read_section(value, child)
         elif child in KEYS:
+            if isinstance(value, str) and value == "auto" and child != "shardline.transport":
+                raise ValueError(
+                    f'config key {child!r} is "auto", which nothing fills in: give a value'
+                )
             try:
                 yield child, KEYS[child].read(value)
             except ValueError as expected:
@@ -105,7 +109,10 @@ def _read_section(section: Any, path: str) -> Iterator[tuple[str, Any]]:
         elif child not in UNSUPPORTED:
             raise ValueError(f"unknown config key {child!r}{_suggestion(child)}")
         elif not _is_off(value):
-            raise ValueError(f"config key {child!r} asks for a feature that this release lacks")
+            remedy = REMEDIES.get(child, "remove it")
+            raise ValueError(
+                f"config key {child!r} asks for a feature that this release lacks: {remedy}"
+            )
 
 
 def _is_off(value: Any) -> bool:
@@ -115,6 +122,8 @@ def _is_off(value: Any) -> bool:
 
 
 def _suggestion(path: str) -> str:
+    if path == "bfloat16":
+        return "; did you mean 'bf16'?"
     known = sorted({*KEYS, *_SECTIONS, *UNSUPPORTED})
     misplaced = [key for key in known if key.rpartition(".")[2] == path.rpartition(".")[2]]
     close = difflib.get_close_matches(path, misplaced or known, n=1, cutoff=0 if misplaced else 0.8)

@@ -18,6 +18,8 @@ from shardline._trainer import Trainer
 # Skipped steps in a row, with no smaller loss scale left to try, that end the run.
 _MAX_FUTILE_SKIPS = 10
 
+_MISSING_METHODS = frozenset({"save_checkpoint", "load_checkpoint", "save_16bit_model"})
+
 
 class DeepSpeedEngine(nn.Module):
     """Wraps a model. Create it with `initialize`. Unknown attributes go to the model."""
@@ -46,6 +48,11 @@ class DeepSpeedEngine(nn.Module):
         except AttributeError:
             if name == "module":
                 raise
+            if name in _MISSING_METHODS and not hasattr(self.module, name):
+                raise AttributeError(
+                    f"this release has no engine.{name}. Save the weights inside "
+                    "zero.GatheredParameters, and read optimizer state with utils.safe_get_*"
+                ) from None
             return getattr(self.module, name)
 
     @property
@@ -83,7 +90,10 @@ class DeepSpeedEngine(nn.Module):
             trainer.end_micro_step()
             return
 
+        had_gradients = trainer.has_gradients
         state = trainer.update()
+        if not had_gradients and state.gradient_norm == 0:
+            logger.warning("engine.step() changed nothing: there were no gradients")
         trainer.end_micro_step()
         self._grad_norm = state.gradient_norm
         self._step_applied = not state.skipped

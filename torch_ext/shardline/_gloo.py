@@ -3,12 +3,14 @@
 import contextlib
 import datetime
 import threading
+import time
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from shardline import _native
+from shardline._logging import logger
 from shardline._meeting import Meeting
 from shardline._native import Collective
 
@@ -54,25 +56,29 @@ class _Network:
                         work = group.recv([torch.empty(1)], peer, _UNUSED_TAG)
                         work.wait(datetime.timedelta(milliseconds=1))
 
-    def explain(self, label: str, error: RuntimeError) -> str:
+    def explain(self, label: str, waited_s: float) -> str:
         """Gloo's errors name addresses at best, so take a roll call of the ranks that noticed."""
         with self._lock:
             if not self._failure:
                 self._disconnect()
-                self._failure = f"{label} failed: {self._roll_call(label)} (Gloo: {error})"
+                self._failure = self._roll_call(label, waited_s >= self.timeout_s)
             return self._failure
 
-    def _roll_call(self, label: str) -> str:
+    def _roll_call(self, label: str, timed_out: bool) -> str:
         try:
-            self.meeting.post("failure", label)
+            self.meeting.post("failure", [label, timed_out])
             answers = self.meeting.collect("failure", _ROLL_CALL_S)
         except RuntimeError:
-            return "rank 0, or the launcher that hosts the store, has exited"
-        silent = f"exited, or did not arrive within {self.timeout_s:g} s"
-        return "; ".join(
-            f"rank {rank} " + (f"was waiting in {answers[rank]}" if rank in answers else silent)
-            for rank in sorted(range(self.meeting.size), key=answers.__contains__)[:16]
+            return f"rank 0 exited, or the launcher that hosts the store did, during {label}"
+        late = any(timed_out for _, timed_out in answers.values())
+        fate = (
+            f"did not arrive within {self.timeout_s:g} s"
+            if late
+            else "exited or lost its connection"
         )
+        lines = [f"rank {rank} {fate}" for rank in range(self.meeting.size) if rank not in answers]
+        lines += [f"rank {rank} was waiting in {where}" for rank, (where, _) in answers.items()]
+        return "; ".join(lines[:16])
 
 
 class _Channel:
@@ -101,11 +107,13 @@ class _Channel:
             torch.frombuffer(view, dtype=dtype) if view else torch.empty(0, dtype=dtype)
             for view in (send, receive)
         )
+        start = time.monotonic()
         try:
             for work in self._start(kind, source, target, root):
                 work.wait()
         except RuntimeError as error:
-            raise RuntimeError(self._network.explain(label, error)) from None
+            logger.debug("Gloo failed in %s: %s", label, error)
+            raise RuntimeError(self._network.explain(label, time.monotonic() - start)) from None
 
     def _start(
         self, kind: Collective, source: torch.Tensor, target: torch.Tensor, root: int

@@ -158,3 +158,10 @@ UNSUPPORTED = frozenset(
         "zero_optimization.zero_quantized_weights",
     }
 )
+
+REMEDIES = {
+    "scheduler": "pass a torch scheduler to initialize as `lr_scheduler`",
+    "zero_optimization.stage3_gather_16bit_weights_on_model_save": (
+        "remove it, and save the model inside zero.GatheredParameters"
+    ),
+}

@@ -193,6 +193,9 @@ class ShardedTensor(torch.Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["_token"], (self._whole, self.storage_offset(), self.dtype)
 
+    def _stable_hash_for_caching(self) -> str:
+        return repr((_geometry(self), self._whole, self.requires_grad, self.device))
+
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, torch.Tensor], context: Any, size: Sequence[int], stride: Sequence[int]

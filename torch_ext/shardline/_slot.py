@@ -58,16 +58,14 @@ class Slot:
 
     def acquire(self) -> torch.Tensor:
         """The whole weight, flat and for reading only, until `release`."""
-        self._check_current()
-        return from_capsule(self.native.acquire(self.index), self.dtype)
+        return self._fetch(self.native.acquire)
 
     def release(self) -> None:
         self.native.release(self.index)
 
     def pin(self) -> torch.Tensor:
         """The whole weight, flat and writable, until `unpin`."""
-        self._check_current()
-        return from_capsule(self.native.pin(self.index), self.dtype)
+        return self._fetch(self.native.pin)
 
     def unpin(self, written: bool) -> None:
         self.native.unpin(self.index, written)
@@ -81,9 +79,18 @@ class Slot:
             self.release()
         self.binding = Binding(self)
 
-    def _check_current(self) -> None:
+    def _fetch(self, call: Callable[[int], object]) -> torch.Tensor:
         if self._moved:
             raise RuntimeError(f"this view of {self.name!r} is from before its latest initialize")
+        try:
+            return from_capsule(call(self.index), self.dtype)
+        except RuntimeError as error:
+            if not self.runtime.shares_memory:
+                error.add_note(
+                    f"Every rank takes part in reading {self.name!r}. To read or save on one rank, "
+                    "enter zero.GatheredParameters on all ranks first."
+                )
+            raise
 
 
 def find_slot(param_id: int) -> Slot | None:

@@ -39,6 +39,7 @@ class Trainer:
         self.forced_boundary: bool | None = None
         self.syncs = True
         self.skipped = False
+        self.has_gradients = False
         self._scales_loss: bool = config["fp16.enabled"]
         self._native = runtime.native
         self._slots = {id(slot.param): slot for slot in slots}
@@ -119,6 +120,7 @@ class Trainer:
             params = [slot.param for slot in self._hooks if slot.param.requires_grad]
             torch.autograd.graph.increment_version(params)
         self.watch.accept_versions()
+        self.has_gradients = False
         return state
 
     def end_micro_step(self) -> None:
@@ -194,6 +196,7 @@ class Trainer:
 
     def _take_gradient(self, slot: Slot, scale: float) -> None:
         gradient, slot.param.grad = slot.param.grad, None
+        self.has_gradients = True
         if gradient is not None and gradient.layout != torch.strided:
             gradient = gradient.to_dense()
         if (gradient := self._tied_rows.add_to(slot, gradient)) is not None:
