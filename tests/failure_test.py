@@ -14,6 +14,11 @@ from torch import nn
 import shardline
 
 
+def named_segments():
+    """Apart from those of torch's OpenMP."""
+    return {path for path in Path("/dev/shm").iterdir() if not path.name.startswith("__KMP")}
+
+
 def tied(model):
     model[2].bias = model[0].bias = nn.Parameter(torch.zeros(29))
 
@@ -81,7 +86,7 @@ def test_rank_that_never_calls_initialize_is_named():
 @pytest.mark.parametrize("fault", ["killed", "stalled"])
 def test_lost_rank_is_named(setup, fault):
     fate = "exited" if fault == "killed" else "did not arrive"
-    before = set(Path("/dev/shm").glob("*shardline*"))
+    before = named_segments()
 
     @on_ranks(setup.ranks, may_die=[1])
     def _(rank):
@@ -98,7 +103,7 @@ def test_lost_rank_is_named(setup, fault):
             assert " the " in str(failure.value)  # The operation.
         pair.engine.destroy()
 
-    assert set(Path("/dev/shm").glob("*shardline*")) == before
+    assert named_segments() == before
 
 
 @setups(stages=[3], ranks=[2], paths=["copying", "gloo"])

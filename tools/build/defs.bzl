@@ -1,9 +1,9 @@
 """The macros that the modules' BUILD files share."""
 
-def sources():
+def sources(name = "sources"):
     """Lists the package's files for the test that checks the direction of dependencies."""
     native.filegroup(
-        name = "sources",
+        name = name,
         srcs = native.glob(["**"], exclude = ["**/__pycache__/**"]),
         visibility = ["//tests:__pkg__"],
     )
