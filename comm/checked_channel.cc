@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "comm/exchange.h"
 #include "core/fingerprint.h"
 #include "core/status_macros.h"
 
@@ -23,54 +24,47 @@ struct Call {
 
 class CheckedChannel final : public Channel {
  public:
-  explicit CheckedChannel(std::unique_ptr<Channel> channel)
-      : channel_(std::move(channel)), calls_(channel_->size()) {}
+  explicit CheckedChannel(std::unique_ptr<Channel> channel) : channel_(std::move(channel)) {}
 
   int rank() const override { return channel_->rank(); }
   int size() const override { return channel_->size(); }
   void Abort() override { channel_->Abort(); }
 
-  absl::Status Run(const Collective& collective) override {
-    if (status_.ok()) status_ = Compare(collective);
+  absl::Status Run(const Collective& call) override {
+    if (status_.ok()) status_ = CompareCalls(*channel_, call.label, Describe(call), call.history);
     // The comparison is a barrier already.
-    if (status_.ok() && collective.kind != Collective::Kind::kBarrier && collective.bytes > 0) {
-      status_ = channel_->Run(collective);
+    if (status_.ok() && call.kind != Collective::Kind::kBarrier && call.bytes > 0) {
+      status_ = channel_->Run(call);
     }
     return status_;
   }
 
  private:
-  absl::Status Compare(const Collective& collective) {
-    const std::string description = Describe(collective);
-    Call own{.fingerprint = Fingerprint(std::as_bytes(std::span(description)))};
-    description.copy(own.description.data(), own.description.size() - 1);
-    SHARDLINE_RETURN_IF_ERROR(channel_->Run({.kind = Collective::Kind::kAllGather,
-                                             .label = collective.label,
-                                             .send = &own,
-                                             .receive = calls_.data(),
-                                             .bytes = sizeof(Call)}));
-    const auto same = [&](const Call& call) { return call.fingerprint == own.fingerprint; };
-    return std::ranges::all_of(calls_, same) ? absl::OkStatus() : Mismatch();
-  }
-
-  absl::Status Mismatch() const {
-    std::map<std::string, std::vector<int>> callers;
-    for (int rank = 0; rank < size(); ++rank) {
-      callers[calls_[rank].description.data()].push_back(rank);
-    }
-    std::string message = "the ranks called different operations:";
-    for (const auto& [description, ranks] : callers) {
-      absl::StrAppend(&message, "\n  rank ", absl::StrJoin(ranks, ", "), ": ", description);
-    }
-    return absl::AbortedError(message);
-  }
-
   const std::unique_ptr<Channel> channel_;
-  std::vector<Call> calls_;
   absl::Status status_;
 };
 
 }  // namespace
+
+absl::Status CompareCalls(Channel& channel, const std::string& label,
+                          const std::string& description, uint64_t history) {
+  Call own{.fingerprint = Fingerprint(std::as_bytes(std::span(description))) ^ history};
+  description.copy(own.description.data(), own.description.size() - 1);
+  SHARDLINE_ASSIGN_OR_RETURN(const std::vector<Call> calls,
+                             Exchange<Call>(channel, label, {&own, 1}));
+  const auto same = [&](const Call& call) { return call.fingerprint == own.fingerprint; };
+  if (std::ranges::all_of(calls, same)) return absl::OkStatus();
+
+  std::map<std::string, std::vector<int>> callers;
+  for (int rank = 0; rank < channel.size(); ++rank) {
+    callers[calls[rank].description.data()].push_back(rank);
+  }
+  std::string message = "the ranks called different operations:";
+  for (const auto& [text, ranks] : callers) {
+    absl::StrAppend(&message, "\n  rank ", absl::StrJoin(ranks, ", "), ": ", text);
+  }
+  return absl::AbortedError(message);
+}
 
 std::unique_ptr<Channel> MakeCheckedChannel(std::unique_ptr<Channel> channel) {
   return std::make_unique<CheckedChannel>(std::move(channel));

@@ -25,9 +25,18 @@ std::string KindName(const Collective& collective) {
 
 }  // namespace
 
+int64_t Collective::send_bytes(int ranks) const {
+  if (kind == Kind::kAllToAll || kind == Kind::kReduceScatter) return bytes * ranks;
+  return kind == Kind::kAllGather ? bytes : 0;
+}
+
+int64_t Collective::receive_bytes(int ranks) const {
+  return kind == Kind::kAllToAll || kind == Kind::kAllGather ? bytes * ranks : bytes;
+}
+
 std::string Describe(const Collective& collective) {
-  return absl::StrCat(collective.label, " (", KindName(collective), ", ", collective.bytes,
-                      " bytes)");
+  return absl::StrCat(collective.label, " (", collective.average ? "averaging " : "",
+                      KindName(collective), ", ", collective.bytes, " bytes)");
 }
 
 }  // namespace shardline

@@ -30,6 +30,13 @@ struct Collective {
   void* receive = nullptr;
   int64_t bytes = 0;
   int root = 0;
+  // Makes a sum an average.
+  bool average = false;
+  // A digest of what the rank has done before, on which the ranks must agree too.
+  uint64_t history = 0;
+
+  int64_t send_bytes(int ranks) const;
+  int64_t receive_bytes(int ranks) const;
 };
 
 // As in "the gather of 'fc.weight' (all-gather, 512 bytes)".

@@ -1,6 +1,9 @@
 #ifndef SHARDLINE_COMM_COMMUNICATOR_H_
 #define SHARDLINE_COMM_COMMUNICATOR_H_
 
+#include <utility>
+#include <vector>
+
 #include "comm/collective.h"
 #include "core/stream.h"
 
@@ -17,7 +20,12 @@ class Communicator {
 
   // The buffers and the communicator must live until the stream has done the work. If ranks
   // disagree, die or miss the deadline, the stream fails with an error that names them.
-  virtual void Launch(Stream& stream, Collective collective) = 0;
+  //
+  // The collectives of one call may run at once, so none may touch what another writes.
+  virtual void LaunchTogether(Stream& stream, std::vector<Collective> collectives) = 0;
+  void Launch(Stream& stream, Collective collective) {
+    LaunchTogether(stream, {std::move(collective)});
+  }
 
   // Makes launched and later collectives fail instead of wait. Any thread may call it.
   virtual void Abort() = 0;

@@ -16,8 +16,10 @@ class HostCommunicator final : public Communicator {
   int size() const override { return channel_->size(); }
   void Abort() override { channel_->Abort(); }
 
-  void Launch(Stream& stream, Collective collective) override {
-    stream.Enqueue([this, call = std::move(collective)] { return channel_->Run(call); });
+  void LaunchTogether(Stream& stream, std::vector<Collective> collectives) override {
+    for (Collective& collective : collectives) {
+      stream.Enqueue([this, call = std::move(collective)] { return channel_->Run(call); });
+    }
   }
 
  private:
@@ -26,12 +28,11 @@ class HostCommunicator final : public Communicator {
 
 }  // namespace
 
-Group MakeHostGroup(std::unique_ptr<Channel> gather, std::unique_ptr<Channel> reduce,
-                    std::unique_ptr<Channel> control) {
-  return {.gather = std::make_unique<HostCommunicator>(std::move(gather)),
-          .reduce = std::make_unique<HostCommunicator>(std::move(reduce)),
-          .control = MakeCheckedChannel(std::move(control)),
-          .shared_memory = nullptr};
+Group MakeHostGroup(HostChannels channels) {
+  return {.gather = std::make_unique<HostCommunicator>(std::move(channels.gather)),
+          .reduce = std::make_unique<HostCommunicator>(std::move(channels.reduce)),
+          .control = MakeCheckedChannel(std::move(channels.control)),
+          .shared_memory = std::move(channels.shared_memory)};
 }
 
 }  // namespace shardline

@@ -6,6 +6,7 @@
 #include "comm/channel.h"
 #include "comm/communicator.h"
 #include "comm/shared_memory.h"
+#include "comm/symmetric_memory.h"
 
 namespace shardline {
 
@@ -15,12 +16,24 @@ struct Group {
   std::unique_ptr<Communicator> gather;
   std::unique_ptr<Communicator> reduce;
   std::unique_ptr<Channel> control;
-  std::unique_ptr<SharedMemory> shared_memory;  // Null unless the ranks can share memory.
+  std::unique_ptr<SharedMemory> shared_memory;        // Null unless the ranks can share memory.
+  std::unique_ptr<SymmetricMemory> symmetric_memory;  // Null unless it was asked for.
+
+  // All ranks must launch on the three in one order, and not only on each. Collectives that wait
+  // on a GPU can hold each other up.
+  bool one_order = false;
+};
+
+// Unchecked connections between the ranks' hosts, from which a group is made.
+struct HostChannels {
+  std::unique_ptr<Channel> gather;
+  std::unique_ptr<Channel> reduce;
+  std::unique_ptr<Channel> control;
+  std::unique_ptr<SharedMemory> shared_memory;  // May be null.
 };
 
 // A group for devices whose memory is the host's, with every collective checked.
-Group MakeHostGroup(std::unique_ptr<Channel> gather, std::unique_ptr<Channel> reduce,
-                    std::unique_ptr<Channel> control);
+Group MakeHostGroup(HostChannels channels);
 
 }  // namespace shardline
 

@@ -89,7 +89,8 @@ class ShmChannel final : public Channel {
                 .row_stride = slot_bytes_ / SizeOf(DType::kFloat32),
                 .rows = size(),
                 .to = reinterpret_cast<float*>(receive),
-                .count = bytes / SizeOf(DType::kFloat32)});
+                .count = bytes / SizeOf(DType::kFloat32),
+                .scale = call.average ? 1 / static_cast<float>(size()) : 1});
     }
   }
 

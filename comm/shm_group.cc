@@ -102,7 +102,7 @@ absl::Status Validate(const ShmOptions& options) {
 
 }  // namespace
 
-absl::StatusOr<Group> ConnectShmGroup(const ShmOptions& options) {
+absl::StatusOr<HostChannels> ConnectShm(const ShmOptions& options) {
   SHARDLINE_RETURN_IF_ERROR(Validate(options));
   SHARDLINE_ASSIGN_OR_RETURN(FileDescriptor descriptor, ShareMemoryFile(options));
   GrowingFile file(std::move(descriptor));
@@ -117,9 +117,8 @@ absl::StatusOr<Group> ConnectShmGroup(const ShmOptions& options) {
   const auto channel = [&](Lane lane) {
     return MakeShmChannel(board, lane, staging.Slice(lane * bytes, bytes));
   };
-  Group group = MakeHostGroup(channel(kGatherLane), channel(kReduceLane), channel(kControlLane));
-  group.shared_memory = std::make_unique<ShmMemory>(board, std::move(file));
-  return group;
+  return HostChannels{channel(kGatherLane), channel(kReduceLane), channel(kControlLane),
+                      std::make_unique<ShmMemory>(board, std::move(file))};
 }
 
 }  // namespace shardline

@@ -9,7 +9,7 @@ namespace shardline {
 
 // Collective. Connects ranks that share a host, a user, and network and process id namespaces.
 // It uses no space in /dev/shm.
-absl::StatusOr<Group> ConnectShmGroup(const ShmOptions& options);
+absl::StatusOr<HostChannels> ConnectShm(const ShmOptions& options);
 
 }  // namespace shardline
 

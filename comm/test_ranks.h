@@ -1,44 +1,37 @@
 #ifndef SHARDLINE_COMM_TEST_RANKS_H_
 #define SHARDLINE_COMM_TEST_RANKS_H_
 
-#include <unistd.h>
-
+#include <cstdint>
 #include <functional>
-#include <random>
-#include <thread>
-#include <utility>
-#include <vector>
+#include <string>
 
-#include "absl/strings/str_cat.h"
-#include "comm/shm_group.h"
-#include "core/test_matchers.h"
+#include "absl/status/statusor.h"
+#include "comm/group.h"
+#include "comm/options.pb.h"
+#include "core/test_device.h"
 
 namespace shardline {
 
 // Options for rank 0 of a new group, with slots so small that most transfers take many turns.
-inline ShmOptions TestShmOptions(int size, double timeout_s) {
-  ShmOptions options;
-  options.set_name(absl::StrCat("test-", getpid(), "-", std::random_device()()));
-  options.set_size(size);
-  options.set_timeout_s(timeout_s);
-  options.set_slot_bytes(1024);
-  return options;
-}
+ShmOptions TestShmOptions(int size, double timeout_s);
 
-// Runs `body` for each rank of a new group, on a thread of its own.
-inline void RunRanks(int size, const std::function<void(Group, int rank)>& body,
-                     double timeout_s = 60) {
-  ShmOptions options = TestShmOptions(size, timeout_s);
-  std::vector<std::jthread> threads;
-  for (int rank = 0; rank < size; ++rank) {
-    options.set_rank(rank);
-    threads.emplace_back([&body, options] {
-      absl::StatusOr<Group> group = ConnectShmGroup(options);
-      ASSERT_OK(group);
-      body(*std::move(group), options.rank());
-    });
-  }
-}
+struct TestJob {
+  int size = 2;
+  // CPUs talk through shared memory, and GPUs through NCCL, simulated or real.
+  DeviceKind kind = DeviceKind::kQueuedCpu;
+  double timeout_s = 60;
+  bool symmetric_memory = false;
+  // For simulated GPUs.
+  std::function<FakeGpu::Options(int rank)> options;
+  std::function<void(TestDevice&, int rank)> before_connecting;
+};
+
+// Runs `body` for each rank of a new group, on a thread of its own. With real GPUs each rank is a
+// process instead; without one, the test is skipped.
+void RunRanks(const TestJob& job, const std::function<void(Group, TestDevice&, int rank)>& body);
+// The same for a test that expects the connection to fail.
+void TryRanks(const TestJob& job,
+              const std::function<void(absl::StatusOr<Group>, TestDevice&, int rank)>& body);
 
 }  // namespace shardline
 

@@ -36,12 +36,20 @@ class CpuDevice final : public Device {
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view purpose) override {
     SHARDLINE_ASSIGN_OR_RETURN(Buffer buffer, allocator_->Allocate(bytes, purpose));
+    return Adopt(std::move(buffer));
+  }
+
+  absl::StatusOr<Buffer> AllocatePinned(int64_t bytes, std::string_view purpose) override {
+    return allocator_->Allocate(bytes, purpose);
+  }
+
+  Buffer Adopt(Buffer buffer) override {
     if (!options_.queue_compute()) return buffer;
     const auto free_in_order = [buffer, compute = std::weak_ptr(compute_)](void* /*data*/) {
       if (const auto stream = compute.lock())
         stream->Enqueue([buffer] { return absl::OkStatus(); });
     };
-    return Buffer(buffer.data(), bytes, std::shared_ptr<void>(buffer.data(), free_in_order));
+    return {buffer.data(), buffer.size(), std::shared_ptr<void>(buffer.data(), free_in_order)};
   }
 
  private:

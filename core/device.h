@@ -26,6 +26,13 @@ class Device {
   // compute stream before its first use, and be waited for after its last.
   virtual absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view purpose) = 0;
 
+  // Gives memory that the caller has allocated on the compute stream the life of Allocate's.
+  virtual Buffer Adopt(Buffer buffer) = 0;
+
+  // Returns host memory that copies reach without making the host wait. The last Buffer must
+  // outlive the work that uses it.
+  virtual absl::StatusOr<Buffer> AllocatePinned(int64_t bytes, std::string_view purpose) = 0;
+
   virtual Kernels& kernels() = 0;
 
   // The bucket size beyond which transfers get no faster here.

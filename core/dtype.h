@@ -14,7 +14,7 @@ struct Elements {
   void* data = nullptr;
   DType dtype = DType::kFloat32;
 
-  Elements operator+(int64_t count) const {
+  constexpr Elements operator+(int64_t count) const {
     return {data == nullptr ? nullptr : static_cast<char*>(data) + count * SizeOf(dtype), dtype};
   }
 };

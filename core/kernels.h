@@ -16,7 +16,7 @@ class Kernels {
  public:
   virtual ~Kernels() = default;
 
-  // Either side may be host memory.
+  // Either side may be host memory. Unless that is pinned, the call may wait for the stream.
   virtual void Copy(Stream& stream, const void* from, void* to, int64_t bytes) = 0;
   virtual void Fill(Stream& stream, void* to, uint8_t byte, int64_t bytes) = 0;
 
@@ -24,10 +24,10 @@ class Kernels {
   virtual void Sum(Stream& stream, std::vector<SumJob> jobs) = 0;
   virtual void Refresh(Stream& stream, RefreshJob job) = 0;
 
-  // *total = values[0] + values[1] + ..., in that order.
+  // *total = values[0] + values[1] + ..., in an order that depends only on `count`.
   virtual void Total(Stream& stream, const double* values, int64_t count, double* total) = 0;
 
-  // Runs DecideStep.
+  // Runs DecideStep. A step is never applied after the stream has failed.
   virtual void Decide(Stream& stream, const double* squares, StepRules rules, StepState* state) = 0;
 
   // Changes nothing if `state` says that the step is skipped.

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstdint>
 
+#include "core/host_device.h"
+
 namespace shardline {
 
 // How an update treats the gradient's norm and the loss scale.
@@ -30,7 +32,7 @@ struct StepState {
 };
 
 // Advances `state`, given the sum of squares of the whole scaled gradient.
-inline void DecideStep(double squares, const StepRules& rules, StepState& state) {
+SHARDLINE_HOST_DEVICE void DecideStep(double squares, const StepRules& rules, StepState& state) {
   const double norm = std::sqrt(squares) / state.loss_scale;
   const double clip = rules.max_norm > 0 ? std::min(1.0, rules.max_norm / (norm + 1e-6)) : 1.0;
   state.gradient_norm = static_cast<float>(norm);

@@ -24,13 +24,14 @@ using EventPtr = std::shared_ptr<const Event>;
 
 // A queue of work that runs in order. Streams are ordered with each other only by events.
 //
-// The first error sticks: later work is dropped, and a stream that waits for a failed one fails
-// too. Destroying a stream waits for its work. Thread-safe.
+// The first error sticks: work queued after it is dropped, and a stream that waits for a failed
+// one fails too. On a GPU all streams of the device fail together, and work that was queued
+// already may still run. Destroying a stream waits for its work. Thread-safe.
 class Stream {
  public:
   virtual ~Stream() = default;
 
-  // Queues a function for the host to run.
+  // Queues a function for the host to run. Neither it nor its destructor may call the device.
   virtual void Enqueue(absl::AnyInvocable<absl::Status()> task) = 0;
 
   virtual EventPtr Record() = 0;

@@ -1,9 +1,10 @@
 #include "core/vector_ops.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <type_traits>
+
+#include "core/coefficients.h"
 
 // Highway includes this file again for each instruction set: the baseline and, on x86, AVX2 and
 // AVX-512.
@@ -23,7 +24,11 @@ using Floats = hn::Vec<hn::ScalableTag<float>>;
 constexpr hn::ScalableTag<float> kFloats;
 constexpr int64_t kLanes = hn::MaxLanes(kFloats);
 
-HWY_INLINE Floats Splat(double value) { return hn::Set(kFloats, static_cast<float>(value)); }
+HWY_INLINE Floats Splat(float value) { return hn::Set(kFloats, value); }
+
+#define SHARDLINE_RULE HWY_INLINE
+#include "core/update_rules.inc"
+#undef SHARDLINE_RULE
 
 template <typename Narrow>
 HWY_INLINE Floats Widen(Narrow narrow) {
@@ -139,7 +144,7 @@ HWY_INLINE Floats LoadMaster(const T* weight, const float* master, int64_t i, in
     return written;
   } else {
     const Floats kept = Load(master + i, count);
-    return hn::IfThenElse(Widen(RoundTo<T>(kept)) == written, kept, written);
+    return CurrentMaster(kept, Widen(RoundTo<T>(kept)), written);
   }
 }
 
@@ -153,70 +158,42 @@ void Refresh(const RefreshJob& job) {
 
 // Replaces each weight by rule(weight, gradient, index, count).
 template <typename Rule>
-HWY_INLINE void Apply(const UpdateJob& job, float gradient_scale, Rule rule) {
-  const Floats scale = Splat(job.hyper.maximize ? -gradient_scale : gradient_scale);
+HWY_INLINE void Apply(const UpdateJob& job, const Coefficients c, Rule rule) {
   const float* gradient = job.gradient;
   float* master = job.master;
   WithPointer(job.weight, [&]<typename T>(T* weight) HWY_ATTR {
     ForEachVector(0, job.count, [=](int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
-      const Floats value =
-          rule(LoadMaster(weight, master, i, n), Load(gradient + i, n) * scale, i, n);
-      if constexpr (!std::is_same_v<T, float>) Store(value, master + i, n);
-      Store(value, weight + i, n);
+      const Floats before = LoadMaster(weight, master, i, n);
+      const Floats after = rule(before, TrueGradient(c, before, Load(gradient + i, n)), i, n);
+      if constexpr (!std::is_same_v<T, float>) Store(after, master + i, n);
+      Store(after, weight + i, n);
     });
   });
 }
 
-void Adam(const UpdateJob& job, float gradient_scale, int64_t step) {
-  const Hyperparameters& hyper = job.hyper;
-  const auto correction = [&](double beta) {
-    return hyper.bias_correction ? 1 - std::pow(beta, static_cast<double>(step)) : 1;
-  };
-  const bool decoupled = hyper.algorithm == Algorithm::kAdamW;
-  const Floats decay = Splat(decoupled ? 0 : hyper.weight_decay);
-  const Floats shrink = Splat(decoupled ? 1 - hyper.learning_rate * hyper.weight_decay : 1);
-  const Floats rest1 = Splat(1 - hyper.beta1);
-  const Floats beta2 = Splat(hyper.beta2);
-  const Floats rest2 = Splat(1 - hyper.beta2);
-  const Floats rate = Splat(hyper.learning_rate / correction(hyper.beta1));
-  const Floats unbias = Splat(1 / std::sqrt(correction(hyper.beta2)));
-  const Floats epsilon = Splat(hyper.epsilon);
-  float* first = job.first_moment;
-  float* second = job.second_moment;
-  Apply(job, gradient_scale,
-        [=](Floats weight, Floats gradient, int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
-          gradient = hn::MulAdd(decay, weight, gradient);
-          Floats mean = Load(first + i, n);
-          mean = hn::MulAdd(rest1, gradient - mean, mean);
-          const Floats square = hn::MulAdd(rest2 * gradient, gradient, beta2 * Load(second + i, n));
-          Store(mean, first + i, n);
-          Store(square, second + i, n);
-          const Floats direction = mean / hn::MulAdd(hn::Sqrt(square), unbias, epsilon);
-          return hn::NegMulAdd(rate, direction, weight * shrink);
-        });
-}
-
-void Sgd(const UpdateJob& job, float gradient_scale, int64_t step) {
-  const Floats decay = Splat(job.hyper.weight_decay);
-  const Floats momentum = Splat(job.hyper.momentum);
-  const Floats undamped = Splat(step == 1 ? 1 : 1 - job.hyper.dampening);
-  const Floats rate = Splat(job.hyper.learning_rate);
+void Update(const UpdateJob& job, float gradient_scale, int64_t step) {
+  const Coefficients c = MakeCoefficients(job.hyper, gradient_scale, step);
   const bool nesterov = job.hyper.nesterov;
   float* first = job.first_moment;
-  Apply(job, gradient_scale,
-        [=](Floats weight, Floats gradient, int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
-          gradient = hn::MulAdd(decay, weight, gradient);
-          if (first != nullptr) {
-            const Floats velocity = hn::MulAdd(undamped, gradient, momentum * Load(first + i, n));
-            Store(velocity, first + i, n);
-            gradient = nesterov ? hn::MulAdd(momentum, velocity, gradient) : velocity;
-          }
-          return hn::NegMulAdd(rate, gradient, weight);
-        });
-}
-
-void Update(const UpdateJob& job, float gradient_scale, int64_t step) {
-  (job.hyper.algorithm == Algorithm::kSgd ? Sgd : Adam)(job, gradient_scale, step);
+  float* second = job.second_moment;
+  if (job.hyper.algorithm != Algorithm::kSgd) {
+    Apply(job, c, [=](Floats weight, Floats gradient, int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
+      Floats mean = Load(first + i, n);
+      Floats square = Load(second + i, n);
+      weight = AdamRule(c, weight, gradient, mean, square);
+      Store(mean, first + i, n);
+      Store(square, second + i, n);
+      return weight;
+    });
+  } else {
+    Apply(job, c, [=](Floats weight, Floats gradient, int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
+      if (first == nullptr) return SgdRule(c, weight, gradient);
+      Floats velocity = Load(first + i, n);
+      weight = MomentumRule(c, nesterov, weight, gradient, velocity);
+      Store(velocity, first + i, n);
+      return weight;
+    });
+  }
 }
 
 #undef SHARDLINE_LOOP_BODY

@@ -65,6 +65,12 @@ def batch_of(rows: torch.Tensor, number: int, size: int) -> torch.Tensor:
     return rows[torch.arange(number * size, (number + 1) * size) % len(rows)]
 
 
+def peak_mib(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) >> 20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+
+
 def main() -> None:
     args = parse_arguments()
     model, rows = load(args)
@@ -81,7 +87,7 @@ def main() -> None:
     start = time.perf_counter()
     progress = tqdm(range(args.steps), f"stage {args.stage}, {ranks} rank(s)", disable=rank != 0)
     for step in progress:
-        batch = batch_of(rows, step * ranks + rank, args.batch)
+        batch = batch_of(rows, step * ranks + rank, args.batch).to(engine.device)
         loss = engine(batch, labels=batch, use_cache=False).loss
         engine.backward(loss)
         engine.step()
@@ -90,7 +96,7 @@ def main() -> None:
         dist.all_reduce(mean)
         losses.append(mean.item())
         speed = len(losses) * ranks * batch.numel() / (time.perf_counter() - start)
-        mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+        mib = peak_mib(engine.device)
         progress.set_postfix_str(
             f"loss {mean:.3f}, {speed:,.0f} tokens/s, {mib:,} MiB a rank", False
         )

@@ -3,8 +3,6 @@
 #include <memory>
 #include <utility>
 
-#include "dlpack/dlpack.h"
-
 namespace shardline {
 namespace {
 
@@ -29,11 +27,13 @@ void DeleteIfFresh(PyObject* capsule) {
 
 }  // namespace
 
-Buffer FromDlpack(const pybind11::capsule& capsule) {
+Buffer FromDlpack(const pybind11::capsule& capsule, DLDevice device) {
   auto* managed = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), kFresh));
   if (managed == nullptr) throw pybind11::error_already_set();
   const DLTensor& tensor = managed->dl_tensor;
-  if (tensor.device.device_type != kDLCPU) throw pybind11::value_error("not a CPU tensor");
+  const bool here = tensor.device.device_type == device.device_type &&
+                    (device.device_type == kDLCPU || tensor.device.device_id == device.device_id);
+  if (!here) throw pybind11::value_error("the tensor is not on the engine's device");
   int64_t numel = 1;
   for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
     if (tensor.strides != nullptr && tensor.shape[axis] > 1 && tensor.strides[axis] != numel) {
@@ -46,12 +46,12 @@ Buffer FromDlpack(const pybind11::capsule& capsule) {
           std::shared_ptr<DLManagedTensor>(managed, Delete)};
 }
 
-pybind11::capsule ToDlpack(Buffer buffer) {
+pybind11::capsule ToDlpack(Buffer buffer, DLDevice device) {
   const int64_t size = buffer.size();
   auto* exported = new Export{std::move(buffer), size};
   exported->managed = {
       .dl_tensor = {.data = exported->buffer.data(),
-                    .device = {kDLCPU, 0},
+                    .device = device,
                     .ndim = 1,
                     .dtype = {kDLUInt, 8, 1},
                     .shape = &exported->size,

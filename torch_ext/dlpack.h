@@ -2,6 +2,7 @@
 #define SHARDLINE_TORCH_EXT_DLPACK_H_
 
 #include "core/buffer.h"
+#include "dlpack/dlpack.h"
 #include "pybind11/pybind11.h"
 
 // Memory crosses to and from torch as DLPack capsules, which carry ownership and need none of
@@ -9,11 +10,13 @@
 
 namespace shardline {
 
-// Takes over a contiguous CPU tensor.
-Buffer FromDlpack(const pybind11::capsule& capsule);
+constexpr DLDevice kHostDevice = {kDLCPU, 0};
+
+// Takes over a contiguous tensor, which must be on `device`.
+Buffer FromDlpack(const pybind11::capsule& capsule, DLDevice device);
 
 // A one-dimensional uint8 tensor that keeps `buffer` alive.
-pybind11::capsule ToDlpack(Buffer buffer);
+pybind11::capsule ToDlpack(Buffer buffer, DLDevice device);
 
 }  // namespace shardline
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "comm/group.h"
+#include "comm/nccl_group.h"
 #include "comm/shm_group.h"
 #include "core/cpu_device.h"
 #include "google/protobuf/text_format.h"
@@ -15,6 +16,7 @@
 #include "torch_ext/dlpack.h"
 #include "torch_ext/engine_handle.h"
 #include "torch_ext/python_channel.h"
+#include "torch_ext/python_gpu.h"
 #include "zero/engine.h"
 
 namespace shardline {
@@ -35,22 +37,24 @@ Message Parse(const std::string& text) {
 template <typename T>
 struct Bridge {
   using Python = T;
-  static T In(T value) { return value; }
-  static T Out(T value) { return value; }
+  static T In(T value, DLDevice /*device*/) { return value; }
+  static T Out(T value, DLDevice /*device*/) { return value; }
 };
 
 template <>
 struct Bridge<ParamId> {
   using Python = int32_t;
-  static ParamId In(int32_t index) { return static_cast<ParamId>(index); }
+  static ParamId In(int32_t index, DLDevice /*device*/) { return static_cast<ParamId>(index); }
 };
 
 template <>
 struct Bridge<Buffer> {
   using Python = py::capsule;
-  static Buffer In(const py::capsule& capsule) { return FromDlpack(capsule); }
-  static std::optional<py::capsule> Out(Buffer buffer) {
-    return buffer ? std::optional(ToDlpack(std::move(buffer))) : std::nullopt;
+  static Buffer In(const py::capsule& capsule, DLDevice device) {
+    return FromDlpack(capsule, device);
+  }
+  static std::optional<py::capsule> Out(Buffer buffer, DLDevice device) {
+    return buffer ? std::optional(ToDlpack(std::move(buffer), device)) : std::nullopt;
   }
 };
 
@@ -61,8 +65,8 @@ using PythonOf = Bridge<std::decay_t<T>>::Python;
 template <typename Result, typename... Argument>
 auto Bind(Result (Engine::*method)(Argument...)) {
   return [method](EngineHandle& handle, const PythonOf<Argument>&... given) {
-    const auto call = [method,
-                       ... values = Bridge<std::decay_t<Argument>>::In(given)](Engine& engine) {
+    const auto call = [method, ... values = Bridge<std::decay_t<Argument>>::In(
+                                   given, handle.device())](Engine& engine) {
       if constexpr (std::is_void_v<Result>) {
         (engine.*method)(values...);
         return absl::OkStatus();
@@ -73,17 +77,39 @@ auto Bind(Result (Engine::*method)(Argument...)) {
     if constexpr (std::is_void_v<decltype(handle.Run(call))>) {
       handle.Run(call);
     } else {
-      return Bridge<typename Result::value_type>::Out(handle.Run(call));
+      return Bridge<typename Result::value_type>::Out(handle.Run(call), handle.device());
     }
   };
 }
 
-std::unique_ptr<EngineHandle> CreateEngine(const std::string& options, const std::string& device,
-                                           Group& group) {
-  if (group.control == nullptr) throw py::value_error("the group belongs to another engine");
-  return std::make_unique<EngineHandle>(
-      Unwrap(Engine::Create(Parse<EngineOptions>(options),
-                            MakeCpuDevice(Parse<CpuDeviceOptions>(device)), std::move(group))));
+std::unique_ptr<EngineHandle> CreateOnCpu(const std::string& options, HostChannels& channels,
+                                          const std::string& device) {
+  const py::gil_scoped_release no_gil;
+  auto engine =
+      Engine::Create(Parse<EngineOptions>(options), MakeCpuDevice(Parse<CpuDeviceOptions>(device)),
+                     MakeHostGroup(std::move(channels)));
+  return std::make_unique<EngineHandle>(Unwrap(std::move(engine)), nullptr, nullptr);
+}
+
+// Without `nccl`, the rank is alone and makes no collective on the GPU.
+std::unique_ptr<EngineHandle> CreateOnGpu(const std::string& options, HostChannels& channels,
+                                          py::object given,
+                                          const std::optional<std::string>& nccl) {
+  const auto gpu = std::make_shared<PythonGpu>(std::move(given));
+  const py::gil_scoped_release no_gil;
+  std::unique_ptr<CudaDevice> device = Unwrap(gpu->CreateDevice());
+  CudaDevice* cuda = device.get();
+  Group group = nccl ? Unwrap(ConnectNcclGroup(Parse<NcclOptions>(*nccl), Unwrap(gpu->FindNccl()),
+                                               *cuda, std::move(channels)))
+                     : MakeHostGroup(std::move(channels));
+  auto engine = Engine::Create(Parse<EngineOptions>(options), std::move(device), std::move(group));
+  return std::make_unique<EngineHandle>(Unwrap(std::move(engine)), gpu, cuda);
+}
+
+// What is missing, or nothing.
+std::string CheckGpu(const std::string& driver, int index) {
+  const absl::StatusOr<CudaApi> api = LoadCudaApi(driver);
+  return std::string((api.ok() ? FindGpu(*api, index).status() : api.status()).message());
 }
 
 // Gather and Wait in one call, which leaves no hold behind if it fails.
@@ -94,7 +120,8 @@ py::capsule Acquire(EngineHandle& handle, int32_t index) {
     absl::StatusOr<Buffer> whole = engine.Wait(id);
     if (!whole.ok()) engine.Release(id).IgnoreError();
     return whole;
-  }));
+  }),
+                  handle.device());
 }
 
 StepState Step(EngineHandle& handle,
@@ -121,15 +148,15 @@ void DefineGroups(py::module_& module) {
       .value("ALL_TO_ALL", Collective::Kind::kAllToAll)
       .value("REDUCE_SCATTER", Collective::Kind::kReduceScatter)
       .value("ALL_REDUCE", Collective::Kind::kAllReduce);
-  py::class_<Group>(module, "Group")
+  py::class_<HostChannels>(module, "Channels")
       .def_static(
           "over_shared_memory",
-          [](const std::string& text) { return Unwrap(ConnectShmGroup(Parse<ShmOptions>(text))); },
+          [](const std::string& text) { return Unwrap(ConnectShm(Parse<ShmOptions>(text))); },
           py::call_guard<py::gil_scoped_release>())
-      .def_static("over_channels", [](py::object gather, py::object reduce, py::object control) {
-        return MakeHostGroup(MakePythonChannel(std::move(gather)),
-                             MakePythonChannel(std::move(reduce)),
-                             MakePythonChannel(std::move(control)));
+      .def_static("over_python", [](py::object gather, py::object reduce, py::object control) {
+        return HostChannels{MakePythonChannel(std::move(gather)),
+                            MakePythonChannel(std::move(reduce)),
+                            MakePythonChannel(std::move(control))};
       });
 }
 
@@ -163,11 +190,23 @@ void DefineUpdate(py::module_& module) {
 }
 
 void DefineEngine(py::module_& module) {
+  py::register_local_exception<OutOfMemory>(module, "OutOfMemoryError",
+                                            py::module_::import("torch").attr("OutOfMemoryError"));
+  module.def("check_gpu", CheckGpu, py::call_guard<py::gil_scoped_release>());
   py::class_<EngineHandle>(module, "Engine")
-      .def(py::init([](const std::string& options, const std::string& device, Group& group) {
-        const py::gil_scoped_release no_gil;
-        return CreateEngine(options, device, group);
-      }))
+      .def_static("on_cpu", CreateOnCpu)
+      .def_static("on_gpu", CreateOnGpu)
+      .def("describe_memory",
+           [](EngineHandle& handle) {
+             return Ask(handle, [](const Engine& engine) { return engine.ledger().Describe(); });
+           })
+      .def("symmetric_shortfall",
+           [](EngineHandle& handle) {
+             return Ask(handle, [](const Engine& engine) {
+               const SymmetricMemory* memory = engine.group().symmetric_memory.get();
+               return memory == nullptr ? "" : memory->shortfall();
+             });
+           })
       .def("sharded",
            [](EngineHandle& handle) {
              return Ask(handle, [](const Engine& engine) {

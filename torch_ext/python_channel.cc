@@ -7,7 +7,6 @@ namespace shardline {
 namespace {
 
 namespace py = pybind11;
-using Kind = Collective::Kind;
 
 py::object View(const void* data, int64_t bytes) {
   if (data == nullptr) return py::none();
@@ -32,13 +31,10 @@ class PythonChannel final : public Channel {
   int size() const override { return size_; }
 
   absl::Status Run(const Collective& call) override {
-    const bool sends_pieces = call.kind == Kind::kAllToAll || call.kind == Kind::kReduceScatter;
-    const bool receives_pieces = call.kind == Kind::kAllToAll || call.kind == Kind::kAllGather;
     const py::gil_scoped_acquire gil;
     try {
-      channel_.attr("run")(
-          call.kind, call.label, View(call.send, call.bytes * (sends_pieces ? size_ : 1)),
-          View(call.receive, call.bytes * (receives_pieces ? size_ : 1)), call.root);
+      channel_.attr("run")(call.kind, call.label, View(call.send, call.send_bytes(size_)),
+                           View(call.receive, call.receive_bytes(size_)), call.root, call.average);
     } catch (const py::error_already_set& error) {
       if (error.matches(PyExc_KeyboardInterrupt)) return absl::CancelledError("interrupted");
       return absl::UnavailableError(std::string(py::str(error.value())));

@@ -9,7 +9,7 @@
 namespace shardline {
 
 // Adapts a Python object with `rank`, `size`, `abort()` and
-// `run(kind, label, send, receive, root)`, whose buffers are memoryviews or None.
+// `run(kind, label, send, receive, root, average)`, whose buffers are memoryviews or None.
 // Creating the channel needs the GIL. Its methods and destructor take the GIL themselves.
 std::unique_ptr<Channel> MakePythonChannel(pybind11::object channel);
 

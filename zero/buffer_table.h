@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "absl/status/status.h"
-#include "comm/shared_memory.h"
 #include "core/buffer.h"
 #include "zero/context.h"
 #include "zero/param_id.h"
@@ -18,10 +18,12 @@ class BufferTable {
  public:
   enum class Extent : uint8_t { kShard, kWhole };
   enum class Precision : uint8_t { kOfParam, kFloat32 };
+  // Where the group provides the memory, Ensure is collective. Shared buffers are the same on all
+  // ranks.
+  enum class Place : uint8_t { kDevice, kShared, kSymmetric };
 
-  // With `shared`, all ranks get the same buffers, and Ensure is collective.
-  BufferTable(const Context& context, std::string purpose, Extent extent, Precision precision,
-              SharedMemory* shared = nullptr);
+  BufferTable(const Context& context, Holding holding, std::string purpose, Extent extent,
+              Precision precision, Place place = Place::kDevice);
 
   // Gives a buffer to those of `ids` that have none, and zeroes it on the compute stream.
   absl::Status Ensure(std::span<const ParamId> ids);
@@ -35,12 +37,17 @@ class BufferTable {
   int64_t Bytes(ParamId id) const;
 
   const Context& context_;
+  const Holding holding_;
   const std::string purpose_;
   const Extent extent_;
   const Precision precision_;
-  SharedMemory* const shared_;
+  const Place place_;
   PerParam<Buffer> buffers_;
 };
+
+// Uninitialised memory from `place`, through the ledger.
+absl::StatusOr<Buffer> AllocateIn(BufferTable::Place place, const Context& context, Holding holding,
+                                  int64_t bytes, std::string_view purpose);
 
 }  // namespace shardline
 

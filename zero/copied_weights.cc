@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "core/math.h"
 #include "core/status_macros.h"
 #include "zero/arena.h"
 #include "zero/buffer_table.h"
@@ -11,6 +13,9 @@
 
 namespace shardline {
 namespace {
+
+// A weight is ready only when its whole launch is, so launches stop growing here.
+constexpr int64_t kGroupBytes = 16 * kMiB;
 
 // Room for the prefetch window and the largest weight beside it, or for everything if that is less.
 int64_t ArenaBytes(const Context& context) {
@@ -30,14 +35,18 @@ class CopiedWeights final : public ShardedWeights {
  public:
   explicit CopiedWeights(const Context& context)
       : context_(context),
-        shards_(context, "weights", BufferTable::Extent::kShard, BufferTable::Precision::kOfParam),
+        place_(context.group.symmetric_memory != nullptr ? BufferTable::Place::kSymmetric
+                                                         : BufferTable::Place::kDevice),
+        shards_(context, Holding::kWeightShards, "weights", BufferTable::Extent::kShard,
+                BufferTable::Precision::kOfParam, place_),
         arena_(ArenaBytes(context)),
         window_(context.layout, context.options.prefetch_size()),
         copies_(context.layout.size()) {}
 
   absl::Status Allocate() {
-    SHARDLINE_ASSIGN_OR_RETURN(memory_,
-                               context_.device.Allocate(ArenaBytes(context_), "gathered weights"));
+    if (ArenaBytes(context_) == 0) return absl::OkStatus();
+    SHARDLINE_ASSIGN_OR_RETURN(memory_, AllocateIn(place_, context_, Holding::kGatheredWeights,
+                                                   ArenaBytes(context_), "gathered weights"));
     return shards_.Ensure(context_.layout.IdsWhere(&Param::sharded, true));
   }
 
@@ -46,20 +55,28 @@ class CopiedWeights final : public ShardedWeights {
   absl::Status Gather(ParamId id, bool prefetch) override {
     ++copies_[id].holds;
     if (prefetch) DropUnneeded(window_.Use(id));
-    if (!copies_[id].buffer && !StartInArena(id)) {
-      // An operation that reads more weights at once than the arena holds.
-      const absl::StatusOr<Buffer> extra = context_.device.Allocate(
-          context_.layout.WholeBytes(id), absl::StrCat("'", context_.layout[id].name, "'"));
-      if (!extra.ok()) {
-        --copies_[id].holds;
-        return extra.status();
+    if (!copies_[id].buffer) {
+      if (!PlaceInArena(id)) {  // An operation that reads more weights at once than it holds.
+        const absl::StatusOr<Buffer> extra =
+            context_.ledger.Allocate(Holding::kGatheredWeights, context_.layout.WholeBytes(id),
+                                     absl::StrCat("'", context_.layout[id].name, "'"));
+        if (!extra.ok()) {
+          --copies_[id].holds;
+          return extra.status();
+        }
+        copies_[id].buffer = *extra;
       }
-      Start(id, *extra);
+      Start({id});  // By itself, since the caller is about to wait for it.
     }
+    std::vector<ParamId> ahead;
     for (auto next = window_.Next(); prefetch && next.has_value(); next = window_.Next()) {
-      if (!copies_[*next].buffer && !StartInArena(*next)) break;
+      if (!copies_[*next].buffer) {
+        if (!PlaceInArena(*next)) break;
+        ahead.push_back(*next);
+      }
       window_.Extend();
     }
+    if (!ahead.empty()) Start(ahead);
     return absl::OkStatus();
   }
 
@@ -95,27 +112,37 @@ class CopiedWeights final : public ShardedWeights {
     int holds = 0;
   };
 
-  bool StartInArena(ParamId id) {
+  bool PlaceInArena(ParamId id) {
     const int64_t bytes = context_.layout.WholeBytes(id);
     const std::optional<int64_t> offset = arena_.Take(bytes);
     copies_[id].arena_offset = offset;
-    if (offset.has_value()) Start(id, memory_.Slice(*offset, bytes));
+    if (offset.has_value()) copies_[id].buffer = memory_.Slice(*offset, bytes);
     return offset.has_value();
   }
 
-  void Start(ParamId id, const Buffer& buffer) {
-    const Param& param = context_.layout[id];
-    // The compute stream may still be reading what was in the buffer, or writing the shard.
+  // Gathers weights that have their buffers. Small ones share a launch, where that saves time.
+  void Start(const std::vector<ParamId>& ids) {
+    // The compute stream may still be reading what was in the buffers, or writing the shards.
     context_.gather.WaitFor(context_.compute);
-    context_.group.gather->Launch(context_.gather,
-                                  {.kind = Collective::Kind::kAllGather,
-                                   .label = absl::StrCat("the gather of '", param.name, "'"),
-                                   .send = shards_[id].data(),
-                                   .receive = buffer.data(),
-                                   .bytes = param.shard_bytes()});
-    copies_[id].buffer = buffer;
-    copies_[id].ready = context_.gather.Record();
-    bytes_ += buffer.size();
+    std::vector<Collective> calls;
+    int64_t bytes = 0;
+    for (size_t i = 0; i < ids.size(); ++i) {
+      const Param& param = context_.layout[ids[i]];
+      const Buffer& buffer = copies_[ids[i]].buffer;
+      calls.push_back({.kind = Collective::Kind::kAllGather,
+                       .label = absl::StrCat("the gather of '", param.name, "'"),
+                       .send = shards_[ids[i]].data(),
+                       .receive = buffer.data(),
+                       .bytes = param.shard_bytes()});
+      bytes += buffer.size();
+      if (i + 1 < ids.size() && context_.group.one_order && bytes < kGroupBytes) continue;
+
+      const size_t first = i + 1 - calls.size();
+      context_.group.gather->LaunchTogether(context_.gather, std::exchange(calls, {}));
+      const EventPtr ready = context_.gather.Record();
+      for (size_t j = first; j <= i; ++j) copies_[ids[j]].ready = ready;
+      bytes_ += std::exchange(bytes, 0);
+    }
     peak_bytes_ = std::max(peak_bytes_, bytes_);
   }
 
@@ -143,6 +170,7 @@ class CopiedWeights final : public ShardedWeights {
   }
 
   const Context& context_;
+  const BufferTable::Place place_;
   BufferTable shards_;
   Arena arena_;
   Buffer memory_;

@@ -6,9 +6,10 @@
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
+#include "absl/time/time.h"
+#include "comm/exchange.h"
+#include "core/poll.h"
 #include "core/status_macros.h"
-#include "zero/exchange.h"
 
 namespace shardline {
 namespace {
@@ -52,22 +53,24 @@ std::vector<ParamId> ToIds(const google::protobuf::RepeatedField<int32_t>& indic
 
 }  // namespace
 
-Engine::Engine(EngineOptions options, std::unique_ptr<Device> device, Group group,
-               std::unique_ptr<Stream> gather, std::unique_ptr<Stream> reduce)
+Engine::Engine(EngineOptions options, std::unique_ptr<Device> device, Group group, Layout layout,
+               Streams streams)
     : options_(std::move(options)),
       device_(std::move(device)),
       group_(std::move(group)),
-      layout_(options_, group_.control->rank(), group_.control->size()),
-      gather_stream_(std::move(gather)),
-      reduce_stream_(std::move(reduce)),
+      layout_(std::move(layout)),
+      streams_(std::move(streams)),
+      ledger_(layout_, *device_),
       context_{.options = options_,
                .layout = layout_,
                .device = *device_,
+               .ledger = ledger_,
                .kernels = device_->kernels(),
                .group = group_,
                .compute = device_->compute_stream(),
-               .gather = *gather_stream_,
-               .reduce = *reduce_stream_,
+               .gather = layout_.alone() ? device_->compute_stream() : *streams_.gather,
+               .reduce = layout_.alone() ? device_->compute_stream() : *streams_.reduce,
+               .copy = *streams_.copy,
                .max_width = MaxWidth(options_, layout_, *device_)},
       learner_(layout_),
       holds_(layout_.size()) {}
@@ -76,10 +79,15 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(EngineOptions options,
                                                        std::unique_ptr<Device> device,
                                                        Group group) {
   SHARDLINE_RETURN_IF_ERROR(Validate(options, group));
-  SHARDLINE_ASSIGN_OR_RETURN(std::unique_ptr<Stream> gather, device->CreateStream());
-  SHARDLINE_ASSIGN_OR_RETURN(std::unique_ptr<Stream> reduce, device->CreateStream());
+  Layout layout(options, group.control->rank(), group.control->size());
+  Streams streams;
+  SHARDLINE_ASSIGN_OR_RETURN(streams.copy, device->CreateStream());
+  if (!layout.alone()) {
+    SHARDLINE_ASSIGN_OR_RETURN(streams.gather, device->CreateStream());
+    SHARDLINE_ASSIGN_OR_RETURN(streams.reduce, device->CreateStream());
+  }
   auto engine = absl::WrapUnique(new Engine(std::move(options), std::move(device), std::move(group),
-                                            std::move(gather), std::move(reduce)));
+                                            std::move(layout), std::move(streams)));
   SHARDLINE_RETURN_IF_ERROR(engine->Allocate());
   return engine;
 }
@@ -95,12 +103,9 @@ absl::Status Engine::Allocate() {
 Engine::~Engine() { Quiesce(); }
 
 void Engine::Quiesce() {
-  const absl::Time deadline = absl::Now() + kGracePeriod;
   const std::vector<EventPtr> ends = {context_.gather.Record(), context_.reduce.Record(),
-                                      context_.compute.Record()};
-  const auto done = [&] { return std::ranges::all_of(ends, &Event::Reached); };
-  while (!done() && absl::Now() < deadline) absl::SleepFor(absl::Microseconds(200));
-  if (!done()) {
+                                      context_.copy.Record(), context_.compute.Record()};
+  if (!Poll([&] { return std::ranges::all_of(ends, &Event::Reached); }, kGracePeriod)) {
     group_.gather->Abort();
     group_.reduce->Abort();
   }
@@ -108,7 +113,12 @@ void Engine::Quiesce() {
 }
 
 void Engine::StopTraining() {
-  Quiesce();
+  if (group_.one_order) {  // A healthy GPU may be seconds behind, and its group has a watchdog.
+    context_.compute.WaitFor(context_.reduce);
+    context_.compute.Synchronize().IgnoreError();
+  } else {
+    Quiesce();
+  }
   reducer_.reset();
   optimizer_.reset();
 }
@@ -178,6 +188,12 @@ absl::Status Engine::Load(ParamId id, const Buffer& whole) {
 absl::Status Engine::Gather(ParamId id) {
   SHARDLINE_RETURN_IF_ERROR(CheckId(id));
   SHARDLINE_RETURN_IF_ERROR(weights_->Gather(id));
+  if (reducer_ != nullptr && weights_->NeedsGather(id)) {
+    if (absl::Status status = reducer_->AfterGather(id); !status.ok()) {
+      weights_->Release(id);
+      return status;
+    }
+  }
   ++holds_[id];
   if (layout_[id].sharded && !options_.share_memory()) learner_.RecordUse(id);
   return absl::OkStatus();
@@ -214,7 +230,9 @@ absl::Status Engine::CommitWrites() {
   if (weights_->AnyPinned().has_value()) return absl::OkStatus();
   SHARDLINE_RETURN_IF_ERROR(weights_->CheckWrites());
   context_.reduce.WaitFor(context_.compute);
-  group_.reduce->Launch(context_.reduce, {.label = "the commit of writes"});
+  if (options_.share_memory()) {
+    group_.reduce->Launch(context_.reduce, {.label = "the commit of writes"});
+  }
   weights_->CommitWrites();
   weights_->Publish({});
   return context_.compute.status();
@@ -242,7 +260,7 @@ absl::Status Engine::Reduce(ParamId id, const Buffer& gradient) {
   SHARDLINE_RETURN_IF_ERROR(CheckSize(id, gradient, std::nullopt));
   if (!reducer_->in_pass()) return absl::FailedPreconditionError("no backward pass is under way");
   learner_.RecordGradient(id);
-  return reducer_->Add(id, gradient);
+  return reducer_->Add(id, device_->Adopt(gradient));
 }
 
 absl::Status Engine::EndBackward() {
@@ -270,6 +288,7 @@ absl::StatusOr<StepState> Engine::Step(std::span<const ParamGroup> groups) {
   SHARDLINE_ASSIGN_OR_RETURN(const bool revised,
                              learner_.Revise(*group_.control, reducer_->had_extra_rounds()));
   if (revised) SHARDLINE_RETURN_IF_ERROR(FollowPlan());
+  reducer_->Settle();
   SHARDLINE_ASSIGN_OR_RETURN(
       const StepState state,
       optimizer_->Step(groups, reducer_->present(), reducer_->shards(), *weights_));
@@ -285,8 +304,9 @@ absl::Status Engine::DiscardGradients() {
 
 absl::StatusOr<Buffer> Engine::GatherShards(ParamId id, const Buffer& shard, const char* what) {
   const std::string label = absl::StrCat("the ", what, " of '", layout_[id].name, "'");
-  SHARDLINE_ASSIGN_OR_RETURN(const Buffer whole,
-                             device_->Allocate(shard.size() * layout_.owners(), label));
+  SHARDLINE_ASSIGN_OR_RETURN(
+      const Buffer whole,
+      ledger_.Allocate(Holding::kCopies, shard.size() * layout_.owners(), label));
   context_.compute.WaitFor(context_.reduce);
   if (layout_.owners() == 1) {
     context_.kernels.Copy(context_.compute, shard.data(), whole.data(), shard.size());

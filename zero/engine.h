@@ -15,6 +15,7 @@
 #include "core/step_state.h"
 #include "zero/context.h"
 #include "zero/layout.h"
+#include "zero/ledger.h"
 #include "zero/optimizer.h"
 #include "zero/options.pb.h"
 #include "zero/order_learner.h"
@@ -45,6 +46,8 @@ class Engine {
   const Layout& layout() const { return layout_; }
   const Plan& plan() const { return learner_.plan(); }
   Peaks peaks() const;
+  const Ledger& ledger() const { return ledger_; }
+  const Group& group() const { return group_; }
 
   // Collective. Replaces `buffer` by the root's.
   absl::Status Broadcast(const Buffer& buffer, int root, const std::string& label);
@@ -98,8 +101,15 @@ class Engine {
   void StopTraining();
 
  private:
-  Engine(EngineOptions options, std::unique_ptr<Device> device, Group group,
-         std::unique_ptr<Stream> gather, std::unique_ptr<Stream> reduce);
+  // A lone rank has no gather or reduce stream, and does that work on the compute stream.
+  struct Streams {
+    std::unique_ptr<Stream> gather;
+    std::unique_ptr<Stream> reduce;
+    std::unique_ptr<Stream> copy;
+  };
+
+  Engine(EngineOptions options, std::unique_ptr<Device> device, Group group, Layout layout,
+         Streams streams);
 
   absl::Status Allocate();
   absl::Status FollowPlan();
@@ -116,8 +126,8 @@ class Engine {
   const std::unique_ptr<Device> device_;
   Group group_;
   const Layout layout_;
-  const std::unique_ptr<Stream> gather_stream_;
-  const std::unique_ptr<Stream> reduce_stream_;
+  const Streams streams_;
+  Ledger ledger_;
   const Context context_;
   OrderLearner learner_;
   PerParam<int> holds_;

@@ -2,85 +2,21 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
 #include <numeric>
 #include <random>
 #include <tuple>
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "comm/test_ranks.h"
-#include "core/cpu_device.h"
 #include "core/test_matchers.h"
 #include "gtest/gtest.h"
 #include "zero/test_options.h"
+#include "zero/test_rank.h"
 
 namespace shardline {
 namespace {
-
-using Floats = std::vector<float>;
-using ::testing::FloatNear;
-using ::testing::Pointwise;
-
-// One rank, on a device whose streams, the compute stream too, are queues with seeded delays.
-class Rank {
- public:
-  Rank(const EngineOptions& options, Group group, int seed) {
-    CpuDeviceOptions delays;
-    delays.set_threads(1);
-    delays.set_queue_compute(true);
-    delays.set_max_delay_us(20);
-    delays.set_delay_seed(seed);
-    std::unique_ptr<Device> device = MakeCpuDevice(delays);
-    device_ = device.get();
-    engine_ = *Engine::Create(options, std::move(device), std::move(group));
-    const auto rank = static_cast<float>(engine_->layout().rank());
-    for (const ParamId id : engine_->layout().ids()) {
-      EXPECT_OK(engine_->Load(id, Upload(Floats(engine_->layout()[id].numel, 1 + rank))));
-    }
-    EXPECT_OK(engine_->CommitWrites());
-  }
-
-  Engine* operator->() { return engine_.get(); }
-
-  Buffer Upload(const Floats& values) {
-    const Buffer buffer = *device_->Allocate(4 * std::ssize(values), "a test");
-    device_->compute_stream().Enqueue([values, to = buffer.as<float>()] {
-      std::ranges::copy(values, to);
-      return absl::OkStatus();
-    });
-    return buffer;
-  }
-
-  // Checks on the compute stream, without waiting for it.
-  void ExpectWeight(ParamId id, const Floats& expected) {
-    ASSERT_OK(engine_->Gather(id));
-    const absl::StatusOr<Buffer> whole = engine_->Wait(id);
-    ASSERT_OK(whole);
-    device_->compute_stream().Enqueue([expected, data = whole->as<float>()] {
-      EXPECT_THAT(Floats(data, data + expected.size()), Pointwise(FloatNear(1e-5), expected));
-      return absl::OkStatus();
-    });
-    ASSERT_OK(engine_->Release(id));
-  }
-
-  void Halve(ParamId id) {
-    const Buffer whole = *engine_->Pin(id);
-    const Elements elements{whole.data()};
-    device_->kernels().Convert(device_->compute_stream(),
-                               {{elements, elements, whole.size() / 4, 0.5}});
-    ASSERT_OK(engine_->Unpin(id, /*written=*/true));
-  }
-
-  absl::StatusOr<StepState> Sgd(double learning_rate = 1) {
-    const ParamGroup group{{Algorithm::kSgd, learning_rate}, engine_->layout().ids()};
-    return engine_->Step({&group, 1});
-  }
-
- private:
-  Device* device_;
-  std::unique_ptr<Engine> engine_;
-};
 
 using Arrivals = std::vector<std::pair<int, Floats>>;
 
@@ -119,74 +55,92 @@ double ReferenceStep(const std::vector<Arrivals>& passes, int ranks, std::vector
   return std::sqrt(squares);
 }
 
+// On GPUs, kShared stands for symmetric memory. A lone rank makes no collectives on that path.
 enum class Path : uint8_t { kShared, kCopied, kLibrary };
 
-class EngineTest : public testing::TestWithParam<std::tuple<int, int, Path>> {};
+class EngineTest : public testing::TestWithParam<std::tuple<DeviceKind, int, int, Path>> {};
 
 TEST_P(EngineTest, AnyArrivalOrderGivesTheAverage) {
-  const auto [stage, ranks, path] = GetParam();
+  const auto [kind, stage, ranks, path] = GetParam();
   const std::vector<int64_t> sizes = {35, 1001, 7, 450, 193, 64, 777};
   EngineOptions options = TestOptions(stage, sizes);
-  options.set_share_memory(path == Path::kShared);
+  options.set_share_memory(path == Path::kShared && kind == DeviceKind::kQueuedCpu);
+  options.set_force_collectives(path != Path::kShared);
   options.set_reduction(path == Path::kLibrary ? EngineOptions::LIBRARY : EngineOptions::ORDERED);
-  options.set_predivide_factor(path == Path::kLibrary ? 4 : 1);
+  options.set_predivide_factor(path == Path::kLibrary && ranks == 3 ? 4 : 1);
   options.set_persistence_threshold(64);
   options.set_persistence_total(1000);
   options.set_prefetch_size(1300);
   options.set_max_norm(20);
   options.mutable_params(3)->set_trainable(false);
+  const bool gathers_in_backward = kind != DeviceKind::kQueuedCpu || path == Path::kShared;
 
-  RunRanks(ranks, [&](Group group, int rank) {
-    Rank engine(options, std::move(group), 10 * rank);
-    std::vector<Floats> weights;
-    weights.reserve(sizes.size());
-    for (const int64_t size : sizes) weights.emplace_back(size, 1);
-    for (int step = 0; step < 4; ++step) {
-      const int passes = 1 + step % 2;
-      std::vector<Arrivals> all;
-      all.reserve(static_cast<size_t>(passes) * ranks);
-      for (int i = 0; i < passes * ranks; ++i) all.push_back(RandomArrivals(sizes, 100 * step + i));
-      engine.Halve(P(step));
-      for (float& value : weights[step]) value /= 2;
-      for (int pass = 0; pass < passes; ++pass) {
-        engine->BeginForward();
-        for (int index = 0; index < std::ssize(sizes); index += step == 2 ? 2 : 1) {
-          engine.ExpectWeight(P(index), weights[index]);
-        }
-        ASSERT_OK(engine->BeginBackward(pass == passes - 1 && step != 3));
-        for (const auto& [index, values] : all[pass * ranks + rank]) {
-          ASSERT_OK(engine->Reduce(P(index), engine.Upload(values)));
-        }
-        ASSERT_OK(engine->EndBackward());
-      }
-      const absl::StatusOr<StepState> state = engine.Sgd();
-      ASSERT_OK(state);
-      EXPECT_NEAR(state->gradient_norm, ReferenceStep(all, ranks, weights), 1e-4);
-    }
-    for (int index = 0; index < std::ssize(sizes); ++index) {
-      engine.ExpectWeight(P(index), weights[index]);
-    }
-    EXPECT_OK(engine.Sgd());
-  });
+  RunRanks({.size = ranks, .kind = kind, .symmetric_memory = path == Path::kShared},
+           [&](Group group, TestDevice& test, int rank) {
+             TestRank engine(options, std::move(group), test);
+             std::vector<Floats> weights;
+             weights.reserve(sizes.size());
+             for (const int64_t size : sizes) weights.emplace_back(size, 1);
+             for (int step = 0; step < 4; ++step) {
+               const int passes = 1 + step % 2;
+               std::vector<Arrivals> all;
+               all.reserve(static_cast<size_t>(passes) * ranks);
+               for (int i = 0; i < passes * ranks; ++i)
+                 all.push_back(RandomArrivals(sizes, 100 * step + i));
+               engine.Halve(P(step));
+               for (float& value : weights[step]) value /= 2;
+               for (int pass = 0; pass < passes; ++pass) {
+                 engine->BeginForward();
+                 for (int index = 0; index < std::ssize(sizes); index += step == 2 ? 2 : 1) {
+                   engine.ExpectWeight(P(index), weights[index]);
+                 }
+                 ASSERT_OK(engine->BeginBackward(pass == passes - 1 && step != 3));
+                 // Gathers come in one order, but at other places among each rank's gradients.
+                 const Arrivals& own = all[pass * ranks + rank];
+                 for (int i = 0; i < 2 * std::ssize(sizes); ++i) {
+                   if (i < std::ssize(own)) {
+                     ASSERT_OK(engine.Reduce(P(own[i].first), own[i].second));
+                   }
+                   if (gathers_in_backward && i % 2 == 1)
+                     engine.ExpectWeight(P(i / 2), weights[i / 2]);
+                 }
+                 ASSERT_OK(engine->EndBackward());
+               }
+               const absl::StatusOr<StepState> state = engine.Sgd();
+               ASSERT_OK(state);
+               EXPECT_NEAR(state->gradient_norm, ReferenceStep(all, ranks, weights), 1e-4);
+             }
+             for (int index = 0; index < std::ssize(sizes); ++index) {
+               engine.ExpectWeight(P(index), weights[index]);
+             }
+             EXPECT_OK(engine.Sgd());
+           });
 }
 
 INSTANTIATE_TEST_SUITE_P(All, EngineTest,
-                         testing::Combine(testing::Range(0, 4), testing::Range(1, 4),
+                         testing::Combine(testing::Values(DeviceKind::kQueuedCpu,
+                                                          DeviceKind::kSimulated, DeviceKind::kGpu),
+                                          testing::Range(0, 4), testing::Range(1, 4),
                                           testing::Values(Path::kShared, Path::kCopied,
-                                                          Path::kLibrary)));
+                                                          Path::kLibrary)),
+                         [](const auto& info) {
+                           const auto& param = info.param;
+                           return absl::StrCat(NameOf(std::get<0>(param)), "Stage",
+                                               std::get<1>(param), "Ranks", std::get<2>(param),
+                                               "Path", static_cast<int>(std::get<3>(param)));
+                         });
 
 TEST(Engine, PlanLearnsTheOrderOfUsesAndGradients) {
   EngineOptions options = TestOptions(3, {256, 256, 256, 256});
   options.set_prefetch_size(512);
-  RunRanks(2, [&](Group group, int rank) {
-    Rank engine(options, std::move(group), rank);
+  RunRanks({2}, [&](Group group, TestDevice& test, int /*rank*/) {
+    TestRank engine(options, std::move(group), test);
     EXPECT_THAT(engine->plan().reduce_order(), testing::ElementsAre(3, 2, 1, 0));
     for (int step = 0; step < 2; ++step) {
       engine->BeginForward();
       for (const int index : {2, 0, 1}) engine.ExpectWeight(P(index), Floats(256, 1));
       ASSERT_OK(engine->BeginBackward(true));
-      for (const int index : {1, 0, 2})
-        ASSERT_OK(engine->Reduce(P(index), engine.Upload(Floats(256))));
+      for (const int index : {1, 0, 2}) ASSERT_OK(engine.Reduce(P(index), Floats(256)));
       ASSERT_OK(engine.Sgd());
       EXPECT_THAT(engine->plan().gather_order(), testing::ElementsAre(2, 0, 1));
       EXPECT_THAT(engine->plan().reduce_order(), testing::ElementsAre(3, 1, 0, 2));
@@ -199,8 +153,8 @@ TEST(Engine, PlanLearnsTheOrderOfUsesAndGradients) {
 TEST(Engine, NamesWhatRanksDisagreeOn) {
   EngineOptions options = TestOptions(3, {200, 200});
   options.set_share_memory(true);
-  RunRanks(2, [&](Group group, int rank) {
-    Rank engine(options, std::move(group), rank);
+  RunRanks({2}, [&](Group group, TestDevice& test, int rank) {
+    TestRank engine(options, std::move(group), test);
     EXPECT_THAT(engine.Sgd(rank), FailsWith("of rank 1 differ"));
     if (rank == 1) engine.Halve(P(1));
     EXPECT_THAT(engine.Sgd(), FailsWith("'p1' was written on rank 1 but not on rank 0"));
@@ -210,19 +164,21 @@ TEST(Engine, NamesWhatRanksDisagreeOn) {
 }
 
 TEST(Engine, RefusesMisuse) {
-  RunRanks(1, [](Group group, int rank) {
-    Rank engine(TestOptions(3, {10}), std::move(group), rank);
+  RunRanks({1}, [](Group group, TestDevice& test, int /*rank*/) {
+    EngineOptions options = TestOptions(3, {10});
+    options.set_force_collectives(true);
+    TestRank engine(options, std::move(group), test);
     EXPECT_THAT(engine->Gather(P(1)), FailsWith("no parameter 1"));
     EXPECT_THAT(engine->Wait(P(0)), FailsWith("'p0' is not gathered"));
-    EXPECT_THAT(engine->Reduce(P(0), engine.Upload(Floats(9))), FailsWith("'p0' needs 40 bytes"));
-    EXPECT_THAT(engine->Reduce(P(0), engine.Upload(Floats(10))), FailsWith("no backward pass"));
+    EXPECT_THAT(engine.Reduce(P(0), Floats(9)), FailsWith("'p0' needs 40 bytes"));
+    EXPECT_THAT(engine.Reduce(P(0), Floats(10)), FailsWith("no backward pass"));
     ASSERT_OK(engine->Pin(P(0)));
     EXPECT_THAT(engine.Sgd(), FailsWith("cannot update 'p0'"));
     engine->StopTraining();
     EXPECT_THAT(engine->BeginBackward(true), FailsWith("destroyed"));
   });
-  RunRanks(1, [](Group group, int /*rank*/) {
-    EXPECT_THAT(Engine::Create(TestOptions(4, {1}), MakeCpuDevice({}), std::move(group)),
+  RunRanks({1}, [](Group group, TestDevice& test, int /*rank*/) {
+    EXPECT_THAT(Engine::Create(TestOptions(4, {1}), test.Take(), std::move(group)),
                 FailsWith("stage"));
   });
 }

@@ -12,15 +12,19 @@ namespace shardline {
 
 GradientShards::GradientShards(const Context& context)
     : context_(context),
-      predivide_(context.options.predivide_factor() > 0 ? context.options.predivide_factor() : 1),
-      shards_(context, "gradients", BufferTable::Extent::kShard, BufferTable::Precision::kFloat32),
+      predivide_(context.predivide_factor()),
+      shards_(context, Holding::kGradientShards, "gradients", BufferTable::Extent::kShard,
+              BufferTable::Precision::kFloat32),
       started_(context.layout.size()) {}
 
 absl::StatusOr<std::unique_ptr<GradientShards>> GradientShards::Create(const Context& context) {
   auto shards = absl::WrapUnique(new GradientShards(context));
-  SHARDLINE_ASSIGN_OR_RETURN(shards->reduction_, MakeReduction(context));
+  if (!context.layout.alone()) {
+    SHARDLINE_ASSIGN_OR_RETURN(shards->reduction_, MakeReduction(context));
+  }
   const auto bytes = static_cast<int64_t>(context.layout.size() * sizeof(double));
-  SHARDLINE_ASSIGN_OR_RETURN(shards->squares_, context.device.Allocate(bytes, "gradient norms"));
+  SHARDLINE_ASSIGN_OR_RETURN(
+      shards->squares_, context.ledger.Allocate(Holding::kGradientShards, bytes, "gradient norms"));
   context.kernels.Fill(context.compute, shards->squares_.data(), 0, bytes);
   return shards;
 }
@@ -60,25 +64,27 @@ void GradientShards::Accumulate(const Round& round, const Reduction::Rows& rows)
   const Layout& layout = context_.layout;
   std::vector<SumJob> jobs;
   for (const Segment& segment : round.segments) {
-    jobs.push_back({.first_row = rows.first + segment.column,
-                    .row_stride = rows.stride,
-                    .rows = rows.count,
-                    .to = shards_[segment.id].as<float>() + segment.begin,
-                    .count = Filled(layout, segment, layout.owner()),
-                    .scale = static_cast<float>(predivide_ / layout.world_size()),
-                    .add = started_.Has(segment.id),
-                    .squares = SquaresOf(segment.id),
-                    .add_squares = segment.begin > 0});
-    if (segment.begin + segment.length == layout[segment.id].shard_numel) started_.Add(segment.id);
+    jobs.push_back(
+        {.first_row = rows.first + segment.column,
+         .row_stride = rows.stride,
+         .rows = rows.count,
+         .to = shards_[segment.id].as<float>() + segment.begin,
+         .count = Filled(layout, segment, layout.owner()),
+         .scale = rows.averaged ? 1 : static_cast<float>(predivide_ / layout.world_size()),
+         .add = started_.Has(segment.id),
+         .squares = SquaresOf(segment.id),
+         .add_squares = segment.begin > 0});
+    if (IsLast(layout, segment)) started_.Add(segment.id);
   }
   context_.kernels.Sum(context_.reduce, std::move(jobs));
 }
 
-void GradientShards::Overwrite(ParamId id, Elements whole) {
+void GradientShards::Take(ParamId id, Elements whole, bool add) {
   context_.reduce.WaitFor(context_.compute);
   context_.kernels.Sum(context_.reduce, {{.first_row = context_.layout.OwnPart(id, whole),
                                           .to = shards_[id].as<float>(),
                                           .count = context_.layout.Owned(id),
+                                          .add = add && started_.Has(id),
                                           .squares = SquaresOf(id)}});
   context_.compute.WaitFor(context_.reduce);
   started_.Add(id);

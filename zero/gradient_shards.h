@@ -30,8 +30,8 @@ class GradientShards {
   // their average. Only the compute stream reads them. `widen` sends them in fp32.
   void Reduce(const Round& round, bool widen, absl::FunctionRef<Elements(ParamId)> source);
 
-  // Replaces a shard by this rank's part of `whole`.
-  void Overwrite(ParamId id, Elements whole);
+  // Replaces a shard by this rank's part of `whole`, or adds that to it. No other rank takes part.
+  void Take(ParamId id, Elements whole, bool add);
 
   // Starts a new window.
   void Clear();

@@ -19,10 +19,9 @@ Layout::Layout(const EngineOptions& options, int rank, int world_size)
     : stage_(options.stage()),
       rank_(rank),
       world_size_(world_size),
+      alone_(world_size == 1 && !options.force_collectives()),
       params_(options.params_size()) {
-  // A lone rank gains nothing from sharding. It keeps the copying path, so that one device can
-  // run the code that many will.
-  const bool shards_weights = stage_ == 3 && (world_size > 1 || !options.share_memory());
+  const bool shards_weights = stage_ == 3 && !alone_;
   int64_t persistent = 0;
   for (const ParamSpec& spec : options.params()) {
     const bool persists = spec.numel() <= options.persistence_threshold() &&
@@ -34,7 +33,7 @@ Layout::Layout(const EngineOptions& options, int rank, int world_size)
                             .numel = spec.numel(),
                             .shard_numel = RoundUp(CeilDiv(spec.numel(), owners()), kBlockElements),
                             .trainable = spec.trainable(),
-                            .sharded = shards_weights && !persists};
+                            .sharded = shards_weights && !persists && !spec.whole()};
   }
 }
 

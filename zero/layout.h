@@ -36,8 +36,12 @@ class Layout {
   size_t size() const { return ids_.size(); }
   std::vector<ParamId> IdsWhere(bool Param::* flag, bool value) const;
 
+  int stage() const { return stage_; }
   int rank() const { return rank_; }
   int world_size() const { return world_size_; }
+
+  // A lone rank shards nothing, and adds each gradient straight to its fp32 sum.
+  bool alone() const { return alone_; }
 
   // At stage 0 there is one shard, which every rank owns. Otherwise each rank owns one.
   int owners() const { return stage_ == 0 ? 1 : world_size_; }
@@ -65,6 +69,7 @@ class Layout {
   int stage_;
   int rank_;
   int world_size_;
+  bool alone_;
   PerParam<Param> params_;
   std::vector<ParamId> ids_;
 };

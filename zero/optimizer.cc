@@ -6,9 +6,9 @@
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
+#include "comm/exchange.h"
 #include "core/fingerprint.h"
 #include "core/status_macros.h"
-#include "zero/exchange.h"
 
 namespace shardline {
 namespace {
@@ -40,19 +40,22 @@ void AppendAll(std::vector<double>& to, Value... values) {
 
 Optimizer::Optimizer(const Context& context)
     : context_(context),
-      masters_(context, "master weights", kShard, kFloat32),
-      first_moments_(context, "first moments", kShard, kFloat32),
-      second_moments_(context, "second moments", kShard, kFloat32) {}
+      masters_(context, Holding::kOptimizerState, "master weights", kShard, kFloat32),
+      first_moments_(context, Holding::kOptimizerState, "first moments", kShard, kFloat32),
+      second_moments_(context, Holding::kOptimizerState, "second moments", kShard, kFloat32) {}
 
 absl::StatusOr<std::unique_ptr<Optimizer>> Optimizer::Create(const Context& context) {
   auto optimizer = absl::WrapUnique(new Optimizer(context));
   const auto allocate = [&](size_t bytes) {
-    return context.device.Allocate(static_cast<int64_t>(bytes), "the optimizer's counters");
+    return context.ledger.Allocate(Holding::kOptimizerState, static_cast<int64_t>(bytes),
+                                   "the optimizer's counters");
   };
   SHARDLINE_ASSIGN_OR_RETURN(optimizer->steps_, allocate(context.layout.size() * sizeof(int64_t)));
   SHARDLINE_ASSIGN_OR_RETURN(optimizer->squares_,
                              allocate((context.layout.owners() + 1) * sizeof(double)));
   SHARDLINE_ASSIGN_OR_RETURN(optimizer->state_, allocate(sizeof(StepState)));
+  SHARDLINE_ASSIGN_OR_RETURN(optimizer->host_state_,
+                             context.device.AllocatePinned(sizeof(StepState), "the step's result"));
 
   const LossScaleOptions& scale = context.options.loss_scale();
   const StepState initial{.loss_scale = scale.initial() > 0 ? scale.initial() : 1,
@@ -134,14 +137,17 @@ absl::StatusOr<StepState> Optimizer::Step(std::span<const ParamGroup> groups,
   context_.reduce.WaitFor(context_.compute);
   context_.reduce.WaitFor(context_.gather);
   Decide(gradients);
+  context_.copy.WaitFor(context_.reduce);
+  context_.kernels.Copy(context_.copy, state_.data(), host_state_.data(), sizeof(StepState));
+  const EventPtr decided = context_.copy.Record();
   weights.CommitWrites();
   context_.kernels.Update(context_.reduce, std::move(jobs), state_.as<StepState>());
   weights.Publish(updated);
 
-  StepState state;
-  context_.kernels.Copy(context_.compute, state_.data(), &state, sizeof(state));
-  SHARDLINE_RETURN_IF_ERROR(context_.compute.Synchronize());
-  return state;
+  // The host goes on to the next forward pass while a GPU is still updating.
+  SHARDLINE_RETURN_IF_ERROR(decided->Synchronize());
+  SHARDLINE_RETURN_IF_ERROR(context_.compute.status());
+  return *host_state_.as<StepState>();
 }
 
 absl::StatusOr<Buffer> Optimizer::Shard(ParamId id, State state, const Weights& weights) {

@@ -34,7 +34,7 @@ class Optimizer {
   absl::Status CheckAgreement(std::span<const ParamGroup> groups) const;
 
   // Collective. Updates the parameters in `present`, or none if a gradient is not finite, and
-  // publishes the weights. Waits for the result.
+  // publishes the weights. Waits for that decision, and not for the update.
   absl::StatusOr<StepState> Step(std::span<const ParamGroup> groups, const ParamSet& present,
                                  const GradientShards& gradients, Weights& weights);
 
@@ -59,6 +59,7 @@ class Optimizer {
   Buffer steps_;    // An int64_t for each parameter.
   Buffer squares_;  // A double for each owner, and one for their total.
   Buffer state_;    // A StepState.
+  Buffer host_state_;
 };
 
 }  // namespace shardline

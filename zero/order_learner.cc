@@ -5,9 +5,9 @@
 #include <span>
 #include <utility>
 
+#include "comm/exchange.h"
 #include "core/fingerprint.h"
 #include "core/status_macros.h"
-#include "zero/exchange.h"
 
 namespace shardline {
 namespace {

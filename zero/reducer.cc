@@ -4,8 +4,8 @@
 #include <iterator>
 #include <utility>
 
+#include "comm/exchange.h"
 #include "core/status_macros.h"
-#include "zero/exchange.h"
 
 namespace shardline {
 namespace {
@@ -18,16 +18,20 @@ constexpr int64_t kPoolBuckets = 4;
 Reducer::Reducer(const Context& context, std::unique_ptr<GradientShards> shards)
     : context_(context),
       shards_(std::move(shards)),
+      paced_(context.group.one_order && !context.layout.IdsWhere(&Param::sharded, true).empty()),
+      pacer_(*context.group.control),
       first_round_(context.layout.size(), -1),
       planned_{PerParam<Gradient>(context.layout.size())},
       late_{PerParam<Gradient>(context.layout.size())},
-      local_sums_(context, "accumulated gradients", BufferTable::Extent::kWhole,
-                  BufferTable::Precision::kFloat32),
+      local_sums_(context, Holding::kWholeGradients, "accumulated gradients",
+                  BufferTable::Extent::kWhole, BufferTable::Precision::kFloat32),
       summed_locally_(context.layout.size()),
       present_(context.layout.size()) {}
 
 absl::Status Reducer::Follow(std::span<const ParamId> order) {
   SHARDLINE_RETURN_IF_ERROR(shards_->Ensure(order));
+  if (context_.layout.alone()) return absl::OkStatus();
+  pacer_.Forget();
   rounds_ = MakeRounds(context_.layout, order, context_.max_width);
   next_round_ = std::ssize(rounds_);
   std::ranges::fill(first_round_.all(), -1);
@@ -52,6 +56,7 @@ absl::Status Reducer::BeginPass(bool reduce) {
                                             had_local_pass_ ? 1 : 0));
     had_local_pass_ |= dissenter != 0;
   }
+  pacer_.BeginPass();
   next_round_ = 0;
   missing_.clear();
   // A parameter's later rounds are complete when its first is.
@@ -63,7 +68,10 @@ absl::Status Reducer::BeginPass(bool reduce) {
 
 absl::Status Reducer::Add(ParamId id, const Buffer& gradient) {
   const Param& param = context_.layout[id];
-  if (reduces_ && !summed_locally_.Has(id)) {
+  if (context_.layout.alone()) {
+    SHARDLINE_RETURN_IF_ERROR(shards_->Ensure({&id, 1}));
+    shards_->Take(id, {gradient.data(), param.dtype}, /*add=*/true);
+  } else if (reduces_ && !summed_locally_.Has(id)) {
     SHARDLINE_RETURN_IF_ERROR(Hold(id, {gradient, param.dtype}));
   } else {
     SHARDLINE_RETURN_IF_ERROR(local_sums_.Ensure({&id, 1}));
@@ -77,13 +85,40 @@ absl::Status Reducer::Add(ParamId id, const Buffer& gradient) {
   present_.Add(id);
 
   // Waiting for a bucket while the pool has room could deadlock: the rank that is behind on
-  // rounds may itself be waiting for this one in a gather.
-  while (next_round_ < std::ssize(rounds_) &&
-         (planned_.bytes > kPoolBuckets * context_.bucket_bytes() ||
-          (missing_[next_round_] == 0 && shards_->HasFreeBucket()))) {
+  // rounds may itself be waiting for this one in a gather. In one launch order it cannot.
+  while (!paced_ && next_round_ < std::ssize(rounds_) &&
+         (IsOverfull(planned_.bytes) ||
+          (missing_[next_round_] == 0 && (context_.group.one_order || shards_->HasFreeBucket())))) {
     RunPlannedRound();
   }
   return context_.compute.status();
+}
+
+bool Reducer::IsOverfull(int64_t bytes) const {
+  return bytes > kPoolBuckets * context_.bucket_bytes();
+}
+
+absl::Status Reducer::AfterGather(ParamId id) {
+  if (!paced_ || !in_pass_) return absl::OkStatus();
+  SHARDLINE_ASSIGN_OR_RETURN(const int64_t rounds, pacer_.AfterGather(id, context_.layout[id].name,
+                                                                      [&] { return Wish(); }));
+  while (next_round_ < rounds) RunPlannedRound();
+  return absl::OkStatus();
+}
+
+Pacer::Wish Reducer::Wish() const {
+  Pacer::Wish wish = {next_round_, next_round_};
+  for (int64_t bytes = planned_.bytes; wish.ready < std::ssize(rounds_); ++wish.ready) {
+    if (IsOverfull(bytes)) {
+      wish.needed = wish.ready + 1;
+    } else if (missing_[wish.ready] > 0) {
+      break;
+    }
+    for (const Segment& segment : rounds_[wish.ready].segments) {
+      if (IsLast(context_.layout, segment)) bytes -= planned_.gradients[segment.id].buffer.size();
+    }
+  }
+  return wish;
 }
 
 absl::Status Reducer::Hold(ParamId id, Gradient gradient) {
@@ -99,8 +134,8 @@ absl::Status Reducer::Hold(ParamId id, Gradient gradient) {
   }
   if (!held.ours) {
     SHARDLINE_ASSIGN_OR_RETURN(
-        const Buffer copy,
-        context_.device.Allocate(held.buffer.size(), "a gradient that came twice"));
+        const Buffer copy, context_.ledger.Allocate(Holding::kWholeGradients, held.buffer.size(),
+                                                    "a gradient that came twice"));
     context_.kernels.Copy(context_.compute, held.buffer.data(), copy.data(), copy.size());
     held = {copy, held.dtype, /*ours=*/true};
   }
@@ -124,7 +159,7 @@ void Reducer::RunPlannedRound() { RunRound(rounds_[next_round_++], had_local_pas
 void Reducer::RunRound(const Round& round, bool widen, Pool& pool) {
   shards_->Reduce(round, widen, [&](ParamId id) { return pool.gradients[id].elements(); });
   for (const Segment& segment : round.segments) {
-    if (segment.begin + segment.length < context_.layout[segment.id].shard_numel) continue;
+    if (!IsLast(context_.layout, segment)) continue;
     pool.bytes -= std::exchange(pool.gradients[segment.id], {}).buffer.size();
   }
 }
@@ -168,7 +203,7 @@ absl::Status Reducer::RunExtraRounds(const char* label) {
 
 absl::Status Reducer::Overwrite(ParamId id, const Buffer& whole) {
   SHARDLINE_RETURN_IF_ERROR(shards_->Ensure({&id, 1}));
-  shards_->Overwrite(id, {whole.data(), DType::kFloat32});
+  shards_->Take(id, {whole.data(), DType::kFloat32}, /*add=*/false);
   present_.Add(id);
   return absl::OkStatus();
 }

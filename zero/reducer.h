@@ -12,6 +12,7 @@
 #include "zero/buffer_table.h"
 #include "zero/context.h"
 #include "zero/gradient_shards.h"
+#include "zero/pacer.h"
 #include "zero/rounds.h"
 
 namespace shardline {
@@ -22,17 +23,22 @@ namespace shardline {
 // A gradient waits in a pool for its round. The next round goes when it is complete and a bucket
 // is free; or, when the pool is full or the pass ends, with zeros for what is missing. A gradient
 // whose round has gone is late. After the pass the ranks agree on extra rounds for those.
+// Where gathers and rounds need one order, a Pacer says when rounds go.
 class Reducer {
  public:
   Reducer(const Context& context, std::unique_ptr<GradientShards> shards);
 
   // Sets the planned rounds, between passes.
   absl::Status Follow(std::span<const ParamId> order);
+  // Expects later passes to go as the last one did, unless Follow has come since.
+  void Settle() { pacer_.Learn(); }
 
   // Without `reduce`, gradients are only added up on this rank. Within a pass it does nothing.
   // With it, collective.
   absl::Status BeginPass(bool reduce);
   absl::Status Add(ParamId id, const Buffer& gradient);
+  // Collective. Follows each gather that takes the other ranks.
+  absl::Status AfterGather(ParamId id);
   // Collective if the pass reduces. Outside a pass it does nothing.
   absl::Status EndPass();
 
@@ -67,6 +73,8 @@ class Reducer {
     int64_t bytes = 0;
   };
 
+  bool IsOverfull(int64_t bytes) const;
+  Pacer::Wish Wish() const;
   absl::Status Hold(ParamId id, Gradient gradient);
   absl::Status HoldLocalSums(std::span<const ParamId> ids);
   void RunPlannedRound();
@@ -75,6 +83,8 @@ class Reducer {
 
   const Context& context_;
   const std::unique_ptr<GradientShards> shards_;
+  const bool paced_;
+  Pacer pacer_;
 
   std::vector<Round> rounds_;
   PerParam<ptrdiff_t> first_round_;  // -1 if there is none.

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/status_macros.h"
+#include "zero/buffer_table.h"
 
 namespace shardline {
 namespace {
@@ -54,13 +55,16 @@ class CopiedReduction final : public Reduction {
   bool sums_in_transit() const override { return kind_ != Kind::kAllToAll; }
 
   Rows Start(int index, DType dtype, int64_t width, const std::string& label) override {
+    const bool average = sums_in_transit() && context_.predivide_factor() == 1;
     char* received = bucket(kind_ == Kind::kAllReduce ? index : kBuckets).data();
     context_.group.reduce->Launch(context_.reduce, {.kind = kind_,
                                                     .label = label,
                                                     .send = bucket(index).data(),
                                                     .receive = received,
-                                                    .bytes = width * SizeOf(dtype)});
-    return {{received, dtype}, width, sums_in_transit() ? 1 : context_.layout.world_size()};
+                                                    .bytes = width * SizeOf(dtype),
+                                                    .average = average});
+    return {
+        {received, dtype}, width, sums_in_transit() ? 1 : context_.layout.world_size(), average};
   }
 
   void Finish(const std::string& /*label*/) override {}
@@ -78,15 +82,17 @@ absl::StatusOr<std::unique_ptr<Reduction>> MakeReduction(const Context& context)
   const bool ordered = context.options.reduction() == EngineOptions::ORDERED;
   const int64_t bytes = Reduction::kBuckets * context.bucket_bytes();
   if (ordered && context.options.share_memory()) {
-    SHARDLINE_ASSIGN_OR_RETURN(Buffer memory, context.group.shared_memory->Allocate(
-                                                  layout.world_size() * bytes, "buckets"));
+    SHARDLINE_ASSIGN_OR_RETURN(Buffer memory,
+                               AllocateIn(BufferTable::Place::kShared, context, Holding::kBuckets,
+                                          layout.world_size() * bytes, "buckets"));
     return std::make_unique<SharedReduction>(context, std::move(memory));
   }
   Kind kind = ordered ? Kind::kAllToAll : Kind::kReduceScatter;
   // Where every rank owns everything, an exchange would send each bucket to each rank.
   if (layout.owners() < layout.world_size()) kind = Kind::kAllReduce;
-  SHARDLINE_ASSIGN_OR_RETURN(Buffer memory,
-                             context.device.Allocate(bytes + context.bucket_bytes(), "buckets"));
+  SHARDLINE_ASSIGN_OR_RETURN(
+      Buffer memory,
+      context.ledger.Allocate(Holding::kBuckets, bytes + context.bucket_bytes(), "buckets"));
   return std::make_unique<CopiedReduction>(context, kind, std::move(memory));
 }
 

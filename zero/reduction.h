@@ -23,6 +23,7 @@ class Reduction {
     Elements first;
     int64_t stride;  // In elements.
     int count;
+    bool averaged = false;  // The sum is divided by the number of ranks already.
   };
 
   virtual ~Reduction() = default;

@@ -37,6 +37,11 @@ std::vector<Round> MakeRounds(const Layout& layout, std::span<const ParamId> ord
 // The elements of `segment` in `owner`'s shard that are not padding.
 int64_t Filled(const Layout& layout, const Segment& segment, int owner);
 
+// Whether it ends its parameter's shards.
+inline bool IsLast(const Layout& layout, const Segment& segment) {
+  return segment.begin + segment.length == layout[segment.id].shard_numel;
+}
+
 // As in "'fc.weight' and 3 more".
 std::string Describe(const Layout& layout, const Round& round);
 

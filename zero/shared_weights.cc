@@ -9,8 +9,8 @@ class SharedWeights final : public ShardedWeights {
  public:
   explicit SharedWeights(const Context& context)
       : layout_(context.layout),
-        weights_(context, "weights", BufferTable::Extent::kWhole, BufferTable::Precision::kOfParam,
-                 context.group.shared_memory.get()) {}
+        weights_(context, Holding::kWeightShards, "weights", BufferTable::Extent::kWhole,
+                 BufferTable::Precision::kOfParam, BufferTable::Place::kShared) {}
 
   absl::Status Allocate() { return weights_.Ensure(layout_.IdsWhere(&Param::sharded, true)); }
 

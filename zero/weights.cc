@@ -7,8 +7,8 @@
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
+#include "comm/exchange.h"
 #include "core/status_macros.h"
-#include "zero/exchange.h"
 
 namespace shardline {
 
@@ -43,7 +43,7 @@ absl::StatusOr<Buffer> Weights::Pin(ParamId id) {
   if (!copies_.contains(id)) {
     SHARDLINE_ASSIGN_OR_RETURN(
         const Buffer copy,
-        context_.device.Allocate(context_.layout.WholeBytes(id),
+        context_.ledger.Allocate(Holding::kCopies, context_.layout.WholeBytes(id),
                                  absl::StrCat("a copy of '", context_.layout[id].name, "'")));
     // From here one rank may run a forward pass alone, whose Rewind must then change nothing.
     sharded_->Rewind();

@@ -24,6 +24,9 @@ class Weights {
  public:
   static absl::StatusOr<std::unique_ptr<Weights>> Create(const Context& context);
 
+  // Whether reading it takes the other ranks, or their shared memory.
+  bool NeedsGather(ParamId id) const;
+
   // These have the meanings of Engine's methods of the same names.
   absl::Status Gather(ParamId id);
   Buffer Wait(ParamId id);
@@ -60,7 +63,6 @@ class Weights {
   explicit Weights(const Context& context)
       : context_(context), whole_(context), written_(context.layout.size()) {}
 
-  bool NeedsGather(ParamId id) const;
   void StoreShard(Stream& stream, ParamId id, const Buffer& whole);
 
   const Context& context_;

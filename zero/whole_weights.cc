@@ -10,26 +10,31 @@ namespace shardline {
 
 WholeWeights::WholeWeights(const Context& context)
     : context_(context),
-      weights_(context, "weights", BufferTable::Extent::kWhole, BufferTable::Precision::kOfParam) {}
+      weights_(context, Holding::kWholeWeights, "weights", BufferTable::Extent::kWhole,
+               BufferTable::Precision::kOfParam) {}
 
 absl::Status WholeWeights::Allocate() {
   if (context_.layout.owners() > 1) {
-    SHARDLINE_ASSIGN_OR_RETURN(staging_,
-                               context_.device.Allocate(context_.bucket_bytes(), "small weights"));
+    SHARDLINE_ASSIGN_OR_RETURN(
+        staging_,
+        context_.ledger.Allocate(Holding::kBuckets, context_.bucket_bytes(), "small weights"));
   }
   return weights_.Ensure(context_.layout.IdsWhere(&Param::sharded, false));
 }
 
 void WholeWeights::Publish(std::span<const ParamId> ids) {
   if (context_.layout.owners() == 1) return;
+  std::vector<Collective> in_place;
   for (const Round& round : MakeRounds(context_.layout, ids, context_.max_width)) {
     const Segment& first = round.segments.front();
     if (round.segments.size() > 1) {
       PublishTogether(round);
     } else if (first.begin == 0) {  // A weight that travels alone goes in place, all at once.
-      AllGather(round, weights_[first.id].data(), context_.layout[first.id].shard_bytes());
+      in_place.push_back(
+          AllGather(round, weights_[first.id].data(), context_.layout[first.id].shard_bytes()));
     }
   }
+  context_.group.reduce->LaunchTogether(context_.reduce, std::move(in_place));
 }
 
 void WholeWeights::PublishTogether(const Round& round) {
@@ -49,17 +54,17 @@ void WholeWeights::PublishTogether(const Round& round) {
     }
   }
   context_.kernels.Convert(context_.reduce, std::move(pack));
-  AllGather(round, staging_.data(), round.width * SizeOf(round.dtype));
+  context_.group.reduce->Launch(
+      context_.reduce, AllGather(round, staging_.data(), round.width * SizeOf(round.dtype)));
   context_.kernels.Convert(context_.reduce, std::move(unpack));
 }
 
-void WholeWeights::AllGather(const Round& round, char* rows, int64_t row_bytes) {
-  context_.group.reduce->Launch(
-      context_.reduce, {.kind = Collective::Kind::kAllGather,
-                        .label = absl::StrCat("the update of ", Describe(context_.layout, round)),
-                        .send = rows + context_.layout.owner() * row_bytes,
-                        .receive = rows,
-                        .bytes = row_bytes});
+Collective WholeWeights::AllGather(const Round& round, char* rows, int64_t row_bytes) const {
+  return {.kind = Collective::Kind::kAllGather,
+          .label = absl::StrCat("the update of ", Describe(context_.layout, round)),
+          .send = rows + context_.layout.owner() * row_bytes,
+          .receive = rows,
+          .bytes = row_bytes};
 }
 
 }  // namespace shardline

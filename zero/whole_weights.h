@@ -25,7 +25,7 @@ class WholeWeights {
 
  private:
   void PublishTogether(const Round& round);
-  void AllGather(const Round& round, char* rows, int64_t row_bytes);
+  Collective AllGather(const Round& round, char* rows, int64_t row_bytes) const;
 
   const Context& context_;
   BufferTable weights_;

@@ -23,7 +23,7 @@ def main() -> int:
     def mode(check: str, fix: str) -> list[str]:
         return (fix if args.fix else check).split()
 
-    cpp = _files("*.cc", "*.h", "*.cu", "*.proto")
+    cpp = _files("*.cc", "*.h", "*.cu", "*.inc", "*.proto")
     starlark = _files("*.bazel", "*.bzl", "*.BUILD", "*WORKSPACE")
     checks: dict[str, list[str | Path]] = {
         "clang-format": [args.programs / "clang-format", *mode("--dry-run -Werror", "-i"), *cpp],

@@ -22,20 +22,24 @@ def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[Slot
             entry = inventory.entries[index]
             slot = Slot(runtime, index, entry, sharded)
             # A copy, because loading overwrites it and the original may be a mapped file.
-            runtime.native.load(index, to_capsule(entry.param.detach().to(entry.dtype, copy=True)))
+            first = entry.param.detach().to(runtime.device, entry.dtype, copy=True)
+            runtime.native.load(index, to_capsule(first))
+            del first
             _replace(slot)
             slot.register()
             slots.append(slot)
     runtime.native.commit_writes()
 
     for name, tensor in inventory.others.items():
+        if tensor.device != runtime.device:
+            tensor.data = tensor.data.to(runtime.device)
         if tensor.numel() > 0:
             copy = tensor.detach().clone(memory_format=torch.contiguous_format)
             raw = copy.view(-1).view(torch.uint8)
             runtime.native.broadcast(to_capsule(raw), 0, f"the first value of {name!r}")
             if not torch.equal(tensor.detach().contiguous().view(-1).view(torch.uint8), raw):
                 tensor.data = copy
-    _return_freed_memory()
+    _return_freed_memory(runtime.device)
     return slots
 
 
@@ -83,11 +87,18 @@ def _without_weak_references(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        # With cuDNN it would move the weights out of the engine, into a buffer of its own.
         for layer in layers:
-            layer._init_flat_weights()
+            enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+            try:
+                layer._init_flat_weights()
+            finally:
+                torch.backends.cudnn.enabled = enabled
 
 
-def _return_freed_memory() -> None:
-    """glibc would keep the original weights' pages for later allocations."""
+def _return_freed_memory(device: torch.device) -> None:
+    """glibc and torch would keep the original weights' pages for later allocations."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardline._gpu import gpu_by_default, require_gpu
 from shardline._logging import logger
 
 DEFAULT_PORT = 29500
@@ -29,7 +30,7 @@ def init_distributed(
     """Creates the default process group, unless there is one already.
 
     The ranks come from the arguments or from torchrun's variables. With neither, the process is
-    the only rank.
+    the only rank. The default backend is Gloo for CPU tensors and, with a GPU, NCCL for its own.
     """
     if config is not None:
         raise ValueError("init_distributed does not support `config`; pass it to initialize")
@@ -38,7 +39,9 @@ def init_distributed(
     if dist_init_required is False:
         raise RuntimeError("dist_init_required is False, but there is no process group")
 
-    backend = dist_backend or "gloo"
+    backend = dist_backend or ("cpu:gloo,cuda:nccl" if gpu_by_default() else "gloo")
+    if dist_backend and "nccl" in dist_backend.lower():
+        require_gpu(0, f"`dist_backend` is {dist_backend!r}, which needs a GPU")
     if init_method is None and max(world_size, int(os.environ.get("WORLD_SIZE", "-1"))) <= 1:
         if auto_mpi_discovery and world_size != 1 and "WORLD_SIZE" not in os.environ:
             _refuse_unknown_launcher()

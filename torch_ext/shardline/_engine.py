@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from shardline._config import Config
 from shardline._engine_optimizer import EngineOptimizer
 from shardline._logging import logger
+from shardline._native import OutOfMemoryError
 from shardline._trainer import Trainer
 
 # Skipped steps in a row, with no smaller loss scale left to try, that end the run.
@@ -30,7 +31,7 @@ class DeepSpeedEngine(nn.Module):
         self.training = model.training
         self.optimizer = trainer.optimizer and EngineOptimizer(trainer.optimizer, trainer)
         self.lr_scheduler = scheduler
-        self.device = torch.device("cpu")
+        self.device = trainer.runtime.device
         self.global_rank = dist.get_rank()
         self.world_size = dist.get_world_size()
         self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
@@ -66,7 +67,19 @@ class DeepSpeedEngine(nn.Module):
             inputs, kwargs = pytree.tree_map_only(torch.Tensor, _to_half, (inputs, kwargs))
         if not torch.compiler.is_compiling():
             self._trainer.begin_forward()
-        return self.module(*inputs, **kwargs)
+        try:
+            return self.module(*inputs, **kwargs)
+        except torch.OutOfMemoryError as error:
+            self._explain(error, "forward")
+            raise
+
+    def _explain(self, error: BaseException, direction: str) -> None:
+        if not isinstance(error, OutOfMemoryError):  # The engine's own has said it all.
+            error.add_note(
+                f"The {direction} pass ran out of memory. For fewer activations, lower "
+                "train_micro_batch_size_per_gpu or use activation checkpointing. "
+                + self._trainer.runtime.native.describe_memory()
+            )
 
     def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
@@ -76,7 +89,11 @@ class DeepSpeedEngine(nn.Module):
             raise ValueError("`loss` must be a tensor of one element")
         if scale_wrt_gas and self._trainer.accumulation_steps > 1:
             loss = loss / self._trainer.accumulation_steps
-        self._trainer.backward(loss, retain_graph)
+        try:
+            self._trainer.backward(loss, retain_graph)
+        except torch.OutOfMemoryError as error:
+            self._explain(error, "backward")
+            raise
         return loss
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:

@@ -52,7 +52,7 @@ def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> 
     if slot is None or (trainer := slot.trainer()) is None or not trainer.trains(slot):
         return None
     if optim_state_key == "step":
-        return torch.tensor(float(slot.native.read_steps(slot.index)))
+        return torch.tensor(float(slot.native.read_steps(slot.index)), device="cpu")
     return _whole(slot, slot.native.read_state(slot.index, _state(trainer, optim_state_key)))
 
 
@@ -87,7 +87,7 @@ def _require(param: torch.Tensor, trained: bool = False) -> tuple[Slot, Trainer]
 def _checked(slot: Slot, value: torch.Tensor) -> torch.Tensor:
     if value.shape != slot.shape:
         raise ValueError(f"{slot.name!r} has the shape {list(slot.shape)}, not {list(value.shape)}")
-    return value.detach().to("cpu", torch.float32, copy=True)
+    return value.detach().to(slot.device, torch.float32, copy=True)
 
 
 def _state(trainer: Trainer, key: str) -> State:

@@ -18,11 +18,11 @@ _DATA_TAG, _UNUSED_TAG = 0, 1
 _ROLL_CALL_S = 2.0
 
 
-def connect(meeting: Meeting, timeout_s: float) -> _native.Group:
+def connect(meeting: Meeting, timeout_s: float) -> _native.Channels:
     """Collective. The groups are the engine's own, so the user's collectives never mix with it."""
     network = _Network(meeting, timeout_s)
     gather, reduce, control = (_Channel(network, group) for group in network.groups)
-    return _native.Group.over_channels(gather, reduce, control)
+    return _native.Channels.over_python(gather, reduce, control)
 
 
 class _Network:
@@ -53,7 +53,7 @@ class _Network:
             for peer in range(self.meeting.size):
                 if peer != self.meeting.rank:
                     with contextlib.suppress(RuntimeError):
-                        work = group.recv([torch.empty(1)], peer, _UNUSED_TAG)
+                        work = group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
                         work.wait(datetime.timedelta(milliseconds=1))
 
     def explain(self, label: str, waited_s: float) -> str:
@@ -100,11 +100,14 @@ class _Channel:
         send: memoryview | None,
         receive: memoryview | None,
         root: int,
+        average: bool,
     ) -> None:
         sums = kind in (Collective.REDUCE_SCATTER, Collective.ALL_REDUCE)
         dtype = torch.float32 if sums else torch.uint8
         source, target = (
-            torch.frombuffer(view, dtype=dtype) if view else torch.empty(0, dtype=dtype)
+            torch.frombuffer(view, dtype=dtype)
+            if view
+            else torch.empty(0, dtype=dtype, device="cpu")
             for view in (send, receive)
         )
         start = time.monotonic()
@@ -114,6 +117,8 @@ class _Channel:
         except RuntimeError as error:
             logger.debug("Gloo failed in %s: %s", label, error)
             raise RuntimeError(self._network.explain(label, time.monotonic() - start)) from None
+        if average:
+            target.div_(self.size)
 
     def _start(
         self, kind: Collective, source: torch.Tensor, target: torch.Tensor, root: int

@@ -14,6 +14,7 @@ from shardline._bridge import ParamType
 from shardline._config import Config, ConfigSource
 from shardline._distributed import DEFAULT_PORT, init_distributed
 from shardline._engine import DeepSpeedEngine
+from shardline._gpu import choose_gpu
 from shardline._inventory import Inventory, survey
 from shardline._logging import logger
 from shardline._meeting import Meeting
@@ -42,6 +43,7 @@ def initialize(
 
     `optimizer` is a torch.optim Adam, AdamW or SGD, or a function from parameters to one; without
     it, the config's is used. `lr_scheduler` is a scheduler or a function from the optimizer to one.
+    The model moves to this rank's GPU, if there is one.
     Returns the engine, its optimizer, no data loader, and the scheduler.
 
     Bad or differing inputs raise ValueError on every rank, with the model unchanged.
@@ -57,9 +59,11 @@ def initialize(
         _refuse(training_data=training_data, collate_fn=collate_fn, mpu=mpu, mesh_param=mesh_param)
         if not isinstance(model, nn.Module):
             raise ValueError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
+        gpu = choose_gpu(model, settings)
         inventory = survey(model, settings)
         basic = _optimizers.make_optimizer(optimizer, model_parameters, model, settings)
         facts = {f"config key {path!r}": repr(value) for path, value in settings.values.items()}
+        facts["the device"] = "a GPU" if gpu else "the CPU"
         facts |= inventory.facts | _optimizers.describe(basic, model)
         scheduler = _make_scheduler(lr_scheduler, basic)
     except Exception as error:
@@ -67,9 +71,10 @@ def initialize(
         raise
     agree(meeting, facts, timeout_s)
 
+    runtime = Runtime(meeting, settings, gpu, _param_specs(inventory, basic, gpu is not None))
     if meeting.rank == 0:
         _report_unused(settings, optimizer_given=optimizer is not None)
-    runtime = Runtime(meeting, settings, _param_specs(inventory, basic))
+        _report_symmetric_memory(settings, runtime, gpu is not None)
     slots = adopt(model, inventory, runtime)
     trainer = Trainer(runtime, slots, Watch(model, slots), basic, settings)
     engine = DeepSpeedEngine(model, trainer, settings, scheduler)
@@ -123,7 +128,23 @@ def _report_unused(config: Config, optimizer_given: bool) -> None:
         logger.warning("config key %r has no effect: %s", path, reason)
 
 
-def _param_specs(inventory: Inventory, optimizer: Optimizer | None) -> list[dict[str, Any]]:
+def _report_symmetric_memory(config: Config, runtime: Runtime, on_gpu: bool) -> None:
+    if not config["compile.symmetric_memory"]:
+        return
+    if not on_gpu:
+        outcome = "has no effect: it is for GPUs"
+    elif not any(runtime.native.sharded()):
+        outcome = "has no effect: it is for weights that stage 3 shards over several ranks"
+    elif shortfall := runtime.native.symmetric_shortfall():
+        outcome = f"falls short: {shortfall}"
+    else:
+        return
+    logger.warning("config key 'compile.symmetric_memory' %s", outcome)
+
+
+def _param_specs(
+    inventory: Inventory, optimizer: Optimizer | None, on_gpu: bool
+) -> list[dict[str, Any]]:
     groups = optimizer.param_groups if optimizer else []
     optimized = {id(param) for group in groups for param in group["params"]}
     return [
@@ -132,6 +153,7 @@ def _param_specs(inventory: Inventory, optimizer: Optimizer | None) -> list[dict
             "type": ParamType(entry.dtype),
             "numel": entry.param.numel(),
             "trainable": entry.param.requires_grad and id(entry.param) in optimized,
+            "whole": on_gpu and entry.recurrent,  # cuDNN looks at their addresses.
         }
         for entry in inventory.entries
     ]

@@ -24,6 +24,7 @@ class Entry:
     param: nn.Parameter
     dtype: torch.dtype
     tied: bool  # The model has it under several names.
+    recurrent: bool  # It belongs to one of torch's recurrent layers.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +40,8 @@ def survey(model: nn.Module, config: Config) -> Inventory:
     cast = torch.bfloat16 if config["bf16.enabled"] else None
     cast = torch.float16 if config["fp16.enabled"] else cast
     uncast = _normalisation_params(model)
+    layers = (module for module in model.modules() if isinstance(module, nn.RNNBase))
+    recurrent = {id(param) for layer in layers for param in layer.parameters()}
 
     inventory = Inventory([], {}, {})
     names: dict[int, str] = {}
@@ -55,7 +58,8 @@ def survey(model: nn.Module, config: Config) -> Inventory:
         casts = param.is_floating_point() and id(param) not in uncast
         dtype = cast if cast and casts else param.dtype
         if dtype in _DTYPES and param.numel() > 0:
-            inventory.entries.append(Entry(name, param, dtype, name_counts[id(param)] > 1))
+            tied = name_counts[id(param)] > 1
+            inventory.entries.append(Entry(name, param, dtype, tied, id(param) in recurrent))
         elif param.requires_grad and param.numel() > 0:
             raise ValueError(f"parameter {name!r} is {dtype}; only fp32, bf16 and fp16 can train")
         else:
@@ -87,8 +91,8 @@ def _normalisation_params(model: nn.Module) -> set[int]:
 def _check_tensor(what: str, tensor: torch.Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
         raise ValueError(f"{what} is lazy; run one forward pass before initialize")
-    if tensor.device.type != "cpu":
-        raise ValueError(f"{what} is on {tensor.device}, but this release trains on the CPU only")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{what} is on {tensor.device}; only the CPU and CUDA are supported")
     if tensor.layout != torch.strided:
         raise ValueError(f"{what} has the layout {tensor.layout}; only dense tensors are supported")
 

@@ -41,26 +41,28 @@ def classify(func: Any) -> Access:
     return Access.SHAPE_ONLY if name in _SHAPE_ONLY else Access.VALUES
 
 
-def _read_param(token: torch.Tensor, numel: int, dtype: torch.dtype, use: int) -> torch.Tensor:
+def _read_param(
+    token: torch.Tensor, numel: int, dtype: torch.dtype, device: torch.device, use: int
+) -> torch.Tensor:
     slot = find_slot(int(token))
     if slot is None:
         raise RuntimeError("a compiled graph reads a parameter whose engine is gone")
-    whole = slot.acquire()
-    try:
-        return whole.clone()
-    finally:
-        slot.release()
+    return slot.copy()
 
 
-def _read_param_fake(token: torch.Tensor, numel: int, dtype: torch.dtype, use: int) -> torch.Tensor:
-    return token.new_empty(numel, dtype=dtype)
+def _read_param_fake(
+    token: torch.Tensor, numel: int, dtype: torch.dtype, device: torch.device, use: int
+) -> torch.Tensor:
+    return torch.empty(numel, dtype=dtype, device=device)
 
 
 # A compiled graph's gather. It returns a copy, since the compiler reuses the memory of results.
 # `use` differs at each place in the graph: if the backward pass's read were merged with the
 # forward pass's, the whole weight would be saved in between.
 _library = torch.library.Library("_shardline", "DEF")
-_library.define("read_param(Tensor token, SymInt numel, ScalarType dtype, int use) -> Tensor")
+_library.define(
+    "read_param(Tensor token, SymInt numel, ScalarType dtype, Device device, int use) -> Tensor"
+)
 _library.impl("read_param", _read_param, "CompositeExplicitAutograd")
-_library.impl("read_param", _read_param_fake, "Meta")
+torch.library.register_fake("_shardline::read_param", _read_param_fake, lib=_library)
 read_param = torch.ops._shardline.read_param.default

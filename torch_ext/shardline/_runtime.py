@@ -1,45 +1,86 @@
 """Connects the ranks and creates the C++ engine."""
 
+import enum
 import os
 import secrets
 import socket
 import threading
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from shardline import _gloo, _native
 from shardline._bridge import text_proto
 from shardline._config import Config
+from shardline._gpu import Gpu
 from shardline._meeting import Meeting
 
 
 class Runtime:
     """Owns the C++ engine. Sharded parameters need it, so it may outlive the Python engine."""
 
-    def __init__(self, meeting: Meeting, config: Config, params: list[dict[str, Any]]) -> None:
+    def __init__(
+        self, meeting: Meeting, config: Config, gpu: Gpu | None, params: list[dict[str, Any]]
+    ) -> None:
         timeout_s = config["shardline.timeout_s"]
-        places = meeting.exchange("places", [*_place(), secrets.token_hex(16)], timeout_s)
-        self.transport = _choose_transport(meeting, config, places)
-        self.shares_memory = self.transport == "shm" and config["shardline.share_memory"] in (
-            None,
-            True,
-        )
-        if self.transport == "shm":
-            shm = {"name": places[0][2], "rank": meeting.rank, "size": meeting.size}
-            group = _native.Group.over_shared_memory(text_proto(shm | {"timeout_s": timeout_s}))
+        own = _Place(*_host_and_sandbox(), gpu.identity() if gpu else "", secrets.token_hex(16))
+        places = [_Place(*place) for place in meeting.exchange("places", own, timeout_s)]
+        try:
+            local = _is_local(config, places)
+            _check_one_rank_for_each_gpu(places)
+        except ValueError:
+            meeting.leave()
+            raise
+        if local:
+            shm = {"name": places[0].secret, "rank": meeting.rank, "size": meeting.size}
+            channels = _native.Channels.over_shared_memory(
+                text_proto(shm | {"timeout_s": timeout_s})
+            )
         else:
-            group = _gloo.connect(meeting, timeout_s)
+            channels = _gloo.connect(meeting, timeout_s)
 
+        copies = config["shardline.share_memory"] is False or not local
+        self.shares_memory = not copies and gpu is None
+        self.ranks = meeting.size
+        self.device = gpu.device if gpu else torch.device("cpu")
         options = _engine_options(config, meeting.size)
-        options |= {"params": params, "share_memory": self.shares_memory}
-        device = {"ranks_on_host": sum(place[0] == places[meeting.rank][0] for place in places)}
+        options |= {
+            "params": params,
+            "share_memory": self.shares_memory,
+            "force_collectives": copies,
+        }
         # For Shardline's own tests: seeded delays and NaN in released buffers expose missing waits.
-        if seed := os.environ.get("_SHARDLINE_STRESS_SEED"):
-            options["poison_released"] = True
-            device |= {"max_delay_us": 200, "delay_seed": int(seed) + 10 * meeting.rank}
-        self.native = _native.Engine(text_proto(options), text_proto(device), group)
+        seed = os.environ.get("_SHARDLINE_STRESS_SEED")
+        options["poison_released"] = bool(seed)
+        if gpu is None:
+            device = {"ranks_on_host": sum(place.host == own.host for place in places)}
+            if seed:
+                device |= {"max_delay_us": 200, "delay_seed": int(seed) + 10 * meeting.rank}
+            self.native = _native.Engine.on_cpu(text_proto(options), channels, text_proto(device))
+        else:
+            nccl = {"timeout_s": timeout_s, "symmetric_memory": config["compile.symmetric_memory"]}
+            self.native = _native.Engine.on_gpu(
+                text_proto(options | {"reduction": _Reduction.LIBRARY}),
+                channels,
+                gpu,
+                text_proto(nccl) if meeting.size > 1 or copies else None,
+            )
         weakref.finalize(self, _close, self.native)
+
+
+class _Reduction(enum.Enum):
+    """EngineOptions.Reduction in zero/options.proto."""
+
+    LIBRARY = enum.auto()
+
+
+class _Place(NamedTuple):
+    host: str
+    sandbox: str
+    gpu: str
+    secret: str
 
 
 def _close(native: _native.Engine) -> None:
@@ -50,7 +91,7 @@ def _close(native: _native.Engine) -> None:
         threading.Thread(target=native.close, daemon=False).start()
 
 
-def _place() -> tuple[str, str]:
+def _host_and_sandbox() -> tuple[str, str]:
     """The host, and what else two processes need in common to share memory."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
@@ -60,19 +101,27 @@ def _place() -> tuple[str, str]:
     return f"{socket.gethostname()} {boot}", f"{os.geteuid()} {spaces}"
 
 
-def _choose_transport(meeting: Meeting, config: Config, places: list[list[str]]) -> str:
+def _is_local(config: Config, places: list[_Place]) -> bool:
+    """Whether the ranks' hosts talk through shared memory, and not through Gloo."""
     remote = [rank for rank, place in enumerate(places) if place[:2] != places[0][:2]]
-    transport: str = config["shardline.transport"]
+    transport = config["shardline.transport"]
     if remote and (transport == "shm" or config["shardline.share_memory"]):
         key = "transport" if transport == "shm" else "share_memory"
-        meeting.leave()
         raise ValueError(
             f"config key 'shardline.{key}' needs shared memory, but rank {remote[0]} does not "
             "have the host, container and user of rank 0"
         )
-    if transport == "auto":
-        return "gloo" if remote else "shm"
-    return transport
+    return not remote and transport != "gloo"
+
+
+def _check_one_rank_for_each_gpu(places: list[_Place]) -> None:
+    owners: dict[str, int] = {}
+    for rank, place in enumerate(places):
+        if place.gpu and owners.setdefault(place.gpu, rank) != rank:
+            raise ValueError(
+                f"ranks {owners[place.gpu]} and {rank} have the same GPU. Start one rank for each "
+                "GPU, with LOCAL_RANK set, or train on the CPU with DS_ACCELERATOR=cpu"
+            )
 
 
 def initial_loss_scale(config: Config) -> float:

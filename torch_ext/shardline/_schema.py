@@ -120,7 +120,8 @@ KEYS: dict[str, Key] = {
     "zero_optimization.round_robin_gradients": Key(
         _flag, no_effect="every bucket is divided evenly among the ranks"
     ),
-    "shardline.transport": Key(_one_of("auto", "shm", "gloo"), "auto"),
+    "compile.symmetric_memory": Key(_flag, False),
+    "shardline.transport": Key(_one_of("auto", "shm", "gloo", "nccl"), "auto"),
     "shardline.timeout_s": Key(_number(0, 1e6, above=True), 600.0),
     "shardline.share_memory": Key(_flag),
 }
@@ -135,7 +136,11 @@ UNSUPPORTED = frozenset(
         "bf16.bf16_master_weights_and_grads",
         "bf16.bf16_optimizer_states",
         "communication_data_type",
-        "compile",
+        "compile.deepcompile",
+        "compile.free_activation",
+        "compile.offload_activation",
+        "compile.offload_opt_states",
+        "compile.offload_parameters",
         "csv_monitor",
         "flops_profiler",
         "fp16.fp16_master_weights_and_grads",

@@ -23,10 +23,11 @@ _trace_counter = itertools.count()
 
 
 class ShardedTensor(torch.Tensor):
-    # The parameter's id, as a tensor. It is all that a compiled graph sees of the parameter.
+    # The parameter's id, as a tensor. It is all that a compiled graph sees of the parameter. It
+    # stays on the CPU, where reading it waits for nothing.
     _token: torch.Tensor
-    # The flat whole weight's length and dtype. This tensor's strides and offset refer to that.
-    _whole: tuple[int, torch.dtype]
+    # The flat whole weight's length, dtype and device. The strides and offset refer to that.
+    _whole: tuple[int, torch.dtype, torch.device]
     # None while tracing.
     _binding: Binding | None
 
@@ -34,13 +35,13 @@ class ShardedTensor(torch.Tensor):
     def __new__(
         cls: type["ShardedTensor"],
         token: torch.Tensor,
-        whole: tuple[int, torch.dtype],
+        whole: tuple[int, torch.dtype, torch.device],
         binding: Binding | None,
         geometry: tuple[Sequence[int], Sequence[int], int, torch.dtype],
     ) -> "ShardedTensor":
         size, stride, offset, dtype = geometry
         self = torch.Tensor._make_wrapper_subclass(
-            cls, size, strides=stride, storage_offset=offset, dtype=dtype, device=token.device
+            cls, size, strides=stride, storage_offset=offset, dtype=dtype, device=whole[2]
         )
         self._token, self._whole, self._binding = token, whole, binding
         return self
@@ -57,7 +58,7 @@ class ShardedTensor(torch.Tensor):
     def of(cls, slot: Slot) -> "ShardedTensor":
         meta = torch.empty(slot.shape, dtype=slot.dtype, device="meta")
         token = torch.tensor([id(slot.param)], device="cpu")
-        return cls(token, (meta.numel(), slot.dtype), slot.binding, _geometry(meta))
+        return cls(token, (meta.numel(), slot.dtype, slot.device), slot.binding, _geometry(meta))
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

@@ -41,6 +41,7 @@ class Slot:
         self.param: torch.Tensor = entry.param
         self.shape = entry.param.shape
         self.dtype = entry.dtype
+        self.device = runtime.device
         self.tied = entry.tied
         self.sharded = sharded
         self.trainer: Callable[[], Trainer | None] = lambda: None
@@ -70,13 +71,17 @@ class Slot:
     def unpin(self, written: bool) -> None:
         self.native.unpin(self.index, written)
 
-    def rebind(self) -> None:
-        """Leaves all existing views with the present values."""
+    def copy(self) -> torch.Tensor:
+        """The whole weight, flat and the caller's own."""
         whole = self.acquire()
         try:
-            self.binding.snapshot = whole.clone()
+            return whole.clone()
         finally:
             self.release()
+
+    def rebind(self) -> None:
+        """Leaves all existing views with the present values."""
+        self.binding.snapshot = self.copy()
         self.binding = Binding(self)
 
     def _fetch(self, call: Callable[[int], object]) -> torch.Tensor:
@@ -85,7 +90,7 @@ class Slot:
         try:
             return from_capsule(call(self.index), self.dtype)
         except RuntimeError as error:
-            if not self.runtime.shares_memory:
+            if not self.runtime.shares_memory and not isinstance(error, torch.OutOfMemoryError):
                 error.add_note(
                     f"Every rank takes part in reading {self.name!r}. To read or save on one rank, "
                     "enter zero.GatheredParameters on all ranks first."

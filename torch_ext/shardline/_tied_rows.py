@@ -22,7 +22,8 @@ _Rows = tuple[torch.Tensor, torch.Tensor]  # Distinct row numbers, and their gra
 
 class TiedRows:
     def __init__(self, tied: list[Slot]) -> None:
-        self._tied = {id(slot.param): slot for slot in tied if len(slot.shape) == 2}
+        # On a GPU the tables cost little, and finding the distinct rows would make the host wait.
+        self._tied = {id(s.param): s for s in tied if len(s.shape) == 2 and s.device.type == "cpu"}
         self._rows: dict[Slot, list[_Rows]] = {}
 
     @contextlib.contextmanager

@@ -112,7 +112,8 @@ class Trainer:
                 self._begin_pass()
                 self._take_gradient(slot, self.loss_scale)
         self.end_pass()
-        self.watch.compare_writes(self._native)
+        if self.runtime.ranks > 1:
+            self.watch.compare_writes(self._native)
         state = self._native.step(groups)
         self.loss_scale, self.skipped = state.loss_scale, bool(state.skipped)
         if not self.skipped:
@@ -133,6 +134,7 @@ class Trainer:
             slot.param.grad = None
         if self._saw_backward:
             self._native.discard_gradients()
+            self.has_gradients = False
             self.micro_steps -= self.micro_steps % self.accumulation_steps
             self._saw_backward = self._pass_ended = False
 

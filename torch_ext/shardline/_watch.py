@@ -90,6 +90,7 @@ class Watch:
 
 
 def _checksum(whole: torch.Tensor) -> int:
+    whole = whole.cpu()
     return zlib.crc32((ctypes.c_char * whole.nbytes).from_address(whole.data_ptr()))
 
 

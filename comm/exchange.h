@@ -1,5 +1,5 @@
-#ifndef SHARDLINE_ZERO_EXCHANGE_H_
-#define SHARDLINE_ZERO_EXCHANGE_H_
+#ifndef SHARDLINE_COMM_EXCHANGE_H_
+#define SHARDLINE_COMM_EXCHANGE_H_
 
 #include <cstdint>
 #include <span>
@@ -38,4 +38,4 @@ inline absl::StatusOr<int> FirstDissenter(Channel& control, const std::string& l
 
 }  // namespace shardline
 
-#endif  // SHARDLINE_ZERO_EXCHANGE_H_
+#endif  // SHARDLINE_COMM_EXCHANGE_H_

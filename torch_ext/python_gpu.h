@@ -1,0 +1,43 @@
+#ifndef SHARDLINE_TORCH_EXT_PYTHON_GPU_H_
+#define SHARDLINE_TORCH_EXT_PYTHON_GPU_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "comm/nccl_api.h"
+#include "core/allocator.h"
+#include "core/cuda_device.h"
+#include "dlpack/dlpack.h"
+#include "pybind11/pybind11.h"
+
+namespace shardline {
+
+// Adapts shardline._gpu.Gpu, which gives torch's allocator and current stream. Creating it needs
+// the GIL. Its methods and destructor take the GIL themselves.
+class PythonGpu final : public Allocator, public std::enable_shared_from_this<PythonGpu> {
+ public:
+  explicit PythonGpu(pybind11::object gpu);
+  ~PythonGpu() override;
+
+  DLDevice tensor_device() const { return tensor_device_; }
+  absl::StatusOr<std::unique_ptr<CudaDevice>> CreateDevice();
+  absl::StatusOr<NcclApi> FindNccl() const { return FindNcclApi(nccl_); }
+
+  // The calling thread's. Throws if torch does.
+  CUstream CurrentStream() const;
+  absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view purpose) override;
+
+ private:
+  pybind11::object gpu_;
+  const std::string driver_;
+  const std::string nccl_;
+  const int index_;
+  const DLDevice tensor_device_;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_TORCH_EXT_PYTHON_GPU_H_

@@ -1,0 +1,81 @@
+#ifndef SHARDLINE_ZERO_TEST_RANK_H_
+#define SHARDLINE_ZERO_TEST_RANK_H_
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "comm/group.h"
+#include "core/test_device.h"
+#include "core/test_matchers.h"
+#include "zero/engine.h"
+
+namespace shardline {
+
+using Floats = std::vector<float>;
+
+// One rank's engine on a test device. Every weight starts as ones.
+class TestRank {
+ public:
+  TestRank(const EngineOptions& options, Group group, TestDevice& test) : test_(test) {
+    engine_ = *Engine::Create(options, test.Take(), std::move(group));
+    const auto rank = static_cast<float>(engine_->layout().rank());
+    for (const ParamId id : engine_->layout().ids()) {
+      EXPECT_OK(engine_->Load(id, test.Upload(Floats(engine_->layout()[id].numel, 1 + rank))));
+    }
+    EXPECT_OK(engine_->CommitWrites());
+  }
+
+  ~TestRank() {
+    if (reads_.empty()) return;
+    EXPECT_OK(test_.compute().Synchronize());
+    for (const auto& [seen, expected] : reads_) {
+      EXPECT_THAT(Floats(seen.as<float>(), seen.as<float>() + expected.size()),
+                  testing::Pointwise(testing::FloatNear(1e-5), expected));
+    }
+  }
+
+  Engine* operator->() { return engine_.get(); }
+
+  // Reads on the compute stream, without waiting for it.
+  absl::StatusOr<Buffer> Read(ParamId id) {
+    if (absl::Status status = engine_->Gather(id); !status.ok()) return status;
+    absl::StatusOr<Buffer> whole = engine_->Wait(id);
+    if (whole.ok()) whole = test_.Fetch(whole->data(), whole->size());
+    EXPECT_OK(engine_->Release(id));
+    return whole;
+  }
+
+  // The comparison comes at the end.
+  void ExpectWeight(ParamId id, const Floats& expected) {
+    const absl::StatusOr<Buffer> seen = Read(id);
+    ASSERT_OK(seen);
+    reads_.emplace_back(*seen, expected);
+  }
+
+  absl::Status Reduce(ParamId id, const Floats& gradient) {
+    return engine_->Reduce(id, test_.Upload(gradient));
+  }
+
+  void Halve(ParamId id) {
+    const Buffer whole = *engine_->Pin(id);
+    const Elements elements{whole.data()};
+    test_.device().kernels().Convert(test_.compute(),
+                                     {{elements, elements, whole.size() / 4, 0.5}});
+    ASSERT_OK(engine_->Unpin(id, /*written=*/true));
+  }
+
+  absl::StatusOr<StepState> Sgd(double learning_rate = 1) {
+    const ParamGroup group{{Algorithm::kSgd, learning_rate}, engine_->layout().ids()};
+    return engine_->Step({&group, 1});
+  }
+
+ private:
+  TestDevice& test_;
+  std::unique_ptr<Engine> engine_;
+  std::vector<std::pair<Buffer, Floats>> reads_;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_TEST_RANK_H_
