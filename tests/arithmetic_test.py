@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from parity import ADAMW, SGD, Pair, mlp, randn, regression
+from parity import ADAMW, SGD, Pair, mlp, randint, randn, regression
 from ranks import on_ranks, setups
 from torch import nn
 
@@ -70,7 +70,7 @@ class Tied(nn.Module):
         self.output.weight = self.embedding.weight
 
     def forward(self, seed):
-        tokens = torch.randint(7, (3,), generator=torch.Generator().manual_seed(seed))
+        tokens = randint(seed, 7, 3)
         return nn.functional.cross_entropy(self.output(self.middle(self.embedding(tokens))), tokens)
 
 

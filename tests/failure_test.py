@@ -5,6 +5,7 @@ import signal
 import time
 from pathlib import Path
 
+import gpus
 import pytest
 import torch
 from parity import SGD, Pair, mlp, regression
@@ -15,8 +16,9 @@ import shardline
 
 
 def named_segments():
-    """Apart from those of torch's OpenMP."""
-    return {path for path in Path("/dev/shm").iterdir() if not path.name.startswith("__KMP")}
+    """Apart from those of torch's OpenMP, and of CUDA and NCCL in any process of the host."""
+    foreign = ("__KMP", "cuda.", "nccl-")
+    return {path for path in Path("/dev/shm").iterdir() if not path.name.startswith(foreign)}
 
 
 def tied(model):
@@ -27,6 +29,7 @@ def frozen(model):
     model[2].weight.requires_grad_(False)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -72,6 +75,7 @@ def test_one_rank_with_other_inputs_fails_initialize_on_all(change, message):
         Pair(setup.config()).train(steps=1)
 
 
+@pytest.mark.cpu_only
 def test_rank_that_never_calls_initialize_is_named():
     @on_ranks(2)
     def _(rank):
@@ -85,13 +89,14 @@ def test_rank_that_never_calls_initialize_is_named():
 @setups(stages=[1, 3], ranks=[3])
 @pytest.mark.parametrize("fault", ["killed", "stalled"])
 def test_lost_rank_is_named(setup, fault):
+    patience_s = 20 if gpus.MODE == "real" else 5  # NCCL's start must fit in it.
     fate = "exited" if fault == "killed" else "did not arrive"
     before = named_segments()
 
     @on_ranks(setup.ranks, may_die=[1])
     def _(rank):
         # A death must be noticed long before the deadline, which is beyond the test's own.
-        pair = Pair(setup.config(timeout_s=3000 if fault == "killed" else 5))
+        pair = Pair(setup.config(timeout_s=3000 if fault == "killed" else patience_s))
         pair.train(steps=1)
         torch.distributed.barrier()
         if rank == 1:
@@ -106,7 +111,7 @@ def test_lost_rank_is_named(setup, fault):
     assert named_segments() == before
 
 
-@setups(stages=[3], ranks=[2], paths=["copying", "gloo"])
+@setups(stages=[3], ranks=[2], paths=["copying", "gloo"], gpu=False)
 def test_gathers_of_different_weights_of_one_size_are_an_error(setup):
     @on_ranks(setup.ranks)
     def _(rank):
@@ -129,15 +134,16 @@ def test_learning_rates_that_drift_apart_are_an_error(setup):
         pair.check()
 
 
+@pytest.mark.cpu_only
 def test_ranks_on_different_hosts_get_gloo_and_cannot_have_shm(monkeypatch):
     @on_ranks(2)
     def _(rank):
         config = Setup(3, 2, "shared").config()
         auto = config | {"shardline": {}}
-        assert Pair(auto).engine._trainer.runtime.transport == "shm"
+        assert Pair(auto).engine._trainer.runtime.shares_memory
         monkeypatch.setattr("socket.gethostname", lambda: f"host{rank}")
         with pytest.raises(ValueError, match="rank 1 does not have the host"):
             Pair(config)
         pair = Pair(auto)
-        assert pair.engine._trainer.runtime.transport == "gloo"
+        assert not pair.engine._trainer.runtime.shares_memory
         pair.train(steps=1)

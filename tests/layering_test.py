@@ -35,7 +35,7 @@ def test_module(module):
     assert 'package(default_visibility = ["//visibility:private"])' in build
     assert "//visibility:public" not in build
     for path in Path(module).rglob("*"):
-        if path.suffix in (".h", ".cc", ".cu", ".proto", ".py", ".bazel"):
+        if path.suffix in (".h", ".cc", ".cu", ".inc", ".proto", ".py", ".bazel"):
             assert violations(module, path.name, path.read_text()) == [], path
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from parity import ADAMW, SGD, Pair, randn
+from parity import ADAMW, SGD, Pair, randint, randn
 from ranks import on_ranks, setups
 from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
@@ -26,7 +26,7 @@ def llama():
 
 
 def language_loss(model, seed):
-    tokens = torch.randint(VOCABULARY, (2, 9), generator=torch.Generator().manual_seed(seed))
+    tokens = randint(seed, VOCABULARY, 2, 9)
     return model(tokens, labels=tokens).loss
 
 

@@ -66,7 +66,7 @@ def test_writes_on_every_rank_apply_once(setup, bf16):
 
         values = {name: randn(7, *value.shape) / 4 for name, value in model.state_dict().items()}
         model.load_state_dict(values)
-        model.to("cpu")
+        model.to(pair.engine.device)
         rounded = [value.to(model[0].weight.dtype) for value in values.values()]
         pair.reference.write(lambda index, master: master.copy_(rounded[index]))
         pair.check()
@@ -134,7 +134,7 @@ def test_gathered_parameters(setup, bf16):
             GatheredParameters(weight, modifier_rank=3)
 
 
-@sharded
+@setups(stages=[3], ranks=[3], gpu=False)
 def test_numpy_inside_gathered_parameters(setup):
     @on_ranks(setup.ranks)
     def _(rank):
@@ -171,7 +171,8 @@ def test_full_values_can_be_read_and_set(setup, fp16):
 
         state = pair.reference.optimizer.state[master]
         for key, value in state.items():
-            torch.testing.assert_close(utils.safe_get_full_optimizer_state(weight, key), value)
+            ours = utils.safe_get_full_optimizer_state(weight, key)
+            torch.testing.assert_close(ours, value, check_device=key != "step")
             utils.safe_set_full_optimizer_state(weight, value.mul_(2), key)
         pair.reference.write(lambda index, value: index == 2 and value.add_(0.0123))
         utils.safe_set_full_fp32_param(weight, master)

@@ -22,7 +22,13 @@ def mlp(*widths):
 
 
 def randn(seed, *shape):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+    values = torch.randn(*shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+    return values.to(torch.get_default_device())
+
+
+def randint(seed, high, *shape):
+    values = torch.randint(high, shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+    return values.to(torch.get_default_device())
 
 
 def regression(model, seed):

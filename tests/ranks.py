@@ -9,6 +9,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import gpus
 import pytest
 import torch
 import torch._dynamo  # torch.optim imports it on first use; once here is faster than in each rank.
@@ -30,6 +31,11 @@ class Setup:
     def __str__(self):
         return f"stage{self.stage}-{self.ranks}ranks-{self.path}"
 
+    def _own_keys(self):
+        if self.path != "gpu":
+            return PATHS[self.path]
+        return {"transport": "nccl", **({"share_memory": False} if self.stage == 3 else {})}
+
     def config(self, zero=None, timeout_s=60, **extra):
         """Small buckets and windows, so that tiny models take the paths that large ones do."""
         return {
@@ -45,13 +51,22 @@ class Setup:
                 ),
                 **(zero or {}),
             },
-            "shardline": {"timeout_s": timeout_s, **PATHS[self.path]},
+            "shardline": {"timeout_s": timeout_s, **self._own_keys()},
             **extra,
         }
 
 
-def setups(stages=range(4), ranks=(1, 2, 3), paths=PATHS):
+def setups(stages=range(4), ranks=(1, 2, 3), paths=PATHS, gpu=True):
+    """GPUs run what the copying path does. They start slowly, so only stage 3 gets every size."""
     matrix = [Setup(stage, size, path) for stage in stages for size in ranks for path in paths]
+    if gpus.MODE:
+        if not gpu or "copying" not in paths:
+            return pytest.mark.cpu_only
+        matrix = [
+            Setup(stage, size, "gpu")
+            for stage in stages
+            for size in (ranks if stage == 3 else [ranks[stage % len(ranks)]])
+        ]
     return pytest.mark.parametrize("setup", matrix, ids=str)
 
 
@@ -63,7 +78,9 @@ def _main(body, rank, size, directory, stress):
         torch.set_num_threads(1)
         store = dist.FileStore(str(directory / "store"), size)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+        gpus.start(rank, size)
         body(rank)
+        gpus.check()
         (directory / f"{rank}.done").touch()
     except BaseException:
         (directory / f"{rank}.error").write_text(traceback.format_exc())

@@ -24,7 +24,16 @@ def test_version_and_location(installed):
 def test_extension_needs_only_an_old_glibc():
     binary = zipfile.ZipFile(WHEEL).read("shardline/_native.so")
     assert max(map(int, re.findall(rb"GLIBC_2\.(\d+)", binary))) <= 28
-    assert not re.findall(rb"lib(?:stdc\+\+|absl\w*|protobuf|hwy|torch\w*|cuda\w*)\.so", binary)
+    assert not re.findall(rb"lib(?:stdc\+\+|absl\w*|protobuf|hwy|torch\w*|cudart)\.so", binary)
+
+
+def test_wheel_has_the_kernels_and_no_test_double():
+    wheel = zipfile.ZipFile(WHEEL)
+    binary = wheel.read("shardline/_native.so")
+    for wanted in (b"-arch sm_80", b"-arch sm_90", b".target sm_90", b".entry ShardlineUpdateTile"):
+        assert wanted in binary
+    for name in wheel.namelist():
+        assert not re.search(rb"FakeGpu|RaceDetector|[sS]imulated", wheel.read(name)), name
 
 
 def test_example_matches_plain_pytorch_and_saves_its_model(installed):

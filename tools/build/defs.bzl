@@ -46,14 +46,15 @@ def cc_proto(name, src, **kwargs):
         **kwargs
     )
 
-def pytest_test(name, srcs = [], data = [], **kwargs):
-    """Runs NAME.py under pytest."""
+def pytest_test(name, more_tests = [], data = [], **kwargs):
+    """Runs NAME.py and the files in `more_tests` under pytest."""
+    tests = [name + ".py"] + more_tests
     main = Label("//tools/build:pytest_main.py")
     native.py_test(
         name = name,
-        srcs = [name + ".py", main] + srcs,
+        srcs = tests + [main],
         main = main,
-        args = ["$(location %s.py)" % name],
+        args = ["$(location %s)" % test for test in tests],
         data = data + ["@python//:packages"],
         **kwargs
     )

@@ -7,6 +7,7 @@ import collections
 import json
 import sys
 import urllib.parse
+from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -14,19 +15,30 @@ from xml.etree import ElementTree
 def _outcome(case: ElementTree.Element) -> str:
     if case.find("failure") is not None or case.find("error") is not None:
         return "failed"
-    return "passed" if case.find("skipped") is None else "skipped"
+    ran = case.find("skipped") is None and case.get("status") != "notrun"
+    return "passed" if ran else "skipped"
 
 
-def count_phase(events: Path, phase_failed: bool) -> collections.Counter[str]:
-    """A phase that failed with no failing case, as a linter or a build can, counts as one."""
-    counts: collections.Counter[str] = collections.Counter()
+def _cases(events: Path) -> Iterator[ElementTree.Element]:
     for line in events.read_text().splitlines() if events.exists() else ():
         for output in json.loads(line).get("testResult", {}).get("testActionOutput", ()):
             if output["name"] == "test.xml":
                 path = urllib.parse.unquote(output["uri"].removeprefix("file://"))
-                counts.update(map(_outcome, ElementTree.parse(path).iter("testcase")))
+                yield from ElementTree.parse(path).iter("testcase")
+
+
+def count_phase(events: Path, phase_failed: bool) -> collections.Counter[str]:
+    """A phase that failed with no failing case, as a linter or a build can, counts as one."""
+    counts = collections.Counter(map(_outcome, _cases(events)))
     counts["failed"] = max(counts["failed"], int(phase_failed))
     return counts
+
+
+def skip_reasons(directory: Path) -> collections.Counter[str]:
+    """googletest puts the place in the source on a line before the reason."""
+    skips = (case.find("skipped") for events in directory.iterdir() for case in _cases(events))
+    messages = (skip.get("message", "") for skip in skips if skip is not None)
+    return collections.Counter(message.strip().rpartition("\n")[2] for message in messages)
 
 
 def main() -> int:
@@ -36,8 +48,9 @@ def main() -> int:
         counts = count_phase(directory / phase, phase in failed)
         print(f"{phase}: {'FAILED' if counts['failed'] else 'ok'} ({counts.total()} cases)")
         total += counts
-    skipped = f", {total['skipped']} skipped" if total["skipped"] else ""
-    print(f"{total['passed']} passed, {total['failed']} failed{skipped}")
+    for reason, count in sorted(skip_reasons(directory).items()):
+        print(f"skipped {count}: {reason}")
+    print(f"{total['passed']} passed, {total['failed']} failed")
     return 1 if total["failed"] or not total["passed"] else 0
 
 

@@ -1,0 +1,94 @@
+"""Which device a rank trains on, and what it hears where there is no GPU."""
+
+import types
+
+import pytest
+import torch
+from parity import mlp
+from ranks import Setup, on_ranks
+
+import shardline
+from shardline import _gpu, _native
+from shardline._config import Config
+from shardline.utils import logger
+
+no_gpu = pytest.mark.skipif(
+    not _native.check_gpu(_gpu.Gpu.driver, 0) and torch.version.cuda is not None,
+    reason="this machine has a GPU",
+)
+
+
+def choose(monkeypatch, *, cards=4, current=0, on=None, ranks=2, variables=None, **settings):
+    """The index that is chosen on a machine that torch describes so, or None for the CPU."""
+    for name in ("LOCAL_RANK", "DS_ACCELERATOR"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in (variables or {}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cards > 0)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: ranks)
+    monkeypatch.setattr(_gpu, "Gpu", lambda index, reason: index)
+    weight = types.SimpleNamespace(is_cuda=on is not None, device=torch.device("cuda", on or 0))
+    model = types.SimpleNamespace(named_parameters=lambda: [("w", weight)], named_buffers=list)
+    config = Config({"train_micro_batch_size_per_gpu": 1, "shardline": settings}, ranks)
+    return _gpu.choose_gpu(model, config)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"cards": 0}, None),
+        ({"variables": {"DS_ACCELERATOR": "cpu"}}, None),
+        ({"transport": "gloo"}, None),
+        ({"share_memory": True}, None),
+        ({"share_memory": False, "ranks": 1}, 0),
+        ({"variables": {"LOCAL_RANK": "2"}}, 2),
+        ({"variables": {"LOCAL_RANK": "2"}, "on": 0}, 2),
+        ({"variables": {"LOCAL_RANK": "2"}, "cards": 1}, 0),
+        ({"variables": {"LOCAL_RANK": "2"}, "current": 3}, 3),
+        ({"variables": {"LOCAL_RANK": "0"}, "on": 1, "ranks": 1}, 1),
+    ],
+    ids=str,
+)
+def test_choice(monkeypatch, given, expected):
+    assert choose(monkeypatch, **given) == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"transport": "shm", "on": 1}, "is 'shm', which needs the CPU, but 'w' is on cuda:1"),
+        ({"transport": "nccl", "variables": {"DS_ACCELERATOR": "cpu"}}, "is 'cpu', which needs"),
+        ({"transport": "nccl", "share_memory": True}, "needs the shm transport"),
+        ({"variables": {"DS_ACCELERATOR": "xpu"}}, "only 'cpu' and 'cuda'"),
+    ],
+    ids=str,
+)
+def test_contradictions_are_refused(monkeypatch, given, message):
+    with pytest.raises(ValueError, match=message):
+        choose(monkeypatch, **given)
+
+
+@no_gpu
+def test_asking_for_a_gpu_says_what_is_missing(monkeypatch, caplog):
+    missing = r"which needs a GPU, but .*(driver is not installed|built without CUDA|no GPU 0)"
+    with pytest.raises(ValueError, match=missing):
+        shardline.init_distributed("nccl")
+
+    @on_ranks(2)
+    def _(rank):
+        config = Setup(3, 2, "gpu").config()
+        with pytest.raises(ValueError, match="'nccl', " + missing):
+            shardline.initialize(model=mlp(), config=config)
+
+        logger.addHandler(caplog.handler)
+        config |= {"shardline": {}, "compile": {"symmetric_memory": True}}
+        assert shardline.initialize(model=mlp(), config=config)[0].device.type == "cpu"
+        assert ("has no effect: it is for GPUs" in caplog.text) == (rank == 0)
+
+        monkeypatch.setenv("DS_ACCELERATOR", "cuda")
+        with pytest.raises(ValueError, match="DS_ACCELERATOR is 'cuda', " + missing):
+            shardline.initialize(model=mlp(), config=config)

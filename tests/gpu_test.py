@@ -1,0 +1,123 @@
+"""What training on a GPU adds. It runs on simulated GPUs, and on real ones in tools/gpu_check."""
+
+import gpus
+import pytest
+import torch
+from parity import ADAMW, SGD, Pair, mlp, randn, regression
+from ranks import Setup, on_ranks, setups
+
+import shardline
+from shardline import _gpu
+from shardline.utils import logger
+
+real = pytest.mark.skipif(gpus.MODE != "real", reason="it needs torch's CUDA build and a GPU")
+
+
+@setups(stages=[1, 3], ranks=[2])
+def test_a_step_makes_the_host_wait_once(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config(gradient_clipping=0.1, bf16={"enabled": True}), mlp, ADAMW)
+        pair.train()
+        inputs = randn(rank, 4, 13).bfloat16()
+        if gpus.MODE == "real":
+            torch.cuda.set_sync_debug_mode("error")  # For waits of torch's making.
+        before = gpus.MODE == "simulated" and gpus.simulator().SimulatedHostWaits()
+        pair.engine.backward(pair.engine(inputs).float().square().mean())
+        pair.engine.step()
+        if gpus.MODE == "simulated":
+            assert gpus.simulator().SimulatedHostWaits() == before + 1
+            assert gpus.simulator().SimulatedCalls(b"ncclReduceScatter") > 0
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_symmetric_memory_trains_alike_or_says_why_not(stage, caplog):
+    @on_ranks(2)
+    def _(rank):
+        logger.addHandler(caplog.handler)
+        Pair(Setup(stage, 2, "gpu").config(compile={"symmetric_memory": True})).train()
+        if rank == 0 and stage == 2:
+            assert "has no effect: it is for weights that stage 3 shards" in caplog.text
+        elif rank == 0 and gpus.MODE == "simulated":
+            assert "falls short: NCCL finds that these GPUs cannot map" in caplog.text
+            assert gpus.simulator().SimulatedCalls(b"ncclCommRegister") == 2
+
+
+def test_hosts_talk_through_gloo_beside_nccl(monkeypatch):
+    @on_ranks(2)
+    def _(rank):
+        monkeypatch.setattr("socket.gethostname", lambda: f"host{rank}")
+        Pair(Setup(3, 2, "gpu").config()).train()
+        pair = Pair(Setup(3, 2, "gpu").config())
+        with pytest.raises(RuntimeError, match=r"gather of '0.weight'.*\n.*gather of '2.weight'"):
+            pair.model[2 * rank].weight.sum().item()
+            pair.engine.step()
+
+
+def test_two_ranks_on_one_gpu_are_refused(monkeypatch):
+    @on_ranks(2)
+    def _(rank):
+        monkeypatch.setattr(_gpu.Gpu, "identity", lambda self: "the same")
+        with pytest.raises(ValueError, match="ranks 0 and 1 have the same GPU"):
+            Pair(Setup(1, 2, "gpu").config())
+
+
+def test_running_out_of_memory_is_explained(monkeypatch):
+    def too_much(*_):
+        if gpus.MODE == "real":
+            torch.empty(1 << 50, dtype=torch.uint8)
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    @on_ranks(2)
+    def _(rank):
+        pair = Pair(Setup(0, 2, "gpu").config(), lambda: mlp(13, 500, 3), ADAMW)
+        with pair.model[2].register_forward_hook(too_much):
+            with pytest.raises(torch.OutOfMemoryError) as failure:
+                regression(pair.engine, 0)
+            assert "lower train_micro_batch_size_per_gpu" in failure.value.__notes__[0]
+            assert "of whole weights" in failure.value.__notes__[0]
+
+        pair.reference_backward(regression)
+        pair.engine.backward(regression(pair.engine, pair.seed(rank)))
+        explanation = r"(?s)bytes of first moments.*of gradient shards.*stage to 1.*CUDA out of"
+        with monkeypatch.context() as patch:
+            patch.setattr(_gpu.Gpu, "allocate", too_much)
+            with pytest.raises(torch.OutOfMemoryError, match=explanation):
+                pair.engine.step()
+        pair.engine.step()  # Nothing was lost.
+        pair.reference_step()
+
+
+@real
+@setups(stages=[2, 3], ranks=[2])
+def test_a_model_on_the_cpu_moves_to_the_gpu_that_torch_counts(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        torch.set_default_device("cpu")
+        model = mlp(1024, 1024).append(torch.nn.BatchNorm1d(1024))
+        config = setup.config({"reduce_bucket_size": 100_000}) | {"shardline": {}}
+        engine = shardline.initialize(model=model, optimizer=SGD, config=config)[0]
+        assert engine.device == torch.device("cuda", torch.cuda.current_device())
+        assert {t.device for t in (*model.parameters(), *model.buffers())} == {engine.device}
+        assert torch.cuda.memory_allocated() > 4 << 20
+        engine.backward(engine(torch.randn(4, 1024).to(engine.device)).square().mean())
+        engine.step()
+        before = torch.cuda.memory_allocated()
+        engine.destroy()
+        assert before - torch.cuda.memory_allocated() >= 2 << 20  # The gradient shards.
+
+
+@real
+@setups(stages=[2, 3], ranks=[2])
+def test_the_engine_follows_the_current_stream(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        def slowly(model, seed):
+            torch.cuda._sleep(50_000_000)
+            return regression(model, seed)
+
+        pair = Pair(setup.config())
+        for stream in (torch.cuda.Stream(), torch.cuda.default_stream(), torch.cuda.Stream()):
+            torch.cuda.synchronize()  # For the reference.
+            with torch.cuda.stream(stream):
+                pair.train(slowly, steps=2)

@@ -1,0 +1,56 @@
+"""Runs the suites on GPUs: real ones, or simulated ones whose tensors are torch's CPU tensors."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+
+import torch
+
+from shardline import _gpu
+
+# "real", "simulated", or None for the CPU paths.
+MODE = os.environ.get("SHARDLINE_TEST_GPU")
+LIBRARY = str(Path(__file__).with_name("libsimulated_gpu.so"))
+
+
+class SimulatedGpu(_gpu.Gpu):
+    driver = nccl = LIBRARY
+
+    def __init__(self, index, reason):
+        self.index, self.device = 0, torch.device("cpu")
+
+    def identity(self):
+        return str(os.getpid())
+
+    def current_stream(self):
+        return 0
+
+
+@functools.cache
+def simulator():
+    library = ctypes.CDLL(LIBRARY)
+    library.SimulatedViolations.restype = ctypes.c_char_p
+    return library
+
+
+def start(rank, size):
+    """In a rank's own process: CUDA does not survive a fork."""
+    if MODE == "simulated":
+        simulator().SimulateGpu(ctypes.c_uint64(10 * rank), ctypes.c_bool(False))
+        _gpu.Gpu = SimulatedGpu
+    elif MODE == "real":
+        cards = torch.cuda.device_count()
+        if size > cards:  # NCCL refuses two ranks on one card unless they seem to be on two hosts.
+            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
+            os.environ.update(NCCL_IB_DISABLE="1")
+        os.environ["LOCAL_RANK"] = str(rank % cards)
+        torch.cuda.set_device(rank % cards)
+        torch.set_default_device(torch.device("cuda", rank % cards))
+        torch.backends.cudnn.deterministic = True
+        torch.backends.cudnn.allow_tf32 = False
+
+
+def check():
+    if MODE == "simulated":
+        assert simulator().SimulatedViolations() == b""

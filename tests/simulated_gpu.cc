@@ -1,0 +1,28 @@
+// With the fake APIs, a library that stands in for NVIDIA's driver and for NCCL. See gpus.py.
+
+#include <cstdint>
+#include <string>
+
+#include "absl/strings/str_join.h"
+#include "core/fake_gpu.h"
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Gives the process its GPU 0, for good.
+void SimulateGpu(uint64_t seed, bool maps_peers) {
+  new shardline::FakeGpu({.seed = seed, .maps_peers = maps_peers, .host_computes = true});
+}
+
+const char* SimulatedViolations() {
+  thread_local std::string text;
+  text = absl::StrJoin(shardline::FakeGpu::Find(0)->violations(), "\n");
+  return text.c_str();
+}
+
+int SimulatedCalls(const char* function) { return shardline::FakeGpu::Find(0)->calls(function); }
+
+int SimulatedHostWaits() { return shardline::FakeGpu::Find(0)->host_waits(); }
+
+}  // extern "C"
+#pragma GCC visibility pop
