@@ -21,8 +21,9 @@ using ::testing::AllOf;
 using ::testing::Each;
 using ::testing::FloatEq;
 
-const auto kKinds =
-    testing::Values(DeviceKind::kQueuedCpu, DeviceKind::kSimulated, DeviceKind::kGpu);
+auto Kinds() {
+  return testing::Values(DeviceKind::kQueuedCpu, DeviceKind::kSimulated, DeviceKind::kGpu);
+}
 
 float Value(int rank, int64_t index) {
   return static_cast<float>(int64_t{10000} * (rank + 1) + index);
@@ -76,16 +77,17 @@ TEST_P(CollectivesTest, MoveAndSumExactlyAloneAndTogether) {
 TEST_P(CollectivesTest, AverageGatherInPlaceAndMeet) {
   const auto [kind_of_device, size] = GetParam();
   RunRanks({size, kind_of_device}, [size](Group group, TestDevice& test, int rank) {
+    constexpr int64_t kCount = 16'704;  // A length whose end NCCL's one-rank average has missed.
     const auto own = static_cast<float>(rank + 1);
-    const Buffer all = test.Upload(Floats(size, own));
-    const Buffer pieces = test.Upload(Floats(size, own));
-    const Buffer gathered = test.Upload(Floats(size));
-    float* piece = gathered.as<float>() + rank;
+    const Buffer all = test.Upload(Floats(kCount, own));
+    const Buffer pieces = test.Upload(Floats(size * kCount, own));
+    const Buffer gathered = test.Upload(Floats(size * kCount));
+    float* piece = gathered.as<float>() + rank * kCount;
     for (const Collective& call : std::vector<Collective>{
              {Kind::kAllReduce, "all", nullptr, all.data(), all.size(), 0, /*average=*/true},
-             {Kind::kReduceScatter, "piece", pieces.data(), piece, 4, 0, /*average=*/true},
+             {Kind::kReduceScatter, "piece", pieces.data(), piece, all.size(), 0, /*average=*/true},
              {.label = "a barrier"},
-             {Kind::kAllGather, "pieces", piece, gathered.data(), 4}}) {
+             {Kind::kAllGather, "pieces", piece, gathered.data(), all.size()}}) {
       group.gather->Launch(test.compute(), call);
     }
     for (const Buffer& result : {all, gathered}) {
@@ -94,7 +96,7 @@ TEST_P(CollectivesTest, AverageGatherInPlaceAndMeet) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(All, CollectivesTest, testing::Combine(kKinds, testing::Range(1, 5)),
+INSTANTIATE_TEST_SUITE_P(All, CollectivesTest, testing::Combine(Kinds(), testing::Range(1, 5)),
                          [](const auto& info) {
                            return absl::StrCat(NameOf(std::get<0>(info.param)),
                                                std::get<1>(info.param));
@@ -155,7 +157,7 @@ TEST_P(FailureTest, AbortEndsAWait) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(All, FailureTest, kKinds,
+INSTANTIATE_TEST_SUITE_P(All, FailureTest, Kinds(),
                          [](const auto& info) { return NameOf(info.param); });
 
 }  // namespace

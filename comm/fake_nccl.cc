@@ -129,6 +129,7 @@ void Submit(ncclComm_t comm, const Call& call) {
 ncclResult_t Add(ncclComm_t comm, const char* function, CUstream stream, Collective collective) {
   return WhenReady(comm, function, [&] {
     if (group.depth == 0) return ncclInvalidUsage;  // Shardline always opens a group.
+    if (collective.average && comm->size == 1) comm->gpu.Violation("a lone average may be wrong");
     group.comm = comm;
     group.calls.push_back({std::move(collective), stream});
     return ncclSuccess;

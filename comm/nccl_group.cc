@@ -142,7 +142,8 @@ class NcclCommunicator final : public Communicator {
     }
     if (call.bytes == 0) return ncclSuccess;
     const size_t floats = call.bytes / sizeof(float);
-    const ncclRedOp_t op = call.average ? ncclAvg : ncclSum;
+    // Up to 2.29.3, NCCL's average on one rank leaves the last elements of some lengths unwritten.
+    const ncclRedOp_t op = call.average && size() > 1 ? ncclAvg : ncclSum;
     switch (call.kind) {
       case Kind::kBroadcast:
         return api_.ncclBroadcast(call.receive, call.receive, call.bytes, ncclUint8, call.root,

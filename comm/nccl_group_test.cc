@@ -81,6 +81,7 @@ TEST(NcclGroup, AbortsBothCommunicatorsAtTheDeadline) {
     EXPECT_TRUE(test.compute().Record()->Synchronize().code() ==
                 absl::StatusCode::kDeadlineExceeded);
     EXPECT_EQ(test.gpu().calls("ncclCommAbort"), 2);
+    EXPECT_EQ(test.gpu().calls("cuEventDestroy"), 0);  // It could have blocked the watchdog.
   });
 }
 

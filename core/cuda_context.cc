@@ -20,6 +20,11 @@ absl::StatusOr<std::shared_ptr<CudaContext>> CudaContext::Open(const CudaApi& ap
 }
 
 CudaContext::~CudaContext() {
+  for (CUevent event : spare_events_) {
+    Call("destroy an event", [&](const CudaApi& api) {
+      return api.cuEventDestroy(event);
+    }).IgnoreError();
+  }
   if (failed_ != nullptr) Unpin(failed_);
   api_.cuDevicePrimaryCtxRelease(device_);
 }
@@ -51,6 +56,27 @@ void CudaContext::Fail(const absl::Status& cause) {
 absl::Status CudaContext::status() const {
   const absl::MutexLock lock(&mutex_);
   return status_;
+}
+
+CUevent CudaContext::TakeEvent() {
+  CUevent event = nullptr;
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (!spare_events_.empty()) {
+      event = spare_events_.back();
+      spare_events_.pop_back();
+      return event;
+    }
+  }
+  Fail(Call("create an event", [&](const CudaApi& api) {
+    return api.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING);
+  }));
+  return event;
+}
+
+void CudaContext::ReturnEvent(CUevent event) {
+  const absl::MutexLock lock(&mutex_);
+  spare_events_.push_back(event);
 }
 
 absl::StatusOr<Buffer> CudaContext::Allocate(int64_t bytes, std::string_view purpose) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <string_view>
+#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/functional/function_ref.h"
@@ -39,6 +40,11 @@ class CudaContext final : public Allocator, public std::enable_shared_from_this<
   // Nonzero after a failure, where kernels that are already queued can read it.
   const int32_t* failed() const { return failed_; }
 
+  // Events are reused and not destroyed, since that can block while a collective is stuck, and a
+  // watchdog must not. TakeEvent returns null after an error.
+  CUevent TakeEvent();
+  void ReturnEvent(CUevent event);
+
   // The driver's own memory. Freeing it waits for the whole GPU.
   absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view purpose) override;
   absl::StatusOr<Buffer> AllocatePinned(int64_t bytes, std::string_view purpose);
@@ -56,6 +62,7 @@ class CudaContext final : public Allocator, public std::enable_shared_from_this<
   int32_t* failed_ = nullptr;
   mutable absl::Mutex mutex_;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
+  std::vector<CUevent> spare_events_ ABSL_GUARDED_BY(mutex_);
 };
 
 inline CUdeviceptr DevicePointer(const void* data) { return reinterpret_cast<CUdeviceptr>(data); }

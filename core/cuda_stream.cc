@@ -15,17 +15,16 @@ constexpr absl::Duration kDrainTime = absl::Seconds(10);
 class CudaEvent final : public Event {
  public:
   // It records after a failure too, so that memory can be freed safely.
-  CudaEvent(std::shared_ptr<CudaContext> context, CUstream stream) : context_(std::move(context)) {
-    context_->Fail(context_->Call("record an event", [&](const CudaApi& api) {
-      const CUresult created = api.cuEventCreate(&handle_, CU_EVENT_DISABLE_TIMING);
-      return created == CUDA_SUCCESS ? api.cuEventRecord(handle_, stream) : created;
-    }));
+  CudaEvent(std::shared_ptr<CudaContext> context, CUstream stream)
+      : context_(std::move(context)), handle_(context_->TakeEvent()) {
+    if (handle_ == nullptr) return;
+    context_->Fail(context_->Call(
+        "record an event", [&](const CudaApi& api) { return api.cuEventRecord(handle_, stream); }));
   }
 
+  // A wait that is queued already keeps to this recording when the event is recorded again.
   ~CudaEvent() override {
-    if (handle_ == nullptr) return;
-    context_->Fail(context_->Call("destroy an event",
-                                  [&](const CudaApi& api) { return api.cuEventDestroy(handle_); }));
+    if (handle_ != nullptr) context_->ReturnEvent(handle_);
   }
 
   bool Reached() const override {
@@ -50,7 +49,7 @@ class CudaEvent final : public Event {
 
  private:
   const std::shared_ptr<CudaContext> context_;
-  CUevent handle_ = nullptr;
+  CUevent handle_;
 };
 
 struct HostTask {

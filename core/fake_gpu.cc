@@ -107,7 +107,8 @@ void FakeGpu::Violation(std::string text) {
 
 void FakeGpu::Track(const std::string& kind, int change) {
   const absl::MutexLock lock(&mutex_);
-  if ((open_[kind] += change) == 0) open_.erase(kind);
+  open_[kind] += change;
+  if (open_[kind] == 0) open_.erase(kind);
 }
 
 void* FakeGpu::Allocate(int64_t bytes, bool pinned) {
@@ -243,7 +244,7 @@ void FakeGpu::Wait(CUstream stream, CUevent event) {
   {
     const absl::MutexLock lock(&mutex_);
     const Mark& mark = marks_.at(event);
-    if (waits_until_drop_ >= 0 && waits_until_drop_-- == 0) return;
+    if (waits_until_drop_-- == 0) return;
     if (mark.reached == nullptr) return;  // CUDA counts an event that was never recorded as done.
     Queue& queue = QueueOf(stream);
     queue.clock.Merge(mark.clock);

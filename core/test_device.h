@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -49,7 +50,8 @@ class TestDevice {
   std::vector<T> Download(const Buffer& buffer) {
     const Buffer host = Fetch(buffer.data(), buffer.size());
     EXPECT_OK(compute().Synchronize());
-    return {host.as<T>(), host.as<T>() + host.size() / sizeof(T)};
+    const std::span<const T> values(host.as<T>(), host.size() / sizeof(T));
+    return {values.begin(), values.end()};
   }
 
  private:

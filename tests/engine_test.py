@@ -162,6 +162,7 @@ def test_engines_are_independent_and_a_model_can_move_on(setup):
         with pytest.raises(RuntimeError, match="needs an optimizer"):
             frozen.backward(outputs.sum())
 
+        Pair(setup.config()).train(steps=1)  # On a GPU, autograd starts threads that stay.
         before = resources()
         pair = Pair(setup.config())
         pair.train(steps=1)

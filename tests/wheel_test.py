@@ -30,8 +30,10 @@ def test_extension_needs_only_an_old_glibc():
 def test_wheel_has_the_kernels_and_no_test_double():
     wheel = zipfile.ZipFile(WHEEL)
     binary = wheel.read("shardline/_native.so")
-    for wanted in (b"-arch sm_80", b"-arch sm_90", b".target sm_90", b".entry ShardlineUpdateTile"):
-        assert wanted in binary
+    # An ELF header has the machine at byte 18, which is 190 for CUDA, and the GPU's kind at 48.
+    kinds = re.findall(rb"(?s)\x7fELF.{14}\xbe\x00.{28}(.)", binary)
+    assert sorted(map(ord, kinds)) == [80, 90]
+    assert b".target sm_90" in binary and b".entry ShardlineUpdateTile" in binary  # PTX.
     for name in wheel.namelist():
         assert not re.search(rb"FakeGpu|RaceDetector|[sS]imulated", wheel.read(name)), name
 

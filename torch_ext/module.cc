@@ -243,6 +243,7 @@ void DefineEngine(py::module_& module) {
       .def("read_steps", Bind(&Engine::ReadSteps))
       .def("write_steps", Bind(&Engine::WriteSteps))
       .def("stop_training", Bind(&Engine::StopTraining))
+      .def("abandon", Bind(&Engine::Abandon))
       .def("close", &EngineHandle::Close);
 }
 

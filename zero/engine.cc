@@ -103,6 +103,14 @@ absl::Status Engine::Allocate() {
 Engine::~Engine() { Quiesce(); }
 
 void Engine::Quiesce() {
+  if (!group_.one_order) return Abandon();
+  // The host may be far ahead of its GPU and of the other ranks. The watchdog bounds the wait.
+  for (Stream* stream : {&context_.gather, &context_.reduce, &context_.copy, &context_.compute}) {
+    stream->Synchronize().IgnoreError();
+  }
+}
+
+void Engine::Abandon() {
   const std::vector<EventPtr> ends = {context_.gather.Record(), context_.reduce.Record(),
                                       context_.copy.Record(), context_.compute.Record()};
   if (!Poll([&] { return std::ranges::all_of(ends, &Event::Reached); }, kGracePeriod)) {
@@ -113,12 +121,7 @@ void Engine::Quiesce() {
 }
 
 void Engine::StopTraining() {
-  if (group_.one_order) {  // A healthy GPU may be seconds behind, and its group has a watchdog.
-    context_.compute.WaitFor(context_.reduce);
-    context_.compute.Synchronize().IgnoreError();
-  } else {
-    Quiesce();
-  }
+  Quiesce();
   reducer_.reset();
   optimizer_.reset();
 }

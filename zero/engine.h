@@ -40,8 +40,11 @@ class Engine {
   static absl::StatusOr<std::unique_ptr<Engine>> Create(EngineOptions options,
                                                         std::unique_ptr<Device> device,
                                                         Group group);
-  // Gives unfinished collectives a moment, then aborts them.
+  // On a GPU it waits for the collectives that are queued, which other ranks may need. Elsewhere
+  // it does as Abandon.
   ~Engine();
+  // For a rank that gives up. Gives unfinished collectives a moment, then aborts them.
+  void Abandon();
 
   const Layout& layout() const { return layout_; }
   const Plan& plan() const { return learner_.plan(); }

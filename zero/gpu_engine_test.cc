@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/time/clock.h"
 #include "comm/test_ranks.h"
 #include "core/test_matchers.h"
 #include "gtest/gtest.h"
@@ -160,6 +161,24 @@ TEST(GpuEngine, AFailedReductionNeverFeedsAnUpdate) {
     test.compute().Synchronize().IgnoreError();
     EXPECT_THAT(Floats(weight.as<float>(), weight.as<float>() + kSize), testing::Each(1));
   });
+}
+
+TEST(GpuEngine, ARankThatEndsServesALateOneUnlessItGivesUp) {
+  for (const bool gives_up : {false, true}) {
+    RunRanks({2, kSimulated}, [&](Group group, TestDevice& test, int rank) {
+      TestRank engine(Layers(3), std::move(group), test);
+      if (rank == 0) absl::SleepFor(absl::Seconds(gives_up ? 3.5 : 2.5));
+      const absl::StatusOr<Buffer> whole = engine->Pin(P(0));
+      if (rank == 1) {
+        if (gives_up) engine->Abandon();
+      } else if (gives_up) {
+        EXPECT_THAT(test.compute().Synchronize(), FailsWith("rank 1 exited"));
+      } else {
+        ASSERT_OK(whole);
+        EXPECT_THAT(test.Download<float>(*whole), testing::Each(1));
+      }
+    });
+  }
 }
 
 TEST(GpuEngine, RunningOutOfMemoryNamesTheAllocationTheHoldingsAndARemedy) {

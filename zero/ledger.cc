@@ -54,7 +54,7 @@ absl::StatusOr<Buffer> Ledger::Allocate(Holding holding, int64_t bytes, std::str
 
 absl::StatusOr<Buffer> Ledger::Allocate(Holding holding, int64_t bytes, std::string_view purpose,
                                         Source source) {
-  const absl::StatusOr<Buffer> buffer = source(bytes, purpose);
+  absl::StatusOr<Buffer> buffer = source(bytes, purpose);
   if (absl::IsResourceExhausted(buffer.status())) {
     return absl::ResourceExhaustedError(absl::StrCat(
         "out of memory for ", Size(bytes), " of ", purpose, ". ", Describe(holding, bytes),

@@ -1,9 +1,11 @@
 """Connects the ranks and creates the C++ engine."""
 
+import contextlib
 import enum
 import os
 import secrets
 import socket
+import sys
 import threading
 import weakref
 from pathlib import Path
@@ -86,6 +88,10 @@ class _Place(NamedTuple):
 def _close(native: _native.Engine) -> None:
     # The garbage collector may run on one of the very threads that closing waits for.
     if threading.current_thread() is threading.main_thread():
+        # The process is ending on an uncaught exception, so the other ranks should hear soon.
+        if hasattr(sys, "last_value") and not threading.main_thread().is_alive():
+            with contextlib.suppress(RuntimeError):  # As in a forked child.
+                native.abandon()
         native.close()
     else:
         threading.Thread(target=native.close, daemon=False).start()
