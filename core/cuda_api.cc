@@ -19,7 +19,8 @@ absl::StatusOr<CudaApi> LoadCudaApi(const std::string& library) {
   const absl::StatusOr<SharedLibrary> driver = SharedLibrary::Open(library);
   if (!driver.ok()) {
     return absl::NotFoundError(
-        absl::StrCat("NVIDIA's driver is not installed (", driver.status().message(), ")"));
+        absl::StrCat("NVIDIA's driver is not installed, or not in this container (",
+                     driver.status().message(), ")"));
   }
   CudaApi api;
 #define SHARDLINE_QUOTE(name) #name

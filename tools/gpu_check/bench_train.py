@@ -105,7 +105,12 @@ def _rows(runs: dict[str, list[Run]]) -> list[Row]:
         detail = f"{1000 * seconds[name]:.1f} ms, rounds {low:.1f}-{high:.1f}, {gib:.1f} GiB"
         least = None if name.startswith("FSDP2") or "forced" in name else child.target(1.0)
         rows.append(
-            figure(f"train: {name} over the faster FSDP2", rival / seconds[name], least, detail)
+            figure(
+                f"train: speed of {name} over the faster FSDP2's",
+                rival / seconds[name],
+                least,
+                detail,
+            )
         )
     curves = [run.losses for all_ in runs.values() for run in all_]
     pairs = [(a, b) for curve in curves for a, b in zip(curve, curves[0], strict=True)]
@@ -127,7 +132,9 @@ def main() -> None:
     }
     for forced in (False, True):
         for stage in range(4):
-            systems[f"stage {stage}" + ", forced" * forced] = functools.partial(ours, stage, forced)
+            systems[f"stage {stage}" + " (forced)" * forced] = functools.partial(
+                ours, stage, forced
+            )
     runs: dict[str, list[Run]] = {name: [] for name in systems}
     for _ in range(ROUNDS):
         for name, build in systems.items():

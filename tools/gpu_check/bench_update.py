@@ -75,7 +75,7 @@ def main() -> None:
     child.report(
         [
             figure(
-                f"update: {name} over {title}",
+                f"update: speed in {name} over {title}",
                 median[name] / median[peer],
                 child.target(least),
                 f"{text(name)} against {text(peer)}",

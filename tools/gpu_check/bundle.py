@@ -1,8 +1,10 @@
 """Unpacks gpu_check's archive, and runs its programs."""
 
 import contextlib
+import importlib.util
 import json
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -28,7 +30,9 @@ class Bundle:
     def probe(self) -> str:
         """Describes the machine, or raises RuntimeError with what it lacks."""
         if sys.version_info[:2] != (3, 12):
-            raise RuntimeError("the wheel needs Python 3.12")
+            raise RuntimeError(f"run it with Python 3.12, not {platform.python_version()}")
+        if not importlib.util.find_spec("torch"):
+            raise RuntimeError(f"{sys.executable} has no torch; run it with a Python that has")
         if self.python("probe", "probe.py") != 0:
             raise RuntimeError(self.log("probe").read_text().strip().rpartition("\n")[2])
         found = json.loads(self.result("probe").read_text())

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,20 @@ def test_it_fits_through_a_small_upload():
     assert ARCHIVE.stat().st_size < 40 << 20
 
 
+def test_its_pytest_needs_no_installed_package(tmp_path):
+    zipfile.ZipFile(ARCHIVE).extractall(tmp_path)
+    (tmp_path / "a_test.py").write_text("def test_sum(): assert 1 + 1 == 2")
+    command = [sys.executable, "-S", "-m", "pytest", "--junitxml=report", "a_test.py"]
+    code = subprocess.call(command, cwd=tmp_path, env={"PYTHONPATH": "site"}, timeout=120)
+    assert suite("", code, tmp_path / "report").result == "1 passed, 0 failed"
+
+
+def test_a_path_that_cannot_be_written_is_refused_at_once(tmp_path):
+    result = gpu_check(tmp_path, "--rehearse", "--json", ".")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "--json: " in result.stderr
+
+
 def test_without_a_gpu_it_says_what_is_missing(tmp_path):
     result = gpu_check(tmp_path)
     assert result.returncode == 2
@@ -43,8 +58,8 @@ def test_rehearsal_runs_every_part(tmp_path):
     rows = json.loads((tmp_path / "table.json").read_text())["rows"]
     passed = [row["name"] for row in rows if row["outcome"] == "pass"]
     assert [name.partition(":")[0] for name in passed] == [*["conformance"] * 4, "parity", "train"]
-    assert sum(row["outcome"] == "note" for row in rows) == 3 + 10
-    assert "| train: stage 3, forced over the faster FSDP2 | note |" in result.stdout
+    assert sum(row["outcome"] == "note" for row in rows) == 1 + 3 + 10
+    assert "| train: speed of stage 3 (forced) over the faster FSDP2's | note |" in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,9 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=checks.ALL, default=list(checks.ALL))
     parser.add_argument("--logs", type=Path, help="a directory for each program's output")
     parser.add_argument("--json", type=Path, help="a file for the table")
-    parser.add_argument("--timeout", type=float, default=1800, help="seconds for each program")
+    parser.add_argument(
+        "--timeout", type=float, default=1800, help="seconds for each program (1800)"
+    )
     parser.add_argument(
         "--rehearse",
         action="store_true",
@@ -30,12 +32,18 @@ def main() -> int:
     if not 0 < args.timeout < 1e6:
         parser.error("--timeout must be positive")
 
+    try:
+        flag = "--json"
+        if args.json:
+            args.json.open("a").close()
+        flag = "--logs"
+        logs = args.logs or Path(tempfile.mkdtemp(prefix="gpu_check-"))
+        logs.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"{flag}: {error}")
+
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            logs = args.logs or Path(tempfile.mkdtemp(prefix="gpu_check-"))
-            logs.mkdir(parents=True, exist_ok=True)
-            if args.json:
-                args.json.touch()
             bundle = Bundle(Path(sys.argv[0]), Path(scratch), logs, args.timeout, args.rehearse)
             machine = bundle.probe()
         except (OSError, RuntimeError) as error:

@@ -1,12 +1,14 @@
 """Packs gpu_check with all that it needs but Python and torch, as one archive that Python runs."""
 
 import argparse
+import importlib.metadata
 import importlib.util
 import zipfile
 from pathlib import Path
 
 # pytest and what it needs, all pure Python, from the pinned environment.
-_PACKAGES = ("pytest", "_pytest", "py", "iniconfig", "packaging", "pluggy", "pygments")
+_DISTRIBUTIONS = ("pytest", "iniconfig", "packaging", "pluggy", "pygments")
+_PACKAGES = (*_DISTRIBUTIONS, "_pytest", "py")
 _MAIN = "import sys\n\nimport main\n\nsys.exit(main.main())\n"
 
 
@@ -31,7 +33,12 @@ def main() -> None:
         files |= {f"{folder}/{path.name}": path for path in getattr(args, folder)}
     for package in _PACKAGES:
         files |= {f"site/{name}": path for name, path in _package_files(package).items()}
-    with zipfile.ZipFile(args.output, "w") as archive:
+    args.output.write_bytes(b"#!/usr/bin/env python3\n")
+    with zipfile.ZipFile(args.output, "a") as archive:
+        for name in _DISTRIBUTIONS:  # They ask for their own versions.
+            found = importlib.metadata.distribution(name)
+            path = f"site/{name}-{found.version}.dist-info/METADATA"
+            archive.writestr(zipfile.ZipInfo(path), found.read_text("METADATA") or "")
         archive.writestr(zipfile.ZipInfo("__main__.py"), _MAIN)
         for name, path in sorted(files.items()):
             archive.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)

@@ -13,9 +13,9 @@ def main() -> None:
     description = f"A rehearsal on simulated GPUs and the CPU, with torch {torch.__version__}"
     if not child.REHEARSAL:
         try:
-            require_gpu(0, "the checks need a GPU")
+            require_gpu(0, "the checks need a GPU", "--rehearse runs without one")
         except ValueError as error:
-            raise SystemExit(f"{error}. --rehearse runs without one") from None
+            raise SystemExit(str(error)) from None
         description = (
             f"{torch.cuda.device_count()} x {torch.cuda.get_device_name(0)}, "
             f"torch {torch.__version__}, NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}"

@@ -63,8 +63,12 @@ class Config:
             raise ValueError("config keys 'fp16.enabled' and 'bf16.enabled' cannot both be true")
         if self.section("optimizer") and self["optimizer.type"] is None:
             raise ValueError("config key 'optimizer.type' is missing")
-        if self["shardline.share_memory"] and self["shardline.transport"] in ("gloo", "nccl"):
-            raise ValueError("config key 'shardline.share_memory' needs the shm transport")
+        transport = self["shardline.transport"]
+        if self["shardline.share_memory"] and transport in ("gloo", "nccl"):
+            raise ValueError(
+                "config key 'shardline.share_memory' is true, which needs the shm transport, but "
+                f"'shardline.transport' is {transport!r}"
+            )
 
 
 def _load(path: str | os.PathLike[str]) -> Any:

@@ -41,7 +41,9 @@ def init_distributed(
 
     backend = dist_backend or ("cpu:gloo,cuda:nccl" if gpu_by_default() else "gloo")
     if dist_backend and "nccl" in dist_backend.lower():
-        require_gpu(0, f"`dist_backend` is {dist_backend!r}, which needs a GPU")
+        require_gpu(
+            0, f"`dist_backend` is {dist_backend!r}, which needs a GPU", "On the CPU, leave it out"
+        )
     if init_method is None and max(world_size, int(os.environ.get("WORLD_SIZE", "-1"))) <= 1:
         if auto_mpi_discovery and world_size != 1 and "WORLD_SIZE" not in os.environ:
             _refuse_unknown_launcher()

@@ -19,7 +19,7 @@ class Gpu:
     nccl = "libnccl.so.2"
 
     def __init__(self, index: int, reason: str) -> None:
-        require_gpu(index, reason)
+        require_gpu(index, reason, "To train on the CPU, ask for no GPU and set DS_ACCELERATOR=cpu")
         self.index = index
         self.device = torch.device("cuda", index)
         torch.cuda.set_device(index)
@@ -36,7 +36,7 @@ class Gpu:
         return to_dlpack(torch.empty(size, dtype=torch.uint8, device=self.device))
 
 
-def require_gpu(index: int, reason: str) -> None:
+def require_gpu(index: int, reason: str, remedy: str) -> None:
     """Raises ValueError with all that is missing."""
     missing = [problem] if (problem := _native.check_gpu(Gpu.driver, index)) else []
     if torch.version.cuda is None:
@@ -44,7 +44,7 @@ def require_gpu(index: int, reason: str) -> None:
     elif not missing and not torch.cuda.is_available():
         missing.append(f"torch's CUDA {torch.version.cuda} does not start on this driver")
     if missing:
-        raise ValueError(f"{reason}, but {'; and '.join(missing)}")
+        raise ValueError(f"{reason}, but {'; and '.join(missing)}. {remedy}")
 
 
 def choose_gpu(model: nn.Module, config: Config) -> Gpu | None:

@@ -165,6 +165,7 @@ UNSUPPORTED = frozenset(
 )
 
 REMEDIES = {
+    "compile.deepcompile": "remove it; engine.compile() works without it",
     "scheduler": "pass a torch scheduler to initialize as `lr_scheduler`",
     "zero_optimization.stage3_gather_16bit_weights_on_model_save": (
         "remove it, and save the model inside zero.GatheredParameters"
