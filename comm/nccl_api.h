@@ -7,15 +7,26 @@
 
 #include "absl/status/statusor.h"
 
-#define SHARDLINE_NCCL_FUNCTIONS(X)                                                        \
-  X(ncclGetVersion)                                                                        \
-  X(ncclGetErrorString)                                                                    \
-  X(ncclGetLastError)                                                                      \
-  X(ncclGetUniqueId)                                                                       \
-  X(ncclCommInitRankConfig) X(ncclCommGetAsyncError) X(ncclCommFinalize) X(ncclCommAbort)  \
-      X(ncclGroupStart) X(ncclGroupEnd) X(ncclBroadcast) X(ncclAllGather) X(ncclAllReduce) \
-          X(ncclReduceScatter) X(ncclSend) X(ncclRecv) X(ncclMemAlloc) X(ncclMemFree)      \
-              X(ncclCommRegister)
+#define SHARDLINE_NCCL_FUNCTIONS(X) \
+  X(ncclGetVersion)                 \
+  X(ncclGetErrorString)             \
+  X(ncclGetLastError)               \
+  X(ncclGetUniqueId)                \
+  X(ncclCommInitRankConfig)         \
+  X(ncclCommGetAsyncError)          \
+  X(ncclCommFinalize)               \
+  X(ncclCommAbort)                  \
+  X(ncclGroupStart)                 \
+  X(ncclGroupEnd)                   \
+  X(ncclBroadcast)                  \
+  X(ncclAllGather)                  \
+  X(ncclAllReduce)                  \
+  X(ncclReduceScatter)              \
+  X(ncclSend)                       \
+  X(ncclRecv)                       \
+  X(ncclMemAlloc)                   \
+  X(ncclMemFree)                    \
+  X(ncclCommRegister)
 
 namespace shardline {
 

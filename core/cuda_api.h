@@ -9,18 +9,36 @@
 #include "absl/status/statusor.h"
 
 // cuda.h turns some of these names into versioned ones, such as cuMemAlloc_v2.
-#define SHARDLINE_CUDA_FUNCTIONS(X)                                                               \
-  X(cuInit)                                                                                       \
-  X(cuDriverGetVersion)                                                                           \
-  X(cuGetErrorString)                                                                             \
-  X(cuDeviceGetCount)                                                                             \
-  X(cuDeviceGet) X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease) \
-      X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuCtxGetStreamPriorityRange) X(cuModuleLoadData)   \
-          X(cuModuleUnload) X(cuModuleGetFunction) X(cuLaunchKernel) X(cuLaunchHostFunc)          \
-              X(cuStreamCreateWithPriority) X(cuStreamDestroy) X(cuStreamWaitEvent)               \
-                  X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventQuery)             \
-                      X(cuMemAlloc) X(cuMemFree) X(cuMemHostAlloc) X(cuMemFreeHost)               \
-                          X(cuMemcpyAsync) X(cuMemsetD8Async)
+#define SHARDLINE_CUDA_FUNCTIONS(X) \
+  X(cuInit)                         \
+  X(cuDriverGetVersion)             \
+  X(cuGetErrorString)               \
+  X(cuDeviceGetCount)               \
+  X(cuDeviceGet)                    \
+  X(cuDeviceGetAttribute)           \
+  X(cuDevicePrimaryCtxRetain)       \
+  X(cuDevicePrimaryCtxRelease)      \
+  X(cuCtxPushCurrent)               \
+  X(cuCtxPopCurrent)                \
+  X(cuCtxGetStreamPriorityRange)    \
+  X(cuModuleLoadData)               \
+  X(cuModuleUnload)                 \
+  X(cuModuleGetFunction)            \
+  X(cuLaunchKernel)                 \
+  X(cuLaunchHostFunc)               \
+  X(cuStreamCreateWithPriority)     \
+  X(cuStreamDestroy)                \
+  X(cuStreamWaitEvent)              \
+  X(cuEventCreate)                  \
+  X(cuEventDestroy)                 \
+  X(cuEventRecord)                  \
+  X(cuEventQuery)                   \
+  X(cuMemAlloc)                     \
+  X(cuMemFree)                      \
+  X(cuMemHostAlloc)                 \
+  X(cuMemFreeHost)                  \
+  X(cuMemcpyAsync)                  \
+  X(cuMemsetD8Async)
 
 namespace shardline {
 

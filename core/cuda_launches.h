@@ -69,13 +69,15 @@ struct DecideLaunch {
 };
 
 // Each kernel's name and arguments. cuda_blocks.h has a function of that name.
-#define SHARDLINE_CUDA_KERNELS(X)                                                        \
-  X(ConvertTile, ConvertLaunch)                                                          \
-  X(SumTile, SumLaunch)                                                                  \
-  X(FinishSum, SumLaunch)                                                                \
-  X(RefreshTile, RefreshLaunch)                                                          \
-  X(PrepareUpdate, UpdateLaunch) X(UpdateTile, UpdateLaunch) X(TotalValues, TotalLaunch) \
-      X(DecideOnce, DecideLaunch)
+#define SHARDLINE_CUDA_KERNELS(X) \
+  X(ConvertTile, ConvertLaunch)   \
+  X(SumTile, SumLaunch)           \
+  X(FinishSum, SumLaunch)         \
+  X(RefreshTile, RefreshLaunch)   \
+  X(PrepareUpdate, UpdateLaunch)  \
+  X(UpdateTile, UpdateLaunch)     \
+  X(TotalValues, TotalLaunch)     \
+  X(DecideOnce, DecideLaunch)
 
 }  // namespace shardline
 

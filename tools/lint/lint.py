@@ -13,6 +13,27 @@ def _files(*patterns: str) -> list[str]:
     return [name for name in names if Path(name).is_file()]
 
 
+def _commands(programs: Path, fixing: bool) -> dict[str, list[str | Path]]:
+    def mode(check: str, fix: str) -> list[str]:
+        return (fix if fixing else check).split()
+
+    cpp = _files("*.cc", "*.h", "*.cu", "*.inc", "*.proto")
+    starlark = _files("*.bazel", "*.bzl", "*.BUILD", "*WORKSPACE")
+    return {
+        "clang-format": [programs / "clang-format", *mode("--dry-run -Werror", "-i"), *cpp],
+        "buildifier": [
+            programs / "buildifier",
+            *mode("-mode=check -lint=warn", "-mode=fix -lint=fix"),
+            # These ask for rule sets that third_party/stand_ins replaces by the built-in rules.
+            "-warnings=" + ",".join(f"-native-{rule}" for rule in _NATIVE_RULES),
+            *starlark,
+        ],
+        "ruff format": [programs / "ruff", "format", *mode("--check", "")],
+        "ruff check": [programs / "ruff", "check", *mode("", "--fix")],
+        "mypy": [sys.executable, "-I", "-m", "mypy"],
+    }
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=Path, required=True, help="set by Bazel")
@@ -20,24 +41,11 @@ def main() -> int:
     args = parser.parse_args()
     os.chdir(os.environ["BUILD_WORKSPACE_DIRECTORY"])
 
-    def mode(check: str, fix: str) -> list[str]:
-        return (fix if args.fix else check).split()
-
-    cpp = _files("*.cc", "*.h", "*.cu", "*.inc", "*.proto")
-    starlark = _files("*.bazel", "*.bzl", "*.BUILD", "*WORKSPACE")
-    checks: dict[str, list[str | Path]] = {
-        "clang-format": [args.programs / "clang-format", *mode("--dry-run -Werror", "-i"), *cpp],
-        "buildifier": [
-            args.programs / "buildifier",
-            *mode("-mode=check -lint=warn", "-mode=fix -lint=fix"),
-            # These ask for rule sets that third_party/stand_ins replaces by the built-in rules.
-            "-warnings=" + ",".join(f"-native-{rule}" for rule in _NATIVE_RULES),
-            *starlark,
-        ],
-        "ruff format": [args.programs / "ruff", "format", *mode("--check", "")],
-        "ruff check": [args.programs / "ruff", "check", *mode("", "--fix")],
-        "mypy": [sys.executable, "-I", "-m", "mypy"],
-    }
+    if args.fix:  # The checks follow, since a fixer's exit code does not say that they would pass.
+        for name, command in _commands(args.programs, fixing=True).items():
+            if name != "mypy":
+                subprocess.run(command, check=False, timeout=1800)
+    checks = _commands(args.programs, fixing=False)
     failed = [
         name
         for name, command in checks.items()
