@@ -11,12 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
-
-def _outcome(case: ElementTree.Element) -> str:
-    if case.find("failure") is not None or case.find("error") is not None:
-        return "failed"
-    ran = case.find("skipped") is None and case.get("status") != "notrun"
-    return "passed" if ran else "skipped"
+import junit
 
 
 def _cases(events: Path) -> Iterator[ElementTree.Element]:
@@ -29,7 +24,7 @@ def _cases(events: Path) -> Iterator[ElementTree.Element]:
 
 def count_phase(events: Path, phase_failed: bool) -> collections.Counter[str]:
     """A phase that failed with no failing case, as a linter or a build can, counts as one."""
-    counts = collections.Counter(map(_outcome, _cases(events)))
+    counts: collections.Counter[str] = collections.Counter(map(junit.outcome, _cases(events)))
     counts["failed"] = max(counts["failed"], int(phase_failed))
     return counts
 

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Literal
 from xml.etree import ElementTree
 
+import junit
+
 Outcome = Literal["pass", "FAIL", "note", "skip"]
 
 
@@ -37,8 +39,8 @@ def suite(name: str, code: int | None, report: Path, may_skip: bool = False) -> 
         cases = list(ElementTree.parse(report).iter("testcase"))
     except (OSError, ElementTree.ParseError):
         return Row(name, "FAIL", f"ended with code {code} and no report")
-    failed = [c for c in cases if c.find("failure") is not None or c.find("error") is not None]
-    skipped = sum(c.find("skipped") is not None or c.get("status") == "notrun" for c in cases)
+    failed = [case for case in cases if junit.outcome(case) == "failed"]
+    skipped = sum(junit.outcome(case) == "skipped" for case in cases)
     passed = len(cases) - len(failed) - skipped
     result = f"{passed} passed, {len(failed)} failed" + f", {skipped} skipped" * bool(skipped)
     if failed:
