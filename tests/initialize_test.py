@@ -159,7 +159,7 @@ def test_bad_arguments(arguments, message):
 
 def test_tasks_of_another_launcher_do_not_run_as_lone_ranks(monkeypatch):
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")
-    with pytest.raises(RuntimeError, match="4 tasks"):
+    with pytest.raises(ValueError, match="4 tasks, but OMPI_COMM_WORLD_RANK is not set"):
         shardline.init_distributed()
 
 

@@ -1,5 +1,6 @@
 """Chooses between the CPU and a GPU, and lends the engine torch's side of a GPU."""
 
+import contextlib
 import os
 from typing import Any
 
@@ -71,6 +72,15 @@ def choose_gpu(model: nn.Module, config: Config) -> Gpu | None:
     if not for_cpu and gpu_by_default():
         return Gpu(_index(None), "torch sees a GPU and DS_ACCELERATOR is not 'cpu'")
     return None
+
+
+def pick_gpu() -> None:
+    """Makes the rank's GPU torch's current one, so that "cuda" means it before `initialize` too."""
+    # The job may yet train on the CPU. If it does not, `choose_gpu` reports what is wrong.
+    with contextlib.suppress(RuntimeError, ValueError):
+        wanted = gpu_by_default() and "LOCAL_RANK" in os.environ
+        if wanted and 0 <= (index := _index(None)) < torch.cuda.device_count():
+            torch.cuda.set_device(index)
 
 
 def gpu_by_default() -> bool:
