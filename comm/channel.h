@@ -15,9 +15,8 @@ class Channel {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
-  // Returns when this rank's part is done and its buffers are free again, or with an error that
-  // names the ranks at fault, by the channel's deadline at the latest. After an error the
-  // channel cannot be used.
+  // Returns when this rank's part is done and its buffers are free again. If ranks disagree, die
+  // or miss the deadline, it returns an error that names them, as do all later calls.
   virtual absl::Status Run(const Collective& collective) = 0;
 
   // Makes a Run that is waiting, and all later ones, fail. Any thread may call it.

@@ -1,21 +1,21 @@
 #ifndef SHARDLINE_COMM_CHECKED_CHANNEL_H_
 #define SHARDLINE_COMM_CHECKED_CHANNEL_H_
 
-#include <cstdint>
 #include <memory>
-#include <string>
 
+#include "absl/status/statusor.h"
 #include "comm/channel.h"
+#include "comm/connection.h"
 
 namespace shardline {
 
-// Wraps `channel` so that ranks compare each collective before they run it. If they differ,
-// every rank gets an error that lists who called what. After any error, later calls fail at once.
-std::unique_ptr<Channel> MakeCheckedChannel(std::unique_ptr<Channel> channel);
-
-// Collective. The comparison alone. Errors name it by `label`.
-absl::Status CompareCalls(Channel& channel, const std::string& label,
-                          const std::string& description, uint64_t history = 0);
+// Opens a channel on a lane that has none. The ranks compare each collective before it changes
+// any buffer. If they differ, every rank gets an error that lists who called what.
+//
+// That error ends this channel alone. A call that is wrong in itself is refused as an invalid
+// argument, and leaves the channel as it was.
+absl::StatusOr<std::unique_ptr<Channel>> OpenChannel(std::shared_ptr<Connection> connection,
+                                                     Lane lane);
 
 }  // namespace shardline
 

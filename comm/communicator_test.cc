@@ -84,8 +84,9 @@ TEST_P(CollectivesTest, AverageGatherInPlaceAndMeet) {
     const Buffer gathered = test.Upload(Floats(size * kCount));
     float* piece = gathered.as<float>() + rank * kCount;
     for (const Collective& call : std::vector<Collective>{
-             {Kind::kAllReduce, "all", nullptr, all.data(), all.size(), 0, /*average=*/true},
-             {Kind::kReduceScatter, "piece", pieces.data(), piece, all.size(), 0, /*average=*/true},
+             {Kind::kAllReduce, "all", nullptr, all.data(), all.size(), 0, ReduceOp::kAverage},
+             {Kind::kReduceScatter, "piece", pieces.data(), piece, all.size(), 0,
+              ReduceOp::kAverage},
              {.label = "a barrier"},
              {Kind::kAllGather, "pieces", piece, gathered.data(), all.size()}}) {
       group.gather->Launch(test.compute(), call);

@@ -12,7 +12,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
-#include "comm/shm_group.h"
+#include "comm/checked_channel.h"
 #include "core/fake_cuda.h"
 
 namespace shardline {
@@ -95,6 +95,8 @@ ncclResult_t Later(ncclComm_t comm, absl::AnyInvocable<void()> work) {
   return ncclInProgress;
 }
 
+ReduceOp OpOf(ncclRedOp_t op) { return op == ncclAvg ? ReduceOp::kAverage : ReduceOp::kSum; }
+
 // The data goes through copies, so that memory is locked only briefly.
 void RunKernel(FakeGpu& gpu, Wire& wire, const Collective& call) {
   const int size = wire.channel->size();
@@ -129,7 +131,8 @@ void Submit(ncclComm_t comm, const Call& call) {
 ncclResult_t Add(ncclComm_t comm, const char* function, CUstream stream, Collective collective) {
   return WhenReady(comm, function, [&] {
     if (group.depth == 0) return ncclInvalidUsage;  // Shardline always opens a group.
-    if (collective.average && comm->size == 1) comm->gpu.Violation("a lone average may be wrong");
+    if (collective.op == ReduceOp::kAverage && comm->size == 1)
+      comm->gpu.Violation("a lone average may be wrong");
     group.comm = comm;
     group.calls.push_back({std::move(collective), stream});
     return ncclSuccess;
@@ -183,16 +186,17 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
     *comm = new ncclComm{gpu, rank, size};
     gpu.Track("communicator", 1);
     if (gpu.Enter("nccl start") != 0) return ncclInProgress;
-    ShmOptions options;
+    ConnectionOptions options;
     options.set_name(id.internal);
     options.set_rank(rank);
     options.set_size(size);
     options.set_timeout_s(600);
     options.set_slot_bytes(1 << 16);
     std::thread([options, wire = (*comm)->wire] {
-      absl::StatusOr<HostChannels> channels = ConnectShm(options);
-      if (channels.ok()) wire->channel = std::move(channels->gather);
-      wire->connected = channels.ok();
+      const auto connection = Connection::Create(options);
+      if (!connection.ok()) return;
+      wire->channel = *OpenChannel(*connection, kGatherLane);
+      wire->connected = true;
     }).detach();
     return ncclInProgress;
   });
@@ -271,14 +275,14 @@ ncclResult_t ncclAllReduce(const void* send, void* receive, size_t count, ncclDa
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   if (send != receive || type != ncclFloat32) return ncclInvalidArgument;
   return Add(comm, "ncclAllReduce", stream,
-             {Kind::kAllReduce, "", nullptr, receive, Bytes(count, type), 0, op == ncclAvg});
+             {Kind::kAllReduce, "", nullptr, receive, Bytes(count, type), 0, OpOf(op)});
 }
 
 ncclResult_t ncclReduceScatter(const void* send, void* receive, size_t count, ncclDataType_t type,
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   if (type != ncclFloat32) return ncclInvalidArgument;
   return Add(comm, "ncclReduceScatter", stream,
-             {Kind::kReduceScatter, "", send, receive, Bytes(count, type), 0, op == ncclAvg});
+             {Kind::kReduceScatter, "", send, receive, Bytes(count, type), 0, OpOf(op)});
 }
 
 // Of sends and receives it knows one pattern: a pair for each peer in turn, over adjacent pieces.

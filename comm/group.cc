@@ -2,15 +2,12 @@
 
 #include <utility>
 
-#include "comm/checked_channel.h"
-
 namespace shardline {
 namespace {
 
 class HostCommunicator final : public Communicator {
  public:
-  explicit HostCommunicator(std::unique_ptr<Channel> channel)
-      : channel_(MakeCheckedChannel(std::move(channel))) {}
+  explicit HostCommunicator(std::unique_ptr<Channel> channel) : channel_(std::move(channel)) {}
 
   int rank() const override { return channel_->rank(); }
   int size() const override { return channel_->size(); }
@@ -31,7 +28,7 @@ class HostCommunicator final : public Communicator {
 Group MakeHostGroup(HostChannels channels) {
   return {.gather = std::make_unique<HostCommunicator>(std::move(channels.gather)),
           .reduce = std::make_unique<HostCommunicator>(std::move(channels.reduce)),
-          .control = MakeCheckedChannel(std::move(channels.control)),
+          .control = std::move(channels.control),
           .shared_memory = std::move(channels.shared_memory)};
 }
 

@@ -24,7 +24,7 @@ struct Group {
   bool one_order = false;
 };
 
-// Unchecked connections between the ranks' hosts, from which a group is made.
+// The channels between the ranks' hosts, from which a group is made.
 struct HostChannels {
   std::unique_ptr<Channel> gather;
   std::unique_ptr<Channel> reduce;
@@ -32,7 +32,7 @@ struct HostChannels {
   std::unique_ptr<SharedMemory> shared_memory;  // May be null.
 };
 
-// A group for devices whose memory is the host's, with every collective checked.
+// A group for devices whose memory is the host's.
 Group MakeHostGroup(HostChannels channels);
 
 }  // namespace shardline

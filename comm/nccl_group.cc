@@ -7,7 +7,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "comm/checked_channel.h"
 #include "comm/exchange.h"
 #include "comm/nccl_session.h"
 #include "comm/watchdog.h"
@@ -35,8 +34,7 @@ class Link {
  public:
   Link(const NcclApi& api, const std::shared_ptr<CudaContext>& context, HostChannels channels,
        absl::Duration timeout)
-      : session(std::make_shared<NcclSession>(api, context)),
-        control(MakeCheckedChannel(std::move(channels.control))) {
+      : session(std::make_shared<NcclSession>(api, context)), control(std::move(channels.control)) {
     const auto poll = [this, context] {
       absl::Status status = context->status();
       status.Update(session->PollErrors());
@@ -107,7 +105,7 @@ class NcclCommunicator final : public Communicator {
 
   void Abort() override {
     link_->watchdog->Fail(
-        absl::CancelledError(absl::StrCat("rank ", rank(), " exited or closed its engine")));
+        absl::CancelledError(absl::StrCat("rank ", rank(), " exited or closed its connection")));
   }
 
   void LaunchTogether(Stream& stream, std::vector<Collective> calls) override {
@@ -141,9 +139,11 @@ class NcclCommunicator final : public Communicator {
                                 stream);
     }
     if (call.bytes == 0) return ncclSuccess;
+    const bool fp32 = call.scalar == Scalar::kUntyped || call.scalar == Scalar::kFloat32;
+    if (call.reduces() && (!fp32 || call.op > ReduceOp::kAverage)) return ncclInvalidArgument;
     const size_t floats = call.bytes / sizeof(float);
     // Up to 2.29.3, NCCL's average on one rank leaves the last elements of some lengths unwritten.
-    const ncclRedOp_t op = call.average && size() > 1 ? ncclAvg : ncclSum;
+    const ncclRedOp_t op = call.op == ReduceOp::kAverage && size() > 1 ? ncclAvg : ncclSum;
     switch (call.kind) {
       case Kind::kBroadcast:
         return api_.ncclBroadcast(call.receive, call.receive, call.bytes, ncclUint8, call.root,
@@ -156,8 +156,10 @@ class NcclCommunicator final : public Communicator {
       case Kind::kAllReduce:
         return api_.ncclAllReduce(call.receive, call.receive, floats, ncclFloat32, op, comm,
                                   stream);
-      default:
+      case Kind::kAllToAll:
         return AddAllToAll(call, comm, stream);
+      default:
+        return ncclInvalidArgument;
     }
   }
 

@@ -13,6 +13,8 @@ namespace shardline {
 // host channels carry control and the watchdog's heartbeat. When the group fails, so does the
 // device.
 //
+// It reduces only fp32, by sum or average, and has no reduce, gather or scatter.
+//
 // A launch does not wait for the comparison of the ranks' calls. If they differ, results may be
 // wrong until the next heartbeat, but no call on the control channel succeeds after it.
 absl::StatusOr<Group> ConnectNcclGroup(const NcclOptions& options, const NcclApi& api,

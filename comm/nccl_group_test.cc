@@ -10,7 +10,6 @@
 
 #include "absl/time/clock.h"
 #include "comm/fake_nccl.h"
-#include "comm/shm_group.h"
 #include "comm/test_ranks.h"
 #include "core/test_matchers.h"
 #include "gtest/gtest.h"
@@ -158,13 +157,13 @@ TEST(NcclGroup, SymmetricMemorySaysWhereItFallsShort) {
 
 // In a suite that runs first, while the process has no other thread and may fork.
 TEST(NcclGroupDeathTest, RankKilledInsideACollectiveIsNamed) {
-  ShmOptions shm = TestShmOptions(2, 60);
+  ConnectionOptions shm = TestConnectionOptions(2, 60);
   const pid_t child = fork();
   shm.set_rank(child == 0 ? 1 : 0);
   const auto test = TestDevice::Simulate({});
   NcclOptions options;
   options.set_timeout_s(60);
-  auto group = ConnectNcclGroup(options, FakeNcclApi(), test->cuda(), *ConnectShm(shm));
+  auto group = ConnectNcclGroup(options, FakeNcclApi(), test->cuda(), *ConnectOneHost(shm));
   ASSERT_OK(group);
   if (child == 0) test->gpu().FailCall("nccl kernel", 1);
   group->gather->Launch(test->compute(), {.label = "a gather"});

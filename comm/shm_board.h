@@ -1,60 +1,69 @@
 #ifndef SHARDLINE_COMM_SHM_BOARD_H_
 #define SHARDLINE_COMM_SHM_BOARD_H_
 
+#include <chrono>
 #include <cstdint>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "comm/file_descriptor.h"
-#include "comm/options.pb.h"
+#include "comm/journal.h"
+#include "comm/lane.h"
+#include "comm/topology.h"
 #include "core/buffer.h"
 
 namespace shardline {
 
-// Where the ranks of one host meet: barriers, and what each rank is doing, in shared memory.
-// The first failure is posted here, so that every rank reports the same cause.
-//
-// The ranks must share a process id namespace. Each lane is for one thread at a time.
+// Where the members of one host meet: barriers and signs of life, in shared memory. The first
+// failure is posted here, so that every member reports the same cause.
 class ShmBoard {
  public:
-  static constexpr int kLanes = 4;
+  static int64_t Bytes(int members);
 
-  static int64_t Bytes(int ranks);
-
-  // `memory` is the same Bytes() of zeros on every rank.
-  ShmBoard(const ShmOptions& options, Buffer memory);
+  // `memory` is the same Bytes() of zeros for every member. The rest must outlive the board.
+  ShmBoard(const Topology& topology, Journal& journal, Buffer memory);
   ShmBoard(const ShmBoard&) = delete;
   ShmBoard& operator=(const ShmBoard&) = delete;
   ~ShmBoard();
 
   // Collective, and the first call.
-  absl::Status Join();
+  absl::Status Join(double timeout_s);
+  // Tells the others that this member will make no more calls.
+  void Leave();
 
-  // Returns when every rank has made as many calls on `lane`. It spins briefly, then sleeps.
-  absl::Status Barrier(int lane, std::string_view label);
+  // Returns when every member has made as many calls on the lane. It spins briefly, then sleeps.
+  absl::Status Barrier(const Wait& wait);
 
   // Fails the group, unless it has failed already. Returns the first failure. Thread-safe.
   absl::Status Fail(const absl::Status& cause);
+  absl::Status status() const;
 
-  int rank() const { return options_.rank(); }
-  int size() const { return options_.size(); }
+  // Whether the member has left or died. Thread-safe.
+  bool IsGone(int member) const;
+
+  // How long a wait should spin: not at all if that takes a processor from another member.
+  std::chrono::nanoseconds spin_time() const { return spin_time_; }
+
+  // Parts of errors.
+  std::string DescribeAbsence(int rank) const;
+  std::string DescribeExit(int rank, const Wait& wait) const;
+  std::string DescribeDelay(const Wait& wait) const;
 
  private:
   struct Header;
   struct Member;
 
   Header& header() const;
-  Member& member(int rank) const;
-  absl::Status Failure() const;
-  absl::Status Sleep(int lane, uint32_t count, std::string_view label);
-  bool HasLeft(int rank) const;
-  std::string Activity(int rank) const;
+  Member& member(int index) const;
+  int size() const { return static_cast<int>(processes_.size()); }
+  absl::Status Inspect(const Wait& wait, uint32_t count, bool late) const;
 
-  const ShmOptions options_;
+  const Topology& topology_;
+  Journal& journal_;
   const Buffer memory_;
-  std::vector<FileDescriptor> processes_;  // A pidfd for each rank, where the kernel has them.
+  std::vector<FileDescriptor> processes_;  // A pidfd for each member, where the kernel has them.
+  std::chrono::nanoseconds spin_time_{0};
 };
 
 }  // namespace shardline

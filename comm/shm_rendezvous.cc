@@ -12,6 +12,7 @@
 #include <cstring>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -76,10 +77,12 @@ absl::Status SendFile(const FileDescriptor& socket, int file) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<FileDescriptor> Serve(const ShmOptions& options, absl::Time deadline) {
+absl::StatusOr<FileDescriptor> Serve(const ConnectionOptions& options, const Topology& topology,
+                                     absl::Time deadline) {
   FileDescriptor file(memfd_create("shardline", MFD_CLOEXEC));
   if (!file || fchmod(file.get(), S_IRUSR | S_IWUSR) != 0) return SystemError("memfd_create");
-  if (options.size() == 1) return file;
+  const std::vector<int>& members = topology.members();
+  if (members.size() == 1) return file;
 
   SHARDLINE_ASSIGN_OR_RETURN(const FileDescriptor listener, OpenSocket());
   const Address address(options.name());
@@ -87,7 +90,7 @@ absl::StatusOr<FileDescriptor> Serve(const ShmOptions& options, absl::Time deadl
   if (listen(listener.get(), options.size()) != 0) return SystemError("listen");
 
   std::set<int32_t> missing;
-  for (int rank = 1; rank < options.size(); ++rank) missing.insert(rank);
+  for (size_t i = 1; i < members.size(); ++i) missing.insert(topology.job_rank(members[i]));
   while (!missing.empty()) {
     if (!AwaitInput(listener, deadline)) {
       return absl::DeadlineExceededError(absl::StrCat("rank ", absl::StrJoin(missing, ", "),
@@ -105,9 +108,11 @@ absl::StatusOr<FileDescriptor> Serve(const ShmOptions& options, absl::Time deadl
   return file;
 }
 
-absl::StatusOr<FileDescriptor> Join(const ShmOptions& options, absl::Time deadline) {
+absl::StatusOr<FileDescriptor> Join(const ConnectionOptions& options, const Topology& topology,
+                                    absl::Time deadline) {
+  const std::string first = absl::StrCat("rank ", topology.job_rank(topology.members().front()));
   absl::Status late = absl::DeadlineExceededError(
-      absl::StrCat("rank 0 did not join within ", options.timeout_s(), " s"));
+      absl::StrCat(first, " did not join within ", options.timeout_s(), " s"));
   SHARDLINE_ASSIGN_OR_RETURN(const FileDescriptor server, OpenSocket());
   const Address address(options.name());
   while (connect(server.get(), address.get(), sizeof(address.value)) != 0) {
@@ -116,16 +121,16 @@ absl::StatusOr<FileDescriptor> Join(const ShmOptions& options, absl::Time deadli
     absl::SleepFor(absl::Milliseconds(1));
   }
   if (!PeerIsOwnUser(server)) {
-    return absl::PermissionDeniedError("another user's process answered in place of rank 0");
+    return absl::PermissionDeniedError("another user's process answered in place of " + first);
   }
-  const int32_t rank = options.rank();
+  const int32_t rank = topology.job_rank(topology.rank());
   if (send(server.get(), &rank, sizeof(rank), MSG_NOSIGNAL) < 0) return SystemError("send");
   if (!AwaitInput(server, deadline)) return late;
 
   Envelope envelope;
   if (recvmsg(server.get(), &envelope.header, MSG_CMSG_CLOEXEC) != 1 ||
       CMSG_FIRSTHDR(&envelope.header) == nullptr) {
-    return absl::UnavailableError(absl::StrCat("rank 0 exited, or has another rank ", rank));
+    return absl::UnavailableError(absl::StrCat(first, " exited, or has another rank ", rank));
   }
   int file = -1;
   std::memcpy(&file, CMSG_DATA(CMSG_FIRSTHDR(&envelope.header)), sizeof(file));
@@ -134,9 +139,11 @@ absl::StatusOr<FileDescriptor> Join(const ShmOptions& options, absl::Time deadli
 
 }  // namespace
 
-absl::StatusOr<FileDescriptor> ShareMemoryFile(const ShmOptions& options) {
+absl::StatusOr<FileDescriptor> ShareMemoryFile(const ConnectionOptions& options,
+                                               const Topology& topology) {
   const absl::Time deadline = absl::Now() + absl::Seconds(options.timeout_s());
-  return options.rank() == 0 ? Serve(options, deadline) : Join(options, deadline);
+  return topology.member() == 0 ? Serve(options, topology, deadline)
+                                : Join(options, topology, deadline);
 }
 
 }  // namespace shardline

@@ -4,14 +4,17 @@
 #include "absl/status/statusor.h"
 #include "comm/file_descriptor.h"
 #include "comm/options.pb.h"
+#include "comm/topology.h"
 
 namespace shardline {
 
-// Collective. Gives every rank a descriptor of the same empty, nameless file in memory.
+// Collective. Gives every member of the host a descriptor of the same empty, nameless file in
+// memory.
 //
-// Rank 0 hands it out over an abstract Unix socket, to processes of its own user only. Neither
+// The first hands it out over an abstract Unix socket, to processes of its own user only. Neither
 // the file nor the socket has a path, so nothing outlives the processes however they end.
-absl::StatusOr<FileDescriptor> ShareMemoryFile(const ShmOptions& options);
+absl::StatusOr<FileDescriptor> ShareMemoryFile(const ConnectionOptions& options,
+                                               const Topology& topology);
 
 }  // namespace shardline
 

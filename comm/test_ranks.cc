@@ -12,8 +12,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "comm/fake_nccl.h"
+#include "comm/host_channels.h"
 #include "comm/nccl_group.h"
-#include "comm/shm_group.h"
 #include "core/shared_library.h"
 #include "core/status_macros.h"
 #include "core/test_matchers.h"
@@ -23,8 +23,9 @@ namespace {
 
 using Body = std::function<void(absl::StatusOr<Group>, TestDevice&, int)>;
 
-absl::StatusOr<Group> Connect(const TestJob& job, const ShmOptions& shm, TestDevice& device) {
-  SHARDLINE_ASSIGN_OR_RETURN(HostChannels channels, ConnectShm(shm));
+absl::StatusOr<Group> Connect(const TestJob& job, const ConnectionOptions& shm,
+                              TestDevice& device) {
+  SHARDLINE_ASSIGN_OR_RETURN(HostChannels channels, ConnectOneHost(shm));
   if (job.kind < DeviceKind::kSimulated) return MakeHostGroup(std::move(channels));
   NcclApi api = FakeNcclApi();
   if (job.kind == DeviceKind::kGpu) {
@@ -37,7 +38,7 @@ absl::StatusOr<Group> Connect(const TestJob& job, const ShmOptions& shm, TestDev
   return ConnectNcclGroup(options, api, device.cuda(), std::move(channels));
 }
 
-void RunRank(const TestJob& job, ShmOptions shm, int rank, const Body& body) {
+void RunRank(const TestJob& job, ConnectionOptions shm, int rank, const Body& body) {
   shm.set_rank(rank);
   const auto device =
       job.options ? TestDevice::Simulate(job.options(rank)) : TestDevice::Create(job.kind, rank);
@@ -47,7 +48,7 @@ void RunRank(const TestJob& job, ShmOptions shm, int rank, const Body& body) {
 }
 
 // CUDA does not survive a fork, so the test's own process never starts it.
-void RunProcesses(const TestJob& job, const ShmOptions& shm, const Body& body) {
+void RunProcesses(const TestJob& job, const ConnectionOptions& shm, const Body& body) {
   if (const auto api = LoadCudaApi(); !api.ok()) GTEST_SKIP() << api.status().message();
   constexpr int kNoGpu = 77;
   std::fflush(nullptr);
@@ -82,8 +83,8 @@ void RunProcesses(const TestJob& job, const ShmOptions& shm, const Body& body) {
 
 }  // namespace
 
-ShmOptions TestShmOptions(int size, double timeout_s) {
-  ShmOptions options;
+ConnectionOptions TestConnectionOptions(int size, double timeout_s) {
+  ConnectionOptions options;
   options.set_name(absl::StrCat("test-", getpid(), "-", std::random_device()()));
   options.set_size(size);
   options.set_timeout_s(timeout_s);
@@ -91,8 +92,13 @@ ShmOptions TestShmOptions(int size, double timeout_s) {
   return options;
 }
 
+absl::StatusOr<HostChannels> ConnectOneHost(const ConnectionOptions& options) {
+  SHARDLINE_ASSIGN_OR_RETURN(const auto connection, Connection::Create(options));
+  return OpenHostChannels(connection);
+}
+
 void TryRanks(const TestJob& job, const Body& body) {
-  const ShmOptions shm = TestShmOptions(job.size, job.timeout_s);
+  const ConnectionOptions shm = TestConnectionOptions(job.size, job.timeout_s);
   if (job.kind == DeviceKind::kGpu) return RunProcesses(job, shm, body);
   std::vector<std::jthread> threads;
   threads.reserve(job.size);

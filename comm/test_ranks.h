@@ -13,7 +13,9 @@
 namespace shardline {
 
 // Options for rank 0 of a new group, with slots so small that most transfers take many turns.
-ShmOptions TestShmOptions(int size, double timeout_s);
+ConnectionOptions TestConnectionOptions(int size, double timeout_s);
+
+absl::StatusOr<HostChannels> ConnectOneHost(const ConnectionOptions& options);
 
 struct TestJob {
   int size = 2;

@@ -8,7 +8,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "comm/checked_channel.h"
 #include "comm/exchange.h"
 #include "core/fingerprint.h"
 #include "core/status_macros.h"
@@ -137,7 +136,7 @@ absl::Status Watchdog::Beat() {
   }
   if (const auto gone = std::ranges::find(pulses, 1, &Pulse::leaving); gone != pulses.end()) {
     absence_ = absl::UnavailableError(
-        absl::StrCat("rank ", gone - pulses.begin(), " exited or closed its engine"));
+        absl::StrCat("rank ", gone - pulses.begin(), " exited or closed its connection"));
     idle_ = absl::ZeroDuration();
   }
   return absl::OkStatus();
@@ -163,7 +162,7 @@ absl::Status Watchdog::Compare(int64_t count) {
   }
   SHARDLINE_RETURN_IF_ERROR(absence_);
   const Call first = copy(compared_);
-  return CompareCalls(*channel_, kLabel, first.description, first.history);
+  return channel_->Run({.label = first.description, .history = first.history});
 }
 
 absl::Status Watchdog::Explain(const std::vector<Pulse>& pulses) {

@@ -9,6 +9,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
+#include "core/wait_hook.h"
 
 namespace shardline {
 namespace {
@@ -23,7 +24,7 @@ class CpuEvent final : public Event {
   bool Reached() const override { return reached_.HasBeenNotified(); }
 
   absl::Status Synchronize() const override {
-    reached_.WaitForNotification();
+    while (!reached_.WaitForNotificationWithTimeout(WaitHook::kNap)) WaitHook::Call();
     return status_;
   }
 

@@ -73,9 +73,9 @@ HWY_INLINE void Store(Floats value, T* to, int64_t count) {
 }
 
 // Calls body(index, count) for each vector. `count` is a constant in all but the last call.
-template <typename Body>
+template <int64_t kWidth = kLanes, typename Body>
 HWY_INLINE void ForEachVector(int64_t begin, int64_t end, Body body) {
-  for (; begin + kLanes <= end; begin += kLanes) body(begin, kLanes);
+  for (; begin + kWidth <= end; begin += kWidth) body(begin, kWidth);
   if (begin < end) body(begin, end - begin);
 }
 
@@ -196,9 +196,10 @@ void Update(const UpdateJob& job, float gradient_scale, int64_t step) {
   }
 }
 
+#include "core/combine_loops.inc"
 #undef SHARDLINE_LOOP_BODY
 
-VectorOps Table() { return {hwy::TargetName(HWY_TARGET), Convert, Sum, Refresh, Update}; }
+VectorOps Table() { return {hwy::TargetName(HWY_TARGET), Convert, Sum, Refresh, Update, Combine}; }
 
 }  // namespace
 }  // namespace shardline::HWY_NAMESPACE

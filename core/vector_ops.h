@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/combine_job.h"
 #include "core/jobs.h"
 
 namespace shardline {
@@ -17,6 +18,7 @@ struct VectorOps {
   void (*refresh)(const RefreshJob& job);
   // `step` counts from 1. Leaves `job.steps` alone.
   void (*update)(const UpdateJob& job, float gradient_scale, int64_t step);
+  void (*combine)(const CombineJob& job);
 };
 
 // The variants that this processor can run, the fastest first.

@@ -3,38 +3,23 @@
 
 #include <unistd.h>
 
+#include <atomic>
+#include <cstdint>
 #include <memory>
 #include <stdexcept>
-#include <string>
 #include <utility>
 
 #include "absl/base/thread_annotations.h"
-#include "absl/status/statusor.h"
+#include "absl/cleanup/cleanup.h"
 #include "absl/synchronization/mutex.h"
 #include "pybind11/pybind11.h"
 #include "torch_ext/dlpack.h"
+#include "torch_ext/interruptible.h"
+#include "torch_ext/python_errors.h"
 #include "torch_ext/python_gpu.h"
 #include "zero/engine.h"
 
 namespace shardline {
-
-struct OutOfMemory : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
-// Errors become ValueError for bad arguments, torch's OutOfMemoryError, or RuntimeError.
-inline void Unwrap(const absl::Status& status) {
-  if (status.ok()) return;
-  if (absl::IsResourceExhausted(status)) throw OutOfMemory(std::string(status.message()));
-  if (absl::IsInvalidArgument(status)) throw std::invalid_argument(std::string(status.message()));
-  throw std::runtime_error(std::string(status.message()));
-}
-
-template <typename T>
-T Unwrap(absl::StatusOr<T> result) {
-  Unwrap(result.status());
-  return *std::move(result);
-}
 
 // An Engine for Python. Calls may come from any thread, autograd's included, and run one at a
 // time without the GIL, which the engine's own threads may need meanwhile. On a GPU each call
@@ -42,8 +27,10 @@ T Unwrap(absl::StatusOr<T> result) {
 class EngineHandle {
  public:
   // On a GPU, `cuda` is the engine's device. Otherwise it and `gpu` are null.
-  EngineHandle(std::unique_ptr<Engine> engine, std::shared_ptr<PythonGpu> gpu, CudaDevice* cuda)
-      : gpu_(std::move(gpu)), cuda_(cuda), engine_(std::move(engine)) {}
+  // `connection` is the one under the engine's group.
+  EngineHandle(std::unique_ptr<Engine> engine, Connection& connection,
+               std::shared_ptr<PythonGpu> gpu, CudaDevice* cuda)
+      : connection_(connection), gpu_(std::move(gpu)), cuda_(cuda), engine_(std::move(engine)) {}
   ~EngineHandle() { Close(); }
 
   DLDevice device() const { return gpu_ == nullptr ? kHostDevice : gpu_->tensor_device(); }
@@ -54,12 +41,23 @@ class EngineHandle {
     if (getpid() != pid_)
       throw std::runtime_error("a forked process cannot use its parent's engine");
     CUstream stream = gpu_ == nullptr ? nullptr : gpu_->CurrentStream();
+    const uint64_t thread = PyThread_get_thread_ident();
+    if (caller_ == thread)
+      throw std::runtime_error("a signal handler cannot use an engine that it has interrupted");
     const pybind11::gil_scoped_release no_gil;
     const absl::MutexLock lock(&mutex_);
     if (engine_ == nullptr) throw std::runtime_error("the engine has been closed");
     if (cuda_ != nullptr) cuda_->Join(stream);
-    return Unwrap(call(*engine_));
+    ++calls_;
+    caller_ = thread;
+    const absl::Cleanup leave = [this] { caller_ = 0; };
+    Engine& engine = *engine_;
+    return Unwrap(
+        Interruptible(connection_, /*may_compute=*/true).Run([&] { return call(engine); }));
   }
+
+  // The number of the call that this Python thread is in, or 0.
+  int64_t CallOf(uint64_t thread) const { return caller_ == thread ? calls_.load() : 0; }
 
   // Ends the engine's threads. That must happen before the interpreter shuts down.
   void Close() noexcept {
@@ -77,6 +75,9 @@ class EngineHandle {
 
  private:
   const pid_t pid_ = getpid();
+  Connection& connection_;
+  std::atomic<int64_t> calls_ = 0;
+  std::atomic<uint64_t> caller_ = 0;
   const std::shared_ptr<PythonGpu> gpu_;
   CudaDevice* const cuda_;
   absl::Mutex mutex_;

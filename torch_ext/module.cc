@@ -7,31 +7,23 @@
 #include <vector>
 
 #include "comm/group.h"
+#include "comm/host_channels.h"
 #include "comm/nccl_group.h"
-#include "comm/shm_group.h"
 #include "core/cpu_device.h"
-#include "google/protobuf/text_format.h"
 #include "pybind11/pybind11.h"
 #include "pybind11/stl.h"
+#include "torch_ext/comm_bindings.h"
 #include "torch_ext/dlpack.h"
 #include "torch_ext/engine_handle.h"
-#include "torch_ext/python_channel.h"
+#include "torch_ext/handle.h"
 #include "torch_ext/python_gpu.h"
+#include "torch_ext/python_options.h"
 #include "zero/engine.h"
 
 namespace shardline {
 namespace {
 
 namespace py = pybind11;
-
-template <typename Message>
-Message Parse(const std::string& text) {
-  Message message;
-  if (!google::protobuf::TextFormat::ParseFromString(text, &message)) {
-    throw py::value_error("cannot parse the options " + text);
-  }
-  return message;
-}
 
 // What a method's argument or result of type T is in Python.
 template <typename T>
@@ -82,28 +74,32 @@ auto Bind(Result (Engine::*method)(Argument...)) {
   };
 }
 
-std::unique_ptr<EngineHandle> CreateOnCpu(const std::string& options, HostChannels& channels,
+std::unique_ptr<EngineHandle> CreateOnCpu(const std::string& options,
+                                          const Handle<Connection>& connection,
                                           const std::string& device) {
   const py::gil_scoped_release no_gil;
+  HostChannels channels = Unwrap(OpenHostChannels(connection.get()));
   auto engine =
       Engine::Create(Parse<EngineOptions>(options), MakeCpuDevice(Parse<CpuDeviceOptions>(device)),
                      MakeHostGroup(std::move(channels)));
-  return std::make_unique<EngineHandle>(Unwrap(std::move(engine)), nullptr, nullptr);
+  return std::make_unique<EngineHandle>(Unwrap(std::move(engine)), *connection.get(), nullptr,
+                                        nullptr);
 }
 
 // Without `nccl`, the rank is alone and makes no collective on the GPU.
-std::unique_ptr<EngineHandle> CreateOnGpu(const std::string& options, HostChannels& channels,
-                                          py::object given,
+std::unique_ptr<EngineHandle> CreateOnGpu(const std::string& options,
+                                          const Handle<Connection>& connection, py::object given,
                                           const std::optional<std::string>& nccl) {
   const auto gpu = std::make_shared<PythonGpu>(std::move(given));
   const py::gil_scoped_release no_gil;
   std::unique_ptr<CudaDevice> device = Unwrap(gpu->CreateDevice());
   CudaDevice* cuda = device.get();
+  HostChannels channels = Unwrap(OpenHostChannels(connection.get()));
   Group group = nccl ? Unwrap(ConnectNcclGroup(Parse<NcclOptions>(*nccl), Unwrap(gpu->FindNccl()),
                                                *cuda, std::move(channels)))
                      : MakeHostGroup(std::move(channels));
   auto engine = Engine::Create(Parse<EngineOptions>(options), std::move(device), std::move(group));
-  return std::make_unique<EngineHandle>(Unwrap(std::move(engine)), gpu, cuda);
+  return std::make_unique<EngineHandle>(Unwrap(std::move(engine)), *connection.get(), gpu, cuda);
 }
 
 // What is missing, or nothing.
@@ -138,26 +134,6 @@ template <typename Query>
 auto Ask(EngineHandle& handle, Query query) {
   return handle.Run(
       [&](Engine& engine) { return absl::StatusOr<decltype(query(engine))>(query(engine)); });
-}
-
-void DefineGroups(py::module_& module) {
-  py::enum_<Collective::Kind>(module, "Collective")
-      .value("BARRIER", Collective::Kind::kBarrier)
-      .value("BROADCAST", Collective::Kind::kBroadcast)
-      .value("ALL_GATHER", Collective::Kind::kAllGather)
-      .value("ALL_TO_ALL", Collective::Kind::kAllToAll)
-      .value("REDUCE_SCATTER", Collective::Kind::kReduceScatter)
-      .value("ALL_REDUCE", Collective::Kind::kAllReduce);
-  py::class_<HostChannels>(module, "Channels")
-      .def_static(
-          "over_shared_memory",
-          [](const std::string& text) { return Unwrap(ConnectShm(Parse<ShmOptions>(text))); },
-          py::call_guard<py::gil_scoped_release>())
-      .def_static("over_python", [](py::object gather, py::object reduce, py::object control) {
-        return HostChannels{MakePythonChannel(std::move(gather)),
-                            MakePythonChannel(std::move(reduce)),
-                            MakePythonChannel(std::move(control))};
-      });
 }
 
 void DefineUpdate(py::module_& module) {
@@ -244,6 +220,7 @@ void DefineEngine(py::module_& module) {
       .def("write_steps", Bind(&Engine::WriteSteps))
       .def("stop_training", Bind(&Engine::StopTraining))
       .def("abandon", Bind(&Engine::Abandon))
+      .def("call_of", &EngineHandle::CallOf)
       .def("close", &EngineHandle::Close);
 }
 
@@ -251,7 +228,7 @@ void DefineEngine(py::module_& module) {
 }  // namespace shardline
 
 PYBIND11_MODULE(_native, module) {
-  shardline::DefineGroups(module);
+  shardline::DefineComm(module);
   shardline::DefineUpdate(module);
   shardline::DefineEngine(module);
 }

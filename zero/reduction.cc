@@ -57,12 +57,13 @@ class CopiedReduction final : public Reduction {
   Rows Start(int index, DType dtype, int64_t width, const std::string& label) override {
     const bool average = sums_in_transit() && context_.predivide_factor() == 1;
     char* received = bucket(kind_ == Kind::kAllReduce ? index : kBuckets).data();
-    context_.group.reduce->Launch(context_.reduce, {.kind = kind_,
-                                                    .label = label,
-                                                    .send = bucket(index).data(),
-                                                    .receive = received,
-                                                    .bytes = width * SizeOf(dtype),
-                                                    .average = average});
+    context_.group.reduce->Launch(context_.reduce,
+                                  {.kind = kind_,
+                                   .label = label,
+                                   .send = bucket(index).data(),
+                                   .receive = received,
+                                   .bytes = width * SizeOf(dtype),
+                                   .op = average ? ReduceOp::kAverage : ReduceOp::kSum});
     return {
         {received, dtype}, width, sums_in_transit() ? 1 : context_.layout.world_size(), average};
   }

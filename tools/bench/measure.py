@@ -2,16 +2,10 @@
 
 import contextlib
 import dataclasses
-import json
-import os
-import socket
-import subprocess
-import tempfile
 import time
 from pathlib import Path
 
-RANKS = 2
-TIMEOUT_S = 1800
+import launch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,49 +36,17 @@ def _memory_mib(pids: list[int], shared_before: int) -> float:
     return (sum(usage["Pss"] for usage in usages) - mapped + shared) / 1024
 
 
-def _environment(setup: Setup) -> dict[str, str]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON")}
-    environment |= {
-        "PATH": f"{setup.python.parent}:{os.environ['PATH']}",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "WORLD_SIZE": str(RANKS),
-        "LOCAL_SIZE": str(RANKS),  # Lets DeepSpeed use its shared-memory collectives.
-        "OMP_NUM_THREADS": "1",
-        "DS_ACCELERATOR": "cpu",
-    }
-    if setup.preload:
-        environment |= {"LD_PRELOAD": str(setup.preload), "TCMALLOC_RELEASE_RATE": "0"}
-    return environment
-
-
 def measure(system: str, setup: Setup) -> Run:
-    with contextlib.ExitStack() as stack:
-        directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        log = stack.enter_context((directory / "log").open("w"))
-        script = Path(__file__).with_name("train_rank.py")
-        command = [setup.python, script, system, str(setup.tokens), str(setup.steps), directory]
-        environment = _environment(setup)
-        shared_before = _kib("/proc/meminfo")["Shmem"]
-        ranks = []
-        for rank in map(str, range(RANKS)):
-            own = environment | {"RANK": rank, "LOCAL_RANK": rank}
-            ranks.append(subprocess.Popen(list(map(str, command)), env=own, stdout=log, stderr=log))
-            stack.callback(ranks[-1].wait)
-            stack.callback(ranks[-1].kill)
+    shared_before = _kib("/proc/meminfo")["Shmem"]
+    samples = [0.0]
 
-        peak = 0.0
-        deadline = time.monotonic() + TIMEOUT_S
-        while (codes := [rank.poll() for rank in ranks]) != [0] * RANKS:
-            if any(codes) or time.monotonic() > deadline:
-                raise RuntimeError(f"{system} failed:\n{(directory / 'log').read_text()[-4000:]}")
-            sampling = (directory / "sample").exists()
-            if sampling:
-                with contextlib.suppress(OSError, KeyError):  # A rank has just exited.
-                    peak = max(peak, _memory_mib([rank.pid for rank in ranks], shared_before))
-            time.sleep(0.005 if sampling else 0.05)
-        return Run(**json.loads((directory / "result.json").read_text()), mib=peak)
+    def watch(directory: Path, pids: list[int]) -> None:
+        sampling = (directory / "sample").exists()
+        if sampling:
+            with contextlib.suppress(OSError, KeyError):  # A rank has just exited.
+                samples.append(_memory_mib(pids, shared_before))
+        time.sleep(0.005 if sampling else 0.05)
+
+    arguments: list[object] = [system, setup.tokens, setup.steps]
+    result = launch.run(setup.python, "train_rank.py", arguments, setup.preload, watch)
+    return Run(**result, mib=max(samples))

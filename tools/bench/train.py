@@ -6,11 +6,9 @@ docs/performance.md has the method. Leave the machine idle while it runs.
 import argparse
 import dataclasses
 import json
-import os
-import subprocess
 import sys
-from pathlib import Path
 
+import peers
 import report
 from measure import Run, Setup, measure
 
@@ -23,41 +21,25 @@ SYSTEMS = [
 ]
 
 
-def _prepare(environment: Path, wheel: Path) -> Path:
-    """Installs the peers and this checkout's wheel, and returns the interpreter."""
-    python = environment / "bin/python"
-    if not python.exists():
-        print(f"Installing the peers into {environment}", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", environment], check=True, timeout=600)
-    pip: list[str | Path] = [python, "-I", "-m", "pip", "install", "--quiet"]
-    subprocess.run([*pip, "-r", Path(__file__).with_name("peers.txt")], check=True, timeout=3600)
-    subprocess.run([*pip, "--force-reinstall", "--no-deps", wheel], check=True, timeout=600)
-    return python
-
-
-def _user_path(text: str) -> Path:
-    return Path(os.environ.get("BUILD_WORKING_DIRECTORY", "."), text).absolute()
-
-
 def main() -> int:
-    caches = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-    cache = Path(os.environ.get("SHARDLINE_CACHE", caches / "shardline"))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--wheel", type=Path, required=True, help="set by Bazel")
+    peers.add_arguments(parser)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS, metavar="SYSTEM")
     parser.add_argument("--tokens", type=int, default=128, help="for each rank")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=3, help="timed steps in each round")
-    parser.add_argument("--tcmalloc", type=_user_path, help="a library to preload for all systems")
-    parser.add_argument("--environment", type=_user_path, default=cache / "peers", help="a venv")
-    parser.add_argument("--json", type=_user_path, help="a file for every measurement")
+    parser.add_argument(
+        "--tcmalloc", type=peers.user_path, help="a library to preload for all systems"
+    )
     args = parser.parse_args()
     if min(args.rounds, args.steps) < 1 or not 2 <= args.tokens <= 1024:
         parser.error("--rounds and --steps must be positive, and --tokens from 2 to 1024")
     if args.tcmalloc and not args.tcmalloc.is_file():
         parser.error(f"{args.tcmalloc} does not exist")
 
-    setup = Setup(_prepare(args.environment, args.wheel), args.tokens, args.steps, args.tcmalloc)
+    setup = Setup(
+        peers.prepare(args.environment, args.wheel), args.tokens, args.steps, args.tcmalloc
+    )
     runs: dict[str, list[Run]] = {system: [] for system in args.systems}
     for number in range(1, args.rounds + 1):
         for system, done in runs.items():

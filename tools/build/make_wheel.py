@@ -24,6 +24,11 @@ Root-Is-Purelib: false
 Tag: {tag}
 """
 
+ENTRY_POINTS = """\
+[torch.distributed.backends]
+shardline = shardline._comm.backend:register
+"""
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -39,6 +44,7 @@ def main() -> None:
             inside = path.as_posix().rpartition(f"/{name}/")[2]
             wheel.writestr(f"{folder}/{inside}", path.read_bytes())
         wheel.writestr(f"{wheel.dist_info_path}/METADATA", METADATA.format(version=version))
+        wheel.writestr(f"{wheel.dist_info_path}/entry_points.txt", ENTRY_POINTS)
         wheel.writestr(f"{wheel.dist_info_path}/WHEEL", WHEEL.format(tag=tag))
 
 

@@ -1,7 +1,9 @@
 """Shardline trains PyTorch models with ZeRO sharding, behind DeepSpeed's interface."""
 
 from shardline import utils, zero
+from shardline._comm import backend as _backend
 from shardline._distributed import init_distributed
+from shardline._dump_trace import dump_trace
 from shardline._engine import DeepSpeedEngine
 from shardline._initialize import add_config_arguments, initialize
 from shardline._version import __version__
@@ -10,8 +12,11 @@ __all__ = [
     "DeepSpeedEngine",
     "__version__",
     "add_config_arguments",
+    "dump_trace",
     "init_distributed",
     "initialize",
     "utils",
     "zero",
 ]
+
+_backend.register()

@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from shardline._meeting import Meeting
+from shardline._comm.meeting import Meeting
 
 
 def agree(meeting: Meeting, outcome: dict[str, str] | Exception, timeout_s: float) -> None:

@@ -11,13 +11,13 @@ from shardline import _optimizers
 from shardline._adoption import adopt
 from shardline._agreement import agree
 from shardline._bridge import ParamType
+from shardline._comm.meeting import Meeting
 from shardline._config import Config, ConfigSource
 from shardline._distributed import DEFAULT_PORT, init_distributed
 from shardline._engine import DeepSpeedEngine
 from shardline._gpu import choose_gpu
 from shardline._inventory import Inventory, survey
 from shardline._logging import logger
-from shardline._meeting import Meeting
 from shardline._runtime import Runtime
 from shardline._schema import KEYS
 from shardline._trainer import Trainer
@@ -51,7 +51,7 @@ def initialize(
     init_distributed(
         distributed_port=distributed_port, dist_init_required=dist_init_required, verbose=False
     )
-    meeting = Meeting()
+    meeting = Meeting.of_job("initialize")
     timeout_s = KEYS["shardline.timeout_s"].default
     try:
         settings = Config(_config_source(args, config, config_params), meeting.size)

@@ -3,21 +3,19 @@
 import contextlib
 import enum
 import os
-import secrets
-import socket
-import sys
 import threading
 import weakref
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from shardline import _gloo, _native
+from shardline import _native
 from shardline._bridge import text_proto
+from shardline._comm.link import LANES, Link, Place, exchange_places
+from shardline._comm.meeting import Meeting
+from shardline._comm.session import exits_on_exception
 from shardline._config import Config
 from shardline._gpu import Gpu
-from shardline._meeting import Meeting
 
 
 class Runtime:
@@ -27,22 +25,34 @@ class Runtime:
         self, meeting: Meeting, config: Config, gpu: Gpu | None, params: list[dict[str, Any]]
     ) -> None:
         timeout_s = config["shardline.timeout_s"]
-        own = _Place(*_host_and_sandbox(), gpu.identity() if gpu else "", secrets.token_hex(16))
-        places = [_Place(*place) for place in meeting.exchange("places", own, timeout_s)]
+        places = exchange_places(meeting, timeout_s, gpu.identity() if gpu else "")
         try:
             local = _is_local(config, places)
             _check_one_rank_for_each_gpu(places)
         except ValueError:
             meeting.leave()
             raise
-        if local:
-            shm = {"name": places[0].secret, "rank": meeting.rank, "size": meeting.size}
-            channels = _native.Channels.over_shared_memory(
-                text_proto(shm | {"timeout_s": timeout_s})
-            )
-        else:
-            channels = _gloo.connect(meeting, timeout_s)
+        gloo_only = config["shardline.transport"] == "gloo"
+        self.link = Link(meeting, places, LANES[:3], timeout_s, gloo_only=gloo_only)
+        try:
+            self._create(config, gpu, params, places, local)
+        except BaseException:
+            self.link.close()
+            raise
+        if self.link.monitor:
+            self.link.monitor.engine_call = self.native.call_of
+        weakref.finalize(self, _close, self.native, self.link)
 
+    def _create(
+        self,
+        config: Config,
+        gpu: Gpu | None,
+        params: list[dict[str, Any]],
+        places: list[Place],
+        local: bool,
+    ) -> None:
+        meeting, connection = self.link.meeting, self.link.connection
+        own, timeout_s = places[meeting.rank], config["shardline.timeout_s"]
         copies = config["shardline.share_memory"] is False or not local
         self.shares_memory = not copies and gpu is None
         self.ranks = meeting.size
@@ -60,16 +70,15 @@ class Runtime:
             device = {"ranks_on_host": sum(place.host == own.host for place in places)}
             if seed:
                 device |= {"max_delay_us": 200, "delay_seed": int(seed) + 10 * meeting.rank}
-            self.native = _native.Engine.on_cpu(text_proto(options), channels, text_proto(device))
+            self.native = _native.Engine.on_cpu(text_proto(options), connection, text_proto(device))
         else:
             nccl = {"timeout_s": timeout_s, "symmetric_memory": config["compile.symmetric_memory"]}
             self.native = _native.Engine.on_gpu(
                 text_proto(options | {"reduction": _Reduction.LIBRARY}),
-                channels,
+                connection,
                 gpu,
                 text_proto(nccl) if meeting.size > 1 or copies else None,
             )
-        weakref.finalize(self, _close, self.native)
 
 
 class _Reduction(enum.Enum):
@@ -78,38 +87,24 @@ class _Reduction(enum.Enum):
     LIBRARY = enum.auto()
 
 
-class _Place(NamedTuple):
-    host: str
-    sandbox: str
-    gpu: str
-    secret: str
+def _close(native: _native.Engine, link: Link) -> None:
+    def close() -> None:
+        native.close()
+        link.close()
 
-
-def _close(native: _native.Engine) -> None:
     # The garbage collector may run on one of the very threads that closing waits for.
     if threading.current_thread() is threading.main_thread():
-        # The process is ending on an uncaught exception, so the other ranks should hear soon.
-        if hasattr(sys, "last_value") and not threading.main_thread().is_alive():
+        if exits_on_exception():  # The other ranks should hear soon.
             with contextlib.suppress(RuntimeError):  # As in a forked child.
                 native.abandon()
-        native.close()
+        close()
     else:
-        threading.Thread(target=native.close, daemon=False).start()
+        threading.Thread(target=close, daemon=False).start()
 
 
-def _host_and_sandbox() -> tuple[str, str]:
-    """The host, and what else two processes need in common to share memory."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        spaces = [os.readlink(f"/proc/self/ns/{name}") for name in ("net", "pid")]
-    except OSError:
-        boot, spaces = "", []
-    return f"{socket.gethostname()} {boot}", f"{os.geteuid()} {spaces}"
-
-
-def _is_local(config: Config, places: list[_Place]) -> bool:
-    """Whether the ranks' hosts talk through shared memory, and not through Gloo."""
-    remote = [rank for rank, place in enumerate(places) if place[:2] != places[0][:2]]
+def _is_local(config: Config, places: list[Place]) -> bool:
+    """Whether all ranks talk through shared memory, and none through Gloo."""
+    remote = [rank for rank, place in enumerate(places) if not place.shares_memory_with(places[0])]
     transport = config["shardline.transport"]
     if remote and (transport == "shm" or config["shardline.share_memory"]):
         key = "transport" if transport == "shm" else "share_memory"
@@ -120,7 +115,7 @@ def _is_local(config: Config, places: list[_Place]) -> bool:
     return not remote and transport != "gloo"
 
 
-def _check_one_rank_for_each_gpu(places: list[_Place]) -> None:
+def _check_one_rank_for_each_gpu(places: list[Place]) -> None:
     owners: dict[str, int] = {}
     for rank, place in enumerate(places):
         if place.gpu and owners.setdefault(place.gpu, rank) != rank:

@@ -1,4 +1,4 @@
-#include "comm/shm_group.h"
+#include "comm/host_channels.h"
 
 #include <sys/wait.h>
 
@@ -16,7 +16,7 @@ namespace {
 using Kind = Collective::Kind;
 using ::testing::AllOf;
 
-TEST(ShmGroup, SharedMemoryIsTheSameOnAllRanks) {
+TEST(HostChannels, SharedMemoryIsTheSameOnAllRanks) {
   const int size = 3;
   RunRanks({size}, [&](Group group, TestDevice& /*test*/, int rank) {
     for (const int64_t bytes : {64, 5 << 20}) {
@@ -30,7 +30,7 @@ TEST(ShmGroup, SharedMemoryIsTheSameOnAllRanks) {
   });
 }
 
-TEST(ShmGroup, ChannelsDoNotWaitForEachOther) {
+TEST(HostChannels, ChannelsDoNotWaitForEachOther) {
   RunRanks({2}, [](Group group, TestDevice& /*test*/, int rank) {
     const auto stream = MakeQueuedStream();
     if (rank == 0) group.gather->Launch(*stream, {.label = "first"});
@@ -40,7 +40,7 @@ TEST(ShmGroup, ChannelsDoNotWaitForEachOther) {
   });
 }
 
-TEST(ShmGroup, ControlMismatchListsEveryCallOnEveryRankAndSticks) {
+TEST(HostChannels, ControlMismatchListsEveryCallOnEveryRankAndSticks) {
   RunRanks({3}, [](Group group, TestDevice& /*test*/, int rank) {
     std::vector<float> data(9);
     const auto table = AllOf(FailsWith("rank 0, 2: sum (all-reduce, 32 bytes)"),
@@ -52,24 +52,24 @@ TEST(ShmGroup, ControlMismatchListsEveryCallOnEveryRankAndSticks) {
   });
 }
 
-TEST(ShmGroup, KilledRankIsNamed) {
-  ShmOptions options = TestShmOptions(2, 60);
+TEST(HostChannels, KilledRankIsNamed) {
+  ConnectionOptions options = TestConnectionOptions(2, 60);
   const pid_t child = fork();
   options.set_rank(child == 0 ? 1 : 0);
-  absl::StatusOr<HostChannels> group = ConnectShm(options);
+  absl::StatusOr<HostChannels> group = ConnectOneHost(options);
   if (child == 0) raise(SIGKILL);
   ASSERT_OK(group);
   EXPECT_THAT(group->control->Run({.label = "the step"}), FailsWith("rank 1 exited"));
   waitpid(child, nullptr, 0);
 }
 
-TEST(ShmGroup, RankThatNeverJoinsIsNamed) {
-  ShmOptions options = TestShmOptions(3, 0.1);
-  EXPECT_THAT(ConnectShm(options), FailsWith("rank 1, 2 did not join"));
+TEST(HostChannels, RankThatNeverJoinsIsNamed) {
+  ConnectionOptions options = TestConnectionOptions(3, 0.1);
+  EXPECT_THAT(ConnectOneHost(options), FailsWith("rank 1, 2 did not join"));
   options.set_rank(1);
-  EXPECT_THAT(ConnectShm(options), FailsWith("rank 0 did not join"));
+  EXPECT_THAT(ConnectOneHost(options), FailsWith("rank 0 did not join"));
   options.set_rank(3);
-  EXPECT_THAT(ConnectShm(options), FailsWith("no rank 3"));
+  EXPECT_THAT(ConnectOneHost(options), FailsWith("no rank 3"));
 }
 
 }  // namespace

@@ -1,0 +1,48 @@
+#include "comm/courier.h"
+
+#include <optional>
+
+#include "absl/synchronization/notification.h"
+#include "comm/patience.h"
+#include "core/cpu_stream.h"
+#include "core/status_macros.h"
+
+namespace shardline {
+
+Courier::Courier(Connection& connection) : connection_(connection), stream_(MakeQueuedStream()) {}
+
+absl::Status Courier::Transfer(std::span<const Network::Parcel> sends,
+                               std::span<const Network::Parcel> receives, const Wait& wait) {
+  if (sends.empty() && receives.empty()) return absl::OkStatus();
+  std::optional<int> lost;
+  absl::Notification done;
+  stream_->Enqueue([&] {
+    lost = connection_.network()->Transfer(wait.lane, sends, receives,
+                                           wait.timeout_s + Network::kLastResortS);
+    done.Notify();
+    return absl::OkStatus();
+  });
+  absl::Status status;
+  for (Patience patience(connection_.journal(), wait.timeout_s);
+       !done.WaitForNotificationWithTimeout(WaitHook::kNap);) {
+    if (!status.ok()) continue;  // The hang-up ends the transfer.
+    status = Inspect(wait, patience.RunsOut());
+    if (!status.ok()) status = connection_.Fail(status);
+  }
+  if (!status.ok() || !lost.has_value()) return status;
+  return connection_.Fail(absl::UnavailableError(connection_.board().DescribeExit(*lost, wait)));
+}
+
+// Every route ends with a barrier of the host, so no member can have left in good order.
+absl::Status Courier::Inspect(const Wait& wait, bool late) const {
+  SHARDLINE_RETURN_IF_ERROR(connection_.status());
+  const ShmBoard& board = connection_.board();
+  for (const int rank : connection_.topology().members()) {
+    if (board.IsGone(connection_.topology().member_of(rank))) {
+      return absl::UnavailableError(board.DescribeExit(rank, wait));
+    }
+  }
+  return late ? absl::DeadlineExceededError(board.DescribeDelay(wait)) : absl::OkStatus();
+}
+
+}  // namespace shardline

@@ -1,0 +1,65 @@
+"""The collectives benchmark: two ranks, against Gloo and DeepSpeed's shared-memory all-reduce.
+
+docs/performance.md has the method. Leave the machine idle while it runs.
+"""
+
+import argparse
+import json
+import statistics
+
+import launch
+import peers
+
+SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
+RIVALS = {
+    "all-reduce": "Gloo",
+    "all-gather": "Gloo",
+    "reduce-scatter": "Gloo",
+    "direct all-reduce": "DeepSpeed",
+}
+
+
+def table(rounds: list[dict[str, float]]) -> str:
+    """A round has the median microseconds under "operation/system/bytes"."""
+
+    def times(operation: str, system: str, size: int) -> list[float]:
+        return [one[f"{operation}/{system}/{size}"] for one in rounds]
+
+    def cell(values: list[float]) -> str:
+        digits = 1 if statistics.median(values) < 100 else 0
+        median, low, high = (f"{f(values):,.{digits}f}" for f in (statistics.median, min, max))
+        return f"{median} ({low}-{high})"
+
+    lines = [
+        "| Operation | Size | Shardline, µs (range of rounds) | Rival | Its µs | Speed over it |",
+        "|---|---|---|---|---|---|",
+    ]
+    for operation, rival in RIVALS.items():
+        for name, size in SIZES.items():
+            own, theirs = times(operation, "Shardline", size), times(operation, rival, size)
+            speed = statistics.median(theirs) / statistics.median(own)
+            lines.append(
+                f"| {operation} | {name} | {cell(own)} | {rival} | {cell(theirs)} | {speed:.1f} |"
+            )
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    peers.add_arguments(parser)
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be positive")
+
+    python = peers.prepare(args.environment, args.wheel)
+    rounds = [
+        launch.run(python, "collectives_rank.py", [*SIZES.values()]) for _ in range(args.rounds)
+    ]
+    if args.json:
+        args.json.write_text(json.dumps(rounds, indent=1))
+    print(table(rounds))
+
+
+if __name__ == "__main__":
+    main()

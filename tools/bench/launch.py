@@ -1,0 +1,67 @@
+"""Runs a benchmark's script on two ranks."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+RANKS = 2
+TIMEOUT_S = 1800
+
+
+def _environment(python: Path, preload: Path | None) -> dict[str, str]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON")}
+    environment |= {
+        "PATH": f"{python.parent}:{os.environ['PATH']}",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "WORLD_SIZE": str(RANKS),
+        "LOCAL_SIZE": str(RANKS),  # Lets DeepSpeed use its shared-memory collectives.
+        "OMP_NUM_THREADS": "1",
+        "DS_ACCELERATOR": "cpu",
+    }
+    if preload:
+        environment |= {"LD_PRELOAD": str(preload), "TCMALLOC_RELEASE_RATE": "0"}
+    return environment
+
+
+def run(
+    python: Path,
+    script: str,
+    arguments: list[object],
+    preload: Path | None = None,
+    pause: Callable[[Path, list[int]], None] = lambda directory, pids: time.sleep(0.2),
+) -> Any:
+    """Returns the result.json that the script leaves in the directory that is its last argument.
+
+    `pause` is called again and again meanwhile.
+    """
+    with contextlib.ExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        log = stack.enter_context((directory / "log").open("w"))
+        command = list(map(str, [python, Path(__file__).with_name(script), *arguments, directory]))
+        environment = _environment(python, preload)
+        ranks = []
+        for rank in map(str, range(RANKS)):
+            own = environment | {"RANK": rank, "LOCAL_RANK": rank}
+            ranks.append(subprocess.Popen(command, env=own, stdout=log, stderr=log))
+            stack.callback(ranks[-1].wait)
+            stack.callback(ranks[-1].kill)
+
+        deadline = time.monotonic() + TIMEOUT_S
+        while (codes := [rank.poll() for rank in ranks]) != [0] * RANKS:
+            if any(codes) or time.monotonic() > deadline:
+                output = (directory / "log").read_text()[-4000:]
+                raise RuntimeError(f"{' '.join(command[1:-1])} failed:\n{output}")
+            pause(directory, [rank.pid for rank in ranks])
+        return json.loads((directory / "result.json").read_text())

@@ -1,0 +1,80 @@
+#include "torch_ext/python_network.h"
+
+#include <string>
+#include <utility>
+
+#include "pybind11/stl.h"
+
+namespace shardline {
+namespace {
+
+namespace py = pybind11;
+
+py::list ListOf(std::span<const Network::Parcel> parcels) {
+  py::list list;
+  for (const auto& [rank, piece] : parcels) {
+    list.append(py::make_tuple(rank, py::memoryview::from_memory(piece.data(), std::ssize(piece))));
+  }
+  return list;
+}
+
+class PythonNetwork final : public Network {
+ public:
+  explicit PythonNetwork(py::object network) : network_(std::move(network)) {}
+
+  ~PythonNetwork() override {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    Py_XDECREF(network_.release().ptr());
+    PyGILState_Release(state);
+  }
+
+  std::optional<int> Transfer(Lane lane, std::span<const Parcel> sends,
+                              std::span<const Parcel> receives, double timeout_s) override {
+    const py::gil_scoped_acquire gil;
+    try {
+      return network_
+          .attr("transfer")(static_cast<int>(lane), ListOf(sends), ListOf(receives), timeout_s)
+          .cast<std::optional<int>>();
+    } catch (py::error_already_set& error) {
+      error.discard_as_unraisable("a transfer over Gloo");
+      HangUp();  // The network may still hold the pieces.
+      return (receives.empty() ? sends : receives).front().rank;
+    }
+  }
+
+  void HangUp() override {
+    const py::gil_scoped_acquire gil;
+    try {
+      network_.attr("hang_up")();
+    } catch (py::error_already_set& error) {
+      error.discard_as_unraisable("hanging up Gloo");
+    }
+  }
+
+  absl::Status Explain(const absl::Status& failure) override {
+    const py::gil_scoped_acquire gil;
+    try {
+      const py::object cause =
+          network_.attr("explain")(failure.message(), absl::IsDeadlineExceeded(failure));
+      return {failure.code(), cause.cast<std::string>()};
+    } catch (py::error_already_set& error) {
+      if (error.matches(PyExc_KeyboardInterrupt)) {
+        PyErr_SetInterrupt();
+      } else {
+        error.discard_as_unraisable("explaining a failure");
+      }
+      return failure;
+    }
+  }
+
+ private:
+  py::object network_;
+};
+
+}  // namespace
+
+std::unique_ptr<Network> MakePythonNetwork(py::object network) {
+  return std::make_unique<PythonNetwork>(std::move(network));
+}
+
+}  // namespace shardline

@@ -1,0 +1,17 @@
+#ifndef SHARDLINE_TORCH_EXT_PYTHON_NETWORK_H_
+#define SHARDLINE_TORCH_EXT_PYTHON_NETWORK_H_
+
+#include <memory>
+
+#include "comm/network.h"
+#include "pybind11/pybind11.h"
+
+namespace shardline {
+
+// Adapts the Network of shardline/_comm/gloo.py. Creating it needs the GIL. Its methods and
+// destructor take the GIL themselves.
+std::unique_ptr<Network> MakePythonNetwork(pybind11::object network);
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_TORCH_EXT_PYTHON_NETWORK_H_

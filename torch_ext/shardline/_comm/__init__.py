@@ -1,0 +1,1 @@
+"""Connects the ranks, for engines and for the torch.distributed backend."""

@@ -1,0 +1,56 @@
+"""Sends and receives tensors through the native mailbox. Those on a GPU go through the host."""
+
+import threading
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from shardline._comm.call import SCALARS
+from shardline._comm.host import is_plain, stage, write_back
+from shardline._comm.session import Session
+from shardline._comm.untraced import untraced
+from shardline._comm.work import Work
+
+ANY_RANK = -1
+
+
+@untraced
+class Message(Work):
+    def __init__(self, session: Session, sends: bool, tensor: Tensor, rank: int, tag: int) -> None:
+        super().__init__([tensor], session.spawn)
+        if tensor.layout is not torch.strided:
+            raise ValueError(f"only all_reduce takes a tensor of layout {tensor.layout}")
+        staged = (
+            tensor if tensor.is_cpu and is_plain(tensor) else stage(tensor, tensor.dtype, sends)
+        )
+        if not staged.data_ptr() and staged.numel():
+            raise ValueError("the tensor's storage has been freed")
+        self._session = session
+        self._staged = None if sends or staged is tensor else staged
+        self._lock = threading.Lock()
+        post = session.mailbox.send if sends else session.mailbox.receive
+        try:
+            self._message = post(
+                rank, tag, SCALARS.get(tensor.dtype, 0), to_dlpack(staged.detach())
+            )
+        except RuntimeError as error:
+            raise session.fail(error) from None
+
+    def _finish(self, limit_s: float) -> bool:
+        try:
+            if not self._session.mailbox.wait(self._message, limit_s):
+                return False
+        except RuntimeError as error:
+            raise self._session.fail(error) from None
+        with self._lock:
+            if self._staged is not None:
+                write_back(self._results[0], self._staged)
+                self._staged = None
+        return True
+
+    def source_rank(self) -> int:
+        self.wait()
+        return self._message.rank()
+
+    _source_rank = source_rank

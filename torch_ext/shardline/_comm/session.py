@@ -1,0 +1,91 @@
+"""The life of one process group: its connection, its failure, its threads and its end."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch.distributed as dist
+
+from shardline import _native
+from shardline._comm import trace
+from shardline._comm.host import Host
+from shardline._comm.link import Link, exchange_places
+from shardline._comm.meeting import Meeting
+
+# Small enough that data is still in the cache when the next rank takes it.
+_SLOT_BYTES = 256 * 1024
+_PART_BYTES = 64 * 1024
+
+
+class Session:
+    def __init__(self, meeting: Meeting, name: str, timeout_s: float) -> None:
+        """Collective."""
+        places = exchange_places(meeting, timeout_s)
+        members = sum(places[meeting.rank].shares_memory_with(place) for place in places)
+        self.link = Link(
+            meeting,
+            places,
+            ("collectives", "messages"),
+            timeout_s,
+            slot_bytes=max(_SLOT_BYTES, members * _PART_BYTES),
+        )
+        self.connection = self.link.connection
+        self.host = Host(self.connection, meeting.rank, meeting.size)
+        self.mailbox = _native.Mailbox(self.connection)
+        # Why the group takes no more work.
+        self.refusal = ""
+        self._name = name
+        self._lock = threading.RLock()
+        self._threads: set[threading.Thread] = set()
+
+    def fail(self, cause: object) -> dist.DistBackendError:
+        """Fails the group on all ranks, and returns the error for its first failure."""
+        with self._lock:
+            if not self.refusal:
+                failure = self.connection.fail(str(cause))
+                self.refusal = failure + self._leave_trace()
+        return dist.DistBackendError(self.refusal)
+
+    def own(self, happening: str) -> str:
+        meeting = self.link.meeting
+        return f"{meeting.name([meeting.rank])} {happening}"
+
+    def spawn(self, task: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                task()
+            finally:
+                self._threads.discard(thread)
+
+        thread = threading.Thread(target=run, name="shardline", daemon=True)
+        self._threads.add(thread)
+        thread.start()
+
+    def close(self) -> None:
+        """Ends all threads, which must not be inside torch when the interpreter shuts down."""
+        self.mailbox.close()
+        self.link.close()
+        deadline = time.monotonic() + 5  # A future's callback may do anything.
+        for thread in self._threads - {threading.current_thread()}:
+            with contextlib.suppress(RuntimeError):  # It has not started yet.
+                thread.join(max(deadline - time.monotonic(), 0))
+
+    def _leave_trace(self) -> str:
+        if not (directory := os.environ.get("SHARDLINE_TRACE_DIR")):
+            return ""
+        rank = self.link.meeting.job_ranks[self.link.meeting.rank]
+        path = Path(directory, f"group-{self._name}-rank-{rank}-{self.link.pid}.json")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            trace.write(self.link, path)
+        except OSError as error:
+            return f"\nThe trace could not be written to SHARDLINE_TRACE_DIR: {error}"
+        return f"\nThe ranks' last operations are in {path}"
+
+
+def exits_on_exception() -> bool:
+    return hasattr(sys, "last_value") and not threading.main_thread().is_alive()
