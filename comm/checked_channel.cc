@@ -36,7 +36,8 @@ class CheckedChannel final : public Channel {
     const Wait wait = {lane_, description,
                        call.timeout_s > 0 ? call.timeout_s : connection_->timeout_s(),
                        call.wait_for_all};
-    absl::StatusOr<bool> agreed = Carry(call, route, StampOf(call, route, rank(), number), wait);
+    const Stamp stamp = StampOf(call, route, rank(), number, connection_->slot_bytes());
+    const absl::StatusOr<bool> agreed = Carry(call, route, stamp, wait);
     if (!agreed.ok()) {
       failure_ = connection_->Fail(agreed.status());
     } else if (!*agreed) {

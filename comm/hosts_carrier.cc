@@ -1,6 +1,7 @@
 #include "comm/hosts_carrier.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 #include <vector>
 
@@ -39,6 +40,17 @@ std::vector<std::vector<int>> Shifts(const Topology& topology) {
     }
   }
   return shifts;
+}
+
+// A host's sum could overflow fp16 where the average does not. So hosts first divide by this
+// power of two, which is exact.
+double Headroom(const Route& route, const Topology& topology) {
+  if (route.op != ReduceOp::kAverage || route.scalar != Scalar::kFloat16) return 1;
+  size_t members = 1;
+  for (int host = 0; host < topology.hosts(); ++host) {
+    members = std::max(members, topology.members(host).size());
+  }
+  return static_cast<double>(std::bit_ceil(members));
 }
 
 class HostsCarrier final : public Carrier {
@@ -161,7 +173,9 @@ class HostsCarrier final : public Carrier {
 
   // A rank's agents reduce their hosts' pieces for it, and it reduces those in the hosts' order.
   absl::Status FoldStep(const Route& route, Piece result, int64_t stride, const Wait& wait) {
-    const size_t rooms = topology_.hosts() + (members_ > 1 ? shifts_.size() : 0);
+    const double headroom = Headroom(route, topology_);
+    const bool folds_here = members_ > 1 || headroom > 1;
+    const size_t rooms = topology_.hosts() + (folds_here ? shifts_.size() : 0);
     scratch_.resize(std::max(scratch_.size(), rooms * stride));
     char* room = scratch_.data();
     const auto take = [&](size_t bytes) {
@@ -173,12 +187,14 @@ class HostsCarrier final : public Carrier {
     for (const std::vector<int>& shift : shifts_) {
       Route::Pieces pieces = Select(route.sends, shift);
       Piece partial = pieces[topology_.member()];
-      if (members_ > 1) {
+      if (folds_here) {
         partial = take(partial.size());
-        const ReduceOp op = route.op == ReduceOp::kAverage ? ReduceOp::kSum : route.op;
-        SHARDLINE_RETURN_IF_ERROR(Locally(
-            {Pattern::kFold, std::move(pieces), Route::Pieces(members_, partial), route.scalar, op},
-            wait));
+        const ReduceOp op =
+            route.op == ReduceOp::kAverage && headroom == 1 ? ReduceOp::kSum : route.op;
+        SHARDLINE_RETURN_IF_ERROR(
+            Locally({Pattern::kFold, std::move(pieces), Route::Pieces(members_, partial),
+                     route.scalar, op, headroom},
+                    wait));
       }
       const int client = shift[topology_.member()];
       if (client == topology_.rank()) {
@@ -195,7 +211,8 @@ class HostsCarrier final : public Carrier {
       Add(receives, topology_.Agent(topology_.rank(), host), partial);
     }
     SHARDLINE_RETURN_IF_ERROR(courier_.Transfer(sends, receives, wait));
-    combine_({route.scalar, route.op, rows, result.data(), std::ssize(result), route.divisor});
+    combine_({route.scalar, route.op, rows, result.data(), std::ssize(result),
+              route.divisor / headroom});
     return absl::OkStatus();
   }
 

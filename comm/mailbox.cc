@@ -135,6 +135,7 @@ absl::StatusOr<bool> Mailbox::Await(const Message& message, double limit_s) {
     if (!connection_->status().ok()) return connection_->Fail(connection_->status());
     if (absl::Now() >= limit) return false;
   }
+  if (absl::IsUnavailable(message.status_)) return connection_->Fail(message.status_);
   SHARDLINE_RETURN_IF_ERROR(message.status_);
   return true;
 }
@@ -171,8 +172,9 @@ void Mailbox::Lose(Message& message, int rank) {
   if (connection_->closed()) return Finish(message, Closed());
   const Topology& topology = connection_->topology();
   if (rank == kAnyRank) rank = topology.rank() == 0 ? 1 : 0;  // All the others are gone.
-  Finish(message, connection_->Fail(absl::UnavailableError(connection_->board().DescribeExit(
-                      rank, {kSideLane, message.description_, 0}))));
+  // The connection fails only if someone waits for it.
+  const Wait wait = {kSideLane, message.description_, 0};
+  Finish(message, absl::UnavailableError(connection_->board().DescribeExit(rank, wait)));
 }
 
 void Mailbox::Write(int rank) {

@@ -58,7 +58,7 @@ class Mailbox {
   absl::StatusOr<MessagePtr> Receive(int rank, int64_t tag, Scalar scalar, Buffer buffer);
 
   // Returns whether the message was done within `limit_s`. If the connection's timeout passes
-  // first, the connection fails. Until someone waits, a message has no deadline.
+  // first, or the other rank is gone, the connection fails. Until someone waits, neither matters.
   absl::StatusOr<bool> Await(const Message& message, double limit_s);
 
   // Gives sends a moment to leave, closes the connection, and fails what is left.

@@ -30,7 +30,7 @@ Route Lay(const Collective& call, int rank, int ranks) {
   };
   const auto fold = [&](Pieces sends, Piece result) {
     return Route{Route::Pattern::kFold, std::move(sends), Pieces(ranks, result),
-                 call.scalar,           call.op,          ranks};
+                 call.scalar,           call.op,          static_cast<double>(ranks)};
   };
   const auto exchange = [](Pieces sends, Pieces receives) {
     return Route{Route::Pattern::kExchange, std::move(sends), std::move(receives)};

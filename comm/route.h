@@ -34,7 +34,7 @@ struct Route {
   Pieces receives;
   Scalar scalar = Scalar::kUntyped;
   ReduceOp op = ReduceOp::kSum;
-  int divisor = 1;
+  double divisor = 1;
 };
 
 // The route of `rank`, or what is wrong with the call. An all-reduce becomes a fold of the whole

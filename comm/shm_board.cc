@@ -151,6 +151,8 @@ bool ShmBoard::IsGone(int index) const {
   return pid != 0 && kill(pid, 0) != 0 && errno == ESRCH;
 }
 
+bool ShmBoard::HasDied(int index) const { return IsGone(index) && !member(index).left; }
+
 std::string ShmBoard::DescribeAbsence(int rank) const {
   const bool here = topology_.host_of(rank) == topology_.host();
   const std::string activity = here ? journal_.Activity(topology_.member_of(rank)) : "";

@@ -41,6 +41,7 @@ class ShmBoard {
 
   // Whether the member has left or died. Thread-safe.
   bool IsGone(int member) const;
+  bool HasDied(int member) const;
 
   // How long a wait should spin: not at all if that takes a processor from another member.
   std::chrono::nanoseconds spin_time() const { return spin_time_; }

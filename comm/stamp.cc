@@ -23,14 +23,16 @@ uint64_t HashOfPiece(uint64_t from, uint64_t to, Piece piece) {
 
 }  // namespace
 
-Stamp StampOf(const Collective& call, const Route& route, int rank, int64_t number) {
-  const std::array<uint64_t, 7> fields = {static_cast<uint64_t>(number),
+Stamp StampOf(const Collective& call, const Route& route, int rank, int64_t number,
+              int64_t slot_bytes) {
+  const std::array<uint64_t, 8> fields = {static_cast<uint64_t>(number),
                                           static_cast<uint64_t>(call.kind),
                                           static_cast<uint64_t>(call.root),
                                           static_cast<uint64_t>(call.op),
                                           static_cast<uint64_t>(call.scalar),
                                           call.on_gpu,
-                                          call.history};
+                                          call.history,
+                                          static_cast<uint64_t>(slot_bytes)};
   Stamp stamp = {.fingerprint = Fingerprint(std::as_bytes(std::span(call.label)))};
   for (const uint64_t field : fields) stamp.fingerprint = Mix(stamp.fingerprint, field);
   for (size_t peer = 0; peer < route.sends.size(); ++peer) {

@@ -24,8 +24,9 @@ struct Stamp {
   bool agreed() const { return differs == 0 && balance == 0; }
 };
 
-// `number` counts the channel's calls.
-Stamp StampOf(const Collective& call, const Route& route, int rank, int64_t number);
+// `number` counts the channel's calls. Ranks with different slots would cut a call differently.
+Stamp StampOf(const Collective& call, const Route& route, int rank, int64_t number,
+              int64_t slot_bytes);
 
 }  // namespace shardline
 

@@ -71,8 +71,8 @@ struct CombineJob {
   std::span<const char* const> rows;
   char* to = nullptr;
   int64_t bytes = 0;
-  // An average divides the sum by this, since a row may be a sum itself.
-  int divisor = 1;
+  // An average divides the sum by this, since a row may be a sum itself. Whole for integers.
+  double divisor = 1;
 };
 
 }  // namespace shardline

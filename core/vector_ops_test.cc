@@ -27,7 +27,7 @@ class CombineTest : public testing::TestWithParam<VectorOps> {
       starts.push_back(reinterpret_cast<char*>(rows.emplace_back(kCount + 1, value).data()));
     }
     GetParam().combine({scalar, op, starts, reinterpret_cast<char*>(rows[1].data()),
-                        kCount * sizeof(T), static_cast<int>(values.size())});
+                        kCount * sizeof(T), static_cast<double>(values.size())});
     EXPECT_TRUE(rows[1].back() == values[1] || values[1] != values[1]) << "wrote past the end";
     rows[1].pop_back();
     return rows[1];

@@ -1,17 +1,28 @@
 """The route of GPU tensors, with stand-ins for NCCL."""
 
-import functools
 import threading
-from datetime import timedelta
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 from backend_calls import Call
-from backend_ranks import LONG, die, host_each, init, layouts, meet, named, on, one_host, table
+from backend_ranks import (
+    LONG,
+    SHORT,
+    die,
+    host_each,
+    init,
+    layouts,
+    meet,
+    on,
+    one_host,
+    table,
+)
 from nccl_stand_in import stand_in_for_nccl
 
 from shardline._comm import gpu_route
+from shardline._logging import logger
 
 pytestmark = pytest.mark.cpu_only
 
@@ -20,23 +31,10 @@ class HungNccl:
     """Its calls return at once, as NCCL's do, and never finish."""
 
     def __init__(self):
-        self.launches, self.aborted = 0, threading.Event()
+        self.calls = []
 
-    def allreduce(self, tensors, opts):
-        self.launches += 1
-        return self
-
-    def wait(self):
-        pass
-
-    def is_completed(self):
-        return False
-
-    def abort(self):
-        self.aborted.set()
-
-    def shutdown(self):
-        pass
+    def __getattr__(self, name):
+        return lambda *arguments: self.calls.append(name)
 
 
 def start_with_hung_nccl():
@@ -47,11 +45,9 @@ def start_with_hung_nccl():
 
 
 def test_torchs_own_backend_takes_the_forwarded_calls():
-    real = functools.partial(gpu_route.open_group, "gloo")
-
     @on(one_host(2), start=False)
     def _(rank):
-        stand_in_for_nccl(lambda name, *rest: real(*rest))
+        stand_in_for_nccl(gpu_route.open_group, "gloo")
         init()
         for kind in ("broadcast", "all_reduce", "all_gather", "gather", "scatter"):
             Call(kind).check()
@@ -66,24 +62,46 @@ def test_a_mismatch_never_reaches_nccl():
         with pytest.raises(dist.DistBackendError) as caught:
             dist.all_reduce(torch.ones(8 + rank))
         assert table(caught.value)["1"] == "all-reduce (sum) of 9 float32 on the GPU"
-        assert nccl.launches == 0
+        assert nccl.calls == []
 
 
 @layouts(one_host(2), host_each(2))
-@pytest.mark.parametrize("fault", ["death", "stall"])
-def test_nccl_is_aborted(layout, fault):
+@pytest.mark.parametrize("fault", ["death", "error", "stall"])
+def test_a_start_that_hangs_is_an_error(layout, fault):
     @on(layout, start=False, killed=[1] if fault == "death" else [])
     def _(rank):
+        def start(*_):
+            if rank == 1 and fault == "death":
+                die()
+            if rank == 1 and fault == "error":
+                raise RuntimeError("out of memory")
+            threading.Event().wait()
+
+        stand_in_for_nccl(start)
+        init()
+        dist.barrier()
+        dist.group.WORLD.set_timeout(SHORT if fault == "stall" else LONG)
+        message = {"death": "rank 1 exited", "error": "rank 1 could not start NCCL: out of memory"}
+        with pytest.raises(dist.DistBackendError, match=message.get(fault, "for NCCL to start")):
+            dist.all_reduce(torch.ones(8))
+
+
+def test_a_death_inside_nccl_is_logged_and_nccl_is_aborted_only_at_the_end(caplog):
+    @on(one_host(2), start=False, killed=[1])
+    def _(rank):
         nccl = start_with_hung_nccl()
+        logger.addHandler(caplog.handler)
         dist.all_reduce(torch.ones(8))
         meet("launched")
-        dist.group.WORLD.set_timeout(LONG if fault == "death" else timedelta(seconds=1))
-        if fault == "death" and rank == 1:
+        if rank == 1:
             die()
-        assert nccl.aborted.wait(30)
-        with pytest.raises(dist.DistBackendError, match="for NCCL") as caught:
+        while "rank 1 exited without closing" not in caplog.text:
+            time.sleep(0.01)
+        with pytest.raises(dist.DistBackendError, match="rank 1 exited"):
             dist.all_reduce(torch.ones(8))
-        assert named(caught.value, "exited") == ({1} if fault == "death" else set())
+        assert nccl.calls == ["allreduce"]
+        dist.destroy_process_group()
+        assert nccl.calls == ["allreduce", "abort"]
 
 
 def test_a_device_without_a_backend_is_refused():

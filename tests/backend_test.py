@@ -12,7 +12,7 @@ import torch._dynamo  # Functional collectives import it; once here is faster th
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from backend_calls import COLLECTIVES, KINDS, POINT_TO_POINT, REDUCING, ROOTED, Call, Side
-from backend_ranks import Suite, directory, every_layout, meet, post, wait_for
+from backend_ranks import Suite, directory, every_layout, meet, on, post, two_hosts, wait_for
 from backend_values import (
     BITWISE,
     COMPLEX,
@@ -646,3 +646,13 @@ def groups_progress_independently(rank, size):
 @suite.cases(every_layout())
 def test_conforms(request, layout, check):
     assert len(suite.results(request, layout, check)) == layout.size
+
+
+@pytest.mark.cpu_only
+def test_hosts_of_very_different_sizes():
+    @on(two_hosts(0, 0, 0, 0, 0, 1))
+    def _(rank):
+        Call("all_reduce", 2 * HUGE).check()
+        near_the_limit = torch.full([9], 40000.0, dtype=torch.float16)
+        dist.all_reduce(near_the_limit, dist.ReduceOp.AVG)
+        assert near_the_limit.tolist() == [40000] * 9

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 
 import pytest
 import torch
@@ -151,7 +152,11 @@ def test_zero_grad_recovers_from_an_exception_in_backward(setup):
 def test_engines_are_independent_and_a_model_can_move_on(setup):
     def resources():
         gc.collect()
-        return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+        samples = []
+        for _ in range(30):  # A thread lingers after its join, and a monitor starts brief ones.
+            samples.append([len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")])
+            time.sleep(0.01)
+        return min(samples)
 
     @on_ranks(setup.ranks)
     def _(rank):

@@ -129,6 +129,12 @@ def test_init_method_gets_the_launchers_ranks(start, tmp_path):
     assert [result()["LOCAL_RANK"] for result in results] == ["0", "1"]
 
 
+def test_local_rank_is_added_to_the_users_own_variables(start, tmp_path):
+    given = {"init_method": f"file://{tmp_path}/store", "world_size": 2}
+    results = [start(srun(rank), rank=rank, **given) for rank in range(2)]
+    assert [result()["LOCAL_RANK"] for result in results] == ["0", "1"]
+
+
 def test_two_jobs_at_once(start):
     steps = [0, 1, 0, 1]
     results = [start(srun(index // 2, step)) for index, step in enumerate(steps)]

@@ -10,15 +10,14 @@ class AllOnGpu(Plain):
     def _is_on_host(self, tensor):
         return False
 
-    def _backend_for(self, device):
-        return "nccl"
+
+def open_plain_group(backend_name, device, meeting, timeout, options):
+    inner = Meeting(meeting.store, meeting.rank, meeting.job_ranks, "NCCL")
+    return Plain(inner, "nccl", timeout.total_seconds(), None)
 
 
-def open_plain_group(backend_name, device, store, rank, job_ranks, timeout, options):
-    return Plain(Meeting(store, rank, job_ranks, "NCCL"), "nccl", timeout.total_seconds(), None)
-
-
-def stand_in_for_nccl(open_group=open_plain_group):
+def stand_in_for_nccl(open_group=open_plain_group, backend_name="nccl"):
     """Before the first group is made."""
+    AllOnGpu._backend_for = lambda self, device: backend_name
     backend.Backend = AllOnGpu
     gpu_route.open_group = open_group

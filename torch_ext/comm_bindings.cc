@@ -83,11 +83,12 @@ py::list Latest(const PyConnection& connection) {
   return rows;
 }
 
-std::vector<int> Departed(const PyConnection& connection) {
+template <auto kTest>
+std::vector<int> RanksThat(const PyConnection& connection) {
   const Topology& topology = connection->topology();
   std::vector<int> ranks;
   for (const int rank : topology.members()) {
-    if (connection->board().IsGone(topology.member_of(rank)))
+    if ((connection->board().*kTest)(topology.member_of(rank)))
       ranks.push_back(topology.job_rank(rank));
   }
   return ranks;
@@ -113,7 +114,8 @@ void DefineConnection(py::module_& module) {
            })
       .def("entries", Entries)
       .def("latest", Latest)
-      .def("departed", Departed);
+      .def("departed", RanksThat<&ShmBoard::IsGone>)
+      .def("dead", RanksThat<&ShmBoard::HasDied>);
 }
 
 Collective CallOf(int kind, uintptr_t send, uintptr_t receive, int64_t bytes, int scalar, int op,
@@ -131,7 +133,12 @@ Collective CallOf(int kind, uintptr_t send, uintptr_t receive, int64_t bytes, in
 void Run(const PyChannel& channel, const Collective& call) {
   const Opened<Channel>& opened = *channel.get();
   const py::gil_scoped_release no_gil;
-  Unwrap(Interruptible(*opened.connection).Run([&] { return opened.object->Run(call); }));
+  const auto run = [&] {
+    const absl::Status status = opened.object->Run(call);
+    // A mismatch ends only its channel, and here it must end the mailbox too.
+    return absl::IsAborted(status) ? opened.connection->Fail(status) : status;
+  };
+  Unwrap(Interruptible(*opened.connection).Run(run));
 }
 
 void DefineChannel(py::module_& module) {

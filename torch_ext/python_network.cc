@@ -1,6 +1,8 @@
 #include "torch_ext/python_network.h"
 
+#include <functional>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "pybind11/stl.h"
@@ -17,6 +19,10 @@ py::list ListOf(std::span<const Network::Parcel> parcels) {
   }
   return list;
 }
+
+// Python runs signal handlers on its main thread, and one that ran in the middle of a failure
+// could neither use the connection nor raise. The caller must not hold the GIL.
+void OnAnotherThread(const std::function<void()>& body) { std::thread(body).join(); }
 
 class PythonNetwork final : public Network {
  public:
@@ -37,12 +43,32 @@ class PythonNetwork final : public Network {
           .cast<std::optional<int>>();
     } catch (py::error_already_set& error) {
       error.discard_as_unraisable("a transfer over Gloo");
-      HangUp();  // The network may still hold the pieces.
+      HangUpHere();  // The network may still hold the pieces.
       return (receives.empty() ? sends : receives).front().rank;
     }
   }
 
   void HangUp() override {
+    OnAnotherThread([this] { HangUpHere(); });
+  }
+
+  absl::Status Explain(const absl::Status& failure) override {
+    absl::Status cause = failure;
+    OnAnotherThread([&] {
+      const py::gil_scoped_acquire gil;
+      try {
+        const py::object text =
+            network_.attr("explain")(failure.message(), absl::IsDeadlineExceeded(failure));
+        cause = {failure.code(), text.cast<std::string>()};
+      } catch (py::error_already_set& error) {
+        error.discard_as_unraisable("explaining a failure");
+      }
+    });
+    return cause;
+  }
+
+ private:
+  void HangUpHere() {
     const py::gil_scoped_acquire gil;
     try {
       network_.attr("hang_up")();
@@ -51,23 +77,6 @@ class PythonNetwork final : public Network {
     }
   }
 
-  absl::Status Explain(const absl::Status& failure) override {
-    const py::gil_scoped_acquire gil;
-    try {
-      const py::object cause =
-          network_.attr("explain")(failure.message(), absl::IsDeadlineExceeded(failure));
-      return {failure.code(), cause.cast<std::string>()};
-    } catch (py::error_already_set& error) {
-      if (error.matches(PyExc_KeyboardInterrupt)) {
-        PyErr_SetInterrupt();
-      } else {
-        error.discard_as_unraisable("explaining a failure");
-      }
-      return failure;
-    }
-  }
-
- private:
   py::object network_;
 };
 

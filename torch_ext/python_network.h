@@ -8,8 +8,8 @@
 
 namespace shardline {
 
-// Adapts the Network of shardline/_comm/gloo.py. Creating it needs the GIL. Its methods and
-// destructor take the GIL themselves.
+// Adapts the Network of shardline/_comm/gloo.py. Creating it needs the GIL. Its methods
+// must be called without it.
 std::unique_ptr<Network> MakePythonNetwork(pybind11::object network);
 
 }  // namespace shardline

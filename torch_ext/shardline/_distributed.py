@@ -1,5 +1,6 @@
 """Starts torch.distributed."""
 
+import contextlib
 import dataclasses
 import datetime
 import os
@@ -62,6 +63,8 @@ def init_distributed(
     else:
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
         dist.init_process_group(backend, init_method, timeout, world_size, rank)
+        if auto_mpi_discovery:
+            _take_local_rank()
 
     if dist.get_world_size() > 1:
         pick_gpu()
@@ -94,6 +97,14 @@ def _discover(init_method: str | None, rank: int, size: int | None) -> Job | Non
         name = "`rank`" if rank >= 0 else "RANK"
         raise ValueError(f"{name} is {given}, but the job has {job.size} tasks")
     return dataclasses.replace(job, rank=given)
+
+
+def _take_local_rank() -> None:
+    """For scripts that export the other variables from the launcher's themselves."""
+    with contextlib.suppress(ValueError):
+        job = find_job()
+        if job and job.size == dist.get_world_size() and job.local_rank is not None:
+            os.environ.setdefault("LOCAL_RANK", str(job.local_rank))
 
 
 def _start(

@@ -1,156 +1,124 @@
-"""Hands collectives on GPU tensors to torch's NCCL backend, and ends them if a rank is lost."""
+"""Hands collectives on GPU tensors to torch's NCCL backend.
 
-import collections
+The ranks have compared a call before it comes here, so NCCL never sees a mismatch. While the group
+is open nothing here aborts NCCL, because the program would go on with garbage: a rank that is lost
+inside a collective is reported by the next one, or else torch's watchdog ends the process.
+"""
+
+import concurrent.futures
 import datetime
 import threading
-import time
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from shardline._comm.meeting import Meeting
+from shardline._comm.roll_call import TICK_S
 from shardline._comm.session import Session
 from shardline._logging import logger
 
-# torch's own watchdog kills the process, so it must come second.
-_WATCHDOG_MARGIN = datetime.timedelta(seconds=60)
-# For a collective to finish that a departed rank has done its part of.
-_LAST_CALL_S = 1.0
-
 
 class GpuRoute:
-    """The ranks have compared a call before it comes here, so NCCL never sees a mismatch."""
-
     def __init__(self, session: Session, options: Any) -> None:
         """`options` are None or NCCL's."""
         self._session = session
         self._options = options
         self._group: Any = None
-        self._lock = threading.Lock()
-        self._unfinished: collections.deque[dist.Work] = collections.deque()
-        self._progress_at = self._all_here_at = 0.0
-        self._aborted = False
+        self._dead: list[int] = []
 
     def open(self, device: torch.device, backend_name: str) -> None:
-        """Collective the first time."""
-        if self._group is None:
-            meeting = self._session.link.meeting
-            timeout = datetime.timedelta(seconds=self._session.connection.timeout())
-            store = dist.PrefixStore("gpu", meeting.store)
-            self._group = open_group(
-                backend_name, device, store, meeting.rank, meeting.job_ranks,
-                timeout + _WATCHDOG_MARGIN, self._options,
-            )  # fmt: skip
-            if monitor := self._session.link.monitor:
-                monitor.chore = self._watch
+        """Collective the first time. NCCL's start has no deadline, so it gets a thread."""
+        if self._group is not None:
+            return
+        session, link = self._session, self._session.link
+        timeout_s = link.connection.timeout()
+        opened: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
-    def launch(self, method: str, arguments: tuple[Any, ...], opts: Any) -> dist.Work:
-        """Always as an asynchronous call, since only that gives a handle to watch."""
-        waits, opts.asyncOp = not opts.asyncOp, True
+        def start() -> None:
+            timeout = datetime.timedelta(seconds=timeout_s)
+            try:
+                group = open_group(backend_name, device, link.meeting, timeout, self._options)
+                opened.set_result(group)
+            except Exception as error:
+                opened.set_exception(error)
+
+        threading.Thread(target=start, name="shardline NCCL", daemon=True).start()
+        waited_s = 0.0
+        while concurrent.futures.wait([opened], TICK_S).not_done:
+            waited_s += TICK_S
+            if departed := link.departed(range(link.meeting.size)):
+                raise session.fail(f"{link.meeting.name(departed)} exited while NCCL started")
+            if link.connection.failed() or waited_s >= timeout_s:
+                raise session.fail(session.own(f"waited {waited_s:g} s for NCCL to start"))
+        if error := opened.exception():
+            raise session.fail(session.own(f"could not start NCCL: {error}")) from error
+        self._group = opened.result()
+        if link.monitor:
+            link.monitor.chore = self._report_deaths
+
+    def launch(self, method: str, arguments: tuple[Any, ...], opts: Any) -> dist.Work | None:
         try:
-            work: dist.Work = getattr(self._group, method)(*arguments, opts)
+            work: dist.Work | None = getattr(self._group, method)(*arguments, opts)
         except Exception as error:  # The other ranks have launched theirs.
             raise self._session.fail(self._session.own(f"raised {error!r}")) from error
-        finally:
-            opts.asyncOp = not waits
-        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if self._session.link.monitor and not capturing:
-            with self._lock:
-                self._forget_finished()
-                self._unfinished.append(work)
-        if waits:
-            work.wait()
         return work
 
     def synchronize(self, device_ids: list[int]) -> None:
-        """As NCCL's barrier does: the GPU's work so far comes before the barrier too."""
+        """As NCCL's barrier does: the current stream's work comes before the barrier too."""
         if torch.cuda.is_initialized() and (device_ids or self._group is not None):
-            with self._lock:
-                unfinished = list(self._unfinished)
-            for work in unfinished:
-                work.wait()
             for index in device_ids or [torch.cuda.current_device()]:
                 torch.cuda.current_stream(index).synchronize()
+
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        if self._group is not None:
+            self._group.set_timeout(timeout)
 
     def close(self) -> None:
         if self._group is None:
             return
-        while self._session.link.monitor and self._unfinished and not self._aborted:
-            time.sleep(0.01)  # Until the monitor has seen them finish, or has aborted them.
         if self._session.connection.failed():
-            self._abort()
+            self._group.abort()
         else:
             self._group.shutdown()
 
-    def _forget_finished(self) -> None:
-        if not self._unfinished:
-            self._progress_at = self._all_here_at = time.monotonic()
-        while self._unfinished and self._unfinished[0].is_completed():
-            self._unfinished.popleft()
-            self._progress_at = self._all_here_at = time.monotonic()
-
-    def _watch(self) -> None:
-        """On the monitor's thread."""
-        session = self._session
-        try:
-            with self._lock:
-                self._forget_finished()
-                if not self._unfinished or self._aborted:
-                    return
-            cause = self._trouble()
-        except RuntimeError as error:
-            cause = session.own(f"raised {error!r}")
-        if cause:
-            logger.error("aborting NCCL, so its last results are wrong: %s", session.fail(cause))
-            self._abort()
-
-    def _trouble(self) -> str:
-        link, now = self._session.link, time.monotonic()
-        waiting, timeout_s = self._session.own("waited"), link.connection.timeout()
-        if now - self._progress_at <= _LAST_CALL_S:
-            return ""
-        if link.connection.failed():
-            return f"{waiting} for NCCL in a group that had failed"
-        if departed := link.departed(range(link.meeting.size)):
-            if now - self._all_here_at > _LAST_CALL_S:
-                return f"{link.meeting.name(departed)} exited while {waiting} for NCCL"
-        else:
-            self._all_here_at = now
-        if now - self._progress_at > timeout_s:
-            return (
-                f"{waiting} {timeout_s:g} s for NCCL: every rank has called it, so a GPU or a "
-                "link has stalled"
+    def _report_deaths(self) -> None:
+        """On the monitor's thread. The program may be waiting for its GPU, and cannot be told."""
+        if (dead := self._session.connection.dead()) != self._dead:
+            self._dead = dead
+            logger.error(
+                "rank %s exited without closing its process group. If NCCL is waiting for it, "
+                "torch ends this process at the deadline",
+                ", ".join(map(str, dead)),
             )
-        return ""
-
-    def _abort(self) -> None:
-        if not self._aborted:
-            self._aborted = True
-            self._group.abort()
 
 
 def open_group(
     backend_name: str,
     device: torch.device,
-    store: dist.Store,
-    rank: int,
-    job_ranks: list[int],
+    meeting: Meeting,
     timeout: datetime.timedelta,
     options: Any,
 ) -> dist.ProcessGroup:
-    """One of torch's own groups, with the backend that the user named for the device."""
-    size = len(job_ranks)
+    """One of torch's own groups, connected, with the backend that the user named for the device."""
+    place = (dist.PrefixStore("gpu", meeting.store), meeting.rank, meeting.size)
+    group = dist.ProcessGroup(*place)
     backend: Any
     if backend_name == "gloo":
         kind = dist.ProcessGroup.BackendType.GLOO
-        backend = dist.ProcessGroupGloo(store, rank, size, timeout)
+        backend = dist.ProcessGroupGloo(*place, timeout)
     else:
         kind = dist.ProcessGroup.BackendType.NCCL
-        options = options or dist.ProcessGroupNCCL.Options()
+        torch.cuda.set_device(device)  # For this thread.
+        group.bound_device_id = device
+        nccl: Any = dist.ProcessGroupNCCL
+        options = options or nccl.Options()
         options._timeout = timeout
-        options.global_ranks_in_group = job_ranks
-        backend = dist.ProcessGroupNCCL(store, rank, size, options)
-    group = dist.ProcessGroup(store, rank, size)
+        options.global_ranks_in_group = meeting.job_ranks
+        # The class that newer versions of torch have under this name takes the device at once.
+        backend = nccl(*place, options, *[device] * (nccl.__name__ != "ProcessGroupNCCL"))
     group._set_default_backend(kind)
     group._register_backend(torch.device(device.type), kind, backend)
+    if backend_name != "gloo":
+        backend.eager_connect_single_device(device)
     return group

@@ -63,15 +63,14 @@ class Group(dist.ProcessGroup):
         results: Sequence[Tensor] = (),
     ) -> dist.Work:
         """For tensors on a GPU, torch's own `method` gets the `arguments` and `opts`."""
-        if self._session.refusal:
-            raise dist.DistBackendError(self._session.refusal)
+        self._session.check()
         timeout_s = opts.timeout.total_seconds()
         if not self._is_on_host(like):
             backend_name = self._backend_for(like.device)
             for call in calls:
                 self._sequencer.run(self._host.compare, call, timeout_s)
             self._gpu.open(like.device, backend_name)
-            return self._note(self._gpu.launch(method, arguments, opts))
+            return self._note(self._gpu.launch(method, arguments, opts) or self._done)
         if not opts.asyncOp:
             for call in calls:
                 self._sequencer.run(self._host.run, call, timeout_s)
@@ -87,8 +86,7 @@ class Group(dist.ProcessGroup):
     def _meet(
         self, timeout_s: float, waits: bool, label: str = "", for_all: bool = False
     ) -> dist.Work:
-        if self._session.refusal:
-            raise dist.DistBackendError(self._session.refusal)
+        self._session.check()
         meet = functools.partial(self._host.barrier, timeout_s, label, for_all)
         if not waits:
             return self._note(self._sequencer.post(meet, ()))
@@ -96,8 +94,7 @@ class Group(dist.ProcessGroup):
         return self._done
 
     def _post(self, sends: bool, tensor: Tensor, rank: int, tag: int) -> dist.Work:
-        if self._session.refusal:
-            raise dist.DistBackendError(self._session.refusal)
+        self._session.check()
         return self._note(Message(self._session, sends, tensor, rank, tag))
 
     def _note(self, work: dist.Work) -> dist.Work:
@@ -129,6 +126,7 @@ class Group(dist.ProcessGroup):
         if timeout.total_seconds() <= 0:
             raise ValueError(f"the timeout must be positive, and is {timeout}")
         self._session.connection.set_timeout(timeout.total_seconds())
+        self._gpu.set_timeout(timeout)
 
     def shutdown(self) -> None:
         """Lets queued collectives finish."""
@@ -187,5 +185,7 @@ def _close(session: Session, sequencer: Sequencer, gpu: GpuRoute) -> None:
         sequencer.drain()
     finally:
         sequencer.stop()
-        gpu.close()
-        session.close()
+        try:
+            gpu.close()
+        finally:
+            session.close()

@@ -38,11 +38,14 @@ class Message(Work):
             raise session.fail(error) from None
 
     def _finish(self, limit_s: float) -> bool:
+        self._session.waiters.add(threading.get_ident())
         try:
             if not self._session.mailbox.wait(self._message, limit_s):
                 return False
         except RuntimeError as error:
             raise self._session.fail(error) from None
+        finally:
+            self._session.waiters.discard(threading.get_ident())
         with self._lock:
             if self._staged is not None:
                 write_back(self._results[0], self._staged)

@@ -94,6 +94,7 @@ class RollCall:
         others = [rank for rank in range(self.meeting.size) if rank != self.meeting.rank]
         absent = [rank for rank in others if not (calls_of(second.get(rank)) and ticks(rank))]
         absent = absent or [rank for rank in others if not calls_of(first.get(rank))]
+        # comm/shm_board.cc and mailbox.cc word the failure.
         wait, _, seen_here = failure.partition(": rank ")
         if not absent:
             return f"{wait}, and all ranks are waiting:{list_calls(self.meeting, second)}"

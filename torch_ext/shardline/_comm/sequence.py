@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import os
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -71,13 +72,15 @@ class Sequencer:
             return
         try:
             self._caller = threading.get_ident()
+            self._session.waiters.add(self._caller)
             self.count += 1
             function(call, timeout_s)
         except RuntimeError as error:
-            if not self._session.connection.failed() and "different operations" not in str(error):
+            if not self._session.connection.failed():
                 raise
             raise self._session.fail(error) from None
         finally:
+            self._session.waiters.discard(self._caller)
             self._caller = 0
             self._turn.release()
 
@@ -86,10 +89,11 @@ class Sequencer:
             raise RuntimeError(
                 "a signal handler cannot use a process group that it has interrupted"
             )
+        if os.getpid() != self._session.link.pid:
+            raise RuntimeError("a forked process cannot use its parent's group")
         work = Queued(self._session, job, results)
         with self._posting:
-            if self._session.refusal:
-                raise dist.DistBackendError(self._session.refusal)
+            self._session.check()
             if not self._has_worker:
                 self._session.spawn(self._serve)
                 self._has_worker = True

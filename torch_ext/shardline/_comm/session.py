@@ -1,5 +1,6 @@
 """The life of one process group: its connection, its failure, its threads and its end."""
 
+import collections
 import contextlib
 import os
 import sys
@@ -25,7 +26,7 @@ class Session:
     def __init__(self, meeting: Meeting, name: str, timeout_s: float) -> None:
         """Collective."""
         places = exchange_places(meeting, timeout_s)
-        members = sum(places[meeting.rank].shares_memory_with(place) for place in places)
+        members = max(collections.Counter(place[:2] for place in places).values())
         self.link = Link(
             meeting,
             places,
@@ -38,9 +39,15 @@ class Session:
         self.mailbox = _native.Mailbox(self.connection)
         # Why the group takes no more work.
         self.refusal = ""
+        # The threads that are in a native wait.
+        self.waiters: set[int] = set()
         self._name = name
         self._lock = threading.RLock()
         self._threads: set[threading.Thread] = set()
+
+    def check(self) -> None:
+        if self.refusal:
+            raise dist.DistBackendError(self.refusal)
 
     def fail(self, cause: object) -> dist.DistBackendError:
         """Fails the group on all ranks, and returns the error for its first failure."""
@@ -70,6 +77,8 @@ class Session:
         self.mailbox.close()
         self.link.close()
         deadline = time.monotonic() + 5  # A future's callback may do anything.
+        while self.waiters - {threading.get_ident()} and time.monotonic() < deadline:
+            time.sleep(0.01)
         for thread in self._threads - {threading.current_thread()}:
             with contextlib.suppress(RuntimeError):  # It has not started yet.
                 thread.join(max(deadline - time.monotonic(), 0))

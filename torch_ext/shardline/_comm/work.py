@@ -96,6 +96,13 @@ class Several(Work):
     def is_completed(self) -> bool:
         return all(part.is_completed() for part in self._parts)
 
+    def exception(self) -> Any:
+        return next(filter(None, (part.exception() for part in self._parts)), None)
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return [tensor for part in self._parts for tensor in part.result()]
+
     def get_future(self) -> torch.futures.Future[Any]:
         joined = torch.futures.collect_all([part.get_future() for part in self._parts])
         return joined.then(lambda done: [t for part in done.value() for t in part.value()])
