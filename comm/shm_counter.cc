@@ -20,6 +20,9 @@ bool ShmCounter::Spin(uint32_t target, std::chrono::nanoseconds time) const {
   if (Reached(target)) return true;
   for (const auto end = Clock::now() + time; Clock::now() < end;) {
     if (Reached(target)) return true;
+#ifdef __x86_64__
+    __builtin_ia32_pause();  // The other rank may be on the same core's other thread.
+#endif
   }
   return false;
 }
