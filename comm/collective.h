@@ -68,7 +68,7 @@ struct Collective {
 
 // As in "all-reduce (sum) of 8 float32" or, if it is untyped and has a label, "the gather of
 // 'fc.weight' (all-gather, 512 bytes)". `job_root` is what to call the root.
-std::string Describe(const Collective& collective, int job_root);
+std::string Describe(const Collective& call, int job_root);
 inline std::string Describe(const Collective& collective) {
   return Describe(collective, collective.root);
 }

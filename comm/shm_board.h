@@ -39,9 +39,9 @@ class ShmBoard {
   absl::Status Fail(const absl::Status& cause);
   absl::Status status() const;
 
-  // Whether the member has left or died. Thread-safe.
-  bool IsGone(int member) const;
-  bool HasDied(int member) const;
+  // Whether the member at `index` has left or died. Thread-safe.
+  bool IsGone(int index) const;
+  bool HasDied(int index) const;
 
   // How long a wait should spin: not at all if that takes a processor from another member.
   std::chrono::nanoseconds spin_time() const { return spin_time_; }

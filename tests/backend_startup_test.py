@@ -22,6 +22,9 @@ from backend_ranks import (
     two_hosts,
 )
 
+import shardline
+from shardline._logging import logger
+
 
 def assert_is_shardline(rank, group=None):
     """For two ranks. No other backend gives the table."""
@@ -133,3 +136,14 @@ def test_nothing_appears_in_dev_shm(layout):
         assert [line for line in maps if "/dev/shm/" in line and "__KMP" not in line] == []
 
     assert named_segments() <= before
+
+
+@pytest.mark.cpu_only
+def test_asking_for_the_backend_too_late_warns(caplog):
+    @on(one_host(1), backend="gloo")
+    def _(rank):
+        logger.addHandler(caplog.handler)
+        shardline.init_distributed("gloo")
+        assert not caplog.text
+        shardline.init_distributed("shardline")
+        assert "keeps its backend 'gloo'" in caplog.text

@@ -12,7 +12,17 @@ import torch._dynamo  # Functional collectives import it; once here is faster th
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from backend_calls import COLLECTIVES, KINDS, POINT_TO_POINT, REDUCING, ROOTED, Call, Side
-from backend_ranks import Suite, directory, every_layout, meet, on, post, two_hosts, wait_for
+from backend_ranks import (
+    Suite,
+    directory,
+    every_layout,
+    meet,
+    on,
+    one_host,
+    post,
+    two_hosts,
+    wait_for,
+)
 from backend_values import (
     BITWISE,
     COMPLEX,
@@ -656,3 +666,14 @@ def test_hosts_of_very_different_sizes():
         near_the_limit = torch.full([9], 40000.0, dtype=torch.float16)
         dist.all_reduce(near_the_limit, dist.ReduceOp.AVG)
         assert near_the_limit.tolist() == [40000] * 9
+
+
+@pytest.mark.cpu_only
+def test_an_expanded_tensor_may_be_read_but_not_written():
+    @on(one_host(2))
+    def _(rank):
+        expanded = torch.ones(1).expand(4)
+        with pytest.raises(ValueError, match="expanded"):
+            dist.all_reduce(expanded)
+        dist.broadcast(tensor := torch.zeros(4) if rank else expanded, 0)
+        assert tensor.tolist() == [1] * 4

@@ -6,7 +6,7 @@ import time
 
 import pytest
 import torch
-from parity import SGD, Pair, mlp, randn, regression
+from parity import SGD, Experts, Pair, mlp, randn, regression
 from ranks import on_ranks, setups
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -77,15 +77,6 @@ def test_gradient_that_comes_twice_and_a_kept_graph(setup):
         pair.reference_step()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             pair.engine.backward(loss)
-
-
-class Experts(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.experts = nn.ModuleList(mlp() for _ in range(3))
-
-    def forward(self, seed):
-        return regression(self.experts[seed // 2 % 2], seed)
 
 
 def own_experts(setup):

@@ -135,6 +135,15 @@ def test_local_rank_is_added_to_the_users_own_variables(start, tmp_path):
     assert [result()["LOCAL_RANK"] for result in results] == ["0", "1"]
 
 
+@pytest.mark.parametrize(("name", "value"), [("RANK", "2"), ("MASTER_PORT", "abc")])
+def test_the_users_own_variables_are_checked(monkeypatch, name, value):
+    own = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    for variable, text in (own | {name: value}).items():
+        monkeypatch.setenv(variable, text)
+    with pytest.raises(ValueError, match=f"^{name} "):
+        shardline.init_distributed()
+
+
 def test_two_jobs_at_once(start):
     steps = [0, 1, 0, 1]
     results = [start(srun(index // 2, step)) for index, step in enumerate(steps)]

@@ -37,6 +37,17 @@ def regression(model, seed):
     return (model(inputs).float() - randn(seed + 1, 4, 3)).square().mean()
 
 
+class Experts(nn.Module):
+    """Rank 0 uses the first, rank 1 the second, and nobody the third."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(mlp() for _ in range(3))
+
+    def forward(self, seed):
+        return regression(self.experts[seed // 2 % 2], seed)
+
+
 class Reference:
     """Runs all ranks' micro-batches, averages their gradients in fp32, and keeps fp32 masters."""
 

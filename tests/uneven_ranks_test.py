@@ -1,5 +1,6 @@
 """Ranks that run different code train correctly, or get a prompt error where they cannot."""
 
+import gc
 import json
 import os
 import signal
@@ -10,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from backend_ranks import host_each, layouts, meet, on, one_host, table, two_hosts
-from parity import ADAMW, Pair, mlp, randn, regression
+from parity import ADAMW, Experts, Pair, mlp, randn, regression
 from ranks import Setup, on_ranks, setups
 from torch import nn
 
@@ -18,17 +19,6 @@ import shardline
 
 pytestmark = pytest.mark.cpu_only
 NO_DEADLINE_S = 3000  # Beyond the test's own.
-
-
-class Experts(nn.Module):
-    """Rank 0 uses the first, rank 1 the second, and nobody the third."""
-
-    def __init__(self):
-        super().__init__()
-        self.experts = nn.ModuleList(mlp() for _ in range(3))
-
-    def forward(self, seed):
-        return regression(self.experts[seed // 2 % 2], seed)
 
 
 class OptionalPart(nn.Module):
@@ -162,3 +152,20 @@ def test_ctrl_c_ends_an_engines_wait(layout):
         meet("interrupted")
         with pytest.raises(RuntimeError, match="rank 0 was interrupted"):
             pair.train(steps=1)
+
+
+def test_a_failed_engine_leaves_a_trace_when_it_ends(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDLINE_TRACE_DIR", str(tmp_path))
+
+    @on(one_host(2), backend="gloo")
+    def _(rank):
+        Pair(config_for(3)).train(steps=1)
+        gc.collect()
+        assert not list(tmp_path.iterdir())
+        pair = Pair(config_for(3, share_memory=False))
+        with pytest.raises(RuntimeError, match="different operations"):
+            pair.model[2 * rank].weight.sum()
+        del pair
+        gc.collect()
+
+    assert len(list(tmp_path.glob("engine-rank-*.json"))) == 2

@@ -199,6 +199,7 @@ void DefineMailbox(py::module_& module) {
 
 void DefineComm(py::module_& module) {
   std::vector<std::string_view> scalars;
+  scalars.reserve(kScalars.size());
   for (const ScalarInfo& scalar : kScalars) scalars.push_back(scalar.name);
   module.attr("SCALARS") = scalars;
   module.attr("REDUCE_OPS") = kReduceOpNames;

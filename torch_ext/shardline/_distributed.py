@@ -44,6 +44,8 @@ def init_distributed(
     if config is not None:
         raise ValueError("init_distributed does not support `config`; pass it to initialize")
     if dist.is_initialized():
+        if dist_backend and dist_backend.lower() not in (existing := dist.get_backend()):
+            logger.warning("the process group exists, and keeps its backend %r", existing)
         return
     if dist_init_required is False:
         raise RuntimeError("dist_init_required is False, but there is no process group")
@@ -62,6 +64,8 @@ def init_distributed(
         dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout)
     else:
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
+        if init_method in (None, "env://"):
+            _check_variables(rank, size)
         dist.init_process_group(backend, init_method, timeout, world_size, rank)
         if auto_mpi_discovery:
             _take_local_rank()
@@ -97,6 +101,14 @@ def _discover(init_method: str | None, rank: int, size: int | None) -> Job | Non
         name = "`rank`" if rank >= 0 else "RANK"
         raise ValueError(f"{name} is {given}, but the job has {job.size} tasks")
     return dataclasses.replace(job, rank=given)
+
+
+def _check_variables(rank: int, size: int | None) -> None:
+    """torch would wait for a rank that cannot exist, and does not name a bad port."""
+    integer("MASTER_PORT")
+    name, given = ("`rank`", rank) if rank >= 0 else ("RANK", integer("RANK"))
+    if size and given is not None and given >= size:
+        raise ValueError(f"{name} is {given}, but the {size} ranks are counted from 0")
 
 
 def _take_local_rank() -> None:

@@ -11,11 +11,13 @@ import torch
 
 from shardline import _native
 from shardline._bridge import text_proto
+from shardline._comm import trace
 from shardline._comm.link import LANES, Link, Place, exchange_places
 from shardline._comm.meeting import Meeting
 from shardline._comm.session import exits_on_exception
 from shardline._config import Config
 from shardline._gpu import Gpu
+from shardline._logging import logger
 
 
 class Runtime:
@@ -89,6 +91,8 @@ class _Reduction(enum.Enum):
 
 def _close(native: _native.Engine, link: Link) -> None:
     def close() -> None:
+        if link.has_failed_call() and (note := trace.write_if_asked(link, "engine")):
+            logger.error("%s", note)
         native.close()
         link.close()
 

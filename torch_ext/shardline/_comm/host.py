@@ -70,6 +70,7 @@ class Host:
         factor = call.op.factor if call.op else None
         dtype = torch.float32 if call.op and call.dtype not in SCALARS else call.dtype
         in_place = call.kind in _IN_PLACE
+        keeps_result = call.kind != (Kind.BROADCAST if call.root == self._rank else Kind.REDUCE)
         outputs = tensors_of(call.receive)
         # An exchange may overwrite a piece before it has left.
         written = {_storage(t) for t in outputs if call.kind in _EXCHANGES and is_plain(t)}
@@ -77,6 +78,8 @@ class Host:
         def prepare(tensor: Tensor, read: bool, taken: set[int]) -> Tensor:
             if tensor.layout is not torch.strided:
                 raise ValueError(f"only all_reduce takes a tensor of layout {tensor.layout}")
+            if keeps_result and (in_place or not read) and _repeats(tensor):
+                raise ValueError("an expanded tensor cannot take a result; clone it first")
             scale = read and factor is not None
             usable = is_plain(tensor) and dtype == call.dtype and not scale
             if usable and not (taken and _storage(tensor) in taken):
@@ -93,8 +96,7 @@ class Host:
             size=call.size // call.dtype.itemsize * dtype.itemsize,
         )
         self._run_plain(staged, timeout_s, label="" if dtype == call.dtype else str(call.dtype))
-        is_root = call.root == self._rank
-        if call.kind != (Kind.BROADCAST if is_root else Kind.REDUCE):
+        if keeps_result:
             for tensor, result in zip(outputs, receives, strict=True):
                 if result is not tensor:
                     write_back(tensor, result)
@@ -144,6 +146,11 @@ def _address(tensor: Tensor) -> int:
     if not address and tensor.numel():
         raise ValueError("the tensor's storage has been freed")
     return address
+
+
+def _repeats(tensor: Tensor) -> bool:
+    dimensions = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.numel() > 0 and any(size > 1 and stride == 0 for size, stride in dimensions)
 
 
 def _storage(tensor: Tensor) -> int:

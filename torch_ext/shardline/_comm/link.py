@@ -100,6 +100,9 @@ class Link:
             or (network and rank in self._elsewhere and network.has_hung_up(rank))
         ]
 
+    def has_failed_call(self) -> bool:
+        return os.getpid() == self.pid and any(row[6] for row in self.connection.latest())
+
     def rows(self) -> list[Row]:
         """The journals of this host, and of the other hosts' ranks that ask too or have failed."""
         rows = self._own_rows()

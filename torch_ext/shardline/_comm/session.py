@@ -2,12 +2,10 @@
 
 import collections
 import contextlib
-import os
 import sys
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch.distributed as dist
 
@@ -54,7 +52,8 @@ class Session:
         with self._lock:
             if not self.refusal:
                 failure = self.connection.fail(str(cause))
-                self.refusal = failure + self._leave_trace()
+                note = trace.write_if_asked(self.link, f"group-{self._name}")
+                self.refusal = f"{failure}\n{note}" if note else failure
         return dist.DistBackendError(self.refusal)
 
     def own(self, happening: str) -> str:
@@ -82,18 +81,6 @@ class Session:
         for thread in self._threads - {threading.current_thread()}:
             with contextlib.suppress(RuntimeError):  # It has not started yet.
                 thread.join(max(deadline - time.monotonic(), 0))
-
-    def _leave_trace(self) -> str:
-        if not (directory := os.environ.get("SHARDLINE_TRACE_DIR")):
-            return ""
-        rank = self.link.meeting.job_ranks[self.link.meeting.rank]
-        path = Path(directory, f"group-{self._name}-rank-{rank}-{self.link.pid}.json")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            trace.write(self.link, path)
-        except OSError as error:
-            return f"\nThe trace could not be written to SHARDLINE_TRACE_DIR: {error}"
-        return f"\nThe ranks' last operations are in {path}"
 
 
 def exits_on_exception() -> bool:

@@ -23,6 +23,20 @@ def write(link: Link, path: str | os.PathLike[str]) -> None:
         draft.unlink(missing_ok=True)
 
 
+def write_if_asked(link: Link, name: str) -> str:
+    """After a failure. Returns what to tell the user."""
+    if not (directory := os.environ.get("SHARDLINE_TRACE_DIR")):
+        return ""
+    rank = link.meeting.job_ranks[link.meeting.rank]
+    path = Path(directory, f"{name}-rank-{rank}-{link.pid}.json")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(link, path)
+    except OSError as error:
+        return f"The trace could not be written to SHARDLINE_TRACE_DIR: {error}"
+    return f"The ranks' last operations are in {path}"
+
+
 def _events(rows: list[Row], ranks: list[int]) -> list[dict[str, Any]]:
     now = time.time_ns()
     start = min((row[4] for row in rows), default=now)
