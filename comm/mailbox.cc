@@ -170,6 +170,10 @@ void Mailbox::Finish(Message& message, const absl::Status& status) {
 
 void Mailbox::Lose(Message& message, int rank) {
   if (connection_->closed()) return Finish(message, Closed());
+  // It stays unfinished until the failure is explained, or this rank would seem to be the idle one.
+  if (const absl::Status status = connection_->status(); !status.ok()) {
+    return Finish(message, connection_->Fail(status));
+  }
   const Topology& topology = connection_->topology();
   if (rank == kAnyRank) rank = topology.rank() == 0 ? 1 : 0;  // All the others are gone.
   // The connection fails only if someone waits for it.

@@ -466,3 +466,14 @@ def test_a_stall_is_traced_through_a_chain_of_receives(layout, fault):
         return error_of(dist.recv, torch.ones(8), rank + 1)
 
     assert all(2 in named(error, "did not arrive") for error in errors[:2])
+
+
+def test_a_rank_whose_own_deadline_has_passed_is_not_blamed():
+    @on(two_hosts(0, 1, 1), late=[2])
+    def errors(rank):
+        if rank == 2:
+            return stop()
+        dist.group.WORLD.set_timeout(SHORT + rank * SHORT / 4)
+        return error_of(dist.recv, torch.ones(8), rank + 1)
+
+    assert all(named(error, "did not arrive") == {2} for error in errors[:2])
