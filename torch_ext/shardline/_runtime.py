@@ -108,7 +108,7 @@ def _close(native: _native.Engine, link: Link) -> None:
 
 def _is_local(config: Config, places: list[Place]) -> bool:
     """Whether all ranks talk through shared memory, and none through Gloo."""
-    remote = [rank for rank, place in enumerate(places) if not place.shares_memory_with(places[0])]
+    remote = [rank for rank, place in enumerate(places) if place.memory != places[0].memory]
     transport = config["shardline.transport"]
     if remote and (transport == "shm" or config["shardline.share_memory"]):
         key = "transport" if transport == "shm" else "share_memory"

@@ -23,6 +23,11 @@ def is_plain(tensor: object) -> TypeGuard[Tensor]:
     )
 
 
+def check_strided(tensor: Tensor) -> None:
+    if tensor.layout is not torch.strided:
+        raise ValueError(f"only all_reduce takes a tensor of layout {tensor.layout}")
+
+
 def stage(tensor: Tensor, dtype: torch.dtype, load: bool) -> Tensor:
     """A plain CPU tensor of the same shape."""
     staged = torch.empty(tensor.shape, dtype=dtype, device="cpu")
@@ -49,8 +54,8 @@ class Host:
         scalar = SCALARS.get(dtype, 0)
         simple = scalar and (op is None or op.factor is None) and kind not in _EXCHANGES
         if simple and is_plain(receive) and (send is None or is_plain(send)):
-            source, code = 0 if send is None else _address(send), op.code if op else 0
-            target = _address(receive)
+            source, code = 0 if send is None else address_of(send), op.code if op else 0
+            target = address_of(receive)
             return self._channel.run(kind, source, target, size, scalar, code, root, timeout_s)
         if isinstance(receive, Tensor) and receive.is_sparse and kind == Kind.ALL_REDUCE:
             return self._sum_sparse(call, receive, timeout_s)
@@ -76,8 +81,7 @@ class Host:
         written = {_storage(t) for t in outputs if call.kind in _EXCHANGES and is_plain(t)}
 
         def prepare(tensor: Tensor, read: bool, taken: set[int]) -> Tensor:
-            if tensor.layout is not torch.strided:
-                raise ValueError(f"only all_reduce takes a tensor of layout {tensor.layout}")
+            check_strided(tensor)
             if keeps_result and (in_place or not read) and _repeats(tensor):
                 raise ValueError("an expanded tensor cannot take a result; clone it first")
             scale = read and factor is not None
@@ -105,7 +109,7 @@ class Host:
         self, call: Call, timeout_s: float, label: str = "", on_gpu: bool = False
     ) -> None:
         def address(tensor: Tensor) -> int:
-            return 1 if on_gpu else _address(tensor)  # Not null, and never read.
+            return 1 if on_gpu else address_of(tensor)  # Not null, and never read.
 
         starts, pieces = [], []
         for side in (call.send, call.receive):
@@ -141,7 +145,7 @@ class Host:
         write_back(tensor, total if call.op == OPS["SUM"] else total / self._ranks)
 
 
-def _address(tensor: Tensor) -> int:
+def address_of(tensor: Tensor) -> int:
     address = tensor.data_ptr()
     if not address and tensor.numel():
         raise ValueError("the tensor's storage has been freed")

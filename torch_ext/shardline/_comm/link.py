@@ -28,8 +28,10 @@ class Place(NamedTuple):
     secret: str
     gpu: str
 
-    def shares_memory_with(self, other: "Place") -> bool:
-        return self[:2] == other[:2]
+    @property
+    def memory(self) -> tuple[str, str]:
+        """The same for ranks that can share memory."""
+        return self.host, self.sandbox
 
 
 def exchange_places(meeting: Meeting, timeout_s: float, gpu: str = "") -> list[Place]:
@@ -60,7 +62,7 @@ class Link:
         """Collective."""
         firsts: dict[tuple[str, str], int] = {}
         hosts = [
-            rank if gloo_only else firsts.setdefault(place[:2], rank)
+            rank if gloo_only else firsts.setdefault(place.memory, rank)
             for rank, place in enumerate(places)
         ]
         self.meeting = meeting

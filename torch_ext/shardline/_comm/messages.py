@@ -2,12 +2,11 @@
 
 import threading
 
-import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from shardline._comm.call import SCALARS
-from shardline._comm.host import is_plain, stage, write_back
+from shardline._comm.host import address_of, check_strided, is_plain, stage, write_back
 from shardline._comm.session import Session
 from shardline._comm.untraced import untraced
 from shardline._comm.work import Work
@@ -19,13 +18,11 @@ ANY_RANK = -1
 class Message(Work):
     def __init__(self, session: Session, sends: bool, tensor: Tensor, rank: int, tag: int) -> None:
         super().__init__([tensor], session.spawn)
-        if tensor.layout is not torch.strided:
-            raise ValueError(f"only all_reduce takes a tensor of layout {tensor.layout}")
+        check_strided(tensor)
         staged = (
             tensor if tensor.is_cpu and is_plain(tensor) else stage(tensor, tensor.dtype, sends)
         )
-        if not staged.data_ptr() and staged.numel():
-            raise ValueError("the tensor's storage has been freed")
+        address_of(staged)  # Refuses a freed storage.
         self._session = session
         self._staged = None if sends or staged is tensor else staged
         self._lock = threading.Lock()

@@ -24,7 +24,7 @@ class Session:
     def __init__(self, meeting: Meeting, name: str, timeout_s: float) -> None:
         """Collective."""
         places = exchange_places(meeting, timeout_s)
-        members = max(collections.Counter(place[:2] for place in places).values())
+        members = max(collections.Counter(place.memory for place in places).values())
         self.link = Link(
             meeting,
             places,
