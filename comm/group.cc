@@ -29,7 +29,8 @@ Group MakeHostGroup(HostChannels channels) {
   return {.gather = std::make_unique<HostCommunicator>(std::move(channels.gather)),
           .reduce = std::make_unique<HostCommunicator>(std::move(channels.reduce)),
           .control = std::move(channels.control),
-          .shared_memory = std::move(channels.shared_memory)};
+          .shared_memory = std::move(channels.shared_memory),
+          .fail = std::move(channels.fail)};
 }
 
 }  // namespace shardline

@@ -61,6 +61,9 @@ absl::StatusOr<HostChannels> OpenHostChannels(const std::shared_ptr<Connection>&
   SHARDLINE_ASSIGN_OR_RETURN(channels.control, OpenChannel(connection, kControlLane));
   if (connection->network() == nullptr)
     channels.shared_memory = std::make_unique<ShmMemory>(connection);
+  channels.fail = [connection](const absl::Status& cause) {
+    connection->Fail(cause).IgnoreError();
+  };
   return channels;
 }
 

@@ -263,9 +263,12 @@ absl::Status Connect(const Link& link, Channel& control, Lane lane) {
 absl::StatusOr<Group> ConnectNcclGroup(const NcclOptions& options, const NcclApi& api,
                                        CudaDevice& device, HostChannels channels) {
   if (!(options.timeout_s() > 0)) return absl::InvalidArgumentError("timeout_s must be positive");
+  FailGroup fail = std::move(channels.fail);  // The watchdogs hear of it in their next heartbeat.
   const auto link = std::make_shared<Link>(api, device.context(), std::move(channels),
                                            absl::Seconds(options.timeout_s()));
-  Group group = {.control = std::make_unique<WatchedChannel>(link), .one_order = true};
+  Group group = {.control = std::make_unique<WatchedChannel>(link),
+                 .fail = std::move(fail),
+                 .one_order = true};
   SHARDLINE_ASSIGN_OR_RETURN(const int version, AgreedVersion(*link->session, *group.control));
   for (const Lane lane : NcclSession::kLanes) {
     SHARDLINE_RETURN_IF_ERROR(Connect(*link, *group.control, lane));

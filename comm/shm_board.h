@@ -7,11 +7,11 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "comm/file_descriptor.h"
 #include "comm/journal.h"
 #include "comm/lane.h"
 #include "comm/topology.h"
 #include "core/buffer.h"
+#include "core/file_descriptor.h"
 
 namespace shardline {
 

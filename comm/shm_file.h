@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
-#include "comm/file_descriptor.h"
 #include "core/buffer.h"
+#include "core/file_descriptor.h"
 
 namespace shardline {
 

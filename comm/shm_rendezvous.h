@@ -2,9 +2,9 @@
 #define SHARDLINE_COMM_SHM_RENDEZVOUS_H_
 
 #include "absl/status/statusor.h"
-#include "comm/file_descriptor.h"
 #include "comm/options.pb.h"
 #include "comm/topology.h"
+#include "core/file_descriptor.h"
 
 namespace shardline {
 

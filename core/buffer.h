@@ -26,6 +26,15 @@ class Buffer {
 
   Buffer Slice(int64_t offset, int64_t size) const { return {data_ + offset, size, owner_}; }
 
+  // The same memory. When the last copy of the result is gone, `hook` is called with this buffer.
+  template <typename Hook>
+  Buffer OnRelease(Hook hook) const {
+    auto release = [memory = *this, hook = std::move(hook)](void* /*data*/) mutable {
+      hook(std::exchange(memory, {}));
+    };
+    return {data_, size_, std::shared_ptr<void>(data_, std::move(release))};
+  }
+
  private:
   char* data_ = nullptr;
   int64_t size_ = 0;

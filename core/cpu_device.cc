@@ -27,6 +27,7 @@ class CpuDevice final : public Device {
         next_seed_(options.delay_seed()),
         compute_(options.queue_compute() ? Queue() : MakeInlineStream()) {}
 
+  bool is_host() const override { return true; }
   Stream& compute_stream() override { return *compute_; }
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override { return Queue(); }
   Kernels& kernels() override { return *kernels_; }
@@ -45,11 +46,10 @@ class CpuDevice final : public Device {
 
   Buffer Adopt(Buffer buffer) override {
     if (!options_.queue_compute()) return buffer;
-    const auto free_in_order = [buffer, compute = std::weak_ptr(compute_)](void* /*data*/) {
+    return buffer.OnRelease([compute = std::weak_ptr(compute_)](const Buffer& memory) {
       if (const auto stream = compute.lock())
-        stream->Enqueue([buffer] { return absl::OkStatus(); });
-    };
-    return {buffer.data(), buffer.size(), std::shared_ptr<void>(buffer.data(), free_in_order)};
+        stream->Enqueue([memory] { return absl::OkStatus(); });
+    });
   }
 
  private:

@@ -41,12 +41,10 @@ absl::StatusOr<Buffer> CudaDevice::Allocate(int64_t bytes, std::string_view purp
 
 Buffer CudaDevice::Adopt(Buffer buffer) {
   // The allocator will reuse it on `home`, which the compute stream may have left by then.
-  const auto free_in_order = [buffer, home = compute_->handle(),
-                              compute = std::weak_ptr(compute_)](void* /*data*/) mutable {
-    if (const auto stream = compute.lock()) stream->Precede(home);
-    buffer = {};
-  };
-  return {buffer.data(), buffer.size(), std::shared_ptr<void>(buffer.data(), free_in_order)};
+  return buffer.OnRelease(
+      [home = compute_->handle(), compute = std::weak_ptr(compute_)](const Buffer& /*memory*/) {
+        if (const auto stream = compute.lock()) stream->Precede(home);
+      });
 }
 
 absl::StatusOr<Buffer> CudaDevice::AllocatePinned(int64_t bytes, std::string_view purpose) {

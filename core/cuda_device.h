@@ -29,6 +29,7 @@ class CudaDevice final : public Device {
 
   const std::shared_ptr<CudaContext>& context() const { return context_; }
 
+  bool is_host() const override { return false; }
   Stream& compute_stream() override { return *compute_; }
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override;
   absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view purpose) override;

@@ -100,7 +100,11 @@ void CudaStream::Enqueue(absl::AnyInvocable<absl::Status()> task) {
 
 EventPtr CudaStream::Record() { return std::make_shared<CudaEvent>(context_, handle_); }
 
-void CudaStream::Wait(EventPtr event) { MakeWait(handle_, *event); }
+void CudaStream::Wait(EventPtr event) {
+  if (dynamic_cast<const CudaEvent*>(event.get()) != nullptr) return MakeWait(handle_, *event);
+  // A host function that blocked would hold up those of all other streams.
+  context_->Fail(event->Synchronize());
+}
 
 void CudaStream::Precede(CUstream other) {
   if (other != handle_) MakeWait(other, CudaEvent(context_, handle_));

@@ -17,6 +17,9 @@ class Device {
  public:
   virtual ~Device() = default;
 
+  // Whether its memory is the host's, so that host code may read and write it.
+  virtual bool is_host() const = 0;
+
   // The stream on which the caller's own computation runs.
   virtual Stream& compute_stream() = 0;
   virtual absl::StatusOr<std::unique_ptr<Stream>> CreateStream() = 0;

@@ -36,13 +36,16 @@ class Stream {
 
   virtual EventPtr Record() = 0;
 
-  // Holds later work back until `event`, which comes from the same device, is reached.
+  // Holds later work back until `event` is reached. A GPU cannot wait for an event of the host, so
+  // there the call itself waits for one.
   virtual void Wait(EventPtr event) = 0;
 
   // The first error so far. Does not block.
   virtual absl::Status status() const = 0;
 
-  void WaitFor(Stream& other) { Wait(other.Record()); }
+  void WaitFor(Stream& other) {
+    if (&other != this) Wait(other.Record());
+  }
   absl::Status Synchronize() { return Record()->Synchronize(); }
 };
 

@@ -1,5 +1,5 @@
-#ifndef SHARDLINE_COMM_FILE_DESCRIPTOR_H_
-#define SHARDLINE_COMM_FILE_DESCRIPTOR_H_
+#ifndef SHARDLINE_CORE_FILE_DESCRIPTOR_H_
+#define SHARDLINE_CORE_FILE_DESCRIPTOR_H_
 
 #include <unistd.h>
 
@@ -29,4 +29,4 @@ class FileDescriptor {
 
 }  // namespace shardline
 
-#endif  // SHARDLINE_COMM_FILE_DESCRIPTOR_H_
+#endif  // SHARDLINE_CORE_FILE_DESCRIPTOR_H_
