@@ -1,0 +1,56 @@
+#include "aio/future.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "core/wait_hook.h"
+
+namespace shardline {
+
+Future::Future(std::string action, absl::Duration timeout, std::shared_ptr<Pulse> line)
+    : action_(std::move(action)), timeout_(timeout), line_(std::move(line)) {}
+
+EventPtr Future::Finished(const absl::Status& status) {
+  auto future = std::make_shared<Future>("", absl::ZeroDuration(), nullptr);
+  future->Finish(status);
+  return future;
+}
+
+void Future::Progress() {
+  own_.Beat();
+  line_->Beat();
+  started_ = true;
+}
+
+void Future::Finish(const absl::Status& status) const {
+  const absl::MutexLock lock(&mutex_);
+  if (!std::exchange(finished_, true)) status_ = status;
+}
+
+bool Future::finished() const {
+  const absl::MutexLock lock(&mutex_);
+  return finished_;
+}
+
+bool Future::Reached() const {
+  if (finished()) return true;
+  const absl::Duration silence =
+      started_ ? own_.Silence() : std::min(own_.Silence(), line_->Silence());
+  if (silence < timeout_) return false;
+  Finish(absl::DeadlineExceededError(
+      absl::StrCat("cannot ", action_, ": no progress for ", absl::FormatDuration(timeout_))));
+  return true;
+}
+
+absl::Status Future::Synchronize() const {
+  while (true) {
+    {
+      const absl::MutexLock lock(&mutex_);
+      if (mutex_.AwaitWithTimeout(absl::Condition(&finished_), WaitHook::kNap)) return status_;
+    }
+    if (!Reached()) WaitHook::Call();
+  }
+}
+
+}  // namespace shardline

@@ -1,0 +1,30 @@
+#ifndef SHARDLINE_AIO_OPERATION_H_
+#define SHARDLINE_AIO_OPERATION_H_
+
+#include <cstdint>
+
+namespace shardline {
+
+// Direct I/O is used only where address, offset and size are multiples of this.
+constexpr int64_t kPageBytes = 4096;
+
+inline bool IsPageAligned(const void* data) {
+  return reinterpret_cast<uintptr_t>(data) % kPageBytes == 0;
+}
+
+// One pread, pwrite or fdatasync. Its result is a count of bytes, or minus an errno.
+struct Operation {
+  enum class Kind : uint8_t { kRead, kWrite, kSync };
+
+  Kind kind = Kind::kSync;
+  int fd = -1;
+  int64_t offset = 0;
+  char* data = nullptr;
+  int64_t bytes = 0;
+  // Set by io_uring's queue, if the memory is registered with it.
+  bool registered = false;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_AIO_OPERATION_H_

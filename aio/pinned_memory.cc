@@ -1,0 +1,28 @@
+#include "aio/pinned_memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "aio/operation.h"
+#include "core/host_memory.h"
+#include "core/math.h"
+#include "core/status_macros.h"
+
+namespace shardline {
+
+absl::StatusOr<Buffer> AllocateLocked(int64_t bytes, std::string_view purpose) {
+  if (bytes < 0 || bytes > int64_t{1} << 60) {
+    return absl::InvalidArgumentError(absl::StrCat(purpose, " cannot have ", bytes, " bytes"));
+  }
+  const int64_t mapped = RoundUp(std::max<int64_t>(bytes, 1), kPageBytes);
+  SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory, MapMemory(mapped, -1, 0, purpose));
+  // A block on huge pages is one segment for the disk, and not 256.
+  madvise(memory.data(), mapped, MADV_HUGEPAGE);
+  mlock(memory.data(), mapped);
+  for (int64_t at = 0; at < mapped; at += kPageBytes) memory.data()[at] = 0;
+  return memory.Slice(0, bytes);
+}
+
+}  // namespace shardline

@@ -1,0 +1,18 @@
+#ifndef SHARDLINE_AIO_PINNED_MEMORY_H_
+#define SHARDLINE_AIO_PINNED_MEMORY_H_
+
+#include <cstdint>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "core/buffer.h"
+
+namespace shardline {
+
+// Returns zeros that direct I/O can use as they are: aligned, resident, on huge pages where the
+// kernel has them, and locked as far as RLIMIT_MEMLOCK allows.
+absl::StatusOr<Buffer> AllocateLocked(int64_t bytes, std::string_view purpose);
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_AIO_PINNED_MEMORY_H_

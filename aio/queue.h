@@ -1,0 +1,39 @@
+#ifndef SHARDLINE_AIO_QUEUE_H_
+#define SHARDLINE_AIO_QUEUE_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "aio/operation.h"
+#include "core/buffer.h"
+
+namespace shardline {
+
+// A back end: it runs operations, in any order. One thread pushes, submits and waits, and any may
+// call the rest. It must be empty when it is destroyed.
+class Queue {
+ public:
+  struct Completion {
+    int tag;
+    int64_t result;
+  };
+
+  virtual ~Queue() = default;
+
+  // `tag` is below the queue's depth, and is not in use. Each push gives exactly one completion.
+  virtual void Push(int tag, const Operation& operation) = 0;
+  // Starts what was pushed.
+  virtual void Submit() = 0;
+  // Submits, and sleeps until there are completions or Wake is called. It may return none.
+  virtual std::vector<Completion> Wait() = 0;
+  // Ends the current Wait, or else the next.
+  virtual void Wake() = 0;
+
+  // See Io's methods of these names.
+  virtual void Register(const Buffer& memory) = 0;
+  virtual void Unregister(const Buffer& memory) = 0;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_AIO_QUEUE_H_
