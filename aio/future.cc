@@ -43,14 +43,16 @@ bool Future::Reached() const {
   return true;
 }
 
+bool Future::Await(absl::Duration duration) const {
+  mutex_.LockWhenWithTimeout(absl::Condition(&finished_), duration);
+  mutex_.Unlock();
+  return Reached();
+}
+
 absl::Status Future::Synchronize() const {
-  while (true) {
-    {
-      const absl::MutexLock lock(&mutex_);
-      if (mutex_.AwaitWithTimeout(absl::Condition(&finished_), WaitHook::kNap)) return status_;
-    }
-    if (!Reached()) WaitHook::Call();
-  }
+  while (!Await(WaitHook::kNap)) WaitHook::Call();
+  const absl::MutexLock lock(&mutex_);
+  return status_;
 }
 
 }  // namespace shardline

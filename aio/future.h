@@ -42,6 +42,9 @@ class Future final : public Event {
   // Unlike Reached, it does not look at the deadline.
   bool finished() const;
 
+  // Sleeps for at most `duration`, and returns Reached().
+  bool Await(absl::Duration duration) const;
+
   bool Reached() const override;
   absl::Status Synchronize() const override;
 

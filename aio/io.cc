@@ -133,6 +133,8 @@ void Io::Unregister(const Buffer& memory) {
 
 void Io::Cancel(const absl::Status& cause) { state_->backlog->Cancel(cause); }
 
+const IoSettings& Io::settings() const { return state_->settings; }
+
 std::vector<std::string> Io::TakeNotices() { return state_->opener.notices->Take(); }
 
 }  // namespace shardline

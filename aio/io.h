@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "aio/file.h"
 #include "aio/options.pb.h"
+#include "aio/settings.h"
 #include "aio/system_calls.h"
 #include "core/buffer.h"
 #include "core/stream.h"
@@ -60,6 +61,8 @@ class Io {
 
   // Fails the unfinished requests with `cause`. Later ones run as usual.
   void Cancel(const absl::Status& cause);
+
+  const IoSettings& settings() const;
 
   // A sentence for each fallback from io_uring or O_DIRECT that no earlier call has returned.
   std::vector<std::string> TakeNotices();

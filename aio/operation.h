@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "core/buffer.h"
+
 namespace shardline {
 
 // Direct I/O is used only where address, offset and size are multiples of this.
@@ -10,6 +12,12 @@ constexpr int64_t kPageBytes = 4096;
 
 inline bool IsPageAligned(const void* data) {
   return reinterpret_cast<uintptr_t>(data) % kPageBytes == 0;
+}
+
+// Whether the `bytes` at `data` lie within `memory`.
+inline bool Holds(const Buffer& memory, const char* data, int64_t bytes) {
+  const auto start = reinterpret_cast<intptr_t>(data) - reinterpret_cast<intptr_t>(memory.data());
+  return start >= 0 && start + bytes <= memory.size();
 }
 
 // One pread, pwrite or fdatasync. Its result is a count of bytes, or minus an errno.

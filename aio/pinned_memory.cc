@@ -11,11 +11,17 @@
 #include "core/status_macros.h"
 
 namespace shardline {
+namespace {
+
+absl::Status CheckSize(int64_t bytes, std::string_view purpose) {
+  if (bytes >= 0 && bytes <= int64_t{1} << 60) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(purpose, " cannot have ", bytes, " bytes"));
+}
+
+}  // namespace
 
 absl::StatusOr<Buffer> AllocateLocked(int64_t bytes, std::string_view purpose) {
-  if (bytes < 0 || bytes > int64_t{1} << 60) {
-    return absl::InvalidArgumentError(absl::StrCat(purpose, " cannot have ", bytes, " bytes"));
-  }
+  SHARDLINE_RETURN_IF_ERROR(CheckSize(bytes, purpose));
   const int64_t mapped = RoundUp(std::max<int64_t>(bytes, 1), kPageBytes);
   SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory, MapMemory(mapped, -1, 0, purpose));
   // A block on huge pages is one segment for the disk, and not 256.
@@ -23,6 +29,15 @@ absl::StatusOr<Buffer> AllocateLocked(int64_t bytes, std::string_view purpose) {
   mlock(memory.data(), mapped);
   for (int64_t at = 0; at < mapped; at += kPageBytes) memory.data()[at] = 0;
   return memory.Slice(0, bytes);
+}
+
+absl::StatusOr<Buffer> AllocatePinned(Device* device, int64_t bytes, std::string_view purpose) {
+  if (device == nullptr || device->is_host()) return AllocateLocked(bytes, purpose);
+  SHARDLINE_RETURN_IF_ERROR(CheckSize(bytes, purpose));
+  SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory,
+                             device->AllocatePinned(bytes + kPageBytes, purpose));
+  const auto address = reinterpret_cast<intptr_t>(memory.data());
+  return memory.Slice(RoundUp(address, kPageBytes) - address, bytes);
 }
 
 }  // namespace shardline

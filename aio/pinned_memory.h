@@ -6,12 +6,17 @@
 
 #include "absl/status/statusor.h"
 #include "core/buffer.h"
+#include "core/device.h"
 
 namespace shardline {
 
 // Returns zeros that direct I/O can use as they are: aligned, resident, on huge pages where the
 // kernel has them, and locked as far as RLIMIT_MEMLOCK allows.
 absl::StatusOr<Buffer> AllocateLocked(int64_t bytes, std::string_view purpose);
+
+// The same, unless `device` is a GPU. Then it is aligned, uninitialised memory that the GPU's
+// driver has pinned.
+absl::StatusOr<Buffer> AllocatePinned(Device* device, int64_t bytes, std::string_view purpose);
 
 }  // namespace shardline
 

@@ -3,7 +3,6 @@
 #include <liburing.h>
 
 #include <algorithm>
-#include <functional>
 #include <utility>
 
 #include "core/math.h"
@@ -13,11 +12,6 @@ namespace {
 
 constexpr int kEntries = 1024;
 constexpr int64_t kMostEntryBytes = 1024 * kMiB;  // The kernel's limit.
-
-bool Holds(const Buffer& memory, const char* data, int64_t bytes) {
-  const std::less_equal<> not_after;
-  return not_after(memory.data(), data) && not_after(data + bytes, memory.data() + memory.size());
-}
 
 }  // namespace
 

@@ -27,6 +27,13 @@ def test_extension_needs_only_an_old_glibc():
     assert not re.findall(rb"lib(?:stdc\+\+|absl\w*|protobuf|hwy|torch\w*|cudart)\.so", binary)
 
 
+def test_wheel_needs_no_liburing_and_has_its_notice():
+    wheel = zipfile.ZipFile(WHEEL)
+    assert b"liburing.so" not in wheel.read("shardline/_native.so")
+    (notice,) = (name for name in wheel.namelist() if name.endswith("licenses/LICENSE.liburing"))
+    assert b"Jens Axboe" in wheel.read(notice)
+
+
 def test_wheel_has_the_kernels_and_no_test_double():
     wheel = zipfile.ZipFile(WHEEL)
     binary = wheel.read("shardline/_native.so")

@@ -12,6 +12,7 @@
 #include "core/cpu_device.h"
 #include "pybind11/pybind11.h"
 #include "pybind11/stl.h"
+#include "torch_ext/aio_bindings.h"
 #include "torch_ext/comm_bindings.h"
 #include "torch_ext/dlpack.h"
 #include "torch_ext/engine_handle.h"
@@ -228,6 +229,7 @@ void DefineEngine(py::module_& module) {
 }  // namespace shardline
 
 PYBIND11_MODULE(_native, module) {
+  shardline::DefineAio(module);
   shardline::DefineComm(module);
   shardline::DefineUpdate(module);
   shardline::DefineEngine(module);

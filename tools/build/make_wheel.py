@@ -11,8 +11,9 @@ Metadata-Version: 2.4
 Name: shardline
 Version: {version}
 Summary: ZeRO-sharded training of PyTorch models, behind DeepSpeed's interface
-License-Expression: Apache-2.0
+License-Expression: Apache-2.0 AND MIT
 License-File: LICENSE
+License-File: LICENSE.liburing
 Requires-Python: ==3.12.*
 Requires-Dist: torch>=2.10
 """
@@ -33,16 +34,18 @@ shardline = shardline._comm.backend:register
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, required=True, help="named NAME-VERSION-TAG.whl")
-    parser.add_argument("files", nargs="+", type=Path, help="LICENSE, and the package's files")
+    parser.add_argument("files", nargs="+", type=Path, help="licences, and the package's files")
     args = parser.parse_args()
 
     os.environ["SOURCE_DATE_EPOCH"] = "315532800"  # The same bytes from every build.
     name, version, tag = args.output.stem.split("-", 2)
     with WheelFile(args.output, "w") as wheel:
         for path in sorted(args.files):
-            folder = f"{wheel.dist_info_path}/licenses" if path.name == "LICENSE" else name
-            inside = path.as_posix().rpartition(f"/{name}/")[2]
-            wheel.writestr(f"{folder}/{inside}", path.read_bytes())
+            if path.stem == "LICENSE":
+                inside = f"{wheel.dist_info_path}/licenses/{path.name}"
+            else:
+                inside = f"{name}/{path.as_posix().rpartition(f'/{name}/')[2]}"
+            wheel.writestr(inside, path.read_bytes())
         wheel.writestr(f"{wheel.dist_info_path}/METADATA", METADATA.format(version=version))
         wheel.writestr(f"{wheel.dist_info_path}/entry_points.txt", ENTRY_POINTS)
         wheel.writestr(f"{wheel.dist_info_path}/WHEEL", WHEEL.format(tag=tag))

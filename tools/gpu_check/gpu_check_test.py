@@ -57,7 +57,7 @@ def test_rehearsal_runs_every_part(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr + logs
     rows = json.loads((tmp_path / "table.json").read_text())["rows"]
     passed = [row["name"] for row in rows if row["outcome"] == "pass"]
-    assert [name.partition(":")[0] for name in passed] == [*["conformance"] * 4, "parity", "train"]
+    assert [name.partition(":")[0] for name in passed] == [*["conformance"] * 5, "parity", "train"]
     assert sum(row["outcome"] == "note" for row in rows) == 1 + 3 + 10
     assert "| train: speed of stage 3 (forced) over the faster FSDP2's | note |" in result.stdout
 

@@ -1,6 +1,6 @@
 """Shardline trains PyTorch models with ZeRO sharding, behind DeepSpeed's interface."""
 
-from shardline import utils, zero
+from shardline import aio, ops, utils, zero
 from shardline._comm import backend as _backend
 from shardline._distributed import init_distributed
 from shardline._dump_trace import dump_trace
@@ -12,9 +12,11 @@ __all__ = [
     "DeepSpeedEngine",
     "__version__",
     "add_config_arguments",
+    "aio",
     "dump_trace",
     "init_distributed",
     "initialize",
+    "ops",
     "utils",
     "zero",
 ]

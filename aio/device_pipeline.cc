@@ -1,0 +1,151 @@
+#include "aio/device_pipeline.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "aio/pinned_memory.h"
+#include "core/math.h"
+#include "core/status_macros.h"
+
+namespace shardline {
+
+using enum Operation::Kind;
+
+DevicePipeline::Job::~Job() {
+  const std::shared_ptr<Future> future = request.future;
+  request = {};
+  future->Finish(status);
+}
+
+// As far into a page as the file's bytes are, so that the Io need not copy it again.
+Buffer DevicePipeline::Chunk::Staging() const {
+  return {slot->data() + (job->request.offset + start) % kPageBytes, bytes, slot};
+}
+
+DevicePipeline::DevicePipeline(Io& io, Device& device, Stream& stream, CuFile* cufile,
+                               Notices& notices)
+    : io_(io),
+      device_(device),
+      stream_(stream),
+      cufile_(cufile),
+      notices_(notices),
+      slot_bytes_(4 * std::min(io.settings().block_bytes, kMiB)) {}
+
+DevicePipeline::~DevicePipeline() {
+  Drain();
+  io_.Unregister(pool_);
+}
+
+void DevicePipeline::Add(Request request, const EventPtr& ready) {
+  // Chunks of one kind reach the stream and the Io in order, and both keep it.
+  if (std::exchange(kind_, request.kind) != request.kind) Drain();
+  const auto job = std::make_shared<Job>(std::move(request));
+  const Request& own = job->request;
+  own.future->Progress();
+  if (own.kind == kSync) {
+    job->status = io_.Sync(own.file)->Synchronize();
+    return;
+  }
+  if (own.kind == kWrite && own.memory.size() > slot_bytes_) {
+    own.file->Lengthen(own.offset, own.memory.size());
+  }
+  stream_.Wait(ready);
+  for (int64_t start = 0; start < own.memory.size();) {
+    if (!job->status.ok() || own.future->finished()) return;
+    int64_t bytes = TryCuFile(*job, start, *ready);
+    if (bytes == 0) {
+      const int64_t within_page = (own.offset + start) % kPageBytes;
+      const bool cufile_next = cufile_ != nullptr && within_page != 0;
+      bytes = std::min(own.memory.size() - start,
+                       (cufile_next ? kPageBytes : slot_bytes_) - within_page);
+      job->status.Update(Stage(job, start, bytes));
+    }
+    start += bytes;
+  }
+}
+
+// The ends of a request are left out, since cuFile would rewrite their neighbours.
+int64_t DevicePipeline::TryCuFile(Job& job, int64_t start, const Event& ready) {
+  const Request& request = job.request;
+  const int64_t left = request.memory.size() - start;
+  const int64_t bytes =
+      std::min(left - left % kPageBytes, io_.settings().block_bytes * io_.settings().depth);
+  if (cufile_ == nullptr || job.refused_by_cufile || !request.file->is_direct() || bytes == 0 ||
+      (request.offset + start) % kPageBytes != 0) {
+    return 0;
+  }
+  Drain();
+  absl::Status status = ready.Synchronize();
+  if (status.ok()) {
+    status = cufile_->Move(request.kind, *request.file, request.offset + start,
+                           request.memory.Slice(start, bytes));
+  }
+  if (absl::IsUnimplemented(status)) {
+    job.refused_by_cufile = true;
+    notices_.Add(absl::StrCat(request.file->identity().first),
+                 absl::StrCat(status.message(), "; I/O there goes through host memory"));
+    return 0;
+  }
+  job.status.Update(status);
+  request.future->Progress();
+  return bytes;
+}
+
+absl::StatusOr<std::shared_ptr<Buffer>> DevicePipeline::TakeSlot() {
+  if (!pool_) {
+    SHARDLINE_ASSIGN_OR_RETURN(pool_,
+                               AllocatePinned(&device_, kSlots * slot_bytes_, "the bounce pool"));
+    io_.Register(pool_);
+    for (int index = 0; index < kSlots; ++index) {
+      slots_.push_back(std::make_shared<Buffer>(pool_.Slice(index * slot_bytes_, slot_bytes_)));
+    }
+  }
+  while (true) {
+    const auto free = std::ranges::find(slots_, 1, &std::shared_ptr<Buffer>::use_count);
+    if (free != slots_.end()) return *free;
+    if (idle()) return absl::UnavailableError("the disk still holds all of the bounce pool");
+    Step();
+  }
+}
+
+absl::Status DevicePipeline::Stage(const std::shared_ptr<Job>& job, int64_t start, int64_t bytes) {
+  SHARDLINE_ASSIGN_OR_RETURN(std::shared_ptr<Buffer> slot, TakeSlot());
+  Chunk chunk = {job, start, bytes, std::move(slot)};
+  chunk.stage = kind_ == kWrite ? Copy(chunk) : Transfer(chunk);
+  first_.push_back(std::move(chunk));
+  return absl::OkStatus();
+}
+
+EventPtr DevicePipeline::Copy(const Chunk& chunk) {
+  char* from = chunk.job->request.memory.data() + chunk.start;
+  char* to = chunk.Staging().data();
+  if (kind_ == kRead) std::swap(from, to);
+  device_.kernels().Copy(stream_, from, to, chunk.bytes);
+  return stream_.Record();
+}
+
+EventPtr DevicePipeline::Transfer(const Chunk& chunk) {
+  const Request& request = chunk.job->request;
+  const int64_t offset = request.offset + chunk.start;
+  return kind_ == kRead ? io_.Read(request.file, offset, chunk.Staging())
+                        : io_.Write(request.file, offset, chunk.Staging());
+}
+
+void DevicePipeline::Step() {
+  const bool advances = !first_.empty() && (second_.empty() || first_.front().stage->Reached());
+  std::deque<Chunk>& line = advances ? first_ : second_;
+  Chunk chunk = std::move(line.front());
+  line.pop_front();
+  Job& job = *chunk.job;
+  job.status.Update(chunk.stage->Synchronize());
+  job.request.future->Progress();
+  if (!advances || !job.status.ok() || job.request.future->finished()) return;
+  chunk.stage = kind_ == kWrite ? Transfer(chunk) : Copy(chunk);
+  second_.push_back(std::move(chunk));
+}
+
+void DevicePipeline::Drain() {
+  while (!idle()) Step();
+}
+
+}  // namespace shardline
