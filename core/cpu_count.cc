@@ -5,12 +5,9 @@
 #include <algorithm>
 #include <cstdint>
 #include <fstream>
-#include <string>
 #include <thread>
-#include <vector>
 
-#include "absl/strings/match.h"
-#include "absl/strings/str_split.h"
+#include "core/cgroups.h"
 #include "core/math.h"
 
 namespace shardline {
@@ -36,17 +33,7 @@ int64_t CapByQuota(int64_t cpus, const std::filesystem::path& group) {
 
 int UsableCpus(const std::filesystem::path& root) {
   int64_t cpus = AffinityCpus();
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    // "id:controllers:path", with no controllers in version 2.
-    const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
-    if (fields.size() != 3 || !(fields[1].empty() || absl::StrContains(fields[1], "cpu"))) continue;
-    std::filesystem::path group = root / "sys/fs/cgroup" / fields[1];
-    cpus = CapByQuota(cpus, group);
-    for (const auto& name : std::filesystem::path(fields[2]).relative_path()) {
-      cpus = CapByQuota(cpus, group /= name);
-    }
-  }
+  for (const auto& group : Cgroups("cpu", root)) cpus = CapByQuota(cpus, group);
   return static_cast<int>(cpus);
 }
 

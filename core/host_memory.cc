@@ -38,12 +38,14 @@ absl::StatusOr<Buffer> MapMemory(int64_t bytes, int fd, int64_t offset, std::str
   return Buffer(aligned, bytes, std::move(owner));
 }
 
+absl::StatusOr<Buffer> MapZeros(int64_t bytes, std::string_view purpose) {
+  SHARDLINE_ASSIGN_OR_RETURN(Buffer buffer, MapMemory(bytes, -1, 0, purpose));
+  madvise(buffer.data(), bytes, MADV_HUGEPAGE);  // Only a hint.
+  return buffer;
+}
+
 absl::StatusOr<Buffer> HostAllocator::Allocate(int64_t bytes, std::string_view purpose) {
-  if (bytes >= kHugePageBytes) {
-    SHARDLINE_ASSIGN_OR_RETURN(Buffer buffer, MapMemory(bytes, -1, 0, purpose));
-    madvise(buffer.data(), bytes, MADV_HUGEPAGE);  // Only a hint.
-    return buffer;
-  }
+  if (bytes >= kHugePageBytes) return MapZeros(bytes, purpose);
   void* data = std::aligned_alloc(64, RoundUp(std::max<int64_t>(bytes, 1), 64));
   if (data == nullptr) return CannotAllocate(bytes, purpose);
   return Buffer(data, bytes, std::shared_ptr<void>(data, std::free));

@@ -17,7 +17,10 @@ constexpr int64_t kHugePageBytes = 2 * kMiB;
 // address is aligned so that the kernel can use huge pages.
 absl::StatusOr<Buffer> MapMemory(int64_t bytes, int fd, int64_t offset, std::string_view purpose);
 
-// Serves large requests from their own mappings, on huge pages where the kernel allows.
+// Private zeros, on huge pages where the kernel allows. Pages are taken when first touched.
+absl::StatusOr<Buffer> MapZeros(int64_t bytes, std::string_view purpose);
+
+// Serves large requests from MapZeros.
 class HostAllocator final : public Allocator {
  public:
   absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view purpose) override;

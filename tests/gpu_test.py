@@ -13,7 +13,7 @@ from shardline.utils import logger
 real = pytest.mark.skipif(gpus.MODE != "real", reason="it needs torch's CUDA build and a GPU")
 
 
-@setups(stages=[1, 3], ranks=[2])
+@setups(stages=[1, 3], ranks=[2], tiers=False)
 def test_a_step_makes_the_host_wait_once(setup):
     @on_ranks(setup.ranks)
     def _(rank):

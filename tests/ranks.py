@@ -20,6 +20,7 @@ PATHS = {
     "copying": {"transport": "shm", "share_memory": False},
     "gloo": {"transport": "gloo"},
 }
+RESIDENT = ("none", "none")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,9 +28,20 @@ class Setup:
     stage: int
     ranks: int
     path: str
+    # The devices of offload_optimizer and offload_param.
+    tiers: tuple[str, str] = RESIDENT
 
     def __str__(self):
-        return f"stage{self.stage}-{self.ranks}ranks-{self.path}"
+        tiers = "" if self.tiers == RESIDENT else "-" + "-".join(self.tiers)
+        return f"stage{self.stage}-{self.ranks}ranks-{self.path}{tiers}"
+
+    def _offload(self):
+        return {
+            name: {"device": device}
+            | ({"nvme_path": tempfile.gettempdir()} if device == "nvme" else {})
+            for name, device in zip(("offload_optimizer", "offload_param"), self.tiers, strict=True)
+            if device != "none"
+        }
 
     def _own_keys(self):
         if self.path != "gpu":
@@ -49,6 +61,7 @@ class Setup:
                     if self.stage == 3
                     else {}
                 ),
+                **self._offload(),
                 **(zero or {}),
             },
             "shardline": {"timeout_s": timeout_s, **self._own_keys()},
@@ -56,7 +69,20 @@ class Setup:
         }
 
 
-def setups(stages=range(4), ranks=(1, 2, 3), paths=PATHS, gpu=True):
+def _offloaded(stages, ranks, paths):
+    """Each stage with each tier that it has. Sizes and paths take turns, to keep it short."""
+    devices = ["cpu", "nvme"] if gpus.MODE else ["nvme"]
+    cases = [(stage, (devices[stage % len(devices)], "none")) for stage in stages if 0 < stage < 3]
+    if 3 in stages:
+        cases += [(3, (devices[0], "none")), *((3, (device, device)) for device in devices)]
+    cases = cases[::-1]
+    return [
+        Setup(stage, ranks[::-1][i % len(ranks)], list(paths)[(i + 2) % len(paths)], tiers)
+        for i, (stage, tiers) in enumerate(cases)
+    ]
+
+
+def setups(stages=range(4), ranks=(1, 2, 3), paths=PATHS, gpu=True, tiers=True):
     """GPUs run what the copying path does. They start slowly, so only stage 3 gets every size."""
     matrix = [Setup(stage, size, path) for stage in stages for size in ranks for path in paths]
     if gpus.MODE:
@@ -67,6 +93,8 @@ def setups(stages=range(4), ranks=(1, 2, 3), paths=PATHS, gpu=True):
             for stage in stages
             for size in (ranks if stage == 3 else [ranks[stage % len(ranks)]])
         ]
+    if tiers:
+        matrix += _offloaded(stages, ranks, ["gpu"] if gpus.MODE else paths)
     return pytest.mark.parametrize("setup", matrix, ids=str)
 
 

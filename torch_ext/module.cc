@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "aio/io.h"
 #include "comm/group.h"
 #include "comm/host_channels.h"
 #include "comm/nccl_group.h"
@@ -75,14 +76,19 @@ auto Bind(Result (Engine::*method)(Argument...)) {
   };
 }
 
+// An engine that uses no disk starts no thread for it.
+OffloadResources MakeResources(const std::optional<std::string>& io) {
+  return {.io = io ? Unwrap(Io::Create(Parse<IoOptions>(*io))) : nullptr};
+}
+
 std::unique_ptr<EngineHandle> CreateOnCpu(const std::string& options,
                                           const Handle<Connection>& connection,
-                                          const std::string& device) {
+                                          const std::string& device, const std::optional<std::string>& io) {
   const py::gil_scoped_release no_gil;
   HostChannels channels = Unwrap(OpenHostChannels(connection.get()));
   auto engine =
       Engine::Create(Parse<EngineOptions>(options), MakeCpuDevice(Parse<CpuDeviceOptions>(device)),
-                     MakeHostGroup(std::move(channels)));
+                     MakeHostGroup(std::move(channels)), MakeResources(io));
   return std::make_unique<EngineHandle>(Unwrap(std::move(engine)), *connection.get(), nullptr,
                                         nullptr);
 }
@@ -90,7 +96,7 @@ std::unique_ptr<EngineHandle> CreateOnCpu(const std::string& options,
 // Without `nccl`, the rank is alone and makes no collective on the GPU.
 std::unique_ptr<EngineHandle> CreateOnGpu(const std::string& options,
                                           const Handle<Connection>& connection, py::object given,
-                                          const std::optional<std::string>& nccl) {
+                                          const std::optional<std::string>& nccl, const std::optional<std::string>& io) {
   const auto gpu = std::make_shared<PythonGpu>(std::move(given));
   const py::gil_scoped_release no_gil;
   std::unique_ptr<CudaDevice> device = Unwrap(gpu->CreateDevice());
@@ -99,7 +105,7 @@ std::unique_ptr<EngineHandle> CreateOnGpu(const std::string& options,
   Group group = nccl ? Unwrap(ConnectNcclGroup(Parse<NcclOptions>(*nccl), Unwrap(gpu->FindNccl()),
                                                *cuda, std::move(channels)))
                      : MakeHostGroup(std::move(channels));
-  auto engine = Engine::Create(Parse<EngineOptions>(options), std::move(device), std::move(group));
+  auto engine = Engine::Create(Parse<EngineOptions>(options), std::move(device), std::move(group), MakeResources(io));
   return std::make_unique<EngineHandle>(Unwrap(std::move(engine)), *connection.get(), gpu, cuda);
 }
 
@@ -198,6 +204,15 @@ void DefineEngine(py::module_& module) {
            [](EngineHandle& handle) {
              const auto peaks = Ask(handle, [](const Engine& engine) { return engine.peaks(); });
              return std::pair(peaks.gathered_bytes, peaks.waiting_gradient_bytes);
+           })
+      .def("peak_bytes",
+           [](EngineHandle& handle) {
+             const auto peaks = Ask(handle, [](const Engine& engine) { return engine.ledger().peaks(); });
+             return std::pair(peaks.device, peaks.host);
+           })
+      .def("take_notices",
+           [](EngineHandle& handle) {
+             return Ask(handle, [](Engine& engine) { return engine.TakeNotices(); });
            })
       .def("broadcast", Bind(&Engine::Broadcast))
       .def("exchange", Bind(&Engine::ExchangeValues))

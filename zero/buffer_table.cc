@@ -3,6 +3,8 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
+#include "core/host_memory.h"
 #include "core/status_macros.h"
 
 namespace shardline {
@@ -15,7 +17,8 @@ BufferTable::BufferTable(const Context& context, Holding holding, std::string pu
       extent_(extent),
       precision_(precision),
       place_(place),
-      buffers_(context.layout.size()) {}
+      buffers_(context.layout.size()),
+      regions_(place == Place::kDisk ? context.layout.size() : 0) {}
 
 DType BufferTable::Type(ParamId id) const {
   return precision_ == Precision::kFloat32 ? DType::kFloat32 : context_.layout[id].dtype;
@@ -27,6 +30,7 @@ int64_t BufferTable::Bytes(ParamId id) const {
 }
 
 absl::Status BufferTable::Ensure(std::span<const ParamId> ids) {
+  if (place_ == Place::kDisk) return EnsureOnDisk(ids);
   std::vector<ParamId> missing;
   int64_t bytes = 0;
   for (const ParamId id : ids) {
@@ -38,7 +42,9 @@ absl::Status BufferTable::Ensure(std::span<const ParamId> ids) {
 
   SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory,
                              AllocateIn(place_, context_, holding_, bytes, purpose_));
-  if (place_ != Place::kShared) context_.kernels.Fill(context_.compute, memory.data(), 0, bytes);
+  if (place_ == Place::kDevice || place_ == Place::kSymmetric) {
+    context_.kernels.Fill(context_.compute, memory.data(), 0, bytes);
+  }
   int64_t offset = 0;
   for (const ParamId id : missing) {
     buffers_[id] = memory.Slice(offset, Bytes(id));
@@ -47,14 +53,55 @@ absl::Status BufferTable::Ensure(std::span<const ParamId> ids) {
   return absl::OkStatus();
 }
 
+absl::Status BufferTable::EnsureOnDisk(std::span<const ParamId> ids) {
+  Tiers& tiers = context_.tiers;
+  Disk& disk = *(holding_ == Holding::kWeightShards ? tiers.weights() : tiers.state()).disk;
+  for (const ParamId id : ids) {
+    if (regions_[id] != nullptr) continue;
+    SHARDLINE_ASSIGN_OR_RETURN(
+        regions_[id], disk.Add(absl::StrCat("the ", purpose_, " of '", context_.layout[id].name, "'"),
+                               context_.layout.Owned(id) * SizeOf(Type(id))));
+  }
+  return absl::OkStatus();
+}
+
+Location BufferTable::Locate(ParamId id) const {
+  const int64_t bytes = context_.layout.Owned(id) * SizeOf(Type(id));
+  if (place_ == Place::kDisk) return {.tier = Tier::DISK, .bytes = bytes, .region = regions_[id].get()};
+  const Elements own =
+      extent_ == Extent::kWhole ? context_.layout.OwnPart(id, elements(id)) : elements(id);
+  return {place_ == Place::kHost || place_ == Place::kPinned ? Tier::HOST : Tier::DEVICE, bytes,
+          static_cast<char*>(own.data)};
+}
+
+BufferTable::Place PlaceIn(Tier tier, bool pinned) {
+  using Place = BufferTable::Place;
+  if (tier == Tier::HOST) return pinned ? Place::kPinned : Place::kHost;
+  return tier == Tier::DISK ? Place::kDisk : Place::kDevice;
+}
+
 absl::StatusOr<Buffer> AllocateIn(BufferTable::Place place, const Context& context, Holding holding,
                                   int64_t bytes, std::string_view purpose) {
-  if (place == BufferTable::Place::kDevice) return context.ledger.Allocate(holding, bytes, purpose);
-  return context.ledger.Allocate(holding, bytes, purpose, [&](int64_t size, std::string_view name) {
-    return place == BufferTable::Place::kShared
-               ? context.group.shared_memory->Allocate(size, name)
-               : context.group.symmetric_memory->Allocate(size, name);
-  });
+  using Place = BufferTable::Place;
+  const auto allocate = [&](int64_t size, std::string_view name) {
+    switch (place) {
+      case Place::kShared:
+        return context.group.shared_memory->Allocate(size, name);
+      case Place::kSymmetric:
+        return context.group.symmetric_memory->Allocate(size, name);
+      case Place::kHost:
+        return MapZeros(size, name);
+      case Place::kPinned:
+        return context.device.AllocatePinned(size, name);
+      default:
+        return context.device.Allocate(size, name);
+    }
+  };
+  const bool on_host = place == Place::kHost || place == Place::kPinned;
+  return context.ledger.Allocate(holding, bytes, purpose,
+                                 {.allocate = allocate,
+                                  .memory = on_host ? Memory::kHost : Memory::kDevice,
+                                  .sharers = place == Place::kShared ? context.layout.world_size() : 1});
 }
 
 }  // namespace shardline

@@ -9,6 +9,8 @@
 #include "zero/layout.h"
 #include "zero/ledger.h"
 #include "zero/options.pb.h"
+#include "zero/sizes.h"
+#include "zero/tiers.h"
 
 namespace shardline {
 
@@ -16,23 +18,22 @@ namespace shardline {
 struct Context {
   const EngineOptions& options;
   const Layout& layout;
+  const Sizes& sizes;
   Device& device;
   Ledger& ledger;
+  Tiers& tiers;
   Kernels& kernels;
   Group& group;
   Stream& compute;  // The caller's. Packs gradients.
   Stream& gather;   // Runs group.gather.
   Stream& reduce;   // Runs group.reduce, the sums and the update.
-  Stream& copy;     // Brings results to the host.
-  // The widest round, in elements.
-  int64_t max_width;
+  Stream& copy;     // Brings results and offloaded gradients to the host.
 
   double predivide_factor() const {
     return options.predivide_factor() > 0 ? options.predivide_factor() : 1;
   }
 
-  // Enough for the widest round in fp32.
-  int64_t bucket_bytes() const { return max_width * layout.owners() * SizeOf(DType::kFloat32); }
+  int64_t bucket_bytes() const { return sizes.bucket_bytes(layout); }
 };
 
 }  // namespace shardline

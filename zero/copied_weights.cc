@@ -17,20 +17,6 @@ namespace {
 // A weight is ready only when its whole launch is, so launches stop growing here.
 constexpr int64_t kGroupBytes = 16 * kMiB;
 
-// Room for the prefetch window and the largest weight beside it, or for everything if that is less.
-int64_t ArenaBytes(const Context& context) {
-  int64_t total = 0;
-  int64_t largest = 0;
-  int64_t element_bytes = 0;
-  for (const ParamId id : context.layout.IdsWhere(&Param::sharded, true)) {
-    total += context.layout.WholeBytes(id);
-    largest = std::max(largest, context.layout.WholeBytes(id));
-    element_bytes = std::max(element_bytes, SizeOf(context.layout[id].dtype));
-  }
-  const int64_t window = std::min(context.options.prefetch_size(), total) * element_bytes;
-  return std::min(total, window + largest);
-}
-
 class CopiedWeights final : public ShardedWeights {
  public:
   explicit CopiedWeights(const Context& context)
@@ -38,19 +24,21 @@ class CopiedWeights final : public ShardedWeights {
         place_(context.group.symmetric_memory != nullptr ? BufferTable::Place::kSymmetric
                                                          : BufferTable::Place::kDevice),
         shards_(context, Holding::kWeightShards, "weights", BufferTable::Extent::kShard,
-                BufferTable::Precision::kOfParam, place_),
-        arena_(ArenaBytes(context)),
-        window_(context.layout, context.options.prefetch_size()),
+                BufferTable::Precision::kOfParam, offloaded() ? PlaceIn(context.layout.weight_tier(), /*pinned=*/true) : place_),
+        arena_(context.sizes.arena_bytes(context.layout)),
+        window_(context.layout, context.sizes.prefetch),
         copies_(context.layout.size()) {}
 
   absl::Status Allocate() {
-    if (ArenaBytes(context_) == 0) return absl::OkStatus();
+    const int64_t bytes = context_.sizes.arena_bytes(context_.layout);
+    if (bytes == 0) return absl::OkStatus();
     SHARDLINE_ASSIGN_OR_RETURN(memory_, AllocateIn(place_, context_, Holding::kGatheredWeights,
-                                                   ArenaBytes(context_), "gathered weights"));
+                                                   bytes, "gathered weights"));
     return shards_.Ensure(context_.layout.IdsWhere(&Param::sharded, true));
   }
 
-  Elements Shard(ParamId id) const override { return shards_.elements(id); }
+  Location Shard(ParamId id) const override { return shards_.Locate(id); }
+  void Expect(ParamId id, EventPtr updated) override { copies_[id].updated = std::move(updated); }
 
   absl::Status Gather(ParamId id, bool prefetch) override {
     ++copies_[id].holds;
@@ -109,8 +97,23 @@ class CopiedWeights final : public ShardedWeights {
     Buffer buffer;
     std::optional<int64_t> arena_offset;
     EventPtr ready;
+    EventPtr updated;  // Null unless the shard has yet to be awaited.
     int holds = 0;
   };
+
+  bool offloaded() const { return context_.layout.weight_tier() != Tier::DEVICE; }
+
+  // Where the gather stream will find this rank's shard on the device.
+  char* Fetch(ParamId id, std::vector<Mover::Move>& moves) {
+    if (const EventPtr updated = std::exchange(copies_[id].updated, nullptr)) {
+      context_.gather.Wait(updated);
+      context_.tiers.weights().mover->After(updated);
+    }
+    if (!offloaded()) return shards_[id].data();
+    char* own = copies_[id].buffer.data() + context_.layout.owner() * context_.layout[id].shard_bytes();
+    moves.push_back({shards_.Locate(id), own});
+    return own;
+  }
 
   bool PlaceInArena(ParamId id) {
     const int64_t bytes = context_.layout.WholeBytes(id);
@@ -125,20 +128,23 @@ class CopiedWeights final : public ShardedWeights {
     // The compute stream may still be reading what was in the buffers, or writing the shards.
     context_.gather.WaitFor(context_.compute);
     std::vector<Collective> calls;
+    std::vector<Mover::Move> moves;
     int64_t bytes = 0;
     for (size_t i = 0; i < ids.size(); ++i) {
       const Param& param = context_.layout[ids[i]];
       const Buffer& buffer = copies_[ids[i]].buffer;
       calls.push_back({.kind = Collective::Kind::kAllGather,
                        .label = absl::StrCat("the gather of '", param.name, "'"),
-                       .send = shards_[ids[i]].data(),
+                       .send = Fetch(ids[i], moves),
                        .receive = buffer.data(),
                        .bytes = param.shard_bytes()});
       bytes += buffer.size();
       if (i + 1 < ids.size() && context_.group.one_order && bytes < kGroupBytes) continue;
 
       const size_t first = i + 1 - calls.size();
-      context_.group.gather->LaunchTogether(context_.gather, std::exchange(calls, {}));
+      context_.tiers.weights().mover->Load(context_.gather, std::exchange(moves, {}));
+      if (!context_.layout.alone()) context_.group.gather->LaunchTogether(context_.gather, calls);
+      calls.clear();
       const EventPtr ready = context_.gather.Record();
       for (size_t j = first; j <= i; ++j) copies_[ids[j]].ready = ready;
       bytes_ += std::exchange(bytes, 0);

@@ -1,6 +1,7 @@
 #include "zero/engine.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 #include <vector>
 
@@ -30,19 +31,25 @@ absl::Status Validate(const EngineOptions& options, const Group& group) {
   if (options.share_memory() && group.shared_memory == nullptr) {
     return invalid("share_memory needs a group with shared memory");
   }
+  if (options.offload_state().tier() != Tier::DEVICE && options.stage() == 0) {
+    return invalid("offload_state needs stage 1, 2 or 3");
+  }
+  if (options.offload_weights().tier() != Tier::DEVICE && options.stage() != 3) {
+    return invalid("offload_weights needs stage 3");
+  }
+  for (const OffloadOptions* offload : {&options.offload_state(), &options.offload_weights()}) {
+    if (offload->tier() == Tier::DISK && offload->directory().empty()) {
+      return invalid("offload to disk needs a directory");
+    }
+  }
+  if (options.moments() < 0 || options.moments() > 2) return invalid("moments must be 0, 1 or 2");
+  if (options.chunk_bytes() < 0 || std::popcount<uint64_t>(options.chunk_bytes()) > 1) {
+    return invalid("chunk_bytes must be a power of two");
+  }
   for (const ParamSpec& param : options.params()) {
     if (param.numel() <= 0) return invalid("'", param.name(), "' has no elements");
   }
   return absl::OkStatus();
-}
-
-int64_t MaxWidth(const EngineOptions& options, const Layout& layout, const Device& device) {
-  int64_t all_shards = 0;
-  for (const ParamId id : layout.ids()) all_shards += layout[id].shard_numel;
-  const int64_t bucket = std::min(options.reduce_bucket_size(),
-                                  device.preferred_bucket_bytes() / SizeOf(DType::kFloat32));
-  const int64_t width = std::min(all_shards, bucket / layout.owners());
-  return std::max<int64_t>(width / kBlockElements, 1) * kBlockElements;
 }
 
 std::vector<ParamId> ToIds(const google::protobuf::RepeatedField<int32_t>& indices) {
@@ -54,45 +61,53 @@ std::vector<ParamId> ToIds(const google::protobuf::RepeatedField<int32_t>& indic
 }  // namespace
 
 Engine::Engine(EngineOptions options, std::unique_ptr<Device> device, Group group, Layout layout,
-               Streams streams)
+Budget budget, Sizes sizes, Streams streams, OffloadResources resources)
     : options_(std::move(options)),
       device_(std::move(device)),
       group_(std::move(group)),
       layout_(std::move(layout)),
+      sizes_(sizes),
       streams_(std::move(streams)),
-      ledger_(layout_, *device_),
+      ledger_(layout_, *device_, std::move(budget)),
+      tiers_(*device_, ledger_, sizes_, std::move(resources)),
       context_{.options = options_,
                .layout = layout_,
-               .device = *device_,
-               .ledger = ledger_,
+               .sizes = sizes_, .device = *device_, .ledger = ledger_, .tiers = tiers_,
                .kernels = device_->kernels(),
                .group = group_,
                .compute = device_->compute_stream(),
-               .gather = layout_.alone() ? device_->compute_stream() : *streams_.gather,
-               .reduce = layout_.alone() ? device_->compute_stream() : *streams_.reduce,
-               .copy = *streams_.copy,
-               .max_width = MaxWidth(options_, layout_, *device_)},
+               .gather = streams_.gather ? *streams_.gather : device_->compute_stream(),
+               .reduce = streams_.reduce ? *streams_.reduce : device_->compute_stream(),
+               .copy = *streams_.copy},
       learner_(layout_),
       holds_(layout_.size()) {}
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(EngineOptions options,
                                                        std::unique_ptr<Device> device,
-                                                       Group group) {
+                                                       Group group, OffloadResources resources) {
   SHARDLINE_RETURN_IF_ERROR(Validate(options, group));
+  for (OffloadOptions* offload : {options.mutable_offload_state(), options.mutable_offload_weights()}) {
+    if (offload->tier() == Tier::HOST && device->is_host()) offload->set_tier(Tier::DEVICE);
+  }
   Layout layout(options, group.control->rank(), group.control->size());
+  SHARDLINE_ASSIGN_OR_RETURN(Budget budget, AgreeOnBudget(options, layout, *device, *group.control));
+  SHARDLINE_ASSIGN_OR_RETURN(const Sizes sizes, FitSizes(options, layout, *device, budget));
   Streams streams;
   SHARDLINE_ASSIGN_OR_RETURN(streams.copy, device->CreateStream());
-  if (!layout.alone()) {
+  if (!layout.alone() || layout.gathers()) {
     SHARDLINE_ASSIGN_OR_RETURN(streams.gather, device->CreateStream());
+  }
+  if (!layout.alone()) {
     SHARDLINE_ASSIGN_OR_RETURN(streams.reduce, device->CreateStream());
   }
   auto engine = absl::WrapUnique(new Engine(std::move(options), std::move(device), std::move(group),
-                                            std::move(layout), std::move(streams)));
+                                            std::move(layout), std::move(budget), sizes, std::move(streams), std::move(resources)));
   SHARDLINE_RETURN_IF_ERROR(engine->Allocate());
   return engine;
 }
 
 absl::Status Engine::Allocate() {
+  SHARDLINE_RETURN_IF_ERROR(tiers_.Open(options_, layout_, group_));
   SHARDLINE_ASSIGN_OR_RETURN(weights_, Weights::Create(context_));
   SHARDLINE_ASSIGN_OR_RETURN(optimizer_, Optimizer::Create(context_));
   SHARDLINE_ASSIGN_OR_RETURN(auto shards, GradientShards::Create(context_));
@@ -103,14 +118,21 @@ absl::Status Engine::Allocate() {
 Engine::~Engine() { Quiesce(); }
 
 void Engine::Quiesce() {
-  if (!group_.one_order) return Abandon();
-  // The host may be far ahead of its GPU and of the other ranks. The watchdog bounds the wait.
-  for (Stream* stream : {&context_.gather, &context_.reduce, &context_.copy, &context_.compute}) {
-    stream->Synchronize().IgnoreError();
+  FinishUpdate().IgnoreError();
+  if (group_.one_order) {
+    // The host may be far ahead of its GPU and of the other ranks. The watchdog bounds the wait.
+    for (Stream* stream : {&context_.gather, &context_.reduce, &context_.copy, &context_.compute}) {
+      stream->Synchronize().IgnoreError();
+    }
+  } else {
+    Abandon();
   }
+  // A stream that has failed no longer waits for the others, so those may still be at work.
+  tiers_.Synchronize();
 }
 
 void Engine::Abandon() {
+  if (optimizer_ != nullptr) optimizer_->Cancel();
   const std::vector<EventPtr> ends = {context_.gather.Record(), context_.reduce.Record(),
                                       context_.copy.Record(), context_.compute.Record()};
   if (!Poll([&] { return std::ranges::all_of(ends, &Event::Reached); }, kGracePeriod)) {
@@ -122,8 +144,9 @@ void Engine::Abandon() {
 
 void Engine::StopTraining() {
   Quiesce();
-  reducer_.reset();
   optimizer_.reset();
+  reducer_.reset();
+  tiers_.CloseState();
 }
 
 Engine::Peaks Engine::peaks() const {
@@ -151,9 +174,14 @@ absl::Status Engine::CheckSize(ParamId id, const Buffer& buffer, std::optional<D
       absl::StrCat("'", layout_[id].name, "' needs ", bytes, " bytes, not ", buffer.size()));
 }
 
-absl::Status Engine::CheckTraining() const {
+absl::Status Engine::CheckTraining() {
   if (reducer_ == nullptr) return absl::FailedPreconditionError("the engine has been destroyed");
+  SHARDLINE_RETURN_IF_ERROR(FinishUpdate());
   return context_.reduce.status();
+}
+
+absl::Status Engine::FinishUpdate() {
+  return optimizer_ == nullptr ? absl::OkStatus() : optimizer_->Finish();
 }
 
 absl::Status Engine::RunOnGatherStream(Collective collective) {
@@ -198,7 +226,7 @@ absl::Status Engine::Gather(ParamId id) {
     }
   }
   ++holds_[id];
-  if (layout_[id].sharded && !options_.share_memory()) learner_.RecordUse(id);
+  if (layout_[id].sharded && layout_.gathers()) learner_.RecordUse(id);
   return absl::OkStatus();
 }
 
@@ -231,9 +259,10 @@ absl::Status Engine::Unpin(ParamId id, bool written) {
 
 absl::Status Engine::CommitWrites() {
   if (weights_->AnyPinned().has_value()) return absl::OkStatus();
+  SHARDLINE_RETURN_IF_ERROR(FinishUpdate());
   SHARDLINE_RETURN_IF_ERROR(weights_->CheckWrites());
   context_.reduce.WaitFor(context_.compute);
-  if (options_.share_memory()) {
+  if (layout_.shares_weights()) {
     group_.reduce->Launch(context_.reduce, {.label = "the commit of writes"});
   }
   weights_->CommitWrites();
@@ -294,7 +323,7 @@ absl::StatusOr<StepState> Engine::Step(std::span<const ParamGroup> groups) {
   reducer_->Settle();
   SHARDLINE_ASSIGN_OR_RETURN(
       const StepState state,
-      optimizer_->Step(groups, reducer_->present(), reducer_->shards(), *weights_));
+      optimizer_->Step(groups, reducer_->present(), reducer_->shards(), *weights_, ToIds(plan().gather_order())));
   reducer_->Clear();
   return state;
 }
@@ -305,22 +334,29 @@ absl::Status Engine::DiscardGradients() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Buffer> Engine::GatherShards(ParamId id, const Buffer& shard, const char* what) {
+absl::StatusOr<Buffer> Engine::GatherShards(ParamId id, const Location& shard, const char* what,
+                                            bool refresh) {
   const std::string label = absl::StrCat("the ", what, " of '", layout_[id].name, "'");
-  SHARDLINE_ASSIGN_OR_RETURN(
-      const Buffer whole,
-      ledger_.Allocate(Holding::kCopies, shard.size() * layout_.owners(), label));
-  context_.compute.WaitFor(context_.reduce);
-  if (layout_.owners() == 1) {
-    context_.kernels.Copy(context_.compute, shard.data(), whole.data(), shard.size());
-    SHARDLINE_RETURN_IF_ERROR(context_.compute.status());
-  } else {
+  const int64_t bytes = layout_[id].shard_numel * SizeOf(DType::kFloat32);
+  SHARDLINE_ASSIGN_OR_RETURN(const Buffer whole,
+                             ledger_.Allocate(Holding::kCopies, bytes * layout_.owners(), label));
+  const Buffer own = whole.Slice(layout_.owner() * bytes, bytes);
+  const Mover::Move move = {shard, own.data()};
+  reducer_->shards().Finish(context_.compute);
+  tiers_.state().mover->Load(context_.compute, {&move, 1});
+  if (refresh) {
+    SHARDLINE_ASSIGN_OR_RETURN(const Buffer weight, weights_->WrittenShard(id));
+    context_.kernels.Refresh(
+        context_.compute, {{weight.data(), layout_[id].dtype}, own.as<float>(), layout_.Owned(id)});
+  }
+  if (layout_.owners() > 1) {
     SHARDLINE_RETURN_IF_ERROR(RunOnGatherStream({.kind = Collective::Kind::kAllGather,
                                                  .label = label,
-                                                 .send = shard.data(),
+                                                 .send = own.data(),
                                                  .receive = whole.data(),
-                                                 .bytes = shard.size()}));
+                                                 .bytes = bytes}));
   }
+  SHARDLINE_RETURN_IF_ERROR(context_.compute.status());
   return whole.Slice(0, layout_[id].numel * SizeOf(DType::kFloat32));
 }
 
@@ -328,7 +364,7 @@ absl::StatusOr<Buffer> Engine::ReadGradient(ParamId id) {
   SHARDLINE_RETURN_IF_ERROR(CheckId(id));
   SHARDLINE_RETURN_IF_ERROR(Flush());
   if (!reducer_->present().Has(id)) return Buffer();
-  return GatherShards(id, reducer_->shards()[id], "gradient");
+  return GatherShards(id, reducer_->shards()[id], "gradient", /*refresh=*/false);
 }
 
 absl::Status Engine::WriteGradient(ParamId id, const Buffer& whole) {
@@ -340,29 +376,30 @@ absl::Status Engine::WriteGradient(ParamId id, const Buffer& whole) {
 absl::StatusOr<Buffer> Engine::ReadState(ParamId id, Optimizer::State state) {
   SHARDLINE_RETURN_IF_ERROR(CheckTraining());
   SHARDLINE_RETURN_IF_ERROR(CheckId(id));
-  SHARDLINE_ASSIGN_OR_RETURN(const Buffer shard, optimizer_->Shard(id, state, *weights_));
-  return GatherShards(id, shard, "optimizer state");
+  SHARDLINE_ASSIGN_OR_RETURN(const Location shard, optimizer_->state().Locate(id, state));
+  return GatherShards(id, shard, "optimizer state", state == Optimizer::State::kMaster);
 }
 
 absl::Status Engine::WriteState(ParamId id, Optimizer::State state, const Buffer& whole) {
   SHARDLINE_RETURN_IF_ERROR(CheckTraining());
   SHARDLINE_RETURN_IF_ERROR(CheckSize(id, whole, DType::kFloat32));
-  SHARDLINE_ASSIGN_OR_RETURN(const Buffer shard, optimizer_->Shard(id, state, *weights_));
-  context_.kernels.Copy(context_.compute, layout_.OwnPart(id, {whole.data()}).data, shard.data(),
-                        layout_.Owned(id) * SizeOf(DType::kFloat32));
+  SHARDLINE_ASSIGN_OR_RETURN(const Location shard, optimizer_->state().Locate(id, state));
+  const Mover::Move move = {shard, static_cast<char*>(layout_.OwnPart(id, {whole.data()}).data)};
+  tiers_.state().mover->Save(context_.compute, {&move, 1});
+  tiers_.state().mover->Finish(context_.compute);
   return context_.compute.status();
 }
 
 absl::StatusOr<int64_t> Engine::ReadSteps(ParamId id) {
   SHARDLINE_RETURN_IF_ERROR(CheckTraining());
   SHARDLINE_RETURN_IF_ERROR(CheckId(id));
-  return optimizer_->Steps(id);
+  return optimizer_->state().ReadSteps(id);
 }
 
 absl::Status Engine::WriteSteps(ParamId id, int64_t steps) {
   SHARDLINE_RETURN_IF_ERROR(CheckTraining());
   SHARDLINE_RETURN_IF_ERROR(CheckId(id));
-  return optimizer_->SetSteps(id, steps);
+  return optimizer_->state().WriteSteps(id, steps);
 }
 
 }  // namespace shardline

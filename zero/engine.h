@@ -13,6 +13,7 @@
 #include "core/buffer.h"
 #include "core/device.h"
 #include "core/step_state.h"
+#include "zero/budget.h"
 #include "zero/context.h"
 #include "zero/layout.h"
 #include "zero/ledger.h"
@@ -20,6 +21,8 @@
 #include "zero/options.pb.h"
 #include "zero/order_learner.h"
 #include "zero/reducer.h"
+#include "zero/sizes.h"
+#include "zero/tiers.h"
 #include "zero/weights.h"
 
 namespace shardline {
@@ -36,12 +39,12 @@ class Engine {
     int64_t waiting_gradient_bytes;
   };
 
-  // Collective.
+  // Collective. A budget that cannot be met is an InvalidArgument error.
   static absl::StatusOr<std::unique_ptr<Engine>> Create(EngineOptions options,
                                                         std::unique_ptr<Device> device,
-                                                        Group group);
-  // On a GPU it waits for the collectives that are queued, which other ranks may need. Elsewhere
-  // it does as Abandon.
+                                                        Group group, OffloadResources resources = {});
+  // Waits for an update that is under way and, on a GPU, for the collectives that are queued, since
+  // other ranks may need them. Elsewhere it then does as Abandon.
   ~Engine();
   // For a rank that gives up. Gives unfinished collectives a moment, then aborts them.
   void Abandon();
@@ -51,6 +54,8 @@ class Engine {
   Peaks peaks() const;
   const Ledger& ledger() const { return ledger_; }
   const Group& group() const { return group_; }
+  // What the disk I/O has had to fall back on, each thing once.
+  std::vector<std::string> TakeNotices() { return tiers_.TakeNotices(); }
 
   // Collective. Replaces `buffer` by the root's.
   absl::Status Broadcast(const Buffer& buffer, int root, const std::string& label);
@@ -87,6 +92,8 @@ class Engine {
   absl::Status EndBackward();
 
   // Collective. Updates every parameter that got a gradient on any rank since the last step.
+  // With offload, sharded weights are still being updated when it returns. What needs them waits, and
+  // returns that update's error if it has one.
   absl::StatusOr<StepState> Step(std::span<const ParamGroup> groups);
   // Collective if a pass is under way. Forgets the gradients since the last step.
   absl::Status DiscardGradients();
@@ -104,7 +111,8 @@ class Engine {
   void StopTraining();
 
  private:
-  // A lone rank has no gather or reduce stream, and does that work on the compute stream.
+  // A lone rank has no reduce stream, and a gather stream only for offloaded weights. It does the
+  // work of those that it lacks on the compute stream.
   struct Streams {
     std::unique_ptr<Stream> gather;
     std::unique_ptr<Stream> reduce;
@@ -112,7 +120,7 @@ class Engine {
   };
 
   Engine(EngineOptions options, std::unique_ptr<Device> device, Group group, Layout layout,
-         Streams streams);
+         Budget budget, Sizes sizes, Streams streams, OffloadResources resources);
 
   absl::Status Allocate();
   absl::Status FollowPlan();
@@ -121,16 +129,21 @@ class Engine {
   absl::Status CheckId(ParamId id) const;
   absl::Status CheckHeld(ParamId id, bool held) const;
   absl::Status CheckSize(ParamId id, const Buffer& buffer, std::optional<DType> dtype) const;
-  absl::Status CheckTraining() const;
-  absl::StatusOr<Buffer> GatherShards(ParamId id, const Buffer& shard, const char* what);
+  // Also waits for an update on the host.
+  absl::Status CheckTraining();
+  absl::Status FinishUpdate();
+  // `refresh` says that `shard` is a master.
+  absl::StatusOr<Buffer> GatherShards(ParamId id, const Location& shard, const char* what, bool refresh);
   absl::Status RunOnGatherStream(Collective collective);
 
   const EngineOptions options_;
   const std::unique_ptr<Device> device_;
   Group group_;
   const Layout layout_;
+  const Sizes sizes_;
   const Streams streams_;
   Ledger ledger_;
+  Tiers tiers_;
   const Context context_;
   OrderLearner learner_;
   PerParam<int> holds_;

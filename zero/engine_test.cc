@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 #include <random>
+#include <string>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -58,10 +59,10 @@ double ReferenceStep(const std::vector<Arrivals>& passes, int ranks, std::vector
 // On GPUs, kShared stands for symmetric memory. A lone rank makes no collectives on that path.
 enum class Path : uint8_t { kShared, kCopied, kLibrary };
 
-class EngineTest : public testing::TestWithParam<std::tuple<DeviceKind, int, int, Path>> {};
+class EngineTest : public testing::TestWithParam<std::tuple<DeviceKind, int, int, Path, Tier>> {};
 
 TEST_P(EngineTest, AnyArrivalOrderGivesTheAverage) {
-  const auto [kind, stage, ranks, path] = GetParam();
+  const auto [kind, stage, ranks, path, tier] = GetParam();
   const std::vector<int64_t> sizes = {35, 1001, 7, 450, 193, 64, 777};
   EngineOptions options = TestOptions(stage, sizes);
   options.set_share_memory(path == Path::kShared && kind == DeviceKind::kQueuedCpu);
@@ -72,6 +73,8 @@ TEST_P(EngineTest, AnyArrivalOrderGivesTheAverage) {
   options.set_persistence_total(1000);
   options.set_prefetch_size(1300);
   options.set_max_norm(20);
+  const bool shares = path == Path::kShared;
+  Offload(options, tier, stage == 3 && !shares ? tier : Tier::DEVICE);
   options.mutable_params(3)->set_trainable(false);
   const bool gathers_in_backward = kind != DeviceKind::kQueuedCpu || path == Path::kShared;
 
@@ -117,18 +120,24 @@ TEST_P(EngineTest, AnyArrivalOrderGivesTheAverage) {
            });
 }
 
+std::string CaseName(const testing::TestParamInfo<EngineTest::ParamType>& info) {
+  const auto [kind, stage, ranks, path, tier] = info.param;
+  return absl::StrCat(NameOf(kind), "Stage", stage, "Ranks", ranks, "Path", static_cast<int>(path),
+                      Tier_Name(tier));
+}
+
+const auto kKinds = testing::Values(DeviceKind::kQueuedCpu, DeviceKind::kSimulated, DeviceKind::kGpu);
+
 INSTANTIATE_TEST_SUITE_P(All, EngineTest,
-                         testing::Combine(testing::Values(DeviceKind::kQueuedCpu,
-                                                          DeviceKind::kSimulated, DeviceKind::kGpu),
-                                          testing::Range(0, 4), testing::Range(1, 4),
-                                          testing::Values(Path::kShared, Path::kCopied,
-                                                          Path::kLibrary)),
-                         [](const auto& info) {
-                           const auto& param = info.param;
-                           return absl::StrCat(NameOf(std::get<0>(param)), "Stage",
-                                               std::get<1>(param), "Ranks", std::get<2>(param),
-                                               "Path", static_cast<int>(std::get<3>(param)));
-                         });
+                         testing::Combine(kKinds, testing::Range(0, 4), testing::Range(1, 4),
+                                          testing::Values(Path::kShared, Path::kCopied, Path::kLibrary),
+                                          testing::Values(Tier::DEVICE)),
+                         CaseName);
+INSTANTIATE_TEST_SUITE_P(Offloaded, EngineTest,
+                         testing::Combine(kKinds, testing::Values(1, 3), testing::Values(1, 3),
+                                          testing::Values(Path::kShared, Path::kLibrary),
+                                          testing::Values(Tier::HOST, Tier::DISK)),
+                         CaseName);
 
 TEST(Engine, PlanLearnsTheOrderOfUsesAndGradients) {
   EngineOptions options = TestOptions(3, {256, 256, 256, 256});

@@ -190,7 +190,7 @@ TEST(GpuEngine, RunningOutOfMemoryNamesTheAllocationTheHoldingsAndARemedy) {
   };
   for (const Case& given :
        {Case{0, 2, "raise zero_optimization.stage to 1"},
-        Case{2, 3, "raise zero_optimization.stage to 3"}, Case{3, 1, "use more ranks."}}) {
+        Case{2, 3, "raise zero_optimization.stage to 3"}, Case{3, 1, "use zero_optimization.offload_"}}) {
     RunRanks({given.ranks, kSimulated}, [&](Group group, TestDevice& test, int /*rank*/) {
       TestRank engine(TestOptions(given.stage, {kElements}), std::move(group), test);
       ASSERT_OK(engine->BeginBackward(true));

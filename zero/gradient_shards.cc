@@ -1,20 +1,22 @@
 #include "zero/gradient_shards.h"
 
+#include <algorithm>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
+#include "core/math.h"
 #include "core/status_macros.h"
 
 namespace shardline {
 
 GradientShards::GradientShards(const Context& context)
     : context_(context),
-      predivide_(context.predivide_factor()),
       shards_(context, Holding::kGradientShards, "gradients", BufferTable::Extent::kShard,
-              BufferTable::Precision::kFloat32),
+              BufferTable::Precision::kFloat32, PlaceIn(context.layout.state_tier(), /*pinned=*/true)),
+      saved_(context.layout.size()),
       started_(context.layout.size()) {}
 
 absl::StatusOr<std::unique_ptr<GradientShards>> GradientShards::Create(const Context& context) {
@@ -26,12 +28,19 @@ absl::StatusOr<std::unique_ptr<GradientShards>> GradientShards::Create(const Con
   SHARDLINE_ASSIGN_OR_RETURN(
       shards->squares_, context.ledger.Allocate(Holding::kGradientShards, bytes, "gradient norms"));
   context.kernels.Fill(context.compute, shards->squares_.data(), 0, bytes);
+  if (!shards->offloaded()) return shards;
+  for (Chunk& chunk : shards->chunks_) {
+    SHARDLINE_ASSIGN_OR_RETURN(
+        chunk.memory, context.ledger.Allocate(Holding::kStaging,
+                                              context.sizes.max_width * SizeOf(DType::kFloat32),
+                                              "gradients that are being offloaded"));
+  }
   return shards;
 }
 
 void GradientShards::Reduce(const Round& round, bool widen,
                             absl::FunctionRef<Elements(ParamId)> source) {
-  widen |= reduction_->sums_in_transit() || predivide_ != 1;
+  widen |= reduction_->sums_in_transit() || context_.predivide_factor() != 1;
   const DType dtype = widen ? DType::kFloat32 : round.dtype;
   if (free_[next_] != nullptr) context_.compute.Wait(free_[next_]);
   Pack(round, {reduction_->bucket(next_).data(), dtype}, source);
@@ -54,7 +63,7 @@ void GradientShards::Pack(const Round& round, Elements bucket,
       jobs.push_back({.from = whole + (owner * layout[segment.id].shard_numel + segment.begin),
                       .to = bucket + (owner * round.width + segment.column),
                       .count = Filled(layout, segment, owner),
-                      .scale = static_cast<float>(1 / predivide_)});
+                      .scale = static_cast<float>(1 / context_.predivide_factor())});
     }
   }
   context_.kernels.Convert(context_.compute, std::move(jobs));
@@ -62,32 +71,80 @@ void GradientShards::Pack(const Round& round, Elements bucket,
 
 void GradientShards::Accumulate(const Round& round, const Reduction::Rows& rows) {
   const Layout& layout = context_.layout;
-  std::vector<SumJob> jobs;
+  const auto scale = static_cast<float>(context_.predivide_factor() / layout.world_size());
+  std::vector<Sum> sums;
   for (const Segment& segment : round.segments) {
-    jobs.push_back(
-        {.first_row = rows.first + segment.column,
-         .row_stride = rows.stride,
-         .rows = rows.count,
-         .to = shards_[segment.id].as<float>() + segment.begin,
-         .count = Filled(layout, segment, layout.owner()),
-         .scale = rows.averaged ? 1 : static_cast<float>(predivide_ / layout.world_size()),
-         .add = started_.Has(segment.id),
-         .squares = SquaresOf(segment.id),
-         .add_squares = segment.begin > 0});
+    sums.push_back({segment.id,
+                    segment.begin,
+                    {.first_row = rows.first + segment.column,
+                     .row_stride = rows.stride,
+                     .rows = rows.count,
+                     .count = Filled(layout, segment, layout.owner()),
+                     .scale = rows.averaged ? 1 : scale,
+                     .add = started_.Has(segment.id),
+                     .squares = SquaresOf(segment.id),
+                     .add_squares = segment.begin > 0}});
     if (IsLast(layout, segment)) started_.Add(segment.id);
   }
-  context_.kernels.Sum(context_.reduce, std::move(jobs));
+  Run(sums);
 }
 
 void GradientShards::Take(ParamId id, Elements whole, bool add) {
+  const Layout& layout = context_.layout;
+  const int64_t width = offloaded() ? context_.sizes.max_width : layout[id].shard_numel;
   context_.reduce.WaitFor(context_.compute);
-  context_.kernels.Sum(context_.reduce, {{.first_row = context_.layout.OwnPart(id, whole),
-                                          .to = shards_[id].as<float>(),
-                                          .count = context_.layout.Owned(id),
-                                          .add = add && started_.Has(id),
-                                          .squares = SquaresOf(id)}});
+  for (int64_t begin = 0; begin == 0 || begin < layout.Owned(id); begin += width) {
+    const Sum sum = {id,
+                     begin,
+                     {.first_row = layout.OwnPart(id, whole) + begin,
+                      .count = std::min(width, layout.Owned(id) - begin),
+                      .add = add && started_.Has(id),
+                      .squares = SquaresOf(id),
+                      .add_squares = begin > 0}};
+    Run({&sum, 1});
+  }
   context_.compute.WaitFor(context_.reduce);
   started_.Add(id);
+}
+
+void GradientShards::Run(std::span<const Sum> sums) {
+  std::vector<SumJob> jobs;
+  jobs.reserve(sums.size());
+  if (!offloaded()) {
+    for (const auto& [id, begin, job] : sums) jobs.emplace_back(job).to = shards_[id].as<float>() + begin;
+    context_.kernels.Sum(context_.reduce, std::move(jobs));
+    return;
+  }
+
+  Chunk& chunk = chunks_[next_chunk_++ % chunks_.size()];
+  if (chunk.free != nullptr) context_.reduce.Wait(chunk.free);
+  std::vector<Mover::Move> loads;
+  std::vector<Mover::Move> saves;
+  auto* room = chunk.memory.as<float>();
+  for (const auto& [id, begin, job] : sums) {
+    jobs.emplace_back(job).to = room;
+    if (job.count == 0) continue;
+    constexpr int64_t kFloat = SizeOf(DType::kFloat32);
+    saves.push_back({shards_.Locate(id).Slice(begin * kFloat, job.count * kFloat), reinterpret_cast<char*>(room)});
+    room += RoundUp(job.count, kBlockElements);
+    if (!job.add) continue;
+    loads.push_back(saves.back());
+    if (begin == 0) context_.reduce.Wait(saved_[id]);
+  }
+  Mover& mover = *context_.tiers.state().mover;
+  mover.Load(context_.reduce, loads);
+  context_.kernels.Sum(context_.reduce, std::move(jobs));
+  context_.copy.WaitFor(context_.reduce);
+  mover.Save(context_.copy, saves);
+  chunk.free = context_.copy.Record();
+  for (const Sum& sum : sums) saved_[sum.id] = chunk.free;
+}
+
+void GradientShards::Finish(Stream& stream) const {
+  stream.WaitFor(context_.reduce);
+  if (!offloaded()) return;
+  stream.WaitFor(context_.copy);
+  context_.tiers.state().mover->Finish(stream);
 }
 
 void GradientShards::Clear() {

@@ -16,6 +16,9 @@ namespace shardline {
 
 // This rank's fp32 shards of the gradients of one accumulation window, averaged over the ranks,
 // with the sum of squares of each. Rounds add to them, on the reduce stream.
+//
+// Offloaded shards pass through the device a round at a time: what is there is brought in, added
+// to and sent back. So the norm is summed on the device in any tier.
 class GradientShards {
  public:
   // Collective.
@@ -36,23 +39,44 @@ class GradientShards {
   // Starts a new window.
   void Clear();
 
-  const Buffer& operator[](ParamId id) const { return shards_[id]; }
+  // Makes `stream` wait until all sums are at rest.
+  void Finish(Stream& stream) const;
+
+  Location operator[](ParamId id) const { return shards_.Locate(id); }
   // One for each parameter.
   const double* squares() const { return squares_.as<double>(); }
 
  private:
+  // A sum into part of a shard, from its element `begin` on. `job.to` is yet to be set.
+  struct Sum {
+    ParamId id;
+    int64_t begin;
+    SumJob job;
+  };
+
+  struct Chunk {
+    Buffer memory;
+    EventPtr free;
+  };
+
   explicit GradientShards(const Context& context);
+
+  bool offloaded() const { return context_.layout.state_tier() != Tier::DEVICE; }
+  // Together they must be no wider than a round.
+  void Run(std::span<const Sum> sums);
 
   void Pack(const Round& round, Elements bucket, absl::FunctionRef<Elements(ParamId)> source);
   void Accumulate(const Round& round, const Reduction::Rows& rows);
   double* SquaresOf(ParamId id) const { return squares_.as<double>() + static_cast<int>(id); }
 
   const Context& context_;
-  const double predivide_;
   std::unique_ptr<Reduction> reduction_;
   std::array<EventPtr, Reduction::kBuckets> free_;
   int next_ = 0;
   BufferTable shards_;
+  std::array<Chunk, Sizes::kGradientChunks> chunks_;
+  size_t next_chunk_ = 0;
+  PerParam<EventPtr> saved_;
   Buffer squares_;
   ParamSet started_;  // The first round of a window overwrites, which saves a pass to zero.
 };

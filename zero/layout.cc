@@ -20,8 +20,11 @@ Layout::Layout(const EngineOptions& options, int rank, int world_size)
       rank_(rank),
       world_size_(world_size),
       alone_(world_size == 1 && !options.force_collectives()),
+      state_tier_(options.offload_state().tier()),
+      weight_tier_(options.offload_weights().tier()),
+      shares_weights_(options.share_memory() && !alone_ && weight_tier_ == Tier::DEVICE),
       params_(options.params_size()) {
-  const bool shards_weights = stage_ == 3 && !alone_;
+  const bool shards_weights = stage_ == 3 && (!alone_ || offloads());
   int64_t persistent = 0;
   for (const ParamSpec& spec : options.params()) {
     const bool persists = spec.numel() <= options.persistence_threshold() &&

@@ -40,7 +40,8 @@ class Layout {
   int rank() const { return rank_; }
   int world_size() const { return world_size_; }
 
-  // A lone rank shards nothing, and adds each gradient straight to its fp32 sum.
+  // A lone rank makes no collectives, and adds each gradient straight to its fp32 sum. Unless it
+  // offloads, it shards nothing.
   bool alone() const { return alone_; }
 
   // At stage 0 there is one shard, which every rank owns. Otherwise each rank owns one.
@@ -49,6 +50,16 @@ class Layout {
 
   // Stages 0 and 1 add up whole gradients, and reduce once at the end of the window.
   bool reduces_every_pass() const { return stage_ >= 2; }
+
+  // Where the shards of gradients and optimizer state rest, and where those of sharded weights do.
+  Tier state_tier() const { return state_tier_; }
+  Tier weight_tier() const { return weight_tier_; }
+  bool offloads() const { return state_tier_ != Tier::DEVICE || weight_tier_ != Tier::DEVICE; }
+
+  // Sharded weights lie whole in memory that all ranks read.
+  bool shares_weights() const { return shares_weights_; }
+  // A sharded weight is copied for each use. Otherwise it is read where it rests.
+  bool gathers() const { return weight_tier_ != Tier::DEVICE || !(shares_weights_ || alone_); }
 
   // With the padding of all shards.
   int64_t WholeBytes(ParamId id) const { return params_[id].shard_bytes() * owners(); }
@@ -70,6 +81,9 @@ class Layout {
   int rank_;
   int world_size_;
   bool alone_;
+  Tier state_tier_;
+  Tier weight_tier_;
+  bool shares_weights_;
   PerParam<Param> params_;
   std::vector<ParamId> ids_;
 };

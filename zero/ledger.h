@@ -1,58 +1,61 @@
 #ifndef SHARDLINE_ZERO_LEDGER_H_
 #define SHARDLINE_ZERO_LEDGER_H_
 
-#include <array>
-#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
 
+#include "absl/base/thread_annotations.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "core/buffer.h"
 #include "core/device.h"
+#include "zero/budget.h"
+#include "zero/holdings.h"
 #include "zero/layout.h"
 
 namespace shardline {
 
-enum class Holding : uint8_t {
-  kWholeWeights,
-  kWeightShards,
-  kGatheredWeights,
-  kCopies,  // Whole values that the caller has asked for.
-  kGradientShards,
-  kWholeGradients,
-  kOptimizerState,
-  kBuckets,
-};
-
-// Allocates the engine's memory and knows what it holds, so that running out of it can be
-// explained. Buffers may outlive it.
+// Allocates the engine's memory and knows what it holds, so that it keeps to the budget and can
+// explain running out. Copies that the caller asks for are outside the budget. Buffers may outlive
+// it.
 class Ledger {
  public:
-  using Source = absl::FunctionRef<absl::StatusOr<Buffer>(int64_t bytes, std::string_view purpose)>;
+  struct Source {
+    absl::FunctionRef<absl::StatusOr<Buffer>(int64_t bytes, std::string_view purpose)> allocate;
+    Memory memory = Memory::kDevice;
+    int sharers = 1;  // The ranks that all get the same memory, of which each is charged its part.
+  };
 
-  Ledger(const Layout& layout, Device& device) : layout_(layout), device_(device) {}
+  Ledger(const Layout& layout, Device& device, Budget budget);
 
   // An error for lack of memory ends with Describe().
   absl::StatusOr<Buffer> Allocate(Holding holding, int64_t bytes, std::string_view purpose);
   // The same with another source than the device.
   absl::StatusOr<Buffer> Allocate(Holding holding, int64_t bytes, std::string_view purpose,
-                                  Source source);
+                                  const Source& source);
 
-  // What is held, and the setting that would save the most.
-  std::string Describe() const { return Describe(Holding::kBuckets, 0); }
+  // What the device holds, and the setting that would save the most.
+  std::string Describe() const { return Describe(Memory::kDevice, Holding::kBuckets, 0); }
+  // The most that counted against the budget at once.
+  PerMemory<int64_t> peaks() const;
 
  private:
-  static constexpr size_t kHoldings = static_cast<size_t>(Holding::kBuckets) + 1;
+  struct Book {
+    absl::Mutex mutex;
+    PerMemory<Holdings> held ABSL_GUARDED_BY(mutex);
+    PerMemory<int64_t> peaks ABSL_GUARDED_BY(mutex);
+  };
 
-  std::string Describe(Holding wanted, int64_t wanted_bytes) const;
+  Holdings Held(Memory memory) const;
+  std::string Describe(Memory memory, Holding wanted, int64_t wanted_bytes) const;
 
   const Layout& layout_;
   Device& device_;
-  const std::shared_ptr<std::array<std::atomic<int64_t>, kHoldings>> held_ =
-      std::make_shared<std::array<std::atomic<int64_t>, kHoldings>>();
+  const Budget budget_;
+  const std::shared_ptr<Book> book_ = std::make_shared<Book>();
 };
 
 }  // namespace shardline

@@ -1,7 +1,7 @@
 #include "zero/optimizer.h"
 
 #include <algorithm>
-#include <iterator>
+#include <tuple>
 #include <utility>
 
 #include "absl/memory/memory.h"
@@ -12,14 +12,6 @@
 
 namespace shardline {
 namespace {
-
-constexpr auto kShard = BufferTable::Extent::kShard;
-constexpr auto kFloat32 = BufferTable::Precision::kFloat32;
-
-bool HasSecondMoment(const Hyperparameters& hyper) { return hyper.algorithm != Algorithm::kSgd; }
-bool HasFirstMoment(const Hyperparameters& hyper) {
-  return HasSecondMoment(hyper) || hyper.momentum != 0;
-}
 
 StepRules Rules(const EngineOptions& options) {
   const LossScaleOptions& scale = options.loss_scale();
@@ -38,29 +30,25 @@ void AppendAll(std::vector<double>& to, Value... values) {
 
 }  // namespace
 
-Optimizer::Optimizer(const Context& context)
-    : context_(context),
-      masters_(context, Holding::kOptimizerState, "master weights", kShard, kFloat32),
-      first_moments_(context, Holding::kOptimizerState, "first moments", kShard, kFloat32),
-      second_moments_(context, Holding::kOptimizerState, "second moments", kShard, kFloat32) {}
-
 absl::StatusOr<std::unique_ptr<Optimizer>> Optimizer::Create(const Context& context) {
   auto optimizer = absl::WrapUnique(new Optimizer(context));
   const auto allocate = [&](size_t bytes) {
     return context.ledger.Allocate(Holding::kOptimizerState, static_cast<int64_t>(bytes),
                                    "the optimizer's counters");
   };
-  SHARDLINE_ASSIGN_OR_RETURN(optimizer->steps_, allocate(context.layout.size() * sizeof(int64_t)));
+  SHARDLINE_RETURN_IF_ERROR(optimizer->arrays_.Allocate());
   SHARDLINE_ASSIGN_OR_RETURN(optimizer->squares_,
                              allocate((context.layout.owners() + 1) * sizeof(double)));
   SHARDLINE_ASSIGN_OR_RETURN(optimizer->state_, allocate(sizeof(StepState)));
   SHARDLINE_ASSIGN_OR_RETURN(optimizer->host_state_,
                              context.device.AllocatePinned(sizeof(StepState), "the step's result"));
+  if (context.layout.offloads()) {
+    SHARDLINE_ASSIGN_OR_RETURN(optimizer->host_update_, HostUpdate::Create(context));
+  }
 
   const LossScaleOptions& scale = context.options.loss_scale();
   const StepState initial{.loss_scale = scale.initial() > 0 ? scale.initial() : 1,
                           .hysteresis = scale.hysteresis()};
-  context.kernels.Fill(context.compute, optimizer->steps_.data(), 0, optimizer->steps_.size());
   context.kernels.Copy(context.compute, &initial, optimizer->state_.data(), sizeof(initial));
   SHARDLINE_RETURN_IF_ERROR(context.compute.Synchronize());
   return optimizer;
@@ -82,17 +70,8 @@ absl::Status Optimizer::CheckAgreement(std::span<const ParamGroup> groups) const
                    dissenter, " differ from those of rank 0"));
 }
 
-absl::Status Optimizer::EnsureState(const Hyperparameters& hyper, std::span<const ParamId> ids) {
-  // A new master is zero, which the update takes for a weight that was written: see RefreshJob.
-  std::vector<ParamId> narrow;
-  std::ranges::copy_if(ids, std::back_inserter(narrow),
-                       [&](ParamId id) { return context_.layout[id].dtype != DType::kFloat32; });
-  SHARDLINE_RETURN_IF_ERROR(masters_.Ensure(narrow));
-  if (HasFirstMoment(hyper)) SHARDLINE_RETURN_IF_ERROR(first_moments_.Ensure(ids));
-  return HasSecondMoment(hyper) ? second_moments_.Ensure(ids) : absl::OkStatus();
-}
-
-void Optimizer::Decide(const GradientShards& gradients) {
+EventPtr Optimizer::Decide(const GradientShards& gradients) {
+  gradients.Finish(context_.reduce);
   const Layout& layout = context_.layout;
   auto* squares = squares_.as<double>();
   double* own = squares + layout.owner();
@@ -107,77 +86,100 @@ void Optimizer::Decide(const GradientShards& gradients) {
   }
   context_.kernels.Total(context_.reduce, squares, layout.owners(), total);
   context_.kernels.Decide(context_.reduce, total, Rules(context_.options), state_.as<StepState>());
+  context_.copy.WaitFor(context_.reduce);
+  context_.kernels.Copy(context_.copy, state_.data(), host_state_.data(), sizeof(StepState));
+  return context_.copy.Record();
 }
 
 absl::StatusOr<StepState> Optimizer::Step(std::span<const ParamGroup> groups,
                                           const ParamSet& present, const GradientShards& gradients,
-                                          Weights& weights) {
-  std::vector<ParamId> updated;
-  std::vector<UpdateJob> jobs;
+                                          Weights& weights, std::span<const ParamId> uses) {
+  std::vector<Update> updates;
   for (const auto& [hyper, params] : groups) {
     std::vector<ParamId> ids = params;
     std::erase_if(ids, [&](ParamId id) { return !present.Has(id); });
-    SHARDLINE_RETURN_IF_ERROR(EnsureState(hyper, ids));
-    for (const ParamId id : ids) {
-      updated.push_back(id);
-      jobs.push_back(
-          {.hyper = hyper,
-           .gradient = gradients[id].as<float>(),
-           .weight = weights.Shard(id),
-           .master = masters_[id].as<float>(),
-           .first_moment = HasFirstMoment(hyper) ? first_moments_[id].as<float>() : nullptr,
-           .second_moment = second_moments_[id].as<float>(),
-           .steps = steps_.as<int64_t>() + static_cast<int>(id),
-           .count = context_.layout.Owned(id)});
-    }
+    SHARDLINE_RETURN_IF_ERROR(arrays_.Ensure(hyper, ids));
+    for (const ParamId id : ids) updates.push_back({id, &hyper});
   }
 
   // Once the norm is exchanged, no rank is reading any weight.
   weights.sharded().Rewind();
   context_.reduce.WaitFor(context_.compute);
   context_.reduce.WaitFor(context_.gather);
-  Decide(gradients);
-  context_.copy.WaitFor(context_.reduce);
-  context_.kernels.Copy(context_.copy, state_.data(), host_state_.data(), sizeof(StepState));
-  const EventPtr decided = context_.copy.Record();
+  const EventPtr decided = Decide(gradients);
   weights.CommitWrites();
-  context_.kernels.Update(context_.reduce, std::move(jobs), state_.as<StepState>());
-  weights.Publish(updated);
-
   // The host goes on to the next forward pass while a GPU is still updating.
+  if (host_update_ == nullptr) UpdateOnDevice(updates, gradients, weights);
   SHARDLINE_RETURN_IF_ERROR(decided->Synchronize());
+  if (host_update_ != nullptr) UpdateOnHost(std::move(updates), gradients, weights, uses);
   SHARDLINE_RETURN_IF_ERROR(context_.compute.status());
   return *host_state_.as<StepState>();
 }
 
-absl::StatusOr<Buffer> Optimizer::Shard(ParamId id, State state, const Weights& weights) {
-  BufferTable& moments = state == State::kFirstMoment ? first_moments_ : second_moments_;
-  BufferTable& table = state == State::kMaster ? masters_ : moments;
-  if (state == State::kMaster && context_.layout[id].dtype == DType::kFloat32) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("'", context_.layout[id].name, "' is in fp32 and has no separate master"));
-  }
-  SHARDLINE_RETURN_IF_ERROR(table.Ensure({&id, 1}));
-  if (state == State::kMaster) {
-    context_.kernels.Refresh(context_.compute, {weights.WrittenShard(id), table[id].as<float>(),
-                                                context_.layout.Owned(id)});
-  }
-  return table[id];
+HostUpdate::Job Optimizer::MakeJob(const Update& update, const GradientShards& gradients,
+                                   const Weights& weights) const {
+  const auto& [id, hyper] = update;
+  return {.hyper = *hyper,
+          .dtype = context_.layout[id].dtype,
+          .count = context_.layout.Owned(id),
+          .arrays = {gradients[id], weights.Shard(id), arrays_.ForUpdate(*hyper, id, State::kMaster),
+                     arrays_.ForUpdate(*hyper, id, State::kFirstMoment),
+                     arrays_.ForUpdate(*hyper, id, State::kSecondMoment)}};
 }
 
-absl::StatusOr<int64_t> Optimizer::Steps(ParamId id) const {
-  int64_t steps = 0;
-  context_.kernels.Copy(context_.compute, steps_.as<int64_t>() + static_cast<int>(id), &steps,
-                        sizeof(steps));
-  SHARDLINE_RETURN_IF_ERROR(context_.compute.Synchronize());
-  return steps;
+void Optimizer::UpdateOnDevice(std::span<const Update> updates, const GradientShards& gradients,
+                               Weights& weights) {
+  std::vector<ParamId> ids;
+  std::vector<UpdateJob> jobs;
+  for (const Update& update : updates) {
+    const HostUpdate::Job job = MakeJob(update, gradients, weights);
+    HostUpdate::Addresses data;
+    std::ranges::transform(job.arrays, data.begin(), &Location::data);
+    ids.push_back(update.id);
+    jobs.push_back(job.At(data, job.count));
+    jobs.back().steps = arrays_.steps(update.id);
+  }
+  context_.kernels.Update(context_.reduce, std::move(jobs), state_.as<StepState>());
+  weights.Publish(ids);
 }
 
-absl::Status Optimizer::SetSteps(ParamId id, int64_t steps) {
-  if (steps < 0) return absl::InvalidArgumentError("a step count cannot be negative");
-  context_.kernels.Copy(context_.compute, &steps, steps_.as<int64_t>() + static_cast<int>(id),
-                        sizeof(steps));
-  return context_.compute.Synchronize();
+void Optimizer::UpdateOnHost(std::vector<Update> updates, const GradientShards& gradients,
+                             Weights& weights, std::span<const ParamId> uses) {
+  const Layout& layout = context_.layout;
+  const StepState& state = *host_state_.as<StepState>();
+  if (state.skipped != 0) updates.clear();
+
+  // Whole weights come first, because nothing can wait for them once the step has returned.
+  PerParam<size_t> first_use(layout.size(), uses.size());
+  for (size_t i = uses.size(); i-- > 0;) first_use[uses[i]] = i;
+  std::ranges::sort(updates, {}, [&](const Update& update) {
+    return std::tuple(layout[update.id].sharded, first_use[update.id], update.id);
+  });
+  std::vector<ParamId> ids;
+  std::vector<HostUpdate::Job> jobs;
+  for (const Update& update : updates) {
+    ids.push_back(update.id);
+    HostUpdate::Job& job = jobs.emplace_back(MakeJob(update, gradients, weights));
+    job.steps = *arrays_.steps(update.id);
+    if (job.arrays[HostUpdate::kFirstMoment]) ++*arrays_.steps(update.id);
+  }
+  const size_t whole = std::ranges::count_if(ids, [&](ParamId id) { return !layout[id].sharded; });
+
+  const std::vector<EventPtr> ends = host_update_->Start(jobs, state, context_.reduce.Record());
+  if (whole > 0) context_.reduce.Wait(ends[whole - 1]);
+  weights.Publish(std::span(ids).first(whole));
+  unfinished_ = weights.PublishLater(std::span(ids).subspan(whole), std::span(ends).subspan(whole));
+}
+
+absl::Status Optimizer::Finish() {
+  if (unfinished_ == nullptr) return absl::OkStatus();
+  const EventPtr end = std::exchange(unfinished_, nullptr);
+  context_.compute.Wait(end);
+  return end->Synchronize();
+}
+
+void Optimizer::Cancel() {
+  if (host_update_ != nullptr) host_update_->Cancel();
 }
 
 }  // namespace shardline

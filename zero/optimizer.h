@@ -1,7 +1,6 @@
 #ifndef SHARDLINE_ZERO_OPTIMIZER_H_
 #define SHARDLINE_ZERO_OPTIMIZER_H_
 
-#include <cstdint>
 #include <memory>
 #include <span>
 #include <vector>
@@ -9,9 +8,10 @@
 #include "absl/status/statusor.h"
 #include "core/jobs.h"
 #include "core/step_state.h"
-#include "zero/buffer_table.h"
 #include "zero/context.h"
 #include "zero/gradient_shards.h"
+#include "zero/host_update.h"
+#include "zero/optimizer_state.h"
 #include "zero/weights.h"
 
 namespace shardline {
@@ -22,11 +22,11 @@ struct ParamGroup {
   std::vector<ParamId> params;
 };
 
-// The optimizer's state for this rank's shards, and the update. A parameter gets its state when
-// it first needs it, so frozen and idle ones cost nothing.
+// Decides on a step, and updates this rank's shards: on the device, or on the host if the engine
+// offloads.
 class Optimizer {
  public:
-  enum class State : uint8_t { kMaster, kFirstMoment, kSecondMoment };
+  using State = OptimizerState::Array;
 
   static absl::StatusOr<std::unique_ptr<Optimizer>> Create(const Context& context);
 
@@ -34,32 +34,43 @@ class Optimizer {
   absl::Status CheckAgreement(std::span<const ParamGroup> groups) const;
 
   // Collective. Updates the parameters in `present`, or none if a gradient is not finite, and
-  // publishes the weights. Waits for that decision, and not for the update.
+  // publishes the weights. Waits for that decision, and not for the update. The host takes sharded
+  // weights in the order of `uses`, so that a forward pass can follow close behind.
   absl::StatusOr<StepState> Step(std::span<const ParamGroup> groups, const ParamSet& present,
-                                 const GradientShards& gradients, Weights& weights);
+                                 const GradientShards& gradients, Weights& weights,
+                                 std::span<const ParamId> uses);
 
-  // This rank's shard of `state`, up to date on the compute stream. Only 16-bit weights have
-  // masters.
-  absl::StatusOr<Buffer> Shard(ParamId id, State state, const Weights& weights);
+  // Waits for an update on the host. It must come between Step and any use of gradients or state.
+  absl::Status Finish();
+  // Makes such an update end soon, and fail.
+  void Cancel();
 
-  // How often the parameter's moments have been updated. Both wait for the compute stream.
-  absl::StatusOr<int64_t> Steps(ParamId id) const;
-  absl::Status SetSteps(ParamId id, int64_t steps);
+  OptimizerState& state() { return arrays_; }
 
  private:
-  explicit Optimizer(const Context& context);
+  struct Update {
+    ParamId id;
+    const Hyperparameters* hyper;
+  };
 
-  absl::Status EnsureState(const Hyperparameters& hyper, std::span<const ParamId> ids);
-  void Decide(const GradientShards& gradients);
+  explicit Optimizer(const Context& context) : context_(context), arrays_(context) {}
+
+  // Returns the event after which `host_state_` has the decision.
+  EventPtr Decide(const GradientShards& gradients);
+  HostUpdate::Job MakeJob(const Update& update, const GradientShards& gradients,
+                          const Weights& weights) const;
+  void UpdateOnDevice(std::span<const Update> updates, const GradientShards& gradients,
+                      Weights& weights);
+  void UpdateOnHost(std::vector<Update> updates, const GradientShards& gradients, Weights& weights,
+                    std::span<const ParamId> uses);
 
   const Context& context_;
-  BufferTable masters_;
-  BufferTable first_moments_;
-  BufferTable second_moments_;
-  Buffer steps_;    // An int64_t for each parameter.
+  OptimizerState arrays_;
   Buffer squares_;  // A double for each owner, and one for their total.
   Buffer state_;    // A StepState.
   Buffer host_state_;
+  EventPtr unfinished_;
+  std::unique_ptr<HostUpdate> host_update_;  // Last, so that its work ends before the rest goes.
 };
 
 }  // namespace shardline

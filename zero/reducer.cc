@@ -8,17 +8,11 @@
 #include "core/status_macros.h"
 
 namespace shardline {
-namespace {
-
-// Room for an unfinished round of each of the three dtypes, and for one more out of order.
-constexpr int64_t kPoolBuckets = 4;
-
-}  // namespace
 
 Reducer::Reducer(const Context& context, std::unique_ptr<GradientShards> shards)
     : context_(context),
       shards_(std::move(shards)),
-      paced_(context.group.one_order && !context.layout.IdsWhere(&Param::sharded, true).empty()),
+      paced_(context.group.one_order && !context.layout.alone() && !context.layout.IdsWhere(&Param::sharded, true).empty()),
       pacer_(*context.group.control),
       first_round_(context.layout.size(), -1),
       planned_{PerParam<Gradient>(context.layout.size())},
@@ -32,7 +26,7 @@ absl::Status Reducer::Follow(std::span<const ParamId> order) {
   SHARDLINE_RETURN_IF_ERROR(shards_->Ensure(order));
   if (context_.layout.alone()) return absl::OkStatus();
   pacer_.Forget();
-  rounds_ = MakeRounds(context_.layout, order, context_.max_width);
+  rounds_ = MakeRounds(context_.layout, order, context_.sizes.max_width);
   next_round_ = std::ssize(rounds_);
   std::ranges::fill(first_round_.all(), -1);
   for (ptrdiff_t round = 0; round < std::ssize(rounds_); ++round) {
@@ -95,7 +89,7 @@ absl::Status Reducer::Add(ParamId id, const Buffer& gradient) {
 }
 
 bool Reducer::IsOverfull(int64_t bytes) const {
-  return bytes > kPoolBuckets * context_.bucket_bytes();
+  return bytes > Sizes::kPoolBuckets * context_.bucket_bytes();
 }
 
 absl::Status Reducer::AfterGather(ParamId id) {
@@ -195,7 +189,7 @@ absl::Status Reducer::RunExtraRounds(const char* label) {
   const std::vector<ParamId> ids = late.Ids();
   had_extra_rounds_ |= !ids.empty();
   SHARDLINE_RETURN_IF_ERROR(shards_->Ensure(ids));
-  for (const Round& round : MakeRounds(context_.layout, ids, context_.max_width)) {
+  for (const Round& round : MakeRounds(context_.layout, ids, context_.sizes.max_width)) {
     RunRound(round, /*widen=*/true, late_);  // Some rank's gradient may be a local sum.
   }
   return context_.compute.status();

@@ -16,7 +16,7 @@ namespace shardline {
 // so that one can be packed while the other travels.
 class Reduction {
  public:
-  static constexpr int kBuckets = 2;
+  static constexpr int kBuckets = Sizes::kBuckets;
 
   // Rows whose sum is the sum over all ranks of this rank's row.
   struct Rows {

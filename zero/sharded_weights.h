@@ -7,8 +7,8 @@
 
 #include "absl/status/statusor.h"
 #include "core/buffer.h"
-#include "core/dtype.h"
 #include "zero/context.h"
+#include "zero/location.h"
 #include "zero/param_id.h"
 
 namespace shardline {
@@ -19,7 +19,9 @@ class ShardedWeights {
   virtual ~ShardedWeights() = default;
 
   // This rank's shard.
-  virtual Elements Shard(ParamId id) const = 0;
+  virtual Location Shard(ParamId id) const = 0;
+  // Makes later gathers of the weight wait until `updated`.
+  virtual void Expect(ParamId id, EventPtr updated) = 0;
 
   // Starts to bring the whole weight in, and holds it until the matching Release. With
   // `prefetch` this counts as a use in the order, and the next ones are gathered too.
@@ -40,11 +42,11 @@ class ShardedWeights {
   virtual int64_t peak_gathered_bytes() const = 0;
 };
 
-// Collective. The weights lie whole in memory that all ranks share. A gather copies nothing and
+// Collective. The weights lie whole in memory that all ranks share, or in a lone rank's own. A gather copies nothing and
 // needs no other rank, but a shard may be written only while no rank reads.
 absl::StatusOr<std::unique_ptr<ShardedWeights>> MakeSharedWeights(const Context& context);
 
-// Each rank keeps its shards to itself, and gathers into a window of fixed size. Gathers are
+// Each rank keeps its shards to itself, in any tier, and gathers into a window of fixed size. Gathers are
 // collective: all ranks must make the same calls in the same order.
 absl::StatusOr<std::unique_ptr<ShardedWeights>> MakeCopiedWeights(const Context& context);
 

@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "core/status_macros.h"
 #include "zero/buffer_table.h"
 #include "zero/sharded_weights.h"
@@ -8,14 +10,20 @@ namespace {
 class SharedWeights final : public ShardedWeights {
  public:
   explicit SharedWeights(const Context& context)
-      : layout_(context.layout),
+      : context_(context),
         weights_(context, Holding::kWeightShards, "weights", BufferTable::Extent::kWhole,
-                 BufferTable::Precision::kOfParam, BufferTable::Place::kShared) {}
+                 BufferTable::Precision::kOfParam, context.layout.shares_weights() ? BufferTable::Place::kShared : BufferTable::Place::kDevice),
+ updated_(context.layout.size()) {}
 
-  absl::Status Allocate() { return weights_.Ensure(layout_.IdsWhere(&Param::sharded, true)); }
+  absl::Status Allocate() { return weights_.Ensure(context_.layout.IdsWhere(&Param::sharded, true)); }
 
-  Elements Shard(ParamId id) const override { return layout_.OwnPart(id, weights_.elements(id)); }
-  Buffer Wait(ParamId id) override { return weights_[id]; }
+  Location Shard(ParamId id) const override { return weights_.Locate(id); }
+  void Expect(ParamId id, EventPtr updated) override { updated_[id] = std::move(updated); }
+
+  Buffer Wait(ParamId id) override {
+    if (updated_[id] != nullptr) context_.compute.Wait(std::exchange(updated_[id], nullptr));
+    return weights_[id];
+  }
 
   // Every weight is always in place.
   absl::Status Gather(ParamId /*id*/, bool /*prefetch*/) override { return absl::OkStatus(); }
@@ -26,8 +34,9 @@ class SharedWeights final : public ShardedWeights {
   int64_t peak_gathered_bytes() const override { return 0; }
 
  private:
-  const Layout& layout_;
+  const Context& context_;
   BufferTable weights_;
+  PerParam<EventPtr> updated_;
 };
 
 }  // namespace

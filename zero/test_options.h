@@ -2,9 +2,11 @@
 #define SHARDLINE_ZERO_TEST_OPTIONS_H_
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "gtest/gtest.h"
 #include "zero/options.pb.h"
 #include "zero/param_id.h"
 
@@ -23,6 +25,17 @@ inline EngineOptions TestOptions(int stage, const std::vector<int64_t>& sizes) {
     param.set_trainable(true);
   }
   return options;
+}
+
+inline std::string SwapDirectory() { return testing::TempDir() + "swap"; }
+
+// With the smallest chunks.
+inline void Offload(EngineOptions& options, Tier state, Tier weights) {
+  options.mutable_offload_state()->set_tier(state);
+  options.mutable_offload_state()->set_directory(SwapDirectory());
+  *options.mutable_offload_weights() = options.offload_state();
+  options.mutable_offload_weights()->set_tier(weights);
+  options.set_chunk_bytes(1 << 16);
 }
 
 constexpr ParamId P(int index) { return static_cast<ParamId>(index); }

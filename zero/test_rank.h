@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "comm/group.h"
+#include "core/status_macros.h"
 #include "core/test_device.h"
 #include "core/test_matchers.h"
 #include "zero/engine.h"
@@ -17,13 +18,13 @@ using Floats = std::vector<float>;
 // One rank's engine on a test device. Every weight starts as ones.
 class TestRank {
  public:
-  TestRank(const EngineOptions& options, Group group, TestDevice& test) : test_(test) {
-    engine_ = *Engine::Create(options, test.Take(), std::move(group));
-    const auto rank = static_cast<float>(engine_->layout().rank());
-    for (const ParamId id : engine_->layout().ids()) {
-      EXPECT_OK(engine_->Load(id, test.Upload(Floats(engine_->layout()[id].numel, 1 + rank))));
-    }
-    EXPECT_OK(engine_->CommitWrites());
+  // Only with `status` may it fail. It is of no use then.
+  TestRank(const EngineOptions& options, Group group, TestDevice& test,
+           OffloadResources resources = {}, absl::Status* status = nullptr)
+      : test_(test) {
+    const absl::Status result = Start(options, std::move(group), std::move(resources));
+    if (status != nullptr) *status = result;
+    EXPECT_TRUE(status != nullptr || result.ok()) << result;
   }
 
   ~TestRank() {
@@ -71,6 +72,17 @@ class TestRank {
   }
 
  private:
+  absl::Status Start(const EngineOptions& options, Group group, OffloadResources resources) {
+    SHARDLINE_ASSIGN_OR_RETURN(
+        engine_, Engine::Create(options, test_.Take(), std::move(group), std::move(resources)));
+    const auto rank = static_cast<float>(engine_->layout().rank());
+    for (const ParamId id : engine_->layout().ids()) {
+      SHARDLINE_RETURN_IF_ERROR(
+          engine_->Load(id, test_.Upload(Floats(engine_->layout()[id].numel, 1 + rank))));
+    }
+    return engine_->CommitWrites();
+  }
+
   TestDevice& test_;
   std::unique_ptr<Engine> engine_;
   std::vector<std::pair<Buffer, Floats>> reads_;

@@ -15,9 +15,7 @@ namespace shardline {
 absl::StatusOr<std::unique_ptr<Weights>> Weights::Create(const Context& context) {
   auto weights = absl::WrapUnique(new Weights(context));
   SHARDLINE_RETURN_IF_ERROR(weights->whole_.Allocate());
-  SHARDLINE_ASSIGN_OR_RETURN(weights->sharded_, context.options.share_memory()
-                                                    ? MakeSharedWeights(context)
-                                                    : MakeCopiedWeights(context));
+  SHARDLINE_ASSIGN_OR_RETURN(weights->sharded_, context.layout.gathers() ? MakeCopiedWeights(context) : MakeSharedWeights(context));
   return weights;
 }
 
@@ -62,7 +60,7 @@ void Weights::Unpin(ParamId id, bool written) {
   PrivateCopy& copy = entry->second;
   copy.written |= written;
   if (written) written_.Add(id);
-  if (--copy.pins > 0 || (copy.written && context_.options.share_memory())) return;
+  if (--copy.pins > 0 || (copy.written && context_.layout.shares_weights())) return;
   if (copy.written) {
     sharded_->Invalidate(id);
     StoreShard(context_.compute, id, copy.buffer);
@@ -72,8 +70,9 @@ void Weights::Unpin(ParamId id, bool written) {
 
 void Weights::StoreShard(Stream& stream, ParamId id, const Buffer& whole) {
   const Layout& layout = context_.layout;
-  context_.kernels.Copy(stream, layout.OwnPart(id, {whole.data(), layout[id].dtype}).data,
-                        Shard(id).data, layout.Owned(id) * SizeOf(layout[id].dtype));
+  const Elements own = layout.OwnPart(id, {whole.data(), layout[id].dtype});
+  const Mover::Move move = {Shard(id), static_cast<char*>(own.data)};
+  context_.tiers.weights().mover->Save(stream, {&move, 1});
 }
 
 void Weights::Load(ParamId id, const Buffer& whole) {
@@ -84,14 +83,22 @@ void Weights::Load(ParamId id, const Buffer& whole) {
   }
 }
 
-Elements Weights::Shard(ParamId id) const {
+Location Weights::Shard(ParamId id) const {
   return context_.layout[id].sharded ? sharded_->Shard(id) : whole_.Shard(id);
 }
 
-Elements Weights::WrittenShard(ParamId id) const {
-  const auto copy = copies_.find(id);
-  if (copy == copies_.end()) return Shard(id);
-  return context_.layout.OwnPart(id, {copy->second.buffer.data(), context_.layout[id].dtype});
+absl::StatusOr<Buffer> Weights::WrittenShard(ParamId id) {
+  const Layout& layout = context_.layout;
+  SHARDLINE_ASSIGN_OR_RETURN(
+      Buffer shard, context_.ledger.Allocate(Holding::kCopies, layout[id].shard_bytes(),
+                                             absl::StrCat("a shard of '", layout[id].name, "'")));
+  Mover::Move move = {Shard(id), shard.data()};
+  if (const auto copy = copies_.find(id); copy != copies_.end()) {
+    const Elements own = layout.OwnPart(id, {copy->second.buffer.data(), layout[id].dtype});
+    move.rest = {Tier::DEVICE, move.rest.bytes, static_cast<char*>(own.data)};
+  }
+  context_.tiers.weights().mover->Load(context_.compute, {&move, 1});
+  return shard;
 }
 
 std::optional<ParamId> Weights::AnyPinned() const {
@@ -122,6 +129,7 @@ absl::Status Weights::CheckWrites() {
 
 void Weights::CommitWrites() {
   for (const auto& [id, copy] : copies_) StoreShard(context_.reduce, id, copy.buffer);
+  context_.tiers.weights().mover->Finish(context_.reduce);
 }
 
 void Weights::Publish(std::span<const ParamId> updated) {
@@ -129,12 +137,32 @@ void Weights::Publish(std::span<const ParamId> updated) {
   std::ranges::copy_if(updated, std::back_inserter(whole),
                        [&](ParamId id) { return !context_.layout[id].sharded; });
   whole_.Publish(whole);
-  if (context_.options.share_memory()) {
+  if (context_.layout.shares_weights()) {
     context_.group.reduce->Launch(context_.reduce, {.label = "the end of the update"});
   }
   context_.compute.WaitFor(context_.reduce);
   copies_.clear();
   written_.Clear();
+}
+
+EventPtr Weights::PublishLater(std::span<const ParamId> ids, std::span<const EventPtr> updated) {
+  EventPtr readable;
+  int64_t bytes = 0;
+  for (size_t i = 0, first = 0; i < ids.size(); ++i) {
+    readable = updated[i];
+    if (context_.layout.shares_weights()) {
+      // Readers need every owner's shard. Where the barriers go must not depend on the rank.
+      bytes += context_.layout[ids[i]].shard_bytes();
+      if (bytes < context_.sizes.chunk_bytes / 4 && i + 1 < ids.size()) continue;
+      bytes = 0;
+      context_.reduce.Wait(updated[i]);
+      context_.group.reduce->Launch(
+          context_.reduce, {.label = absl::StrCat("the update of '", context_.layout[ids[i]].name, "'")});
+      readable = context_.reduce.Record();
+    }
+    for (; first <= i; ++first) sharded_->Expect(ids[first], readable);
+  }
+  return readable;
 }
 
 }  // namespace shardline

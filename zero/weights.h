@@ -38,9 +38,9 @@ class Weights {
   void Load(ParamId id, const Buffer& whole);
 
   // This rank's shard, where the update writes it.
-  Elements Shard(ParamId id) const;
-  // The same with the writes that are not yet committed.
-  Elements WrittenShard(ParamId id) const;
+  Location Shard(ParamId id) const;
+  // Its values on the device, for the compute stream, with the writes that are not yet committed.
+  absl::StatusOr<Buffer> WrittenShard(ParamId id);
 
   std::optional<ParamId> AnyPinned() const;
   // Collective. Fails if a sharded weight is written on some ranks but not on all.
@@ -50,6 +50,10 @@ class Weights {
   // Collective. After the update on the reduce stream, shows every rank the new values, and
   // orders the compute stream after that.
   void Publish(std::span<const ParamId> updated);
+
+  // Collective. The same for sharded weights that the host is still updating, each until its event
+  // in `updated`. Only reading one waits for it. Returns the event after which all can be read.
+  EventPtr PublishLater(std::span<const ParamId> ids, std::span<const EventPtr> updated);
 
   ShardedWeights& sharded() { return *sharded_; }
 

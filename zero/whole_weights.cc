@@ -25,7 +25,7 @@ absl::Status WholeWeights::Allocate() {
 void WholeWeights::Publish(std::span<const ParamId> ids) {
   if (context_.layout.owners() == 1) return;
   std::vector<Collective> in_place;
-  for (const Round& round : MakeRounds(context_.layout, ids, context_.max_width)) {
+  for (const Round& round : MakeRounds(context_.layout, ids, context_.sizes.max_width)) {
     const Segment& first = round.segments.front();
     if (round.segments.size() > 1) {
       PublishTogether(round);

@@ -18,7 +18,7 @@ class WholeWeights {
   absl::Status Allocate();
 
   const Buffer& operator[](ParamId id) const { return weights_[id]; }
-  Elements Shard(ParamId id) const { return context_.layout.OwnPart(id, weights_.elements(id)); }
+  Location Shard(ParamId id) const { return weights_.Locate(id); }
 
   // Collective, on the reduce stream. Gives every rank the other owners' shards of `ids`.
   void Publish(std::span<const ParamId> ids);

@@ -1,6 +1,5 @@
 """Runs one system once, on two ranks, and measures it from outside."""
 
-import contextlib
 import dataclasses
 import time
 from pathlib import Path
@@ -14,6 +13,7 @@ class Setup:
     tokens: int
     steps: int
     preload: Path | None
+    swap: Path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,30 +23,32 @@ class Run:
     mib: float
 
 
-def _kib(path: str) -> dict[str, int]:
+def kib(path: str) -> dict[str, int]:
     fields = (line.split() for line in Path(path).read_text().splitlines())
     return {field[0].rstrip(":"): int(field[1]) for field in fields if field[-1] == "kB"}
 
 
-def _memory_mib(pids: list[int], shared_before: int) -> float:
+def memory_mib(pids: list[int], shared_before: int) -> float:
     """The ranks' summed PSS, with shared memory counted whether or not it is mapped."""
-    usages = [_kib(f"/proc/{pid}/smaps_rollup") for pid in pids]
-    mapped = sum(usage["Pss_Shmem"] for usage in usages)
-    shared = max(mapped, _kib("/proc/meminfo")["Shmem"] - shared_before)
+    try:
+        usages = [kib(f"/proc/{pid}/smaps_rollup") for pid in pids]
+        mapped = sum(usage["Pss_Shmem"] for usage in usages)
+    except (OSError, KeyError):  # A rank has just exited.
+        return 0
+    shared = max(mapped, kib("/proc/meminfo")["Shmem"] - shared_before)
     return (sum(usage["Pss"] for usage in usages) - mapped + shared) / 1024
 
 
 def measure(system: str, setup: Setup) -> Run:
-    shared_before = _kib("/proc/meminfo")["Shmem"]
+    shared_before = kib("/proc/meminfo")["Shmem"]
     samples = [0.0]
 
     def watch(directory: Path, pids: list[int]) -> None:
         sampling = (directory / "sample").exists()
         if sampling:
-            with contextlib.suppress(OSError, KeyError):  # A rank has just exited.
-                samples.append(_memory_mib(pids, shared_before))
+            samples.append(memory_mib(pids, shared_before))
         time.sleep(0.005 if sampling else 0.05)
 
-    arguments: list[object] = [system, setup.tokens, setup.steps]
+    arguments: list[object] = [system, setup.tokens, setup.steps, setup.swap]
     result = launch.run(setup.python, "train_rank.py", arguments, setup.preload, watch)
     return Run(**result, mib=max(samples))

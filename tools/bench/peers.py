@@ -11,11 +11,20 @@ def user_path(text: str) -> Path:
     return Path(os.environ.get("BUILD_WORKING_DIRECTORY", "."), text).absolute()
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def _cache() -> Path:
     caches = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-    cache = Path(os.environ.get("SHARDLINE_CACHE", caches / "shardline"))
+    return Path(os.environ.get("SHARDLINE_CACHE", caches / "shardline"))
+
+
+def add_swap_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--swap", type=user_path, default=_cache() / "swap", help="a directory on the disk to use"
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--wheel", type=Path, required=True, help="set by Bazel")
-    parser.add_argument("--environment", type=user_path, default=cache / "peers", help="a venv")
+    parser.add_argument("--environment", type=user_path, default=_cache() / "peers", help="a venv")
     parser.add_argument("--json", type=user_path, help="a file for every measurement")
 
 

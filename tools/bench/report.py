@@ -16,9 +16,10 @@ def _stage(system: str) -> int:
 
 
 def _rivals(system: str, systems: list[str]) -> list[str]:
-    """FSDP2 has no stage 1, so its stage 2 stands in."""
+    """FSDP2 has no stage 1, so its stage 2 stands in. It has no offload to disk."""
     stage = _stage(system)
-    return [s for s in (f"deepspeed-{stage}", f"fsdp2-{max(stage, 2)}") if s in systems]
+    rivals = [f"deepspeed-{stage}", f"fsdp2-{max(stage, 2)}"]
+    return [s for s in ([f"deepspeed-nvme-{stage}"] if "nvme" in system else rivals) if s in systems]
 
 
 def table(runs: dict[str, list[Run]]) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -72,28 +73,46 @@ def _with_engine(library: Any, model: Any, stage: int, **extra: Any) -> Step:
     return step
 
 
-def deepspeed(model: Any, stage: int) -> Step:
+def deepspeed(model: Any, stage: int, **extra: Any) -> Step:
     import deepspeed as library
 
-    return _with_engine(library, model, stage)
+    return _with_engine(library, model, stage, **extra)
 
 
-def shardline(model: Any, stage: int, **settings: Any) -> Step:
+def deepspeed_on_disk(model: Any, stage: int, disk: dict[str, str]) -> Step:
+    import json, os
+    x = json.loads(os.environ.get("DSX", "{}"))
+    return deepspeed(
+        model,
+        stage,
+        zero={"offload_optimizer": disk | x.get("o", {}), **x.get("z", {})},
+        aio={"block_size": 2**20, "queue_depth": 32} | x.get("a", {}),
+        zero_force_ds_cpu_optimizer=False,
+    )
+
+
+def shardline(model: Any, stage: int, zero: Any = (), **settings: Any) -> Step:
     import shardline as library
 
-    return _with_engine(library, model, stage, shardline=settings)
+    return _with_engine(library, model, stage, zero=dict(zero), shardline=settings)
 
 
-def build(name: str, model: Any) -> Step:
+def build(name: str, model: Any, swap: Path) -> Step:
     """`name` is `floor`, `ddp`, or a family and a stage, as in `fsdp2-3`."""
     if name in ("floor", "ddp"):
         return floor(model) if name == "floor" else ddp(model)
+    disk = {"device": "nvme", "nvme_path": str(swap)}
     families: dict[str, Callable[..., Step]] = {
         "deepspeed": deepspeed,
+        "deepspeed-nvme": functools.partial(deepspeed_on_disk, disk=disk),
         "fsdp2": fsdp2,
         "shardline": shardline,
         "shardline-copying": functools.partial(shardline, share_memory=False),
         "shardline-gloo": functools.partial(shardline, transport="gloo"),
+        "shardline-nvme": functools.partial(shardline, zero={"offload_optimizer": disk}),
+        "shardline-nvme-weights": functools.partial(
+            shardline, zero={"offload_optimizer": disk, "offload_param": disk}
+        ),
     }
     family, _, stage = name.rpartition("-")
     return families[family](model, int(stage))

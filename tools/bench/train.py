@@ -18,12 +18,14 @@ SYSTEMS = [
     *("deepspeed-1", "shardline-1", "shardline-copying-1"),
     *("deepspeed-2", "fsdp2-2", "shardline-2", "shardline-copying-2"),
     *("deepspeed-3", "fsdp2-3", "shardline-3", "shardline-copying-3", "shardline-gloo-3"),
+    *("deepspeed-nvme-3", "shardline-nvme-3", "shardline-nvme-weights-3"),
 ]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     peers.add_arguments(parser)
+    peers.add_swap_argument(parser)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS, metavar="SYSTEM")
     parser.add_argument("--tokens", type=int, default=128, help="for each rank")
     parser.add_argument("--rounds", type=int, default=3)
@@ -38,7 +40,7 @@ def main() -> int:
         parser.error(f"{args.tcmalloc} does not exist")
 
     setup = Setup(
-        peers.prepare(args.environment, args.wheel), args.tokens, args.steps, args.tcmalloc
+        peers.prepare(args.environment, args.wheel), args.tokens, args.steps, args.tcmalloc, args.swap
     )
     runs: dict[str, list[Run]] = {system: [] for system in args.systems}
     for number in range(1, args.rounds + 1):

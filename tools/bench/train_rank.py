@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -19,6 +20,7 @@ def main() -> None:
     parser.add_argument("system")
     parser.add_argument("tokens", type=int)
     parser.add_argument("steps", type=int)
+    parser.add_argument("swap", type=Path)
     parser.add_argument("directory", type=Path)
     args = parser.parse_args()
 
@@ -26,7 +28,8 @@ def main() -> None:
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     config = GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
-    step = systems.build(args.system, GPT2LMHeadModel(config))
+    swap = args.swap / args.directory.name
+    step = systems.build(args.system, GPT2LMHeadModel(config), swap)
     generator = torch.Generator().manual_seed(dist.get_rank())
     tokens = torch.randint(config.vocab_size, (1, args.tokens), generator=generator)
 
@@ -46,6 +49,7 @@ def main() -> None:
     if dist.get_rank() == 0:
         result = {"seconds": seconds[WARM_UP_STEPS:], "losses": losses}
         (args.directory / "result.json").write_text(json.dumps(result))
+        shutil.rmtree(swap, ignore_errors=True)  # DeepSpeed leaves its files.
     dist.barrier()
     os._exit(0)  # The peers take seconds to shut down.
 

@@ -14,7 +14,7 @@ from rows import Row, suite
 
 def _cases(bundle: Bundle) -> list[str]:
     if bundle.rehearsal:
-        return ["--gtest_filter=*/Simulated:*/Simulated2:*/SimulatedStage3*:-*DISABLED*:*Stalled*"]
+        return ["--gtest_filter=*/Simulated:*/Simulated2:*/SimulatedStage3*:*/SimulatedRanks1*:-*DISABLED*:*Stalled*"]
     return ["--gtest_filter=*/Gpu*", "--gtest_also_run_disabled_tests"]
 
 
@@ -93,4 +93,5 @@ ALL: dict[str, Callable[[Bundle], Iterator[Row]]] = {
     "sanitizer": sanitizer,
     "update": _benchmark("update"),
     "train": _benchmark("train"),
+    "offload": _benchmark("offload"),
 }

@@ -1,5 +1,6 @@
 """The command itself works, as far as that can be seen without a GPU."""
 
+import collections
 import json
 import shutil
 import subprocess
@@ -57,8 +58,9 @@ def test_rehearsal_runs_every_part(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr + logs
     rows = json.loads((tmp_path / "table.json").read_text())["rows"]
     passed = [row["name"] for row in rows if row["outcome"] == "pass"]
-    assert [name.partition(":")[0] for name in passed] == [*["conformance"] * 5, "parity", "train"]
-    assert sum(row["outcome"] == "note" for row in rows) == 1 + 3 + 10
+    sections = collections.Counter(name.partition(":")[0] for name in passed)
+    assert sections == {"conformance": 6, "parity": 1, "train": 1, "offload": 4}
+    assert sum(row["outcome"] == "note" for row in rows) == 1 + 3 + 10 + 1
     assert "| train: speed of stage 3 (forced) over the faster FSDP2's | note |" in result.stdout
 
 

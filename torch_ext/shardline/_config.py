@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from shardline._schema import KEYS, REMEDIES, UNSUPPORTED
+from shardline._schema import KEYS, OFFLOADS, REMEDIES, SWITCHABLE, UNSUPPORTED
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -33,14 +33,43 @@ class Config:
         prefix = name + "."
         return {p.removeprefix(prefix): v for p, v in self.given.items() if p.startswith(prefix)}
 
-    def without_effect(self) -> dict[str, str]:
+    def offload_device(self, name: str) -> str:
+        """`none`, `cpu` or `nvme`, for a section in OFFLOADS."""
+        applies = self["zero_optimization.stage"] >= OFFLOADS[name]
+        return str(self[f"zero_optimization.{name}.device"]) if applies else "none"
+
+    def uses_disk(self) -> bool:
+        return "nvme" in map(self.offload_device, OFFLOADS)
+
+    def without_effect(self, on_gpu: bool) -> dict[str, str]:
         """The given keys that change nothing, each with the reason."""
         reasons = {path: KEYS[path].no_effect for path in self.given if KEYS[path].no_effect}
         if self["zero_optimization.stage"] != 3:
             reasons |= {path: "it is for stage 3" for path in self.given if ".stage3_" in path}
         if self["prescale_gradients"] and self["gradient_predivide_factor"] != 1:
             reasons["gradient_predivide_factor"] = "prescale_gradients divides by the world size"
+        if not on_gpu and len(self.section("shardline.memory_budget")) == 2:
+            reasons["shardline.memory_budget.device"] = "on the CPU the host's budget covers it all"
+        for section, reason in self._idle_sections(on_gpu):
+            reasons = {p: r for p, r in reasons.items() if not p.startswith(section + ".")}
+            reasons[section] = reason
         return reasons
+
+    def _idle_sections(self, on_gpu: bool) -> Iterator[tuple[str, str]]:
+        for name, stage in OFFLOADS.items():
+            section, device = f"zero_optimization.{name}", self.offload_device(name)
+            if not self.section(section):
+                continue
+            if self["zero_optimization.stage"] < stage:
+                yield section, "it is for stage 3" if stage == 3 else "it is for stages 1 to 3"
+            elif device == "none":
+                yield section, "it names no device"
+            elif device == "cpu" and not on_gpu:
+                yield section, "the model trains on the CPU, so its state is there already"
+            elif device == "cpu" and self[f"{section}.nvme_path"]:
+                yield f"{section}.nvme_path", "the device is not nvme"
+        if self.section("aio") and not self.uses_disk():
+            yield "aio", "nothing is offloaded to nvme"
 
     def _batch_sizes(self, world_size: int) -> tuple[int, int, int]:
         total, micro, steps = (self[key] for key in _BATCH_KEYS)
@@ -63,6 +92,10 @@ class Config:
             raise ValueError("config keys 'fp16.enabled' and 'bf16.enabled' cannot both be true")
         if self.section("optimizer") and self["optimizer.type"] is None:
             raise ValueError("config key 'optimizer.type' is missing")
+        for name in OFFLOADS:
+            path = f"zero_optimization.{name}.nvme_path"
+            if self.offload_device(name) == "nvme" and self[path] is None:
+                raise ValueError(f"config key {path!r} is missing, and the device 'nvme' needs it")
         transport = self["shardline.transport"]
         if self["shardline.share_memory"] and transport in ("gloo", "nccl"):
             raise ValueError(
@@ -97,6 +130,8 @@ def _read_section(section: Any, path: str) -> Iterator[tuple[str, Any]]:
         child = f"{path}.{name}" if path else str(name)
         if "." in str(name):
             raise ValueError(f"unknown config key {name!r}; write a section as a nested object")
+        if child in SWITCHABLE and _is_off(value):
+            continue
         if child in _SECTIONS:
             yield from _read_section(value, child)
         elif child in KEYS:

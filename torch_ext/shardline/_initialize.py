@@ -62,7 +62,11 @@ def initialize(
         gpu = choose_gpu(model, settings)
         inventory = survey(model, settings)
         basic = _optimizers.make_optimizer(optimizer, model_parameters, model, settings)
-        facts = {f"config key {path!r}": repr(value) for path, value in settings.values.items()}
+        facts = {
+            f"config key {path!r}": repr(value)
+            for path, value in settings.values.items()
+            if not KEYS[path].for_each_rank
+        }
         facts["the device"] = "a GPU" if gpu else "the CPU"
         facts |= inventory.facts | _optimizers.describe(basic, model)
         scheduler = _make_scheduler(lr_scheduler, basic)
@@ -71,11 +75,15 @@ def initialize(
         raise
     agree(meeting, facts, timeout_s)
 
-    runtime = Runtime(meeting, settings, gpu, _param_specs(inventory, basic, gpu is not None))
+    specs = _param_specs(inventory, basic, gpu is not None)
+    runtime = Runtime(
+        meeting, settings, gpu, {"params": specs, "moments": _optimizers.count_moments(basic)}
+    )
     if meeting.rank == 0:
-        _report_unused(settings, optimizer_given=optimizer is not None)
+        _report_unused(settings, optimizer_given=optimizer is not None, on_gpu=gpu is not None)
         _report_symmetric_memory(settings, runtime, gpu is not None)
     slots = adopt(model, inventory, runtime)
+    runtime.report_fallbacks()
     trainer = Trainer(runtime, slots, Watch(model, slots), basic, settings)
     engine = DeepSpeedEngine(model, trainer, settings, scheduler)
     return engine, engine.optimizer, None, scheduler
@@ -120,8 +128,8 @@ def _make_scheduler(given: Any, optimizer: Optimizer | None) -> Any:
     return scheduler
 
 
-def _report_unused(config: Config, optimizer_given: bool) -> None:
-    reasons = config.without_effect()
+def _report_unused(config: Config, optimizer_given: bool, on_gpu: bool) -> None:
+    reasons = config.without_effect(on_gpu)
     if optimizer_given and config["optimizer.type"]:
         reasons["optimizer"] = "the optimizer passed to initialize is used"
     for path, reason in reasons.items():

@@ -83,6 +83,13 @@ def state_keys(optimizer: Optimizer) -> dict[str, State]:
     return {"exp_avg": State.FIRST_MOMENT, "exp_avg_sq": State.SECOND_MOMENT}
 
 
+def count_moments(optimizer: Optimizer | None) -> int:
+    """The most arrays of state that it keeps for a parameter, as it is set now."""
+    if isinstance(optimizer, SGD):
+        return int(any(group["momentum"] for group in optimizer.param_groups))
+    return 0 if optimizer is None else 2
+
+
 def describe(optimizer: Optimizer | None, model: nn.Module) -> dict[str, str]:
     """Checks the optimizer, and returns what must be the same on all ranks."""
     facts = {"the optimizer": type(optimizer).__name__}

@@ -18,14 +18,16 @@ from shardline._comm.session import exits_on_exception
 from shardline._config import Config
 from shardline._gpu import Gpu
 from shardline._logging import logger
+from shardline._offload import io_options, offload_options
 
 
 class Runtime:
     """Owns the C++ engine. Sharded parameters need it, so it may outlive the Python engine."""
 
     def __init__(
-        self, meeting: Meeting, config: Config, gpu: Gpu | None, params: list[dict[str, Any]]
+        self, meeting: Meeting, config: Config, gpu: Gpu | None, model: dict[str, Any]
     ) -> None:
+        """`model` is the part of EngineOptions that describes the parameters and the optimizer."""
         timeout_s = config["shardline.timeout_s"]
         places = exchange_places(meeting, timeout_s, gpu.identity() if gpu else "")
         try:
@@ -37,7 +39,7 @@ class Runtime:
         gloo_only = config["shardline.transport"] == "gloo"
         self.link = Link(meeting, places, LANES[:3], timeout_s, gloo_only=gloo_only)
         try:
-            self._create(config, gpu, params, places, local)
+            self._create(config, gpu, model, places, local)
         except BaseException:
             self.link.close()
             raise
@@ -49,30 +51,36 @@ class Runtime:
         self,
         config: Config,
         gpu: Gpu | None,
-        params: list[dict[str, Any]],
+        model: dict[str, Any],
         places: list[Place],
         local: bool,
     ) -> None:
         meeting, connection = self.link.meeting, self.link.connection
         own, timeout_s = places[meeting.rank], config["shardline.timeout_s"]
         copies = config["shardline.share_memory"] is False or not local
-        self.shares_memory = not copies and gpu is None
+        shares_buckets = not copies and gpu is None
+        # Whether a rank can read a sharded weight by itself.
+        self.shares_memory = shares_buckets and config.offload_device("offload_param") != "nvme"
+        neighbours = [rank for rank, place in enumerate(places) if place.host == own.host]
+        self._first_on_host = neighbours[0] == meeting.rank
         self.ranks = meeting.size
         self.device = gpu.device if gpu else torch.device("cpu")
-        options = _engine_options(config, meeting.size)
+        options = model | _engine_options(config, meeting.size) | offload_options(config)
         options |= {
-            "params": params,
-            "share_memory": self.shares_memory,
+            "ranks_on_host": len(neighbours),
+            "share_memory": shares_buckets,
             "force_collectives": copies,
         }
         # For Shardline's own tests: seeded delays and NaN in released buffers expose missing waits.
         seed = os.environ.get("_SHARDLINE_STRESS_SEED")
         options["poison_released"] = bool(seed)
+        options["chunk_bytes"] = 2**16 if seed else 0
+        io = text_proto(io_options(config)) if config.uses_disk() else None
         if gpu is None:
-            device = {"ranks_on_host": sum(place.host == own.host for place in places)}
+            device = {"ranks_on_host": len(neighbours)}
             if seed:
                 device |= {"max_delay_us": 200, "delay_seed": int(seed) + 10 * meeting.rank}
-            self.native = _native.Engine.on_cpu(text_proto(options), connection, text_proto(device))
+            self.native = _native.Engine.on_cpu(text_proto(options), connection, text_proto(device), io)
         else:
             nccl = {"timeout_s": timeout_s, "symmetric_memory": config["compile.symmetric_memory"]}
             self.native = _native.Engine.on_gpu(
@@ -80,7 +88,13 @@ class Runtime:
                 connection,
                 gpu,
                 text_proto(nccl) if meeting.size > 1 or copies else None,
+                io,
             )
+
+    def report_fallbacks(self) -> None:
+        """Says, once for each host, where the disk is not reached in the fastest way."""
+        for notice in self.native.take_notices() if self._first_on_host else ():
+            logger.warning("%s", notice)
 
 
 class _Reduction(enum.Enum):

@@ -3,6 +3,8 @@
 import dataclasses
 import math
 import numbers
+import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +19,7 @@ class Key:
     read: Reader
     default: Any = None
     no_effect: str = ""  # Why the key is accepted and changes nothing.
+    for_each_rank: bool = False  # Ranks may give different values.
 
 
 def _flag(value: Any) -> bool:
@@ -69,8 +72,42 @@ def _betas(value: Any) -> tuple[float, float]:
     return _number(0, 1)(value[0]), _number(0, 1)(value[1])
 
 
+def _directory(value: Any) -> str | None:
+    if value is None:
+        return None
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or not path or not path.isprintable():
+        raise ValueError("the path of a directory")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _bytes(value: Any) -> int:
+    pattern = r"\s*(\d+\.?\d*(?:e\d\d?)?)\s*(?:([kmgt])(i?)b|b)?\s*"
+    if isinstance(value, str) and (match := re.fullmatch(pattern, value.lower())):
+        power = " kmgt".index(match[2] or " ")
+        value = float(match[1]) * (1024 if match[3] else 1000) ** power
+    if not _is_number(value) or value < 0:
+        raise ValueError('a number of bytes, or a size such as "20GiB" or "500MB"')
+    return min(int(value), MAX_SIZE)
+
+
 _POSITIVE = _number(above=True)
 _ALWAYS = "Shardline always does this"
+_CHUNKS = "state streams in chunks, which shardline.memory_budget bounds"
+
+# The offload sections of zero_optimization, each with the first stage that it applies to.
+OFFLOADS = {"offload_optimizer": 1, "offload_param": 3}
+
+
+def _offload(name: str, **own: Key) -> dict[str, Key]:
+    keys = {
+        "device": Key(_one_of("none", "cpu", "nvme"), "none"),
+        "nvme_path": Key(_directory, for_each_rank=True),
+        "buffer_count": Key(_whole(0), no_effect=_CHUNKS),
+        "pin_memory": Key(_flag, no_effect="what travels to or from a GPU is always pinned"),
+    }
+    return {f"zero_optimization.{name}.{key}": value for key, value in (keys | own).items()}
+
 
 KEYS: dict[str, Key] = {
     "train_batch_size": Key(_whole(1)),
@@ -120,18 +157,44 @@ KEYS: dict[str, Key] = {
     "zero_optimization.round_robin_gradients": Key(
         _flag, no_effect="every bucket is divided evenly among the ranks"
     ),
+    **_offload(
+        "offload_optimizer",
+        pipeline_read=Key(_flag, no_effect=_ALWAYS),
+        pipeline_write=Key(_flag, no_effect=_ALWAYS),
+        fast_init=Key(_flag, no_effect="new state takes no time to write"),
+        ratio=Key(_number(), no_effect="all of the optimizer's state is offloaded"),
+        super_offload=Key(_flag, no_effect="the host's update is the same on every machine"),
+        cpuadam_cores_perc=Key(_number(), no_effect="each rank takes its share of the processors"),
+    ),
+    **_offload(
+        "offload_param",
+        buffer_size=Key(_size(), no_effect=_CHUNKS),
+        max_in_cpu=Key(_size(), no_effect="all sharded weights rest on the device that is named"),
+    ),
+    "aio.block_size": Key(_whole(1, 2**30)),
+    "aio.queue_depth": Key(_whole(1, 4096)),
+    "aio.single_submit": Key(_flag),
+    "aio.overlap_events": Key(_flag),
+    "aio.intra_op_parallelism": Key(_whole(1, 256)),
+    "aio.use_gds": Key(_flag, no_effect="swapped blocks pass through the host for their checksums"),
     "compile.symmetric_memory": Key(_flag, False),
     "shardline.transport": Key(_one_of("auto", "shm", "gloo", "nccl"), "auto"),
     "shardline.timeout_s": Key(_number(0, 1e6, above=True), 600.0),
     "shardline.share_memory": Key(_flag),
+    "shardline.memory_budget.device": Key(_bytes),
+    "shardline.memory_budget.host": Key(_bytes),
 }
+
+# Sections that a value such as null, or the device "none", turns off whatever else they hold.
+SWITCHABLE = frozenset(
+    {"aio", "shardline.memory_budget", *(f"zero_optimization.{name}" for name in OFFLOADS)}
+)
 
 # Features of DeepSpeed or of Shardline's design that this release lacks. They are refused unless
 # the value turns them off.
 UNSUPPORTED = frozenset(
     {
         "activation_checkpointing",
-        "aio",
         "amp",
         "bf16.bf16_master_weights_and_grads",
         "bf16.bf16_optimizer_states",
@@ -147,7 +210,6 @@ UNSUPPORTED = frozenset(
         "optimizer.params.amsgrad",
         "pipeline",
         "scheduler",
-        "shardline.memory_budget",
         "shardline.reproducible",
         "sparse_gradients",
         "tensor_parallel",
@@ -156,8 +218,6 @@ UNSUPPORTED = frozenset(
         "wall_clock_breakdown",
         "wandb",
         "zero_optimization.cpu_offload",
-        "zero_optimization.offload_optimizer",
-        "zero_optimization.offload_param",
         "zero_optimization.stage3_gather_16bit_weights_on_model_save",
         "zero_optimization.zero_quantized_gradients",
         "zero_optimization.zero_quantized_weights",
@@ -167,6 +227,7 @@ UNSUPPORTED = frozenset(
 REMEDIES = {
     "compile.deepcompile": "remove it; engine.compile() works without it",
     "scheduler": "pass a torch scheduler to initialize as `lr_scheduler`",
+    "zero_optimization.cpu_offload": 'write "offload_optimizer": {"device": "cpu"}',
     "zero_optimization.stage3_gather_16bit_weights_on_model_save": (
         "remove it, and save the model inside zero.GatheredParameters"
     ),

@@ -1,21 +1,40 @@
-#include "core/cpu_count.h"
-
 #include <fstream>
 #include <map>
 #include <string>
 
+#include "core/cpu_count.h"
+#include "core/usable_memory.h"
 #include "gtest/gtest.h"
 
 namespace shardline {
 namespace {
 
-int CpusWith(const std::string& name, const std::map<std::string, std::string>& files) {
-  const std::filesystem::path root = std::filesystem::path(testing::TempDir()) / name;
+using Files = std::map<std::string, std::string>;
+
+std::filesystem::path RootWith(const std::string& name, const Files& files) {
+  std::filesystem::path root = std::filesystem::path(testing::TempDir()) / name;
   for (const auto& [path, text] : files) {
     std::filesystem::create_directories((root / path).parent_path());
     std::ofstream(root / path) << text;
   }
-  return UsableCpus(root);
+  return root;
+}
+
+int CpusWith(const std::string& name, const Files& files) {
+  return UsableCpus(RootWith(name, files));
+}
+
+TEST(UsableMemory, IsCappedByTheLimitOfAnyAncestor) {
+  EXPECT_EQ(UsableMemory(RootWith("free", {{"proc/self/cgroup", "0::/a\n"},
+                                           {"sys/fs/cgroup/a/memory.max", "max\n"}})),
+            UsableMemory(RootWith("none", {})));
+  EXPECT_EQ(UsableMemory(RootWith("new", {{"proc/self/cgroup", "0::/a/b\n"},
+                                          {"sys/fs/cgroup/a/memory.max", "4096\n"},
+                                          {"sys/fs/cgroup/a/b/memory.max", "8192\n"}})),
+            4096);
+  EXPECT_EQ(UsableMemory(RootWith("old", {{"proc/self/cgroup", "3:memory:/\n"},
+                                          {"sys/fs/cgroup/memory/memory.limit_in_bytes", "512"}})),
+            512);
 }
 
 TEST(UsableCpus, IsCappedByTheQuotaOfAnyAncestor) {

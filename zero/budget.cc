@@ -1,0 +1,122 @@
+#include "zero/budget.h"
+
+#include <algorithm>
+#include <bit>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "comm/exchange.h"
+#include "core/jobs.h"
+#include "core/math.h"
+#include "core/status_macros.h"
+#include "core/usable_memory.h"
+#include "zero/footprint.h"
+#include "zero/format_bytes.h"
+
+namespace shardline {
+namespace {
+
+// Below these, buffers save nothing that matters.
+constexpr int64_t kMinWidth = 16384;
+constexpr int64_t kMinChunkBytes = kMiB;
+
+constexpr int64_t kFloat = SizeOf(DType::kFloat32);
+
+// Rounds must begin between the blocks of a norm, and on disk between those of a checksum.
+Sizes Aligned(Sizes sizes, const Layout& layout) {
+  const int64_t unit =
+      layout.state_tier() == Tier::DISK ? sizes.block_bytes() / kFloat : kBlockElements;
+  sizes.max_width = std::max<int64_t>(sizes.max_width / unit, 1) * unit;
+  return sizes;
+}
+
+Sizes Preferred(const EngineOptions& options, const Layout& layout, const Device& device) {
+  int64_t all_shards = 0;
+  for (const ParamId id : layout.ids()) all_shards += layout[id].shard_numel;
+  const int64_t bucket =
+      std::min(options.reduce_bucket_size(), device.preferred_bucket_bytes() / kFloat);
+  const int64_t chunk = options.chunk_bytes() > 0
+                            ? options.chunk_bytes()
+                            : std::max(8 * kMiB, device.preferred_bucket_bytes() / 4);
+  // An update has five arrays at most.
+  const auto enough = static_cast<int64_t>(std::bit_ceil<uint64_t>(5 * all_shards * kFloat));
+  return {.max_width = std::min(all_shards, bucket / layout.owners()),
+          .prefetch = options.prefetch_size(),
+          .chunk_bytes = std::max(std::min(chunk, enough), Sizes::kChunkBlocks * Sizes::kPageBytes)};
+}
+
+// `sizes` with one of them halved, for each that can be.
+std::vector<Sizes> Smaller(const Sizes& sizes, const Layout& layout) {
+  std::vector<Sizes> smaller;
+  if (sizes.prefetch > 0) {
+    smaller.push_back(sizes);
+    const int64_t useful = std::min(sizes.prefetch, sizes.arena_bytes(layout));
+    smaller.back().prefetch = useful < kMinWidth ? 0 : useful / 2;
+  }
+  if (sizes.max_width > kMinWidth) {
+    smaller.push_back(sizes);
+    smaller.back().max_width = std::max(sizes.max_width / 2, kMinWidth);
+  }
+  if (sizes.chunk_bytes > kMinChunkBytes) {
+    smaller.push_back(sizes);
+    smaller.back().chunk_bytes /= 2;
+  }
+  return smaller;
+}
+
+absl::Status Refusal(const Layout& layout, const Footprint& least, const Budget& budget,
+                     bool on_host) {
+  std::vector<std::string> parts;
+  for (const Memory memory : {Memory::kDevice, Memory::kHost}) {
+    Holdings needed = least.memory[memory];
+    if (needed.total() <= budget[memory].bytes) continue;
+    parts.push_back(absl::StrCat(budget[memory].source, " is ", FormatBytes(budget[memory].bytes),
+                                 ", but the smallest budget that can be met is ", needed.total(),
+                                 " bytes. That is ", needed.Describe(), ". To need less, "));
+    needed[Holding::kGatheredWeights] = needed[Holding::kBuckets] = 0;  // They shrink no further.
+    absl::StrAppend(&parts.back(), BestRemedy(layout, needed, on_host ? Memory::kHost : memory));
+  }
+  return absl::InvalidArgumentError(absl::StrJoin(parts, ". Also, "));
+}
+
+}  // namespace
+
+absl::StatusOr<Budget> AgreeOnBudget(const EngineOptions& options, const Layout& layout,
+                                     const Device& device, Channel& control) {
+  const MemoryBudget& given = options.memory_budget();
+  Budget budget;
+  if (given.has_device()) budget.device = {given.device(), "shardline.memory_budget.device"};
+  Limit& host = device.is_host() ? budget.device : budget.host;
+  if (given.has_host()) {
+    host = {given.host(), "shardline.memory_budget.host"};
+  } else if (layout.offloads() && host.source.empty()) {
+    const int64_t share = UsableMemory() / std::max(options.ranks_on_host(), 1);
+    SHARDLINE_ASSIGN_OR_RETURN(const std::vector<int64_t> shares,
+                               Exchange<int64_t>(control, "the memory budget", {&share, 1}));
+    host = {std::ranges::min(shares),
+            "a rank's share of host memory, the default for shardline.memory_budget.host,"};
+  }
+  return budget;
+}
+
+absl::StatusOr<Sizes> FitSizes(const EngineOptions& options, const Layout& layout,
+                               const Device& device, const Budget& budget) {
+  const auto predict = [&](const Sizes& sizes) {
+    return PredictFootprint(options, layout, Aligned(sizes, layout), device.is_host());
+  };
+  const auto excess = [&](const Sizes& sizes) {
+    const PerMemory<Holdings> needed = predict(sizes).memory;
+    return std::max<int64_t>(needed.device.total() - budget.device.bytes, 0) +
+           std::max<int64_t>(needed.host.total() - budget.host.bytes, 0);
+  };
+  Sizes sizes = Preferred(options, layout, device);
+  while (excess(sizes) > 0) {
+    const std::vector<Sizes> smaller = Smaller(sizes, layout);
+    if (smaller.empty()) return Refusal(layout, predict(sizes), budget, device.is_host());
+    sizes = std::ranges::min(smaller, {}, excess);
+  }
+  return Aligned(sizes, layout);
+}
+
+}  // namespace shardline

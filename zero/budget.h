@@ -1,0 +1,37 @@
+#ifndef SHARDLINE_ZERO_BUDGET_H_
+#define SHARDLINE_ZERO_BUDGET_H_
+
+#include <cstdint>
+#include <limits>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "comm/channel.h"
+#include "core/device.h"
+#include "zero/holdings.h"
+#include "zero/layout.h"
+#include "zero/options.pb.h"
+#include "zero/sizes.h"
+
+namespace shardline {
+
+struct Limit {
+  int64_t bytes = std::numeric_limits<int64_t>::max();
+  std::string source;  // For errors.
+};
+
+using Budget = PerMemory<Limit>;
+
+// Collective. An engine that offloads, and is given no budget for the host, gets the smallest share
+// that any rank has of its host's memory. On a CPU the host's budget comes before the device's.
+absl::StatusOr<Budget> AgreeOnBudget(const EngineOptions& options, const Layout& layout,
+                                     const Device& device, Channel& control);
+
+// The sizes that the options and the device prefer, shrunk until the footprint is within `budget`.
+// If the smallest are not, the error gives the budget that they need.
+absl::StatusOr<Sizes> FitSizes(const EngineOptions& options, const Layout& layout,
+                               const Device& device, const Budget& budget);
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_BUDGET_H_

@@ -1,0 +1,59 @@
+#include "zero/holdings.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "zero/format_bytes.h"
+
+namespace shardline {
+
+std::string Holdings::Describe() const {
+  // In the order of Holding.
+  constexpr std::array kNames = {"whole weights",   "weight shards",   "gathered weights",
+                                 "whole copies",    "gradient shards", "whole gradients",
+                                 "optimizer state", "buckets",         "staging buffers"};
+  static_assert(kNames.size() == kCount);
+  std::vector<std::string> parts;
+  for (size_t i = 0; i < kCount; ++i) {
+    if (bytes_[i] > 0) parts.push_back(absl::StrCat(FormatBytes(bytes_[i]), " of ", kNames[i]));
+  }
+  return absl::StrCat(FormatBytes(total()), parts.empty() ? "" : ": ", absl::StrJoin(parts, ", "));
+}
+
+const char* BestRemedy(const Layout& layout, const Holdings& holdings, Memory memory) {
+  const auto saved_by_sharding = [&](int64_t whole) { return whole - whole / layout.world_size(); };
+  const int64_t state = holdings[Holding::kGradientShards] + holdings[Holding::kOptimizerState];
+  const int64_t whole = holdings[Holding::kWholeWeights];
+  const int stage = layout.stage();
+  const bool to_disk = memory == Memory::kHost;
+  const bool offloads_state = layout.state_tier() != Tier::DEVICE && !to_disk;
+  const bool offloads_weights = layout.weight_tier() != Tier::DEVICE && !to_disk;
+  // A lone rank's weights are whole only because nothing is offloaded.
+  const int64_t shards =
+      holdings[Holding::kWeightShards] + (layout.alone() && !layout.offloads() ? whole : 0);
+  const std::pair<int64_t, const char*> remedies[] = {
+      {1, "use more ranks or a smaller model"},
+      {stage == 0 ? saved_by_sharding(state) : 0, "raise zero_optimization.stage to 1 or more"},
+      {stage < 2 ? holdings[Holding::kWholeGradients] : 0,
+       "raise zero_optimization.stage to 2 or 3"},
+      {saved_by_sharding(whole),
+       stage < 3 ? "raise zero_optimization.stage to 3"
+                 : "lower zero_optimization.stage3_param_persistence_threshold"},
+      {holdings[Holding::kGatheredWeights] / 2,
+       "lower zero_optimization.stage3_prefetch_bucket_size"},
+      {holdings[Holding::kBuckets] / 2, "lower zero_optimization.reduce_bucket_size"},
+      {holdings[Holding::kCopies], "gather or read fewer parameters at a time"},
+      // These count for a third of what they save, because they cost time.
+      {offloads_state ? 0 : state / 3,
+       to_disk ? "set zero_optimization.offload_optimizer.device to \"nvme\""
+               : "use zero_optimization.offload_optimizer, at stage 1 or more"},
+      {offloads_weights ? 0 : (stage == 3 ? shards : whole) / 3,
+       to_disk ? "set zero_optimization.offload_param.device to \"nvme\""
+               : "use zero_optimization.offload_param, at stage 3"}};
+  return std::ranges::max(remedies, {}, &std::pair<int64_t, const char*>::first).second;
+}
+
+}  // namespace shardline

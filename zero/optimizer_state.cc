@@ -1,0 +1,96 @@
+#include "zero/optimizer_state.h"
+
+#include <algorithm>
+#include <iterator>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "core/status_macros.h"
+
+namespace shardline {
+namespace {
+
+bool HasSecondMoment(const Hyperparameters& hyper) { return hyper.algorithm != Algorithm::kSgd; }
+bool HasFirstMoment(const Hyperparameters& hyper) {
+  return HasSecondMoment(hyper) || hyper.momentum != 0;
+}
+
+BufferTable MakeTable(const Context& context, const char* purpose) {
+  return {context,
+          Holding::kOptimizerState,
+          purpose,
+          BufferTable::Extent::kShard,
+          BufferTable::Precision::kFloat32,
+          PlaceIn(context.layout.state_tier(), /*pinned=*/false)};
+}
+
+}  // namespace
+
+OptimizerState::OptimizerState(const Context& context)
+    : context_(context),
+      masters_(MakeTable(context, "master weights")),
+      first_moments_(MakeTable(context, "first moments")),
+      second_moments_(MakeTable(context, "second moments")),
+      host_steps_(context.layout.offloads() ? context.layout.size() : 0) {}
+
+absl::Status OptimizerState::Allocate() {
+  if (context_.layout.offloads()) return absl::OkStatus();
+  const auto bytes = static_cast<int64_t>(context_.layout.size() * sizeof(int64_t));
+  SHARDLINE_ASSIGN_OR_RETURN(
+      device_steps_, context_.ledger.Allocate(Holding::kOptimizerState, bytes, "step counts"));
+  context_.kernels.Fill(context_.compute, device_steps_.data(), 0, bytes);
+  return absl::OkStatus();
+}
+
+absl::Status OptimizerState::Ensure(const Hyperparameters& hyper, std::span<const ParamId> ids) {
+  // A new master is zero, which the update takes for a weight that was written: see RefreshJob.
+  std::vector<ParamId> narrow;
+  std::ranges::copy_if(ids, std::back_inserter(narrow),
+                       [&](ParamId id) { return context_.layout[id].dtype != DType::kFloat32; });
+  SHARDLINE_RETURN_IF_ERROR(masters_.Ensure(narrow));
+  if (HasFirstMoment(hyper)) SHARDLINE_RETURN_IF_ERROR(first_moments_.Ensure(ids));
+  return HasSecondMoment(hyper) ? second_moments_.Ensure(ids) : absl::OkStatus();
+}
+
+Location OptimizerState::ForUpdate(const Hyperparameters& hyper, ParamId id, Array array) const {
+  if (array == Array::kMaster) return masters_.Locate(id);
+  if (array == Array::kFirstMoment) {
+    return HasFirstMoment(hyper) ? first_moments_.Locate(id) : Location();
+  }
+  return HasSecondMoment(hyper) ? second_moments_.Locate(id) : Location();
+}
+
+absl::StatusOr<Location> OptimizerState::Locate(ParamId id, Array array) {
+  BufferTable& moments = array == Array::kFirstMoment ? first_moments_ : second_moments_;
+  BufferTable& table = array == Array::kMaster ? masters_ : moments;
+  if (array == Array::kMaster && context_.layout[id].dtype == DType::kFloat32) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("'", context_.layout[id].name, "' is in fp32 and has no separate master"));
+  }
+  SHARDLINE_RETURN_IF_ERROR(table.Ensure({&id, 1}));
+  return table.Locate(id);
+}
+
+int64_t* OptimizerState::steps(ParamId id) {
+  return device_steps_ ? device_steps_.as<int64_t>() + static_cast<int>(id) : &host_steps_[id];
+}
+
+absl::StatusOr<int64_t> OptimizerState::ReadSteps(ParamId id) {
+  if (!device_steps_) return host_steps_[id];
+  int64_t count = 0;
+  context_.kernels.Copy(context_.compute, steps(id), &count, sizeof(count));
+  SHARDLINE_RETURN_IF_ERROR(context_.compute.Synchronize());
+  return count;
+}
+
+absl::Status OptimizerState::WriteSteps(ParamId id, int64_t count) {
+  if (count < 0) return absl::InvalidArgumentError("a step count cannot be negative");
+  if (device_steps_) {
+    context_.kernels.Copy(context_.compute, &count, steps(id), sizeof(count));
+  } else {
+    host_steps_[id] = count;
+  }
+  return context_.compute.Synchronize();
+}
+
+}  // namespace shardline

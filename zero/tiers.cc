@@ -1,0 +1,96 @@
+#include "zero/tiers.h"
+
+#include <cstdint>
+#include <utility>
+
+#include "core/cpu_device.h"
+#include "core/math.h"
+#include "core/status_macros.h"
+#include "zero/footprint.h"
+
+namespace shardline {
+
+static_assert(Sizes::kPageBytes == SwapFile::kPageBytes);
+
+Tiers::Tiers(Device& device, Ledger& ledger, const Sizes& sizes, OffloadResources resources)
+    : device_(device),
+      ledger_(ledger),
+      sizes_(sizes),
+      resources_(std::move(resources)),
+      weights_{nullptr, std::make_unique<Mover>(device.kernels())},
+      state_{nullptr, std::make_unique<Mover>(device.kernels())} {}
+
+absl::Status Tiers::Open(const EngineOptions& options, const Layout& layout, Group& group) {
+  if (!layout.offloads()) return absl::OkStatus();
+  if (!device_.is_host() && resources_.host == nullptr) {
+    CpuDeviceOptions host;
+    host.set_ranks_on_host(options.ranks_on_host());
+    resources_.host = MakeCpuDevice(host);
+  }
+  const Footprint needed = PredictFootprint(options, layout, sizes_, device_.is_host());
+  absl::Status status;
+  if (layout.weight_tier() == Tier::DISK) {
+    status = OpenDisk(weights_, options.offload_weights().directory(), needed.weights_on_disk,
+                      layout.rank(), group.fail);
+  }
+  if (status.ok() && layout.state_tier() == Tier::DISK) {
+    status = OpenDisk(state_, options.offload_state().directory(), needed.state_on_disk,
+                      layout.rank(), group.fail);
+  }
+  if (status.ok()) return group.control->Run({.label = "the creation of the swap files"});
+  group.fail(status);
+  return status;
+}
+
+absl::Status Tiers::OpenDisk(Way& way, const std::string& directory, int64_t bytes, int rank,
+                             const FailGroup& fail) {
+  if (resources_.io == nullptr) {
+    SHARDLINE_ASSIGN_OR_RETURN(resources_.io, Io::Create({}));
+  }
+  SHARDLINE_ASSIGN_OR_RETURN(
+      auto file, SwapFile::Create(*resources_.io, directory, rank, sizes_.block_bytes()));
+  SHARDLINE_RETURN_IF_ERROR(file->Reserve(bytes));
+  way.disk = std::make_unique<Disk>(std::move(file), fail);
+  SHARDLINE_ASSIGN_OR_RETURN(auto stream, host().CreateStream());
+  SHARDLINE_ASSIGN_OR_RETURN(const auto chunks, AllocateChunks(way, Sizes::kMoverChunks));
+  way.mover = std::make_unique<Mover>(device_.kernels(), *way.disk, std::move(stream), chunks,
+                                      sizes_.block_bytes());
+  return absl::OkStatus();
+}
+
+void Tiers::Synchronize() {
+  for (const Way* way : {&weights_, &state_}) {
+    if (way->mover != nullptr) way->mover->Synchronize();
+  }
+}
+
+void Tiers::CloseState() {
+  state_.mover.reset();
+  state_.disk.reset();
+  for (const Buffer& memory : std::exchange(state_.registered, {})) resources_.io->Unregister(memory);
+}
+
+absl::StatusOr<std::vector<Buffer>> Tiers::AllocateChunks(Way& way, int count) {
+  const auto pin = [&](int64_t bytes, std::string_view purpose) {
+    return device_.AllocatePinned(bytes, purpose);
+  };
+  const int64_t bytes = count * sizes_.chunk_bytes;
+  SHARDLINE_ASSIGN_OR_RETURN(Buffer memory,
+                             ledger_.Allocate(Holding::kStaging, bytes + Sizes::kPageBytes,
+                                              "staging buffers", {pin, Memory::kHost}));
+  const auto address = reinterpret_cast<intptr_t>(memory.data());
+  memory = memory.Slice(RoundUp(address, Sizes::kPageBytes) - address, bytes);
+  if (resources_.io != nullptr) resources_.io->Register(way.registered.emplace_back(memory));
+  std::vector<Buffer> chunks;
+  chunks.reserve(count);
+  for (int i = 0; i < count; ++i) {
+    chunks.push_back(memory.Slice(i * sizes_.chunk_bytes, sizes_.chunk_bytes));
+  }
+  return chunks;
+}
+
+std::vector<std::string> Tiers::TakeNotices() {
+  return resources_.io == nullptr ? std::vector<std::string>() : resources_.io->TakeNotices();
+}
+
+}  // namespace shardline
