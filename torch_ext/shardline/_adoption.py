@@ -10,19 +10,18 @@ from torch import nn
 from shardline._bridge import to_capsule
 from shardline._inventory import Inventory
 from shardline._runtime import Runtime
-from shardline._sharded_tensor import ShardedTensor
+from shardline._sharded_tensor import ShardedTensor, nursery_slot, swap_in
 from shardline._slot import Slot
 
 
 def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[Slot]:
     """Collective. Rank 0's values win."""
     slots = []
-    with _without_weak_references(model):
+    with without_weak_references(model):
         for index, sharded in enumerate(runtime.native.sharded()):
             entry = inventory.entries[index]
             slot = Slot(runtime, index, entry, sharded)
-            # A copy, because loading overwrites it and the original may be a mapped file.
-            first = entry.param.detach().to(runtime.device, entry.dtype, copy=True)
+            first = _copy(entry.param, runtime.device, entry.dtype)
             runtime.native.load(index, to_capsule(first))
             del first
             _replace(slot)
@@ -31,6 +30,8 @@ def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[Slot
     runtime.native.commit_writes()
 
     for name, tensor in inventory.others.items():
+        if isinstance(tensor, ShardedTensor):  # A buffer that was made from a sharded weight.
+            swap_in(tensor, _copy(tensor, runtime.device, tensor.dtype))
         if tensor.device != runtime.device:
             tensor.data = tensor.data.to(runtime.device)
         if tensor.numel() > 0:
@@ -39,7 +40,7 @@ def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[Slot
             runtime.native.broadcast(to_capsule(raw), 0, f"the first value of {name!r}")
             if not torch.equal(tensor.detach().contiguous().view(-1).view(torch.uint8), raw):
                 tensor.data = copy
-    _return_freed_memory(runtime.device)
+    return_freed_memory(runtime.device)
     return slots
 
 
@@ -51,6 +52,13 @@ def whole_weight(slot: Slot) -> torch.Tensor:
         slot.release()
 
 
+def _copy(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """Loading overwrites it, and the original may be a mapped file."""
+    if isinstance(tensor, ShardedTensor) and (slot := nursery_slot(tensor)) and tensor._is_whole():
+        return tensor._within(slot.copy()).to(device, dtype)
+    return tensor.detach().to(device, dtype, copy=True)
+
+
 def _replace(slot: Slot) -> None:
     param = slot.param
     param.grad = None
@@ -58,28 +66,17 @@ def _replace(slot: Slot) -> None:
         param.data = whole_weight(slot)
         return
     data = ShardedTensor.of(slot) if slot.sharded else whole_weight(slot)
-    new = nn.Parameter(data, param.requires_grad)
-    own = ("_token", "_whole", "_binding", "_is_param")
-    new.__dict__.update({k: v for k, v in param.__dict__.items() if k not in own})
     try:
-        torch.utils.swap_tensors(param, new)
+        swap_in(param, data)
     except RuntimeError as error:
         raise RuntimeError(
             f"cannot shard {slot.name!r} while something holds a weak reference to it, as compiled "
             "code does. Call initialize before running torch.compile"
         ) from error
-    reattach_hooks(param)
-
-
-def reattach_hooks(param: torch.Tensor) -> None:
-    """swap_tensors leaves the hooks with the Python object, but their trigger with the tensor."""
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if (hooks := getattr(param, name)) is not None:
-            setattr(param, name, hooks)
 
 
 @contextlib.contextmanager
-def _without_weak_references(model: nn.Module) -> Iterator[None]:
+def without_weak_references(model: nn.Module) -> Iterator[None]:
     """Recurrent layers keep weak references to their weights, which swap_tensors refuses."""
     layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
     for layer in layers:
@@ -96,7 +93,7 @@ def _without_weak_references(model: nn.Module) -> Iterator[None]:
                 torch.backends.cudnn.enabled = enabled
 
 
-def _return_freed_memory(device: torch.device) -> None:
+def return_freed_memory(device: torch.device) -> None:
     """glibc and torch would keep the original weights' pages for later allocations."""
     if device.type == "cuda":
         torch.cuda.empty_cache()

@@ -12,7 +12,8 @@ from torch import nn
 
 from shardline._bridge import ParamType
 from shardline._config import Config
-from shardline._sharded_tensor import ShardedTensor
+from shardline._nursery import shared_memory_error
+from shardline._sharded_tensor import ShardedTensor, is_dense
 from shardline._slot import find_slot
 
 _DTYPES = {member.value for member in ParamType}
@@ -37,9 +38,8 @@ class Inventory:
 
 
 def survey(model: nn.Module, config: Config) -> Inventory:
-    cast = torch.bfloat16 if config["bf16.enabled"] else None
-    cast = torch.float16 if config["fp16.enabled"] else cast
-    uncast = _normalisation_params(model)
+    cast = configured_dtype(config)
+    uncast = normalisation_params(model)
     layers = (module for module in model.modules() if isinstance(module, nn.RNNBase))
     recurrent = {id(param) for layer in layers for param in layer.parameters()}
 
@@ -78,7 +78,13 @@ def _describe(tensor: torch.Tensor) -> str:
     return f"{list(tensor.shape)} {tensor.dtype}"
 
 
-def _normalisation_params(model: nn.Module) -> set[int]:
+def configured_dtype(config: Config) -> torch.dtype | None:
+    if config["fp16.enabled"]:
+        return torch.float16
+    return torch.bfloat16 if config["bf16.enabled"] else None
+
+
+def normalisation_params(model: nn.Module) -> set[int]:
     """Buffers keep their dtype, and torch wants batch norm's weights to match its statistics."""
     return {
         id(param)
@@ -134,18 +140,17 @@ def _even_without_garbage(condition: Callable[[], bool]) -> bool:
 def _check_no_overlap(entries: list[Entry]) -> None:
     """Two parameters over the same memory would silently come apart."""
     ranges = sorted(
-        (entry.param.data_ptr(), entry.param.nbytes, entry.name)
+        (_start(entry.param), entry.param.nbytes, entry.name)
         for entry in entries
-        if not isinstance(entry.param, ShardedTensor) and _is_dense(entry.param)
+        if is_dense(entry.param)
     )
-    for (start, size, name), (next_start, _, other) in itertools.pairwise(ranges):
-        if next_start < start + size:
-            raise ValueError(
-                f"parameters {name!r} and {other!r} share memory; "
-                "tie them by using one Parameter in both places"
-            )
+    for ((space, start), size, name), (following, _, other) in itertools.pairwise(ranges):
+        if following < (space, start + size):
+            raise shared_memory_error(name, other)
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return tensor.detach().permute(by_stride).is_contiguous()
+def _start(tensor: torch.Tensor) -> tuple[int, int]:
+    """An address space, and the address in it."""
+    if isinstance(tensor, ShardedTensor):
+        return id(tensor._binding), int(tensor.storage_offset()) * tensor.itemsize
+    return 0, tensor.data_ptr()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardline._slot import find_slot
+from shardline._slot import find_by_key
 
 _SHAPE_ONLY = frozenset(
     f"aten::{name}"
@@ -14,6 +14,15 @@ _SHAPE_ONLY = frozenset(
         *("empty_like", "full_like", "ones_like", "zeros_like"),
         *("rand_like", "randint_like", "randn_like", "is_pinned"),
         *("new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"),
+    )
+)
+
+# They write every element of their first argument and read none.
+_OVERWRITES = frozenset(
+    f"aten::{name}_"
+    for name in (
+        *("copy", "fill", "zero", "bernoulli", "cauchy", "exponential"),
+        *("geometric", "log_normal", "normal", "random", "uniform"),
     )
 )
 
@@ -25,6 +34,7 @@ class Access(enum.Enum):
     VALUES = enum.auto()
     VIEW = enum.auto()
     SHAPE_ONLY = enum.auto()
+    OVERWRITE = enum.auto()
     RESHAPE_IN_PLACE = enum.auto()
     # Such as `reshape`, which is a view or a copy. Only inference mode passes these on whole.
     COMPOSITE = enum.auto()
@@ -38,13 +48,15 @@ def classify(func: Any) -> Access:
         return Access.COMPOSITE if composite else Access.VIEW
     if torch.Tag.inplace_view in func.tags:
         return Access.RESHAPE_IN_PLACE
+    if name in _OVERWRITES:
+        return Access.OVERWRITE
     return Access.SHAPE_ONLY if name in _SHAPE_ONLY else Access.VALUES
 
 
 def _read_param(
     token: torch.Tensor, numel: int, dtype: torch.dtype, device: torch.device, use: int
 ) -> torch.Tensor:
-    slot = find_slot(int(token))
+    slot = find_by_key(int(token))
     if slot is None:
         raise RuntimeError("a compiled graph reads a parameter whose engine is gone")
     return slot.copy()

@@ -13,17 +13,21 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
 
+from shardline._bridge import ParamType
+from shardline._nursery import Nursery, NurserySlot
 from shardline._operators import Access, classify, read_param
-from shardline._slot import Binding, Slot, find_slot
+from shardline._slot import BaseSlot, Binding, Slot, find_by_key
 
 _COPY_REMEDY = (
     "Take a copy with `.detach().clone()` on every rank, or use it inside zero.GatheredParameters"
 )
+_DTYPES = {member.value for member in ParamType}
+_OWN_ATTRIBUTES = ("_token", "_whole", "_binding")
 _trace_counter = itertools.count()
 
 
 class ShardedTensor(torch.Tensor):
-    # The parameter's id, as a tensor. It is all that a compiled graph sees of the parameter. It
+    # The slot's key, as a tensor. It is all that a compiled graph sees of the parameter. It
     # stays on the CPU, where reading it waits for nothing.
     _token: torch.Tensor
     # The flat whole weight's length, dtype and device. The strides and offset refer to that.
@@ -47,7 +51,7 @@ class ShardedTensor(torch.Tensor):
         return self
 
     @property
-    def _slot(self) -> Slot | None:
+    def _slot(self) -> BaseSlot | None:
         return self._binding.slot if self._binding else None
 
     @property
@@ -57,8 +61,21 @@ class ShardedTensor(torch.Tensor):
     @classmethod
     def of(cls, slot: Slot) -> "ShardedTensor":
         meta = torch.empty(slot.shape, dtype=slot.dtype, device="meta")
-        token = torch.tensor([id(slot.param)], device="cpu")
-        return cls(token, (meta.numel(), slot.dtype, slot.device), slot.binding, _geometry(meta))
+        return cls._all_of(slot, meta)
+
+    @classmethod
+    def in_nursery(
+        cls, nursery: Nursery, name: str, value: torch.Tensor, index: int | None = None
+    ) -> "ShardedTensor":
+        """Collective. `value` must fit a nursery, and lends it its memory."""
+        flat = value.detach().as_strided((value.numel(),), (1,)).data
+        return cls._all_of(nursery.add(name, flat, index), value)
+
+    @classmethod
+    def _all_of(cls, slot: BaseSlot, like: torch.Tensor) -> "ShardedTensor":
+        token = torch.tensor([slot.key], device="cpu")
+        whole = (like.numel(), slot.dtype, slot.device)
+        return cls(token, whole, slot.binding, (like.shape, like.stride(), 0, slot.dtype))
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -82,6 +99,8 @@ class ShardedTensor(torch.Tensor):
                 return func(stand_in, *args[1:], **kwargs)
             if access is Access.RESHAPE_IN_PLACE:
                 first._refuse(f"{func} would change its shape or storage", "Use a new view instead")
+            if access is Access.OVERWRITE and first._overwrite(func, args[1:], kwargs):
+                return first
         return _run_gathered(func, args, kwargs)
 
     def _view(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -98,6 +117,18 @@ class ShardedTensor(torch.Tensor):
                 result,
             )
 
+    def _overwrite(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if self._slot is None or any(isinstance(argument, ShardedTensor) for argument in args):
+            return False
+        return self._is_whole() and self._slot.overwrite(
+            lambda whole: func(self._within(whole), *args, **kwargs)
+        )
+
+    def _is_whole(self) -> bool:
+        """Whether it has each of the slot's elements once."""
+        sized = (self.numel(), self.dtype) == self._whole[:2]
+        return sized and self._snapshot is None and is_dense(self)
+
     def _within(self, whole: torch.Tensor) -> torch.Tensor:
         """The view of the flat weight that this tensor stands for."""
         if whole.dtype != self.dtype:
@@ -109,7 +140,7 @@ class ShardedTensor(torch.Tensor):
         name = repr(self._slot.name) if self._slot else "a parameter"
         raise RuntimeError(f"{name} is sharded, and {problem}. {remedy}")
 
-    def _memory(self, what: str) -> tuple[Slot, torch.Tensor]:
+    def _memory(self, what: str) -> tuple[BaseSlot, torch.Tensor]:
         """The plain tensor behind this one, which exists inside GatheredParameters only."""
         if self._slot is None or not self._slot.contexts:
             self._refuse(f"{what} needs it whole in memory", _COPY_REMEDY)
@@ -156,14 +187,17 @@ class ShardedTensor(torch.Tensor):
         return self.detach().clone().tolist()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self._plain_copy()
+        copy, slot = self._plain_copy(), self._slot
+        if isinstance(slot, NurserySlot) and slot.nursery.building and not slot.contexts:
+            slot.nursery.building(copy, slot, memo)
+        return copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain_copy().__reduce_ex__(protocol)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         # Printing on one rank must not start a gather.
-        if self._slot and (self._slot.contexts or self._slot.runtime.shares_memory):
+        if self._slot and (self._slot.contexts or self._slot.reads_alone):
             return repr(self._plain_copy())
         name = self._slot.name if self._slot else "traced"
         return f"ShardedTensor({name!r}, size={tuple(self.shape)}, dtype={self.dtype})"
@@ -171,23 +205,53 @@ class ShardedTensor(torch.Tensor):
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "data":
             super().__setattr__(name, value)
+        elif isinstance(self._slot, NurserySlot) and not self._slot.contexts:
+            self._become(self._slot, value.detach())
         elif (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device):
             self._assign(value.detach())
         else:
             self._refuse(
                 "its `.data` can take only a tensor of the same shape, dtype and device",
-                "Convert the model before initialize",
+                "Convert the model before initialize, and outside zero.GatheredParameters",
             )
 
     def _assign(self, value: torch.Tensor) -> None:
-        if self._slot is None or self is not self._slot.param:
+        own = self is self._slot.param if isinstance(self._slot, Slot) else self._is_whole()
+        if self._slot is None or not own:
             self._refuse("only its own `.data` can be assigned, not a view's", "Use `copy_`")
         is_view = isinstance(value, ShardedTensor) and value._binding is self._binding
         if is_view and _geometry(value) == _geometry(self):
             return
-        self._slot.rebind()
-        self._binding = self._slot.binding
+        self._binding = self._slot.rebind()
         self.data.copy_(value)
+
+    def _become(self, slot: NurserySlot, value: torch.Tensor) -> None:
+        """Before initialize `.data` takes any tensor. Views stay with the old slot."""
+        if self.requires_grad and not (value.is_floating_point() or value.is_complex()):
+            self._refuse(f"it requires a gradient, which {value.dtype} cannot have", "Freeze it")
+        if nursery_slot(value) is None:
+            if isinstance(value, ShardedTensor):  # An engine's.
+                value = value.clone()
+            if not fits_nursery(value, slot.recurrent):
+                return self._become_plain(value)
+            value = ShardedTensor.in_nursery(slot.nursery, slot.name, value)
+            assert isinstance(value._slot, NurserySlot)
+            value._slot.take_after(slot)
+            if not slot.nursery.building:
+                slot.nursery.close_all()
+        super().__setattr__("data", value)
+        vars(self).update({name: vars(value)[name] for name in _OWN_ATTRIBUTES})
+        return None
+
+    def _become_plain(self, value: torch.Tensor) -> None:
+        try:
+            swap_in(self, value)
+        except RuntimeError:
+            self._refuse(
+                f"a view, a graph or a weak reference keeps it from becoming a plain {value.dtype} "
+                f"tensor on {value.device}",
+                "Delete those first, or assign a new Parameter",
+            )
 
     # torch.compile's protocol for tensor subclasses.
 
@@ -208,10 +272,58 @@ class ShardedTensor(torch.Tensor):
             and not token.is_meta
             and not torch._is_functional_tensor(token)
         )
-        slot = find_slot(int(token)) if real else None
+        slot = find_by_key(int(token)) if real else None
         return ShardedTensor(
             token, whole, slot.binding if slot else None, (size, stride, offset, dtype)
         )
+
+
+def nursery_slot(tensor: object) -> NurserySlot | None:
+    """The slot that holds the tensor's values, if `zero.Init` made it."""
+    if isinstance(tensor, ShardedTensor) and tensor._snapshot is None:
+        return tensor._slot if isinstance(tensor._slot, NurserySlot) else None
+    return None
+
+
+def fits_nursery(tensor: torch.Tensor, recurrent: bool) -> bool:
+    """It takes what an engine could shard. cuDNN wants a recurrent layer's memory."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and (tensor.is_cpu or (tensor.is_cuda and not recurrent))
+        and tensor.layout == torch.strided
+        and tensor.dtype in _DTYPES
+        and tensor.numel() > 0
+        and is_dense(tensor)
+    )
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill a range of memory, in any order."""
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def swap_in(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """Like assigning `.data`, but it may change between plain and sharded."""
+    if isinstance(tensor, torch.nn.Parameter):
+        new: torch.Tensor = torch.nn.Parameter(data, tensor.requires_grad)
+    else:
+        new = data.detach().requires_grad_(tensor.requires_grad)
+    own = (*_OWN_ATTRIBUTES, "_is_param")
+    vars(new).update({name: value for name, value in vars(tensor).items() if name not in own})
+    torch.utils.swap_tensors(tensor, new)
+    reattach_hooks(tensor)
+
+
+def reattach_hooks(param: torch.Tensor) -> None:
+    """swap_tensors leaves the hooks with the Python object, but their trigger with the tensor."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(param, name)) is not None:
+            setattr(param, name, hooks)
 
 
 def _geometry(tensor: torch.Tensor) -> tuple[Sequence[int], Sequence[int], Any, torch.dtype]:
@@ -249,8 +361,8 @@ def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[S
 
 
 def _run_gathered(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    pinned: list[Slot] = []
-    acquired: list[Slot] = []
+    pinned: list[BaseSlot] = []
+    acquired: list[BaseSlot] = []
     unwrapped: list[tuple[torch.Tensor, ShardedTensor]] = []
 
     def unwrap(value: Any) -> Any:

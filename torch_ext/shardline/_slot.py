@@ -1,5 +1,6 @@
 """The link between one parameter and its place in the C++ engine."""
 
+import abc
 import dataclasses
 import weakref
 from collections.abc import Callable
@@ -7,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from shardline._bridge import from_capsule
+from shardline._bridge import from_capsule, to_capsule
+from shardline._comm.link import Link
 from shardline._runtime import Runtime
 
 if TYPE_CHECKING:
@@ -16,9 +18,9 @@ if TYPE_CHECKING:
     from shardline._inventory import Entry
     from shardline._trainer import Trainer
 
-# By id(parameter). DeepSpeed's helpers take a bare parameter and compiled graphs a bare integer,
-# so there has to be one index for the process. It owns nothing.
-_slots: "weakref.WeakValueDictionary[int, Slot]" = weakref.WeakValueDictionary()
+# By key, which for an engine's slot is id(parameter). DeepSpeed's helpers take a bare parameter and
+# compiled graphs a bare integer, so there has to be one index for the process. It owns nothing.
+_slots: "weakref.WeakValueDictionary[int, BaseSlot]" = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass
@@ -28,48 +30,73 @@ class Binding:
     The views then keep the old values, as in plain PyTorch, in a flat snapshot.
     """
 
-    slot: "Slot"
+    slot: "BaseSlot"
     snapshot: torch.Tensor | None = None
 
 
-class Slot:
-    def __init__(self, runtime: Runtime, index: int, entry: "Entry", sharded: bool) -> None:
-        self.runtime = runtime
-        self.native = runtime.native
+class BaseSlot(abc.ABC):
+    """A weight's place in an engine or, before `initialize`, in a nursery."""
+
+    # Whether one rank can read the weight without the others.
+    reads_alone: bool
+
+    def __init__(
+        self, link: Link, index: int, name: str, dtype: torch.dtype, device: torch.device, key: int
+    ) -> None:
+        self.link = link
         self.index = index
-        self.name = entry.name
-        self.param: torch.Tensor = entry.param
-        self.shape = entry.param.shape
-        self.dtype = entry.dtype
-        self.device = runtime.device
-        self.tied = entry.tied
-        self.sharded = sharded
-        self.trainer: Callable[[], Trainer | None] = lambda: None
+        self.name = name
+        self.dtype = dtype
+        self.device = device
+        self.key = key
         # For each GatheredParameters around it, whether that will keep writes made behind
         # torch's back; and the arrays that were handed out there.
         self.contexts: list[bool] = []
         self.arrays: list[numpy.ndarray] = []
-        self.binding = Binding(self)
         self._moved = False
 
     def register(self) -> None:
-        if previous := _slots.get(id(self.param)):
+        if previous := _slots.get(self.key):
             previous._moved = True
-        _slots[id(self.param)] = self
+        _slots[self.key] = self
 
+    @property
+    def label(self) -> str:
+        """What collectives call it. The same on all ranks."""
+        return repr(self.name)
+
+    @property
+    @abc.abstractmethod
+    def binding(self) -> Binding: ...
+
+    @abc.abstractmethod
+    def _new_binding(self) -> Binding: ...
+
+    @abc.abstractmethod
     def acquire(self) -> torch.Tensor:
         """The whole weight, flat and for reading only, until `release`."""
-        return self._fetch(self.native.acquire)
 
-    def release(self) -> None:
-        self.native.release(self.index)
+    @abc.abstractmethod
+    def release(self) -> None: ...
 
+    @abc.abstractmethod
     def pin(self) -> torch.Tensor:
         """The whole weight, flat and writable, until `unpin`."""
-        return self._fetch(self.native.pin)
 
-    def unpin(self, written: bool) -> None:
-        self.native.unpin(self.index, written)
+    @abc.abstractmethod
+    def unpin(self, written: bool) -> None: ...
+
+    @abc.abstractmethod
+    def broadcast(self, tensor: torch.Tensor, root: int, label: str) -> None:
+        """Collective. Replaces any contiguous tensor on the slot's device by the root's."""
+
+    @abc.abstractmethod
+    def commit_writes(self) -> None:
+        """Collective. Frees the copies that writes leave behind, for all slots on its link."""
+
+    def overwrite(self, fill: Callable[[torch.Tensor], object]) -> bool:
+        """If it saves a gather, has `fill` write all of a flat tensor that becomes the weight."""
+        return False
 
     def copy(self) -> torch.Tensor:
         """The whole weight, flat and the caller's own."""
@@ -79,10 +106,51 @@ class Slot:
         finally:
             self.release()
 
-    def rebind(self) -> None:
+    def rebind(self) -> Binding:
         """Leaves all existing views with the present values."""
         self.binding.snapshot = self.copy()
-        self.binding = Binding(self)
+        return self._new_binding()
+
+
+class Slot(BaseSlot):
+    def __init__(self, runtime: Runtime, index: int, entry: "Entry", sharded: bool) -> None:
+        key = id(entry.param)
+        super().__init__(runtime.link, index, entry.name, entry.dtype, runtime.device, key)
+        self.runtime = runtime
+        self.native = runtime.native
+        self.param: torch.Tensor = entry.param
+        self.shape = entry.param.shape
+        self.tied = entry.tied
+        self.sharded = sharded
+        self.reads_alone = runtime.shares_memory
+        self.trainer: Callable[[], Trainer | None] = lambda: None
+        self._binding = Binding(self)
+
+    @property
+    def binding(self) -> Binding:
+        return self._binding
+
+    def _new_binding(self) -> Binding:
+        self._binding = Binding(self)
+        return self._binding
+
+    def acquire(self) -> torch.Tensor:
+        return self._fetch(self.native.acquire)
+
+    def release(self) -> None:
+        self.native.release(self.index)
+
+    def pin(self) -> torch.Tensor:
+        return self._fetch(self.native.pin)
+
+    def unpin(self, written: bool) -> None:
+        self.native.unpin(self.index, written)
+
+    def broadcast(self, tensor: torch.Tensor, root: int, label: str) -> None:
+        self.native.broadcast(to_capsule(tensor), root, label)
+
+    def commit_writes(self) -> None:
+        self.native.commit_writes()
 
     def _fetch(self, call: Callable[[int], object]) -> torch.Tensor:
         if self._moved:
@@ -90,7 +158,7 @@ class Slot:
         try:
             return from_capsule(call(self.index), self.dtype)
         except RuntimeError as error:
-            if not self.runtime.shares_memory and not isinstance(error, torch.OutOfMemoryError):
+            if not self.reads_alone and not isinstance(error, torch.OutOfMemoryError):
                 error.add_note(
                     f"Every rank takes part in reading {self.name!r}. To read or save on one rank, "
                     "enter zero.GatheredParameters on all ranks first."
@@ -98,5 +166,11 @@ class Slot:
             raise
 
 
+def find_by_key(key: int) -> BaseSlot | None:
+    return _slots.get(key)
+
+
 def find_slot(param_id: int) -> Slot | None:
-    return _slots.get(param_id)
+    """The parameter's slot in an engine."""
+    slot = _slots.get(param_id)
+    return slot if isinstance(slot, Slot) else None

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from shardline import _native
-from shardline._adoption import reattach_hooks, whole_weight
-from shardline._sharded_tensor import ShardedTensor
+from shardline._adoption import whole_weight
+from shardline._sharded_tensor import ShardedTensor, reattach_hooks
 from shardline._slot import Slot
 
 

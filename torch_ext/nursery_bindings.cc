@@ -1,0 +1,157 @@
+#include "torch_ext/nursery_bindings.h"
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/synchronization/mutex.h"
+#include "comm/checked_channel.h"
+#include "pybind11/stl.h"
+#include "torch_ext/dlpack.h"
+#include "torch_ext/handle.h"
+#include "torch_ext/interruptible.h"
+#include "torch_ext/python_errors.h"
+#include "torch_ext/python_options.h"
+#include "zero/nursery.h"
+
+namespace shardline {
+namespace {
+
+namespace py = pybind11;
+
+// A Nursery for any of Python's threads. Calls run one at a time, without the GIL.
+class LockedNursery {
+ public:
+  LockedNursery(std::shared_ptr<Connection> connection, std::unique_ptr<Nursery> nursery)
+      : connection_(std::move(connection)), nursery_(std::move(nursery)) {}
+
+  // Returns the value of call(nursery), which is a Status or a StatusOr, or throws its error.
+  template <typename Call>
+  auto Run(const Call& call) {
+    const uint64_t thread = PyThread_get_thread_ident();
+    if (caller_ == thread)
+      throw std::runtime_error("a signal handler cannot use weights whose use it has interrupted");
+    const py::gil_scoped_release no_gil;
+    const absl::MutexLock lock(&mutex_);
+    ++calls_;
+    caller_ = thread;
+    const absl::Cleanup leave = [this] { caller_ = 0; };
+    Sweep();
+    Nursery& nursery = *nursery_;
+    return Unwrap(
+        Interruptible(*connection_, /*may_compute=*/true).Run([&] { return call(nursery); }));
+  }
+
+  // The garbage collector calls it, perhaps on a thread that a call is waiting for. So it never
+  // waits, and leaves the rest to the next call.
+  void Drop(int64_t number) {
+    const py::gil_scoped_release no_gil;
+    {
+      const absl::MutexLock lock(&dropped_mutex_);
+      dropped_.push_back(number);
+    }
+    if (mutex_.TryLock()) {
+      Sweep();
+      mutex_.Unlock();
+    }
+  }
+
+  // The number of the call that this Python thread is in, or 0.
+  int64_t CallOf(uint64_t thread) const { return caller_ == thread ? calls_.load() : 0; }
+
+ private:
+  void Sweep() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    std::vector<int64_t> numbers;
+    {
+      const absl::MutexLock lock(&dropped_mutex_);
+      numbers.swap(dropped_);
+    }
+    // An error has failed the connection, so the next collective reports it.
+    for (const int64_t number : numbers) nursery_->Drop(number).IgnoreError();
+  }
+
+  const std::shared_ptr<Connection> connection_;
+  std::atomic<int64_t> calls_ = 0;
+  std::atomic<uint64_t> caller_ = 0;
+  absl::Mutex mutex_;
+  const std::unique_ptr<Nursery> nursery_ ABSL_PT_GUARDED_BY(mutex_);
+  absl::Mutex dropped_mutex_;
+  std::vector<int64_t> dropped_ ABSL_GUARDED_BY(dropped_mutex_);
+};
+
+using PyNursery = Handle<LockedNursery>;
+
+PyNursery Create(const Handle<Connection>& handle, const std::optional<std::string>& directory,
+                 const std::string& io_options) {
+  const std::shared_ptr<Connection>& connection = handle.get();
+  const auto create = [&] {
+    const py::gil_scoped_release no_gil;
+    const FailGroup fail = [connection](const absl::Status& cause) {
+      connection->Fail(cause).IgnoreError();
+    };
+    std::unique_ptr<Channel> channel = Unwrap(OpenChannel(connection, kGatherLane));
+    Nursery::Disk disk;
+    if (directory.has_value()) {
+      auto io = Io::Create(Parse<IoOptions>(io_options));
+      if (!io.ok()) fail(io.status());
+      disk = {Unwrap(std::move(io)), *directory};
+    }
+    return Unwrap(Nursery::Create(std::move(channel), fail, std::move(disk)));
+  };
+  return PyNursery(std::make_shared<LockedNursery>(connection, create()));
+}
+
+void Write(const PyNursery& self, int64_t number, const std::string& name,
+           const py::capsule& capsule) {
+  const Buffer whole = FromDlpack(capsule, kHostDevice);
+  self->Run([&](Nursery& nursery) { return nursery.Write(number, name, whole); });
+}
+
+py::capsule Read(const PyNursery& self, int64_t number) {
+  return ToDlpack(self->Run([&](Nursery& nursery) { return nursery.Read(number); }), kHostDevice);
+}
+
+void Broadcast(const PyNursery& self, const py::capsule& capsule, int root,
+               const std::string& label) {
+  const Buffer buffer = FromDlpack(capsule, kHostDevice);
+  self->Run([&](Nursery& nursery) { return nursery.Broadcast(buffer, root, label); });
+}
+
+py::bytes ExchangeBytes(const PyNursery& self, const std::string& own, const std::string& label) {
+  return self->Run([&](Nursery& nursery) { return nursery.ExchangeBytes(own, label); });
+}
+
+std::vector<std::string> TakeNotices(const PyNursery& self) {
+  return self->Run([](Nursery& nursery) {
+    return absl::StatusOr<std::vector<std::string>>(nursery.TakeNotices());
+  });
+}
+
+std::pair<int64_t, int64_t> HeldBytes(const PyNursery& self) {
+  return self->Run([](const Nursery& nursery) {
+    return absl::StatusOr<std::pair<int64_t, int64_t>>(
+        std::pair(nursery.bytes_in_memory(), nursery.bytes_on_disk()));
+  });
+}
+
+}  // namespace
+
+void DefineNursery(py::module_& module) {
+  py::class_<PyNursery>(module, "Nursery")
+      .def(py::init(&Create))
+      .def("write", Write)
+      .def("read", Read)
+      .def("drop", [](const PyNursery& self, int64_t number) { self->Drop(number); })
+      .def("broadcast", Broadcast)
+      .def("exchange", ExchangeBytes)
+      .def("take_notices", TakeNotices)
+      .def("held_bytes", HeldBytes)
+      .def("call_of", [](const PyNursery& self, uint64_t thread) { return self->CallOf(thread); });
+}
+
+}  // namespace shardline
