@@ -18,6 +18,7 @@
 #include "torch_ext/dlpack.h"
 #include "torch_ext/engine_handle.h"
 #include "torch_ext/handle.h"
+#include "torch_ext/nursery_bindings.h"
 #include "torch_ext/python_gpu.h"
 #include "torch_ext/python_options.h"
 #include "zero/engine.h"
@@ -246,6 +247,7 @@ void DefineEngine(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
   shardline::DefineAio(module);
   shardline::DefineComm(module);
+  shardline::DefineNursery(module);
   shardline::DefineUpdate(module);
   shardline::DefineEngine(module);
 }

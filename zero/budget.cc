@@ -43,7 +43,7 @@ Sizes Preferred(const EngineOptions& options, const Layout& layout, const Device
   const auto enough = static_cast<int64_t>(std::bit_ceil<uint64_t>(5 * all_shards * kFloat));
   return {.max_width = std::min(all_shards, bucket / layout.owners()),
           .prefetch = options.prefetch_size(),
-          .chunk_bytes = std::max(std::min(chunk, enough), Sizes::kChunkBlocks * Sizes::kPageBytes)};
+          .chunk_bytes = std::max(std::min(chunk, enough), Sizes::kChunkBlocks * kPageBytes)};
 }
 
 // `sizes` with one of them halved, for each that can be.

@@ -34,7 +34,7 @@ class Predictor {
       (tier == Tier::HOST ? host_ : device_)[holding] += bytes;
       return;
     }
-    on_disk += RoundUp(bytes, Sizes::kPageBytes);
+    on_disk += RoundUp(bytes, kPageBytes);
     host_[Holding::kStaging] += CeilDiv(bytes, sizes_.block_bytes()) * int64_t{sizeof(uint64_t)};
   }
 
@@ -95,7 +95,7 @@ class Predictor {
 
   void AddStaging() {
     if (!layout_.offloads()) return;
-    const auto chunks = [&](int count) { return count * sizes_.chunk_bytes + Sizes::kPageBytes; };
+    const auto chunks = [&](int count) { return count * sizes_.chunk_bytes + kPageBytes; };
     if (layout_.weight_tier() == Tier::DISK) host_[Holding::kStaging] += chunks(Sizes::kMoverChunks);
     if (layout_.state_tier() == Tier::DISK) host_[Holding::kStaging] += chunks(Sizes::kMoverChunks);
     host_[Holding::kStaging] += chunks(Sizes::kUpdateChunks);

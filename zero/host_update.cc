@@ -77,7 +77,7 @@ int64_t HostUpdate::Fill(Chunk& chunk, const Job& job, int64_t begin) const {
   for (int array = 0; array < kArrays; ++array) {
     if (!IsStaged(job.arrays[array])) continue;
     element_bytes += size_of(array);
-    rest_bytes += RoundUp(count * size_of(array), Sizes::kPageBytes);
+    rest_bytes += RoundUp(count * size_of(array), kPageBytes);
   }
   // Also where little is staged, a chunk ends soon enough for the forward pass to follow.
   const int64_t most = context_.sizes.chunk_bytes / 2 - chunk.elements;
@@ -93,7 +93,7 @@ int64_t HostUpdate::Fill(Chunk& chunk, const Job& job, int64_t begin) const {
     const Location rest = job.arrays[array].Slice(begin * size_of(array), count * size_of(array));
     data[array] = rest.data;
     if (!IsStaged(rest)) continue;
-    const int64_t pages = RoundUp(rest.bytes, Sizes::kPageBytes);
+    const int64_t pages = RoundUp(rest.bytes, kPageBytes);
     const Buffer memory = chunk.room.Slice(0, pages);
     chunk.room = chunk.room.Slice(pages, chunk.room.size() - pages);
     data[array] = memory.data();

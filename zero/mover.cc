@@ -27,7 +27,7 @@ std::vector<Mover::Batch> Mover::Pack(std::span<const Move> moves) {
         room = batches.back().chunk->memory;
         continue;
       }
-      const int64_t pages = RoundUp(bytes, SwapFile::kPageBytes);
+      const int64_t pages = RoundUp(bytes, kPageBytes);
       batches.back().transfers.push_back({rest.region, rest.begin + at, bytes, room.Slice(0, pages)});
       batches.back().device.push_back(device + at);
       room = room.Slice(pages, room.size() - pages);

@@ -54,8 +54,8 @@ absl::Status Nursery::Shared(absl::Status status) {
 absl::StatusOr<Nursery::Weight> Nursery::Place(std::string label, int64_t bytes) {
   Weight weight = {
       .label = std::move(label), .bytes = bytes, .shard_bytes = CeilDiv(bytes, channel_->size())};
-  weight.on_disk = file_ != nullptr && weight.shard_bytes >= SwapFile::kPageBytes;
-  if (weight.on_disk) weight.shard_bytes = RoundUp(weight.shard_bytes, SwapFile::kPageBytes);
+  weight.on_disk = file_ != nullptr && weight.shard_bytes >= kPageBytes;
+  if (weight.on_disk) weight.shard_bytes = RoundUp(weight.shard_bytes, kPageBytes);
   const int64_t owned = weight.Owned(channel_->rank());
   if (!weight.on_disk) {
     SHARDLINE_ASSIGN_OR_RETURN(weight.memory, allocator_.Allocate(owned, weight.label));

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstdint>
 
+#include "aio/operation.h"
 #include "core/dtype.h"
 #include "core/math.h"
 #include "zero/layout.h"
@@ -21,7 +22,6 @@ struct Sizes {
   static constexpr int kMoverChunks = 3;
   static constexpr int kUpdateChunks = 4;  // Being read, updated and written, and one waiting.
 
-  static constexpr int64_t kPageBytes = 4096;
   // So that a chunk has room for a block's worth of elements of all five arrays of an update.
   static constexpr int64_t kChunkBlocks = 16;
 

@@ -34,7 +34,7 @@ uint64_t Checksum(std::span<const char> block) {
 }
 
 Buffer Pages(const SwapFile::Transfer& transfer) {
-  return transfer.memory.Slice(0, RoundUp(transfer.bytes, SwapFile::kPageBytes));
+  return transfer.memory.Slice(0, RoundUp(transfer.bytes, kPageBytes));
 }
 
 }  // namespace

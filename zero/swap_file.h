@@ -10,16 +10,15 @@
 #include "absl/status/statusor.h"
 #include "aio/file.h"
 #include "aio/io.h"
+#include "aio/operation.h"
 #include "core/buffer.h"
 
 namespace shardline {
 
 // A nameless file of checksummed regions. It goes when the process does, however that ends.
+// Regions start at a page, and so should memory, for the disk to reach it directly.
 class SwapFile {
  public:
-  // Regions start at multiples of it, and so should memory, for the disk to reach it directly.
-  static constexpr int64_t kPageBytes = 4096;
-
   // One array's place in the file. It reads as zeros until it is written.
   struct Region {
     std::string label;  // As in "the first moments of 'fc.weight'".

@@ -10,7 +10,6 @@
 
 namespace shardline {
 
-static_assert(Sizes::kPageBytes == SwapFile::kPageBytes);
 
 Tiers::Tiers(Device& device, Ledger& ledger, const Sizes& sizes, OffloadResources resources)
     : device_(device),
@@ -76,10 +75,10 @@ absl::StatusOr<std::vector<Buffer>> Tiers::AllocateChunks(Way& way, int count) {
   };
   const int64_t bytes = count * sizes_.chunk_bytes;
   SHARDLINE_ASSIGN_OR_RETURN(Buffer memory,
-                             ledger_.Allocate(Holding::kStaging, bytes + Sizes::kPageBytes,
+                             ledger_.Allocate(Holding::kStaging, bytes + kPageBytes,
                                               "staging buffers", {pin, Memory::kHost}));
   const auto address = reinterpret_cast<intptr_t>(memory.data());
-  memory = memory.Slice(RoundUp(address, Sizes::kPageBytes) - address, bytes);
+  memory = memory.Slice(RoundUp(address, kPageBytes) - address, bytes);
   if (resources_.io != nullptr) resources_.io->Register(way.registered.emplace_back(memory));
   std::vector<Buffer> chunks;
   chunks.reserve(count);

@@ -1,4 +1,4 @@
-"""Runs a benchmark's script on two ranks."""
+"""Runs a benchmark's script on two ranks, or on one."""
 
 import contextlib
 import json
@@ -11,11 +11,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-RANKS = 2
 TIMEOUT_S = 1800
 
 
-def _environment(python: Path, preload: Path | None) -> dict[str, str]:
+def _environment(python: Path, preload: Path | None, ranks: int) -> dict[str, str]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -25,8 +24,8 @@ def _environment(python: Path, preload: Path | None) -> dict[str, str]:
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": "lo",
-        "WORLD_SIZE": str(RANKS),
-        "LOCAL_SIZE": str(RANKS),  # Lets DeepSpeed use its shared-memory collectives.
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_SIZE": str(ranks),  # Lets DeepSpeed use its shared-memory collectives.
         "OMP_NUM_THREADS": "1",
         "DS_ACCELERATOR": "cpu",
     }
@@ -41,6 +40,7 @@ def run(
     arguments: list[object],
     preload: Path | None = None,
     pause: Callable[[Path, list[int]], None] = lambda directory, pids: time.sleep(0.2),
+    ranks: int = 2,
 ) -> Any:
     """Returns the result.json that the script leaves in the directory that is its last argument.
 
@@ -50,18 +50,18 @@ def run(
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         log = stack.enter_context((directory / "log").open("w"))
         command = list(map(str, [python, Path(__file__).with_name(script), *arguments, directory]))
-        environment = _environment(python, preload)
-        ranks = []
-        for rank in map(str, range(RANKS)):
+        environment = _environment(python, preload, ranks)
+        processes = []
+        for rank in map(str, range(ranks)):
             own = environment | {"RANK": rank, "LOCAL_RANK": rank}
-            ranks.append(subprocess.Popen(command, env=own, stdout=log, stderr=log))
-            stack.callback(ranks[-1].wait)
-            stack.callback(ranks[-1].kill)
+            processes.append(subprocess.Popen(command, env=own, stdout=log, stderr=log))
+            stack.callback(processes[-1].wait)
+            stack.callback(processes[-1].kill)
 
         deadline = time.monotonic() + TIMEOUT_S
-        while (codes := [rank.poll() for rank in ranks]) != [0] * RANKS:
+        while (codes := [process.poll() for process in processes]) != [0] * ranks:
             if any(codes) or time.monotonic() > deadline:
                 output = (directory / "log").read_text()[-4000:]
                 raise RuntimeError(f"{' '.join(command[1:-1])} failed:\n{output}")
-            pause(directory, [rank.pid for rank in ranks])
+            pause(directory, [process.pid for process in processes])
         return json.loads((directory / "result.json").read_text())

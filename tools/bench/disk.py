@@ -1,0 +1,95 @@
+"""The disk benchmark: direct I/O on one file, against fio and DeepSpeed's handle.
+
+docs/performance.md has the method. It needs fio, and for DeepSpeed a compiler and libaio's headers.
+"""
+
+import argparse
+import json
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import launch
+import peers
+
+BLOCK, DEPTH = 1 << 20, 32
+CASES = ("new file", "overwrite", "read")
+# fio is measured with each, and gets the best.
+FIO_ENGINES = {
+    "fio io_uring": ["--ioengine=io_uring"],
+    "fio io_uring, registered": ["--ioengine=io_uring", "--fixedbufs", "--registerfiles"],
+    "fio libaio": ["--ioengine=libaio"],
+}
+HANDLES = ["shardline pinned", "deepspeed pinned", "shardline unpinned", "deepspeed unpinned"]
+RIVALS = {
+    "shardline pinned": ["deepspeed pinned", *FIO_ENGINES],
+    "shardline threads": ["deepspeed pinned", *FIO_ENGINES],
+    "shardline unpinned": ["deepspeed unpinned"],
+}
+
+Speeds = dict[str, float]  # GiB/s, by case.
+
+
+def _fio(engine: list[str], path: Path, size: int) -> Speeds:
+    def speed(direction: str) -> float:
+        command = ["fio", "--name=job", f"--filename={path}", f"--rw={direction}", f"--size={size}"]
+        command += [f"--bs={BLOCK}", f"--iodepth={DEPTH}", "--direct=1", "--output-format=json"]
+        output = subprocess.run([*command, *engine], check=True, capture_output=True, timeout=600)
+        return float(json.loads(output.stdout)["jobs"][0][direction]["bw_bytes"]) / 2**30
+
+    return {case: speed("read" if case == "read" else "write") for case in CASES}
+
+
+def table(runs: dict[str, list[Speeds]]) -> str:
+    def median(system: str, case: str) -> float:
+        return statistics.median(run[case] for run in runs[system])
+
+    def cell(system: str, case: str) -> str:
+        speeds = [run[case] for run in runs[system]]
+        text = f"{median(system, case):.2f} ({min(speeds):.2f}-{max(speeds):.2f})"
+        if system in RIVALS:
+            best = max(median(rival, case) for rival in RIVALS[system])
+            text += f" **{median(system, case) / best:.2f}**"
+        return text
+
+    lines = [["System", *map(str.capitalize, CASES)], ["---"] * (1 + len(CASES))]
+    lines += [[system, *(cell(system, case) for case in CASES)] for system in runs]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    peers.add_arguments(parser)
+    peers.add_swap_argument(parser)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--mib", type=int, default=2048, help="the file's size")
+    args = parser.parse_args()
+    if min(args.rounds, args.mib) < 1:
+        parser.error("--rounds and --mib must be positive")
+    if not shutil.which("fio"):
+        parser.error("fio is not on the PATH")
+
+    python, size = peers.prepare(args.environment, args.wheel), args.mib << 20
+    args.swap.mkdir(parents=True, exist_ok=True)
+    runs: dict[str, list[Speeds]] = {s: [] for s in [*HANDLES, "shardline threads", *FIO_ENGINES]}
+    for _ in range(args.rounds):
+        for system, done in runs.items():
+            with tempfile.TemporaryDirectory(dir=args.swap) as directory:
+                path = Path(directory, "file")
+                if system in FIO_ENGINES:
+                    done.append(_fio(FIO_ENGINES[system], path, size))
+                else:
+                    arguments: list[object] = [*system.split(), path, size, BLOCK, DEPTH]
+                    speeds = launch.run(python, "disk_run.py", arguments, ranks=1)
+                    done.append(dict(zip(CASES, speeds, strict=True)))
+            time.sleep(1)  # The file system frees the file in the background.
+    if args.json:
+        args.json.write_text(json.dumps(runs, indent=1))
+    print(table(runs))
+
+
+if __name__ == "__main__":
+    main()
