@@ -38,7 +38,8 @@ DevicePipeline::~DevicePipeline() {
 
 void DevicePipeline::Add(Request request, const EventPtr& ready) {
   // Chunks of one kind reach the stream and the Io in order, and both keep it.
-  if (std::exchange(kind_, request.kind) != request.kind) Drain();
+  if (kind_ != request.kind) Drain();
+  kind_ = request.kind;
   const auto job = std::make_shared<Job>(std::move(request));
   const Request& own = job->request;
   own.future->Progress();

@@ -87,9 +87,19 @@ def test_deepspeeds_arguments_and_return_values(tmp_path):
     builder = shardline.ops.op_builder.AsyncIOBuilder()
     assert builder.is_compatible()
     handle = builder.load().aio_handle(
-        block_size=8192, queue_depth=3, single_submit=True, overlap_events=True, intra_op_parallelism=2
+        block_size=8192,
+        queue_depth=3,
+        single_submit=True,
+        overlap_events=True,
+        intra_op_parallelism=2,
     )
-    getters = ["block_size", "queue_depth", "single_submit", "overlap_events", "intra_op_parallelism"]
+    getters = [
+        "block_size",
+        "queue_depth",
+        "single_submit",
+        "overlap_events",
+        "intra_op_parallelism",
+    ]
     assert [getattr(handle, f"get_{name}")() for name in getters] == [8192, 3, True, True, 2]
     assert [getattr(aio_handle(), f"get_{name}")() for name in getters] == [2**20, 128, 0, 0, 1]
 

@@ -121,9 +121,9 @@ def test_a_file_that_does_not_fit_changes_nothing_on_any_rank(tmp_path):
             os.truncate(good, stored.offset)
             read(stored, raw)
 
-        with mock.patch.object(_pretrained, "read_into", truncate_and_read):
-            with pytest.raises(RuntimeError, match=r"good': it ends at .* only in part"):
-                zero.load_safetensors(model, good)
+        truncating = mock.patch.object(_pretrained, "read_into", truncate_and_read)
+        with truncating, pytest.raises(RuntimeError, match=r"good': it ends at .* only in part"):
+            zero.load_safetensors(model, good)
         assert_same(model, plain)
 
 

@@ -335,7 +335,8 @@ def test_exceptions_and_ranks_that_differ():
             raise KeyError
         assert os.environ == environment
         torch.manual_seed(0)
-        assert type((plain := mlp())[0].weight) is nn.Parameter
+        plain = mlp()
+        assert type(plain[0].weight) is nn.Parameter
         assert_same(model, plain)
 
         with pytest.raises(RuntimeError, match=r"rank 1: .*'Linear.weight' \(40 "), zero.Init():
@@ -352,12 +353,12 @@ def test_exceptions_and_ranks_that_differ():
 
 
 def swap_file(directory):
-    (path,) = (
+    """Any of its descriptors."""
+    return next(
         link
         for link in Path("/proc/self/fd").iterdir()
         if link.exists() and os.readlink(link).startswith(str(directory))
     )
-    return path
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
@@ -403,11 +404,11 @@ def test_a_full_or_damaged_disk_stops_all_ranks(tmp_path):
 
         if rank == 1:
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        with pytest.raises(RuntimeError, match=r"rank 1 .*/full"):
-            with zero.Init(config=config(disk=tmp_path / "full")):
-                if rank == 1:
-                    resource.setrlimit(resource.RLIMIT_FSIZE, (MIB // 2, -1))
-                nn.Linear(1024, 768, bias=False)
+        init = zero.Init(config=config(disk=tmp_path / "full"))
+        with pytest.raises(RuntimeError, match=r"rank 1 .*/full"), init:
+            if rank == 1:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (MIB // 2, -1))
+            nn.Linear(1024, 768, bias=False)
 
 
 @pytest.mark.parametrize("on_disk", [False, True])

@@ -84,7 +84,8 @@ OffloadResources MakeResources(const std::optional<std::string>& io) {
 
 std::unique_ptr<EngineHandle> CreateOnCpu(const std::string& options,
                                           const Handle<Connection>& connection,
-                                          const std::string& device, const std::optional<std::string>& io) {
+                                          const std::string& device,
+                                          const std::optional<std::string>& io) {
   const py::gil_scoped_release no_gil;
   HostChannels channels = Unwrap(OpenHostChannels(connection.get()));
   auto engine =
@@ -97,7 +98,8 @@ std::unique_ptr<EngineHandle> CreateOnCpu(const std::string& options,
 // Without `nccl`, the rank is alone and makes no collective on the GPU.
 std::unique_ptr<EngineHandle> CreateOnGpu(const std::string& options,
                                           const Handle<Connection>& connection, py::object given,
-                                          const std::optional<std::string>& nccl, const std::optional<std::string>& io) {
+                                          const std::optional<std::string>& nccl,
+                                          const std::optional<std::string>& io) {
   const auto gpu = std::make_shared<PythonGpu>(std::move(given));
   const py::gil_scoped_release no_gil;
   std::unique_ptr<CudaDevice> device = Unwrap(gpu->CreateDevice());
@@ -106,7 +108,8 @@ std::unique_ptr<EngineHandle> CreateOnGpu(const std::string& options,
   Group group = nccl ? Unwrap(ConnectNcclGroup(Parse<NcclOptions>(*nccl), Unwrap(gpu->FindNccl()),
                                                *cuda, std::move(channels)))
                      : MakeHostGroup(std::move(channels));
-  auto engine = Engine::Create(Parse<EngineOptions>(options), std::move(device), std::move(group), MakeResources(io));
+  auto engine = Engine::Create(Parse<EngineOptions>(options), std::move(device), std::move(group),
+                               MakeResources(io));
   return std::make_unique<EngineHandle>(Unwrap(std::move(engine)), *connection.get(), gpu, cuda);
 }
 
@@ -208,7 +211,8 @@ void DefineEngine(py::module_& module) {
            })
       .def("peak_bytes",
            [](EngineHandle& handle) {
-             const auto peaks = Ask(handle, [](const Engine& engine) { return engine.ledger().peaks(); });
+             const auto peaks =
+                 Ask(handle, [](const Engine& engine) { return engine.ledger().peaks(); });
              return std::pair(peaks.device, peaks.host);
            })
       .def("take_notices",

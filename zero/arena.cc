@@ -5,12 +5,15 @@
 
 namespace shardline {
 
-std::optional<int64_t> Arena::Take(int64_t bytes) {
-  const auto gap = std::ranges::find_if(free_, [&](const auto& g) { return g.second >= bytes; });
+std::optional<int64_t> Arena::Take(int64_t bytes, int64_t first) {
+  const auto gap = std::ranges::find_if(
+      free_, [&](const auto& g) { return g.first + g.second >= std::max(g.first, first) + bytes; });
   if (gap == free_.end()) return std::nullopt;
-  const auto [offset, length] = *gap;
+  const auto [start, length] = *gap;
+  const int64_t offset = std::max(start, first);
   free_.erase(gap);
-  if (length > bytes) free_[offset + bytes] = length - bytes;
+  if (offset > start) free_[start] = offset - start;
+  if (start + length > offset + bytes) free_[offset + bytes] = start + length - offset - bytes;
   return offset;
 }
 

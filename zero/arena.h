@@ -13,8 +13,9 @@ class Arena {
  public:
   explicit Arena(int64_t capacity) : free_{{0, capacity}} {}
 
-  // Returns the offset, or nothing if no gap is large enough. `bytes` must be positive.
-  std::optional<int64_t> Take(int64_t bytes);
+  // Returns the offset, or nothing if no gap from `first` on is large enough. `bytes` must be
+  // positive.
+  std::optional<int64_t> Take(int64_t bytes, int64_t first = 0);
   void Return(int64_t offset, int64_t bytes);
 
  private:

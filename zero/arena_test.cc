@@ -34,5 +34,13 @@ TEST(Arena, TakesTheFirstGapThatFits) {
   }
 }
 
+TEST(Arena, LeavesTheStartFreeWhenAsked) {
+  Arena arena(100);
+  EXPECT_EQ(arena.Take(10, 80), 80);
+  EXPECT_EQ(arena.Take(11, 80), std::nullopt);
+  EXPECT_EQ(arena.Take(80), 0);
+  EXPECT_EQ(arena.Take(10), 90);
+}
+
 }  // namespace
 }  // namespace shardline

@@ -59,15 +59,17 @@ absl::Status BufferTable::EnsureOnDisk(std::span<const ParamId> ids) {
   for (const ParamId id : ids) {
     if (regions_[id] != nullptr) continue;
     SHARDLINE_ASSIGN_OR_RETURN(
-        regions_[id], disk.Add(absl::StrCat("the ", purpose_, " of '", context_.layout[id].name, "'"),
-                               context_.layout.Owned(id) * SizeOf(Type(id))));
+        regions_[id],
+        disk.Add(absl::StrCat("the ", purpose_, " of '", context_.layout[id].name, "'"),
+                 context_.layout.Owned(id) * SizeOf(Type(id))));
   }
   return absl::OkStatus();
 }
 
 Location BufferTable::Locate(ParamId id) const {
   const int64_t bytes = context_.layout.Owned(id) * SizeOf(Type(id));
-  if (place_ == Place::kDisk) return {.tier = Tier::DISK, .bytes = bytes, .region = regions_[id].get()};
+  if (place_ == Place::kDisk)
+    return {.tier = Tier::DISK, .bytes = bytes, .region = regions_[id].get()};
   const Elements own =
       extent_ == Extent::kWhole ? context_.layout.OwnPart(id, elements(id)) : elements(id);
   return {place_ == Place::kHost || place_ == Place::kPinned ? Tier::HOST : Tier::DEVICE, bytes,
@@ -98,10 +100,11 @@ absl::StatusOr<Buffer> AllocateIn(BufferTable::Place place, const Context& conte
     }
   };
   const bool on_host = place == Place::kHost || place == Place::kPinned;
-  return context.ledger.Allocate(holding, bytes, purpose,
-                                 {.allocate = allocate,
-                                  .memory = on_host ? Memory::kHost : Memory::kDevice,
-                                  .sharers = place == Place::kShared ? context.layout.world_size() : 1});
+  return context.ledger.Allocate(
+      holding, bytes, purpose,
+      {.allocate = allocate,
+       .memory = on_host ? Memory::kHost : Memory::kDevice,
+       .sharers = place == Place::kShared ? context.layout.world_size() : 1});
 }
 
 }  // namespace shardline

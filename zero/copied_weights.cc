@@ -24,7 +24,9 @@ class CopiedWeights final : public ShardedWeights {
         place_(context.group.symmetric_memory != nullptr ? BufferTable::Place::kSymmetric
                                                          : BufferTable::Place::kDevice),
         shards_(context, Holding::kWeightShards, "weights", BufferTable::Extent::kShard,
-                BufferTable::Precision::kOfParam, offloaded() ? PlaceIn(context.layout.weight_tier(), /*pinned=*/true) : place_),
+                BufferTable::Precision::kOfParam,
+                offloaded() ? PlaceIn(context.layout.weight_tier(), /*pinned=*/true) : place_),
+        largest_(Sizes::LargestBytes(context.layout)),
         arena_(context.sizes.arena_bytes(context.layout)),
         window_(context.layout, context.sizes.prefetch),
         copies_(context.layout.size()) {}
@@ -46,7 +48,7 @@ class CopiedWeights final : public ShardedWeights {
     if (!copies_[id].buffer) {
       if (!PlaceInArena(id)) {  // An operation that reads more weights at once than it holds.
         const absl::StatusOr<Buffer> extra =
-            context_.ledger.Allocate(Holding::kGatheredWeights, context_.layout.WholeBytes(id),
+            context_.ledger.Allocate(Holding::kCopies, context_.layout.WholeBytes(id),
                                      absl::StrCat("'", context_.layout[id].name, "'"));
         if (!extra.ok()) {
           --copies_[id].holds;
@@ -110,14 +112,17 @@ class CopiedWeights final : public ShardedWeights {
       context_.tiers.weights().mover->After(updated);
     }
     if (!offloaded()) return shards_[id].data();
-    char* own = copies_[id].buffer.data() + context_.layout.owner() * context_.layout[id].shard_bytes();
+    char* own =
+        copies_[id].buffer.data() + context_.layout.owner() * context_.layout[id].shard_bytes();
     moves.push_back({shards_.Locate(id), own});
     return own;
   }
 
+  // Small weights keep out of the largest one's room, since a bias is held while its weight comes.
   bool PlaceInArena(ParamId id) {
     const int64_t bytes = context_.layout.WholeBytes(id);
-    const std::optional<int64_t> offset = arena_.Take(bytes);
+    const std::optional<int64_t> offset =
+        arena_.Take(bytes, bytes <= Sizes::SmallBytes(largest_) ? largest_ : 0);
     copies_[id].arena_offset = offset;
     if (offset.has_value()) copies_[id].buffer = memory_.Slice(*offset, bytes);
     return offset.has_value();
@@ -178,6 +183,7 @@ class CopiedWeights final : public ShardedWeights {
   const Context& context_;
   const BufferTable::Place place_;
   BufferTable shards_;
+  const int64_t largest_;
   Arena arena_;
   Buffer memory_;
   PrefetchWindow window_;

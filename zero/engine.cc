@@ -61,7 +61,7 @@ std::vector<ParamId> ToIds(const google::protobuf::RepeatedField<int32_t>& indic
 }  // namespace
 
 Engine::Engine(EngineOptions options, std::unique_ptr<Device> device, Group group, Layout layout,
-Budget budget, Sizes sizes, Streams streams, OffloadResources resources)
+               Budget budget, Sizes sizes, Streams streams, OffloadResources resources)
     : options_(std::move(options)),
       device_(std::move(device)),
       group_(std::move(group)),
@@ -72,7 +72,10 @@ Budget budget, Sizes sizes, Streams streams, OffloadResources resources)
       tiers_(*device_, ledger_, sizes_, std::move(resources)),
       context_{.options = options_,
                .layout = layout_,
-               .sizes = sizes_, .device = *device_, .ledger = ledger_, .tiers = tiers_,
+               .sizes = sizes_,
+               .device = *device_,
+               .ledger = ledger_,
+               .tiers = tiers_,
                .kernels = device_->kernels(),
                .group = group_,
                .compute = device_->compute_stream(),
@@ -83,14 +86,16 @@ Budget budget, Sizes sizes, Streams streams, OffloadResources resources)
       holds_(layout_.size()) {}
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(EngineOptions options,
-                                                       std::unique_ptr<Device> device,
-                                                       Group group, OffloadResources resources) {
+                                                       std::unique_ptr<Device> device, Group group,
+                                                       OffloadResources resources) {
   SHARDLINE_RETURN_IF_ERROR(Validate(options, group));
-  for (OffloadOptions* offload : {options.mutable_offload_state(), options.mutable_offload_weights()}) {
+  for (OffloadOptions* offload :
+       {options.mutable_offload_state(), options.mutable_offload_weights()}) {
     if (offload->tier() == Tier::HOST && device->is_host()) offload->set_tier(Tier::DEVICE);
   }
   Layout layout(options, group.control->rank(), group.control->size());
-  SHARDLINE_ASSIGN_OR_RETURN(Budget budget, AgreeOnBudget(options, layout, *device, *group.control));
+  SHARDLINE_ASSIGN_OR_RETURN(Budget budget,
+                             AgreeOnBudget(options, layout, *device, *group.control));
   SHARDLINE_ASSIGN_OR_RETURN(const Sizes sizes, FitSizes(options, layout, *device, budget));
   Streams streams;
   SHARDLINE_ASSIGN_OR_RETURN(streams.copy, device->CreateStream());
@@ -101,7 +106,8 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(EngineOptions options,
     SHARDLINE_ASSIGN_OR_RETURN(streams.reduce, device->CreateStream());
   }
   auto engine = absl::WrapUnique(new Engine(std::move(options), std::move(device), std::move(group),
-                                            std::move(layout), std::move(budget), sizes, std::move(streams), std::move(resources)));
+                                            std::move(layout), std::move(budget), sizes,
+                                            std::move(streams), std::move(resources)));
   SHARDLINE_RETURN_IF_ERROR(engine->Allocate());
   return engine;
 }
@@ -321,9 +327,9 @@ absl::StatusOr<StepState> Engine::Step(std::span<const ParamGroup> groups) {
                              learner_.Revise(*group_.control, reducer_->had_extra_rounds()));
   if (revised) SHARDLINE_RETURN_IF_ERROR(FollowPlan());
   reducer_->Settle();
-  SHARDLINE_ASSIGN_OR_RETURN(
-      const StepState state,
-      optimizer_->Step(groups, reducer_->present(), reducer_->shards(), *weights_, ToIds(plan().gather_order())));
+  SHARDLINE_ASSIGN_OR_RETURN(const StepState state,
+                             optimizer_->Step(groups, reducer_->present(), reducer_->shards(),
+                                              *weights_, ToIds(plan().gather_order())));
   reducer_->Clear();
   return state;
 }

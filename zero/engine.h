@@ -41,8 +41,8 @@ class Engine {
 
   // Collective. A budget that cannot be met is an InvalidArgument error.
   static absl::StatusOr<std::unique_ptr<Engine>> Create(EngineOptions options,
-                                                        std::unique_ptr<Device> device,
-                                                        Group group, OffloadResources resources = {});
+                                                        std::unique_ptr<Device> device, Group group,
+                                                        OffloadResources resources = {});
   // Waits for an update that is under way and, on a GPU, for the collectives that are queued, since
   // other ranks may need them. Elsewhere it then does as Abandon.
   ~Engine();
@@ -92,8 +92,8 @@ class Engine {
   absl::Status EndBackward();
 
   // Collective. Updates every parameter that got a gradient on any rank since the last step.
-  // With offload, sharded weights are still being updated when it returns. What needs them waits, and
-  // returns that update's error if it has one.
+  // With offload, sharded weights are still being updated when it returns. What needs them waits,
+  // and returns that update's error if it has one.
   absl::StatusOr<StepState> Step(std::span<const ParamGroup> groups);
   // Collective if a pass is under way. Forgets the gradients since the last step.
   absl::Status DiscardGradients();
@@ -133,7 +133,8 @@ class Engine {
   absl::Status CheckTraining();
   absl::Status FinishUpdate();
   // `refresh` says that `shard` is a master.
-  absl::StatusOr<Buffer> GatherShards(ParamId id, const Location& shard, const char* what, bool refresh);
+  absl::StatusOr<Buffer> GatherShards(ParamId id, const Location& shard, const char* what,
+                                      bool refresh);
   absl::Status RunOnGatherStream(Collective collective);
 
   const EngineOptions options_;

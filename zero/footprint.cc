@@ -1,8 +1,6 @@
 #include "zero/footprint.h"
 
 #include <algorithm>
-#include <functional>
-#include <vector>
 
 #include "core/math.h"
 #include "core/step_state.h"
@@ -39,7 +37,6 @@ class Predictor {
   }
 
   void AddWeights() {
-    std::vector<int64_t> gathered = {0, 0};
     for (const ParamId id : layout_.ids()) {
       if (!layout_[id].sharded) {
         device_[Holding::kWholeWeights] += layout_.WholeBytes(id);
@@ -47,12 +44,10 @@ class Predictor {
       }
       Rest(layout_.weight_tier(), Holding::kWeightShards, layout_[id].shard_bytes(),
            result_.weights_on_disk);
-      gathered.push_back(layout_.WholeBytes(id));
     }
     if (!layout_.gathers()) return;
-    // The second largest is for an operation that reads two weights when the arena has no gap.
-    std::ranges::nth_element(gathered, gathered.begin() + 1, std::greater());
-    device_[Holding::kGatheredWeights] = sizes_.arena_bytes(layout_) + gathered[1];
+    device_[Holding::kGatheredWeights] =
+        sizes_.arena_bytes(layout_) + Sizes::SmallBytes(Sizes::LargestBytes(layout_));
   }
 
   void AddState() {
@@ -68,7 +63,8 @@ class Predictor {
     const auto counters = static_cast<int64_t>(layout_.size() * sizeof(double));
     device_[Holding::kGradientShards] += counters;
     device_[Holding::kOptimizerState] +=
-        counters + static_cast<int64_t>((layout_.owners() + 1) * sizeof(double) + sizeof(StepState));
+        counters +
+        static_cast<int64_t>((layout_.owners() + 1) * sizeof(double) + sizeof(StepState));
   }
 
   void AddReductions() {
@@ -96,7 +92,8 @@ class Predictor {
   void AddStaging() {
     if (!layout_.offloads()) return;
     const auto chunks = [&](int count) { return count * sizes_.chunk_bytes + kPageBytes; };
-    if (layout_.weight_tier() == Tier::DISK) host_[Holding::kStaging] += chunks(Sizes::kMoverChunks);
+    if (layout_.weight_tier() == Tier::DISK)
+      host_[Holding::kStaging] += chunks(Sizes::kMoverChunks);
     if (layout_.state_tier() == Tier::DISK) host_[Holding::kStaging] += chunks(Sizes::kMoverChunks);
     host_[Holding::kStaging] += chunks(Sizes::kUpdateChunks);
     if (layout_.state_tier() == Tier::DEVICE) return;

@@ -15,7 +15,8 @@ namespace shardline {
 GradientShards::GradientShards(const Context& context)
     : context_(context),
       shards_(context, Holding::kGradientShards, "gradients", BufferTable::Extent::kShard,
-              BufferTable::Precision::kFloat32, PlaceIn(context.layout.state_tier(), /*pinned=*/true)),
+              BufferTable::Precision::kFloat32,
+              PlaceIn(context.layout.state_tier(), /*pinned=*/true)),
       saved_(context.layout.size()),
       started_(context.layout.size()) {}
 
@@ -111,7 +112,8 @@ void GradientShards::Run(std::span<const Sum> sums) {
   std::vector<SumJob> jobs;
   jobs.reserve(sums.size());
   if (!offloaded()) {
-    for (const auto& [id, begin, job] : sums) jobs.emplace_back(job).to = shards_[id].as<float>() + begin;
+    for (const auto& [id, begin, job] : sums)
+      jobs.emplace_back(job).to = shards_[id].as<float>() + begin;
     context_.kernels.Sum(context_.reduce, std::move(jobs));
     return;
   }
@@ -125,7 +127,8 @@ void GradientShards::Run(std::span<const Sum> sums) {
     jobs.emplace_back(job).to = room;
     if (job.count == 0) continue;
     constexpr int64_t kFloat = SizeOf(DType::kFloat32);
-    saves.push_back({shards_.Locate(id).Slice(begin * kFloat, job.count * kFloat), reinterpret_cast<char*>(room)});
+    saves.push_back({shards_.Locate(id).Slice(begin * kFloat, job.count * kFloat),
+                     reinterpret_cast<char*>(room)});
     room += RoundUp(job.count, kBlockElements);
     if (!job.add) continue;
     loads.push_back(saves.back());

@@ -52,7 +52,8 @@ UpdateJob HostUpdate::Job::At(const Addresses& data, int64_t elements) const {
 
 absl::StatusOr<std::unique_ptr<HostUpdate>> HostUpdate::Create(const Context& context) {
   auto update = absl::WrapUnique(new HostUpdate(context));
-  SHARDLINE_ASSIGN_OR_RETURN(update->memory_, context.tiers.AllocateChunks(context.tiers.state(), Sizes::kUpdateChunks));
+  SHARDLINE_ASSIGN_OR_RETURN(
+      update->memory_, context.tiers.AllocateChunks(context.tiers.state(), Sizes::kUpdateChunks));
   if (!context.device.is_host()) {
     SHARDLINE_ASSIGN_OR_RETURN(update->copies_, context.device.CreateStream());
   }

@@ -63,7 +63,8 @@ class HostUpdate {
   std::array<EventPtr, Sizes::kUpdateChunks> free_;
   size_t next_ = 0;
   std::atomic<bool> cancelled_ = false;
-  // Last, so that their work ends before the rest goes. `copies_` is the device's, and null on a CPU.
+  // Last, so that their work ends before the rest goes. `copies_` is the device's, and null on a
+  // CPU.
   std::unique_ptr<Stream> copies_;
   std::unique_ptr<Stream> reads_;
   std::unique_ptr<Stream> updates_;

@@ -28,7 +28,8 @@ std::vector<Mover::Batch> Mover::Pack(std::span<const Move> moves) {
         continue;
       }
       const int64_t pages = RoundUp(bytes, kPageBytes);
-      batches.back().transfers.push_back({rest.region, rest.begin + at, bytes, room.Slice(0, pages)});
+      batches.back().transfers.push_back(
+          {rest.region, rest.begin + at, bytes, room.Slice(0, pages)});
       batches.back().device.push_back(device + at);
       room = room.Slice(pages, room.size() - pages);
       at += bytes;

@@ -155,7 +155,7 @@ TEST(Offload, TheFirstWeightIsReadWhileTheLastIsStillBeingUpdated) {
 // either both finish or both fail. Returns their errors.
 std::vector<absl::Status> TrainWithFaults(const std::shared_ptr<FaultySystemCalls>& calls,
                                           IoOptions::Backend backend) {
-  constexpr int64_t kSize = 2500;
+  constexpr int64_t kSize = 4000;  // No read has padding in its middle.
   const EngineOptions options = Offloaded(3, {kSize}, Tier::DISK, Tier::DISK);
   std::vector<absl::Status> results(2);
   RunRanks({2, DeviceKind::kCpu}, [&](Group group, TestDevice& test, int rank) {
@@ -163,7 +163,8 @@ std::vector<absl::Status> TrainWithFaults(const std::shared_ptr<FaultySystemCall
     io_options.set_backend(backend);
     auto io = rank == 1 ? Io::Create(io_options, calls) : Io::Create(io_options);
     if (!io.ok()) {
-      group.fail(results[rank] = absl::InternalError(absl::StrCat("no I/O: ", io.status().message())));
+      group.fail(results[rank] =
+                     absl::InternalError(absl::StrCat("no I/O: ", io.status().message())));
       return;
     }
     TestRank engine(options, std::move(group), test, {.io = *std::move(io)}, &results[rank]);
@@ -214,8 +215,8 @@ TEST_P(DiskFaultTest, AFlippedBitInAnyReadStopsAllRanks) {
     calls->FlipBit(n);
     const absl::Status result = TrainWithFaults(calls, GetParam())[0];
     if (calls->faults() == 0) break;
-    EXPECT_THAT(result, AllOf(FailsWith(" of 'p0'"), FailsWith(SwapDirectory()),
-                              FailsWith("is damaged")))
+    EXPECT_THAT(result,
+                AllOf(FailsWith(" of 'p0'"), FailsWith(SwapDirectory()), FailsWith("is damaged")))
         << n;
   }
   EXPECT_GT(n, 10);

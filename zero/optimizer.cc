@@ -119,12 +119,13 @@ absl::StatusOr<StepState> Optimizer::Step(std::span<const ParamGroup> groups,
 HostUpdate::Job Optimizer::MakeJob(const Update& update, const GradientShards& gradients,
                                    const Weights& weights) const {
   const auto& [id, hyper] = update;
-  return {.hyper = *hyper,
-          .dtype = context_.layout[id].dtype,
-          .count = context_.layout.Owned(id),
-          .arrays = {gradients[id], weights.Shard(id), arrays_.ForUpdate(*hyper, id, State::kMaster),
-                     arrays_.ForUpdate(*hyper, id, State::kFirstMoment),
-                     arrays_.ForUpdate(*hyper, id, State::kSecondMoment)}};
+  return {
+      .hyper = *hyper,
+      .dtype = context_.layout[id].dtype,
+      .count = context_.layout.Owned(id),
+      .arrays = {gradients[id], weights.Shard(id), arrays_.ForUpdate(*hyper, id, State::kMaster),
+                 arrays_.ForUpdate(*hyper, id, State::kFirstMoment),
+                 arrays_.ForUpdate(*hyper, id, State::kSecondMoment)}};
 }
 
 void Optimizer::UpdateOnDevice(std::span<const Update> updates, const GradientShards& gradients,

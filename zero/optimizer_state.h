@@ -29,8 +29,8 @@ class OptimizerState {
   // The same for the caller's use, created if need be. Only 16-bit weights have masters.
   absl::StatusOr<Location> Locate(ParamId id, Array array);
 
-  // How often the parameter's moments have been updated. It is where the update runs: on the host if
-  // the engine offloads.
+  // How often the parameter's moments have been updated. It is where the update runs: on the host
+  // if the engine offloads.
   int64_t* steps(ParamId id);
   // Both wait for the compute stream.
   absl::StatusOr<int64_t> ReadSteps(ParamId id);

@@ -12,7 +12,8 @@ namespace shardline {
 Reducer::Reducer(const Context& context, std::unique_ptr<GradientShards> shards)
     : context_(context),
       shards_(std::move(shards)),
-      paced_(context.group.one_order && !context.layout.alone() && !context.layout.IdsWhere(&Param::sharded, true).empty()),
+      paced_(context.group.one_order && !context.layout.alone() &&
+             !context.layout.IdsWhere(&Param::sharded, true).empty()),
       pacer_(*context.group.control),
       first_round_(context.layout.size(), -1),
       planned_{PerParam<Gradient>(context.layout.size())},

@@ -42,12 +42,13 @@ class ShardedWeights {
   virtual int64_t peak_gathered_bytes() const = 0;
 };
 
-// Collective. The weights lie whole in memory that all ranks share, or in a lone rank's own. A gather copies nothing and
-// needs no other rank, but a shard may be written only while no rank reads.
+// Collective. The weights lie whole in memory that all ranks share, or in a lone rank's own. A
+// gather copies nothing and needs no other rank, but a shard may be written only while no rank
+// reads.
 absl::StatusOr<std::unique_ptr<ShardedWeights>> MakeSharedWeights(const Context& context);
 
-// Each rank keeps its shards to itself, in any tier, and gathers into a window of fixed size. Gathers are
-// collective: all ranks must make the same calls in the same order.
+// Each rank keeps its shards to itself, in any tier, and gathers into a window of fixed size.
+// Gathers are collective: all ranks must make the same calls in the same order.
 absl::StatusOr<std::unique_ptr<ShardedWeights>> MakeCopiedWeights(const Context& context);
 
 }  // namespace shardline

@@ -12,10 +12,14 @@ class SharedWeights final : public ShardedWeights {
   explicit SharedWeights(const Context& context)
       : context_(context),
         weights_(context, Holding::kWeightShards, "weights", BufferTable::Extent::kWhole,
-                 BufferTable::Precision::kOfParam, context.layout.shares_weights() ? BufferTable::Place::kShared : BufferTable::Place::kDevice),
- updated_(context.layout.size()) {}
+                 BufferTable::Precision::kOfParam,
+                 context.layout.shares_weights() ? BufferTable::Place::kShared
+                                                 : BufferTable::Place::kDevice),
+        updated_(context.layout.size()) {}
 
-  absl::Status Allocate() { return weights_.Ensure(context_.layout.IdsWhere(&Param::sharded, true)); }
+  absl::Status Allocate() {
+    return weights_.Ensure(context_.layout.IdsWhere(&Param::sharded, true));
+  }
 
   Location Shard(ParamId id) const override { return weights_.Locate(id); }
   void Expect(ParamId id, EventPtr updated) override { updated_[id] = std::move(updated); }

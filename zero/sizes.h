@@ -40,17 +40,26 @@ struct Sizes {
     return max_width * layout.owners() * SizeOf(DType::kFloat32);
   }
 
+  // Of the sharded weights, when whole.
+  static int64_t LargestBytes(const Layout& layout) {
+    int64_t largest = 0;
+    for (const ParamId id : layout.IdsWhere(&Param::sharded, true)) {
+      largest = std::max(largest, layout.WholeBytes(id));
+    }
+    return largest;
+  }
+  // Weights up to this size may be gathered outside the arena in the normal course.
+  static int64_t SmallBytes(int64_t largest) { return std::min(largest / 16, kMiB); }
+
   // Room for the prefetch window and the largest weight beside it, or for all if that is less.
   int64_t arena_bytes(const Layout& layout) const {
     int64_t total = 0;
-    int64_t largest = 0;
     int64_t element_bytes = 0;
     for (const ParamId id : layout.IdsWhere(&Param::sharded, true)) {
       total += layout.WholeBytes(id);
-      largest = std::max(largest, layout.WholeBytes(id));
       element_bytes = std::max(element_bytes, SizeOf(layout[id].dtype));
     }
-    return std::min(total, std::min(prefetch, total) * element_bytes + largest);
+    return std::min(total, std::min(prefetch, total) * element_bytes + LargestBytes(layout));
   }
 };
 

@@ -10,7 +10,6 @@
 
 namespace shardline {
 
-
 Tiers::Tiers(Device& device, Ledger& ledger, const Sizes& sizes, OffloadResources resources)
     : device_(device),
       ledger_(ledger),
@@ -66,7 +65,8 @@ void Tiers::Synchronize() {
 void Tiers::CloseState() {
   state_.mover.reset();
   state_.disk.reset();
-  for (const Buffer& memory : std::exchange(state_.registered, {})) resources_.io->Unregister(memory);
+  for (const Buffer& memory : std::exchange(state_.registered, {}))
+    resources_.io->Unregister(memory);
 }
 
 absl::StatusOr<std::vector<Buffer>> Tiers::AllocateChunks(Way& way, int count) {
@@ -74,9 +74,9 @@ absl::StatusOr<std::vector<Buffer>> Tiers::AllocateChunks(Way& way, int count) {
     return device_.AllocatePinned(bytes, purpose);
   };
   const int64_t bytes = count * sizes_.chunk_bytes;
-  SHARDLINE_ASSIGN_OR_RETURN(Buffer memory,
-                             ledger_.Allocate(Holding::kStaging, bytes + kPageBytes,
-                                              "staging buffers", {pin, Memory::kHost}));
+  SHARDLINE_ASSIGN_OR_RETURN(
+      Buffer memory, ledger_.Allocate(Holding::kStaging, bytes + kPageBytes, "staging buffers",
+                                      {pin, Memory::kHost}));
   const auto address = reinterpret_cast<intptr_t>(memory.data());
   memory = memory.Slice(RoundUp(address, kPageBytes) - address, bytes);
   if (resources_.io != nullptr) resources_.io->Register(way.registered.emplace_back(memory));

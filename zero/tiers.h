@@ -24,8 +24,8 @@ struct OffloadResources {
   std::unique_ptr<Io> io;
 };
 
-// The ways to the tiers outside the device: one for the weights, and one for gradients and optimizer
-// state.
+// The ways to the tiers outside the device: one for the weights, and one for gradients and
+// optimizer state.
 class Tiers {
  public:
   struct Way {

@@ -15,7 +15,9 @@ namespace shardline {
 absl::StatusOr<std::unique_ptr<Weights>> Weights::Create(const Context& context) {
   auto weights = absl::WrapUnique(new Weights(context));
   SHARDLINE_RETURN_IF_ERROR(weights->whole_.Allocate());
-  SHARDLINE_ASSIGN_OR_RETURN(weights->sharded_, context.layout.gathers() ? MakeCopiedWeights(context) : MakeSharedWeights(context));
+  SHARDLINE_ASSIGN_OR_RETURN(weights->sharded_, context.layout.gathers()
+                                                    ? MakeCopiedWeights(context)
+                                                    : MakeSharedWeights(context));
   return weights;
 }
 
@@ -157,7 +159,8 @@ EventPtr Weights::PublishLater(std::span<const ParamId> ids, std::span<const Eve
       bytes = 0;
       context_.reduce.Wait(updated[i]);
       context_.group.reduce->Launch(
-          context_.reduce, {.label = absl::StrCat("the update of '", context_.layout[ids[i]].name, "'")});
+          context_.reduce,
+          {.label = absl::StrCat("the update of '", context_.layout[ids[i]].name, "'")});
       readable = context_.reduce.Record();
     }
     for (; first <= i; ++first) sharded_->Expect(ids[first], readable);

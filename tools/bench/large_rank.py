@@ -1,6 +1,7 @@
 """One rank of the large-model benchmark. Rank 0 leaves its results in a directory."""
 
 import argparse
+import itertools
 import json
 import os
 import time
@@ -72,7 +73,7 @@ def offloaded(steps: int, swap: str, directory: Path, rank: int) -> dict[str, An
     return {
         "parameters": sum(param.numel() for param in model.parameters()),
         "start_up_s": times[1] - times[0],
-        "step_s": [end - start for start, end in zip(times[1:], times[2:], strict=False)],
+        "step_s": [end - start for start, end in itertools.pairwise(times[1:])],
         "losses": losses,
     }
 

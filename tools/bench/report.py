@@ -19,7 +19,9 @@ def _rivals(system: str, systems: list[str]) -> list[str]:
     """FSDP2 has no stage 1, so its stage 2 stands in. It has no offload to disk."""
     stage = _stage(system)
     rivals = [f"deepspeed-{stage}", f"fsdp2-{max(stage, 2)}"]
-    return [s for s in ([f"deepspeed-nvme-{stage}"] if "nvme" in system else rivals) if s in systems]
+    return [
+        s for s in ([f"deepspeed-nvme-{stage}"] if "nvme" in system else rivals) if s in systems
+    ]
 
 
 def table(runs: dict[str, list[Run]]) -> str:

@@ -80,7 +80,9 @@ def deepspeed(model: Any, stage: int, **extra: Any) -> Step:
 
 
 def deepspeed_on_disk(model: Any, stage: int, disk: dict[str, str]) -> Step:
-    import json, os
+    import json
+    import os
+
     x = json.loads(os.environ.get("DSX", "{}"))
     return deepspeed(
         model,

@@ -40,7 +40,11 @@ def main() -> int:
         parser.error(f"{args.tcmalloc} does not exist")
 
     setup = Setup(
-        peers.prepare(args.environment, args.wheel), args.tokens, args.steps, args.tcmalloc, args.swap
+        peers.prepare(args.environment, args.wheel),
+        args.tokens,
+        args.steps,
+        args.tcmalloc,
+        args.swap,
     )
     runs: dict[str, list[Run]] = {system: [] for system in args.systems}
     for number in range(1, args.rounds + 1):

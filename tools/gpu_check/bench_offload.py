@@ -14,12 +14,12 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import child
-import systems
 import torch
 import torch.distributed as dist
+import trainers
 from llama import Llama, Shape
 from rows import Row, figure
-from systems import Run, Step
+from trainers import Run, Step
 
 import shardline
 
@@ -30,14 +30,14 @@ ROUNDS = 1 if child.REHEARSAL else 3
 WARM_UP_STEPS, STEPS = 2, 3
 
 System = Callable[[Llama], Step]
-ON_HOST: System = functools.partial(systems.ours, 3, offload_optimizer={"device": "cpu"})
+ON_HOST: System = functools.partial(trainers.ours, 3, offload_optimizer={"device": "cpu"})
 DISK = {"device": "nvme", "nvme_path": "swap"}
-ON_DISK: System = functools.partial(systems.ours, 3, offload_optimizer=DISK, offload_param=DISK)
+ON_DISK: System = functools.partial(trainers.ours, 3, offload_optimizer=DISK, offload_param=DISK)
 
 
 def _measure(system: System, shape: Shape) -> Run:
     shardline.init_distributed(verbose=False)
-    run = systems.measure(system, shape, WARM_UP_STEPS, STEPS)
+    run = trainers.measure(system, shape, WARM_UP_STEPS, STEPS)
     dist.destroy_process_group()
     return run
 
@@ -67,7 +67,7 @@ def _common_shape() -> Shape:
 
 
 def _speed(run: Run) -> str:
-    return f"{systems.TOKENS / run.seconds:,.0f} tokens/s, {run.gib:.1f} GiB on the GPU"
+    return f"{trainers.TOKENS / run.seconds:,.0f} tokens/s, {run.gib:.1f} GiB on the GPU"
 
 
 def _falls(name: str, run: Run) -> Row:
@@ -77,11 +77,11 @@ def _falls(name: str, run: Run) -> Row:
 
 def main() -> None:
     shape = _common_shape()
-    peer: System = functools.partial(systems.fsdp2, offload=True)
+    peer: System = functools.partial(trainers.fsdp2, offload=True)
     pairs = [(measure(peer, shape), measure(ON_HOST, shape)) for _ in range(ROUNDS)]
     ratios = [theirs.seconds / ours.seconds for theirs, ours in pairs]
     large = pairs[0][1] if shape == LARGE else measure(ON_HOST, LARGE)
-    resident, on_disk = measure(functools.partial(systems.ours, 3), SMALL), measure(ON_DISK, SMALL)
+    resident, on_disk = measure(functools.partial(trainers.ours, 3), SMALL), measure(ON_DISK, SMALL)
     child.report(
         [
             _falls("offload: the 7B shape with the optimizer on the host", large),
@@ -91,9 +91,9 @@ def main() -> None:
                 child.target(2.0),
                 f"rounds {min(ratios):.2f}-{max(ratios):.2f}, {_speed(pairs[0][1])}",
             ),
-            systems.compare_losses("offload: losses on the host", [r for p in pairs for r in p]),
+            trainers.compare_losses("offload: losses on the host", [r for p in pairs for r in p]),
             _falls("offload: weights and optimizer on NVMe", on_disk),
-            systems.compare_losses("offload: losses on NVMe", [resident, on_disk]),
+            trainers.compare_losses("offload: losses on NVMe", [resident, on_disk]),
         ]
     )
 

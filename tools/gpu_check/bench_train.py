@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from llama import Llama, Shape
 from rows import Row, figure
-from systems import Run, Step, compare_losses, fsdp2, measure, ours
+from trainers import Run, Step, compare_losses, fsdp2, measure, ours
 
 import shardline
 

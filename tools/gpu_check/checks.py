@@ -14,7 +14,9 @@ from rows import Row, suite
 
 def _cases(bundle: Bundle) -> list[str]:
     if bundle.rehearsal:
-        return ["--gtest_filter=*/Simulated:*/Simulated2:*/SimulatedStage3*:*/SimulatedRanks1*:-*DISABLED*:*Stalled*"]
+        return [
+            "--gtest_filter=*/Simulated:*/Simulated2:*/SimulatedStage3*:*/SimulatedRanks1*:-*DISABLED*:*Stalled*"
+        ]
     return ["--gtest_filter=*/Gpu*", "--gtest_also_run_disabled_tests"]
 
 

@@ -1,13 +1,13 @@
 """Moves a model's weights into the engine, keeping each Parameter object."""
 
 import contextlib
-import ctypes
 from collections.abc import Iterator
 
 import torch
 from torch import nn
 
 from shardline._bridge import to_capsule
+from shardline._freed_memory import Trimmer, return_freed_memory
 from shardline._inventory import Inventory
 from shardline._runtime import Runtime
 from shardline._sharded_tensor import ShardedTensor, nursery_slot, swap_in
@@ -16,7 +16,7 @@ from shardline._slot import Slot
 
 def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[Slot]:
     """Collective. Rank 0's values win."""
-    slots = []
+    slots, trimmer = [], Trimmer()
     with without_weak_references(model):
         for index, sharded in enumerate(runtime.native.sharded()):
             entry = inventory.entries[index]
@@ -25,6 +25,7 @@ def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[Slot
             runtime.native.load(index, to_capsule(first))
             del first
             _replace(slot)
+            trimmer.note(entry.param.nbytes)
             slot.register()
             slots.append(slot)
     runtime.native.commit_writes()
@@ -54,8 +55,8 @@ def whole_weight(slot: Slot) -> torch.Tensor:
 
 def _copy(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """Loading overwrites it, and the original may be a mapped file."""
-    if isinstance(tensor, ShardedTensor) and (slot := nursery_slot(tensor)) and tensor._is_whole():
-        return tensor._within(slot.copy()).to(device, dtype)
+    if isinstance(tensor, ShardedTensor) and (slot := nursery_slot(tensor)):
+        return tensor._within(slot.copy()).to(device, dtype, copy=not tensor._is_whole())
     return tensor.detach().to(device, dtype, copy=True)
 
 
@@ -91,11 +92,3 @@ def without_weak_references(model: nn.Module) -> Iterator[None]:
                 layer._init_flat_weights()
             finally:
                 torch.backends.cudnn.enabled = enabled
-
-
-def return_freed_memory(device: torch.device) -> None:
-    """glibc and torch would keep the original weights' pages for later allocations."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)

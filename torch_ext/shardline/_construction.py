@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.nn.modules import module as hooks
 
-from shardline._adoption import return_freed_memory, without_weak_references
+from shardline._adoption import without_weak_references
+from shardline._freed_memory import return_freed_memory
 from shardline._inventory import normalisation_params
 from shardline._nursery import Nursery, NurserySlot
 from shardline._sharded_tensor import ShardedTensor, fits_nursery, nursery_slot, swap_in
@@ -132,4 +133,6 @@ class Construction:
 
 def _is_plain(param: torch.Tensor | None, recurrent: bool) -> bool:
     """Whether it is a whole parameter that a nursery can take."""
-    return type(param) is nn.Parameter and fits_nursery(param, recurrent) and not find_slot(id(param))
+    return (
+        type(param) is nn.Parameter and fits_nursery(param, recurrent) and not find_slot(id(param))
+    )

@@ -159,10 +159,17 @@ class StepState:
 
 class Engine:
     @staticmethod
-    def on_cpu(options: str, connection: Connection, device_options: str, io_options: str | None, /) -> Engine: ...
+    def on_cpu(
+        options: str, connection: Connection, device_options: str, io_options: str | None, /
+    ) -> Engine: ...
     @staticmethod
     def on_gpu(
-        options: str, connection: Connection, gpu: Gpu, nccl_options: str | None, io_options: str | None, /
+        options: str,
+        connection: Connection,
+        gpu: Gpu,
+        nccl_options: str | None,
+        io_options: str | None,
+        /,
     ) -> Engine: ...
     def describe_memory(self) -> str: ...
     def symmetric_shortfall(self) -> str: ...

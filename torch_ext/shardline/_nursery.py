@@ -23,6 +23,7 @@ from shardline import _native
 from shardline._bridge import from_capsule, text_proto, to_capsule
 from shardline._comm.link import LANES, Link, exchange_places
 from shardline._comm.meeting import Meeting
+from shardline._freed_memory import Trimmer
 from shardline._slot import BaseSlot, Binding
 
 # Opening a weight closes those of up to this many times its size. So a bias leaves its layer's
@@ -144,6 +145,7 @@ class Nursery:
         # Inside a block of `zero.Init`, this takes the plain copy of a parameter, with the memo.
         self.building: Callable[[torch.Tensor, NurserySlot, dict[int, Any]], None] | None = None
         self._count = 0
+        self._trimmer = Trimmer()
         weakref.finalize(self, _close, self.link)
 
     def state(self) -> list[Any] | None:
@@ -201,6 +203,7 @@ class Nursery:
                 self._store(slot)
             slot.whole, slot.written, slot.borrowed = None, False, False
             del self.open[index]
+            self._trimmer.note(slot.nbytes)
 
     def _store(self, slot: NurserySlot) -> None:
         assert slot.whole is not None

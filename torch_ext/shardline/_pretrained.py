@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from shardline._adoption import return_freed_memory
 from shardline._agreement import agree
 from shardline._comm.meeting import Meeting
 from shardline._engine import DeepSpeedEngine
+from shardline._freed_memory import return_freed_memory
 from shardline._full_values import safe_set_full_fp32_param
 from shardline._gathered import slot_of
 from shardline._safetensors import DTYPES, Stored, list_tensors, read_into
@@ -175,7 +175,9 @@ def _plan(model: nn.Module, targets: dict[str, torch.Tensor], path: Path, strict
         problems += _listed("unexpected", map(repr, unexpected))
     if problems:
         raise ValueError("\n  ".join([f"{str(path)!r} does not fit the model:", *problems]))
-    order = sorted((name for name in names_by_id.values() if found[name].nbytes), key=found.__getitem__)
+    order = sorted(
+        (name for name in names_by_id.values() if found[name].nbytes), key=found.__getitem__
+    )
     return {name: found[name] for name in order}, IncompatibleKeys(missing, unexpected)
 
 

@@ -80,7 +80,9 @@ class Runtime:
             device = {"ranks_on_host": len(neighbours)}
             if seed:
                 device |= {"max_delay_us": 200, "delay_seed": int(seed) + 10 * meeting.rank}
-            self.native = _native.Engine.on_cpu(text_proto(options), connection, text_proto(device), io)
+            self.native = _native.Engine.on_cpu(
+                text_proto(options), connection, text_proto(device), io
+            )
         else:
             nccl = {"timeout_s": timeout_s, "symmetric_memory": config["compile.symmetric_memory"]}
             self.native = _native.Engine.on_gpu(

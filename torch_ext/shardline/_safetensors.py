@@ -152,7 +152,9 @@ def _parse(path: Path, start: int, key: str, entry: Any) -> Stored:
 
     fields = entry if isinstance(entry, dict) else {}
     dtype, shape, offsets = (fields.get(name, ()) for name in ("dtype", "shape", "data_offsets"))
-    if not (isinstance(dtype, str) and are_sizes(shape) and are_sizes(offsets) and len(offsets) == 2):
+    if not (
+        isinstance(dtype, str) and are_sizes(shape) and are_sizes(offsets) and len(offsets) == 2
+    ):
         raise ValueError(f"{key!r} lacks a valid dtype, shape or pair of offsets")
     if dtype not in DTYPES:
         raise ValueError(f"{key!r} has the dtype {dtype!r}, which is not supported")

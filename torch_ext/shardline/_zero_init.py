@@ -174,7 +174,9 @@ class Init(contextlib.ContextDecorator):
         on_disk = "nvme" in (self._remote_device, config[f"{_OFFLOAD}.device"])
         directory = config[f"{_OFFLOAD}.nvme_path"] if on_disk else None
         if on_disk and not directory:
-            raise ValueError(f"`remote_device` is 'nvme', which needs config key '{_OFFLOAD}.nvme_path'")
+            raise ValueError(
+                f"`remote_device` is 'nvme', which needs config key '{_OFFLOAD}.nvme_path'"
+            )
         if on_disk and self._remote_device not in ("none", "nvme"):
             no_effect["remote_device"] = "the config keeps weights on the disk"
         elif self._remote_device.startswith("cuda"):
@@ -200,14 +202,18 @@ class Init(contextlib.ContextDecorator):
             if group is not None and not whole:
                 raise ValueError(f"`{name}` must be a process group of all ranks; leave it out")
         if not isinstance(self.module, nn.Module | None):
-            raise ValueError(f"`module` must be a torch.nn.Module, not {type(self.module).__name__}")
+            raise ValueError(
+                f"`module` must be a torch.nn.Module, not {type(self.module).__name__}"
+            )
         if len(self._configs) > 1:
             raise ValueError("zero.Init takes `config_dict_or_path` or `config`, not both")
         if self._remote_device.partition(":")[0] not in ("none", "cpu", "nvme", "cuda"):
-            raise ValueError(f"`remote_device` must be 'cpu' or 'nvme', not {self._remote_device!r}")
+            raise ValueError(
+                f"`remote_device` must be 'cpu' or 'nvme', not {self._remote_device!r}"
+            )
         if self._dtype not in (None, *(member.value for member in ParamType)):
             raise ValueError(
-                f"`dtype` must be torch.float32, torch.bfloat16 or torch.float16, not {self._dtype!r}"
+                f"`dtype` must be torch.float32, bfloat16 or float16, not {self._dtype!r}"
             )
         listed = isinstance(self._overrides, list | tuple | set)
         if not listed or any(override not in _OVERRIDES for override in self._overrides):

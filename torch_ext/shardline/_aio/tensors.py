@@ -17,7 +17,9 @@ def check(tensor: torch.Tensor, writes: bool) -> None:
         raise TypeError(f"the buffer must be a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
         raise ValueError("the buffer must be dense: not sparse, nested, quantized or on 'meta'")
-    repeats = any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    repeats = any(
+        n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     if repeats and not writes and tensor.numel() > 0:
         raise ValueError("cannot read into an expanded tensor, whose elements share memory")
 

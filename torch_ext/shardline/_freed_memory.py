@@ -1,0 +1,28 @@
+"""Gives the memory of dropped weights back to the system."""
+
+import ctypes
+
+import torch
+
+_TRIM_BYTES = 4 << 20
+
+
+def return_freed_memory(device: torch.device) -> None:
+    """glibc and torch would keep the original weights' pages for later allocations."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class Trimmer:
+    """For a run of weights that come and go. glibc rarely reuses the gap that an aligned one leaves."""
+
+    def __init__(self) -> None:
+        self._freed = 0
+
+    def note(self, freed_bytes: int) -> None:
+        self._freed += freed_bytes
+        if self._freed >= _TRIM_BYTES:
+            self._freed = 0
+            return_freed_memory(torch.device("cpu"))
