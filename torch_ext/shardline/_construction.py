@@ -99,7 +99,7 @@ class Construction:
         """What cannot be swapped now stays whole, and initialize deals with it."""
         if not _is_plain(param, recurrent) or param.grad is not None:
             return None
-        if param._use_count() > 1 or weakref.getweakrefcount(param) > 0:
+        if param._use_count() > 1 or weakref.getweakrefcount(param):  # type: ignore[attr-defined]
             return None
         swap_in(param, ShardedTensor.in_nursery(self._nursery, name, param, index))
         return nursery_slot(param)
@@ -122,8 +122,8 @@ class Construction:
                     sharded.setdefault(slot.index, []).append(param)
         if self._dtype is not None:
             for index in self._nursery.on_all_ranks(list(sharded), "the end of zero.Init"):
-                for param in filter(self._needs_cast, sharded[index]):
-                    param.data = param.data.to(self._dtype)
+                for tensor in filter(self._needs_cast, sharded[index]):
+                    tensor.data = tensor.data.to(self._dtype)
 
     def _needs_cast(self, param: torch.Tensor) -> bool:
         if self._dtype in (None, param.dtype) or nn.parameter.is_lazy(param):

@@ -1,5 +1,6 @@
 """Gives the memory of dropped weights back to the system."""
 
+import contextlib
 import ctypes
 
 import torch
@@ -16,7 +17,7 @@ def return_freed_memory(device: torch.device) -> None:
 
 
 class Trimmer:
-    """For a run of weights that come and go. glibc rarely reuses the gap that an aligned one leaves."""
+    """For weights that come and go. glibc rarely reuses the gap that an aligned one leaves."""
 
     def __init__(self) -> None:
         self._freed = 0

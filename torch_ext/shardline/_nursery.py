@@ -51,7 +51,8 @@ class NurserySlot(BaseSlot):
         self.borrowed = True  # `whole` is the user's memory, of which there may be other tensors.
         self._binding: Callable[[], Binding | None] = lambda: None
         self.register()
-        weakref.finalize(self, _drop, nursery.native.drop, index, os.getpid()).atexit = False
+        dropping: Any = weakref.finalize(self, _drop, nursery.native.drop, index, os.getpid())
+        dropping.atexit = False
 
     @property
     def label(self) -> str:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -80,7 +80,7 @@ class _Ranks:
         self._carrier = carrier
 
     def share_plan(self, plan: _Plan | None) -> _Plan:
-        own = plan and ({n: dataclasses.astuple(s) for n, s in plan[0].items()}, plan[1])
+        own: Any = plan and ({n: dataclasses.astuple(s) for n, s in plan[0].items()}, plan[1])
         sources, keys = self.meeting.exchange("plan", own, self.timeout_s)[0]
         return {name: Stored(*fields) for name, fields in sources.items()}, IncompatibleKeys(*keys)
 
