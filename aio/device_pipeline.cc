@@ -133,7 +133,7 @@ EventPtr DevicePipeline::Transfer(const Chunk& chunk) {
 }
 
 void DevicePipeline::Step() {
-  const bool advances = !first_.empty() && (second_.empty() || first_.front().stage->Reached());
+  const bool advances = !first_.empty() && (second_.empty() || !second_.front().stage->Reached());
   std::deque<Chunk>& line = advances ? first_ : second_;
   Chunk chunk = std::move(line.front());
   line.pop_front();

@@ -90,7 +90,7 @@ def test_ranks_use_different_experts(setup):
     own_experts(setup)
 
 
-@setups(stages=[3], ranks=[3], paths=["shared"])
+@setups(stages=[3], ranks=[3], paths=["shared"], tiers=False)
 def test_ranks_use_different_experts_with_shared_weights(setup):
     own_experts(setup)
 

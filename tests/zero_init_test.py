@@ -115,7 +115,8 @@ def test_values_are_those_of_plain_construction(ranks, path, on_disk, tmp_path):
         for make in (Habits, layers, gpt2, llama, resized):
             plain, model = both(make, rank, config_dict_or_path=settings)
             assert all_sharded(model), make
-            assert (nursery_of(model).native.held_bytes()[1] > 0) == on_disk
+            if make is Habits:  # The others' shards may all be smaller than a page.
+                assert (nursery_of(model).native.held_bytes()[1] > 0) == on_disk
             assert_same(model, plain)
             nursery = weakref.ref(nursery_of(model))
             shardline.initialize(model=model, config=settings)
