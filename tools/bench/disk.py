@@ -5,6 +5,7 @@ docs/performance.md has the method. It needs fio, and for DeepSpeed a compiler a
 
 import argparse
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -21,6 +22,7 @@ CASES = ("new file", "overwrite", "read")
 FIO_ENGINES = {
     "fio io_uring": ["--ioengine=io_uring"],
     "fio io_uring, registered": ["--ioengine=io_uring", "--fixedbufs", "--registerfiles"],
+    "fio io_uring, registered, huge pages": ["--ioengine=io_uring", "--fixedbufs", "--registerfiles"],
     "fio libaio": ["--ioengine=libaio"],
 }
 HANDLES = ["shardline pinned", "deepspeed pinned", "shardline unpinned", "deepspeed unpinned"]
@@ -33,11 +35,13 @@ RIVALS = {
 Speeds = dict[str, float]  # GiB/s, by case.
 
 
-def _fio(engine: list[str], path: Path, size: int) -> Speeds:
+def _fio(system: str, path: Path, size: int) -> Speeds:
+    tunables = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if "huge" in system else {}
+
     def speed(direction: str) -> float:
         command = ["fio", "--name=job", f"--filename={path}", f"--rw={direction}", f"--size={size}"]
         command += [f"--bs={BLOCK}", f"--iodepth={DEPTH}", "--direct=1", "--output-format=json"]
-        output = subprocess.run([*command, *engine], check=True, capture_output=True, timeout=600)
+        output = subprocess.run(command + FIO_ENGINES[system], env=os.environ | tunables, check=True, capture_output=True, timeout=600)
         return float(json.loads(output.stdout)["jobs"][0][direction]["bw_bytes"]) / 2**30
 
     return {case: speed("read" if case == "read" else "write") for case in CASES}
@@ -80,7 +84,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory(dir=args.swap) as directory:
                 path = Path(directory, "file")
                 if system in FIO_ENGINES:
-                    done.append(_fio(FIO_ENGINES[system], path, size))
+                    done.append(_fio(system, path, size))
                 else:
                     arguments: list[object] = [*system.split(), path, size, BLOCK, DEPTH]
                     speeds = launch.run(python, "disk_run.py", arguments, ranks=1)
