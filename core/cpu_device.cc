@@ -32,9 +32,6 @@ class CpuDevice final : public Device {
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override { return Queue(); }
   Kernels& kernels() override { return *kernels_; }
 
-  // Small enough for a bucket to be summed from the cache that it was packed into.
-  int64_t preferred_bucket_bytes() const override { return 8 * kMiB; }
-
   absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view purpose) override {
     SHARDLINE_ASSIGN_OR_RETURN(Buffer buffer, allocator_->Allocate(bytes, purpose));
     return Adopt(std::move(buffer));

@@ -51,7 +51,4 @@ absl::StatusOr<Buffer> CudaDevice::AllocatePinned(int64_t bytes, std::string_vie
   return context_->AllocatePinned(bytes, purpose);
 }
 
-// Large enough to hide a collective's latency, and small against a GPU's memory.
-int64_t CudaDevice::preferred_bucket_bytes() const { return 128 * kMiB; }
-
 }  // namespace shardline

@@ -36,7 +36,6 @@ class CudaDevice final : public Device {
   Buffer Adopt(Buffer buffer) override;
   absl::StatusOr<Buffer> AllocatePinned(int64_t bytes, std::string_view purpose) override;
   Kernels& kernels() override { return *kernels_; }
-  int64_t preferred_bucket_bytes() const override;
 
  private:
   CudaDevice() = default;

@@ -37,10 +37,11 @@ class Device {
   virtual absl::StatusOr<Buffer> AllocatePinned(int64_t bytes, std::string_view purpose) = 0;
 
   virtual Kernels& kernels() = 0;
-
-  // The bucket size beyond which transfers get no faster here.
-  virtual int64_t preferred_bucket_bytes() const = 0;
 };
+
+// The bucket size beyond which transfers get no faster. The host's is summed from the cache that it
+// was packed into. A GPU's hides a collective's latency, and is small against its memory.
+constexpr int64_t PreferredBucketBytes(bool on_host) { return int64_t{on_host ? 8 : 128} << 20; }
 
 }  // namespace shardline
 

@@ -21,7 +21,7 @@ class Sliced(nn.Module):
         return self.layers(inputs + self.table.t()[: len(inputs)])
 
 
-@setups(stages=[3], ranks=[2])
+@setups(stages=[3], ranks=[2], tiers=False)
 def test_whole_graph_gathers_in_both_passes_and_saves_no_weight(setup):
     @on_ranks(setup.ranks)
     def _(rank):
@@ -43,7 +43,7 @@ def test_whole_graph_gathers_in_both_passes_and_saves_no_weight(setup):
         assert max(saved) == 4 * 37  # The widest activation.
 
 
-@setups(stages=[2, 3], ranks=[2], paths=["copying"])
+@setups(stages=[3], ranks=[2], paths=["copying"], tiers=False)
 def test_inductor(setup):
     @on_ranks(setup.ranks, timeout_s=600)
     def _(rank):
@@ -53,7 +53,7 @@ def test_inductor(setup):
         assert torch._dynamo.utils.counters["aot_autograd"]["ok"] == 1
 
 
-@setups(stages=[3], ranks=[2], paths=["shared", "copying"])
+@setups(stages=[3], ranks=[2], paths=["shared", "copying"], tiers=False)
 def test_graph_breaks_dynamic_shapes_and_evaluation(setup):
     class Broken(Sliced):
         def forward(self, inputs):

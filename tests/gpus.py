@@ -26,6 +26,12 @@ class SimulatedGpu(_gpu.Gpu):
     def current_stream(self):
         return 0
 
+    def allocated_bytes(self):
+        return 0
+
+    def usable_bytes(self):
+        return 1 << 30
+
 
 @functools.cache
 def simulator():

@@ -56,6 +56,13 @@ class EngineHandle {
         Interruptible(connection_, /*may_compute=*/true).Run([&] { return call(engine); }));
   }
 
+  // The same for a query that cannot fail.
+  template <typename Query>
+  auto Ask(const Query& query) {
+    return Run(
+        [&](Engine& engine) { return absl::StatusOr<decltype(query(engine))>(query(engine)); });
+  }
+
   // The number of the call that this Python thread is in, or 0.
   int64_t CallOf(uint64_t thread) const { return caller_ == thread ? calls_.load() : 0; }
 

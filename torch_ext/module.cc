@@ -11,14 +11,17 @@
 #include "comm/host_channels.h"
 #include "comm/nccl_group.h"
 #include "core/cpu_device.h"
+#include "core/heap_gauge.h"
 #include "pybind11/pybind11.h"
 #include "pybind11/stl.h"
 #include "torch_ext/aio_bindings.h"
 #include "torch_ext/comm_bindings.h"
 #include "torch_ext/dlpack.h"
 #include "torch_ext/engine_handle.h"
+#include "torch_ext/graph_ops.h"
 #include "torch_ext/handle.h"
 #include "torch_ext/nursery_bindings.h"
+#include "torch_ext/plan_bindings.h"
 #include "torch_ext/python_gpu.h"
 #include "torch_ext/python_options.h"
 #include "zero/engine.h"
@@ -91,6 +94,7 @@ std::unique_ptr<EngineHandle> CreateOnCpu(const std::string& options,
   auto engine =
       Engine::Create(Parse<EngineOptions>(options), MakeCpuDevice(Parse<CpuDeviceOptions>(device)),
                      MakeHostGroup(std::move(channels)), MakeResources(io));
+  if (engine.ok()) (*engine)->SetGauge(HeapGauge());
   return std::make_unique<EngineHandle>(Unwrap(std::move(engine)), *connection.get(), nullptr,
                                         nullptr);
 }
@@ -110,6 +114,7 @@ std::unique_ptr<EngineHandle> CreateOnGpu(const std::string& options,
                      : MakeHostGroup(std::move(channels));
   auto engine = Engine::Create(Parse<EngineOptions>(options), std::move(device), std::move(group),
                                MakeResources(io));
+  if (engine.ok()) (*engine)->SetGauge([gpu] { return gpu->AllocatedBytes(); });
   return std::make_unique<EngineHandle>(Unwrap(std::move(engine)), *connection.get(), gpu, cuda);
 }
 
@@ -139,12 +144,6 @@ StepState Step(EngineHandle& handle,
     for (const int32_t index : indices) groups.back().params.push_back(static_cast<ParamId>(index));
   }
   return handle.Run([&](Engine& engine) { return engine.Step(groups); });
-}
-
-template <typename Query>
-auto Ask(EngineHandle& handle, Query query) {
-  return handle.Run(
-      [&](Engine& engine) { return absl::StatusOr<decltype(query(engine))>(query(engine)); });
 }
 
 void DefineUpdate(py::module_& module) {
@@ -180,23 +179,24 @@ void DefineEngine(py::module_& module) {
   py::register_local_exception<OutOfMemory>(module, "OutOfMemoryError",
                                             py::module_::import("torch").attr("OutOfMemoryError"));
   module.def("check_gpu", CheckGpu, py::call_guard<py::gil_scoped_release>());
-  py::class_<EngineHandle>(module, "Engine")
-      .def_static("on_cpu", CreateOnCpu)
+  py::class_<EngineHandle> type(module, "Engine");
+  DefinePlans(module, type);
+  type.def_static("on_cpu", CreateOnCpu)
       .def_static("on_gpu", CreateOnGpu)
       .def("describe_memory",
            [](EngineHandle& handle) {
-             return Ask(handle, [](const Engine& engine) { return engine.ledger().Describe(); });
+             return handle.Ask([](const Engine& engine) { return engine.ledger().Describe(); });
            })
       .def("symmetric_shortfall",
            [](EngineHandle& handle) {
-             return Ask(handle, [](const Engine& engine) {
+             return handle.Ask([](const Engine& engine) {
                const SymmetricMemory* memory = engine.group().symmetric_memory.get();
                return memory == nullptr ? "" : memory->shortfall();
              });
            })
       .def("sharded",
            [](EngineHandle& handle) {
-             return Ask(handle, [](const Engine& engine) {
+             return handle.Ask([](const Engine& engine) {
                std::vector<bool> flags;
                for (const ParamId id : engine.layout().ids()) {
                  flags.push_back(engine.layout()[id].sharded);
@@ -206,18 +206,12 @@ void DefineEngine(py::module_& module) {
            })
       .def("peaks",
            [](EngineHandle& handle) {
-             const auto peaks = Ask(handle, [](const Engine& engine) { return engine.peaks(); });
+             const auto peaks = handle.Ask([](const Engine& engine) { return engine.peaks(); });
              return std::pair(peaks.gathered_bytes, peaks.waiting_gradient_bytes);
-           })
-      .def("peak_bytes",
-           [](EngineHandle& handle) {
-             const auto peaks =
-                 Ask(handle, [](const Engine& engine) { return engine.ledger().peaks(); });
-             return std::pair(peaks.device, peaks.host);
            })
       .def("take_notices",
            [](EngineHandle& handle) {
-             return Ask(handle, [](Engine& engine) { return engine.TakeNotices(); });
+             return handle.Ask([](Engine& engine) { return engine.TakeNotices(); });
            })
       .def("broadcast", Bind(&Engine::Broadcast))
       .def("exchange", Bind(&Engine::ExchangeValues))
@@ -254,4 +248,5 @@ PYBIND11_MODULE(_native, module) {
   shardline::DefineNursery(module);
   shardline::DefineUpdate(module);
   shardline::DefineEngine(module);
+  shardline::DefineGraphOps(module);
 }

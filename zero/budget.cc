@@ -11,6 +11,7 @@
 #include "core/math.h"
 #include "core/status_macros.h"
 #include "core/usable_memory.h"
+#include "zero/arena_size.h"
 #include "zero/footprint.h"
 #include "zero/format_bytes.h"
 
@@ -31,14 +32,14 @@ Sizes Aligned(Sizes sizes, const Layout& layout) {
   return sizes;
 }
 
-Sizes Preferred(const EngineOptions& options, const Layout& layout, const Device& device) {
+Sizes Preferred(const EngineOptions& options, const Layout& layout, bool on_host) {
   int64_t all_shards = 0;
   for (const ParamId id : layout.ids()) all_shards += layout[id].shard_numel;
   const int64_t bucket =
-      std::min(options.reduce_bucket_size(), device.preferred_bucket_bytes() / kFloat);
+      std::min(options.reduce_bucket_size(), PreferredBucketBytes(on_host) / kFloat);
   const int64_t chunk = options.chunk_bytes() > 0
                             ? options.chunk_bytes()
-                            : std::max(8 * kMiB, device.preferred_bucket_bytes() / 4);
+                            : std::max(8 * kMiB, PreferredBucketBytes(on_host) / 4);
   // An update has five arrays at most.
   const auto enough = static_cast<int64_t>(std::bit_ceil<uint64_t>(5 * all_shards * kFloat));
   return {.max_width = std::min(all_shards, bucket / layout.owners()),
@@ -51,7 +52,8 @@ std::vector<Sizes> Smaller(const Sizes& sizes, const Layout& layout) {
   std::vector<Sizes> smaller;
   if (sizes.prefetch > 0) {
     smaller.push_back(sizes);
-    const int64_t useful = std::min(sizes.prefetch, sizes.arena_bytes(layout));
+    const int64_t useful =
+        std::min(sizes.prefetch, ArenaSize(layout, sizes.prefetch, ParamSet(layout.size())).bytes);
     smaller.back().prefetch = useful < kMinWidth ? 0 : useful / 2;
   }
   if (sizes.max_width > kMinWidth) {
@@ -63,6 +65,16 @@ std::vector<Sizes> Smaller(const Sizes& sizes, const Layout& layout) {
     smaller.back().chunk_bytes /= 2;
   }
   return smaller;
+}
+
+Footprint Predict(const EngineOptions& options, const Layout& layout, bool on_host,
+                  const Sizes& sizes) {
+  return PredictFootprint(options, layout, sizes, on_host, Placement(layout, sizes.prefetch));
+}
+
+int64_t Excess(const Footprint& needed, const Budget& budget) {
+  return std::max<int64_t>(needed.memory.device.total() - budget.device.bytes, 0) +
+         std::max<int64_t>(needed.memory.host.total() - budget.host.bytes, 0);
 }
 
 absl::Status Refusal(const Layout& layout, const Footprint& least, const Budget& budget,
@@ -100,23 +112,26 @@ absl::StatusOr<Budget> AgreeOnBudget(const EngineOptions& options, const Layout&
   return budget;
 }
 
-absl::StatusOr<Sizes> FitSizes(const EngineOptions& options, const Layout& layout,
-                               const Device& device, const Budget& budget) {
-  const auto predict = [&](const Sizes& sizes) {
-    return PredictFootprint(options, layout, Aligned(sizes, layout), device.is_host());
-  };
+Sizes ShrinkSizes(const EngineOptions& options, const Layout& layout, bool on_host,
+                  const Budget& budget) {
   const auto excess = [&](const Sizes& sizes) {
-    const PerMemory<Holdings> needed = predict(sizes).memory;
-    return std::max<int64_t>(needed.device.total() - budget.device.bytes, 0) +
-           std::max<int64_t>(needed.host.total() - budget.host.bytes, 0);
+    return Excess(Predict(options, layout, on_host, Aligned(sizes, layout)), budget);
   };
-  Sizes sizes = Preferred(options, layout, device);
+  Sizes sizes = Preferred(options, layout, on_host);
   while (excess(sizes) > 0) {
     const std::vector<Sizes> smaller = Smaller(sizes, layout);
-    if (smaller.empty()) return Refusal(layout, predict(sizes), budget, device.is_host());
+    if (smaller.empty()) break;
     sizes = std::ranges::min(smaller, {}, excess);
   }
   return Aligned(sizes, layout);
+}
+
+absl::StatusOr<Sizes> FitSizes(const EngineOptions& options, const Layout& layout, bool on_host,
+                               const Budget& budget) {
+  const Sizes sizes = ShrinkSizes(options, layout, on_host, budget);
+  const Footprint needed = Predict(options, layout, on_host, sizes);
+  if (Excess(needed, budget) > 0) return Refusal(layout, needed, budget, on_host);
+  return sizes;
 }
 
 }  // namespace shardline

@@ -27,10 +27,13 @@ using Budget = PerMemory<Limit>;
 absl::StatusOr<Budget> AgreeOnBudget(const EngineOptions& options, const Layout& layout,
                                      const Device& device, Channel& control);
 
-// The sizes that the options and the device prefer, shrunk until the footprint is within `budget`.
-// If the smallest are not, the error gives the budget that they need.
-absl::StatusOr<Sizes> FitSizes(const EngineOptions& options, const Layout& layout,
-                               const Device& device, const Budget& budget);
+// The sizes that the options and the device prefer, shrunk until the footprint is within `budget`
+// or they are the smallest. `on_host` says that the device is the host.
+Sizes ShrinkSizes(const EngineOptions& options, const Layout& layout, bool on_host,
+                  const Budget& budget);
+// The same, or an error that gives the budget that the smallest need.
+absl::StatusOr<Sizes> FitSizes(const EngineOptions& options, const Layout& layout, bool on_host,
+                               const Budget& budget);
 
 }  // namespace shardline
 

@@ -1,5 +1,6 @@
 #include "zero/buffer_table.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -18,7 +19,12 @@ BufferTable::BufferTable(const Context& context, Holding holding, std::string pu
       precision_(precision),
       place_(place),
       buffers_(context.layout.size()),
-      regions_(place == Place::kDisk ? context.layout.size() : 0) {}
+      regions_(place == Place::kDisk ? context.layout.size() : 0),
+      guests_(context.layout.size()) {}
+
+Tiers::Way& BufferTable::way() const {
+  return holding_ == Holding::kWeightShards ? context_.tiers.weights() : context_.tiers.state();
+}
 
 DType BufferTable::Type(ParamId id) const {
   return precision_ == Precision::kFloat32 ? DType::kFloat32 : context_.layout[id].dtype;
@@ -54,8 +60,7 @@ absl::Status BufferTable::Ensure(std::span<const ParamId> ids) {
 }
 
 absl::Status BufferTable::EnsureOnDisk(std::span<const ParamId> ids) {
-  Tiers& tiers = context_.tiers;
-  Disk& disk = *(holding_ == Holding::kWeightShards ? tiers.weights() : tiers.state()).disk;
+  Disk& disk = *way().disk;
   for (const ParamId id : ids) {
     if (regions_[id] != nullptr) continue;
     SHARDLINE_ASSIGN_OR_RETURN(
@@ -66,8 +71,32 @@ absl::Status BufferTable::EnsureOnDisk(std::span<const ParamId> ids) {
   return absl::OkStatus();
 }
 
+void BufferTable::Clear() { std::ranges::fill(buffers_.all(), Buffer()); }
+
+absl::Status BufferTable::Move(ParamId id, Tier tier) {
+  if (const Location now = Locate(id); !now || now.tier == tier) return absl::OkStatus();
+  Stream& stream = context_.compute;
+  Mover& mover = *way().mover;
+  if (const Guest guest = std::exchange(guests_[id], {}); guest.memory) {
+    const Mover::Move back = {Locate(id), guest.memory.data()};
+    mover.Save(stream, {&back, 1});
+    mover.Finish(stream);
+    SHARDLINE_RETURN_IF_ERROR(stream.Synchronize());
+  }
+  if (Locate(id).tier == tier) return absl::OkStatus();
+  SHARDLINE_ASSIGN_OR_RETURN(
+      const Buffer memory,
+      AllocateIn(PlaceIn(tier, /*pinned=*/true), context_, holding_, Bytes(id), purpose_));
+  const Mover::Move out = {Locate(id), memory.data()};
+  mover.Load(stream, {&out, 1});
+  guests_[id] = {memory, tier};
+  return stream.Synchronize();
+}
+
 Location BufferTable::Locate(ParamId id) const {
   const int64_t bytes = context_.layout.Owned(id) * SizeOf(Type(id));
+  if (const Guest& guest = guests_[id]; guest.memory)
+    return {guest.tier, bytes, guest.memory.data()};
   if (place_ == Place::kDisk)
     return {.tier = Tier::DISK, .bytes = bytes, .region = regions_[id].get()};
   const Elements own =

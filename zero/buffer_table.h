@@ -31,6 +31,13 @@ class BufferTable {
   // ones are left as they come.
   absl::Status Ensure(std::span<const ParamId> ids);
 
+  // Frees all buffers, which must be the device's.
+  void Clear();
+
+  // For a table of shards outside the device. Takes the parameter's elements to `tier`, if it has
+  // any. Their first place stays reserved. No stream may be using them.
+  absl::Status Move(ParamId id, Tier tier);
+
   // This rank's elements, without padding. Empty for a parameter that has none.
   Location Locate(ParamId id) const;
 
@@ -39,7 +46,13 @@ class BufferTable {
   Elements elements(ParamId id) const { return {buffers_[id].data(), Type(id)}; }
 
  private:
+  struct Guest {
+    Buffer memory;
+    Tier tier = Tier::DEVICE;
+  };
+
   absl::Status EnsureOnDisk(std::span<const ParamId> ids);
+  Tiers::Way& way() const;
   DType Type(ParamId id) const;
   int64_t Bytes(ParamId id) const;
 
@@ -51,6 +64,7 @@ class BufferTable {
   const Place place_;
   PerParam<Buffer> buffers_;
   PerParam<std::shared_ptr<SwapFile::Region>> regions_;
+  PerParam<Guest> guests_;
 };
 
 // `pinned` is for what travels between the host and the device.

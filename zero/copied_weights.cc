@@ -4,18 +4,16 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "core/math.h"
 #include "core/status_macros.h"
 #include "zero/arena.h"
+#include "zero/arena_size.h"
 #include "zero/buffer_table.h"
+#include "zero/gather_launcher.h"
 #include "zero/prefetch_window.h"
 #include "zero/sharded_weights.h"
 
 namespace shardline {
 namespace {
-
-// A weight is ready only when its whole launch is, so launches stop growing here.
-constexpr int64_t kGroupBytes = 16 * kMiB;
 
 class CopiedWeights final : public ShardedWeights {
  public:
@@ -26,18 +24,48 @@ class CopiedWeights final : public ShardedWeights {
         shards_(context, Holding::kWeightShards, "weights", BufferTable::Extent::kShard,
                 BufferTable::Precision::kOfParam,
                 offloaded() ? PlaceIn(context.layout.weight_tier(), /*pinned=*/true) : place_),
-        largest_(Sizes::LargestBytes(context.layout)),
-        arena_(context.sizes.arena_bytes(context.layout)),
-        window_(context.layout, context.sizes.prefetch),
+        kept_(context.layout.size()),
+        window_(context.layout),
+        launcher_(context),
         copies_(context.layout.size()) {}
 
   absl::Status Allocate() {
-    const int64_t bytes = context_.sizes.arena_bytes(context_.layout);
-    if (bytes == 0) return absl::OkStatus();
-    SHARDLINE_ASSIGN_OR_RETURN(memory_, AllocateIn(place_, context_, Holding::kGatheredWeights,
-                                                   bytes, "gathered weights"));
+    SHARDLINE_RETURN_IF_ERROR(launcher_.Allocate());
     return shards_.Ensure(context_.layout.IdsWhere(&Param::sharded, true));
   }
+
+  void Vacate(const Placement& placement) override {
+    Rewind();
+    context_.compute.WaitFor(context_.gather);
+    for (const ParamId id : kept_.Ids()) {
+      if (placement.kept.Has(id)) continue;
+      Drop(id);
+      context_.compute.WaitFor(context_.gather);
+      copies_[id].own = {};
+    }
+    kept_ = placement.kept;
+    prefetch_ = placement.prefetch;
+    window_.Follow(order_, prefetch_, kept_);
+    if (Needed().bytes != memory_.size()) memory_ = {};
+  }
+
+  absl::Status Arrange(const Placement& placement) override {
+    for (const ParamId id : placement.kept.Ids()) {
+      if (copies_[id].own) continue;
+      SHARDLINE_ASSIGN_OR_RETURN(copies_[id].own, AllocateWhole(id, Holding::kGatheredWeights));
+    }
+    const ArenaSize size = Needed();
+    if (!memory_ && size.bytes > 0) {
+      SHARDLINE_ASSIGN_OR_RETURN(memory_, AllocateIn(place_, context_, Holding::kGatheredWeights,
+                                                     size.bytes, "gathered weights"));
+    }
+    arena_ = Arena(size.bytes);
+    largest_ = size.largest;
+    small_ = size.small();
+    return absl::OkStatus();
+  }
+
+  absl::Status Move(ParamId id, Tier tier) override { return shards_.Move(id, tier); }
 
   Location Shard(ParamId id) const override { return shards_.Locate(id); }
   void Expect(ParamId id, EventPtr updated) override { copies_[id].updated = std::move(updated); }
@@ -46,34 +74,34 @@ class CopiedWeights final : public ShardedWeights {
     ++copies_[id].holds;
     if (prefetch) DropUnneeded(window_.Use(id));
     if (!copies_[id].buffer) {
-      if (!PlaceInArena(id)) {  // An operation that reads more weights at once than it holds.
-        const absl::StatusOr<Buffer> extra =
-            context_.ledger.Allocate(Holding::kCopies, context_.layout.WholeBytes(id),
-                                     absl::StrCat("'", context_.layout[id].name, "'"));
+      if (!Place(id)) {  // An operation that reads more weights at once than the arena holds.
+        const absl::StatusOr<Buffer> extra = AllocateWhole(id, Holding::kCopies);
         if (!extra.ok()) {
           --copies_[id].holds;
           return extra.status();
         }
         copies_[id].buffer = *extra;
       }
-      Start({id});  // By itself, since the caller is about to wait for it.
+      Start({&id, 1});  // By itself, since the caller is about to wait for it.
     }
+    if (prefetch) Prefetch();
+    return absl::OkStatus();
+  }
+
+  void Prefetch() override {
     std::vector<ParamId> ahead;
-    for (auto next = window_.Next(); prefetch && next.has_value(); next = window_.Next()) {
+    for (auto next = window_.Next(); next.has_value(); next = window_.Next()) {
       if (!copies_[*next].buffer) {
-        if (!PlaceInArena(*next)) break;
+        if (!Place(*next)) break;
         ahead.push_back(*next);
       }
       window_.Extend();
     }
     if (!ahead.empty()) Start(ahead);
-    return absl::OkStatus();
   }
 
-  Buffer Wait(ParamId id) override {
-    context_.compute.Wait(copies_[id].ready);
-    return copies_[id].buffer;
-  }
+  Buffer Destination(ParamId id) const override { return copies_[id].buffer; }
+  void Wait(ParamId id) override { context_.compute.Wait(copies_[id].ready); }
 
   void Release(ParamId id) override {
     --copies_[id].holds;
@@ -82,14 +110,15 @@ class CopiedWeights final : public ShardedWeights {
 
   void Follow(std::vector<ParamId> order) override {
     Rewind();
-    window_.Follow(std::move(order));
+    order_ = std::move(order);
+    window_.Follow(order_, prefetch_, kept_);
   }
 
   void Rewind() override { DropUnneeded(window_.Rewind()); }
 
-  void Invalidate(ParamId id) override {
-    context_.compute.WaitFor(context_.gather);  // A prefetch may still be reading the shard.
-    Drop(id);
+  void Invalidate(std::span<const ParamId> ids) override {
+    context_.compute.WaitFor(context_.gather);  // A prefetch may still be reading a shard.
+    for (const ParamId id : ids) Drop(id);
   }
 
   int64_t peak_gathered_bytes() const override { return peak_bytes_; }
@@ -97,6 +126,7 @@ class CopiedWeights final : public ShardedWeights {
  private:
   struct Copy {
     Buffer buffer;
+    Buffer own;  // Of a weight that is kept.
     std::optional<int64_t> arena_offset;
     EventPtr ready;
     EventPtr updated;  // Null unless the shard has yet to be awaited.
@@ -118,48 +148,50 @@ class CopiedWeights final : public ShardedWeights {
     return own;
   }
 
-  // Small weights keep out of the largest one's room, since a bias is held while its weight comes.
-  bool PlaceInArena(ParamId id) {
-    const int64_t bytes = context_.layout.WholeBytes(id);
-    const std::optional<int64_t> offset =
-        arena_.Take(bytes, bytes <= Sizes::SmallBytes(largest_) ? largest_ : 0);
-    copies_[id].arena_offset = offset;
-    if (offset.has_value()) copies_[id].buffer = memory_.Slice(*offset, bytes);
-    return offset.has_value();
+  ArenaSize Needed() const {
+    if (place_ != BufferTable::Place::kSymmetric) return {context_.layout, prefetch_, kept_};
+    return {context_.layout, context_.sizes.prefetch, ParamSet(context_.layout.size())};
   }
 
-  // Gathers weights that have their buffers. Small ones share a launch, where that saves time.
-  void Start(const std::vector<ParamId>& ids) {
+  absl::StatusOr<Buffer> AllocateWhole(ParamId id, Holding holding) const {
+    return context_.ledger.Allocate(holding, context_.layout.WholeBytes(id),
+                                    absl::StrCat("'", context_.layout[id].name, "'"));
+  }
+
+  bool Place(ParamId id) {
+    Copy& copy = copies_[id];
+    const int64_t bytes = context_.layout.WholeBytes(id);
+    copy.buffer = copy.own;
+    copy.arena_offset =
+        copy.own || !memory_ ? std::nullopt : arena_.Take(bytes, bytes <= small_ ? largest_ : 0);
+    if (copy.arena_offset.has_value()) copy.buffer = memory_.Slice(*copy.arena_offset, bytes);
+    return static_cast<bool>(copy.buffer);
+  }
+
+  // Gathers weights that have their buffers.
+  void Start(std::span<const ParamId> ids) {
     // The compute stream may still be reading what was in the buffers, or writing the shards.
     context_.gather.WaitFor(context_.compute);
-    std::vector<Collective> calls;
-    std::vector<Mover::Move> moves;
-    int64_t bytes = 0;
-    for (size_t i = 0; i < ids.size(); ++i) {
-      const Param& param = context_.layout[ids[i]];
-      const Buffer& buffer = copies_[ids[i]].buffer;
-      calls.push_back({.kind = Collective::Kind::kAllGather,
-                       .label = absl::StrCat("the gather of '", param.name, "'"),
-                       .send = Fetch(ids[i], moves),
-                       .receive = buffer.data(),
-                       .bytes = param.shard_bytes()});
-      bytes += buffer.size();
-      if (i + 1 < ids.size() && context_.group.one_order && bytes < kGroupBytes) continue;
-
-      const size_t first = i + 1 - calls.size();
-      context_.tiers.weights().mover->Load(context_.gather, std::exchange(moves, {}));
-      if (!context_.layout.alone()) context_.group.gather->LaunchTogether(context_.gather, calls);
-      calls.clear();
+    while (!ids.empty()) {
+      const std::span<const ParamId> group = ids.first(launcher_.CountTogether(ids));
+      ids = ids.subspan(group.size());
+      std::vector<GatherLauncher::Part> parts;
+      std::vector<Mover::Move> moves;
+      for (const ParamId id : group) {
+        parts.push_back({id, Fetch(id, moves), copies_[id].buffer.data()});
+        bytes_ += copies_[id].buffer.size();
+      }
+      context_.tiers.weights().mover->Load(context_.gather, moves);
+      launcher_.Launch(parts);
       const EventPtr ready = context_.gather.Record();
-      for (size_t j = first; j <= i; ++j) copies_[ids[j]].ready = ready;
-      bytes_ += std::exchange(bytes, 0);
+      for (const ParamId id : group) copies_[id].ready = ready;
     }
     peak_bytes_ = std::max(peak_bytes_, bytes_);
   }
 
   void DropUnneeded(const std::vector<ParamId>& ids) {
     for (const ParamId id : ids) {
-      if (copies_[id].holds == 0 && !window_.Wants(id)) Drop(id);
+      if (copies_[id].holds == 0 && !window_.Wants(id) && !copies_[id].own) Drop(id);
     }
   }
 
@@ -167,10 +199,10 @@ class CopiedWeights final : public ShardedWeights {
   void Drop(ParamId id) {
     Copy& copy = copies_[id];
     if (!copy.buffer) return;
-    if (!copy.arena_offset.has_value()) {
+    if (!copy.arena_offset.has_value() && !copy.own) {
       context_.compute.Wait(copy.ready);
     } else {
-      arena_.Return(*copy.arena_offset, copy.buffer.size());
+      if (!copy.own) arena_.Return(*copy.arena_offset, copy.buffer.size());
       if (context_.options.poison_released()) {
         context_.gather.WaitFor(context_.compute);
         context_.kernels.Fill(context_.gather, copy.buffer.data(), 0xFF, copy.buffer.size());
@@ -183,10 +215,15 @@ class CopiedWeights final : public ShardedWeights {
   const Context& context_;
   const BufferTable::Place place_;
   BufferTable shards_;
-  const int64_t largest_;
-  Arena arena_;
+  Arena arena_{0};
   Buffer memory_;
+  int64_t largest_ = 0;
+  int64_t small_ = 0;
+  int64_t prefetch_ = 0;
+  ParamSet kept_;
+  std::vector<ParamId> order_;
   PrefetchWindow window_;
+  GatherLauncher launcher_;
   PerParam<Copy> copies_;
   int64_t bytes_ = 0;
   int64_t peak_bytes_ = 0;

@@ -37,7 +37,8 @@ absl::Status Validate(const EngineOptions& options, const Group& group) {
   if (options.offload_weights().tier() != Tier::DEVICE && options.stage() != 3) {
     return invalid("offload_weights needs stage 3");
   }
-  for (const OffloadOptions* offload : {&options.offload_state(), &options.offload_weights()}) {
+  for (const OffloadOptions* offload : {&options.offload_state(), &options.offload_weights(),
+                                        &options.planner().offload_activations()}) {
     if (offload->tier() == Tier::DISK && offload->directory().empty()) {
       return invalid("offload to disk needs a directory");
     }
@@ -50,12 +51,6 @@ absl::Status Validate(const EngineOptions& options, const Group& group) {
     if (param.numel() <= 0) return invalid("'", param.name(), "' has no elements");
   }
   return absl::OkStatus();
-}
-
-std::vector<ParamId> ToIds(const google::protobuf::RepeatedField<int32_t>& indices) {
-  std::vector<ParamId> ids;
-  for (const int32_t index : indices) ids.push_back(static_cast<ParamId>(index));
-  return ids;
 }
 
 }  // namespace
@@ -82,8 +77,13 @@ Engine::Engine(EngineOptions options, std::unique_ptr<Device> device, Group grou
                .gather = streams_.gather ? *streams_.gather : device_->compute_stream(),
                .reduce = streams_.reduce ? *streams_.reduce : device_->compute_stream(),
                .copy = *streams_.copy},
+      tracer_(context_, *timeline_),
+      placement_(Replanner::FirstPlacement(context_)),
       learner_(layout_),
-      holds_(layout_.size()) {}
+      holds_(layout_.size()) {
+  group_.gather = Recorded(std::move(group_.gather), "gather", timeline_);
+  group_.reduce = Recorded(std::move(group_.reduce), "reduce", timeline_);
+}
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(EngineOptions options,
                                                        std::unique_ptr<Device> device, Group group,
@@ -93,10 +93,13 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(EngineOptions options,
        {options.mutable_offload_state(), options.mutable_offload_weights()}) {
     if (offload->tier() == Tier::HOST && device->is_host()) offload->set_tier(Tier::DEVICE);
   }
+  if (options.has_planner())
+    options.mutable_planner()->set_fixed_arena(group.symmetric_memory != nullptr);
   Layout layout(options, group.control->rank(), group.control->size());
   SHARDLINE_ASSIGN_OR_RETURN(Budget budget,
                              AgreeOnBudget(options, layout, *device, *group.control));
-  SHARDLINE_ASSIGN_OR_RETURN(const Sizes sizes, FitSizes(options, layout, *device, budget));
+  SHARDLINE_ASSIGN_OR_RETURN(const Sizes sizes,
+                             FitSizes(options, layout, device->is_host(), budget));
   Streams streams;
   SHARDLINE_ASSIGN_OR_RETURN(streams.copy, device->CreateStream());
   if (!layout.alone() || layout.gathers()) {
@@ -115,9 +118,13 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(EngineOptions options,
 absl::Status Engine::Allocate() {
   SHARDLINE_RETURN_IF_ERROR(tiers_.Open(options_, layout_, group_));
   SHARDLINE_ASSIGN_OR_RETURN(weights_, Weights::Create(context_));
+  weights_->sharded().Vacate(placement_);
+  SHARDLINE_RETURN_IF_ERROR(weights_->sharded().Arrange(placement_));
   SHARDLINE_ASSIGN_OR_RETURN(optimizer_, Optimizer::Create(context_));
   SHARDLINE_ASSIGN_OR_RETURN(auto shards, GradientShards::Create(context_));
   reducer_ = std::make_unique<Reducer>(context_, std::move(shards));
+  SHARDLINE_ASSIGN_OR_RETURN(activations_, Activations::Create(context_));
+  if (options_.has_planner()) replanner_ = std::make_unique<Replanner>(context_, tracer_);
   return absl::OkStatus();
 }
 
@@ -150,6 +157,9 @@ void Engine::Abandon() {
 
 void Engine::StopTraining() {
   Quiesce();
+  replanner_.reset();
+  tracer_.SetProfiling(false);
+  activations_.reset();
   optimizer_.reset();
   reducer_.reset();
   tiers_.CloseState();
@@ -224,6 +234,7 @@ absl::Status Engine::Load(ParamId id, const Buffer& whole) {
 
 absl::Status Engine::Gather(ParamId id) {
   SHARDLINE_RETURN_IF_ERROR(CheckId(id));
+  const Tracer::Call call(tracer_, "gather");
   SHARDLINE_RETURN_IF_ERROR(weights_->Gather(id));
   if (reducer_ != nullptr && weights_->NeedsGather(id)) {
     if (absl::Status status = reducer_->AfterGather(id); !status.ok()) {
@@ -233,14 +244,21 @@ absl::Status Engine::Gather(ParamId id) {
   }
   ++holds_[id];
   if (layout_[id].sharded && layout_.gathers()) learner_.RecordUse(id);
+  tracer_.Record(Trace::Event::USE, id);
   return absl::OkStatus();
 }
 
 absl::StatusOr<Buffer> Engine::Wait(ParamId id) {
   SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, true));
-  const Buffer whole = weights_->Wait(id);
+  const Tracer::Call call(tracer_, "wait");
+  if (weights_->NeedsGather(id)) weights_->sharded().Wait(id);
   SHARDLINE_RETURN_IF_ERROR(context_.compute.status());
-  return whole.Slice(0, layout_[id].numel * SizeOf(layout_[id].dtype));
+  return Destination(id);
+}
+
+absl::StatusOr<Buffer> Engine::Destination(ParamId id) {
+  SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, true));
+  return weights_->Destination(id).Slice(0, layout_[id].numel * SizeOf(layout_[id].dtype));
 }
 
 absl::Status Engine::Release(ParamId id) {
@@ -277,34 +295,39 @@ absl::Status Engine::CommitWrites() {
 }
 
 void Engine::BeginForward() {
+  const Tracer::Call call(tracer_, "begin forward");
   weights_->sharded().Rewind();
   learner_.BeginForward();
-}
-
-absl::Status Engine::FollowPlan() {
-  weights_->sharded().Follow(ToIds(plan().gather_order()));
-  return reducer_->Follow(ToIds(plan().reduce_order()));
+  tracer_.BeginForward();
 }
 
 absl::Status Engine::BeginBackward(bool last) {
+  const Tracer::Call call(tracer_, "begin backward");
   SHARDLINE_RETURN_IF_ERROR(CheckTraining());
+  if (!reducer_->in_pass()) tracer_.BeginBackward();
   // Not at creation, when the caller's own copy of the model still takes up memory.
   if (!std::exchange(has_trained_, true)) SHARDLINE_RETURN_IF_ERROR(FollowPlan());
-  return reducer_->BeginPass(last || layout_.reduces_every_pass());
+  return reducer_->BeginPass(last);
 }
 
 absl::Status Engine::Reduce(ParamId id, const Buffer& gradient) {
   SHARDLINE_RETURN_IF_ERROR(CheckTraining());
   SHARDLINE_RETURN_IF_ERROR(CheckSize(id, gradient, std::nullopt));
   if (!reducer_->in_pass()) return absl::FailedPreconditionError("no backward pass is under way");
+  const Tracer::Call call(tracer_, "reduce");
   learner_.RecordGradient(id);
+  tracer_.Record(Trace::Event::GRADIENT, id);
   return reducer_->Add(id, device_->Adopt(gradient));
 }
 
 absl::Status Engine::EndBackward() {
   SHARDLINE_RETURN_IF_ERROR(CheckTraining());
-  if (reducer_->in_pass()) learner_.EndBackward();
-  return reducer_->EndPass();
+  if (!reducer_->in_pass()) return absl::OkStatus();
+  const Tracer::Call call(tracer_, "end backward");
+  learner_.EndBackward();
+  const absl::Status status = reducer_->EndPass();
+  tracer_.EndBackward(activations_->Rewind());
+  return status;
 }
 
 absl::Status Engine::Flush() {
@@ -320,6 +343,7 @@ absl::StatusOr<StepState> Engine::Step(std::span<const ParamGroup> groups) {
     return absl::FailedPreconditionError(
         absl::StrCat("cannot update '", layout_[*pinned].name, "' inside GatheredParameters"));
   }
+  const Tracer::Call call(tracer_, "update");
   SHARDLINE_RETURN_IF_ERROR(Flush());
   SHARDLINE_RETURN_IF_ERROR(weights_->CheckWrites());
   SHARDLINE_RETURN_IF_ERROR(optimizer_->CheckAgreement(groups));
@@ -329,8 +353,9 @@ absl::StatusOr<StepState> Engine::Step(std::span<const ParamGroup> groups) {
   reducer_->Settle();
   SHARDLINE_ASSIGN_OR_RETURN(const StepState state,
                              optimizer_->Step(groups, reducer_->present(), reducer_->shards(),
-                                              *weights_, ToIds(plan().gather_order())));
+                                              *weights_, ToIds(learner_.plan().gather_order())));
   reducer_->Clear();
+  SHARDLINE_RETURN_IF_ERROR(Adapt());
   return state;
 }
 
@@ -338,74 +363,6 @@ absl::Status Engine::DiscardGradients() {
   SHARDLINE_RETURN_IF_ERROR(EndBackward());
   reducer_->Clear();
   return absl::OkStatus();
-}
-
-absl::StatusOr<Buffer> Engine::GatherShards(ParamId id, const Location& shard, const char* what,
-                                            bool refresh) {
-  const std::string label = absl::StrCat("the ", what, " of '", layout_[id].name, "'");
-  const int64_t bytes = layout_[id].shard_numel * SizeOf(DType::kFloat32);
-  SHARDLINE_ASSIGN_OR_RETURN(const Buffer whole,
-                             ledger_.Allocate(Holding::kCopies, bytes * layout_.owners(), label));
-  const Buffer own = whole.Slice(layout_.owner() * bytes, bytes);
-  const Mover::Move move = {shard, own.data()};
-  reducer_->shards().Finish(context_.compute);
-  tiers_.state().mover->Load(context_.compute, {&move, 1});
-  if (refresh) {
-    SHARDLINE_ASSIGN_OR_RETURN(const Buffer weight, weights_->WrittenShard(id));
-    context_.kernels.Refresh(
-        context_.compute, {{weight.data(), layout_[id].dtype}, own.as<float>(), layout_.Owned(id)});
-  }
-  if (layout_.owners() > 1) {
-    SHARDLINE_RETURN_IF_ERROR(RunOnGatherStream({.kind = Collective::Kind::kAllGather,
-                                                 .label = label,
-                                                 .send = own.data(),
-                                                 .receive = whole.data(),
-                                                 .bytes = bytes}));
-  }
-  SHARDLINE_RETURN_IF_ERROR(context_.compute.status());
-  return whole.Slice(0, layout_[id].numel * SizeOf(DType::kFloat32));
-}
-
-absl::StatusOr<Buffer> Engine::ReadGradient(ParamId id) {
-  SHARDLINE_RETURN_IF_ERROR(CheckId(id));
-  SHARDLINE_RETURN_IF_ERROR(Flush());
-  if (!reducer_->present().Has(id)) return Buffer();
-  return GatherShards(id, reducer_->shards()[id], "gradient", /*refresh=*/false);
-}
-
-absl::Status Engine::WriteGradient(ParamId id, const Buffer& whole) {
-  SHARDLINE_RETURN_IF_ERROR(CheckSize(id, whole, DType::kFloat32));
-  SHARDLINE_RETURN_IF_ERROR(Flush());
-  return reducer_->Overwrite(id, whole);
-}
-
-absl::StatusOr<Buffer> Engine::ReadState(ParamId id, Optimizer::State state) {
-  SHARDLINE_RETURN_IF_ERROR(CheckTraining());
-  SHARDLINE_RETURN_IF_ERROR(CheckId(id));
-  SHARDLINE_ASSIGN_OR_RETURN(const Location shard, optimizer_->state().Locate(id, state));
-  return GatherShards(id, shard, "optimizer state", state == Optimizer::State::kMaster);
-}
-
-absl::Status Engine::WriteState(ParamId id, Optimizer::State state, const Buffer& whole) {
-  SHARDLINE_RETURN_IF_ERROR(CheckTraining());
-  SHARDLINE_RETURN_IF_ERROR(CheckSize(id, whole, DType::kFloat32));
-  SHARDLINE_ASSIGN_OR_RETURN(const Location shard, optimizer_->state().Locate(id, state));
-  const Mover::Move move = {shard, static_cast<char*>(layout_.OwnPart(id, {whole.data()}).data)};
-  tiers_.state().mover->Save(context_.compute, {&move, 1});
-  tiers_.state().mover->Finish(context_.compute);
-  return context_.compute.status();
-}
-
-absl::StatusOr<int64_t> Engine::ReadSteps(ParamId id) {
-  SHARDLINE_RETURN_IF_ERROR(CheckTraining());
-  SHARDLINE_RETURN_IF_ERROR(CheckId(id));
-  return optimizer_->state().ReadSteps(id);
-}
-
-absl::Status Engine::WriteSteps(ParamId id, int64_t steps) {
-  SHARDLINE_RETURN_IF_ERROR(CheckTraining());
-  SHARDLINE_RETURN_IF_ERROR(CheckId(id));
-  return optimizer_->state().WriteSteps(id, steps);
 }
 
 }  // namespace shardline

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -13,16 +14,22 @@
 #include "core/buffer.h"
 #include "core/device.h"
 #include "core/step_state.h"
+#include "zero/activations.h"
 #include "zero/budget.h"
 #include "zero/context.h"
+#include "zero/footprint.h"
 #include "zero/layout.h"
 #include "zero/ledger.h"
 #include "zero/optimizer.h"
 #include "zero/options.pb.h"
 #include "zero/order_learner.h"
+#include "zero/placement.h"
 #include "zero/reducer.h"
+#include "zero/replanner.h"
 #include "zero/sizes.h"
 #include "zero/tiers.h"
+#include "zero/timeline.h"
+#include "zero/tracer.h"
 #include "zero/weights.h"
 
 namespace shardline {
@@ -50,7 +57,7 @@ class Engine {
   void Abandon();
 
   const Layout& layout() const { return layout_; }
-  const Plan& plan() const { return learner_.plan(); }
+  Plan plan() const;
   Peaks peaks() const;
   const Ledger& ledger() const { return ledger_; }
   const Group& group() const { return group_; }
@@ -72,6 +79,16 @@ class Engine {
   absl::Status Gather(ParamId id);
   absl::StatusOr<Buffer> Wait(ParamId id);
   absl::Status Release(ParamId id);
+  // Where a held weight will be, without waiting for it.
+  absl::StatusOr<Buffer> Destination(ParamId id);
+
+  // Collective where Gather is. Says that these uses come next, and starts on their gathers. The
+  // plan's order comes first: once it has one, this does nothing.
+  absl::Status Prefetch(const std::vector<ParamId>& ids);
+  // Collective. Drops all gathered weights that are not held, kept ones too.
+  void DropGathered();
+  // Brings this rank's shard of an offloaded weight to the device, or back, until the next plan.
+  absl::Status MoveWeight(ParamId id, bool to_device);
 
   // Writing a weight, which all ranks must do alike. Pin gathers it into a buffer that may be
   // written and that all reads use until the matching Unpin. Neither may come during a hold.
@@ -107,6 +124,18 @@ class Engine {
   absl::StatusOr<int64_t> ReadSteps(ParamId id);
   absl::Status WriteSteps(ParamId id, int64_t steps);
 
+  // Lets the planner see the caller's memory.
+  void SetGauge(MemoryGauge gauge) { tracer_.SetGauge(std::move(gauge)); }
+  // Null after StopTraining.
+  Activations* activations() { return activations_.get(); }
+  // Null without EngineOptions.planner, and after StopTraining.
+  Replanner* replanner() { return replanner_.get(); }
+  // Collective, between steps. Goes back to the first placement, and profiles again.
+  absl::Status Replan();
+  // What it holds now.
+  Footprint Holds() const;
+  TimelineRecorder& timeline() { return *timeline_; }
+
   // Frees gradients and optimizer state. The weights can still be read and written.
   void StopTraining();
 
@@ -124,6 +153,11 @@ class Engine {
 
   absl::Status Allocate();
   absl::Status FollowPlan();
+  // After a step.
+  absl::Status Adapt();
+  absl::Status AwaitStreams();
+  absl::Status Place(Placement placement);
+  absl::Status MoveShards(const Placement& placement, bool closer);
   absl::Status Flush();
   void Quiesce();
   absl::Status CheckId(ParamId id) const;
@@ -146,12 +180,17 @@ class Engine {
   Ledger ledger_;
   Tiers tiers_;
   const Context context_;
+  const std::shared_ptr<TimelineRecorder> timeline_ = std::make_shared<TimelineRecorder>();
+  Tracer tracer_;
+  Placement placement_;
   OrderLearner learner_;
   PerParam<int> holds_;
   bool has_trained_ = false;
   std::unique_ptr<Weights> weights_;
   std::unique_ptr<Reducer> reducer_;
   std::unique_ptr<Optimizer> optimizer_;
+  std::unique_ptr<Activations> activations_;
+  std::unique_ptr<Replanner> replanner_;
 };
 
 }  // namespace shardline

@@ -1,9 +1,11 @@
 #include "zero/footprint.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/math.h"
 #include "core/step_state.h"
+#include "zero/arena_size.h"
 
 namespace shardline {
 namespace {
@@ -12,28 +14,37 @@ constexpr int64_t kFloat = SizeOf(DType::kFloat32);
 
 class Predictor {
  public:
-  Predictor(const EngineOptions& options, const Layout& layout, const Sizes& sizes, bool on_host)
+  Predictor(const EngineOptions& options, const Layout& layout, const Sizes& sizes, bool on_host,
+            const Placement& placement, const Trace* trace)
       : options_(options),
         layout_(layout),
         sizes_(sizes),
+        placement_(placement),
+        trace_(trace),
         device_(result_.memory.device),
         host_(on_host ? device_ : result_.memory.host) {
     AddWeights();
     AddState();
     AddReductions();
     AddStaging();
+    AddActivations();
   }
 
   const Footprint& result() const { return result_; }
 
  private:
-  void Rest(Tier tier, Holding holding, int64_t bytes, int64_t& on_disk) {
+  void Rest(Tier tier, Holding holding, int64_t bytes) {
     if (tier != Tier::DISK) {
       (tier == Tier::HOST ? host_ : device_)[holding] += bytes;
       return;
     }
-    on_disk += RoundUp(bytes, kPageBytes);
+    result_.disk[holding] += RoundUp(bytes, kPageBytes);
     host_[Holding::kStaging] += CeilDiv(bytes, sizes_.block_bytes()) * int64_t{sizeof(uint64_t)};
+  }
+
+  void Rest(Tier home, Tier tier, Holding holding, int64_t bytes) {
+    Rest(home, holding, bytes);
+    if (tier != home) Rest(tier, holding, bytes);
   }
 
   void AddWeights() {
@@ -42,21 +53,29 @@ class Predictor {
         device_[Holding::kWholeWeights] += layout_.WholeBytes(id);
         continue;
       }
-      Rest(layout_.weight_tier(), Holding::kWeightShards, layout_[id].shard_bytes(),
-           result_.weights_on_disk);
+      Rest(layout_.weight_tier(), placement_.weights[id], Holding::kWeightShards,
+           layout_[id].shard_bytes());
+      if (placement_.kept.Has(id)) device_[Holding::kGatheredWeights] += layout_.WholeBytes(id);
     }
     if (!layout_.gathers()) return;
-    device_[Holding::kGatheredWeights] =
-        sizes_.arena_bytes(layout_) + Sizes::SmallBytes(Sizes::LargestBytes(layout_));
+    const ArenaSize arena = options_.planner().fixed_arena()
+                                ? ArenaSize(layout_, sizes_.prefetch, ParamSet(layout_.size()))
+                                : ArenaSize(layout_, placement_.prefetch, placement_.kept);
+    device_[Holding::kGatheredWeights] += arena.bytes + arena.small();
+    if (options_.planner().prefetches() && layout_.owners() > 1) {
+      device_[Holding::kStaging] += std::min(
+          Sizes::kFusedBytes, ArenaSize(layout_, INT64_MAX, ParamSet(layout_.size())).bytes);
+    }
   }
 
   void AddState() {
+    const Tier home = layout_.state_tier();
     for (const ParamId id : layout_.IdsWhere(&Param::trainable, true)) {
       const int64_t bytes = layout_[id].shard_numel * kFloat;
-      Rest(layout_.state_tier(), Holding::kGradientShards, bytes, result_.state_on_disk);
+      Rest(home, placement_.state[id], Holding::kGradientShards, bytes);
       const int masters = layout_[id].dtype == DType::kFloat32 ? 0 : 1;
       for (int array = 0; array < options_.moments() + masters; ++array) {
-        Rest(layout_.state_tier(), Holding::kOptimizerState, bytes, result_.state_on_disk);
+        Rest(home, placement_.state[id], Holding::kOptimizerState, bytes);
       }
     }
     // Norms, step counts and the step's state.
@@ -75,34 +94,48 @@ class Predictor {
     device_[Holding::kBuckets] =
         bucket * (Sizes::kBuckets + (shared ? 0 : 1) + (layout_.owners() > 1 ? 1 : 0));
 
-    const bool sums_locally = options_.accumulates() && !layout_.reduces_every_pass();
+    const bool sums_locally = options_.passes() > 1 && !layout_.reduces_every_pass();
     int64_t all = 0;
     int64_t largest = 0;
     for (const ParamId id : layout_.IdsWhere(&Param::trainable, true)) {
       all += layout_.WholeBytes(id);
       largest = std::max(largest, layout_.WholeBytes(id));
-      if (sums_locally) {
+      if (sums_locally || placement_.deferred.Has(id)) {
         device_[Holding::kWholeGradients] += layout_[id].shard_numel * layout_.owners() * kFloat;
       }
     }
-    // The caller's gradients, which wait in the pool.
+    // The caller's gradients, which wait in the pool. A trace has seen the one that overfills it.
+    if (trace_ != nullptr) largest = 0;
     device_[Holding::kWholeGradients] += std::min(all, Sizes::kPoolBuckets * bucket + largest);
   }
 
   void AddStaging() {
-    if (!layout_.offloads()) return;
     const auto chunks = [&](int count) { return count * sizes_.chunk_bytes + kPageBytes; };
-    if (layout_.weight_tier() == Tier::DISK)
-      host_[Holding::kStaging] += chunks(Sizes::kMoverChunks);
-    if (layout_.state_tier() == Tier::DISK) host_[Holding::kStaging] += chunks(Sizes::kMoverChunks);
+    for (const Tier tier : {layout_.weight_tier(), layout_.state_tier(),
+                            options_.planner().offload_activations().tier()}) {
+      if (tier == Tier::DISK) host_[Holding::kStaging] += chunks(Sizes::kMoverChunks);
+    }
+    if (!layout_.offloads()) return;
     host_[Holding::kStaging] += chunks(Sizes::kUpdateChunks);
     if (layout_.state_tier() == Tier::DEVICE) return;
     device_[Holding::kStaging] += Sizes::kGradientChunks * sizes_.max_width * kFloat;
   }
 
+  void AddActivations() {
+    if (trace_ == nullptr) return;
+    const int64_t movable = trace_->movable_bytes();
+    device_[Holding::kActivations] +=
+        trace_->activation_bytes() + movable - std::min(placement_.offloaded_activations, movable);
+    // The rooms of the first steps, when all were offloaded, stay.
+    Rest(options_.planner().offload_activations().tier(), Holding::kActivations,
+         movable + movable / 8);
+  }
+
   const EngineOptions& options_;
   const Layout& layout_;
   const Sizes& sizes_;
+  const Placement& placement_;
+  const Trace* const trace_;
   Footprint result_;
   Holdings& device_;
   Holdings& host_;
@@ -110,9 +143,26 @@ class Predictor {
 
 }  // namespace
 
+std::vector<MemoryUse> Footprint::List() const {
+  std::vector<MemoryUse> uses;
+  for (const auto& [tier, holdings] :
+       {std::pair(Tier::DEVICE, memory.device), std::pair(Tier::HOST, memory.host),
+        std::pair(Tier::DISK, disk)}) {
+    for (size_t i = 0; i < Holdings::kCount; ++i) {
+      const auto holding = static_cast<Holding>(i);
+      if (holdings[holding] == 0) continue;
+      MemoryUse& use = uses.emplace_back();
+      use.set_kind(Holdings::Name(holding));
+      use.set_tier(tier);
+      use.set_bytes(holdings[holding]);
+    }
+  }
+  return uses;
+}
+
 Footprint PredictFootprint(const EngineOptions& options, const Layout& layout, const Sizes& sizes,
-                           bool on_host) {
-  return Predictor(options, layout, sizes, on_host).result();
+                           bool on_host, const Placement& placement, const Trace* trace) {
+  return Predictor(options, layout, sizes, on_host, placement, trace).result();
 }
 
 }  // namespace shardline

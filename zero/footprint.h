@@ -2,25 +2,30 @@
 #define SHARDLINE_ZERO_FOOTPRINT_H_
 
 #include <cstdint>
+#include <vector>
 
 #include "zero/holdings.h"
 #include "zero/layout.h"
 #include "zero/options.pb.h"
+#include "zero/placement.h"
+#include "zero/plan.pb.h"
 #include "zero/sizes.h"
 
 namespace shardline {
 
-// The most that one rank's engine holds in each tier while it trains as its options say. It is the
-// same for all ranks.
+// What one rank holds in each tier.
 struct Footprint {
   PerMemory<Holdings> memory;
-  int64_t weights_on_disk = 0;
-  int64_t state_on_disk = 0;
+  Holdings disk;
+
+  // What is not 0.
+  std::vector<MemoryUse> List() const;
 };
 
-// `on_host` says that the device is the host.
+// The most that a rank's engine holds while it trains as its options say, which is the same for all
+// ranks. `on_host` says that the device is the host. With a trace, activations count too.
 Footprint PredictFootprint(const EngineOptions& options, const Layout& layout, const Sizes& sizes,
-                           bool on_host);
+                           bool on_host, const Placement& placement, const Trace* trace = nullptr);
 
 }  // namespace shardline
 

@@ -125,6 +125,10 @@ void GradientShards::Run(std::span<const Sum> sums) {
   auto* room = chunk.memory.as<float>();
   for (const auto& [id, begin, job] : sums) {
     jobs.emplace_back(job).to = room;
+    if (const Location rest = shards_.Locate(id); rest.tier == Tier::DEVICE) {
+      jobs.back().to = reinterpret_cast<float*>(rest.data) + begin;
+      continue;
+    }
     if (job.count == 0) continue;
     constexpr int64_t kFloat = SizeOf(DType::kFloat32);
     saves.push_back({shards_.Locate(id).Slice(begin * kFloat, job.count * kFloat),

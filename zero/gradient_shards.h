@@ -26,6 +26,8 @@ class GradientShards {
 
   absl::Status Ensure(std::span<const ParamId> ids) { return shards_.Ensure(ids); }
 
+  absl::Status Move(ParamId id, Tier tier) { return shards_.Move(id, tier); }
+
   // Whether Reduce could pack a bucket without waiting for an earlier round.
   bool HasFreeBucket() const { return free_[next_] == nullptr || free_[next_]->Reached(); }
 

@@ -10,15 +10,20 @@
 
 namespace shardline {
 
-std::string Holdings::Describe() const {
+const char* Holdings::Name(Holding holding) {
   // In the order of Holding.
-  constexpr std::array kNames = {"whole weights",   "weight shards",   "gathered weights",
-                                 "whole copies",    "gradient shards", "whole gradients",
-                                 "optimizer state", "buckets",         "staging buffers"};
+  constexpr std::array kNames = {
+      "whole weights",   "weight shards",   "gathered weights", "whole copies", "gradient shards",
+      "whole gradients", "optimizer state", "buckets",          "activations",  "staging buffers"};
   static_assert(kNames.size() == kCount);
+  return kNames[static_cast<size_t>(holding)];
+}
+
+std::string Holdings::Describe() const {
   std::vector<std::string> parts;
   for (size_t i = 0; i < kCount; ++i) {
-    if (bytes_[i] > 0) parts.push_back(absl::StrCat(FormatBytes(bytes_[i]), " of ", kNames[i]));
+    if (bytes_[i] > 0)
+      parts.push_back(absl::StrCat(FormatBytes(bytes_[i]), " of ", Name(static_cast<Holding>(i))));
   }
   return absl::StrCat(FormatBytes(total()), parts.empty() ? "" : ": ", absl::StrJoin(parts, ", "));
 }

@@ -20,6 +20,7 @@ enum class Holding : uint8_t {
   kWholeGradients,
   kOptimizerState,
   kBuckets,
+  kActivations,
   kStaging,  // For what is on its way between tiers.
 };
 
@@ -32,6 +33,8 @@ class Holdings {
   int64_t operator[](Holding holding) const { return bytes_[static_cast<size_t>(holding)]; }
   int64_t total() const { return std::accumulate(bytes_.begin(), bytes_.end(), int64_t{0}); }
 
+  // As in "whole weights".
+  static const char* Name(Holding holding);
   // As in "3.0 MiB: 1.0 MiB of whole weights, 2.0 MiB of buckets".
   std::string Describe() const;
 

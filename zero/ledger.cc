@@ -34,7 +34,7 @@ absl::StatusOr<Buffer> Ledger::Allocate(Holding holding, int64_t bytes, std::str
                                                      Describe(memory, holding, charge), cause...));
   };
   const Limit& limit = budget_[memory];
-  if (holding != Holding::kCopies && charge > limit.bytes - Charged(Held(memory))) {
+  if (holding != Holding::kCopies && charge > limit.bytes - Charged(held()[memory])) {
     return out_of_memory("\nThe limit is ", FormatBytes(limit.bytes), ", from ", limit.source);
   }
   absl::StatusOr<Buffer> buffer = source.allocate(bytes, purpose);
@@ -58,17 +58,17 @@ PerMemory<int64_t> Ledger::peaks() const {
   return book_->peaks;
 }
 
-Holdings Ledger::Held(Memory memory) const {
+PerMemory<Holdings> Ledger::held() const {
   const absl::MutexLock lock(&book_->mutex);
-  return book_->held[memory];
+  return book_->held;
 }
 
 std::string Ledger::Describe(Memory memory, Holding wanted, int64_t wanted_bytes) const {
-  const Holdings held = Held(memory);
-  Holdings needed = held;
+  const Holdings holdings = held()[memory];
+  Holdings needed = holdings;
   needed[wanted] += wanted_bytes;
   return absl::StrCat("On rank ", layout_.rank(), memory == Memory::kHost ? "'s host" : "",
-                      " Shardline holds ", held.Describe(), ". To hold less, ",
+                      " Shardline holds ", holdings.Describe(), ". To hold less, ",
                       BestRemedy(layout_, needed, device_.is_host() ? Memory::kHost : memory), ".");
 }
 

@@ -39,6 +39,7 @@ class Ledger {
 
   // What the device holds, and the setting that would save the most.
   std::string Describe() const { return Describe(Memory::kDevice, Holding::kBuckets, 0); }
+  PerMemory<Holdings> held() const;
   // The most that counted against the budget at once.
   PerMemory<int64_t> peaks() const;
 
@@ -49,7 +50,6 @@ class Ledger {
     PerMemory<int64_t> peaks ABSL_GUARDED_BY(mutex);
   };
 
-  Holdings Held(Memory memory) const;
   std::string Describe(Memory memory, Holding wanted, int64_t wanted_bytes) const;
 
   const Layout& layout_;

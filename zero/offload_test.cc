@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <memory>
+#include <ranges>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -108,6 +109,79 @@ TEST_P(OffloadTest, ShardsLargerThanEveryBufferStreamInPieces) {
     const absl::StatusOr<Buffer> read = engine->ReadState(P(0), State::kSecondMoment);
     ASSERT_OK(read);
     EXPECT_TRUE(test.Download<float>(*read) == values);
+  });
+}
+
+TEST_P(OffloadTest, PlansComeAndGoAndChangeNoValue) {
+  const auto [kind, ranks, state, weights] = GetParam();
+  const std::vector<int64_t> sizes = {30001, 33, 5000, 9000};
+  constexpr int64_t kLimit = 64 << 20;
+  EngineOptions options = Offloaded(3, sizes, state, weights);
+  options.set_passes(2);
+  PlannerOptions& planner = *options.mutable_planner();
+  planner.mutable_limit()->set_device(kLimit);
+  for (const auto set :
+       {&PlannerOptions::set_prefetches, &PlannerOptions::set_keeps, &PlannerOptions::set_defers,
+        &PlannerOptions::set_moves_state, &PlannerOptions::set_moves_weights}) {
+    (planner.*set)(true);
+  }
+  RunRanks({ranks, kind}, [&](Group group, TestDevice& test, int rank) {
+    TestRank engine(options, std::move(group), test);
+    // From the fourth step on, the last rank's activations fill the device.
+    int step = 0;
+    int64_t allocated = 0;
+    engine->SetGauge([&] { return allocated += step == 3 && rank == ranks - 1 ? kLimit : 0; });
+    const auto at_home = [&] {
+      const Plan plan = engine->plan();
+      return plan.kept().empty() && plan.deferred().empty() &&
+             (plan.state_tiers(0) == Tier::DEVICE) ==
+                 (engine->layout().state_tier() == Tier::DEVICE);
+    };
+    for (; step < 3; ++step) ASSERT_OK(TrainStep(engine, step));
+    EXPECT_THAT(engine->plan().state_tiers(), testing::Each(Tier::DEVICE));
+    EXPECT_EQ(engine->plan().kept().empty(),
+              ranks == 1 && engine->layout().weight_tier() == Tier::DEVICE);
+    for (; step < 5; ++step) ASSERT_OK(TrainStep(engine, step));
+    EXPECT_TRUE(at_home());
+    EXPECT_FALSE(engine->replanner()->forecast().value_or(Forecast()).fits());
+    ASSERT_OK(engine->Replan());
+    for (; step < 7; ++step) ASSERT_OK(TrainStep(engine, step));
+    EXPECT_THAT(engine->plan().state_tiers(), testing::Each(Tier::DEVICE));
+    for (int i = 0; i < std::ssize(sizes); ++i) engine.ExpectWeight(P(i), Expected(sizes[i], 7));
+  });
+}
+
+TEST_P(OffloadTest, ActivationsComeBackInAnyOrderAndTheirRoomsAreReused) {
+  const auto [kind, ranks, tier, weights] = GetParam();
+  EngineOptions options = Offloaded(3, {100}, Tier::DEVICE, weights);
+  OffloadOptions& offload = *options.mutable_planner()->mutable_offload_activations();
+  offload.set_tier(tier);
+  offload.set_directory(SwapDirectory());
+  RunRanks({ranks, kind}, [&](Group group, TestDevice& test, int /*rank*/) {
+    TestRank engine(options, std::move(group), test);
+    Activations& store = *engine->activations();
+    store.SetQuota(300000);
+    for (int pass = 0; pass < 2; ++pass) {
+      std::vector<std::pair<Floats, Activations::Ticket>> saved;
+      for (const int64_t size : {70001, 7, 9000, 5}) {
+        const Floats values = Gradient(size - pass, pass);
+        const auto ticket = store.Offload(test.Upload(values));
+        ASSERT_OK(ticket);
+        EXPECT_EQ(ticket->has_value(), tier != Tier::DEVICE && size != 5);
+        if (*ticket) saved.emplace_back(values, **ticket);
+      }
+      store.Rewind();
+      for (const auto& [values, ticket] : std::views::reverse(saved)) {
+        const Buffer back = test.Upload(Floats(values.size()));
+        ASSERT_OK(store.Reload(ticket, back));
+        ASSERT_OK(store.Wait(ticket));
+        store.Free(ticket);
+        EXPECT_TRUE(test.Download<float>(back) == values);
+        EXPECT_THAT(store.Wait(ticket), FailsWith("freed"));
+      }
+    }
+    const PerMemory<Holdings> held = engine->ledger().held();
+    EXPECT_LT(held.host[Holding::kActivations] + held.device[Holding::kActivations], 400000);
   });
 }
 

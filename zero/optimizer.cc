@@ -95,23 +95,29 @@ absl::StatusOr<StepState> Optimizer::Step(std::span<const ParamGroup> groups,
                                           const ParamSet& present, const GradientShards& gradients,
                                           Weights& weights, std::span<const ParamId> uses) {
   std::vector<Update> updates;
+  std::vector<ParamId> updated;
   for (const auto& [hyper, params] : groups) {
     std::vector<ParamId> ids = params;
     std::erase_if(ids, [&](ParamId id) { return !present.Has(id); });
     SHARDLINE_RETURN_IF_ERROR(arrays_.Ensure(hyper, ids));
     for (const ParamId id : ids) updates.push_back({id, &hyper});
+    updated.insert(updated.end(), ids.begin(), ids.end());
   }
 
   // Once the norm is exchanged, no rank is reading any weight.
   weights.sharded().Rewind();
+  weights.sharded().Invalidate(updated);
   context_.reduce.WaitFor(context_.compute);
   context_.reduce.WaitFor(context_.gather);
   const EventPtr decided = Decide(gradients);
   weights.CommitWrites();
   // The host goes on to the next forward pass while a GPU is still updating.
-  if (host_update_ == nullptr) UpdateOnDevice(updates, gradients, weights);
+  if (host_update_ == nullptr) {
+    UpdateOnDevice(updates, gradients, weights, arrays_.steps({}));
+    weights.Publish(updated);
+  }
   SHARDLINE_RETURN_IF_ERROR(decided->Synchronize());
-  if (host_update_ != nullptr) UpdateOnHost(std::move(updates), gradients, weights, uses);
+  if (host_update_ != nullptr) UpdateInTiers(std::move(updates), gradients, weights, uses);
   SHARDLINE_RETURN_IF_ERROR(context_.compute.status());
   return *host_state_.as<StepState>();
 }
@@ -129,23 +135,20 @@ HostUpdate::Job Optimizer::MakeJob(const Update& update, const GradientShards& g
 }
 
 void Optimizer::UpdateOnDevice(std::span<const Update> updates, const GradientShards& gradients,
-                               Weights& weights) {
-  std::vector<ParamId> ids;
+                               const Weights& weights, int64_t* steps) {
   std::vector<UpdateJob> jobs;
   for (const Update& update : updates) {
     const HostUpdate::Job job = MakeJob(update, gradients, weights);
     HostUpdate::Addresses data;
     std::ranges::transform(job.arrays, data.begin(), &Location::data);
-    ids.push_back(update.id);
     jobs.push_back(job.At(data, job.count));
-    jobs.back().steps = arrays_.steps(update.id);
+    jobs.back().steps = steps + static_cast<int>(update.id);
   }
   context_.kernels.Update(context_.reduce, std::move(jobs), state_.as<StepState>());
-  weights.Publish(ids);
 }
 
-void Optimizer::UpdateOnHost(std::vector<Update> updates, const GradientShards& gradients,
-                             Weights& weights, std::span<const ParamId> uses) {
+void Optimizer::UpdateInTiers(std::vector<Update> updates, const GradientShards& gradients,
+                              Weights& weights, std::span<const ParamId> uses) {
   const Layout& layout = context_.layout;
   const StepState& state = *host_state_.as<StepState>();
   if (state.skipped != 0) updates.clear();
@@ -156,20 +159,28 @@ void Optimizer::UpdateOnHost(std::vector<Update> updates, const GradientShards& 
   std::ranges::sort(updates, {}, [&](const Update& update) {
     return std::tuple(layout[update.id].sharded, first_use[update.id], update.id);
   });
-  std::vector<ParamId> ids;
+  std::vector<Update> on_device;
   std::vector<HostUpdate::Job> jobs;
+  std::vector<ParamId> ready;  // When the step returns.
+  std::vector<ParamId> later;
+  const EventPtr start = context_.reduce.Record();
+  int64_t* steps = arrays_.UploadSteps(context_.reduce);
   for (const Update& update : updates) {
-    ids.push_back(update.id);
-    HostUpdate::Job& job = jobs.emplace_back(MakeJob(update, gradients, weights));
+    HostUpdate::Job job = MakeJob(update, gradients, weights);
     job.steps = *arrays_.steps(update.id);
     if (job.arrays[HostUpdate::kFirstMoment]) ++*arrays_.steps(update.id);
+    const bool resident = std::ranges::all_of(
+        job.arrays, [](const Location& array) { return !array || array.tier == Tier::DEVICE; });
+    (resident || !layout[update.id].sharded ? ready : later).push_back(update.id);
+    resident ? on_device.push_back(update) : jobs.push_back(job);
   }
-  const size_t whole = std::ranges::count_if(ids, [&](ParamId id) { return !layout[id].sharded; });
 
-  const std::vector<EventPtr> ends = host_update_->Start(jobs, state, context_.reduce.Record());
+  const std::vector<EventPtr> ends = host_update_->Start(jobs, state, start);
+  UpdateOnDevice(on_device, gradients, weights, steps);
+  const size_t whole = jobs.size() - later.size();
   if (whole > 0) context_.reduce.Wait(ends[whole - 1]);
-  weights.Publish(std::span(ids).first(whole));
-  unfinished_ = weights.PublishLater(std::span(ids).subspan(whole), std::span(ends).subspan(whole));
+  weights.Publish(ready);
+  unfinished_ = weights.PublishLater(later, std::span(ends).subspan(whole));
 }
 
 absl::Status Optimizer::Finish() {

@@ -22,8 +22,8 @@ struct ParamGroup {
   std::vector<ParamId> params;
 };
 
-// Decides on a step, and updates this rank's shards: on the device, or on the host if the engine
-// offloads.
+// Decides on a step, and updates this rank's shards: on the device, or on the host for those
+// that are offloaded.
 class Optimizer {
  public:
   using State = OptimizerState::Array;
@@ -59,10 +59,11 @@ class Optimizer {
   EventPtr Decide(const GradientShards& gradients);
   HostUpdate::Job MakeJob(const Update& update, const GradientShards& gradients,
                           const Weights& weights) const;
+  // `steps` are the device's counts of all parameters.
   void UpdateOnDevice(std::span<const Update> updates, const GradientShards& gradients,
-                      Weights& weights);
-  void UpdateOnHost(std::vector<Update> updates, const GradientShards& gradients, Weights& weights,
-                    std::span<const ParamId> uses);
+                      const Weights& weights, int64_t* steps);
+  void UpdateInTiers(std::vector<Update> updates, const GradientShards& gradients, Weights& weights,
+                     std::span<const ParamId> uses);
 
   const Context& context_;
   OptimizerState arrays_;

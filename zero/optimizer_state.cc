@@ -34,11 +34,13 @@ OptimizerState::OptimizerState(const Context& context)
       host_steps_(context.layout.offloads() ? context.layout.size() : 0) {}
 
 absl::Status OptimizerState::Allocate() {
-  if (context_.layout.offloads()) return absl::OkStatus();
   const auto bytes = static_cast<int64_t>(context_.layout.size() * sizeof(int64_t));
   SHARDLINE_ASSIGN_OR_RETURN(
       device_steps_, context_.ledger.Allocate(Holding::kOptimizerState, bytes, "step counts"));
   context_.kernels.Fill(context_.compute, device_steps_.data(), 0, bytes);
+  if (context_.layout.offloads()) {
+    SHARDLINE_ASSIGN_OR_RETURN(staged_steps_, context_.device.AllocatePinned(bytes, "step counts"));
+  }
   return absl::OkStatus();
 }
 
@@ -71,12 +73,26 @@ absl::StatusOr<Location> OptimizerState::Locate(ParamId id, Array array) {
   return table.Locate(id);
 }
 
+absl::Status OptimizerState::Move(ParamId id, Tier tier) {
+  for (BufferTable* table : {&masters_, &first_moments_, &second_moments_}) {
+    SHARDLINE_RETURN_IF_ERROR(table->Move(id, tier));
+  }
+  return absl::OkStatus();
+}
+
+int64_t* OptimizerState::UploadSteps(Stream& stream) {
+  std::ranges::copy(host_steps_.all(), staged_steps_.as<int64_t>());
+  context_.kernels.Copy(stream, staged_steps_.data(), device_steps_.data(), device_steps_.size());
+  return device_steps_.as<int64_t>();
+}
+
 int64_t* OptimizerState::steps(ParamId id) {
-  return device_steps_ ? device_steps_.as<int64_t>() + static_cast<int>(id) : &host_steps_[id];
+  return context_.layout.offloads() ? &host_steps_[id]
+                                    : device_steps_.as<int64_t>() + static_cast<int>(id);
 }
 
 absl::StatusOr<int64_t> OptimizerState::ReadSteps(ParamId id) {
-  if (!device_steps_) return host_steps_[id];
+  if (context_.layout.offloads()) return host_steps_[id];
   int64_t count = 0;
   context_.kernels.Copy(context_.compute, steps(id), &count, sizeof(count));
   SHARDLINE_RETURN_IF_ERROR(context_.compute.Synchronize());
@@ -85,7 +101,7 @@ absl::StatusOr<int64_t> OptimizerState::ReadSteps(ParamId id) {
 
 absl::Status OptimizerState::WriteSteps(ParamId id, int64_t count) {
   if (count < 0) return absl::InvalidArgumentError("a step count cannot be negative");
-  if (device_steps_) {
+  if (!context_.layout.offloads()) {
     context_.kernels.Copy(context_.compute, &count, steps(id), sizeof(count));
   } else {
     host_steps_[id] = count;

@@ -29,9 +29,14 @@ class OptimizerState {
   // The same for the caller's use, created if need be. Only 16-bit weights have masters.
   absl::StatusOr<Location> Locate(ParamId id, Array array);
 
+  absl::Status Move(ParamId id, Tier tier);
+
   // How often the parameter's moments have been updated. It is where the update runs: on the host
   // if the engine offloads.
   int64_t* steps(ParamId id);
+  // For an engine that offloads. Copies the counts to the device on `stream`, and returns them
+  // there.
+  int64_t* UploadSteps(Stream& stream);
   // Both wait for the compute stream.
   absl::StatusOr<int64_t> ReadSteps(ParamId id);
   absl::Status WriteSteps(ParamId id, int64_t count);
@@ -42,6 +47,7 @@ class OptimizerState {
   BufferTable first_moments_;
   BufferTable second_moments_;
   Buffer device_steps_;
+  Buffer staged_steps_;
   PerParam<int64_t> host_steps_;
 };
 

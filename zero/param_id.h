@@ -1,6 +1,7 @@
 #ifndef SHARDLINE_ZERO_PARAM_ID_H_
 #define SHARDLINE_ZERO_PARAM_ID_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -10,6 +11,14 @@ namespace shardline {
 
 // A parameter's index in EngineOptions.params.
 enum class ParamId : int32_t {};
+
+template <typename Indices>
+std::vector<ParamId> ToIds(const Indices& indices) {
+  std::vector<ParamId> ids;
+  ids.reserve(indices.size());
+  for (const int32_t index : indices) ids.push_back(static_cast<ParamId>(index));
+  return ids;
+}
 
 // One value for each parameter.
 template <typename T>
@@ -35,6 +44,9 @@ class ParamSet {
   void Add(ParamId id) { words_[Word(id)] |= Bit(id); }
   void Remove(ParamId id) { words_[Word(id)] &= ~Bit(id); }
   void Clear() { words_.assign(words_.size(), 0); }
+
+  bool empty() const { return std::ranges::count(words_, 0) == std::ssize(words_); }
+  bool operator==(const ParamSet&) const = default;
 
   // In ascending order.
   std::vector<ParamId> Ids() const {

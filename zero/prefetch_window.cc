@@ -5,13 +5,15 @@
 
 namespace shardline {
 
-PrefetchWindow::PrefetchWindow(const Layout& layout, int64_t capacity)
+PrefetchWindow::PrefetchWindow(const Layout& layout)
     : layout_(layout),
-      capacity_(capacity),
+      free_(layout.size()),
       positions_(layout.size()),
       uses_in_window_(layout.size()) {}
 
-void PrefetchWindow::Follow(std::vector<ParamId> order) {
+void PrefetchWindow::Follow(std::vector<ParamId> order, int64_t capacity, ParamSet free) {
+  capacity_ = capacity;
+  free_ = std::move(free);
   order_ = std::move(order);
   begin_ = end_ = 0;
   for (std::vector<size_t>& positions : positions_.all()) positions.clear();
@@ -36,7 +38,7 @@ std::vector<ParamId> PrefetchWindow::MoveTo(size_t position) {
   std::vector<ParamId> dropped;
   for (size_t i = begin_; i < (inside ? position : end_); ++i) {
     if (--uses_in_window_[order_[i]] > 0) continue;
-    elements_ -= layout_[order_[i]].numel;
+    elements_ -= Size(order_[i]);
     dropped.push_back(order_[i]);
   }
   begin_ = position;
@@ -47,13 +49,13 @@ std::vector<ParamId> PrefetchWindow::MoveTo(size_t position) {
 std::optional<ParamId> PrefetchWindow::Next() const {
   if (end_ == order_.size()) return std::nullopt;
   const ParamId id = order_[end_];
-  if (!Wants(id) && layout_[id].numel > capacity_ - elements_) return std::nullopt;
+  if (!Wants(id) && Size(id) > capacity_ - elements_) return std::nullopt;
   return id;
 }
 
 void PrefetchWindow::Extend() {
   const ParamId id = order_[end_++];
-  if (uses_in_window_[id]++ == 0) elements_ += layout_[id].numel;
+  if (uses_in_window_[id]++ == 0) elements_ += Size(id);
 }
 
 }  // namespace shardline

@@ -15,11 +15,11 @@ namespace shardline {
 // are worth having gathered. Real uses may leave the order at any point.
 class PrefetchWindow {
  public:
-  // The weights in the window never add up to more than `capacity` elements.
-  PrefetchWindow(const Layout& layout, int64_t capacity);
+  explicit PrefetchWindow(const Layout& layout);
 
-  // The window must be empty.
-  void Follow(std::vector<ParamId> order);
+  // The window must be empty. The weights in it, but for `free` ones, will never add up to more
+  // than `capacity` elements. If that is negative it stays empty.
+  void Follow(std::vector<ParamId> order, int64_t capacity, ParamSet free);
 
   // Moves past the next expected use of `id`, or its first if none is left. Returns the weights
   // that have left the window.
@@ -35,9 +35,11 @@ class PrefetchWindow {
 
  private:
   std::vector<ParamId> MoveTo(size_t position);
+  int64_t Size(ParamId id) const { return free_.Has(id) ? 0 : layout_[id].numel; }
 
   const Layout& layout_;
-  const int64_t capacity_;
+  int64_t capacity_ = 0;
+  ParamSet free_;
   std::vector<ParamId> order_;
   PerParam<std::vector<size_t>> positions_;
   size_t begin_ = 0;

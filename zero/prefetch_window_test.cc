@@ -14,7 +14,9 @@ using ::testing::IsEmpty;
 
 class PrefetchWindowTest : public testing::Test {
  protected:
-  PrefetchWindowTest() { window_.Follow({P(0), P(1), P(2), P(3), P(3), P(2), P(1), P(0)}); }
+  PrefetchWindowTest() {
+    window_.Follow({P(0), P(1), P(2), P(3), P(3), P(2), P(1), P(0)}, 25, ParamSet(layout_.size()));
+  }
 
   std::vector<ParamId> Fill() {
     std::vector<ParamId> added;
@@ -26,7 +28,7 @@ class PrefetchWindowTest : public testing::Test {
   }
 
   Layout layout_{TestOptions(3, {10, 10, 10, 10, 10}), 0, 2};
-  PrefetchWindow window_{layout_, 25};
+  PrefetchWindow window_{layout_};
 };
 
 TEST_F(PrefetchWindowTest, SlidesAndKeepsWhatIsSoonUsedAgain) {

@@ -14,8 +14,9 @@ Reducer::Reducer(const Context& context, std::unique_ptr<GradientShards> shards)
       shards_(std::move(shards)),
       paced_(context.group.one_order && !context.layout.alone() &&
              !context.layout.IdsWhere(&Param::sharded, true).empty()),
-      pacer_(*context.group.control),
-      first_round_(context.layout.size(), -1),
+      last_{{}, PerParam<ptrdiff_t>(context.layout.size(), -1), Pacer(*context.group.control)},
+      earlier_(last_),
+      deferred_(context.layout.size()),
       planned_{PerParam<Gradient>(context.layout.size())},
       late_{PerParam<Gradient>(context.layout.size())},
       local_sums_(context, Holding::kWholeGradients, "accumulated gradients",
@@ -23,39 +24,60 @@ Reducer::Reducer(const Context& context, std::unique_ptr<GradientShards> shards)
       summed_locally_(context.layout.size()),
       present_(context.layout.size()) {}
 
-absl::Status Reducer::Follow(std::span<const ParamId> order) {
-  SHARDLINE_RETURN_IF_ERROR(shards_->Ensure(order));
-  if (context_.layout.alone()) return absl::OkStatus();
-  pacer_.Forget();
-  rounds_ = MakeRounds(context_.layout, order, context_.sizes.max_width);
-  next_round_ = std::ssize(rounds_);
-  std::ranges::fill(first_round_.all(), -1);
-  for (ptrdiff_t round = 0; round < std::ssize(rounds_); ++round) {
-    for (const Segment& segment : rounds_[round].segments) {
-      if (segment.begin == 0) first_round_[segment.id] = round;
+void Reducer::Fill(Schedule& schedule, std::span<const ParamId> order) const {
+  schedule.pacer.Forget();
+  schedule.rounds = MakeRounds(context_.layout, order, context_.sizes.max_width);
+  std::ranges::fill(schedule.first_round.all(), -1);
+  for (ptrdiff_t round = 0; round < std::ssize(schedule.rounds); ++round) {
+    for (const Segment& segment : schedule.rounds[round].segments) {
+      if (segment.begin == 0) schedule.first_round[segment.id] = round;
     }
   }
-  return absl::OkStatus();
 }
 
-absl::Status Reducer::BeginPass(bool reduce) {
+void Reducer::Vacate(const ParamSet& deferred) {
+  if (deferred != deferred_) local_sums_.Clear();
+  deferred_ = deferred;
+}
+
+absl::Status Reducer::Follow(std::span<const ParamId> order, const ParamSet& deferred) {
+  SHARDLINE_RETURN_IF_ERROR(shards_->Ensure(order));
+  if (context_.layout.alone()) return absl::OkStatus();
+  Vacate(deferred);
+  std::vector<ParamId> prompt(order.begin(), order.end());
+  std::erase_if(prompt, [&](ParamId id) { return deferred.Has(id); });
+  Fill(last_, order);
+  Fill(earlier_, prompt);
+  now_ = &last_;
+  next_round_ = std::ssize(rounds());
+  return local_sums_.Ensure(deferred.Ids());
+}
+
+void Reducer::Settle() {
+  last_.pacer.Learn();
+  earlier_.pacer.Learn();
+}
+
+absl::Status Reducer::BeginPass(bool last) {
   if (std::exchange(in_pass_, true)) return absl::OkStatus();
+  const bool reduce = last || context_.layout.reduces_every_pass();
+  now_ = last || deferred_.empty() ? &last_ : &earlier_;
   reduces_ = reduce;
   had_local_pass_ |= !reduce;
   if (!reduce) return absl::OkStatus();
   const auto narrow = [](const Round& round) { return round.dtype != DType::kFloat32; };
-  if (!context_.layout.reduces_every_pass() && std::ranges::any_of(rounds_, narrow)) {
+  if (!context_.layout.reduces_every_pass() && std::ranges::any_of(rounds(), narrow)) {
     // Local sums travel in fp32, and ranks may have run different numbers of passes.
     SHARDLINE_ASSIGN_OR_RETURN(
         const int dissenter, FirstDissenter(*context_.group.control, "the start of a backward pass",
                                             had_local_pass_ ? 1 : 0));
     had_local_pass_ |= dissenter != 0;
   }
-  pacer_.BeginPass();
+  now_->pacer.BeginPass();
   next_round_ = 0;
   missing_.clear();
   // A parameter's later rounds are complete when its first is.
-  for (const Round& round : rounds_) {
+  for (const Round& round : rounds()) {
     missing_.push_back(round.segments.front().begin == 0 ? round.segments.size() : 0);
   }
   return absl::OkStatus();
@@ -63,10 +85,11 @@ absl::Status Reducer::BeginPass(bool reduce) {
 
 absl::Status Reducer::Add(ParamId id, const Buffer& gradient) {
   const Param& param = context_.layout[id];
+  const bool goes_now = reduces_ && (now_ == &last_ || !deferred_.Has(id));
   if (context_.layout.alone()) {
     SHARDLINE_RETURN_IF_ERROR(shards_->Ensure({&id, 1}));
     shards_->Take(id, {gradient.data(), param.dtype}, /*add=*/true);
-  } else if (reduces_ && !summed_locally_.Has(id)) {
+  } else if (goes_now && !summed_locally_.Has(id)) {
     SHARDLINE_RETURN_IF_ERROR(Hold(id, {gradient, param.dtype}));
   } else {
     SHARDLINE_RETURN_IF_ERROR(local_sums_.Ensure({&id, 1}));
@@ -75,13 +98,13 @@ absl::Status Reducer::Add(ParamId id, const Buffer& gradient) {
                                                  .count = param.numel,
                                                  .add = summed_locally_.Has(id)}});
     summed_locally_.Add(id);
-    if (reduces_) SHARDLINE_RETURN_IF_ERROR(HoldLocalSums({&id, 1}));
+    if (goes_now) SHARDLINE_RETURN_IF_ERROR(HoldLocalSums({&id, 1}));
   }
   present_.Add(id);
 
   // Waiting for a bucket while the pool has room could deadlock: the rank that is behind on
   // rounds may itself be waiting for this one in a gather. In one launch order it cannot.
-  while (!paced_ && next_round_ < std::ssize(rounds_) &&
+  while (!paced_ && next_round_ < std::ssize(rounds()) &&
          (IsOverfull(planned_.bytes) ||
           (missing_[next_round_] == 0 && (context_.group.one_order || shards_->HasFreeBucket())))) {
     RunPlannedRound();
@@ -95,21 +118,22 @@ bool Reducer::IsOverfull(int64_t bytes) const {
 
 absl::Status Reducer::AfterGather(ParamId id) {
   if (!paced_ || !in_pass_) return absl::OkStatus();
-  SHARDLINE_ASSIGN_OR_RETURN(const int64_t rounds, pacer_.AfterGather(id, context_.layout[id].name,
-                                                                      [&] { return Wish(); }));
+  SHARDLINE_ASSIGN_OR_RETURN(
+      const int64_t rounds,
+      now_->pacer.AfterGather(id, context_.layout[id].name, [&] { return Wish(); }));
   while (next_round_ < rounds) RunPlannedRound();
   return absl::OkStatus();
 }
 
 Pacer::Wish Reducer::Wish() const {
   Pacer::Wish wish = {next_round_, next_round_};
-  for (int64_t bytes = planned_.bytes; wish.ready < std::ssize(rounds_); ++wish.ready) {
+  for (int64_t bytes = planned_.bytes; wish.ready < std::ssize(rounds()); ++wish.ready) {
     if (IsOverfull(bytes)) {
       wish.needed = wish.ready + 1;
     } else if (missing_[wish.ready] > 0) {
       break;
     }
-    for (const Segment& segment : rounds_[wish.ready].segments) {
+    for (const Segment& segment : rounds()[wish.ready].segments) {
       if (IsLast(context_.layout, segment)) bytes -= planned_.gradients[segment.id].buffer.size();
     }
   }
@@ -117,11 +141,11 @@ Pacer::Wish Reducer::Wish() const {
 }
 
 absl::Status Reducer::Hold(ParamId id, Gradient gradient) {
-  const bool in_time = first_round_[id] >= next_round_;
+  const bool in_time = now_->first_round[id] >= next_round_;
   Pool& pool = in_time ? planned_ : late_;
   Gradient& held = pool.gradients[id];
   if (!held.buffer) {
-    if (in_time) --missing_[first_round_[id]];
+    if (in_time) --missing_[now_->first_round[id]];
     pool.bytes += gradient.buffer.size();
     peak_bytes_ = std::max(peak_bytes_, planned_.bytes + late_.bytes);
     held = std::move(gradient);
@@ -149,7 +173,11 @@ absl::Status Reducer::HoldLocalSums(std::span<const ParamId> ids) {
   return absl::OkStatus();
 }
 
-void Reducer::RunPlannedRound() { RunRound(rounds_[next_round_++], had_local_pass_, planned_); }
+void Reducer::RunPlannedRound() {
+  const Round& round = rounds()[next_round_++];
+  const auto is_sum = [&](const Segment& segment) { return deferred_.Has(segment.id); };
+  RunRound(round, had_local_pass_ || std::ranges::any_of(round.segments, is_sum), planned_);
+}
 
 void Reducer::RunRound(const Round& round, bool widen, Pool& pool) {
   shards_->Reduce(round, widen, [&](ParamId id) { return pool.gradients[id].elements(); });
@@ -161,8 +189,8 @@ void Reducer::RunRound(const Round& round, bool widen, Pool& pool) {
 
 absl::Status Reducer::EndPass() {
   if (!std::exchange(in_pass_, false) || !reduces_) return absl::OkStatus();
-  SHARDLINE_RETURN_IF_ERROR(HoldLocalSums(summed_locally_.Ids()));
-  while (next_round_ < std::ssize(rounds_)) RunPlannedRound();
+  if (now_ == &last_) SHARDLINE_RETURN_IF_ERROR(HoldLocalSums(summed_locally_.Ids()));
+  while (next_round_ < std::ssize(rounds())) RunPlannedRound();
   return RunExtraRounds("the end of a backward pass");
 }
 

@@ -28,14 +28,16 @@ class Reducer {
  public:
   Reducer(const Context& context, std::unique_ptr<GradientShards> shards);
 
-  // Sets the planned rounds, between passes.
-  absl::Status Follow(std::span<const ParamId> order);
-  // Expects later passes to go as the last one did, unless Follow has come since.
-  void Settle() { pacer_.Learn(); }
+  // Sets the planned rounds, between windows. `deferred` gradients go only in a window's last pass.
+  absl::Status Follow(std::span<const ParamId> order, const ParamSet& deferred);
+  // Frees what Follow would, for the same `deferred`.
+  void Vacate(const ParamSet& deferred);
+  // Expects later passes to go as the last ones did, unless Follow has come since.
+  void Settle();
 
-  // Without `reduce`, gradients are only added up on this rank. Within a pass it does nothing.
-  // With it, collective.
-  absl::Status BeginPass(bool reduce);
+  // `last` says that it is a window's last pass. Until then, stages 0 and 1 only add gradients up
+  // on this rank. A pass that reduces is collective. Within a pass it does nothing.
+  absl::Status BeginPass(bool last);
   absl::Status Add(ParamId id, const Buffer& gradient);
   // Collective. Follows each gather that takes the other ranks.
   absl::Status AfterGather(ParamId id);
@@ -54,7 +56,7 @@ class Reducer {
   const ParamSet& present() const { return present_; }
   bool had_extra_rounds() const { return had_extra_rounds_; }
 
-  const GradientShards& shards() const { return *shards_; }
+  GradientShards& shards() { return *shards_; }
   bool in_pass() const { return in_pass_; }
   // The most that waiting gradients, late ones included, have taken at once.
   int64_t peak_waiting_bytes() const { return peak_bytes_; }
@@ -73,6 +75,14 @@ class Reducer {
     int64_t bytes = 0;
   };
 
+  struct Schedule {
+    std::vector<Round> rounds;
+    PerParam<ptrdiff_t> first_round;  // -1 if there is none.
+    Pacer pacer;
+  };
+
+  void Fill(Schedule& schedule, std::span<const ParamId> order) const;
+  const std::vector<Round>& rounds() const { return now_->rounds; }
   bool IsOverfull(int64_t bytes) const;
   Pacer::Wish Wish() const;
   absl::Status Hold(ParamId id, Gradient gradient);
@@ -84,11 +94,12 @@ class Reducer {
   const Context& context_;
   const std::unique_ptr<GradientShards> shards_;
   const bool paced_;
-  Pacer pacer_;
 
-  std::vector<Round> rounds_;
-  PerParam<ptrdiff_t> first_round_;  // -1 if there is none.
-  std::vector<size_t> missing_;      // For each round, the gradients that have not arrived.
+  Schedule last_;
+  Schedule earlier_;  // Without the deferred gradients. It is used only if there are some.
+  Schedule* now_ = &last_;
+  ParamSet deferred_;
+  std::vector<size_t> missing_;  // For each round, the gradients that have not arrived.
   ptrdiff_t next_round_ = 0;
   Pool planned_;
   Pool late_;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -10,6 +11,7 @@
 #include "zero/context.h"
 #include "zero/location.h"
 #include "zero/param_id.h"
+#include "zero/placement.h"
 
 namespace shardline {
 
@@ -26,17 +28,28 @@ class ShardedWeights {
   // Starts to bring the whole weight in, and holds it until the matching Release. With
   // `prefetch` this counts as a use in the order, and the next ones are gathered too.
   virtual absl::Status Gather(ParamId id, bool prefetch) = 0;
-  // Orders the compute stream after a held weight's gather, and returns it, for reading only.
-  virtual Buffer Wait(ParamId id) = 0;
+  // Where a held weight is, for reading only, once Wait has ordered the compute stream after its
+  // gather.
+  virtual Buffer Destination(ParamId id) const = 0;
+  virtual void Wait(ParamId id) = 0;
   // Work that is already queued on the compute stream may still read the weight.
   virtual void Release(ParamId id) = 0;
 
   // Sets the order of uses to prefetch along.
   virtual void Follow(std::vector<ParamId> order) = 0;
+  // Gathers ahead from the place in the order.
+  virtual void Prefetch() = 0;
   // Drops what was prefetched, and goes back to the start of the order.
   virtual void Rewind() = 0;
-  // Drops any gathered copy of a weight whose shard is about to change.
-  virtual void Invalidate(ParamId id) = 0;
+  // Drops any gathered copy of weights whose shards are about to change. None may be held.
+  virtual void Invalidate(std::span<const ParamId> ids) = 0;
+
+  // These need idle streams. Vacate frees the memory for gathers that `placement` does not need,
+  // and Arrange must follow to take the rest. No weight may be held.
+  virtual void Vacate(const Placement& placement) = 0;
+  virtual absl::Status Arrange(const Placement& placement) = 0;
+  // Takes an offloaded shard to `tier`.
+  virtual absl::Status Move(ParamId id, Tier tier) = 0;
 
   // The most that gathered copies have taken at once.
   virtual int64_t peak_gathered_bytes() const = 0;

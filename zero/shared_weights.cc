@@ -24,9 +24,9 @@ class SharedWeights final : public ShardedWeights {
   Location Shard(ParamId id) const override { return weights_.Locate(id); }
   void Expect(ParamId id, EventPtr updated) override { updated_[id] = std::move(updated); }
 
-  Buffer Wait(ParamId id) override {
+  Buffer Destination(ParamId id) const override { return weights_[id]; }
+  void Wait(ParamId id) override {
     if (updated_[id] != nullptr) context_.compute.Wait(std::exchange(updated_[id], nullptr));
-    return weights_[id];
   }
 
   // Every weight is always in place.
@@ -34,7 +34,11 @@ class SharedWeights final : public ShardedWeights {
   void Release(ParamId /*id*/) override {}
   void Follow(std::vector<ParamId> /*order*/) override {}
   void Rewind() override {}
-  void Invalidate(ParamId /*id*/) override {}
+  void Prefetch() override {}
+  void Invalidate(std::span<const ParamId> /*ids*/) override {}
+  void Vacate(const Placement& /*placement*/) override {}
+  absl::Status Arrange(const Placement& /*placement*/) override { return absl::OkStatus(); }
+  absl::Status Move(ParamId /*id*/, Tier /*tier*/) override { return absl::OkStatus(); }
   int64_t peak_gathered_bytes() const override { return 0; }
 
  private:

@@ -22,6 +22,9 @@ struct Sizes {
   static constexpr int kMoverChunks = 3;
   static constexpr int kUpdateChunks = 4;  // Being read, updated and written, and one waiting.
 
+  // Small gathers travel together in a buffer of this size, where launches cannot be grouped.
+  static constexpr int64_t kFusedBytes = 2 * kMiB;
+
   // So that a chunk has room for a block's worth of elements of all five arrays of an update.
   static constexpr int64_t kChunkBlocks = 16;
 
@@ -38,28 +41,6 @@ struct Sizes {
   // Enough for the widest round in fp32.
   int64_t bucket_bytes(const Layout& layout) const {
     return max_width * layout.owners() * SizeOf(DType::kFloat32);
-  }
-
-  // Of the sharded weights, when whole.
-  static int64_t LargestBytes(const Layout& layout) {
-    int64_t largest = 0;
-    for (const ParamId id : layout.IdsWhere(&Param::sharded, true)) {
-      largest = std::max(largest, layout.WholeBytes(id));
-    }
-    return largest;
-  }
-  // Weights up to this size may be gathered outside the arena in the normal course.
-  static int64_t SmallBytes(int64_t largest) { return std::min(largest / 16, kMiB); }
-
-  // Room for the prefetch window and the largest weight beside it, or for all if that is less.
-  int64_t arena_bytes(const Layout& layout) const {
-    int64_t total = 0;
-    int64_t element_bytes = 0;
-    for (const ParamId id : layout.IdsWhere(&Param::sharded, true)) {
-      total += layout.WholeBytes(id);
-      element_bytes = std::max(element_bytes, SizeOf(layout[id].dtype));
-    }
-    return std::min(total, std::min(prefetch, total) * element_bytes + LargestBytes(layout));
   }
 };
 

@@ -16,25 +16,28 @@ Tiers::Tiers(Device& device, Ledger& ledger, const Sizes& sizes, OffloadResource
       sizes_(sizes),
       resources_(std::move(resources)),
       weights_{nullptr, std::make_unique<Mover>(device.kernels())},
-      state_{nullptr, std::make_unique<Mover>(device.kernels())} {}
+      state_{nullptr, std::make_unique<Mover>(device.kernels())},
+      activations_{nullptr, std::make_unique<Mover>(device.kernels())} {}
 
 absl::Status Tiers::Open(const EngineOptions& options, const Layout& layout, Group& group) {
-  if (!layout.offloads()) return absl::OkStatus();
+  const OffloadOptions& activations = options.planner().offload_activations();
+  if (!layout.offloads() && activations.tier() != Tier::DISK) return absl::OkStatus();
   if (!device_.is_host() && resources_.host == nullptr) {
     CpuDeviceOptions host;
     host.set_ranks_on_host(options.ranks_on_host());
     resources_.host = MakeCpuDevice(host);
   }
-  const Footprint needed = PredictFootprint(options, layout, sizes_, device_.is_host());
+  const Holdings needed =
+      PredictFootprint(options, layout, sizes_, device_.is_host(), Placement(layout, 0)).disk;
+  const int64_t weights = needed[Holding::kWeightShards];
   absl::Status status;
-  if (layout.weight_tier() == Tier::DISK) {
-    status = OpenDisk(weights_, options.offload_weights().directory(), needed.weights_on_disk,
-                      layout.rank(), group.fail);
-  }
-  if (status.ok() && layout.state_tier() == Tier::DISK) {
-    status = OpenDisk(state_, options.offload_state().directory(), needed.state_on_disk,
-                      layout.rank(), group.fail);
-  }
+  const auto open = [&](Way& way, const OffloadOptions& offload, int64_t bytes) {
+    if (!status.ok() || offload.tier() != Tier::DISK) return;
+    status = OpenDisk(way, offload.directory(), bytes, layout.rank(), group.fail);
+  };
+  open(weights_, options.offload_weights(), weights);
+  open(state_, options.offload_state(), needed.total() - weights);
+  open(activations_, activations, 0);
   if (status.ok()) return group.control->Run({.label = "the creation of the swap files"});
   group.fail(status);
   return status;
@@ -57,16 +60,19 @@ absl::Status Tiers::OpenDisk(Way& way, const std::string& directory, int64_t byt
 }
 
 void Tiers::Synchronize() {
-  for (const Way* way : {&weights_, &state_}) {
+  for (const Way* way : {&weights_, &state_, &activations_}) {
     if (way->mover != nullptr) way->mover->Synchronize();
   }
 }
 
 void Tiers::CloseState() {
-  state_.mover.reset();
-  state_.disk.reset();
-  for (const Buffer& memory : std::exchange(state_.registered, {}))
-    resources_.io->Unregister(memory);
+  for (Way* way : {&state_, &activations_}) {
+    way->mover.reset();
+    way->disk.reset();
+    for (const Buffer& memory : std::exchange(way->registered, {})) {
+      resources_.io->Unregister(memory);
+    }
+  }
 }
 
 absl::StatusOr<std::vector<Buffer>> Tiers::AllocateChunks(Way& way, int count) {

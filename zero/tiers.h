@@ -24,8 +24,8 @@ struct OffloadResources {
   std::unique_ptr<Io> io;
 };
 
-// The ways to the tiers outside the device: one for the weights, and one for gradients and
-// optimizer state.
+// The ways to the tiers outside the device: one for the weights, one for gradients and optimizer
+// state, and one for activations.
 class Tiers {
  public:
   struct Way {
@@ -40,11 +40,12 @@ class Tiers {
   absl::Status Open(const EngineOptions& options, const Layout& layout, Group& group);
   // Waits for the movers' I/O.
   void Synchronize();
-  // Frees what `state` has.
+  // Frees what `state` and `activations` have.
   void CloseState();
 
   Way& weights() { return weights_; }
   Way& state() { return state_; }
+  Way& activations() { return activations_; }
   // Only an engine that offloads has it.
   Device& host() { return device_.is_host() ? device_ : *resources_.host; }
 
@@ -64,6 +65,7 @@ class Tiers {
   OffloadResources resources_;
   Way weights_;
   Way state_;
+  Way activations_;
 };
 
 }  // namespace shardline

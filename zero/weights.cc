@@ -29,8 +29,8 @@ absl::Status Weights::Gather(ParamId id) {
   return NeedsGather(id) ? sharded_->Gather(id, /*prefetch=*/true) : absl::OkStatus();
 }
 
-Buffer Weights::Wait(ParamId id) {
-  if (NeedsGather(id)) return sharded_->Wait(id);
+Buffer Weights::Destination(ParamId id) {
+  if (NeedsGather(id)) return sharded_->Destination(id);
   return context_.layout[id].sharded ? copies_[id].buffer : whole_[id];
 }
 
@@ -48,7 +48,9 @@ absl::StatusOr<Buffer> Weights::Pin(ParamId id) {
     // From here one rank may run a forward pass alone, whose Rewind must then change nothing.
     sharded_->Rewind();
     SHARDLINE_RETURN_IF_ERROR(sharded_->Gather(id, /*prefetch=*/false));
-    context_.kernels.Copy(context_.compute, sharded_->Wait(id).data(), copy.data(), copy.size());
+    sharded_->Wait(id);
+    context_.kernels.Copy(context_.compute, sharded_->Destination(id).data(), copy.data(),
+                          copy.size());
     sharded_->Release(id);
     copies_[id].buffer = copy;
   }
@@ -64,7 +66,7 @@ void Weights::Unpin(ParamId id, bool written) {
   if (written) written_.Add(id);
   if (--copy.pins > 0 || (copy.written && context_.layout.shares_weights())) return;
   if (copy.written) {
-    sharded_->Invalidate(id);
+    sharded_->Invalidate({&id, 1});
     StoreShard(context_.compute, id, copy.buffer);
   }
   copies_.erase(entry);

@@ -29,7 +29,7 @@ class Weights {
 
   // These have the meanings of Engine's methods of the same names.
   absl::Status Gather(ParamId id);
-  Buffer Wait(ParamId id);
+  Buffer Destination(ParamId id);
   void Release(ParamId id);
   absl::StatusOr<Buffer> Pin(ParamId id);
   void Unpin(ParamId id, bool written);

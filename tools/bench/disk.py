@@ -22,7 +22,11 @@ CASES = ("new file", "overwrite", "read")
 FIO_ENGINES = {
     "fio io_uring": ["--ioengine=io_uring"],
     "fio io_uring, registered": ["--ioengine=io_uring", "--fixedbufs", "--registerfiles"],
-    "fio io_uring, registered, huge pages": ["--ioengine=io_uring", "--fixedbufs", "--registerfiles"],
+    "fio io_uring, registered, huge pages": [
+        "--ioengine=io_uring",
+        "--fixedbufs",
+        "--registerfiles",
+    ],
     "fio libaio": ["--ioengine=libaio"],
 }
 HANDLES = ["shardline pinned", "deepspeed pinned", "shardline unpinned", "deepspeed unpinned"]
@@ -41,7 +45,13 @@ def _fio(system: str, path: Path, size: int) -> Speeds:
     def speed(direction: str) -> float:
         command = ["fio", "--name=job", f"--filename={path}", f"--rw={direction}", f"--size={size}"]
         command += [f"--bs={BLOCK}", f"--iodepth={DEPTH}", "--direct=1", "--output-format=json"]
-        output = subprocess.run(command + FIO_ENGINES[system], env=os.environ | tunables, check=True, capture_output=True, timeout=600)
+        output = subprocess.run(
+            command + FIO_ENGINES[system],
+            env=os.environ | tunables,
+            check=True,
+            capture_output=True,
+            timeout=600,
+        )
         return float(json.loads(output.stdout)["jobs"][0][direction]["bw_bytes"]) / 2**30
 
     return {case: speed("read" if case == "read" else "write") for case in CASES}

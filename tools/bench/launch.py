@@ -41,10 +41,12 @@ def run(
     preload: Path | None = None,
     pause: Callable[[Path, list[int]], None] = lambda directory, pids: time.sleep(0.2),
     ranks: int = 2,
+    enter: Callable[[int], dict[str, str]] = lambda rank: {},
 ) -> Any:
     """Returns the result.json that the script leaves in the directory that is its last argument.
 
-    `pause` is called again and again meanwhile.
+    `pause` is called again and again meanwhile. `enter` comes before each rank's start, and gives
+    variables for it.
     """
     with contextlib.ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -53,7 +55,7 @@ def run(
         environment = _environment(python, preload, ranks)
         processes = []
         for rank in map(str, range(ranks)):
-            own = environment | {"RANK": rank, "LOCAL_RANK": rank}
+            own = environment | {"RANK": rank, "LOCAL_RANK": rank} | enter(int(rank))
             processes.append(subprocess.Popen(command, env=own, stdout=log, stderr=log))
             stack.callback(processes[-1].wait)
             stack.callback(processes[-1].kill)

@@ -28,21 +28,21 @@ def cc_unit_test(name, deps, size = "small", **kwargs):
         **kwargs
     )
 
-def cc_proto(name, src, **kwargs):
-    """A C++ library of the messages in one .proto file."""
+def cc_proto(name, src, imports = {}, **kwargs):
+    """A C++ library of the messages in one .proto file. `imports` maps files to their libraries."""
     stem = src.removesuffix(".proto")
     native.genrule(
         name = name + "_sources",
-        srcs = [src],
+        srcs = [src] + imports.keys(),
         outs = [stem + ".pb.cc", stem + ".pb.h"],
-        cmd = "$(location @cc//:env/bin/protoc) --cpp_out=$(BINDIR) $<",
+        cmd = "$(location @cc//:env/bin/protoc) --cpp_out=$(BINDIR) $(location %s)" % src,
         tools = ["@cc//:env/bin/protoc"],
     )
     native.cc_library(
         name = name,
         srcs = [stem + ".pb.cc"],
         hdrs = [stem + ".pb.h"],
-        deps = ["@protobuf"],
+        deps = ["@protobuf"] + imports.values(),
         **kwargs
     )
 

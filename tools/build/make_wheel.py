@@ -26,6 +26,9 @@ Tag: {tag}
 """
 
 ENTRY_POINTS = """\
+[console_scripts]
+shardline = shardline._cli.main:main
+
 [torch.distributed.backends]
 shardline = shardline._comm.backend:register
 """

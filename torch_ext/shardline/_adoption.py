@@ -9,6 +9,7 @@ from torch import nn
 from shardline._bridge import to_capsule
 from shardline._freed_memory import Trimmer, return_freed_memory
 from shardline._inventory import Inventory
+from shardline._port import open_port
 from shardline._runtime import Runtime
 from shardline._sharded_tensor import ShardedTensor, nursery_slot, swap_in
 from shardline._slot import Slot
@@ -29,6 +30,7 @@ def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[Slot
             slot.register()
             slots.append(slot)
     runtime.native.commit_writes()
+    runtime.port = open_port(runtime.native, slots)
 
     for name, tensor in inventory.others.items():
         if isinstance(tensor, ShardedTensor):  # A buffer that was made from a sharded weight.

@@ -7,11 +7,20 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from shardline._schema import KEYS, OFFLOADS, REMEDIES, SWITCHABLE, UNSUPPORTED
+from shardline._schema import (
+    GRAPH_PASSES,
+    KEYS,
+    MOVABLE,
+    OFFLOADS,
+    REMEDIES,
+    SWITCHABLE,
+    UNSUPPORTED,
+)
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 _SECTIONS = frozenset(path.rpartition(".")[0] for path in KEYS) - {""}
+_STAGE = "zero_optimization.stage"
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
 
@@ -22,6 +31,10 @@ class Config:
         self.raw = source if isinstance(source, Mapping) else _load(source)
         self.given: dict[str, Any] = dict(_read_section(self.raw, ""))
         self.values = {path: key.default for path, key in KEYS.items()} | self.given
+        # Until it is settled, it counts as the stage that needs the least memory.
+        self.auto_stage = self[_STAGE] == "auto"
+        self.values[_STAGE] = 3 if self.auto_stage else self[_STAGE]
+        self._settled: dict[str, str] = {}
         self.values.update(zip(_BATCH_KEYS, self._batch_sizes(world_size), strict=True))
         self._check_combinations()
 
@@ -35,16 +48,38 @@ class Config:
 
     def offload_device(self, name: str) -> str:
         """`none`, `cpu` or `nvme`, for a section in OFFLOADS."""
-        applies = self["zero_optimization.stage"] >= OFFLOADS[name]
-        return str(self[f"zero_optimization.{name}.device"]) if applies else "none"
+        if name in self._settled:
+            return self._settled[name]
+        if self[_STAGE] < OFFLOADS[name]:
+            return "none"
+        device = str(self[f"zero_optimization.{name}.device"])
+        return "cpu" if device == "none" and (self.auto_stage or self[MOVABLE[name]]) else device
+
+    def settle_stage(self, stage: int, state_device: str, weight_device: str) -> None:
+        self.values[_STAGE] = stage
+        self._settled = dict(zip(OFFLOADS, (state_device, weight_device), strict=True))
+
+    def plans(self) -> bool:
+        """Whether the planner spends memory on speed."""
+        flags = ("compile.deepcompile", *MOVABLE.values())
+        given = bool(self.section("shardline.memory_budget"))
+        return given or self.auto_stage or any(self[flag] for flag in flags)
+
+    def activation_tier(self, on_gpu: bool) -> tuple[str, str]:
+        """The device that activations may be offloaded to, and its directory."""
+        if not (self["compile.deepcompile"] and self["compile.offload_activation"]):
+            return "none", ""
+        paths = (self[f"zero_optimization.{name}.nvme_path"] for name in OFFLOADS)
+        directory = next(filter(None, paths), "")
+        return ("cpu", "") if on_gpu else ("nvme" if directory else "none", directory)
 
     def uses_disk(self) -> bool:
-        return "nvme" in map(self.offload_device, OFFLOADS)
+        return "nvme" in (*map(self.offload_device, OFFLOADS), self.activation_tier(False)[0])
 
     def without_effect(self, on_gpu: bool) -> dict[str, str]:
         """The given keys that change nothing, each with the reason."""
         reasons = {path: KEYS[path].no_effect for path in self.given if KEYS[path].no_effect}
-        if self["zero_optimization.stage"] != 3:
+        if self[_STAGE] != 3 and not self.auto_stage:
             reasons |= {path: "it is for stage 3" for path in self.given if ".stage3_" in path}
         if self["prescale_gradients"] and self["gradient_predivide_factor"] != 1:
             reasons["gradient_predivide_factor"] = "prescale_gradients divides by the world size"
@@ -53,12 +88,26 @@ class Config:
         for section, reason in self._idle_sections(on_gpu):
             reasons = {p: r for p, r in reasons.items() if not p.startswith(section + ".")}
             reasons[section] = reason
-        return reasons
+        return reasons | dict(self._idle_passes(on_gpu))
+
+    def _idle_passes(self, on_gpu: bool) -> Iterator[tuple[str, str]]:
+        for name, flag in MOVABLE.items():
+            if self[flag] and not self.auto_stage:
+                if self[_STAGE] < OFFLOADS[name]:
+                    yield flag, f"it needs stage {OFFLOADS[name]} or more"
+                elif self.offload_device(name) == "cpu" and not on_gpu:
+                    yield flag, f"on the CPU it needs the device nvme in {name}"
+        if self["compile.offload_activation"] and self.activation_tier(on_gpu)[0] == "none":
+            needs = "an nvme_path on the CPU" if self["compile.deepcompile"] else "deepcompile"
+            yield "compile.offload_activation", f"it needs {needs}"
+        for name in self["shardline.disabled_passes"]:
+            if not (self["compile.deepcompile"] if name in GRAPH_PASSES else self.plans()):
+                yield "shardline.disabled_passes", f"the pass {name!r} would not run anyway"
 
     def _idle_sections(self, on_gpu: bool) -> Iterator[tuple[str, str]]:
         for name, stage in OFFLOADS.items():
             section, device = f"zero_optimization.{name}", self.offload_device(name)
-            if not self.section(section):
+            if not self.section(section) or self.auto_stage:
                 continue
             if self["zero_optimization.stage"] < stage:
                 yield section, "it is for stage 3" if stage == 3 else "it is for stages 1 to 3"
@@ -68,7 +117,7 @@ class Config:
                 yield section, "the model trains on the CPU, so its state is there already"
             elif device == "cpu" and self[f"{section}.nvme_path"]:
                 yield f"{section}.nvme_path", "the device is not nvme"
-        if self.section("aio") and not self.uses_disk():
+        if self.section("aio") and not self.uses_disk() and not self.auto_stage:
             yield "aio", "nothing is offloaded to nvme"
 
     def _batch_sizes(self, world_size: int) -> tuple[int, int, int]:
@@ -135,7 +184,11 @@ def _read_section(section: Any, path: str) -> Iterator[tuple[str, Any]]:
         if child in _SECTIONS:
             yield from _read_section(value, child)
         elif child in KEYS:
-            if isinstance(value, str) and value == "auto" and child != "shardline.transport":
+            if (
+                isinstance(value, str)
+                and value == "auto"
+                and child not in ("shardline.transport", _STAGE)
+            ):
                 raise ValueError(
                     f'config key {child!r} is "auto", which nothing fills in: give a value'
                 )

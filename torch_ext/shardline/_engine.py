@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from shardline import _report
 from shardline._config import Config
 from shardline._engine_optimizer import EngineOptimizer
 from shardline._logging import logger
@@ -42,6 +43,8 @@ class DeepSpeedEngine(nn.Module):
         self._live_trainer: Trainer | None = trainer
         self._grad_norm: float | None = None
         self._step_applied = False
+        self._warned_of_budget = False
+        self._passes: dict[str, Callable[[torch.fx.Graph, str], None]] = {}
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -112,6 +115,8 @@ class DeepSpeedEngine(nn.Module):
         if not had_gradients and state.gradient_norm == 0:
             logger.warning("engine.step() changed nothing: there were no gradients")
         trainer.end_micro_step()
+        if self.global_rank == 0 and self._config.section("shardline.memory_budget"):
+            self._check_budget()
         self._grad_norm = state.gradient_norm
         self._step_applied = not state.skipped
         self.global_steps += 1
@@ -166,10 +171,80 @@ class DeepSpeedEngine(nn.Module):
         schedule: Any = None,
         compiled_autograd_enabled: bool = False,
     ) -> None:
-        """Compiles the model with torch.compile. Gathers become part of its graphs."""
+        """Compiles the model with torch.compile. Gathers become part of its graphs.
+
+        With the config's `deepcompile` it also applies the passes that docs/compile.md lists.
+        """
         if schedule is not None or compiled_autograd_enabled:
-            raise ValueError("`schedule` and `compiled_autograd_enabled` are not supported")
-        self.module.compile(**{"backend": backend, **compile_kwargs})
+            raise ValueError(
+                "`schedule` and `compiled_autograd_enabled` are not supported. "
+                "To add a pass, use register_compile_pass"
+            )
+        arguments = {"backend": backend, **compile_kwargs}
+        if self._config["compile.deepcompile"]:
+            from shardline._compile.backend import Backend, inductor_options
+
+            if arguments["backend"] != "inductor":
+                raise ValueError("config key 'compile.deepcompile' needs the backend 'inductor'")
+            options = inductor_options(arguments.pop("mode", None), arguments.pop("options", None))
+            disabled, passes = (
+                self._config["shardline.disabled_passes"],
+                list(self._passes.values()),
+            )
+            arguments["backend"] = Backend(self._trainer.runtime, options, disabled, passes)
+            self._trainer.compiled = True
+        self.module.compile(**arguments)
+
+    def register_compile_pass(
+        self, pass_name: str, pass_fn: Callable[[torch.fx.Graph, str], None]
+    ) -> None:
+        """Before `compile`: `pass_fn(graph, "forward" or "backward")` runs after our passes."""
+        if not self._config["compile.deepcompile"] or self._trainer.compiled:
+            raise RuntimeError(
+                "a pass needs config key 'compile.deepcompile', and goes before compile()"
+            )
+        if not callable(pass_fn) or pass_name in self._passes:
+            raise ValueError(f"the pass {pass_name!r} needs a name of its own, and a function")
+        self._passes[pass_name] = pass_fn
+
+    def memory_report(self) -> dict[str, Any]:
+        """This rank's bytes by tier and kind, the plan in force, and the planner's prediction."""
+        runtime = self._trainer.runtime
+        return _report.memory_report(runtime.native.report(), runtime.names)
+
+    def replan(self) -> None:
+        """On every rank, between accumulation windows: profiles the next steps for a new plan."""
+        self._trainer.runtime.native.replan()
+        self._warned_of_budget = False
+
+    def empty_partition_cache(self) -> None:
+        """On every rank: drops the gathered weights, so that each is gathered again."""
+        self._trainer.runtime.native.drop_gathered()
+
+    @contextlib.contextmanager
+    def record_timeline(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Writes what this rank does within the block, and the prediction, as a Perfetto trace."""
+        native = self._trainer.runtime.native
+        with open(path, "w") as file:
+            native.start_timeline()
+            try:
+                yield
+            finally:
+                timelines = {f"rank {self.global_rank}": native.stop_timeline()}
+                if forecast := native.report()["forecast"]:
+                    timelines["predicted"] = forecast["timeline"]
+                file.write(_report.perfetto(timelines))
+
+    def _check_budget(self) -> None:
+        if self._warned_of_budget or not self._trainer.runtime.native.overspends():
+            return
+        self._warned_of_budget = True
+        needed = self.memory_report()["prediction"]["memory"]["device"]
+        logger.warning(
+            "the memory budget cannot be met: training needs %s, of which %s are activations. "
+            "Use a smaller micro-batch, activation checkpointing or offload",
+            *map(_report.size, (sum(needed.values()), needed.get("activations", 0))),
+        )
 
     def destroy(self) -> None:
         """Frees gradients and optimizer state. The model keeps its weights and can be reused."""

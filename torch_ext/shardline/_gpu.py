@@ -33,6 +33,14 @@ class Gpu:
     def current_stream(self) -> int:
         return int(torch.cuda.current_stream(self.index).cuda_stream)
 
+    def allocated_bytes(self) -> int:
+        return int(torch.cuda.memory_allocated(self.index))
+
+    def usable_bytes(self) -> int:
+        """What torch could still give out."""
+        free = torch.cuda.mem_get_info(self.index)[0] + torch.cuda.memory_reserved(self.index)
+        return int(free) - self.allocated_bytes()
+
     def allocate(self, size: int) -> Any:
         return to_dlpack(torch.empty(size, dtype=torch.uint8, device=self.device))
 

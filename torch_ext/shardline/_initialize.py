@@ -20,6 +20,7 @@ from shardline._inventory import Inventory, survey
 from shardline._logging import logger
 from shardline._runtime import Runtime
 from shardline._schema import KEYS
+from shardline._sharded_tensor import nursery_slot
 from shardline._trainer import Trainer
 from shardline._watch import Watch
 
@@ -67,6 +68,7 @@ def initialize(
             for path, value in settings.values.items()
             if not KEYS[path].for_each_rank
         }
+        facts["whether the stage is 'auto'"] = str(settings.auto_stage)
         facts["the device"] = "a GPU" if gpu else "the CPU"
         facts |= inventory.facts | _optimizers.describe(basic, model)
         scheduler = _make_scheduler(lr_scheduler, basic)
@@ -76,9 +78,9 @@ def initialize(
     agree(meeting, facts, timeout_s)
 
     specs = _param_specs(inventory, basic, gpu is not None)
-    runtime = Runtime(
-        meeting, settings, gpu, {"params": specs, "moments": _optimizers.count_moments(basic)}
-    )
+    training = {"params": specs, "moments": _optimizers.count_moments(basic)}
+    gpu_bytes = sum(p.nbytes for p in model.parameters() if p.is_cuda and not nursery_slot(p))
+    runtime = Runtime(meeting, settings, gpu, training, gpu_bytes)
     if meeting.rank == 0:
         _report_unused(settings, optimizer_given=optimizer is not None, on_gpu=gpu is not None)
         _report_symmetric_memory(settings, runtime, gpu is not None)

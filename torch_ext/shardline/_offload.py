@@ -27,7 +27,6 @@ def offload_options(config: Config) -> dict[str, Any]:
         "offload_state": section("offload_optimizer"),
         "offload_weights": section("offload_param"),
         "memory_budget": config.section("shardline.memory_budget"),
-        "accumulates": config["gradient_accumulation_steps"] > 1,
     }
 
 

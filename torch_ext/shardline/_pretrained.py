@@ -80,7 +80,9 @@ class _Ranks:
         self._carrier = carrier
 
     def share_plan(self, plan: _Plan | None) -> _Plan:
-        own: Any = plan and ({n: dataclasses.astuple(s) for n, s in plan[0].items()}, plan[1])
+        own = None
+        if plan is not None:
+            own = {name: dataclasses.astuple(stored) for name, stored in plan[0].items()}, plan[1]
         sources, keys = self.meeting.exchange("plan", own, self.timeout_s)[0]
         return {name: Stored(*fields) for name, fields in sources.items()}, IncompatibleKeys(*keys)
 

@@ -19,15 +19,27 @@ from shardline._config import Config
 from shardline._gpu import Gpu
 from shardline._logging import logger
 from shardline._offload import io_options, offload_options
+from shardline._planning import choose_stage, planner_options
 
 
 class Runtime:
     """Owns the C++ engine. Sharded parameters need it, so it may outlive the Python engine."""
 
+    # `adopt` sets it.
+    port: _native.GraphPort
+
     def __init__(
-        self, meeting: Meeting, config: Config, gpu: Gpu | None, model: dict[str, Any]
+        self,
+        meeting: Meeting,
+        config: Config,
+        gpu: Gpu | None,
+        model: dict[str, Any],
+        gpu_bytes: int,
     ) -> None:
-        """`model` is the part of EngineOptions that describes the parameters and the optimizer."""
+        """`model` is the part of EngineOptions that describes the parameters and the optimizer.
+
+        `gpu_bytes` is how much of them is on the GPU already.
+        """
         timeout_s = config["shardline.timeout_s"]
         places = exchange_places(meeting, timeout_s, gpu.identity() if gpu else "")
         try:
@@ -39,7 +51,7 @@ class Runtime:
         gloo_only = config["shardline.transport"] == "gloo"
         self.link = Link(meeting, places, LANES[:3], timeout_s, gloo_only=gloo_only)
         try:
-            self._create(config, gpu, model, places, local)
+            self._create(config, gpu, self._options(config, gpu, model, gpu_bytes, places, local))
         except BaseException:
             self.link.close()
             raise
@@ -47,50 +59,66 @@ class Runtime:
             self.link.monitor.engine_call = self.native.call_of
         weakref.finalize(self, _close, self.native, self.link)
 
-    def _create(
+    def _options(
         self,
         config: Config,
         gpu: Gpu | None,
         model: dict[str, Any],
+        gpu_bytes: int,
         places: list[Place],
         local: bool,
-    ) -> None:
-        meeting, connection = self.link.meeting, self.link.connection
-        own, timeout_s = places[meeting.rank], config["shardline.timeout_s"]
+    ) -> dict[str, Any]:
+        """Collective. EngineOptions."""
+        meeting, on_gpu = self.link.meeting, gpu is not None
         copies = config["shardline.share_memory"] is False or not local
-        shares_buckets = not copies and gpu is None
-        # Whether a rank can read a sharded weight by itself.
-        self.shares_memory = shares_buckets and config.offload_device("offload_param") != "nvme"
-        neighbours = [rank for rank, place in enumerate(places) if place.host == own.host]
+        neighbours = [
+            r for r, place in enumerate(places) if place.host == places[meeting.rank].host
+        ]
         self._first_on_host = neighbours[0] == meeting.rank
-        self.ranks = meeting.size
-        self.device = gpu.device if gpu else torch.device("cpu")
-        options = model | _engine_options(config, meeting.size) | offload_options(config)
-        options |= {
+        fixed = model | {
             "ranks_on_host": len(neighbours),
-            "share_memory": shares_buckets,
+            "share_memory": not copies and not on_gpu,
             "force_collectives": copies,
         }
+        if config.plans():
+            fixed["planner"] = planner_options(config, meeting, gpu, len(neighbours), gpu_bytes)
+
+        def complete() -> dict[str, Any]:
+            return fixed | engine_options(config, meeting.size, on_gpu) | offload_options(config)
+
+        if config.auto_stage:
+            choose_stage(config, complete(), meeting, on_gpu)
+        return complete()
+
+    def _create(self, config: Config, gpu: Gpu | None, options: dict[str, Any]) -> None:
+        meeting, connection = self.link.meeting, self.link.connection
+        # Whether a rank can read a sharded weight by itself.
+        self.shares_memory = (
+            options["share_memory"] and config.offload_device("offload_param") != "nvme"
+        )
+        self.offloads_activations = config.activation_tier(gpu is not None)[0] != "none"
+        self.ranks = meeting.size
+        self.device = gpu.device if gpu else torch.device("cpu")
+        self.names: list[str] = [param["name"] for param in options["params"]]
         # For Shardline's own tests: seeded delays and NaN in released buffers expose missing waits.
         seed = os.environ.get("_SHARDLINE_STRESS_SEED")
-        options["poison_released"] = bool(seed)
-        options["chunk_bytes"] = 2**16 if seed else 0
+        text = text_proto(
+            options | {"poison_released": bool(seed), "chunk_bytes": 2**16 if seed else 0}
+        )
         io = text_proto(io_options(config)) if config.uses_disk() else None
         if gpu is None:
-            device = {"ranks_on_host": len(neighbours)}
+            device = {"ranks_on_host": options["ranks_on_host"]}
             if seed:
                 device |= {"max_delay_us": 200, "delay_seed": int(seed) + 10 * meeting.rank}
-            self.native = _native.Engine.on_cpu(
-                text_proto(options), connection, text_proto(device), io
-            )
+            self.native = _native.Engine.on_cpu(text, connection, text_proto(device), io)
         else:
-            nccl = {"timeout_s": timeout_s, "symmetric_memory": config["compile.symmetric_memory"]}
+            nccl = {
+                "timeout_s": config["shardline.timeout_s"],
+                "symmetric_memory": config["compile.symmetric_memory"],
+            }
+            uses_nccl = meeting.size > 1 or options["force_collectives"]
             self.native = _native.Engine.on_gpu(
-                text_proto(options | {"reduction": _Reduction.LIBRARY}),
-                connection,
-                gpu,
-                text_proto(nccl) if meeting.size > 1 or copies else None,
-                io,
+                text, connection, gpu, text_proto(nccl) if uses_nccl else None, io
             )
 
     def report_fallbacks(self) -> None:
@@ -102,6 +130,7 @@ class Runtime:
 class _Reduction(enum.Enum):
     """EngineOptions.Reduction in zero/options.proto."""
 
+    ORDERED = enum.auto()
     LIBRARY = enum.auto()
 
 
@@ -151,13 +180,15 @@ def initial_loss_scale(config: Config) -> float:
     return float(config["fp16.loss_scale"] or 2 ** config["fp16.initial_scale_power"])
 
 
-def _engine_options(config: Config, world_size: int) -> dict[str, Any]:
+def engine_options(config: Config, world_size: int, on_gpu: bool) -> dict[str, Any]:
     def zero(name: str) -> Any:
         return config[f"zero_optimization.{name}"]
 
     prescale = config["prescale_gradients"]
     return {
         "stage": zero("stage"),
+        "passes": config["gradient_accumulation_steps"],
+        "reduction": _Reduction.LIBRARY if on_gpu else _Reduction.ORDERED,
         "persistence_threshold": zero("stage3_param_persistence_threshold"),
         "persistence_total": zero("stage3_model_persistence_threshold"),
         "prefetch_size": min(

@@ -66,6 +66,22 @@ def _one_of(*names: str) -> Reader:
     return read
 
 
+def _stage(value: Any) -> int | str:
+    try:
+        return "auto" if value == "auto" else int(_whole(0, 3)(value))
+    except ValueError as expected:
+        raise ValueError(f'{expected}, or "auto"') from None
+
+
+def _some_of(*names: str) -> Reader:
+    def read(value: Any) -> tuple[str, ...]:
+        if not isinstance(value, list | tuple) or any(name not in names for name in value):
+            raise ValueError(f"a list of some of {', '.join(names)}")
+        return tuple(name for name in names if name in value)
+
+    return read
+
+
 def _betas(value: Any) -> tuple[float, float]:
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise ValueError("a list of two numbers")
@@ -95,8 +111,23 @@ _POSITIVE = _number(above=True)
 _ALWAYS = "Shardline always does this"
 _CHUNKS = "state streams in chunks, which shardline.memory_budget bounds"
 
+_ORDERED = "events order all work; engine.record_timeline() shows it"
+_REAL = "profiles come from real steps, and not from copies of inputs"
+_FREED = "the compiled backward pass frees each input after its last use"
+
+# The passes that only deepcompile runs, and those of the planner.
+GRAPH_PASSES = ("recompute", "reduce", "order", "gather")
+PLANNER_PASSES = ("prefetch", "keep", "defer")
+
 # The offload sections of zero_optimization, each with the first stage that it applies to.
 OFFLOADS = {"offload_optimizer": 1, "offload_param": 3}
+
+
+# For each, the key that lets the planner bring back what there is room for.
+MOVABLE = {
+    "offload_optimizer": "compile.offload_opt_states",
+    "offload_param": "compile.offload_parameters",
+}
 
 
 def _offload(name: str, **own: Key) -> dict[str, Key]:
@@ -139,7 +170,7 @@ KEYS: dict[str, Key] = {
     "fp16.hysteresis": Key(_whole(1), 2),
     "fp16.consecutive_hysteresis": Key(_flag, False),
     "fp16.min_loss_scale": Key(_POSITIVE, 1.0),
-    "zero_optimization.stage": Key(_whole(0, 3), 0),
+    "zero_optimization.stage": Key(_stage, 0),
     "zero_optimization.reduce_bucket_size": Key(_size(1), 500_000_000),
     "zero_optimization.stage3_prefetch_bucket_size": Key(_size(), 50_000_000),
     "zero_optimization.stage3_max_live_parameters": Key(_size(), 1_000_000_000),
@@ -177,7 +208,24 @@ KEYS: dict[str, Key] = {
     "aio.overlap_events": Key(_flag),
     "aio.intra_op_parallelism": Key(_whole(1, 256)),
     "aio.use_gds": Key(_flag, no_effect="swapped blocks pass through the host for their checksums"),
+    "compile.deepcompile": Key(_flag, False),
+    "compile.offload_activation": Key(_flag, False),
+    "compile.offload_opt_states": Key(_flag, False),
+    "compile.offload_parameters": Key(_flag, False),
     "compile.symmetric_memory": Key(_flag, False),
+    "compile.debug_log": Key(_flag, no_effect="TORCH_LOGS=post_grad_graphs shows the graphs"),
+    "compile.double_buffer": Key(_flag, no_effect=_ALWAYS),
+    "compile.free_activation": Key(_flag, no_effect=_FREED),
+    "compile.free_activation_threshold": Key(_size(), no_effect=_FREED),
+    "compile.keep_all_input_tensors": Key(_flag, no_effect=_REAL),
+    "compile.keep_int_input_tensors": Key(_flag, no_effect=_REAL),
+    "compile.offload_activation_pin_memory": Key(_flag, no_effect=_ALWAYS),
+    **{
+        f"compile.sync_{when}_{what}": Key(_flag, no_effect=_ORDERED)
+        for when in ("before", "after")
+        for what in ("allgather", "reduce")
+    },
+    "shardline.disabled_passes": Key(_some_of(*GRAPH_PASSES, *PLANNER_PASSES), ()),
     "shardline.transport": Key(_one_of("auto", "shm", "gloo", "nccl"), "auto"),
     "shardline.timeout_s": Key(_number(0, 1e6, above=True), 600.0),
     "shardline.share_memory": Key(_flag),
@@ -199,11 +247,7 @@ UNSUPPORTED = frozenset(
         "bf16.bf16_master_weights_and_grads",
         "bf16.bf16_optimizer_states",
         "communication_data_type",
-        "compile.deepcompile",
-        "compile.free_activation",
-        "compile.offload_activation",
-        "compile.offload_opt_states",
-        "compile.offload_parameters",
+        "compile.passes",
         "csv_monitor",
         "flops_profiler",
         "fp16.fp16_master_weights_and_grads",
@@ -225,7 +269,7 @@ UNSUPPORTED = frozenset(
 )
 
 REMEDIES = {
-    "compile.deepcompile": "remove it; engine.compile() works without it",
+    "compile.passes": "remove it; the stage decides which passes run",
     "scheduler": "pass a torch scheduler to initialize as `lr_scheduler`",
     "zero_optimization.cpu_offload": 'write "offload_optimizer": {"device": "cpu"}',
     "zero_optimization.stage3_gather_16bit_weights_on_model_save": (

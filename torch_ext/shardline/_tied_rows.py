@@ -51,7 +51,7 @@ class TiedRows:
         feeders = _feeders(loss.grad_fn)
         for node, sources in feeders.items():
             slot = self._tied.get(id(getattr(node, "variable", None)))
-            if slot and _only_we_watch(slot) and all(_is_fresh(s, feeders) for s in sources):
+            if slot and only_we_watch(slot) and all(_is_fresh(s, feeders) for s in sources):
                 yield from ((source, slot) for source in sources if _is_plain_lookup(source))
 
     def _take(self, node: Any, slot: Slot, gradients: tuple[torch.Tensor | None]) -> tuple[None]:
@@ -67,7 +67,7 @@ class TiedRows:
         return (None,)
 
 
-def _only_we_watch(slot: Slot) -> bool:
+def only_we_watch(slot: Slot) -> bool:
     """A user's hook must see the whole gradient."""
     param = slot.param
     return not param._backward_hooks and len(param._post_accumulate_grad_hooks or ()) == 1

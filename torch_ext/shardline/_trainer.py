@@ -15,7 +15,7 @@ from shardline._config import Config
 from shardline._optimizers import foreign_parameter, hyperparameters
 from shardline._runtime import Runtime, initial_loss_scale
 from shardline._slot import Slot
-from shardline._tied_rows import TiedRows
+from shardline._tied_rows import TiedRows, only_we_watch
 from shardline._watch import Watch
 
 
@@ -40,6 +40,7 @@ class Trainer:
         self.syncs = True
         self.skipped = False
         self.has_gradients = False
+        self.compiled = False  # With our passes.
         self._scales_loss: bool = config["fp16.enabled"]
         self._native = runtime.native
         self._slots = {id(slot.param): slot for slot in slots}
@@ -78,7 +79,12 @@ class Trainer:
 
     def begin_forward(self) -> None:
         self._hook_new_groups()
+        self._release_leftovers()
         self._native.begin_forward()
+
+    def _release_leftovers(self) -> None:
+        if self.compiled:
+            self.runtime.port.release_all()
 
     def backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
         self._param_groups()  # Raises without an optimizer.
@@ -86,6 +92,9 @@ class Trainer:
         self._hook_new_groups()
         self._begin_pass()
         self._in_backward = True
+        if self.compiled:
+            direct = [slot.index for slot in self._hooks if only_we_watch(slot)]
+            self.runtime.port.open_pass(direct, retain_graph)
         try:
             scaled = loss.float() * self.loss_scale if self._scales_loss else loss
             with self._tied_rows.diverted(loss):
@@ -94,6 +103,7 @@ class Trainer:
                     self._take_gradient(slot, 1.0)
         finally:
             self._in_backward = False
+            self.has_gradients |= self.compiled and self.runtime.port.close_pass()
         self.end_pass()
 
     def end_pass(self) -> None:
@@ -106,6 +116,7 @@ class Trainer:
     def update(self) -> _native.StepState:
         """Collective."""
         self.watch.check()
+        self._release_leftovers()
         groups = self._groups()
         for slot in self._hooks:
             if slot.param.grad is not None:  # The user assigned it.
@@ -187,9 +198,14 @@ class Trainer:
         else:
             self._begin_pass()
             self._take_gradient(slot, 1 / self.accumulation_steps)
-            if self._callback_task != (task := torch._C._current_graph_task_id()):
-                self._callback_task = task
-                torch.autograd.Variable._execution_engine.queue_callback(self._after_graph)
+            self.end_with_graph()
+
+    def end_with_graph(self) -> None:
+        """Within a backward pass of autograd."""
+        task = torch._C._current_graph_task_id()
+        if not self._in_backward and self._callback_task != task:
+            self._callback_task = task
+            torch.autograd.Variable._execution_engine.queue_callback(self._after_graph)
 
     def _after_graph(self) -> None:
         """Ends a plain `loss.backward()`, or a rank could go on to wait for one that needs it."""

@@ -1,0 +1,195 @@
+"""The planner in eager mode: whatever it buys with the budget, the numbers stay."""
+
+import json
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+from parity import ADAMW, Experts, Pair, mlp, randn, regression
+from ranks import Setup, on_ranks, setups
+
+import shardline
+from shardline.utils import logger, safe_get_full_grad
+
+MOVABLE = {"offload_opt_states": True, "offload_parameters": True}
+
+
+def planned(setup, budget="1GiB", steps=3, disabled=(), zero=None, **extra):
+    config = setup.config(zero, gradient_accumulation_steps=steps, **extra)
+    config["shardline"]["memory_budget"] = {"device": budget}
+    config["shardline"]["disabled_passes"] = list(disabled)
+    return config
+
+
+def wide():
+    return mlp(13, 201, 203, 205, 207, 3)
+
+
+def least_budget(setup, **extra):
+    with pytest.raises(ValueError, match="can be met is") as caught:
+        Pair(planned(setup, 1, **extra), wide, ADAMW)
+    return int(re.search(r"can be met is (\d+) bytes", str(caught.value))[1])
+
+
+def spans_of_a_step(pair, path):
+    """The names in each lane, measured and predicted."""
+    with pair.engine.record_timeline(path):
+        for micro_step in range(pair.engine.gradient_accumulation_steps()):
+            pair.engine.backward(regression(pair.engine, pair.seed(pair.rank, micro_step)))
+            pair.engine.step()
+    events = json.loads(path.read_text())["traceEvents"]
+    lanes = {(e["pid"], e["tid"]): e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    found = [{"gather": [], "reduce": []}, {"gather": [], "reduce": []}]
+    for event in (e for e in events if e["ph"] == "X"):
+        assert event["dur"] >= 0
+        lane = lanes[event["pid"], event["tid"]]
+        found[event["pid"] - 1].setdefault(lane, []).append(event["name"])
+    return found
+
+
+@setups(stages=[1, 2, 3], ranks=[1, 3], paths=["shared", "gloo", "copying"])
+def test_training_with_room_to_spare(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        bf16 = {"bf16": {"enabled": setup.stage == 3 and setup.path == "gloo"}}
+        pair = Pair(planned(setup, compile=MOVABLE, **bf16), make_optimizer=ADAMW)
+        pair.train(steps=3)
+        report = pair.engine.memory_report()
+        assert report["prediction"]["fits"]
+        assert not report["plan"]["offloaded_state"]
+        plans = [None] * setup.ranks
+        dist.all_gather_object(plans, report["plan"])
+        assert plans == [report["plan"]] * setup.ranks
+        pair.engine.replan()
+        assert pair.engine.memory_report()["prediction"] is None
+        pair.train(steps=2)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("disabled", [(), ("keep",), ("defer",), ("prefetch",)], ids=str)
+def test_each_byte_travels_once_a_step_unless_its_pass_is_off(disabled, tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        pair = Pair(
+            planned(Setup(3, 2, "gloo"), disabled=disabled, zero={"stage3_prefetch_bucket_size": 0})
+        )
+        pair.train(steps=2)
+        measured, predicted = spans_of_a_step(pair, tmp_path / f"{rank}.json")
+        gathers = [name for name in measured["gather"] if "'2.weight'" in name]
+        assert (
+            len(gathers)
+            == predicted["gather"].count("2.weight")
+            == (6 if "keep" in disabled else 1)
+        )
+        reductions = sum("'2.weight'" in name for name in measured["reduce"])
+        assert (
+            reductions == predicted["reduce"].count("2.weight") == (3 if "defer" in disabled else 1)
+        )
+        assert any("', '" in name for name in measured["gather"]) == (disabled in [(), ("defer",)])
+        assert "update" in measured["compute"]
+
+
+@setups(stages=[3], ranks=[2], paths=["copying"])
+def test_budgets_from_tight_to_ample_hold(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        extra = {"compile": MOVABLE, "steps": 2, "zero": {"reduce_bucket_size": 16384}}
+        least, traffic = least_budget(setup, **extra), []
+        for budget in (least, least + 800_000, least + 5_000_000):
+            pair = Pair(planned(setup, budget, **extra), wide, ADAMW)
+            pair.train(steps=3)
+            report = pair.engine.memory_report()
+            prediction = report["prediction"]
+            assert report["peak"]["device"] <= budget
+            for kind, held in report["memory"]["device"].items():
+                assert held <= prediction["memory"]["device"][kind], kind
+            traffic.append(sum(prediction["traffic"].values()))
+        assert traffic[0] >= traffic[1] > traffic[2]
+
+
+@setups(stages=[3], ranks=[2], paths=["copying"], tiers=False)
+def test_habits_with_kept_weights_and_deferred_gradients(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(planned(setup))
+        engine, reference = pair.engine, pair.reference
+        pair.train(steps=2)
+        assert "2.weight" in engine.memory_report()["plan"]["kept"]
+
+        with torch.no_grad():
+            pair.model[2].weight.mul_(0.5)
+            reference.write(lambda index, master: master.mul_(0.5) if index == 2 else None)
+            torch.testing.assert_close(regression(engine, 0), regression(reference.model, 0))
+        engine.empty_partition_cache()
+        pair.train(steps=1)
+
+        # A gradient that is read in mid-window, and a window that ends early.
+        pair.reference_backward(regression, micro_steps=2)
+        engine.backward(regression(engine, pair.seed(rank, 0)))
+        assert safe_get_full_grad(pair.model[2].weight).any()
+        with pytest.raises(RuntimeError, match="between accumulation windows"):
+            engine.replan()
+        engine.step()
+        engine.backward(regression(engine, pair.seed(rank, 1)))
+        engine.set_gradient_accumulation_boundary(True)
+        engine.step()
+        pair.reference_step()
+
+
+@setups(stages=[2], ranks=[3], paths=["gloo", "copying"], tiers=False)
+def test_idle_experts_with_deferred_gradients(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        Pair(planned(setup), Experts, ADAMW).train(lambda model, seed: model(seed), steps=3)
+
+
+@pytest.mark.cpu_only
+def test_larger_batches_take_memory_back_with_one_warning(caplog):
+    @on_ranks(2)
+    def _(rank):
+        logger.addHandler(caplog.handler)
+        pair = Pair(planned(Setup(3, 2, "gloo"), "24MiB", 1), wide)
+        pair.train(steps=3)
+        assert pair.engine.memory_report()["plan"]["kept"]
+        pair.tolerance = 1e-4
+        pair.train(lambda model, seed: model(randn(seed, 10_000, 13)).square().mean(), steps=2)
+        report = pair.engine.memory_report()
+        assert not report["plan"]["kept"]
+        saved = 4 * 10_000 * (201 + 203 + 205 + 207)
+        assert saved < report["prediction"]["memory"]["device"]["activations"] < 1.2 * saved
+        assert caplog.text.count("the memory budget cannot be met") == (rank == 0)
+
+
+@pytest.mark.cpu_only
+def test_auto_chooses_the_stage_and_the_tiers(tmp_path):
+    @on_ranks(3)
+    def _(rank):
+        def choice(budget):
+            config = planned(Setup(3, 3, "gloo"), budget, 2)
+            disk = {"device": "nvme", "nvme_path": str(tmp_path)}
+            config["zero_optimization"] |= {"stage": "auto", "offload_optimizer": disk}
+            pair = Pair(config, lambda: mlp(13, *[301] * 9, 3), ADAMW)
+            pair.train(steps=3)
+            on_disk = bool(pair.engine.memory_report()["memory"]["disk"])
+            return pair.engine.zero_optimization_stage(), on_disk
+
+        assert [choice(b) for b in ("1GiB", "8MiB", "4MiB")] == [(1, False), (3, False), (3, True)]
+        with pytest.raises(ValueError, match="smallest budget that can be met"):
+            choice("1MiB")
+
+
+@pytest.mark.cpu_only
+def test_an_engine_without_a_budget_spends_nothing():
+    @on_ranks(2)
+    def _(rank):
+        pair = Pair(Setup(3, 2, "gloo").config(gradient_accumulation_steps=2))
+        pair.train(steps=2)
+        report = pair.engine.memory_report()
+        assert report["prediction"] is None
+        assert report["plan"]["kept"] == report["plan"]["deferred"] == []
+        assert report["memory"]["device"]["weight shards"] > 0
+        with pytest.raises(RuntimeError, match="no planner"):
+            pair.engine.replan()
+        with pytest.raises(ValueError, match=r"disabled_passes.*some of recompute"):
+            shardline.initialize(model=mlp(), config=planned(Setup(3, 2, "gloo"), disabled=["x"]))

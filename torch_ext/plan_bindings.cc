@@ -1,0 +1,140 @@
+#include "torch_ext/plan_bindings.h"
+
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "core/usable_memory.h"
+#include "google/protobuf/descriptor.h"
+#include "google/protobuf/message.h"
+#include "torch_ext/python_options.h"
+#include "zero/planner.h"
+#include "zero/probe.h"
+
+namespace shardline {
+namespace {
+
+namespace py = pybind11;
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+
+py::dict ToDict(const Message& message);
+
+// `index` is -1 for a field that does not repeat. Enums become their names.
+py::object ToObject(const Message& message, const FieldDescriptor* field, int index) {
+  using Reflection = google::protobuf::Reflection;
+  const Reflection& reflection = *message.GetReflection();
+  const auto get = [&](auto one, auto repeated) -> decltype(auto) {
+    return index < 0 ? (reflection.*one)(message, field)
+                     : (reflection.*repeated)(message, field, index);
+  };
+  switch (field->cpp_type()) {
+    case FieldDescriptor::CPPTYPE_INT32:
+      return py::int_(get(&Reflection::GetInt32, &Reflection::GetRepeatedInt32));
+    case FieldDescriptor::CPPTYPE_INT64:
+      return py::int_(get(&Reflection::GetInt64, &Reflection::GetRepeatedInt64));
+    case FieldDescriptor::CPPTYPE_DOUBLE:
+      return py::float_(get(&Reflection::GetDouble, &Reflection::GetRepeatedDouble));
+    case FieldDescriptor::CPPTYPE_BOOL:
+      return py::bool_(get(&Reflection::GetBool, &Reflection::GetRepeatedBool));
+    case FieldDescriptor::CPPTYPE_STRING:
+      return py::str(get(&Reflection::GetString, &Reflection::GetRepeatedString));
+    case FieldDescriptor::CPPTYPE_ENUM:
+      return py::str(std::string(get(&Reflection::GetEnum, &Reflection::GetRepeatedEnum)->name()));
+    default:
+      return ToDict(index < 0 ? reflection.GetMessage(message, field)
+                              : reflection.GetRepeatedMessage(message, field, index));
+  }
+}
+
+py::dict ToDict(const Message& message) {
+  py::dict fields;
+  for (int number = 0; number < message.GetDescriptor()->field_count(); ++number) {
+    const FieldDescriptor* field = message.GetDescriptor()->field(number);
+    const py::str name(std::string(field->name()));
+    if (!field->is_repeated()) {
+      fields[name] = ToObject(message, field, -1);
+      continue;
+    }
+    py::list items;
+    for (int index = 0; index < message.GetReflection()->FieldSize(message, field); ++index) {
+      items.append(ToObject(message, field, index));
+    }
+    fields[name] = items;
+  }
+  return fields;
+}
+
+py::dict Forecasted(const std::string& text, bool choose_stage) {
+  const auto request = Parse<PlanRequest>(text);
+  const auto plan = [&] {
+    const py::gil_scoped_release no_gil;
+    return Unwrap(choose_stage ? ChooseStage(request) : MakePlan(request));
+  };
+  return ToDict(plan());
+}
+
+py::dict Report(EngineHandle& handle) {
+  struct Facts {
+    Forecast now;
+    std::optional<Forecast> forecast;
+    Machine machine;
+    PerMemory<int64_t> peaks;
+  };
+  const Facts facts = handle.Ask([](Engine& engine) {
+    Facts found = {.peaks = engine.ledger().peaks()};
+    *found.now.mutable_plan() = engine.plan();
+    for (MemoryUse& use : engine.Holds().List()) *found.now.add_memory() = std::move(use);
+    if (const Replanner* replanner = engine.replanner()) {
+      found.forecast = replanner->forecast();
+      found.machine = replanner->machine();
+    }
+    return found;
+  });
+  py::dict report;
+  const py::dict now = ToDict(facts.now);
+  report["plan"] = now["plan"];
+  report["memory"] = now["memory"];
+  report["peaks"] = py::make_tuple(facts.peaks.device, facts.peaks.host);
+  report["forecast"] = facts.forecast ? py::object(ToDict(*facts.forecast)) : py::none();
+  report["machine"] = ToDict(facts.machine);
+  return report;
+}
+
+// Whether a settled plan exceeds its limits.
+bool Overspends(Engine& engine) {
+  const Replanner* replanner = engine.replanner();
+  return replanner != nullptr && replanner->settled() && replanner->forecast().has_value() &&
+         !replanner->forecast()->fits();
+}
+
+}  // namespace
+
+void DefinePlans(py::module_& module, py::class_<EngineHandle>& engine) {
+  module.def("forecast", Forecasted);
+  module.def("assumed_machine", [](bool on_host) { return ToDict(AssumedMachine(on_host)); });
+  module.def("usable_memory", [] { return UsableMemory(); });
+
+  const auto command = [](auto act) {
+    return [act](EngineHandle& handle) {
+      handle.Run([&](Engine& given) {
+        act(given);
+        return absl::OkStatus();
+      });
+    };
+  };
+  engine.def("report", Report)
+      .def("overspends", [](EngineHandle& handle) { return handle.Ask(Overspends); })
+      .def("replan",
+           [](EngineHandle& handle) { handle.Run([](Engine& given) { return given.Replan(); }); })
+      .def("drop_gathered", command([](Engine& given) { given.DropGathered(); }))
+      .def("distrust_step", command([](Engine& given) {
+             if (given.replanner() != nullptr) given.replanner()->DistrustStep();
+           }))
+      .def("start_timeline", command([](Engine& given) { given.timeline().Start(); }))
+      .def("stop_timeline", [](EngineHandle& handle) {
+        return ToDict(handle.Ask([](Engine& given) { return given.timeline().Stop(); }));
+      });
+}
+
+}  // namespace shardline

@@ -1,0 +1,107 @@
+"""The backend for `torch.compile`: Inductor with our passes."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch._inductor
+from torch import fx
+
+from shardline._compile.passes import Partitioner, PostGradPasses, UserPass
+from shardline._runtime import Runtime
+from shardline._slot import find_slot
+from shardline._tied_rows import only_we_watch
+
+_FIXED = {
+    # The engine still holds a gradient or an activation after the op that takes it.
+    "allow_buffer_reuse": False,
+    # Its order depends on the sizes, and all ranks must gather alike.
+    "reorder_for_peak_memory": False,
+    "triton.cudagraphs": False,
+}
+_HOOKS = ("custom_partitioner_fn", "post_grad_custom_post_pass")
+
+
+def inductor_options(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """torch.compile's arguments, as one dict. Raises ValueError for those that the passes need."""
+    given = dict(torch._inductor.list_mode_options(mode or "default")) | dict(options or {})
+    for name, needed in _FIXED.items():
+        if given.get(name, needed) != needed:
+            remedy = "; use a mode without CUDA graphs" * (name == "triton.cudagraphs")
+            raise ValueError(f"deepcompile needs Inductor's option {name!r} to be {needed}{remedy}")
+    for name in _HOOKS:
+        if given.get(name, getattr(torch._inductor.config, name)) is not None:
+            raise ValueError(f"deepcompile sets Inductor's {name!r}; use register_compile_pass")
+    return given | _FIXED
+
+
+class Backend:
+    """Dynamo's cache keeps it for good, so it holds the engine weakly."""
+
+    __name__ = "shardline"
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        options: dict[str, Any],
+        disabled: tuple[str, ...],
+        added: list[UserPass],
+    ) -> None:
+        self._runtime = weakref.ref(runtime)
+        self._options = options
+        self._disabled = disabled
+        self._added = added
+        self._offload = (
+            (runtime.port.enrol(), runtime.device) if runtime.offloads_activations else None
+        )
+
+    def __call__(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if (runtime := self._runtime()) is not None:
+            runtime.native.distrust_step()
+        slots = {i: slot for i, given in enumerate(inputs) if (slot := find_slot(id(given)))}
+        whole = [i for i, slot in slots.items() if not slot.sharded]
+        reduced = [i for i, slot in slots.items() if slot.trainer() and only_we_watch(slot)]
+        offload = self._offload if runtime is not None else None
+        options = self._options | {
+            "custom_partitioner_fn": Partitioner(self._disabled, whole, reduced, offload),
+            "post_grad_custom_post_pass": PostGradPasses(self._disabled, self._added),
+        }
+        if offload is None:
+            return torch._inductor.compile(gm, list(inputs), options)  # type: ignore[no-any-return]
+        compiled = torch._inductor.compile(gm, list(inputs), options | {"inplace_buffers": False})
+        return _with_tickets(compiled, self._runtime)
+
+
+class _Tickets:
+    """Lives as long as the autograd nodes that may ask for the activations."""
+
+    def __init__(self, runtime: Callable[[], Runtime | None], tickets: list[int]) -> None:
+        self._runtime = runtime
+        self._tickets = tickets
+
+    def __del__(self) -> None:
+        if (runtime := self._runtime()) is not None:
+            runtime.port.forget(self._tickets)
+
+
+def _with_tickets(
+    compiled: Callable[..., Any], runtime: Callable[[], Runtime | None]
+) -> Callable[..., Any]:
+    def run(*arguments: Any) -> Any:
+        first = torch.autograd._get_sequence_nr()
+        try:
+            results = compiled(*arguments)
+        finally:
+            alive = runtime()
+            tickets = _Tickets(runtime, alive.port.take_tickets() if alive else [])
+        # The call's new nodes lie behind its results, and behind the inputs that it has written.
+        nodes = [getattr(tensor, "grad_fn", None) for tensor in (*results, *arguments)]
+        for node in nodes:
+            is_new = node is not None and node.next_functions and node._sequence_nr() >= first
+            if node is not None and is_new and "shardline" not in node.metadata:
+                node.metadata["shardline"] = tickets
+                nodes.extend(source for source, _ in node.next_functions)
+        return results
+
+    return run

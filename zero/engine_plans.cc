@@ -1,0 +1,132 @@
+// Engine's methods that put plans into effect.
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "core/status_macros.h"
+#include "zero/engine.h"
+
+namespace shardline {
+
+Plan Engine::plan() const {
+  Plan plan = learner_.plan();
+  placement_.WriteTo(layout_, plan);
+  return plan;
+}
+
+Footprint Engine::Holds() const {
+  const Placement home(layout_, 0);
+  return {ledger_.held(),
+          PredictFootprint(options_, layout_, sizes_, device_->is_host(), home).disk};
+}
+
+absl::Status Engine::FollowPlan() {
+  weights_->sharded().Follow(ToIds(learner_.plan().gather_order()));
+  return reducer_->Follow(ToIds(learner_.plan().reduce_order()), placement_.deferred);
+}
+
+absl::Status Engine::Prefetch(const std::vector<ParamId>& ids) {
+  for (const ParamId id : ids) SHARDLINE_RETURN_IF_ERROR(CheckId(id));
+  // While a weight is pinned, one rank may be running alone.
+  if (!learner_.plan().gather_order().empty() || weights_->AnyPinned()) return absl::OkStatus();
+  const Tracer::Call call(tracer_, "prefetch");
+  std::vector<ParamId> order = ids;
+  std::erase_if(order, [&](ParamId id) { return !weights_->NeedsGather(id); });
+  weights_->sharded().Follow(std::move(order));
+  weights_->sharded().Prefetch();
+  return absl::OkStatus();
+}
+
+void Engine::DropGathered() {
+  std::vector<ParamId> ids = layout_.ids();
+  std::erase_if(ids, [&](ParamId id) { return holds_[id] > 0; });
+  weights_->sharded().Rewind();
+  weights_->sharded().Invalidate(ids);
+}
+
+absl::Status Engine::MoveWeight(ParamId id, bool to_device) {
+  SHARDLINE_RETURN_IF_ERROR(CheckId(id));
+  if (!layout_[id].sharded || layout_.weight_tier() == Tier::DEVICE) {
+    if (to_device) return absl::OkStatus();
+    return absl::InvalidArgumentError(
+        absl::StrCat("'", layout_[id].name,
+                     "' has no place outside the device: it needs offload_param, and a "
+                     "size above the persistence threshold"));
+  }
+  SHARDLINE_RETURN_IF_ERROR(FinishUpdate());
+  context_.compute.WaitFor(context_.gather);
+  placement_.weights[id] = to_device ? Tier::DEVICE : layout_.weight_tier();
+  return weights_->sharded().Move(id, placement_.weights[id]);
+}
+
+absl::Status Engine::AwaitStreams() {
+  for (const ParamId id : layout_.ids()) SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, false));
+  SHARDLINE_RETURN_IF_ERROR(FinishUpdate());
+  context_.compute.WaitFor(context_.gather);
+  reducer_->shards().Finish(context_.compute);
+  return context_.compute.Synchronize();
+}
+
+absl::Status Engine::Adapt() {
+  if (replanner_ == nullptr) return absl::OkStatus();
+  SHARDLINE_ASSIGN_OR_RETURN(const bool due, replanner_->IsDue());
+  if (!due) return absl::OkStatus();
+  SHARDLINE_RETURN_IF_ERROR(AwaitStreams());
+  TierSamples samples;
+  for (const ParamId id : layout_.ids()) {
+    const auto offer = [](Location& sample, const Location& other) {
+      if (other && other.tier != Tier::DEVICE && other.bytes > sample.bytes) sample = other;
+    };
+    offer(samples.weights, weights_->Shard(id));
+    offer(samples.state, reducer_->shards()[id]);
+  }
+  SHARDLINE_ASSIGN_OR_RETURN(Placement placement, replanner_->Decide(samples));
+  return Place(std::move(placement));
+}
+
+absl::Status Engine::Replan() {
+  SHARDLINE_RETURN_IF_ERROR(CheckTraining());
+  if (replanner_ == nullptr) return absl::FailedPreconditionError("the engine has no planner");
+  if (reducer_->in_pass() || !reducer_->present().empty()) {
+    return absl::FailedPreconditionError("plans can change only between accumulation windows");
+  }
+  SHARDLINE_RETURN_IF_ERROR(context_.group.control->Run({.label = "the reset of the plan"}));
+  SHARDLINE_RETURN_IF_ERROR(AwaitStreams());
+  replanner_->Restart();
+  return Place(Replanner::FirstPlacement(context_));
+}
+
+absl::Status Engine::MoveShards(const Placement& placement, bool closer) {
+  for (const ParamId id : layout_.ids()) {
+    if (const Tier tier = placement.weights[id];
+        layout_[id].sharded && (tier < placement_.weights[id]) == closer) {
+      SHARDLINE_RETURN_IF_ERROR(weights_->sharded().Move(id, tier));
+    }
+    if (const Tier tier = placement.state[id]; (tier < placement_.state[id]) == closer) {
+      SHARDLINE_RETURN_IF_ERROR(reducer_->shards().Move(id, tier));
+      SHARDLINE_RETURN_IF_ERROR(optimizer_->state().Move(id, tier));
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Memory is given back before any is taken. The other ranks cannot go on without this one.
+absl::Status Engine::Place(Placement placement) {
+  const auto place = [&]() -> absl::Status {
+    weights_->sharded().Vacate(placement);
+    reducer_->Vacate(placement.deferred);
+    SHARDLINE_RETURN_IF_ERROR(MoveShards(placement, /*closer=*/false));
+    SHARDLINE_RETURN_IF_ERROR(MoveShards(placement, /*closer=*/true));
+    SHARDLINE_RETURN_IF_ERROR(weights_->sharded().Arrange(placement));
+    activations_->SetQuota(placement.offloaded_activations);
+    placement_ = std::move(placement);
+    return FollowPlan();
+  };
+  const absl::Status status = place();
+  if (!status.ok()) group_.fail(status);
+  return status;
+}
+
+}  // namespace shardline
