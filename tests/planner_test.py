@@ -34,10 +34,15 @@ def least_budget(setup, **extra):
 
 def spans_of_a_step(pair, path):
     """The names in each lane, measured and predicted."""
-    with pair.engine.record_timeline(path):
+
+    def step():
         for micro_step in range(pair.engine.gradient_accumulation_steps()):
             pair.engine.backward(regression(pair.engine, pair.seed(pair.rank, micro_step)))
             pair.engine.step()
+
+    step()  # The comparison after the last step has gathered the kept weights.
+    with pair.engine.record_timeline(path):
+        step()
     events = json.loads(path.read_text())["traceEvents"]
     lanes = {(e["pid"], e["tid"]): e["args"]["name"] for e in events if e["name"] == "thread_name"}
     found = [{"gather": [], "reduce": []}, {"gather": [], "reduce": []}]
@@ -82,9 +87,9 @@ def test_each_byte_travels_once_a_step_unless_its_pass_is_off(disabled, tmp_path
             == predicted["gather"].count("2.weight")
             == (6 if "keep" in disabled else 1)
         )
-        reductions = sum("'2.weight'" in name for name in measured["reduce"])
+        reductions = sum("'4.bias'" in name for name in measured["reduce"])
         assert (
-            reductions == predicted["reduce"].count("2.weight") == (3 if "defer" in disabled else 1)
+            reductions == predicted["reduce"].count("4.bias") == (3 if "defer" in disabled else 1)
         )
         assert any("', '" in name for name in measured["gather"]) == (disabled in [(), ("defer",)])
         assert "update" in measured["compute"]
@@ -174,7 +179,7 @@ def test_auto_chooses_the_stage_and_the_tiers(tmp_path):
             on_disk = bool(pair.engine.memory_report()["memory"]["disk"])
             return pair.engine.zero_optimization_stage(), on_disk
 
-        assert [choice(b) for b in ("1GiB", "8MiB", "4MiB")] == [(1, False), (3, False), (3, True)]
+        assert [choice(b) for b in ("1GiB", "7MiB", "4.5MiB")] == [(1, False), (3, False), (3, True)]
         with pytest.raises(ValueError, match="smallest budget that can be met"):
             choice("1MiB")
 

@@ -101,6 +101,10 @@ py::dict Report(EngineHandle& handle) {
   return report;
 }
 
+bool Profiles(Engine& engine) {
+  return engine.replanner() != nullptr && !engine.replanner()->settled();
+}
+
 // Whether a settled plan exceeds its limits.
 bool Overspends(Engine& engine) {
   const Replanner* replanner = engine.replanner();
@@ -125,6 +129,8 @@ void DefinePlans(py::module_& module, py::class_<EngineHandle>& engine) {
   };
   engine.def("report", Report)
       .def("overspends", [](EngineHandle& handle) { return handle.Ask(Overspends); })
+      .def("profiles", [](EngineHandle& handle) { return handle.Ask(Profiles); })
+      .def("sample_memory", command([](Engine& given) { given.SampleMemory(); }))
       .def("replan",
            [](EngineHandle& handle) { handle.Run([](Engine& given) { return given.Replan(); }); })
       .def("drop_gathered", command([](Engine& given) { given.DropGathered(); }))

@@ -126,6 +126,8 @@ class Engine {
 
   // Lets the planner see the caller's memory.
   void SetGauge(MemoryGauge gauge) { tracer_.SetGauge(std::move(gauge)); }
+  // While a step is profiled, shows it a peak that falls between the engine's calls.
+  void SampleMemory() { tracer_.Sample(); }
   // Null after StopTraining.
   Activations* activations() { return activations_.get(); }
   // Null without EngineOptions.planner, and after StopTraining.

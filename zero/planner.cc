@@ -137,7 +137,7 @@ class Planner {
         return costs_.UpdateIn(id, tier, Tier::DEVICE).seconds;
       };
       Add(Offer::kState, id, costs_.StateBytes(id),
-          update(home) - update(Tier::DEVICE) + (2 * passes - 1) * trip);
+          std::max(update(home) - update(Tier::DEVICE), 0.0) + (2 * passes - 1) * trip);
     }
   }
 
@@ -246,7 +246,8 @@ Trace AssumedTrace(const EngineOptions& options) {
   return trace;
 }
 
-// From the simplest to the smallest. If none fits, it is the last.
+// From the simplest to the smallest, with offload only where nothing fits without. If none fits, it
+// is the last.
 absl::StatusOr<Forecast> TryStages(PlanRequest request) {
   struct Candidate {
     int stage;
@@ -267,6 +268,8 @@ absl::StatusOr<Forecast> TryStages(PlanRequest request) {
   for (const auto [stage, state, weights] : kCandidates) {
     if (state > farthest_state || weights > farthest_weights) continue;
     if (request.machine().on_host() && (state == kHost || weights == kHost)) continue;
+    const bool resident = best.state_tier() == kDevice && best.weight_tier() == kDevice;
+    if (best.fits() && resident && (state != kDevice || weights != kDevice)) break;
     options.set_stage(stage);
     options.mutable_offload_state()->set_tier(state);
     options.mutable_offload_weights()->set_tier(weights);

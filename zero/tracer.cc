@@ -46,6 +46,7 @@ void Tracer::SetProfiling(bool on) {
 
 void Tracer::BeginForward() {
   // What an earlier forward pass has left is still waiting for its backward pass.
+  if (!std::exchange(saw_forward_, true)) base_.reset();
   base_ = std::min(base_.value_or(INT64_MAX), Allocated());
   current_.clear_events();
   seconds_ = 0;
@@ -57,6 +58,11 @@ void Tracer::Record(Trace::Event::Kind kind, ParamId id) {
   event.set_kind(kind);
   event.set_param(static_cast<int32_t>(id));
   event.set_seconds(std::exchange(seconds_, 0));
+  Sample();
+}
+
+void Tracer::Sample() {
+  if (!profiling_) return;
   const int64_t allocated = Allocated();
   base_ = base_.value_or(allocated);
   current_.set_activation_bytes(std::max(current_.activation_bytes(), allocated - *base_));
@@ -68,7 +74,8 @@ void Tracer::BeginBackward() {
 }
 
 void Tracer::EndBackward(int64_t movable_bytes) {
-  base_ = Allocated();
+  base_ = Allocated();  // For a caller that does not say when a forward pass begins.
+  saw_forward_ = false;
   Trace pass = std::exchange(current_, {});
   pass.set_last_seconds(std::exchange(seconds_, 0));
   if (pass.events().empty()) return;

@@ -47,6 +47,9 @@ class Tracer {
   void SetProfiling(bool on);
   bool profiling() const { return profiling_; }
 
+  // While it profiles: looks at the memory now too. Otherwise it sees only that of the events.
+  void Sample();
+
   // These come within a Call.
   void BeginForward();
   void Record(Trace::Event::Kind kind, ParamId id);
@@ -70,6 +73,7 @@ class Tracer {
   double left_ = 0;     // When the last call ended.
   double seconds_ = 0;  // The caller's, since the last event.
   std::optional<int64_t> base_;
+  bool saw_forward_ = false;  // Since the last backward pass.
   int64_t held_ = 0;
   Trace current_;
   std::optional<Trace> last_;

@@ -44,6 +44,7 @@ class DeepSpeedEngine(nn.Module):
         self._grad_norm: float | None = None
         self._step_applied = False
         self._warned_of_budget = False
+        self._wrapper: Callable[..., Any] | None = None
         self._passes: dict[str, Callable[[torch.fx.Graph, str], None]] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -71,7 +72,7 @@ class DeepSpeedEngine(nn.Module):
         if not torch.compiler.is_compiling():
             self._trainer.begin_forward()
         try:
-            return self.module(*inputs, **kwargs)
+            return (self._wrapper or self.module)(*inputs, **kwargs)
         except torch.OutOfMemoryError as error:
             self._explain(error, "forward")
             raise
@@ -193,7 +194,11 @@ class DeepSpeedEngine(nn.Module):
             )
             arguments["backend"] = Backend(self._trainer.runtime, options, disabled, passes)
             self._trainer.compiled = True
-        self.module.compile(**arguments)
+        if type(self.module).forward.__module__.startswith("torch."):
+            # Dynamo starts no graph in torch's own code, such as nn.Sequential's, unless it wraps it.
+            self._wrapper = torch.compile(self.module, **arguments).__call__
+        else:
+            self.module.compile(**arguments)
 
     def register_compile_pass(
         self, pass_name: str, pass_fn: Callable[[torch.fx.Graph, str], None]

@@ -400,3 +400,14 @@ def _run_gathered(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             slot.release()
         for slot in pinned:
             slot.unpin(written=True)
+
+
+def _hide_from_dynamo(function: Any) -> None:
+    """And all that it calls. `torch.compiler.disable` would import Dynamo, and slow each call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+# An operator in a frame that Dynamo has skipped would otherwise have this compiled.
+_hide_from_dynamo(ShardedTensor.__torch_dispatch__)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from shardline._autograd_graph import find_feeders
 from shardline._slot import Slot
 
 _LOOKUP = "EmbeddingBackward0"
@@ -48,7 +49,7 @@ class TiedRows:
         return gradient
 
     def _lookups(self, loss: torch.Tensor) -> Iterator[tuple[Any, Slot]]:
-        feeders = _feeders(loss.grad_fn)
+        feeders = find_feeders(loss.grad_fn)
         for node, sources in feeders.items():
             slot = self._tied.get(id(getattr(node, "variable", None)))
             if slot and only_we_watch(slot) and all(_is_fresh(s, feeders) for s in sources):
@@ -71,20 +72,6 @@ def only_we_watch(slot: Slot) -> bool:
     """A user's hook must see the whole gradient."""
     param = slot.param
     return not param._backward_hooks and len(param._post_accumulate_grad_hooks or ()) == 1
-
-
-def _feeders(root: Any) -> dict[Any, list[Any]]:
-    """For each node of the graph, those that pass it a gradient."""
-    feeders: dict[Any, list[Any]] = {}
-    stack = [] if root is None else [root]
-    while stack:
-        node = stack.pop()
-        for successor, _ in node.next_functions:
-            if successor is not None:
-                if successor not in feeders:
-                    stack.append(successor)
-                feeders.setdefault(successor, []).append(node)
-    return feeders
 
 
 def _is_fresh(node: Any, feeders: dict[Any, list[Any]]) -> bool:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from shardline import _native
+from shardline._autograd_graph import after_each_node
 from shardline._bridge import to_capsule
 from shardline._config import Config
 from shardline._optimizers import foreign_parameter, hyperparameters
@@ -97,7 +98,8 @@ class Trainer:
             self.runtime.port.open_pass(direct, retain_graph)
         try:
             scaled = loss.float() * self.loss_scale if self._scales_loss else loss
-            with self._tied_rows.diverted(loss):
+            profiled = loss.grad_fn if self._native.profiles() else None
+            with self._tied_rows.diverted(loss), after_each_node(profiled, self._native.sample_memory):
                 torch.autograd.backward(scaled, retain_graph=retain_graph)
                 for slot in self._tied_rows.waiting():  # The other layer was idle.
                     self._take_gradient(slot, 1.0)

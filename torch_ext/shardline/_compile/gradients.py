@@ -6,7 +6,7 @@ import torch
 from torch import fx
 from torch._functorch._aot_autograd import descriptors
 
-from shardline._compile.graphs import add, aten, calls, is_cast, is_view, value
+from shardline._compile.graphs import add, aten, calls, fix_strides, is_cast, is_view, value
 from shardline._graph_ops import ops
 
 
@@ -50,6 +50,7 @@ def isolate(graph: fx.Graph) -> None:
         if not own or not value(gradient).is_contiguous():
             copy = add(node, aten.clone.default, gradient, memory_format=torch.contiguous_format)
             node.replace_input_with(gradient, copy)
+        fix_strides(node)
 
 
 def hoist(graph: fx.Graph) -> None:

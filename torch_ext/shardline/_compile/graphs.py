@@ -79,6 +79,11 @@ def add(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
     return node
 
 
+def fix_strides(node: fx.Node) -> None:
+    """Otherwise Inductor may lay out the inputs of an op that a pass has added as it likes."""
+    node.meta["eager_input_vals"] = (fx.map_arg(node.args, value), {})
+
+
 def redirect(old: fx.Node, new: fx.Node) -> None:
     """Makes all that used `old` use `new`, but for `new` itself."""
     old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)

@@ -12,7 +12,8 @@ from torch import fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 
-from shardline._compile import activations, gathers, gradients, recompute
+from shardline._compile import activations, gathers, gradients, graphs, recompute
+from shardline._graph_ops import ops
 
 UserPass = Callable[[fx.Graph, str], None]
 
@@ -66,6 +67,8 @@ class PostGradPasses(CustomGraphPass):
 
     def __call__(self, graph: fx.Graph) -> None:
         gradients.isolate(graph)
+        for node in graphs.calls(graph, ops.offload_tensor.default):
+            graphs.fix_strides(node)
         if "order" not in self.disabled:
             gathers.sink(graph)
             gradients.hoist(graph)
