@@ -98,6 +98,9 @@ absl::StatusOr<std::shared_ptr<File>> FileOpener::Reopen(int fd, File::Mode mode
   const int own = calls->Open(PathOf(fd), FlagsOf(mode) | O_NONBLOCK, 0);
   if (own < 0) return DiskError(action, -own);
   parts.cached = FileDescriptor(own);
+  if (mode != File::Mode::kRead && !error && fs::equivalent(path, PathOf(fd), error)) {
+    parts.directory = path.parent_path();
+  }
   return Complete(*this, std::move(parts), "", FlagsOf(mode));
 }
 

@@ -180,6 +180,14 @@ TEST_P(IoTest, OtherRequestsPassAStalledOneButSyncDoesNot) {
   EXPECT_EQ(calls_->count(Call::kSync), 2);  // The file and its directory.
 }
 
+TEST_P(IoTest, TheNameOfADescriptorsFileIsSyncedToo) {
+  const FileDescriptor writer(open(path_.c_str(), O_WRONLY));
+  const auto file = io_->Reopen(writer.get(), File::Mode::kWrite);
+  ASSERT_OK(file);
+  ASSERT_OK(io_->Sync(*file)->Synchronize());
+  EXPECT_EQ(calls_->count(Call::kSync), 2);
+}
+
 TEST_P(IoTest, OnlyMisalignedMemoryIsBounced) {
   SKIP_UNLESS_DIRECT();
   const Buffer aligned = Noise(3 * kBlock);

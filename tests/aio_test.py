@@ -83,6 +83,20 @@ def test_overlapping_requests_act_in_their_order(make, tmp_path):
     assert path.read_bytes() == model
 
 
+def test_a_read_through_a_copy_keeps_its_turn_at_the_tensor(make, tmp_path):
+    handle, tensor = make(), torch.zeros(300, 300)
+    for number in (1, 2):
+        handle.sync_pwrite(torch.full_like(tensor, number), tmp_path / str(number))
+    handle.async_pread(tensor.t(), tmp_path / "1")
+    handle.async_pread(tensor, tmp_path / "2")
+    handle.wait()
+    assert (tensor == 2).all()
+    handle.async_pwrite(tensor, tmp_path / "copy")
+    handle.read(tensor.t(), tmp_path / "1", False)
+    handle.wait()
+    assert (tmp_path / "copy").read_bytes() == (tmp_path / "2").read_bytes()
+
+
 def test_deepspeeds_arguments_and_return_values(tmp_path):
     builder = shardline.ops.op_builder.AsyncIOBuilder()
     assert builder.is_compatible()

@@ -62,7 +62,7 @@ def test_gradients_go_to_the_engine(setup):
             ops.reduce_grad(torch.ones(37, 29).t(), name)
         pair.engine.backward(pair.engine(randn(0, 1, 13)).sum() * 0)
         trainer = pair.engine._trainer
-        trainer.runtime.port.open_pass([2], False)
+        trainer.runtime.port.open_pass([2])
         trainer._begin_pass()
         ops.reduce_grad(torch.full(weight.shape, rank + 1.0), name)
         ops.end_backward(name)
@@ -81,8 +81,11 @@ def test_activations_go_and_come_back(setup):
         assert torch.equal(back, value)
         offloads = setup.path == "gpu" or setup.tiers[0] == "nvme"
         assert (back.data_ptr() != value.data_ptr()) == offloads
-        port.open_pass([], False)
-        ops.free_tensors([ticket], [])
+        leaf = torch.zeros((), requires_grad=True)
+        leaf.register_hook(lambda _: ops.free_tensors([ticket], []))
+        leaf.backward(retain_graph=True)
+        ops.wait_offload(ticket)
+        leaf.backward()
         with pytest.raises(RuntimeError, match="has been freed"):
             ops.reload_tensor(ticket, value.dtype, value.device)
 

@@ -165,6 +165,22 @@ def test_a_damaged_swap_file_stops_all_ranks(path, weights, harm, tmp_path):
         expect_on_all_ranks(pair.train, "rank 2 cannot read", f"the swap file in '{tmp_path}'")
 
 
+def test_destroy_reports_a_failure_of_the_last_update(tmp_path):
+    @on_ranks(1)
+    def _(rank):
+        config = on_disk(tmp_path, weights=False)
+        config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+        pair = Pair(config, wide, ADAMW)
+        pair.train(steps=1)
+        for link in swap_files(tmp_path):
+            os.truncate(link, 0)
+        pair.engine.backward(regression(pair.engine, 0))
+        pair.engine.step()
+        with pytest.raises(RuntimeError, match="cannot read"):
+            pair.engine.destroy()
+        pair.engine.destroy()
+
+
 @pytest.mark.parametrize("offloaded", [False, True])
 def test_a_budget_that_is_too_small_is_refused_with_one_that_is_enough(offloaded, tmp_path):
     @on_ranks(2)

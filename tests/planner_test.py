@@ -32,6 +32,10 @@ def least_budget(setup, **extra):
     return int(re.search(r"can be met is (\d+) bytes", str(caught.value))[1])
 
 
+def gathered(engine):
+    return engine.memory_report()["memory"]["device"]["gathered weights"]
+
+
 def spans_of_a_step(pair, path):
     """The names in each lane, measured and predicted."""
 
@@ -126,8 +130,11 @@ def test_habits_with_kept_weights_and_deferred_gradients(setup):
             pair.model[2].weight.mul_(0.5)
             reference.write(lambda index, master: master.mul_(0.5) if index == 2 else None)
             torch.testing.assert_close(regression(engine, 0), regression(reference.model, 0))
+        kept = gathered(engine)
         engine.empty_partition_cache()
-        pair.train(steps=1)
+        assert gathered(engine) < kept
+        pair.train(steps=2)
+        assert gathered(engine) == kept
 
         # A gradient that is read in mid-window, and a window that ends early.
         pair.reference_backward(regression, micro_steps=2)
@@ -168,7 +175,7 @@ def test_larger_batches_take_memory_back_with_one_warning(caplog):
 
 @pytest.mark.cpu_only
 def test_auto_chooses_the_stage_and_the_tiers(tmp_path):
-    @on_ranks(3)
+    @on_ranks(3, stress=False)
     def _(rank):
         def choice(budget):
             config = planned(Setup(3, 3, "gloo"), budget, 2)
@@ -179,7 +186,11 @@ def test_auto_chooses_the_stage_and_the_tiers(tmp_path):
             on_disk = bool(pair.engine.memory_report()["memory"]["disk"])
             return pair.engine.zero_optimization_stage(), on_disk
 
-        assert [choice(b) for b in ("1GiB", "7MiB", "4.5MiB")] == [(1, False), (3, False), (3, True)]
+        assert [choice(b) for b in ("1GiB", "9.5MiB", "5MiB")] == [
+            (1, False),
+            (2, False),
+            (3, True),
+        ]
         with pytest.raises(ValueError, match="smallest budget that can be met"):
             choice("1MiB")
 

@@ -142,7 +142,7 @@ void DefineGraphOps(py::module_& module) {
   py::module_::import("torch");
   stable::DefineOps("shardline", kOps);
   py::class_<GraphPort, std::shared_ptr<GraphPort>>(module, "GraphPort")
-      .def(py::init<py::object, py::object, py::object>())
+      .def(py::init<py::object, py::object, py::object, py::object>())
       .def("register", &GraphPort::Register)
       .def("enrol", &GraphPort::Enrol)
       .def("open_pass", &GraphPort::OpenPass)

@@ -33,6 +33,7 @@ int64_t ValueIn(const stable::Tensor& tensor) {
 template <typename Call>
 auto WithActivations(EngineHandle& handle, const Call& call) {
   return handle.Run([&](Engine& engine) -> decltype(call(*engine.activations())) {
+    const Tracer::Call entered = engine.Enter("activations");
     if (engine.activations() != nullptr) return call(*engine.activations());
     return absl::FailedPreconditionError("the engine has been destroyed");
   });
@@ -40,11 +41,13 @@ auto WithActivations(EngineHandle& handle, const Call& call) {
 
 }  // namespace
 
-GraphPort::GraphPort(py::object engine, py::object on_gradient, py::object on_end)
+GraphPort::GraphPort(py::object engine, py::object on_gradient, py::object on_end,
+                     py::object keeps_graph)
     : engine_object_(std::move(engine)),
       engine_(engine_object_.cast<EngineHandle&>()),
       on_gradient_(std::move(on_gradient)),
       on_end_(std::move(on_end)),
+      keeps_graph_(std::move(keeps_graph)),
       params_(engine_.Ask([](const Engine& given) { return given.layout().size(); })) {}
 
 GraphPort::~GraphPort() {
@@ -160,14 +163,12 @@ void GraphPort::Reduce(ParamId id, const Tensor& gradient) {
   }
 }
 
-void GraphPort::OpenPass(const std::vector<int32_t>& direct, bool keeps_graph) {
+void GraphPort::OpenPass(const std::vector<int32_t>& direct) {
   for (const ParamId id : ToIds(direct)) params_[id].direct = true;
-  keeps_graph_ = keeps_graph;
 }
 
 bool GraphPort::ClosePass() {
   for (Param& param : params_.all()) param.direct = false;
-  keeps_graph_ = true;
   return std::exchange(took_gradient_, false);
 }
 
@@ -207,7 +208,7 @@ void GraphPort::Await(const Tensor& ticket) {
 }
 
 void GraphPort::Free(const Tensor& ticket) {
-  if (!keeps_graph_) Drop(ValueIn(ticket));
+  if (!keeps_graph_().cast<bool>()) Drop(ValueIn(ticket));
 }
 
 void GraphPort::Drop(int64_t ticket) {

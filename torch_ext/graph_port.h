@@ -20,8 +20,10 @@ class GraphPort {
   using Tensor = stable::Tensor;
 
   // `engine` is a Python Engine. Outside a backward pass of the engine's own, gradients go to
-  // on_gradient(index, capsule). end_backward calls on_end().
-  GraphPort(pybind11::object engine, pybind11::object on_gradient, pybind11::object on_end);
+  // on_gradient(index, capsule). end_backward calls on_end(). keeps_graph() says whether autograd
+  // retains the graph that it is running.
+  GraphPort(pybind11::object engine, pybind11::object on_gradient, pybind11::object on_end,
+            pybind11::object keeps_graph);
   ~GraphPort();
 
   // A sharded parameter is named by the value in its token, and a whole one by its address.
@@ -49,7 +51,7 @@ class GraphPort {
   void Free(const Tensor& ticket);
 
   // During the engine's own backward pass, the gradients of `direct` go straight to it.
-  void OpenPass(const std::vector<int32_t>& direct, bool keeps_graph);
+  void OpenPass(const std::vector<int32_t>& direct);
   // Returns whether any did.
   bool ClosePass();
   // Ends the holds of a graph that an exception has left.
@@ -84,11 +86,11 @@ class GraphPort {
   EngineHandle& engine_;
   const pybind11::object on_gradient_;
   const pybind11::object on_end_;
+  const pybind11::object keeps_graph_;
   int64_t number_ = 0;
   std::vector<int64_t> keys_;
   PerParam<Param> params_;
   bool took_gradient_ = false;
-  bool keeps_graph_ = true;
   int64_t tickets_ = 0;
   absl::flat_hash_map<int64_t, Saved> saved_;
   std::vector<int64_t> new_tickets_;

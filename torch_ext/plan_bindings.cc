@@ -133,7 +133,10 @@ void DefinePlans(py::module_& module, py::class_<EngineHandle>& engine) {
       .def("sample_memory", command([](Engine& given) { given.SampleMemory(); }))
       .def("replan",
            [](EngineHandle& handle) { handle.Run([](Engine& given) { return given.Replan(); }); })
-      .def("drop_gathered", command([](Engine& given) { given.DropGathered(); }))
+      .def("drop_gathered",
+           [](EngineHandle& handle) {
+             handle.Run([](Engine& given) { return given.DropGathered(); });
+           })
       .def("distrust_step", command([](Engine& given) {
              if (given.replanner() != nullptr) given.replanner()->DistrustStep();
            }))

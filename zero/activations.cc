@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <iterator>
 #include <utility>
 
 #include "absl/memory/memory.h"
@@ -33,7 +34,15 @@ absl::StatusOr<Activations::Room> Activations::TakeRoom(int64_t bytes) {
   const auto unit = static_cast<int64_t>(std::bit_floor<uint64_t>(bytes) / 8);
   Room room = {RoundUp(bytes, std::max(unit, kPageBytes))};
   if (const auto fit = free_.lower_bound(room.bytes); fit != free_.end()) {
-    if (fit->first <= 2 * room.bytes) return std::move(free_.extract(fit).mapped());
+    return std::move(free_.extract(fit).mapped());
+  }
+  if (!free_.empty()) {  // The new room replaces one that shapes have outgrown.
+    SHARDLINE_RETURN_IF_ERROR(stream_->Synchronize());
+    context_.tiers.activations().mover->Synchronize();
+    const Room old = std::move(free_.extract(std::prev(free_.end())).mapped());
+    if (old.region != nullptr) {
+      SHARDLINE_RETURN_IF_ERROR(context_.tiers.activations().disk->Discard(*old.region));
+    }
   }
   if (tier() == Tier::DISK) {
     SHARDLINE_ASSIGN_OR_RETURN(room.region,

@@ -25,6 +25,8 @@ class Disk {
     return region;
   }
 
+  absl::Status Discard(const SwapFile::Region& region) { return Share(file_->Discard(region)); }
+
   absl::Status Read(std::span<const SwapFile::Transfer> transfers) const {
     return Share(file_->Read(transfers));
   }

@@ -79,7 +79,7 @@ Engine::Engine(EngineOptions options, std::unique_ptr<Device> device, Group grou
                .copy = *streams_.copy},
       tracer_(context_, *timeline_),
       placement_(Replanner::FirstPlacement(context_)),
-      learner_(layout_),
+      learner_(layout_, Sizes::kPoolBuckets * sizes_.bucket_bytes(layout_)),
       holds_(layout_.size()) {
   group_.gather = Recorded(std::move(group_.gather), "gather", timeline_);
   group_.reduce = Recorded(std::move(group_.reduce), "reduce", timeline_);
@@ -118,8 +118,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(EngineOptions options,
 absl::Status Engine::Allocate() {
   SHARDLINE_RETURN_IF_ERROR(tiers_.Open(options_, layout_, group_));
   SHARDLINE_ASSIGN_OR_RETURN(weights_, Weights::Create(context_));
-  weights_->sharded().Vacate(placement_);
-  SHARDLINE_RETURN_IF_ERROR(weights_->sharded().Arrange(placement_));
+  SHARDLINE_RETURN_IF_ERROR(ArrangeWeights(placement_));
   SHARDLINE_ASSIGN_OR_RETURN(optimizer_, Optimizer::Create(context_));
   SHARDLINE_ASSIGN_OR_RETURN(auto shards, GradientShards::Create(context_));
   reducer_ = std::make_unique<Reducer>(context_, std::move(shards));
@@ -155,7 +154,8 @@ void Engine::Abandon() {
   for (const EventPtr& end : ends) end->Synchronize().IgnoreError();
 }
 
-void Engine::StopTraining() {
+absl::Status Engine::StopTraining() {
+  const absl::Status unseen = context_.compute.status().ok() ? FinishUpdate() : absl::OkStatus();
   Quiesce();
   replanner_.reset();
   tracer_.SetProfiling(false);
@@ -163,6 +163,8 @@ void Engine::StopTraining() {
   optimizer_.reset();
   reducer_.reset();
   tiers_.CloseState();
+  if (!placement_.kept.empty()) DropGathered().IgnoreError();  // Held weights keep their memory.
+  return unseen;
 }
 
 Engine::Peaks Engine::peaks() const {

@@ -85,8 +85,8 @@ class Engine {
   // Collective where Gather is. Says that these uses come next, and starts on their gathers. The
   // plan's order comes first: once it has one, this does nothing.
   absl::Status Prefetch(const std::vector<ParamId>& ids);
-  // Collective. Drops all gathered weights that are not held, kept ones too.
-  void DropGathered();
+  // Collective. Drops all gathered weights, and frees the kept ones until the next step.
+  absl::Status DropGathered();
   // Brings this rank's shard of an offloaded weight to the device, or back, until the next plan.
   absl::Status MoveWeight(ParamId id, bool to_device);
 
@@ -130,6 +130,8 @@ class Engine {
   void SampleMemory() { tracer_.Sample(); }
   // Null after StopTraining.
   Activations* activations() { return activations_.get(); }
+  // The time for which it lives is not the caller's, in a trace.
+  Tracer::Call Enter(std::string_view name) { return {tracer_, name}; }
   // Null without EngineOptions.planner, and after StopTraining.
   Replanner* replanner() { return replanner_.get(); }
   // Collective, between steps. Goes back to the first placement, and profiles again.
@@ -138,8 +140,9 @@ class Engine {
   Footprint Holds() const;
   TimelineRecorder& timeline() { return *timeline_; }
 
-  // Frees gradients and optimizer state. The weights can still be read and written.
-  void StopTraining();
+  // Frees gradients and optimizer state. The weights can still be read and written. Returns the
+  // last update's error, if no other call has.
+  absl::Status StopTraining();
 
  private:
   // A lone rank has no reduce stream, and a gather stream only for offloaded weights. It does the
@@ -159,7 +162,8 @@ class Engine {
   absl::Status Adapt();
   absl::Status AwaitStreams();
   absl::Status Place(Placement placement);
-  absl::Status MoveShards(const Placement& placement, bool closer);
+  absl::Status MoveShards(const Placement& placement);
+  absl::Status ArrangeWeights(const Placement& placement);
   absl::Status Flush();
   void Quiesce();
   absl::Status CheckId(ParamId id) const;
@@ -188,6 +192,7 @@ class Engine {
   OrderLearner learner_;
   PerParam<int> holds_;
   bool has_trained_ = false;
+  bool dropped_kept_ = false;
   std::unique_ptr<Weights> weights_;
   std::unique_ptr<Reducer> reducer_;
   std::unique_ptr<Optimizer> optimizer_;

@@ -39,11 +39,15 @@ absl::Status Engine::Prefetch(const std::vector<ParamId>& ids) {
   return absl::OkStatus();
 }
 
-void Engine::DropGathered() {
-  std::vector<ParamId> ids = layout_.ids();
-  std::erase_if(ids, [&](ParamId id) { return holds_[id] > 0; });
-  weights_->sharded().Rewind();
-  weights_->sharded().Invalidate(ids);
+absl::Status Engine::ArrangeWeights(const Placement& placement) {
+  weights_->sharded().Vacate(placement);
+  return weights_->sharded().Arrange(placement);
+}
+
+absl::Status Engine::DropGathered() {
+  for (const ParamId id : layout_.ids()) SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, false));
+  dropped_kept_ = true;
+  return ArrangeWeights(Replanner::FirstPlacement(context_));
 }
 
 absl::Status Engine::MoveWeight(ParamId id, bool to_device) {
@@ -72,7 +76,9 @@ absl::Status Engine::AwaitStreams() {
 absl::Status Engine::Adapt() {
   if (replanner_ == nullptr) return absl::OkStatus();
   SHARDLINE_ASSIGN_OR_RETURN(const bool due, replanner_->IsDue());
-  if (!due) return absl::OkStatus();
+  if (!due) {
+    return std::exchange(dropped_kept_, false) ? ArrangeWeights(placement_) : absl::OkStatus();
+  }
   SHARDLINE_RETURN_IF_ERROR(AwaitStreams());
   TierSamples samples;
   for (const ParamId id : layout_.ids()) {
@@ -98,15 +104,18 @@ absl::Status Engine::Replan() {
   return Place(Replanner::FirstPlacement(context_));
 }
 
-absl::Status Engine::MoveShards(const Placement& placement, bool closer) {
-  for (const ParamId id : layout_.ids()) {
-    if (const Tier tier = placement.weights[id];
-        layout_[id].sharded && (tier < placement_.weights[id]) == closer) {
-      SHARDLINE_RETURN_IF_ERROR(weights_->sharded().Move(id, tier));
-    }
-    if (const Tier tier = placement.state[id]; (tier < placement_.state[id]) == closer) {
-      SHARDLINE_RETURN_IF_ERROR(reducer_->shards().Move(id, tier));
-      SHARDLINE_RETURN_IF_ERROR(optimizer_->state().Move(id, tier));
+// Each shard goes by way of its home, which has room for it. On a direct way the host could be
+// asked for memory that another shard has yet to leave.
+absl::Status Engine::MoveShards(const Placement& placement) {
+  const Placement home(layout_, 0);
+  for (const Placement* to : {&home, &placement}) {
+    for (const ParamId id : layout_.ids()) {
+      if (layout_[id].sharded && placement.weights[id] != placement_.weights[id]) {
+        SHARDLINE_RETURN_IF_ERROR(weights_->sharded().Move(id, to->weights[id]));
+      }
+      if (placement.state[id] == placement_.state[id]) continue;
+      SHARDLINE_RETURN_IF_ERROR(reducer_->shards().Move(id, to->state[id]));
+      SHARDLINE_RETURN_IF_ERROR(optimizer_->state().Move(id, to->state[id]));
     }
   }
   return absl::OkStatus();
@@ -117,8 +126,8 @@ absl::Status Engine::Place(Placement placement) {
   const auto place = [&]() -> absl::Status {
     weights_->sharded().Vacate(placement);
     reducer_->Vacate(placement.deferred);
-    SHARDLINE_RETURN_IF_ERROR(MoveShards(placement, /*closer=*/false));
-    SHARDLINE_RETURN_IF_ERROR(MoveShards(placement, /*closer=*/true));
+    SHARDLINE_RETURN_IF_ERROR(MoveShards(placement));
+    dropped_kept_ = false;
     SHARDLINE_RETURN_IF_ERROR(weights_->sharded().Arrange(placement));
     activations_->SetQuota(placement.offloaded_activations);
     placement_ = std::move(placement);

@@ -161,6 +161,20 @@ TEST(Engine, PlanLearnsTheOrderOfUsesAndGradients) {
   });
 }
 
+TEST(Engine, AGradientThatComesTwiceWaitsOnlyIfThePoolHasRoom) {
+  EngineOptions options = TestOptions(2, {4096, 64, 256, 256});
+  options.set_reduce_bucket_size(256);
+  RunRanks({2}, [&](Group group, TestDevice& test, int /*rank*/) {
+    TestRank engine(options, std::move(group), test);
+    ASSERT_OK(engine->BeginBackward(true));
+    for (const int index : {0, 1, 3, 2, 1, 0}) {
+      ASSERT_OK(engine.Reduce(P(index), Floats(options.params(index).numel())));
+    }
+    ASSERT_OK(engine.Sgd());
+    EXPECT_THAT(engine->plan().reduce_order(), testing::ElementsAre(0, 3, 2, 1));
+  });
+}
+
 TEST(Engine, NamesWhatRanksDisagreeOn) {
   EngineOptions options = TestOptions(3, {200, 200});
   options.set_share_memory(true);
@@ -185,7 +199,7 @@ TEST(Engine, RefusesMisuse) {
     EXPECT_THAT(engine.Reduce(P(0), Floats(10)), FailsWith("no backward pass"));
     ASSERT_OK(engine->Pin(P(0)));
     EXPECT_THAT(engine.Sgd(), FailsWith("cannot update 'p0'"));
-    engine->StopTraining();
+    ASSERT_OK(engine->StopTraining());
     EXPECT_THAT(engine->BeginBackward(true), FailsWith("destroyed"));
   });
   RunRanks({1}, [](Group group, TestDevice& test, int /*rank*/) {

@@ -17,7 +17,8 @@ constexpr size_t kMaxUses = size_t{1} << 20;
 
 }  // namespace
 
-OrderLearner::OrderLearner(const Layout& layout) : layout_(layout), progress_(layout.size()) {
+OrderLearner::OrderLearner(const Layout& layout, int64_t pool_bytes)
+    : layout_(layout), pool_bytes_(pool_bytes), progress_(layout.size()) {
   for (const ParamId id : std::views::reverse(layout.ids())) {
     if (layout[id].trainable) plan_.add_reduce_order(static_cast<int32_t>(id));
   }
@@ -29,7 +30,16 @@ void OrderLearner::RecordUse(ParamId id) {
 
 void OrderLearner::EndBackward() {
   if (!uses_.empty()) last_uses_ = std::exchange(uses_, {});
+  // A gradient that comes twice waits for its second part, while such take up half of the pool at
+  // most. A full pool would send every round before its gradients have come.
+  ParamSet seen(layout_.size());
+  int64_t room = pool_bytes_ / 2;
   for (size_t i = 0; i < arrivals_.size(); ++i) {
+    if (seen.Has(arrivals_[i])) {
+      if (layout_.WholeBytes(arrivals_[i]) > room) continue;
+      room -= layout_.WholeBytes(arrivals_[i]);
+    }
+    seen.Add(arrivals_[i]);
     progress_[arrivals_[i]] = static_cast<float>(i + 1) / static_cast<float>(arrivals_.size());
   }
   arrivals_.clear();

@@ -16,7 +16,8 @@ namespace shardline {
 // with it. The first plan has no gathers, and reduces from the last parameter to the first.
 class OrderLearner {
  public:
-  explicit OrderLearner(const Layout& layout);
+  // `pool_bytes` is how much may wait for its round.
+  OrderLearner(const Layout& layout, int64_t pool_bytes);
 
   void BeginForward() { uses_.clear(); }
   void RecordUse(ParamId id);
@@ -34,6 +35,7 @@ class OrderLearner {
   absl::Status ReviseReduceOrder(Channel& control);
 
   const Layout& layout_;
+  const int64_t pool_bytes_;
   Plan plan_;
   bool revised_ = false;
   std::vector<int32_t> uses_;       // Since the forward pass began.

@@ -71,9 +71,9 @@ absl::Status Replanner::ShareTrace(const Trace& own) {
 absl::StatusOr<bool> Replanner::IsDue() {
   const Trace own = tracer_.TakeTrace().value_or(Trace());
   SHARDLINE_ASSIGN_OR_RETURN(
-      const Report most,
-      LargestOfAllRanks({std::exchange(distrusted_, false) ? 1 : 0, own.events().empty() ? 1 : 0,
-                         own.activation_bytes(), own.movable_bytes(), tracer_.TakeHeldBytes()}));
+      const Report most, LargestOfAllRanks({std::exchange(distrusted_, false) ? 1 : 0,
+                                            own.events().empty() ? 1 : 0, own.activation_bytes(),
+                                            tracer_.TakeMovableBytes(), tracer_.TakeHeldBytes()}));
   Trace& trace = *request_.mutable_trace();
   if (tracer_.profiling()) {
     ++profiled_steps_;
@@ -89,9 +89,13 @@ absl::StatusOr<bool> Replanner::IsDue() {
   }
 
   if (!forecast_.has_value() || most.distrusted != 0) return false;
-  const int64_t resident = trace.movable_bytes() - forecast_->plan().offloaded_activation_bytes();
-  const int64_t growth = most.held_bytes - resident - held_bytes_;
-  if (growth < (held_bytes_ + resident) / 10 + kMiB) return false;
+  const int64_t quota = forecast_->plan().offloaded_activation_bytes();
+  const int64_t resident = std::max<int64_t>(most.movable_bytes - quota, 0);
+  const int64_t growth = std::max<int64_t>(most.held_bytes - resident - held_bytes_, 0);
+  const int64_t movable = std::max(most.movable_bytes, trace.movable_bytes());
+  const int64_t planned = held_bytes_ + trace.movable_bytes() - quota;
+  if (growth + movable - trace.movable_bytes() < planned / 10 + kMiB) return false;
+  trace.set_movable_bytes(movable);
   trace.set_activation_bytes(trace.activation_bytes() + growth);
   held_bytes_ += growth;
   return true;

@@ -46,7 +46,10 @@ void Tracer::SetProfiling(bool on) {
 
 void Tracer::BeginForward() {
   // What an earlier forward pass has left is still waiting for its backward pass.
-  if (!std::exchange(saw_forward_, true)) base_.reset();
+  if (!std::exchange(saw_forward_, true)) {
+    base_.reset();
+    current_.Clear();
+  }
   base_ = std::min(base_.value_or(INT64_MAX), Allocated());
   current_.clear_events();
   seconds_ = 0;
@@ -76,17 +79,19 @@ void Tracer::BeginBackward() {
 void Tracer::EndBackward(int64_t movable_bytes) {
   base_ = Allocated();  // For a caller that does not say when a forward pass begins.
   saw_forward_ = false;
+  movable_ = std::max(movable_, movable_bytes);
   Trace pass = std::exchange(current_, {});
   pass.set_last_seconds(std::exchange(seconds_, 0));
   if (pass.events().empty()) return;
   const Trace before = std::move(last_).value_or(Trace());
   pass.set_activation_bytes(std::max(pass.activation_bytes(), before.activation_bytes()));
-  pass.set_movable_bytes(std::max(movable_bytes, before.movable_bytes()));
   last_ = std::move(pass);
 }
 
 std::optional<Trace> Tracer::TakeTrace() { return std::exchange(last_, std::nullopt); }
 
 int64_t Tracer::TakeHeldBytes() { return std::exchange(held_, 0); }
+
+int64_t Tracer::TakeMovableBytes() { return std::exchange(movable_, 0); }
 
 }  // namespace shardline

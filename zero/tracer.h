@@ -60,6 +60,8 @@ class Tracer {
   std::optional<Trace> TakeTrace();
   // Since the last call: the most that was allocated when a backward pass began.
   int64_t TakeHeldBytes();
+  // Since the last call: the most that a pass has offered for offload.
+  int64_t TakeMovableBytes();
 
  private:
   bool watches() const { return profiling_ || timeline_.recording(); }
@@ -75,6 +77,7 @@ class Tracer {
   std::optional<int64_t> base_;
   bool saw_forward_ = false;  // Since the last backward pass.
   int64_t held_ = 0;
+  int64_t movable_ = 0;
   Trace current_;
   std::optional<Trace> last_;
 };

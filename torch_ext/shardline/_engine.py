@@ -116,6 +116,8 @@ class DeepSpeedEngine(nn.Module):
         if not had_gradients and state.gradient_norm == 0:
             logger.warning("engine.step() changed nothing: there were no gradients")
         trainer.end_micro_step()
+        if self.global_steps < 2:  # A file system may refuse only a transfer.
+            trainer.runtime.report_fallbacks()
         if self.global_rank == 0 and self._config.section("shardline.memory_budget"):
             self._check_budget()
         self._grad_norm = state.gradient_norm
@@ -195,7 +197,7 @@ class DeepSpeedEngine(nn.Module):
             arguments["backend"] = Backend(self._trainer.runtime, options, disabled, passes)
             self._trainer.compiled = True
         if type(self.module).forward.__module__.startswith("torch."):
-            # Dynamo starts no graph in torch's own code, such as nn.Sequential's, unless it wraps it.
+            # Dynamo starts a graph in torch's own code, as in nn.Sequential, only if it wraps it.
             self._wrapper = torch.compile(self.module, **arguments).__call__
         else:
             self.module.compile(**arguments)
@@ -223,7 +225,7 @@ class DeepSpeedEngine(nn.Module):
         self._warned_of_budget = False
 
     def empty_partition_cache(self) -> None:
-        """On every rank: drops the gathered weights, so that each is gathered again."""
+        """On every rank: drops gathered weights, and frees the kept ones until the next step."""
         self._trainer.runtime.native.drop_gathered()
 
     @contextlib.contextmanager
@@ -244,19 +246,25 @@ class DeepSpeedEngine(nn.Module):
         if self._warned_of_budget or not self._trainer.runtime.native.overspends():
             return
         self._warned_of_budget = True
-        needed = self.memory_report()["prediction"]["memory"]["device"]
+        memory = self.memory_report()["prediction"]["memory"]
+        needs = [
+            f"{_report.size(sum(uses.values()))} on the {tier}, of which "
+            f"{_report.size(uses.get('activations', 0))} are activations"
+            for tier, uses in memory.items()
+            if uses and tier != "disk"
+        ]
         logger.warning(
-            "the memory budget cannot be met: training needs %s, of which %s are activations. "
+            "the memory budget cannot be met: training needs %s. "
             "Use a smaller micro-batch, activation checkpointing or offload",
-            *map(_report.size, (sum(needed.values()), needed.get("activations", 0))),
+            ", and ".join(needs),
         )
 
     def destroy(self) -> None:
         """Frees gradients and optimizer state. The model keeps its weights and can be reused."""
         if self._live_trainer is not None:
-            self._live_trainer.close()
-            self._live_trainer.runtime.native.stop_training()
-            self._live_trainer = self.optimizer = None
+            trainer, self._live_trainer, self.optimizer = self._live_trainer, None, None
+            trainer.close()
+            trainer.runtime.native.stop_training()
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step` will update the weights."""

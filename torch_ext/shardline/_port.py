@@ -16,7 +16,10 @@ _Slots = list[Callable[[], Slot | None]]
 def open_port(native: _native.Engine, slots: list[Slot]) -> _native.GraphPort:
     weak: _Slots = [weakref.ref(slot) for slot in slots]
     port = _native.GraphPort(
-        native, functools.partial(_deliver, weak), functools.partial(_end_pass, weak)
+        native,
+        functools.partial(_deliver, weak),
+        functools.partial(_end_pass, weak),
+        torch._C._autograd._get_current_graph_task_keep_graph,
     )
     for slot in slots:
         port.register(slot.index, slot.key if slot.sharded else slot.param.data_ptr())

@@ -20,6 +20,7 @@ from shardline._gpu import Gpu
 from shardline._logging import logger
 from shardline._offload import io_options, offload_options
 from shardline._planning import choose_stage, planner_options
+from shardline._schema import OFFLOADS
 
 
 class Runtime:
@@ -74,7 +75,13 @@ class Runtime:
         neighbours = [
             r for r, place in enumerate(places) if place.host == places[meeting.rank].host
         ]
-        self._first_on_host = neighbours[0] == meeting.rank
+        own = [config[f"zero_optimization.{name}.nvme_path"] for name in OFFLOADS]
+        paths = (
+            meeting.exchange("swap", own, config["shardline.timeout_s"])
+            if config.uses_disk()
+            else [own] * meeting.size
+        )
+        self._reports_fallbacks = meeting.rank == next(r for r in neighbours if paths[r] == own)
         fixed = model | {
             "ranks_on_host": len(neighbours),
             "share_memory": not copies and not on_gpu,
@@ -122,8 +129,8 @@ class Runtime:
             )
 
     def report_fallbacks(self) -> None:
-        """Says, once for each host, where the disk is not reached in the fastest way."""
-        for notice in self.native.take_notices() if self._first_on_host else ():
+        """Says where the disk is not reached in the fastest way, once for a host's directory."""
+        for notice in self.native.take_notices() if self._reports_fallbacks else ():
             logger.warning("%s", notice)
 
 

@@ -1,6 +1,7 @@
 """Feeds autograd's gradients to the C++ engine, and asks it for updates."""
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -51,6 +52,7 @@ class Trainer:
         self._group_count = 0
         self._in_backward = False
         self._callback_task = -1
+        self._compiled_graphs = _count_compiled_graphs()
         # Since the last call of end_micro_step.
         self._saw_backward = False
         self._pass_ended = False
@@ -95,11 +97,14 @@ class Trainer:
         self._in_backward = True
         if self.compiled:
             direct = [slot.index for slot in self._hooks if only_we_watch(slot)]
-            self.runtime.port.open_pass(direct, retain_graph)
+            self.runtime.port.open_pass(direct)
         try:
             scaled = loss.float() * self.loss_scale if self._scales_loss else loss
             profiled = loss.grad_fn if self._native.profiles() else None
-            with self._tied_rows.diverted(loss), after_each_node(profiled, self._native.sample_memory):
+            with (
+                self._tied_rows.diverted(loss),
+                after_each_node(profiled, self._native.sample_memory),
+            ):
                 torch.autograd.backward(scaled, retain_graph=retain_graph)
                 for slot in self._tied_rows.waiting():  # The other layer was idle.
                     self._take_gradient(slot, 1.0)
@@ -127,6 +132,9 @@ class Trainer:
         self.end_pass()
         if self.runtime.ranks > 1:
             self.watch.compare_writes(self._native)
+        if (graphs := _count_compiled_graphs()) != self._compiled_graphs:
+            self._compiled_graphs = graphs
+            self._native.distrust_step()
         state = self._native.step(groups)
         self.loss_scale, self.skipped = state.loss_scale, bool(state.skipped)
         if not self.skipped:
@@ -223,6 +231,11 @@ class Trainer:
             if scale != 1 or not self._in_backward:  # The user may still hold and change it.
                 gradient = gradient * scale
             self._native.reduce(slot.index, to_capsule(gradient))
+
+
+def _count_compiled_graphs() -> int:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
 
 
 def _on_gradient(trainer: Callable[[], Trainer | None], param: torch.Tensor) -> None:

@@ -24,6 +24,16 @@ def _say(notice: str) -> None:
     logger.warning("%s", notice)
 
 
+def _addresses(tensor: torch.Tensor) -> range:
+    """All of them, for a tensor that does not show its memory."""
+    try:
+        storage = tensor.untyped_storage()
+        start = storage.data_ptr()
+    except (RuntimeError, NotImplementedError):
+        start = 0
+    return range(start, start + storage.nbytes()) if start else range(2**64)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Shape:
     """What the order of two requests depends on, beyond what one native queue sees."""
@@ -33,12 +43,15 @@ class _Shape:
     validates: bool
     gpu: _native.GpuIo | None
     file: tuple[int, int]
+    # The addresses of the tensor's storage.
+    memory: range
 
     def follows(self, earlier: "_Shape") -> bool:
         rereads = self.writes and not earlier.writes
+        shares = self.memory.start in earlier.memory or earlier.memory.start in self.memory
         return (
             earlier.validates
-            or (rereads and (self.staged or earlier.staged))
+            or ((rereads or (shares and not self.writes)) and (self.staged or earlier.staged))
             or (self.file == earlier.file and self.gpu is not earlier.gpu)
         )
 
@@ -87,7 +100,7 @@ class Session:
             path = os.fsencode(target)
             file = self.io.open(path, writes)
             path = os.path.join(os.getcwdb(), path) if validate else path
-        shape = _Shape(writes, staged, validate, gpu, file.identity())
+        shape = _Shape(writes, staged, validate, gpu, file.identity(), _addresses(tensor))
         self._make_way(shape)
 
         if staged:
@@ -97,7 +110,7 @@ class Session:
                 with torch.no_grad():
                     memory.copy_(tensor)
         else:
-            memory = tensor.detach()  # It keeps the storage, whatever becomes of `tensor`.
+            memory = tensor.detach()  # It keeps the storage alive.
             if not writes:
                 torch.autograd.graph.increment_version(tensor)
 

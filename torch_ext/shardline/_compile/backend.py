@@ -57,12 +57,10 @@ class Backend:
         )
 
     def __call__(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        if (runtime := self._runtime()) is not None:
-            runtime.native.distrust_step()
         slots = {i: slot for i, given in enumerate(inputs) if (slot := find_slot(id(given)))}
         whole = [i for i, slot in slots.items() if not slot.sharded]
         reduced = [i for i, slot in slots.items() if slot.trainer() and only_we_watch(slot)]
-        offload = self._offload if runtime is not None else None
+        offload = self._offload if self._runtime() is not None else None
         options = self._options | {
             "custom_partitioner_fn": Partitioner(self._disabled, whole, reduced, offload),
             "post_grad_custom_post_pass": PostGradPasses(self._disabled, self._added),
