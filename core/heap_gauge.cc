@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <malloc.h>
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 
@@ -29,17 +30,26 @@ WideQuery FindWideQuery() {
   return own.dli_fbase == allocator.dli_fbase ? reinterpret_cast<WideQuery>(query) : nullptr;
 }
 
+// For a counter of which only the low 32 bits are known.
+void Follow(int64_t& total, int low) {
+  total += static_cast<int32_t>(static_cast<uint32_t>(low) - static_cast<uint32_t>(total));
+}
+
 }  // namespace
 
-int64_t HeapGauge::operator()() {
+int64_t HeapGauge::operator()(bool restart) {
   static const WideQuery kWide = FindWideQuery();
   if (kWide != nullptr) {
     const WideInfo info = kWide();
-    return static_cast<int64_t>(info.mapped + info.in_use);
+    mapped_ = static_cast<int64_t>(info.mapped);
+    heap_ = static_cast<int64_t>(info.in_use);
+  } else {
+    const struct mallinfo info = mallinfo();
+    Follow(mapped_, info.hblkhd);
+    Follow(heap_, info.uordblks);
   }
-  const struct mallinfo info = mallinfo();
-  const uint32_t low = static_cast<uint32_t>(info.hblkhd) + static_cast<uint32_t>(info.uordblks);
-  return total_ += static_cast<int32_t>(low - static_cast<uint32_t>(total_));
+  heap_peak_ = restart ? heap_ : std::max(heap_peak_, heap_);
+  return mapped_ + heap_peak_;
 }
 
 }  // namespace shardline

@@ -9,10 +9,14 @@ namespace shardline {
 // allocator, it is right only while it changes by less than 2 GiB between calls. Not thread-safe.
 class HeapGauge {
  public:
-  int64_t operator()();
+  // What is freed in the heap mostly stays with the process, unlike blocks that have mappings of
+  // their own. So the heap counts with its peak since the last `restart`.
+  int64_t operator()(bool restart);
 
  private:
-  int64_t total_ = 0;
+  int64_t mapped_ = 0;
+  int64_t heap_ = 0;
+  int64_t heap_peak_ = 0;
 };
 
 }  // namespace shardline

@@ -114,7 +114,7 @@ std::unique_ptr<EngineHandle> CreateOnGpu(const std::string& options,
                      : MakeHostGroup(std::move(channels));
   auto engine = Engine::Create(Parse<EngineOptions>(options), std::move(device), std::move(group),
                                MakeResources(io));
-  if (engine.ok()) (*engine)->SetGauge([gpu] { return gpu->AllocatedBytes(); });
+  if (engine.ok()) (*engine)->SetGauge([gpu](bool /*restart*/) { return gpu->AllocatedBytes(); });
   return std::make_unique<EngineHandle>(Unwrap(std::move(engine)), *connection.get(), gpu, cuda);
 }
 

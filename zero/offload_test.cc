@@ -130,7 +130,8 @@ TEST_P(OffloadTest, PlansComeAndGoAndChangeNoValue) {
     // From the fourth step on, the last rank's activations fill the device.
     int step = 0;
     int64_t allocated = 0;
-    engine->SetGauge([&] { return allocated += step == 3 && rank == ranks - 1 ? kLimit : 0; });
+    engine->SetGauge(
+        [&](bool /*restart*/) { return allocated += step == 3 && rank == ranks - 1 ? kLimit : 0; });
     const auto at_home = [&] {
       const Plan plan = engine->plan();
       return plan.kept().empty() && plan.deferred().empty() &&

@@ -44,6 +44,9 @@ Budget LimitsOf(const PlanRequest& request) {
   return limits;
 }
 
+// For what a trace cannot show: the allocator's gaps, and the buffers of libraries.
+int64_t Headroom(const Trace& trace) { return trace.activation_bytes() / 4; }
+
 // Each thing that memory can buy saves some time. For a few sizes of the arena, the planner buys
 // what saves the most for each byte, and lets the simulation pick among the results.
 class Planner {
@@ -167,7 +170,7 @@ class Planner {
       if (offer.kind == Offer::kKeep && offer.bytes > largest) placement.kept.Add(offer.id);
     }
     const PerMemory<Holdings> base = Predict(placement).memory;
-    int64_t spare = limits_.device.bytes - base.device.total();
+    int64_t spare = limits_.device.bytes - base.device.total() - Headroom(request_.trace());
     // The host's turn comes second, for what would otherwise stay on disk.
     std::vector<Offer> left;
     for (const Offer& offer : offers_) {

@@ -1,6 +1,7 @@
 #include "zero/tracer.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 namespace shardline {
@@ -32,9 +33,9 @@ Tracer::Call::~Call() {
   tracer_.timeline_.Add("compute", name_, begin_, tracer_.left_);
 }
 
-int64_t Tracer::Allocated() const {
+int64_t Tracer::Allocated(bool restart) const {
   if (!gauge_ || !context_.options.has_planner()) return 0;
-  return gauge_() - (context_.device.is_host() ? 0 : context_.ledger.held().device.total());
+  return gauge_(restart) - (context_.device.is_host() ? 0 : context_.ledger.held().device.total());
 }
 
 void Tracer::SetProfiling(bool on) {
@@ -50,7 +51,7 @@ void Tracer::BeginForward() {
     base_.reset();
     current_.Clear();
   }
-  base_ = std::min(base_.value_or(INT64_MAX), Allocated());
+  base_ = std::min(base_.value_or(INT64_MAX), Allocated(/*restart=*/true));
   current_.clear_events();
   seconds_ = 0;
 }
@@ -77,7 +78,8 @@ void Tracer::BeginBackward() {
 }
 
 void Tracer::EndBackward(int64_t movable_bytes) {
-  base_ = Allocated();  // For a caller that does not say when a forward pass begins.
+  base_ =
+      Allocated(/*restart=*/true);  // For a caller that does not say when a forward pass begins.
   saw_forward_ = false;
   movable_ = std::max(movable_, movable_bytes);
   Trace pass = std::exchange(current_, {});
@@ -85,6 +87,18 @@ void Tracer::EndBackward(int64_t movable_bytes) {
   if (pass.events().empty()) return;
   const Trace before = std::move(last_).value_or(Trace());
   pass.set_activation_bytes(std::max(pass.activation_bytes(), before.activation_bytes()));
+  const auto same = [](const Trace::Event& a, const Trace::Event& b) {
+    return a.kind() == b.kind() && a.param() == b.param();
+  };
+  alike_ = std::ranges::equal(pass.events(), before.events(), same) ? alike_ + 1 : 1;
+  if (alike_ > 1) {
+    const auto mean = [&](double old, double now) { return std::lerp(old, now, 1.0 / alike_); };
+    for (int index = 0; index < pass.events_size(); ++index) {
+      Trace::Event& event = *pass.mutable_events(index);
+      event.set_seconds(mean(before.events(index).seconds(), event.seconds()));
+    }
+    pass.set_last_seconds(mean(before.last_seconds(), pass.last_seconds()));
+  }
   last_ = std::move(pass);
 }
 

@@ -15,8 +15,8 @@
 namespace shardline {
 
 // All that the process has allocated in the device's memory, up to a constant. On a GPU that
-// includes the engine's own.
-using MemoryGauge = std::function<int64_t()>;
+// includes the engine's own. Memory that is freed but stays taken may count until `restart`.
+using MemoryGauge = std::function<int64_t(bool restart)>;
 
 // Measures what the caller does between the engine's calls.
 //
@@ -56,7 +56,8 @@ class Tracer {
   void BeginBackward();
   void EndBackward(int64_t movable_bytes);
 
-  // Since the last call: the last pass, with the largest memory of any, if one was profiled.
+  // Since the last call: the last pass, if one was profiled. It has the largest memory of any,
+  // and the mean times of those that were like it.
   std::optional<Trace> TakeTrace();
   // Since the last call: the most that was allocated when a backward pass began.
   int64_t TakeHeldBytes();
@@ -65,7 +66,7 @@ class Tracer {
 
  private:
   bool watches() const { return profiling_ || timeline_.recording(); }
-  int64_t Allocated() const;
+  int64_t Allocated(bool restart = false) const;
 
   const Context& context_;
   TimelineRecorder& timeline_;
@@ -80,6 +81,7 @@ class Tracer {
   int64_t movable_ = 0;
   Trace current_;
   std::optional<Trace> last_;
+  int alike_ = 0;  // The passes in its mean.
 };
 
 }  // namespace shardline

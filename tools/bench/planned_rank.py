@@ -160,6 +160,7 @@ def main() -> None:
     if isinstance(engine, shardline.DeepSpeedEngine) and args.system != "unplanned":
         prediction = engine.memory_report()["prediction"]
         result["predicted_bytes"] = sum(prediction["memory"]["device"].values())
+        result["predicted_activations"] = prediction["memory"]["device"]["activations"]
         result["predicted_seconds"] = prediction["step_seconds"]
     if dist.get_rank() == 0:
         (args.directory / "result.json").write_text(json.dumps(result | {"peak": peak.item()}))

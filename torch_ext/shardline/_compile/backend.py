@@ -10,6 +10,7 @@ from torch import fx
 
 from shardline._compile.passes import Partitioner, PostGradPasses, UserPass
 from shardline._runtime import Runtime
+from shardline._schema import GRAPH_PASSES
 from shardline._slot import find_slot
 from shardline._tied_rows import only_we_watch
 
@@ -50,7 +51,8 @@ class Backend:
     ) -> None:
         self._runtime = weakref.ref(runtime)
         self._options = options
-        self._disabled = disabled
+        # The others change no graph, so they must not change a key of Inductor's caches.
+        self._disabled = tuple(name for name in disabled if name in (*GRAPH_PASSES, "prefetch"))
         self._added = added
         self._offload = (
             (runtime.port.enrol(), runtime.device) if runtime.offloads_activations else None
