@@ -78,7 +78,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     peers.add_arguments(parser)
     peers.add_swap_argument(parser)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--mib", type=int, default=2048, help="the file's size")
     args = parser.parse_args()
     if min(args.rounds, args.mib) < 1:

@@ -42,7 +42,7 @@ def main() -> int:
         peaks[phase] = max(peaks[phase], memory_mib(pids, shared_before))
         if (directory / "imported").exists():  # Until then the cache fills with libraries.
             cached.append(_cached_mib())
-        time.sleep(0.01)
+        time.sleep(0.05)
 
     ours = launch.run(python, "large_rank.py", ["shardline", args.steps, args.swap], pause=watch)
     result = ours | {"peak_mib": peaks, "page_cache_growth_mib": max(cached) - cached[0]}

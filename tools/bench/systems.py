@@ -80,15 +80,12 @@ def deepspeed(model: Any, stage: int, **extra: Any) -> Step:
 
 
 def deepspeed_on_disk(model: Any, stage: int, disk: dict[str, str]) -> Step:
-    import json
-    import os
-
-    x = json.loads(os.environ.get("DSX", "{}"))
+    """Pinned memory, overlapped events and pipelining make it no faster here."""
     return deepspeed(
         model,
         stage,
-        zero={"offload_optimizer": disk | x.get("o", {}), **x.get("z", {})},
-        aio={"block_size": 2**20, "queue_depth": 32} | x.get("a", {}),
+        zero={"offload_optimizer": disk},
+        aio={"block_size": 2**20, "queue_depth": 32},
         zero_force_ds_cpu_optimizer=False,
     )
 
