@@ -24,8 +24,8 @@ one_setup = setups(stages=[3], ranks=[2], paths=["copying"], tiers=False)
 @pytest.fixture(scope="module", autouse=True)
 def warm_inductor():
     """Once here is faster than in each rank."""
-    torch._inductor.config.cpp.vec_isa_ok = True
     if not torch.backends.cuda.is_built():
+        torch._inductor.config.cpp.vec_isa_ok = True
         joint_graph.lazy_init()
 
 

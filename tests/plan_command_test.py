@@ -86,7 +86,7 @@ def test_its_config_trains_in_the_memory_that_it_predicts(plan, tmp_path):
 
     @on_ranks(2, stress=False)
     def _(rank):
-        config = result["config"] | {"optimizer": {"type": "AdamW"}}
+        config = result["config"]
         config["shardline"]["transport"] = "gloo"
         settings = transformers.AutoConfig.from_pretrained(tmp_path, use_cache=False)
         built = transformers.AutoModelForCausalLM.from_config(settings)
@@ -108,8 +108,9 @@ def test_its_config_trains_in_the_memory_that_it_predicts(plan, tmp_path):
     [
         (GPT2, "--hardware v100", "is no file, and not cpu"),
         (GPT2, "--hardware PROFILE", "unknown key 'flop'"),
-        (GPT2, "--hardware cpu --host-memory 1GB", "one memory"),
+        (GPT2, "--hardware cpu --host-memory 1GB --device-memory 1GB", "one memory"),
         (GPT2, "--hardware h100 --stage 3 --nvme-path x", "needs --stage auto"),
+        (GPT2 | {"n_positions": 4}, "--hardware h100", "only 4 positions"),
         ({"model_type": "nothing"}, "--hardware h100", "cannot trace the model"),
     ],
 )

@@ -1,6 +1,7 @@
 """The wheel works outside the checkout, under torchrun."""
 
 import re
+import struct
 import zipfile
 
 import pytest
@@ -21,10 +22,20 @@ def test_version_and_location(installed):
     assert path.startswith(str(installed.directory / "venv"))
 
 
+def dynamic_strings(elf):
+    """The names that the loader sees, without those that the code opens at run time."""
+    start, size, count = struct.unpack_from("<Q10xHH", elf, 0x28)
+    sections = [struct.unpack_from("<4xI16xQQI", elf, start + i * size) for i in range(count)]
+    _, offset, length, _ = sections[next(link for kind, *_, link in sections if kind == 6)]
+    return elf[offset : offset + length]
+
+
 def test_extension_needs_only_an_old_glibc():
     binary = zipfile.ZipFile(WHEEL).read("shardline/_native.so")
     assert max(map(int, re.findall(rb"GLIBC_2\.(\d+)", binary))) <= 28
-    assert not re.findall(rb"lib(?:stdc\+\+|absl\w*|protobuf|hwy|torch\w*|cudart)\.so", binary)
+    linked = dynamic_strings(binary)
+    assert b"libc.so.6" in linked
+    assert not re.findall(rb"lib(?:stdc\+\+|absl\w*|protobuf|hwy|torch\w*|cudart)\.so", linked)
 
 
 def test_wheel_needs_no_liburing_and_has_its_notice():

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "core/math.h"
 #include "zero/format_bytes.h"
 
 namespace shardline {
@@ -34,8 +35,12 @@ const char* BestRemedy(const Layout& layout, const Holdings& holdings, Memory me
   const int64_t whole = holdings[Holding::kWholeWeights];
   const int stage = layout.stage();
   const bool to_disk = memory == Memory::kHost;
-  const bool offloads_state = layout.state_tier() != Tier::DEVICE && !to_disk;
-  const bool offloads_weights = layout.weight_tier() != Tier::DEVICE && !to_disk;
+  // Offload needs staging buffers, which may take more than a small model saves.
+  constexpr int64_t kWorthOffloading = 8 * kMiB;
+  const Tier far = to_disk ? Tier::DISK : Tier::HOST;
+  const auto offloadable = [&](Tier tier, int64_t bytes) {
+    return tier >= far || (to_disk && bytes < kWorthOffloading) ? 0 : bytes;
+  };
   // A lone rank's weights are whole only because nothing is offloaded.
   const int64_t shards =
       holdings[Holding::kWeightShards] + (layout.alone() && !layout.offloads() ? whole : 0);
@@ -52,10 +57,10 @@ const char* BestRemedy(const Layout& layout, const Holdings& holdings, Memory me
       {holdings[Holding::kBuckets] / 2, "lower zero_optimization.reduce_bucket_size"},
       {holdings[Holding::kCopies], "gather or read fewer parameters at a time"},
       // These count for a third of what they save, because they cost time.
-      {offloads_state ? 0 : state / 3,
+      {offloadable(layout.state_tier(), state) / 3,
        to_disk ? "set zero_optimization.offload_optimizer.device to \"nvme\""
                : "use zero_optimization.offload_optimizer, at stage 1 or more"},
-      {offloads_weights ? 0 : (stage == 3 ? shards : whole) / 3,
+      {offloadable(layout.weight_tier(), stage == 3 ? shards : whole) / 3,
        to_disk ? "set zero_optimization.offload_param.device to \"nvme\""
                : "use zero_optimization.offload_param, at stage 3"}};
   return std::ranges::max(remedies, {}, &std::pair<int64_t, const char*>::first).second;

@@ -249,8 +249,17 @@ Trace AssumedTrace(const EngineOptions& options) {
   return trace;
 }
 
+int64_t ExcessOf(const Forecast& forecast, const Budget& limits) {
+  const auto beyond = [&](Tier tier, int64_t limit) {
+    int64_t total = 0;
+    for (const MemoryUse& use : forecast.memory()) total += use.tier() == tier ? use.bytes() : 0;
+    return std::max<int64_t>(total - limit, 0);
+  };
+  return beyond(Tier::DEVICE, limits.device.bytes) + beyond(Tier::HOST, limits.host.bytes);
+}
+
 // From the simplest to the smallest, with offload only where nothing fits without. If none fits, it
-// is the last.
+// is the nearest.
 absl::StatusOr<Forecast> TryStages(PlanRequest request) {
   struct Candidate {
     int stage;
@@ -268,6 +277,7 @@ absl::StatusOr<Forecast> TryStages(PlanRequest request) {
   const Tier farthest_state = options.offload_state().tier();
   const Tier farthest_weights = options.offload_weights().tier();
   Forecast best;
+  int64_t least_excess = INT64_MAX;
   for (const auto [stage, state, weights] : kCandidates) {
     if (state > farthest_state || weights > farthest_weights) continue;
     if (request.machine().on_host() && (state == kHost || weights == kHost)) continue;
@@ -277,8 +287,10 @@ absl::StatusOr<Forecast> TryStages(PlanRequest request) {
     options.mutable_offload_state()->set_tier(state);
     options.mutable_offload_weights()->set_tier(weights);
     SHARDLINE_ASSIGN_OR_RETURN(Forecast forecast, MakePlan(request));
-    if (!best.fits() ||
+    const int64_t excess = ExcessOf(forecast, LimitsOf(request));
+    if (excess < least_excess ||
         (forecast.fits() && forecast.step_seconds() < kWorthwhile * best.step_seconds())) {
+      least_excess = excess;
       best = std::move(forecast);
     }
   }

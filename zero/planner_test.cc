@@ -167,6 +167,15 @@ TEST(Planner, TheStageRisesAndStateLeavesAsMemoryShrinks) {
   EXPECT_EQ(choose(1), std::tuple(false, 3, Tier::DISK, Tier::DISK));
 }
 
+TEST(Planner, WhereNothingFitsASmallModelDoesNotPayForStaging) {
+  PlanRequest request = Request({4096, 4096}, 1);
+  request.mutable_machine()->set_on_host(true);
+  Offload(*request.mutable_options(), Tier::DISK, Tier::DISK);
+  const Forecast forecast = *ChooseStage(request);
+  EXPECT_EQ(forecast.state_tier(), Tier::DEVICE);
+  EXPECT_EQ(forecast.weight_tier(), Tier::DEVICE);
+}
+
 TEST(Planner, RefusesWhatItCannotPlan) {
   PlanRequest request = Request(kEight);
   request.mutable_trace()->add_events()->set_param(8);

@@ -15,7 +15,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import shardline
 
 RANKS, TOKENS = 2, 128
-BUDGET = "1GiB"
+BUDGET = "1400MiB"
 
 
 def _model() -> Any:

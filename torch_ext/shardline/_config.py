@@ -216,6 +216,8 @@ def _is_off(value: Any) -> bool:
 def _suggestion(path: str) -> str:
     if path == "bfloat16":
         return "; did you mean 'bf16'?"
+    if path.startswith("shardline.memory_budget."):
+        return "; a budget has 'device' and 'host'"
     known = sorted({*KEYS, *_SECTIONS, *UNSUPPORTED})
     misplaced = [key for key in known if key.rpartition(".")[2] == path.rpartition(".")[2]]
     close = difflib.get_close_matches(path, misplaced or known, n=1, cutoff=0 if misplaced else 0.8)

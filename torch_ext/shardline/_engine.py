@@ -1,6 +1,7 @@
 """The engine that `initialize` returns: DeepSpeed's training methods over the C++ engine."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -43,7 +44,6 @@ class DeepSpeedEngine(nn.Module):
         self._live_trainer: Trainer | None = trainer
         self._grad_norm: float | None = None
         self._step_applied = False
-        self._warned_of_budget = False
         self._wrapper: Callable[..., Any] | None = None
         self._passes: dict[str, Callable[[torch.fx.Graph, str], None]] = {}
 
@@ -118,8 +118,7 @@ class DeepSpeedEngine(nn.Module):
         trainer.end_micro_step()
         if self.global_steps < 2:  # A file system may refuse only a transfer.
             trainer.runtime.report_fallbacks()
-        if self.global_rank == 0 and self._config.section("shardline.memory_budget"):
-            self._check_budget()
+        trainer.budget.after_step()
         self._grad_norm = state.gradient_norm
         self._step_applied = not state.skipped
         self.global_steps += 1
@@ -198,7 +197,8 @@ class DeepSpeedEngine(nn.Module):
             self._trainer.compiled = True
         if type(self.module).forward.__module__.startswith("torch."):
             # Dynamo starts a graph in torch's own code, as in nn.Sequential, only if it wraps it.
-            self._wrapper = torch.compile(self.module, **arguments).__call__
+            # `partial` keeps the wrapper from becoming a submodule.
+            self._wrapper = functools.partial(torch.compile(self.module, **arguments))
         else:
             self.module.compile(**arguments)
 
@@ -222,7 +222,7 @@ class DeepSpeedEngine(nn.Module):
     def replan(self) -> None:
         """On every rank, between accumulation windows: profiles the next steps for a new plan."""
         self._trainer.runtime.native.replan()
-        self._warned_of_budget = False
+        self._trainer.budget.restart()
 
     def empty_partition_cache(self) -> None:
         """On every rank: drops gathered weights, and frees the kept ones until the next step."""
@@ -241,23 +241,6 @@ class DeepSpeedEngine(nn.Module):
                 if forecast := native.report()["forecast"]:
                     timelines["predicted"] = forecast["timeline"]
                 file.write(_report.perfetto(timelines))
-
-    def _check_budget(self) -> None:
-        if self._warned_of_budget or not self._trainer.runtime.native.overspends():
-            return
-        self._warned_of_budget = True
-        memory = self.memory_report()["prediction"]["memory"]
-        needs = [
-            f"{_report.size(sum(uses.values()))} on the {tier}, of which "
-            f"{_report.size(uses.get('activations', 0))} are activations"
-            for tier, uses in memory.items()
-            if uses and tier != "disk"
-        ]
-        logger.warning(
-            "the memory budget cannot be met: training needs %s. "
-            "Use a smaller micro-batch, activation checkpointing or offload",
-            ", and ".join(needs),
-        )
 
     def destroy(self) -> None:
         """Frees gradients and optimizer state. The model keeps its weights and can be reused."""

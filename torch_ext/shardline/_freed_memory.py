@@ -5,8 +5,6 @@ import ctypes
 
 import torch
 
-_TRIM_BYTES = 4 << 20
-
 
 def return_freed_memory(device: torch.device) -> None:
     """glibc and torch would keep the original weights' pages for later allocations."""
@@ -17,13 +15,14 @@ def return_freed_memory(device: torch.device) -> None:
 
 
 class Trimmer:
-    """For weights that come and go. glibc rarely reuses the gap that an aligned one leaves."""
+    """For tensors that come and go. glibc rarely reuses the gap that an aligned one leaves."""
 
-    def __init__(self) -> None:
+    def __init__(self, every_bytes: int = 4 << 20) -> None:
+        self._every_bytes = every_bytes
         self._freed = 0
 
     def note(self, freed_bytes: int) -> None:
         self._freed += freed_bytes
-        if self._freed >= _TRIM_BYTES:
+        if self._freed >= self._every_bytes:
             self._freed = 0
             return_freed_memory(torch.device("cpu"))

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from shardline import _native
 from shardline._autograd_graph import after_each_node
 from shardline._bridge import to_capsule
+from shardline._budget import BudgetWatch
 from shardline._config import Config
 from shardline._optimizers import foreign_parameter, hyperparameters
 from shardline._runtime import Runtime, initial_loss_scale
@@ -34,6 +35,7 @@ class Trainer:
     ) -> None:
         self.runtime = runtime
         self.watch = watch
+        self.budget = BudgetWatch(runtime, config)
         self.optimizer = optimizer
         self.loss_scale = initial_loss_scale(config)
         self.accumulation_steps: int = config["gradient_accumulation_steps"]
@@ -93,6 +95,7 @@ class Trainer:
         self._param_groups()  # Raises without an optimizer.
         self.watch.check()
         self._hook_new_groups()
+        self.budget.before_backward()
         self._begin_pass()
         self._in_backward = True
         if self.compiled:
@@ -231,6 +234,7 @@ class Trainer:
             if scale != 1 or not self._in_backward:  # The user may still hold and change it.
                 gradient = gradient * scale
             self._native.reduce(slot.index, to_capsule(gradient))
+            self.budget.after_gradient(gradient.nbytes)
 
 
 def _count_compiled_graphs() -> int:

@@ -203,7 +203,8 @@ class Init(contextlib.ContextDecorator):
                 raise ValueError(f"`{name}` must be a process group of all ranks; leave it out")
         if not isinstance(self.module, nn.Module | None):
             raise ValueError(
-                f"`module` must be a torch.nn.Module, not {type(self.module).__name__}"
+                f"`module` must be a torch.nn.Module, not {type(self.module).__name__}. "
+                "A config goes in `config_dict_or_path`"
             )
         if len(self._configs) > 1:
             raise ValueError("zero.Init takes `config_dict_or_path` or `config`, not both")

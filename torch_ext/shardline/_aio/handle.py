@@ -62,7 +62,7 @@ class aio_handle:
             raise ValueError(f"backend must be one of {_BACKENDS}, not {backend!r}")
         if not timeout_s > 0:
             raise ValueError(f"timeout_s must be positive, not {timeout_s}")
-        self._block_size = _whole("block_size", block_size, 1)
+        self._block_size = _whole("block_size", block_size, 1, 2**30)
         self._queue_depth = _whole("queue_depth", queue_depth, 1)
         self._single_submit = bool(single_submit)
         self._overlap_events = bool(overlap_events)
@@ -201,6 +201,8 @@ class aio_handle:
     # The second argument is spelled as in DeepSpeed.
     def new_cpu_locked_tensor(self, num_elem: int, example_tenosr: torch.Tensor) -> torch.Tensor:
         """A flat tensor of the example's dtype, which the disk and a GPU reach without a copy."""
+        if not isinstance(example_tenosr, torch.Tensor):
+            raise TypeError(f"the example must be a tensor, not {type(example_tenosr).__name__}")
         size = _whole("num_elem", num_elem, 0, 2**56) * example_tenosr.itemsize
         session = self._session
         memory = session.io.allocate(size, session.gpu(cuda.current_index()))

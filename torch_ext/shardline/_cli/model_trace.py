@@ -23,6 +23,8 @@ _ATTENTION = {
     aten._scaled_dot_product_flash_attention_for_cpu_backward: (1, 5),
 }
 
+_POSITIONS = ("wpe", "position_embeddings", "embed_positions")
+
 
 class _Kind(enum.Enum):
     """Trace.Event.Kind in zero/plan.proto."""
@@ -129,6 +131,10 @@ def trace_model(
 def _trace(
     model: Any, shape: tuple[int, int], dtype: torch.dtype, checkpointing: bool, hardware: Hardware
 ) -> Traced:
+    for name, module in model.named_modules():
+        is_table = isinstance(module, torch.nn.Embedding)
+        if is_table and name.endswith(_POSITIONS) and module.num_embeddings < shape[1]:
+            raise ValueError(f"it has only {module.num_embeddings} positions")
     model.train()
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -70,7 +70,9 @@ def run(args: argparse.Namespace) -> int:
     if args.nvme_path and args.stage != "auto":
         raise ValueError("--nvme-path needs --stage auto")
     if args.host_memory is not None and profile.on_host:
-        raise ValueError("the CPU has one memory: give --device-memory, and not --host-memory")
+        if args.device_memory is not None:
+            raise ValueError("the CPU has one memory: give --device-memory or --host-memory")
+        args.device_memory, args.host_memory = args.host_memory, None
     dtype = args.dtype or ("fp32" if profile.on_host else "bf16")
     shape = (args.micro_batch_size, args.sequence_length)
     traced = trace_model(args.model, shape, _DTYPES[dtype], args.activation_checkpointing, profile)
@@ -148,6 +150,7 @@ def _config(
         "train_micro_batch_size_per_gpu": args.micro_batch_size,
         "gradient_accumulation_steps": args.accumulation_steps,
         **({} if dtype == "fp32" else {dtype: {"enabled": True}}),
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-5}},
         "zero_optimization": zero,
         **({"compile": movable} if movable else {}),
         "shardline": {"memory_budget": limits if "host" in limits else {"host": limits["device"]}},
