@@ -15,8 +15,8 @@ namespace shardline {
 struct CuFileApi {
   // CUfileError_t.
   struct Result {
-    int error = 0;
-    int cuda_error = 0;
+    int error;
+    int cuda_error;
   };
   // CUfileDescr_t, for a Linux descriptor.
   struct Descriptor {

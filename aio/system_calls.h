@@ -9,7 +9,7 @@
 
 #include "aio/operation.h"
 
-struct io_uring_params;
+struct io_uring_params;  // NOLINT(readability-identifier-naming): the kernel's.
 
 namespace shardline {
 

@@ -44,7 +44,7 @@ int64_t HeapGauge::operator()(bool restart) {
     mapped_ = static_cast<int64_t>(info.mapped);
     heap_ = static_cast<int64_t>(info.in_use);
   } else {
-    const struct mallinfo info = mallinfo();
+    const struct mallinfo info = mallinfo();  // NOLINT(concurrency-mt-unsafe): it locks each arena.
     Follow(mapped_, info.hblkhd);
     Follow(heap_, info.uordblks);
   }

@@ -40,6 +40,7 @@ auto WithoutGil(const Call& call) {
 // A path in it need not be UTF-8.
 py::object Text(std::string_view bytes) {
   return py::reinterpret_steal<py::object>(
+      // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size follows.
       PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));
 }
 

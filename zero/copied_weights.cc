@@ -202,7 +202,7 @@ class CopiedWeights final : public ShardedWeights {
     if (!copy.arena_offset.has_value() && !copy.own) {
       context_.compute.Wait(copy.ready);
     } else {
-      if (!copy.own) arena_.Return(*copy.arena_offset, copy.buffer.size());
+      if (copy.arena_offset.has_value()) arena_.Return(*copy.arena_offset, copy.buffer.size());
       if (context_.options.poison_released()) {
         context_.gather.WaitFor(context_.compute);
         context_.kernels.Fill(context_.gather, copy.buffer.data(), 0xFF, copy.buffer.size());

@@ -126,17 +126,18 @@ std::string CaseName(const testing::TestParamInfo<EngineTest::ParamType>& info) 
                       Tier_Name(tier));
 }
 
-const auto kKinds =
-    testing::Values(DeviceKind::kQueuedCpu, DeviceKind::kSimulated, DeviceKind::kGpu);
+auto Kinds() {
+  return testing::Values(DeviceKind::kQueuedCpu, DeviceKind::kSimulated, DeviceKind::kGpu);
+}
 
 INSTANTIATE_TEST_SUITE_P(All, EngineTest,
-                         testing::Combine(kKinds, testing::Range(0, 4), testing::Range(1, 4),
+                         testing::Combine(Kinds(), testing::Range(0, 4), testing::Range(1, 4),
                                           testing::Values(Path::kShared, Path::kCopied,
                                                           Path::kLibrary),
                                           testing::Values(Tier::DEVICE)),
                          CaseName);
 INSTANTIATE_TEST_SUITE_P(Offloaded, EngineTest,
-                         testing::Combine(kKinds, testing::Values(1, 3), testing::Values(1, 3),
+                         testing::Combine(Kinds(), testing::Values(1, 3), testing::Values(1, 3),
                                           testing::Values(Path::kShared, Path::kLibrary),
                                           testing::Values(Tier::HOST, Tier::DISK)),
                          CaseName);

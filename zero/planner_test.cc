@@ -48,7 +48,7 @@ PlanRequest Request(const std::vector<int64_t>& sizes, int64_t limit = INT64_MAX
   return request;
 }
 
-const std::vector<int64_t> kEight(8, kMillion);
+std::vector<int64_t> Eight() { return std::vector(8, kMillion); }
 
 int64_t BytesIn(const Forecast& forecast, Tier tier) {
   int64_t total = 0;
@@ -61,7 +61,7 @@ void Limit(PlanRequest& request, int64_t bytes) {
 }
 
 TEST(Planner, WithRoomEachByteTravelsOnceAStep) {
-  const Forecast forecast = *MakePlan(Request(kEight));
+  const Forecast forecast = *MakePlan(Request(Eight()));
   EXPECT_TRUE(forecast.fits());
   EXPECT_EQ(forecast.plan().kept_size(), 8);
   EXPECT_EQ(forecast.plan().deferred_size(), 8);
@@ -71,16 +71,16 @@ TEST(Planner, WithRoomEachByteTravelsOnceAStep) {
 }
 
 TEST(Planner, WithNoPassesNothingOverlapsAGather) {
-  PlanRequest request = Request(kEight);
+  PlanRequest request = Request(Eight());
   request.mutable_options()->mutable_planner()->Clear();
   const Forecast forecast = *MakePlan(request);
-  EXPECT_EQ(forecast.gathered_bytes(), 8 * 8 * kMillion * 3);
-  EXPECT_EQ(forecast.reduced_bytes(), 4 * 8 * kMillion * 3);
+  EXPECT_EQ(forecast.gathered_bytes(), kMillion * 8 * 8 * 3);
+  EXPECT_EQ(forecast.reduced_bytes(), kMillion * 4 * 8 * 3);
   EXPECT_GT(forecast.step_seconds(), forecast.compute_seconds() + 1e-9 * 8 * 8 * kMillion * 3);
 }
 
 TEST(Planner, LongWindowsAreExtrapolated) {
-  PlanRequest request = Request(kEight, 48 * kMiB);
+  PlanRequest request = Request(Eight(), 48 * kMiB);
   request.mutable_options()->set_passes(16);
   const Forecast played = *MakePlan(request);
   request.mutable_options()->set_passes(1600);
@@ -117,7 +117,7 @@ TEST(Planner, MoreMemoryIsNeverMuchSlowerAndNoLimitIsExceeded) {
 }
 
 TEST(Planner, StateIsOffloadedOnlyAsFarAsTheLimitsDemand) {
-  PlanRequest request = Request(kEight);
+  PlanRequest request = Request(Eight());
   EngineOptions& options = *request.mutable_options();
   Offload(options, Tier::DISK, Tier::DEVICE);
   options.mutable_planner()->Clear();
@@ -136,7 +136,7 @@ TEST(Planner, StateIsOffloadedOnlyAsFarAsTheLimitsDemand) {
 }
 
 TEST(Planner, ActivationsAreOffloadedOnlyAsFarAsTheLimitDemands) {
-  PlanRequest request = Request(kEight);
+  PlanRequest request = Request(Eight());
   request.mutable_options()->set_prefetch_size(0);
   PlannerOptions& planner = *request.mutable_options()->mutable_planner();
   planner.Clear();
@@ -177,7 +177,7 @@ TEST(Planner, WhereNothingFitsASmallModelDoesNotPayForStaging) {
 }
 
 TEST(Planner, RefusesWhatItCannotPlan) {
-  PlanRequest request = Request(kEight);
+  PlanRequest request = Request(Eight());
   request.mutable_trace()->add_events()->set_param(8);
   EXPECT_THAT(MakePlan(request).status(), FailsWith("no parameter 8"));
   request.mutable_machine()->set_disk_rate(0);
