@@ -178,17 +178,17 @@ def test_auto_chooses_the_stage_and_the_tiers(tmp_path):
     @on_ranks(3, stress=False)
     def _(rank):
         def choice(budget):
-            config = planned(Setup(3, 3, "gloo"), budget, 2)
+            config = planned(Setup(3, 3, "gloo"), budget, 2, zero={"reduce_bucket_size": 49152})
             disk = {"device": "nvme", "nvme_path": str(tmp_path)}
             config["zero_optimization"] |= {"stage": "auto", "offload_optimizer": disk}
-            pair = Pair(config, lambda: mlp(13, *[301] * 9, 3), ADAMW)
+            pair = Pair(config, lambda: mlp(13, *[601] * 9, 3), ADAMW)
             pair.train(steps=3)
             on_disk = bool(pair.engine.memory_report()["memory"]["disk"])
             return pair.engine.zero_optimization_stage(), on_disk
 
-        assert [choice(b) for b in ("1GiB", "9.5MiB", "5MiB")] == [
+        assert [choice(b) for b in ("1GiB", "28MiB", "18MiB")] == [
             (1, False),
-            (2, False),
+            (3, False),
             (3, True),
         ]
         with pytest.raises(ValueError, match="smallest budget that can be met"):
