@@ -39,16 +39,23 @@ def memory_mib(pids: list[int], shared_before: int) -> float:
     return (sum(usage["Pss"] for usage in usages) - mapped + shared) / 1024
 
 
-def measure(system: str, setup: Setup) -> Run:
-    shared_before = kib("/proc/meminfo")["Shmem"]
-    samples = [0.0]
+class MemoryWatch:
+    """A `pause` for `launch.run`. It samples while the ranks' directory has a file `sample`."""
 
-    def watch(directory: Path, pids: list[int]) -> None:
+    def __init__(self, sampling_s: float, idle_s: float) -> None:
+        self._sampling_s, self._idle_s = sampling_s, idle_s
+        self._shared_before = kib("/proc/meminfo")["Shmem"]
+        self.peak_mib = 0.0
+
+    def __call__(self, directory: Path, pids: list[int]) -> None:
         sampling = (directory / "sample").exists()
         if sampling:
-            samples.append(memory_mib(pids, shared_before))
-        time.sleep(0.005 if sampling else 0.05)
+            self.peak_mib = max(self.peak_mib, memory_mib(pids, self._shared_before))
+        time.sleep(self._sampling_s if sampling else self._idle_s)
 
+
+def measure(system: str, setup: Setup) -> Run:
+    watch = MemoryWatch(sampling_s=0.005, idle_s=0.05)
     arguments: list[object] = [system, setup.tokens, setup.steps, setup.swap]
     result = launch.run(setup.python, "train_rank.py", arguments, setup.preload, watch)
-    return Run(**result, mib=max(samples))
+    return Run(**result, mib=watch.peak_mib)

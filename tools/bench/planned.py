@@ -7,14 +7,13 @@ import argparse
 import json
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import launch
 import peers
-from measure import kib, memory_mib
+from measure import MemoryWatch
 from report import LOSS_TOLERANCE
 from slow_link import SlowLink
 
@@ -35,19 +34,11 @@ Runs = dict[str, list[dict[str, Any]]]
 
 
 def _measure(python: Path, link: SlowLink, system: str, steps: int) -> dict[str, Any]:
-    shared_before = kib("/proc/meminfo")["Shmem"]
-    samples = [0.0]
-
-    def watch(directory: Path, pids: list[int]) -> None:
-        sampling = (directory / "sample").exists()
-        if sampling:
-            samples.append(memory_mib(pids, shared_before))
-        time.sleep(0.05 if sampling else 0.2)
-
+    watch = MemoryWatch(sampling_s=0.05, idle_s=0.2)
     run = launch.run(python, "planned_rank.py", [system, steps], pause=watch, enter=link.enter)
     result: dict[str, Any] = run | {
         "seconds": statistics.median(run["seconds"]),
-        "mib": max(samples),
+        "mib": watch.peak_mib,
     }
     print(f"{system}: {result}", file=sys.stderr)
     return result
