@@ -160,6 +160,15 @@ TEST_P(CuFileTest, MovesWholePagesAndLeavesTheEndsToThePool) {
   for (const Operation& operation : calls_->operations()) EXPECT_LT(operation.bytes, kPageBytes);
 }
 
+TEST_P(CuFileTest, ReadsIntoMemoryThatItHasJustWritten) {
+  const Buffer data = Noise(kSlot);
+  const Buffer memory = Upload(data);
+  ASSERT_OK(device_io_->Write(file_, 0, memory)->Synchronize());
+  ASSERT_OK(device_io_->Read(file_, 0, memory)->Synchronize());
+  ASSERT_OK(device_io_->Write(file_, kSlot, memory)->Synchronize());
+  EXPECT_TRUE(ContentsOf(path_) == BytesOf(data) + BytesOf(data));
+}
+
 TEST_P(CuFileTest, UsesSlicesOfRegisteredMemory) {
   const Buffer data = Noise(3 * kSlot);
   const Buffer memory = Upload(data);

@@ -205,19 +205,23 @@ void FakeGpu::Submit(CUstream stream, Work work) {
   if (stream == nullptr && options_.host_computes) Await(stream);
 }
 
-void FakeGpu::Await(CUstream stream) {
-  EventPtr end;
+VectorClock FakeGpu::Await(CUstream stream) {
+  Mark end;
   {
     const absl::MutexLock lock(&mutex_);
-    end = QueueOf(stream).thread->Record();
+    const Queue& queue = QueueOf(stream);
+    end = {queue.thread->Record(), queue.clock, {}};
   }
-  end->Synchronize().IgnoreError();
+  end.reached->Synchronize().IgnoreError();
+  return end.clock;
 }
 
 void FakeGpu::Synchronize(CUstream stream) {
-  Await(stream);
+  const VectorClock seen = Await(stream);
   const absl::MutexLock lock(&mutex_);
-  ++hosts_[std::this_thread::get_id()].waits;
+  Host& host = hosts_[std::this_thread::get_id()];
+  host.clock.Merge(seen);
+  ++host.waits;
 }
 
 CUevent FakeGpu::CreateEvent() {

@@ -89,7 +89,7 @@ class FakeGpu {
   CUstream CreateStream();
   void DestroyStream(CUstream stream);
   void Submit(CUstream stream, Work work);
-  // Blocks as the driver does for pageable memory.
+  // Blocks as the driver does for pageable memory. The thread's later work follows the stream's.
   void Synchronize(CUstream stream);
 
   CUevent CreateEvent();
@@ -119,7 +119,8 @@ class FakeGpu {
 
   Queue& QueueOf(CUstream stream) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool KnowsLocked(const Access& access) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
-  void Await(CUstream stream);
+  // Returns what is known to have finished by then.
+  VectorClock Await(CUstream stream);
 
   const Options options_;
   int ordinal_ = 0;
