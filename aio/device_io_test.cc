@@ -166,7 +166,7 @@ TEST_P(CuFileTest, ReadsIntoMemoryThatItHasJustWritten) {
   ASSERT_OK(device_io_->Write(file_, 0, memory)->Synchronize());
   ASSERT_OK(device_io_->Read(file_, 0, memory)->Synchronize());
   ASSERT_OK(device_io_->Write(file_, kSlot, memory)->Synchronize());
-  EXPECT_TRUE(ContentsOf(path_) == BytesOf(data) + BytesOf(data));
+  EXPECT_TRUE(ContentsOf(path_) == std::string(BytesOf(data)).append(BytesOf(data)));
 }
 
 TEST_P(CuFileTest, UsesSlicesOfRegisteredMemory) {
