@@ -1,7 +1,6 @@
 #include "zero/tracer.h"
 
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
 namespace shardline {
@@ -9,6 +8,12 @@ namespace {
 
 // Bounds the record of a caller that runs forward passes without saying so.
 constexpr int kMostEvents = 1 << 20;
+
+double SecondsOf(const Trace& trace) {
+  double seconds = trace.last_seconds();
+  for (const Trace::Event& event : trace.events()) seconds += event.seconds();
+  return seconds;
+}
 
 }  // namespace
 
@@ -67,7 +72,9 @@ void Tracer::Record(Trace::Event::Kind kind, ParamId id) {
 
 void Tracer::Sample() {
   if (!profiling_) return;
+  const double begin = NowSeconds();
   const int64_t allocated = Allocated();
+  if (depth_ == 0 && left_ > 0) seconds_ -= NowSeconds() - begin;  // It is not the caller's time.
   base_ = base_.value_or(allocated);
   current_.set_activation_bytes(std::max(current_.activation_bytes(), allocated - *base_));
 }
@@ -85,21 +92,16 @@ void Tracer::EndBackward(int64_t movable_bytes) {
   Trace pass = std::exchange(current_, {});
   pass.set_last_seconds(std::exchange(seconds_, 0));
   if (pass.events().empty()) return;
-  const Trace before = std::move(last_).value_or(Trace());
-  pass.set_activation_bytes(std::max(pass.activation_bytes(), before.activation_bytes()));
+  const int64_t bytes = std::max(pass.activation_bytes(), last_ ? last_->activation_bytes() : 0);
   const auto same = [](const Trace::Event& a, const Trace::Event& b) {
     return a.kind() == b.kind() && a.param() == b.param();
   };
-  alike_ = std::ranges::equal(pass.events(), before.events(), same) ? alike_ + 1 : 1;
-  if (alike_ > 1) {
-    const auto mean = [&](double old, double now) { return std::lerp(old, now, 1.0 / alike_); };
-    for (int index = 0; index < pass.events_size(); ++index) {
-      Trace::Event& event = *pass.mutable_events(index);
-      event.set_seconds(mean(before.events(index).seconds(), event.seconds()));
-    }
-    pass.set_last_seconds(mean(before.last_seconds(), pass.last_seconds()));
+  // Early passes touch new memory and share the processors with traffic that the plan will save.
+  if (!last_ || !std::ranges::equal(pass.events(), last_->events(), same) ||
+      SecondsOf(pass) < SecondsOf(*last_)) {
+    last_ = std::move(pass);
   }
-  last_ = std::move(pass);
+  last_->set_activation_bytes(bytes);
 }
 
 std::optional<Trace> Tracer::TakeTrace() { return std::exchange(last_, std::nullopt); }

@@ -56,8 +56,8 @@ class Tracer {
   void BeginBackward();
   void EndBackward(int64_t movable_bytes);
 
-  // Since the last call: the last pass, if one was profiled. It has the largest memory of any,
-  // and the mean times of those that were like it.
+  // Since the last call: the fastest of the passes that were like the last, if one was profiled.
+  // It has the largest memory of any.
   std::optional<Trace> TakeTrace();
   // Since the last call: the most that was allocated when a backward pass began.
   int64_t TakeHeldBytes();
@@ -81,7 +81,6 @@ class Tracer {
   int64_t movable_ = 0;
   Trace current_;
   std::optional<Trace> last_;
-  int alike_ = 0;  // The passes in its mean.
 };
 
 }  // namespace shardline
