@@ -51,6 +51,7 @@ std::vector<Operation> FaultySystemCalls::operations() const {
 }
 
 int FaultySystemCalls::Enter(Call call) {
+  if (before_call) before_call();
   const absl::MutexLock lock(&mutex_);
   ++counts_[static_cast<int>(call)];
   ++counts_[static_cast<int>(Call::kAny)];
@@ -95,6 +96,16 @@ int FaultySystemCalls::MakeDirectory(const std::string& path, mode_t mode) {
 int FaultySystemCalls::Unlink(const std::string& path) {
   if (const int fault = Enter(Call::kUnlink)) return fault;
   return real_->Unlink(path);
+}
+
+int FaultySystemCalls::RemoveDirectory(const std::string& path) {
+  if (const int fault = Enter(Call::kUnlink)) return fault;
+  return real_->RemoveDirectory(path);
+}
+
+int FaultySystemCalls::Rename(const std::string& from, const std::string& to) {
+  if (const int fault = Enter(Call::kRename)) return fault;
+  return real_->Rename(from, to);
 }
 
 int FaultySystemCalls::Allocate(int fd, int mode, int64_t offset, int64_t bytes) {
@@ -155,6 +166,8 @@ int FaultySystemCalls::RingStart(Operation& operation) {
 }
 
 int64_t FaultySystemCalls::RingFinish(const Operation& operation, int64_t result) {
+  if (operation.kind == Operation::Kind::kSync && result == 0 && after_sync)
+    after_sync(operation.fd);
   const absl::MutexLock lock(&mutex_);
   if (plan_.most_bytes > 0) result = std::min(result, plan_.most_bytes);
   if (operation.kind == Operation::Kind::kRead && result > 0 && --plan_.reads_until_flip == 0) {

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <memory>
 #include <string>
@@ -27,7 +28,8 @@ class FaultySystemCalls final : public SystemCalls {
     kOpen,
     kStat,
     kMakeDirectory,
-    kUnlink,
+    kUnlink,  // Of a file or a directory.
+    kRename,
     kAllocate,
     kAdvise,
     kRead,
@@ -54,6 +56,10 @@ class FaultySystemCalls final : public SystemCalls {
   // Withdraws all of the above.
   void Heal();
 
+  // Set these before any call. They may run on several threads at once.
+  std::function<void()> before_call;
+  std::function<void(int fd)> after_sync;
+
   int64_t count(Call call = Call::kAny) const;
   // The failures, flips and stalls so far.
   int64_t faults() const;
@@ -64,6 +70,8 @@ class FaultySystemCalls final : public SystemCalls {
   int Stat(int fd, struct stat& status) override;
   int MakeDirectory(const std::string& path, mode_t mode) override;
   int Unlink(const std::string& path) override;
+  int RemoveDirectory(const std::string& path) override;
+  int Rename(const std::string& from, const std::string& to) override;
   int Allocate(int fd, int mode, int64_t offset, int64_t bytes) override;
   int Advise(int fd, int64_t offset, int64_t bytes, int advice) override;
   int64_t Run(const Operation& operation) override;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "aio/directories.h"
 #include "aio/disk_error.h"
 #include "aio/signals.h"
 #include "core/math.h"
@@ -135,13 +136,9 @@ void File::NoteLength(int64_t bytes) {
 
 absl::Status File::SyncName() {
   if (name_is_durable_) return absl::OkStatus();
-  int result = calls_->Open(parts_.directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC, 0);
-  if (result >= 0) {
-    const FileDescriptor directory(result);
-    result = static_cast<int>(calls_->Run({Operation::Kind::kSync, directory.get()}));
-    if (result == -EINVAL) result = 0;  // This file system does not sync directories.
+  if (const absl::Status status = SyncDirectory(*calls_, parts_.directory); !status.ok()) {
+    return DiskError(absl::StrCat("sync the directory of ", name()), ErrnoOf(status));
   }
-  if (result < 0) return DiskError(absl::StrCat("sync the directory of ", name()), -result);
   name_is_durable_ = true;
   return absl::OkStatus();
 }

@@ -48,9 +48,14 @@ class File {
   // Gives the range's space back, where the file system can. Its bytes become unspecified.
   absl::Status Discard(int64_t offset, int64_t bytes);
 
+  // A hint before a long write. File systems run direct writes that lengthen a file one at a time.
+  void Lengthen(int64_t offset, int64_t bytes);
+
+  // Whether whole pages bypass the page cache.
+  bool is_direct() const { return is_direct_; }
+
   // The rest is for this module.
 
-  bool is_direct() const { return is_direct_; }
   int fd(bool direct) const { return direct ? parts_.direct.get() : parts_.cached.get(); }
   std::pair<dev_t, ino_t> identity() const { return {parts_.status.st_dev, parts_.status.st_ino}; }
 
@@ -60,9 +65,6 @@ class File {
 
   // Sends all later I/O through the page cache, with a notice.
   void GiveUpDirect(int error);
-
-  // A hint before a long write. File systems run direct writes that lengthen a file one at a time.
-  void Lengthen(int64_t offset, int64_t bytes);
 
   // Makes the file's name durable.
   absl::Status SyncName();

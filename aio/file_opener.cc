@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "aio/directories.h"
 #include "aio/disk_error.h"
 #include "core/status_macros.h"
 
@@ -52,27 +53,17 @@ absl::StatusOr<std::shared_ptr<File>> Complete(const FileOpener& opener, File::P
   return file;
 }
 
-// Returns 0 or minus an errno.
-int MakeDirectories(SystemCalls& calls, const fs::path& path) {
-  int result = calls.MakeDirectory(path, 0777);
-  if (result == -ENOENT && path.has_parent_path() && path.has_relative_path()) {
-    result = MakeDirectories(calls, path.parent_path());
-    if (result == 0) result = calls.MakeDirectory(path, 0777);
-  }
-  return result == -EEXIST ? 0 : result;
-}
-
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<File>> FileOpener::Open(const std::string& path,
-                                                       File::Mode mode) const {
+absl::StatusOr<std::shared_ptr<File>> FileOpener::Open(const std::string& path, File::Mode mode,
+                                                       mode_t permissions) const {
   if (path.find('\0') != std::string::npos) {
     return absl::InvalidArgumentError("a path cannot hold a null byte");
   }
   File::Parts parts = {.name = absl::StrCat("'", path, "'")};
   const int create = mode == File::Mode::kRead ? 0 : O_CREAT;
   // Without O_NONBLOCK, opening a pipe would wait for its other end.
-  const int fd = calls->Open(path, FlagsOf(mode) | create | O_NONBLOCK, 0600);
+  const int fd = calls->Open(path, FlagsOf(mode) | create | O_NONBLOCK, permissions);
   if (fd < 0) return DiskError(absl::StrCat("open ", parts.name), -fd);
   parts.cached = FileDescriptor(fd);
   if (create != 0) {
@@ -109,8 +100,8 @@ absl::StatusOr<std::shared_ptr<File>> FileOpener::CreateNameless(const std::stri
   const std::string name = absl::StrCat(what, " in '", directory, "'");
   const std::string action = absl::StrCat("create ", name);
   const int flags = FlagsOf(File::Mode::kReadWrite);
-  if (const int result = MakeDirectories(*calls, directory); result < 0) {
-    return DiskError(action, -result);
+  if (const auto made = MakeDirectories(*calls, directory); !made.ok()) {
+    return DiskError(action, ErrnoOf(made.status()));
   }
 
   int fd = calls->Open(directory, flags | O_TMPFILE | O_EXCL, 0600);

@@ -13,7 +13,8 @@ namespace shardline {
 
 // Makes Files. Io's methods of the same names state the contracts.
 struct FileOpener {
-  absl::StatusOr<std::shared_ptr<File>> Open(const std::string& path, File::Mode mode) const;
+  absl::StatusOr<std::shared_ptr<File>> Open(const std::string& path, File::Mode mode,
+                                             mode_t permissions) const;
   absl::StatusOr<std::shared_ptr<File>> Reopen(int fd, File::Mode mode) const;
   absl::StatusOr<std::shared_ptr<File>> CreateNameless(const std::string& directory,
                                                        const std::string& what) const;

@@ -85,8 +85,9 @@ Io::~Io() {
   }
 }
 
-absl::StatusOr<std::shared_ptr<File>> Io::Open(const std::string& path, File::Mode mode) {
-  return state_->opener.Open(path, mode);
+absl::StatusOr<std::shared_ptr<File>> Io::Open(const std::string& path, File::Mode mode,
+                                               mode_t permissions) {
+  return state_->opener.Open(path, mode, permissions);
 }
 
 absl::StatusOr<std::shared_ptr<File>> Io::Reopen(int fd, File::Mode mode) {

@@ -34,8 +34,9 @@ class Io {
   // are left to end by themselves. Files and events may outlive the Io.
   ~Io();
 
-  // A new file has the mode 0600.
-  absl::StatusOr<std::shared_ptr<File>> Open(const std::string& path, File::Mode mode);
+  // A new file gets `permissions`, less the umask.
+  absl::StatusOr<std::shared_ptr<File>> Open(const std::string& path, File::Mode mode,
+                                             mode_t permissions = 0600);
   // The file behind `fd`, which must allow `mode`. The caller may close `fd` at once.
   absl::StatusOr<std::shared_ptr<File>> Reopen(int fd, File::Mode mode);
   // A file that no other user can open, and that goes with its File or its process. Creates

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdio>
 
 namespace shardline {
 namespace {
@@ -29,6 +30,10 @@ class Linux final : public SystemCalls {
     return Result(mkdir(path.c_str(), mode));
   }
   int Unlink(const std::string& path) override { return Result(unlink(path.c_str())); }
+  int RemoveDirectory(const std::string& path) override { return Result(rmdir(path.c_str())); }
+  int Rename(const std::string& from, const std::string& to) override {
+    return Result(std::rename(from.c_str(), to.c_str()));
+  }
   int Allocate(int fd, int mode, int64_t offset, int64_t bytes) override {
     return Uninterrupted([&] { return fallocate(fd, mode, offset, bytes); });
   }

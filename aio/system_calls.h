@@ -23,6 +23,8 @@ class SystemCalls {
   virtual int Stat(int fd, struct stat& status) = 0;
   virtual int MakeDirectory(const std::string& path, mode_t mode) = 0;
   virtual int Unlink(const std::string& path) = 0;
+  virtual int RemoveDirectory(const std::string& path) = 0;
+  virtual int Rename(const std::string& from, const std::string& to) = 0;
   virtual int Allocate(int fd, int mode, int64_t offset, int64_t bytes) = 0;
   virtual int Advise(int fd, int64_t offset, int64_t bytes, int advice) = 0;
   // Blocks until the operation has ended.
