@@ -29,6 +29,7 @@ Group MakeHostGroup(HostChannels channels) {
   return {.gather = std::make_unique<HostCommunicator>(std::move(channels.gather)),
           .reduce = std::make_unique<HostCommunicator>(std::move(channels.reduce)),
           .control = std::move(channels.control),
+          .background = std::move(channels.background),
           .shared_memory = std::move(channels.shared_memory),
           .fail = std::move(channels.fail)};
 }

@@ -21,7 +21,8 @@ struct Group {
   std::unique_ptr<Communicator> gather;
   std::unique_ptr<Communicator> reduce;
   std::unique_ptr<Channel> control;
-  std::unique_ptr<SharedMemory> shared_memory;        // Null unless the ranks can share memory.
+  std::unique_ptr<Channel> background;          // For a thread of its own, outside `one_order`.
+  std::unique_ptr<SharedMemory> shared_memory;  // Null unless the ranks can share memory.
   std::unique_ptr<SymmetricMemory> symmetric_memory;  // Null unless it was asked for.
   FailGroup fail;
 
@@ -35,6 +36,7 @@ struct HostChannels {
   std::unique_ptr<Channel> gather;
   std::unique_ptr<Channel> reduce;
   std::unique_ptr<Channel> control;
+  std::unique_ptr<Channel> background;
   std::unique_ptr<SharedMemory> shared_memory;  // May be null.
   FailGroup fail;
 };

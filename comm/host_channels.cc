@@ -59,6 +59,7 @@ absl::StatusOr<HostChannels> OpenHostChannels(const std::shared_ptr<Connection>&
   SHARDLINE_ASSIGN_OR_RETURN(channels.gather, OpenChannel(connection, kGatherLane));
   SHARDLINE_ASSIGN_OR_RETURN(channels.reduce, OpenChannel(connection, kReduceLane));
   SHARDLINE_ASSIGN_OR_RETURN(channels.control, OpenChannel(connection, kControlLane));
+  SHARDLINE_ASSIGN_OR_RETURN(channels.background, OpenChannel(connection, kBackgroundLane));
   if (connection->network() == nullptr)
     channels.shared_memory = std::make_unique<ShmMemory>(connection);
   channels.fail = [connection](const absl::Status& cause) {

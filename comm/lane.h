@@ -7,9 +7,10 @@
 namespace shardline {
 
 // A connection has a few independent sequences of operations, each for one thread at a time.
-// Three can carry a channel. The last is for messages and for the connection's own barriers.
-enum Lane : uint8_t { kGatherLane, kReduceLane, kControlLane, kSideLane };
-constexpr int kLanes = 4;
+// The side lane is for messages and for the connection's own barriers. The others can carry a
+// channel.
+enum Lane : uint8_t { kGatherLane, kReduceLane, kControlLane, kSideLane, kBackgroundLane };
+constexpr int kLanes = 5;
 
 // One rank's wait for others.
 struct Wait {

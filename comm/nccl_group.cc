@@ -264,9 +264,11 @@ absl::StatusOr<Group> ConnectNcclGroup(const NcclOptions& options, const NcclApi
                                        CudaDevice& device, HostChannels channels) {
   if (!(options.timeout_s() > 0)) return absl::InvalidArgumentError("timeout_s must be positive");
   FailGroup fail = std::move(channels.fail);  // The watchdogs hear of it in their next heartbeat.
+  std::unique_ptr<Channel> background = std::move(channels.background);
   const auto link = std::make_shared<Link>(api, device.context(), std::move(channels),
                                            absl::Seconds(options.timeout_s()));
   Group group = {.control = std::make_unique<WatchedChannel>(link),
+                 .background = std::move(background),
                  .fail = std::move(fail),
                  .one_order = true};
   SHARDLINE_ASSIGN_OR_RETURN(const int version, AgreedVersion(*link->session, *group.control));

@@ -1,11 +1,13 @@
 #include "core/cpu_kernels.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
-#include <numeric>
 #include <utility>
 #include <vector>
 
+#include "core/exact_sum.h"
+#include "core/math.h"
 #include "core/thread_pool.h"
 
 namespace shardline {
@@ -94,8 +96,28 @@ class CpuKernels final : public Kernels {
     Launch(stream, [this, job] { ops_.refresh(job); });
   }
 
-  void Total(Stream& stream, const double* values, int64_t count, double* total) override {
-    Launch(stream, [=] { *total = std::accumulate(values, values + count, 0.0); });
+  void AddSquares(Stream& stream, const float* values, int64_t count, double* limbs) override {
+    Launch(stream, [=, this] {
+      std::vector<std::array<double, kLimbs>> sums(CeilDiv(count, kPieceElements));
+      pool_.ParallelFor(std::ssize(sums), [&](int64_t piece) {
+        const int64_t end = std::min(count, (piece + 1) * kPieceElements);
+        for (int64_t i = piece * kPieceElements; i < end; i += kBlockElements) {
+          AddBlockSquares(values, i, count, sums[piece].data());
+        }
+      });
+      for (const auto& sum : sums) {
+        for (int limb = 0; limb < kLimbs; ++limb) limbs[limb] += sum[limb];
+      }
+    });
+  }
+
+  void Total(Stream& stream, const double* values, int64_t count, int64_t stride,
+             double* total) override {
+    Launch(stream, [=] {
+      double sum = 0;
+      for (int64_t i = 0; i < count; ++i) sum += values[i * stride];
+      *total = sum;
+    });
   }
 
   void Decide(Stream& stream, const double* squares, StepRules rules, StepState* state) override {

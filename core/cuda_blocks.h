@@ -9,6 +9,7 @@
 #include "core/coefficients.h"
 #include "core/cuda_launches.h"
 #include "core/cuda_quads.h"
+#include "core/exact_sum.h"
 #include "core/host_device.h"
 
 // What one block of each CUDA kernel does. The host's compiler builds this too, so that tests run
@@ -16,6 +17,7 @@
 //
 //   index()          its place in the grid
 //   Peek(pointer)    reads host memory that the host may be writing
+//   Add(to, value)   adds atomically
 //   Each(body)       calls body(thread) for each of its kBlockThreads threads
 //   Sum(body, use)   the same, and then calls use(the sum of the results) once. The order of the
 //                    additions is fixed
@@ -111,7 +113,11 @@ SHARDLINE_HOST_DEVICE void SumTile(const Block& block, const SumLaunch& launch) 
     WithPointer(job.first_row, [&](auto* rows) {
       const auto read = [&](int64_t i, auto n) { return Load(rows + i, n); };
       const auto write = [&](Quad sum, int64_t i, auto n) {
-        const Quad before = job.add ? Load(job.to + i, n) : Quad{};
+        Quad before = job.add ? Load(job.to + i, n) : Quad{};
+        if (job.in_order) {
+          for (int k = 0; k < kQuad; ++k) sum[k] += before[k];
+          before = {};
+        }
         for (int row = 1; row < job.rows; ++row) {
           const Quad next = Load(rows + row * job.row_stride + i, n);
           for (int k = 0; k < kQuad; ++k) sum[k] += next[k];
@@ -133,10 +139,11 @@ SHARDLINE_HOST_DEVICE void SumTile(const Block& block, const SumLaunch& launch) 
 }
 
 template <typename Block, typename Use>
-SHARDLINE_HOST_DEVICE void AddUp(const Block& block, const double* values, int64_t count, Use use) {
+SHARDLINE_HOST_DEVICE void AddUp(const Block& block, const double* values, int64_t count,
+                                 int64_t stride, Use use) {
   const auto thread_total = [&](int thread) {
     double total = 0;
-    for (int64_t i = thread; i < count; i += kBlockThreads) total += values[i];
+    for (int64_t i = thread; i < count; i += kBlockThreads) total += values[i * stride];
     return total;
   };
   block.Sum(thread_total, use);
@@ -147,13 +154,30 @@ template <typename Block>
 SHARDLINE_HOST_DEVICE void FinishSum(const Block& block, const SumLaunch& launch) {
   const SumJob& job = launch.table.jobs[block.index()];
   const int32_t first = FirstTile(launch.table, block.index());
-  AddUp(block, launch.tile_squares + first, launch.table.end_tile[block.index()] - first,
+  AddUp(block, launch.tile_squares + first, launch.table.end_tile[block.index()] - first, 1,
         [&](double squares) { *job.squares = job.add_squares ? *job.squares + squares : squares; });
 }
 
 template <typename Block>
 SHARDLINE_HOST_DEVICE void TotalValues(const Block& block, const TotalLaunch& launch) {
-  AddUp(block, launch.values, launch.count, [&](double total) { *launch.total = total; });
+  AddUp(block, launch.values, launch.count, launch.stride,
+        [&](double total) { *launch.total = total; });
+}
+
+// Atomics add in no fixed order, which an exact sum does not mind.
+template <typename Block>
+SHARDLINE_HOST_DEVICE void AddExactSquares(const Block& block, const SquaresLaunch& launch) {
+  block.Each([&](int thread) {
+    double limbs[kLimbs] = {};
+    const int64_t stride = int64_t{launch.blocks} * kBlockThreads * kBlockElements;
+    const int64_t first = (int64_t{block.index()} * kBlockThreads + thread) * kBlockElements;
+    for (int64_t i = first; i < launch.count; i += stride) {
+      AddBlockSquares(launch.values, i, launch.count, limbs);
+    }
+    for (int limb = 0; limb < kLimbs; ++limb) {
+      if (limbs[limb] != 0) block.Add(launch.limbs + limb, limbs[limb]);
+    }
+  });
 }
 
 template <typename Block>

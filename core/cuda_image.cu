@@ -7,6 +7,7 @@ namespace shardline::gpu {
 struct Block {
   __device__ int32_t index() const { return static_cast<int32_t>(blockIdx.x); }
   __device__ int32_t Peek(const volatile int32_t* pointer) const { return *pointer; }
+  __device__ void Add(double* to, double value) const { atomicAdd(to, value); }
 
   template <typename Body>
   __device__ void Each(Body body) const {

@@ -114,8 +114,16 @@ class CudaKernels final : public Kernels {
               [&] { Run(stream, kernels_.RefreshTile, launch.table.tiles(), launch); });
   }
 
-  void Total(Stream& stream, const double* values, int64_t count, double* total) override {
-    Run(stream, kernels_.TotalValues, 1, TotalLaunch{values, count, total});
+  void AddSquares(Stream& stream, const float* values, int64_t count, double* limbs) override {
+    constexpr int64_t kMostBlocks = 256;  // Each of their threads ends with a few atomics.
+    const auto blocks =
+        static_cast<int32_t>(std::min(kMostBlocks, CeilDiv(count, kBlockThreads * kBlockElements)));
+    Run(stream, kernels_.AddExactSquares, blocks, SquaresLaunch{values, count, limbs, blocks});
+  }
+
+  void Total(Stream& stream, const double* values, int64_t count, int64_t stride,
+             double* total) override {
+    Run(stream, kernels_.TotalValues, 1, TotalLaunch{values, count, total, stride});
   }
 
   void Decide(Stream& stream, const double* squares, StepRules rules, StepState* state) override {

@@ -59,6 +59,14 @@ struct TotalLaunch {
   const double* values;
   int64_t count;
   double* total;
+  int64_t stride;
+};
+
+struct SquaresLaunch {
+  const float* values;
+  int64_t count;
+  double* limbs;
+  int32_t blocks;
 };
 
 struct DecideLaunch {
@@ -69,14 +77,15 @@ struct DecideLaunch {
 };
 
 // Each kernel's name and arguments. cuda_blocks.h has a function of that name.
-#define SHARDLINE_CUDA_KERNELS(X) \
-  X(ConvertTile, ConvertLaunch)   \
-  X(SumTile, SumLaunch)           \
-  X(FinishSum, SumLaunch)         \
-  X(RefreshTile, RefreshLaunch)   \
-  X(PrepareUpdate, UpdateLaunch)  \
-  X(UpdateTile, UpdateLaunch)     \
-  X(TotalValues, TotalLaunch)     \
+#define SHARDLINE_CUDA_KERNELS(X)   \
+  X(ConvertTile, ConvertLaunch)     \
+  X(SumTile, SumLaunch)             \
+  X(FinishSum, SumLaunch)           \
+  X(RefreshTile, RefreshLaunch)     \
+  X(PrepareUpdate, UpdateLaunch)    \
+  X(UpdateTile, UpdateLaunch)       \
+  X(TotalValues, TotalLaunch)       \
+  X(AddExactSquares, SquaresLaunch) \
   X(DecideOnce, DecideLaunch)
 
 }  // namespace shardline

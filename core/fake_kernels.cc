@@ -14,6 +14,8 @@ struct HostBlock {
     return std::atomic_ref(*const_cast<int32_t*>(pointer));
   }
 
+  static void Add(double* to, double value) { *to += value; }
+
   template <typename Body>
   static void Each(Body body) {
     for (int thread = kBlockThreads - 1; thread >= 0; --thread) body(thread);
@@ -70,8 +72,13 @@ class Accesses : public std::vector<Access> {
   }
 
   explicit Accesses(const TotalLaunch& launch) {
-    Add(launch.values, launch.count, false);
+    if (launch.count > 0) Add(launch.values, (launch.count - 1) * launch.stride + 1, false);
     Add(launch.total, 1, true);
+  }
+
+  explicit Accesses(const SquaresLaunch& launch) {
+    Add(launch.values, launch.count, false);
+    Add(launch.limbs, kLimbs, true);
   }
 
   explicit Accesses(const DecideLaunch& launch) {

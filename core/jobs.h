@@ -24,6 +24,8 @@ struct ConvertJob {
 };
 
 // to = scale * (row 0 + row 1 + ...), summed in that order, or with `add`, to += that.
+// With `in_order` the sum starts from `to`, or from 0, and `scale` must be 1. So its bits depend
+// only on the order of all rows, and not on which of them came together.
 // The sum of the squares of the result goes to `squares`; it is not finite if an element is not.
 struct SumJob {
   Elements first_row;
@@ -35,6 +37,7 @@ struct SumJob {
   bool add = false;
   double* squares = nullptr;
   bool add_squares = false;
+  bool in_order = false;
 };
 
 // Where a 16-bit weight is not its rounded master, someone wrote it: the master takes its value.

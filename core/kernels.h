@@ -24,8 +24,12 @@ class Kernels {
   virtual void Sum(Stream& stream, std::vector<SumJob> jobs) = 0;
   virtual void Refresh(Stream& stream, RefreshJob job) = 0;
 
-  // *total = values[0] + values[1] + ..., in an order that depends only on `count`.
-  virtual void Total(Stream& stream, const double* values, int64_t count, double* total) = 0;
+  // Adds the squares of `values`, which start a block, to an exact sum: see exact_sum.h.
+  virtual void AddSquares(Stream& stream, const float* values, int64_t count, double* limbs) = 0;
+
+  // *total = values[0] + values[stride] + ..., in an order that depends only on `count`.
+  virtual void Total(Stream& stream, const double* values, int64_t count, int64_t stride,
+                     double* total) = 0;
 
   // Runs DecideStep. A step is never applied after the stream has failed.
   virtual void Decide(Stream& stream, const double* squares, StepRules rules, StepState* state) = 0;

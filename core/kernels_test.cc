@@ -11,6 +11,7 @@
 
 #include "core/cpu_kernels.h"
 #include "core/cpu_stream.h"
+#include "core/exact_sum.h"
 #include "core/test_device.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
@@ -229,12 +230,58 @@ TEST_P(KernelsTest, OneInfinityAnywhereShowsInTheSquares) {
 TEST_P(KernelsTest, TotalFeedsTheDecision) {
   double* total = PutSquares(-1);
   StepState* state = Put(std::vector<StepState>{{.loss_scale = 2}});
-  kernels().Total(stream(), Put(std::vector<double>(1600, 0.25)), 1600, total);
+  kernels().Total(stream(), Put(std::vector<double>(1600, 0.25)), 1600, 1, total);
   kernels().Decide(stream(), total, {.max_norm = 5}, state);
   const StepState decided = Get(state, 1)[0];
   EXPECT_EQ(decided.gradient_norm, 10);
   EXPECT_NEAR(decided.gradient_scale, 0.25, 1e-6);
   EXPECT_EQ(decided.skipped, 0);
+}
+
+TEST_P(KernelsTest, ASumInOrderDoesNotDependOnWhichRowsCameTogether) {
+  constexpr int64_t kCount = 4096 + 132;
+  const Floats rows = Random(6 * kCount, 5);
+  Floats expected(kCount);
+  for (size_t i = 0; i < rows.size(); ++i) expected[i % kCount] += rows[i];
+  for (const int together : {1, 2, 3, 6}) {
+    float* first = Put(rows);
+    float* sum = Put(Floats(kCount, 7));
+    for (int row = 0; row < 6; row += together) {
+      kernels().Sum(stream(), {{.first_row = {first + row * kCount},
+                                .row_stride = kCount,
+                                .rows = together,
+                                .to = sum,
+                                .count = kCount,
+                                .add = row > 0,
+                                .squares = PutSquares(),
+                                .in_order = true}});
+    }
+    EXPECT_EQ(Get(sum, kCount), expected) << together;
+  }
+}
+
+TEST_P(KernelsTest, ExactSquaresDoNotDependOnTheCuts) {
+  constexpr int64_t kCount = 70'013;
+  Floats values = Random(kCount, 6);
+  double expected = 0;
+  for (int64_t i = 0; i < kCount; ++i) {
+    values[i] = std::ldexp(values[i], static_cast<int>(i / kBlockElements % 130) - 75);
+    expected += double{values[i]} * values[i];
+  }
+  const auto sum = [&](int64_t piece) {
+    const float* data = Put(values);
+    double* limbs = Put(std::vector<double>(kLimbs + 1));
+    for (int64_t at = kCount / piece * piece; at >= 0; at -= piece) {
+      kernels().AddSquares(stream(), data + at, std::min(piece, kCount - at), limbs);
+    }
+    kernels().Total(stream(), limbs, kLimbs, 1, limbs + kLimbs);
+    return Get(limbs, kLimbs + 1);
+  };
+  const std::vector<double> whole = sum(2048 * kBlockElements);
+  EXPECT_NEAR(whole.back() / expected, 1, 1e-6);
+  EXPECT_EQ(sum(37 * kBlockElements), whole);
+  values[77] = -std::numeric_limits<float>::infinity();
+  EXPECT_FALSE(std::isfinite(sum(500 * kBlockElements).back()));
 }
 
 TEST_P(KernelsTest, UpdateFollowsTheFormulas) {

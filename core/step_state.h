@@ -17,6 +17,7 @@ struct StepRules {
   int32_t growth_window = 1000;
   int32_t hysteresis = 2;
   bool consecutive_hysteresis = false;
+  double divisor = 1;  // What turns the gradients into their average.
 };
 
 // What one update decides for all parameters. It lives in device memory, so that the host need
@@ -33,10 +34,11 @@ struct StepState {
 
 // Advances `state`, given the sum of squares of the whole scaled gradient.
 SHARDLINE_HOST_DEVICE void DecideStep(double squares, const StepRules& rules, StepState& state) {
-  const double norm = std::sqrt(squares) / state.loss_scale;
+  const double scale = state.loss_scale * rules.divisor;
+  const double norm = std::sqrt(squares) / scale;
   const double clip = rules.max_norm > 0 ? std::min(1.0, rules.max_norm / (norm + 1e-6)) : 1.0;
   state.gradient_norm = static_cast<float>(norm);
-  state.gradient_scale = static_cast<float>(clip / state.loss_scale);
+  state.gradient_scale = static_cast<float>(clip / scale);
   state.skipped = std::isfinite(squares) ? 0 : 1;
 
   if (state.skipped != 0) {

@@ -121,9 +121,10 @@ double SumAs(const T* first_row, const SumJob job) {
     const int64_t end = std::min(block + kBlockElements, job.count);
     ForEachVector(block, end, [&](int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
       Floats sum = Load(first_row + i, n);
+      if (job.in_order) sum += job.add ? Load(job.to + i, n) : hn::Zero(kFloats);
       for (int row = 1; row < job.rows; ++row) sum += Load(first_row + row * job.row_stride + i, n);
       sum *= scale;
-      if (job.add) sum += Load(job.to + i, n);
+      if (job.add && !job.in_order) sum += Load(job.to + i, n);
       Store(sum, job.to + i, n);
       squares = hn::MulAdd(sum, sum, squares);
     });

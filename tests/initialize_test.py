@@ -120,7 +120,7 @@ def test_stage_3_refuses_a_model_with_a_live_graph():
     assert shardline.initialize(model=model, config=config)[0].module is model
 
 
-def test_step_without_gradients_and_missing_methods_say_so(caplog, monkeypatch):
+def test_step_without_gradients_says_so(caplog, monkeypatch):
     monkeypatch.setattr(shardline.utils.logger, "propagate", True)
     engine = shardline.initialize(model=mlp(), optimizer=SGD, config=BASE)[0]
     engine.backward(0 * regression(engine, 0))
@@ -128,8 +128,6 @@ def test_step_without_gradients_and_missing_methods_say_so(caplog, monkeypatch):
     assert not caplog.text
     engine.step()
     assert "there were no gradients" in caplog.text
-    with pytest.raises(AttributeError, match=r"no engine\.save_checkpoint"):
-        engine.save_checkpoint("directory")
 
 
 def stepped(params):

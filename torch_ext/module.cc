@@ -15,6 +15,7 @@
 #include "pybind11/pybind11.h"
 #include "pybind11/stl.h"
 #include "torch_ext/aio_bindings.h"
+#include "torch_ext/checkpoint_bindings.h"
 #include "torch_ext/comm_bindings.h"
 #include "torch_ext/dlpack.h"
 #include "torch_ext/engine_handle.h"
@@ -181,6 +182,7 @@ void DefineEngine(py::module_& module) {
   module.def("check_gpu", CheckGpu, py::call_guard<py::gil_scoped_release>());
   py::class_<EngineHandle> type(module, "Engine");
   DefinePlans(module, type);
+  DefineCheckpoints(module, type);
   type.def_static("on_cpu", CreateOnCpu)
       .def_static("on_gpu", CreateOnGpu)
       .def("describe_memory",

@@ -43,6 +43,11 @@ absl::Status Validate(const EngineOptions& options, const Group& group) {
       return invalid("offload to disk needs a directory");
     }
   }
+  if (options.reproducible() &&
+      (options.reduction() != EngineOptions::ORDERED ||
+       (options.predivide_factor() != 0 && options.predivide_factor() != 1))) {
+    return invalid("reproducible needs the ORDERED reduction, and no predivide_factor");
+  }
   if (options.moments() < 0 || options.moments() > 2) return invalid("moments must be 0, 1 or 2");
   if (options.chunk_bytes() < 0 || std::popcount<uint64_t>(options.chunk_bytes()) > 1) {
     return invalid("chunk_bytes must be a power of two");
@@ -130,6 +135,7 @@ absl::Status Engine::Allocate() {
 Engine::~Engine() { Quiesce(); }
 
 void Engine::Quiesce() {
+  AwaitSave();
   FinishUpdate().IgnoreError();
   if (group_.one_order) {
     // The host may be far ahead of its GPU and of the other ranks. The watchdog bounds the wait.
@@ -228,6 +234,7 @@ absl::StatusOr<std::vector<int64_t>> Engine::ExchangeValues(const std::vector<in
 
 absl::Status Engine::Load(ParamId id, const Buffer& whole) {
   SHARDLINE_RETURN_IF_ERROR(CheckSize(id, whole, std::nullopt));
+  AwaitSave();
   SHARDLINE_RETURN_IF_ERROR(
       Broadcast(whole, 0, absl::StrCat("the first value of '", layout_[id].name, "'")));
   weights_->Load(id, whole);
@@ -279,12 +286,14 @@ absl::StatusOr<Buffer> Engine::Pin(ParamId id) {
 
 absl::Status Engine::Unpin(ParamId id, bool written) {
   SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, false));
+  if (written && layout_[id].sharded) AwaitSave();
   weights_->Unpin(id, written);
   return context_.compute.status();
 }
 
 absl::Status Engine::CommitWrites() {
   if (weights_->AnyPinned().has_value()) return absl::OkStatus();
+  AwaitSave();
   SHARDLINE_RETURN_IF_ERROR(FinishUpdate());
   SHARDLINE_RETURN_IF_ERROR(weights_->CheckWrites());
   context_.reduce.WaitFor(context_.compute);
@@ -346,6 +355,7 @@ absl::StatusOr<StepState> Engine::Step(std::span<const ParamGroup> groups) {
         absl::StrCat("cannot update '", layout_[*pinned].name, "' inside GatheredParameters"));
   }
   const Tracer::Call call(tracer_, "update");
+  SHARDLINE_RETURN_IF_ERROR(FinishSave());
   SHARDLINE_RETURN_IF_ERROR(Flush());
   SHARDLINE_RETURN_IF_ERROR(weights_->CheckWrites());
   SHARDLINE_RETURN_IF_ERROR(optimizer_->CheckAgreement(groups));

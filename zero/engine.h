@@ -34,6 +34,12 @@
 
 namespace shardline {
 
+class CheckpointReader;
+class Saving;
+struct CheckpointStorage;
+struct RestoreRequest;
+struct SaveRequest;
+
 // One rank of a model that is trained at any ZeRO stage.
 //
 // Buffers that go in or come out are ordered with the device's compute stream. All ranks must
@@ -50,8 +56,8 @@ class Engine {
   static absl::StatusOr<std::unique_ptr<Engine>> Create(EngineOptions options,
                                                         std::unique_ptr<Device> device, Group group,
                                                         OffloadResources resources = {});
-  // Waits for an update that is under way and, on a GPU, for the collectives that are queued, since
-  // other ranks may need them. Elsewhere it then does as Abandon.
+  // Waits for a save or an update that is under way and, on a GPU, for the collectives that are
+  // queued, since other ranks may need them. Elsewhere it then does as Abandon.
   ~Engine();
   // For a rank that gives up. Gives unfinished collectives a moment, then aborts them.
   void Abandon();
@@ -124,6 +130,24 @@ class Engine {
   absl::StatusOr<int64_t> ReadSteps(ParamId id);
   absl::Status WriteSteps(ParamId id, int64_t steps);
 
+  // Collective, outside a backward pass. Saves weights, optimizer state and the loss scale, but no
+  // gradients. Returns whether the save goes on in the background: then whatever would change
+  // the state waits for it. A failure to save leaves the engine usable.
+  absl::StatusOr<bool> Save(SaveRequest request);
+  // Waits for a save in the background, and returns its error once, which is the same on all
+  // ranks. Step and the other calls about checkpoints begin with it.
+  absl::Status FinishSave();
+  // Collective. As CheckpointReader::Find.
+  absl::StatusOr<std::unique_ptr<CheckpointReader>> FindCheckpoint(
+      const std::string& directory, const std::optional<std::string>& tag,
+      CheckpointStorage storage);
+  // Collective. Verifies the whole checkpoint, takes its values, and forgets the gradients.
+  absl::Status Restore(CheckpointReader& reader, const RestoreRequest& request);
+  // For the next backward pass. Not after StopTraining.
+  float loss_scale() const { return optimizer_->step_state().loss_scale; }
+  // Collective. Returns the first rank's error on all.
+  absl::Status Agree(const absl::Status& own, const std::string& label);
+
   // Lets the planner see the caller's memory.
   void SetGauge(MemoryGauge gauge) { tracer_.SetGauge(std::move(gauge)); }
   // While a step is profiled, shows it a peak that falls between the engine's calls.
@@ -176,6 +200,13 @@ class Engine {
   absl::StatusOr<Buffer> GatherShards(ParamId id, const Location& shard, const char* what,
                                       bool refresh);
   absl::Status RunOnGatherStream(Collective collective);
+  // Before a change of weights or optimizer state.
+  void AwaitSave();
+  // Collective. Leaves every shard at rest and up to date.
+  absl::Status SettleShards(const char* doing);
+  // What the budget has left for a checkpoint, and how much of that staging may take.
+  int64_t HostRoom() const;
+  int64_t StagingBytes(int64_t wanted) const;
 
   const EngineOptions options_;
   const std::unique_ptr<Device> device_;
@@ -198,6 +229,8 @@ class Engine {
   std::unique_ptr<Optimizer> optimizer_;
   std::unique_ptr<Activations> activations_;
   std::unique_ptr<Replanner> replanner_;
+  std::shared_ptr<Saving> saving_;  // Shared only so that the type may be incomplete here.
+  absl::Status unreported_save_;
 };
 
 }  // namespace shardline

@@ -59,6 +59,7 @@ absl::Status Engine::MoveWeight(ParamId id, bool to_device) {
                      "' has no place outside the device: it needs offload_param, and a "
                      "size above the persistence threshold"));
   }
+  AwaitSave();
   SHARDLINE_RETURN_IF_ERROR(FinishUpdate());
   context_.compute.WaitFor(context_.gather);
   placement_.weights[id] = to_device ? Tier::DEVICE : layout_.weight_tier();
@@ -67,6 +68,7 @@ absl::Status Engine::MoveWeight(ParamId id, bool to_device) {
 
 absl::Status Engine::AwaitStreams() {
   for (const ParamId id : layout_.ids()) SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, false));
+  AwaitSave();
   SHARDLINE_RETURN_IF_ERROR(FinishUpdate());
   context_.compute.WaitFor(context_.gather);
   reducer_->shards().Finish(context_.compute);

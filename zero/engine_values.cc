@@ -58,6 +58,7 @@ absl::Status Engine::WriteState(ParamId id, Optimizer::State state, const Buffer
   SHARDLINE_RETURN_IF_ERROR(CheckTraining());
   SHARDLINE_RETURN_IF_ERROR(CheckSize(id, whole, DType::kFloat32));
   SHARDLINE_ASSIGN_OR_RETURN(const Location shard, optimizer_->state().Locate(id, state));
+  AwaitSave();
   const Mover::Move move = {shard, static_cast<char*>(layout_.OwnPart(id, {whole.data()}).data)};
   tiers_.state().mover->Save(context_.compute, {&move, 1});
   tiers_.state().mover->Finish(context_.compute);

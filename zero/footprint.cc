@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/exact_sum.h"
 #include "core/math.h"
 #include "core/step_state.h"
 #include "zero/arena_size.h"
@@ -80,10 +81,11 @@ class Predictor {
     }
     // Norms, step counts and the step's state.
     const auto counters = static_cast<int64_t>(layout_.size() * sizeof(double));
-    device_[Holding::kGradientShards] += counters;
+    const int64_t terms = layout_.reproducible() ? kLimbs : 1;
+    device_[Holding::kGradientShards] += counters * (layout_.reproducible() ? kLimbs + 1 : 1);
     device_[Holding::kOptimizerState] +=
-        counters +
-        static_cast<int64_t>((layout_.owners() + 1) * sizeof(double) + sizeof(StepState));
+        counters + ((layout_.owners() + 1) * terms + 1) * int64_t{sizeof(double)} +
+        int64_t{sizeof(StepState)};
   }
 
   void AddReductions() {
@@ -92,7 +94,8 @@ class Predictor {
     const bool shared = options_.share_memory() && options_.reduction() == EngineOptions::ORDERED;
     // One more receives, unless owners read in place, and one carries small weights.
     device_[Holding::kBuckets] =
-        bucket * (Sizes::kBuckets + (shared ? 0 : 1) + (layout_.owners() > 1 ? 1 : 0));
+        bucket * (Sizes::kBuckets + (shared ? 0 : layout_.received_buckets()) +
+                  (layout_.owners() > 1 ? 1 : 0));
 
     const bool sums_locally = options_.passes() > 1 && !layout_.reduces_every_pass();
     int64_t all = 0;

@@ -29,6 +29,12 @@ absl::StatusOr<std::unique_ptr<GradientShards>> GradientShards::Create(const Con
   SHARDLINE_ASSIGN_OR_RETURN(
       shards->squares_, context.ledger.Allocate(Holding::kGradientShards, bytes, "gradient norms"));
   context.kernels.Fill(context.compute, shards->squares_.data(), 0, bytes);
+  if (context.layout.reproducible()) {
+    SHARDLINE_ASSIGN_OR_RETURN(
+        shards->exact_squares_,
+        context.ledger.Allocate(Holding::kGradientShards, kLimbs * bytes, "gradient norms"));
+    context.kernels.Fill(context.compute, shards->exact_squares_.data(), 0, kLimbs * bytes);
+  }
   if (!shards->offloaded()) return shards;
   for (Chunk& chunk : shards->chunks_) {
     SHARDLINE_ASSIGN_OR_RETURN(
@@ -81,7 +87,7 @@ void GradientShards::Accumulate(const Round& round, const Reduction::Rows& rows)
                      .row_stride = rows.stride,
                      .rows = rows.count,
                      .count = Filled(layout, segment, layout.owner()),
-                     .scale = rows.averaged ? 1 : scale,
+                     .scale = rows.averaged || layout.reproducible() ? 1 : scale,
                      .add = started_.Has(segment.id),
                      .squares = SquaresOf(segment.id),
                      .add_squares = segment.begin > 0}});
@@ -114,7 +120,7 @@ void GradientShards::Run(std::span<const Sum> sums) {
   if (!offloaded()) {
     for (const auto& [id, begin, job] : sums)
       jobs.emplace_back(job).to = shards_[id].as<float>() + begin;
-    context_.kernels.Sum(context_.reduce, std::move(jobs));
+    Launch(sums, std::move(jobs));
     return;
   }
 
@@ -140,11 +146,23 @@ void GradientShards::Run(std::span<const Sum> sums) {
   }
   Mover& mover = *context_.tiers.state().mover;
   mover.Load(context_.reduce, loads);
-  context_.kernels.Sum(context_.reduce, std::move(jobs));
+  Launch(sums, std::move(jobs));
   context_.copy.WaitFor(context_.reduce);
   mover.Save(context_.copy, saves);
   chunk.free = context_.copy.Record();
   for (const Sum& sum : sums) saved_[sum.id] = chunk.free;
+}
+
+void GradientShards::Launch(std::span<const Sum> sums, std::vector<SumJob> jobs) {
+  if (!exact_squares_) return context_.kernels.Sum(context_.reduce, std::move(jobs));
+  for (SumJob& job : jobs) job.in_order = true;
+  context_.kernels.Sum(context_.reduce, jobs);
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    double* limbs = exact_squares_.as<double>() + kLimbs * static_cast<int64_t>(sums[i].id);
+    if (sums[i].begin == 0)
+      context_.kernels.Fill(context_.reduce, limbs, 0, kLimbs * sizeof(double));
+    context_.kernels.AddSquares(context_.reduce, jobs[i].to, jobs[i].count, limbs);
+  }
 }
 
 void GradientShards::Finish(Stream& stream) const {
@@ -156,7 +174,9 @@ void GradientShards::Finish(Stream& stream) const {
 
 void GradientShards::Clear() {
   context_.reduce.WaitFor(context_.compute);
-  context_.kernels.Fill(context_.reduce, squares_.data(), 0, squares_.size());
+  for (const Buffer* squares : {&squares_, &exact_squares_}) {
+    context_.kernels.Fill(context_.reduce, squares->data(), 0, squares->size());
+  }
   started_.Clear();
 }
 

@@ -4,9 +4,11 @@
 #include <array>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "core/exact_sum.h"
 #include "zero/buffer_table.h"
 #include "zero/context.h"
 #include "zero/reduction.h"
@@ -14,8 +16,9 @@
 
 namespace shardline {
 
-// This rank's fp32 shards of the gradients of one accumulation window, averaged over the ranks,
-// with the sum of squares of each. Rounds add to them, on the reduce stream.
+// This rank's fp32 shards of the gradients of one accumulation window, averaged over the ranks
+// or in reproducible mode summed, with the sum of squares of each. Rounds add to them, on the
+// reduce stream.
 //
 // Offloaded shards pass through the device a round at a time: what is there is brought in, added
 // to and sent back. So the norm is summed on the device in any tier.
@@ -45,8 +48,11 @@ class GradientShards {
   void Finish(Stream& stream) const;
 
   Location operator[](ParamId id) const { return shards_.Locate(id); }
-  // One for each parameter.
-  const double* squares() const { return squares_.as<double>(); }
+  // For each parameter, `terms` doubles that add up to its sum of squares.
+  const double* squares() const {
+    return (exact_squares_ ? exact_squares_ : squares_).as<double>();
+  }
+  static int terms(const Layout& layout) { return layout.reproducible() ? kLimbs : 1; }
 
  private:
   // A sum into part of a shard, from its element `begin` on. `job.to` is yet to be set.
@@ -66,6 +72,8 @@ class GradientShards {
   bool offloaded() const { return context_.layout.state_tier() != Tier::DEVICE; }
   // Together they must be no wider than a round.
   void Run(std::span<const Sum> sums);
+  // `jobs` are those of `sums`, with their destinations.
+  void Launch(std::span<const Sum> sums, std::vector<SumJob> jobs);
 
   void Pack(const Round& round, Elements bucket, absl::FunctionRef<Elements(ParamId)> source);
   void Accumulate(const Round& round, const Reduction::Rows& rows);
@@ -80,7 +88,8 @@ class GradientShards {
   size_t next_chunk_ = 0;
   PerParam<EventPtr> saved_;
   Buffer squares_;
-  ParamSet started_;  // The first round of a window overwrites, which saves a pass to zero.
+  Buffer exact_squares_;  // In reproducible mode.
+  ParamSet started_;      // The first round of a window overwrites, which saves a pass to zero.
 };
 
 }  // namespace shardline

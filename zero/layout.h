@@ -49,7 +49,11 @@ class Layout {
   int owner() const { return stage_ == 0 ? 0 : rank_; }
 
   // Stages 0 and 1 add up whole gradients, and reduce once at the end of the window.
-  bool reduces_every_pass() const { return stage_ >= 2; }
+  bool reduces_every_pass() const { return stage_ >= 2 || reproducible_; }
+
+  bool reproducible() const { return reproducible_; }
+  // The buckets that a rank receives in a round. An ordered sum at stage 0 takes everyone's.
+  int received_buckets() const { return reproducible_ && stage_ == 0 ? world_size_ : 1; }
 
   // Where the shards of gradients and optimizer state rest, and where those of sharded weights do.
   Tier state_tier() const { return state_tier_; }
@@ -81,6 +85,7 @@ class Layout {
   int rank_;
   int world_size_;
   bool alone_;
+  bool reproducible_;
   Tier state_tier_;
   Tier weight_tier_;
   bool shares_weights_;

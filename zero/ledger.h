@@ -42,6 +42,8 @@ class Ledger {
   PerMemory<Holdings> held() const;
   // The most that counted against the budget at once.
   PerMemory<int64_t> peaks() const;
+  // The budget less that peak.
+  int64_t Room(Memory memory) const { return budget_[memory].bytes - peaks()[memory]; }
 
  private:
   struct Book {

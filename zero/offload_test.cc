@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <ranges>
 #include <string>
 #include <tuple>
@@ -14,12 +15,15 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "aio/faulty_system_calls.h"
+#include "aio/test_files.h"
 #include "comm/test_ranks.h"
 #include "core/poll.h"
 #include "core/status_macros.h"
 #include "core/test_matchers.h"
 #include "gtest/gtest.h"
 #include "zero/engine.h"
+#include "zero/restoring.h"
+#include "zero/saving.h"
 #include "zero/test_options.h"
 #include "zero/test_rank.h"
 
@@ -109,6 +113,30 @@ TEST_P(OffloadTest, ShardsLargerThanEveryBufferStreamInPieces) {
     const absl::StatusOr<Buffer> read = engine->ReadState(P(0), State::kSecondMoment);
     ASSERT_OK(read);
     EXPECT_TRUE(test.Download<float>(*read) == values);
+  });
+}
+
+TEST_P(OffloadTest, ASaveInTheBackgroundHoldsTheStateOfItsStart) {
+  const auto [kind, ranks, state, weights] = GetParam();
+  const std::vector<int64_t> sizes = {70001, 33};
+  EngineOptions options = Offloaded(3, sizes, state, weights);
+  options.set_share_memory(kind == kCpu);
+  options.set_persistence_threshold(100);
+  options.set_persistence_total(100);
+  const TestDirectory directory;
+  RunRanks({ranks, kind}, [&](Group group, TestDevice& test, int /*rank*/) {
+    TestRank engine(options, std::move(group), test);
+    ASSERT_OK(TrainStep(engine, 0));
+    ASSERT_OK(engine->Save({.target = {directory.path(), "one"},
+                            .params = {{P(0), "a", {sizes[0]}}, {P(1), "b", {sizes[1]}}},
+                            .in_background = true}));
+    engine.Halve(P(1));
+    ASSERT_OK(TrainStep(engine, 7));
+    const auto reader = engine->FindCheckpoint(directory.path(), std::nullopt, {});
+    ASSERT_OK(reader);
+    ASSERT_OK(engine->Restore(**reader, {{{P(0), "a"}, {P(1), "b"}}}));
+    ASSERT_OK(TrainStep(engine, 1));
+    for (int i = 0; i < std::ssize(sizes); ++i) engine.ExpectWeight(P(i), Expected(sizes[i], 2));
   });
 }
 

@@ -13,14 +13,17 @@
 namespace shardline {
 namespace {
 
-StepRules Rules(const EngineOptions& options) {
+StepRules Rules(const EngineOptions& options, const Layout& layout) {
+  const int summed =
+      layout.reproducible() ? std::max(options.passes(), 1) * layout.world_size() : 1;
   const LossScaleOptions& scale = options.loss_scale();
   return {.max_norm = options.max_norm(),
           .dynamic_scale = scale.dynamic(),
           .min_scale = scale.minimum(),
           .growth_window = scale.window(),
           .hysteresis = scale.hysteresis(),
-          .consecutive_hysteresis = scale.consecutive_hysteresis()};
+          .consecutive_hysteresis = scale.consecutive_hysteresis(),
+          .divisor = static_cast<double>(summed)};
 }
 
 template <typename... Value>
@@ -37,8 +40,9 @@ absl::StatusOr<std::unique_ptr<Optimizer>> Optimizer::Create(const Context& cont
                                    "the optimizer's counters");
   };
   SHARDLINE_RETURN_IF_ERROR(optimizer->arrays_.Allocate());
-  SHARDLINE_ASSIGN_OR_RETURN(optimizer->squares_,
-                             allocate((context.layout.owners() + 1) * sizeof(double)));
+  const int terms = GradientShards::terms(context.layout);
+  SHARDLINE_ASSIGN_OR_RETURN(
+      optimizer->squares_, allocate(((context.layout.owners() + 1) * terms + 1) * sizeof(double)));
   SHARDLINE_ASSIGN_OR_RETURN(optimizer->state_, allocate(sizeof(StepState)));
   SHARDLINE_ASSIGN_OR_RETURN(optimizer->host_state_,
                              context.device.AllocatePinned(sizeof(StepState), "the step's result"));
@@ -47,11 +51,15 @@ absl::StatusOr<std::unique_ptr<Optimizer>> Optimizer::Create(const Context& cont
   }
 
   const LossScaleOptions& scale = context.options.loss_scale();
-  const StepState initial{.loss_scale = scale.initial() > 0 ? scale.initial() : 1,
-                          .hysteresis = scale.hysteresis()};
-  context.kernels.Copy(context.compute, &initial, optimizer->state_.data(), sizeof(initial));
-  SHARDLINE_RETURN_IF_ERROR(context.compute.Synchronize());
+  SHARDLINE_RETURN_IF_ERROR(optimizer->SetStepState(
+      {.loss_scale = scale.initial() > 0 ? scale.initial() : 1, .hysteresis = scale.hysteresis()}));
   return optimizer;
+}
+
+absl::Status Optimizer::SetStepState(const StepState& state) {
+  *host_state_.as<StepState>() = state;
+  context_.kernels.Copy(context_.compute, host_state_.data(), state_.data(), sizeof(state));
+  return context_.compute.Synchronize();
 }
 
 absl::Status Optimizer::CheckAgreement(std::span<const ParamGroup> groups) const {
@@ -73,19 +81,28 @@ absl::Status Optimizer::CheckAgreement(std::span<const ParamGroup> groups) const
 EventPtr Optimizer::Decide(const GradientShards& gradients) {
   gradients.Finish(context_.reduce);
   const Layout& layout = context_.layout;
+  const int64_t terms = GradientShards::terms(layout);
+  const auto add_up = [&](const double* rows, int64_t count, double* sums) {
+    for (int term = 0; term < terms; ++term) {
+      context_.kernels.Total(context_.reduce, rows + term, count, terms, sums + term);
+    }
+  };
   auto* squares = squares_.as<double>();
-  double* own = squares + layout.owner();
-  double* total = squares + layout.owners();
-  context_.kernels.Total(context_.reduce, gradients.squares(), std::ssize(layout.ids()), own);
+  double* own = squares + layout.owner() * terms;
+  double* sums = squares + layout.owners() * terms;
+  double* total = terms == 1 ? sums : sums + terms;
+  add_up(gradients.squares(), std::ssize(layout.ids()), own);
   if (layout.owners() > 1) {
     context_.group.reduce->Launch(context_.reduce, {.kind = Collective::Kind::kAllGather,
                                                     .label = "the gradient norm",
                                                     .send = own,
                                                     .receive = squares,
-                                                    .bytes = sizeof(double)});
+                                                    .bytes = terms * int64_t{sizeof(double)}});
   }
-  context_.kernels.Total(context_.reduce, squares, layout.owners(), total);
-  context_.kernels.Decide(context_.reduce, total, Rules(context_.options), state_.as<StepState>());
+  add_up(squares, layout.owners(), sums);
+  if (terms > 1) context_.kernels.Total(context_.reduce, sums, terms, 1, total);
+  context_.kernels.Decide(context_.reduce, total, Rules(context_.options, layout),
+                          state_.as<StepState>());
   context_.copy.WaitFor(context_.reduce);
   context_.kernels.Copy(context_.copy, state_.data(), host_state_.data(), sizeof(StepState));
   return context_.copy.Record();

@@ -47,6 +47,10 @@ class Optimizer {
 
   OptimizerState& state() { return arrays_; }
 
+  // Between steps.
+  const StepState& step_state() const { return *host_state_.as<StepState>(); }
+  absl::Status SetStepState(const StepState& state);
+
  private:
   struct Update {
     ParamId id;
@@ -67,7 +71,7 @@ class Optimizer {
 
   const Context& context_;
   OptimizerState arrays_;
-  Buffer squares_;  // A double for each owner, and one for their total.
+  Buffer squares_;  // The terms of each owner, their sums, and the total.
   Buffer state_;    // A StepState.
   Buffer host_state_;
   EventPtr unfinished_;

@@ -62,15 +62,18 @@ Location OptimizerState::ForUpdate(const Hyperparameters& hyper, ParamId id, Arr
   return HasSecondMoment(hyper) ? second_moments_.Locate(id) : Location();
 }
 
+BufferTable& OptimizerState::TableOf(Array array) {
+  if (array == Array::kMaster) return masters_;
+  return array == Array::kFirstMoment ? first_moments_ : second_moments_;
+}
+
 absl::StatusOr<Location> OptimizerState::Locate(ParamId id, Array array) {
-  BufferTable& moments = array == Array::kFirstMoment ? first_moments_ : second_moments_;
-  BufferTable& table = array == Array::kMaster ? masters_ : moments;
   if (array == Array::kMaster && context_.layout[id].dtype == DType::kFloat32) {
     return absl::InvalidArgumentError(
         absl::StrCat("'", context_.layout[id].name, "' is in fp32 and has no separate master"));
   }
-  SHARDLINE_RETURN_IF_ERROR(table.Ensure({&id, 1}));
-  return table.Locate(id);
+  SHARDLINE_RETURN_IF_ERROR(Ensure(array, {&id, 1}));
+  return Find(id, array);
 }
 
 absl::Status OptimizerState::Move(ParamId id, Tier tier) {

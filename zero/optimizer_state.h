@@ -1,6 +1,7 @@
 #ifndef SHARDLINE_ZERO_OPTIMIZER_STATE_H_
 #define SHARDLINE_ZERO_OPTIMIZER_STATE_H_
 
+#include <array>
 #include <cstdint>
 #include <span>
 
@@ -17,6 +18,7 @@ namespace shardline {
 class OptimizerState {
  public:
   enum class Array : uint8_t { kMaster, kFirstMoment, kSecondMoment };
+  static constexpr std::array kArrays = {Array::kMaster, Array::kFirstMoment, Array::kSecondMoment};
 
   explicit OptimizerState(const Context& context);
   absl::Status Allocate();
@@ -28,6 +30,12 @@ class OptimizerState {
 
   // The same for the caller's use, created if need be. Only 16-bit weights have masters.
   absl::StatusOr<Location> Locate(ParamId id, Array array);
+
+  // The two halves of Locate. Find is empty for an array that has not been created.
+  absl::Status Ensure(Array array, std::span<const ParamId> ids) {
+    return TableOf(array).Ensure(ids);
+  }
+  Location Find(ParamId id, Array array) { return TableOf(array).Locate(id); }
 
   absl::Status Move(ParamId id, Tier tier);
 
@@ -42,6 +50,8 @@ class OptimizerState {
   absl::Status WriteSteps(ParamId id, int64_t count);
 
  private:
+  BufferTable& TableOf(Array array);
+
   const Context& context_;
   BufferTable masters_;
   BufferTable first_moments_;

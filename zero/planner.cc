@@ -129,7 +129,8 @@ class Planner {
     const int passes = costs_.passes();
     const Tier home = layout_.state_tier();
     const double trip = costs_.Move(costs_.GradientBytes(id), home);
-    if (passes_.defers() && layout_.reduces_every_pass() && !layout_.alone()) {
+    if (passes_.defers() && layout_.reduces_every_pass() && !layout_.alone() &&
+        !layout_.reproducible()) {
       const double each = costs_.Pack(id) + costs_.Reduce(id, false);
       const double once = costs_.Pack(id) + costs_.Reduce(id, true);
       Add(Offer::kDefer, id, costs_.GradientBytes(id) * layout_.owners(),

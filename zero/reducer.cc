@@ -4,6 +4,7 @@
 #include <iterator>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "comm/exchange.h"
 #include "core/status_macros.h"
 
@@ -22,6 +23,7 @@ Reducer::Reducer(const Context& context, std::unique_ptr<GradientShards> shards)
       local_sums_(context, Holding::kWholeGradients, "accumulated gradients",
                   BufferTable::Extent::kWhole, BufferTable::Precision::kFloat32),
       summed_locally_(context.layout.size()),
+      arrived_(context.layout.size()),
       present_(context.layout.size()) {}
 
 void Reducer::Fill(Schedule& schedule, std::span<const ParamId> order) const {
@@ -73,6 +75,7 @@ absl::Status Reducer::BeginPass(bool last) {
                                             had_local_pass_ ? 1 : 0));
     had_local_pass_ |= dissenter != 0;
   }
+  arrived_.Clear();
   now_->pacer.BeginPass();
   next_round_ = 0;
   missing_.clear();
@@ -85,6 +88,14 @@ absl::Status Reducer::BeginPass(bool last) {
 
 absl::Status Reducer::Add(ParamId id, const Buffer& gradient) {
   const Param& param = context_.layout[id];
+  if (context_.layout.reproducible() && arrived_.Has(id)) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("'", param.name,
+                     "' got two gradients in one backward pass, which reproducible mode cannot "
+                     "order. For activation checkpointing pass use_reentrant=False. With "
+                     "deepcompile, add \"reduce\" to shardline.disabled_passes"));
+  }
+  arrived_.Add(id);
   const bool goes_now = reduces_ && (now_ == &last_ || !deferred_.Has(id));
   if (context_.layout.alone()) {
     SHARDLINE_RETURN_IF_ERROR(shards_->Ensure({&id, 1}));
@@ -113,7 +124,8 @@ absl::Status Reducer::Add(ParamId id, const Buffer& gradient) {
 }
 
 bool Reducer::IsOverfull(int64_t bytes) const {
-  return bytes > Sizes::kPoolBuckets * context_.bucket_bytes();
+  // A round that went without a gradient would change the order of the sum.
+  return !context_.layout.reproducible() && bytes > Sizes::kPoolBuckets * context_.bucket_bytes();
 }
 
 absl::Status Reducer::AfterGather(ParamId id) {

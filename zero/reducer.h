@@ -108,6 +108,7 @@ class Reducer {
   BufferTable local_sums_;
   ParamSet summed_locally_;
 
+  ParamSet arrived_;  // In this pass, if it reduces.
   ParamSet present_;
   bool in_pass_ = false;
   bool reduces_ = false;

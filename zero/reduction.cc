@@ -42,7 +42,7 @@ class SharedReduction final : public Reduction {
   const Buffer memory_;
 };
 
-// One collective of `kind` moves the bucket. A third buffer receives.
+// One collective of `kind` moves the bucket. The memory after the two buckets receives.
 class CopiedReduction final : public Reduction {
  public:
   CopiedReduction(const Context& context, Kind kind, Buffer memory)
@@ -52,7 +52,9 @@ class CopiedReduction final : public Reduction {
     return memory_.Slice(index * context_.bucket_bytes(), context_.bucket_bytes());
   }
 
-  bool sums_in_transit() const override { return kind_ != Kind::kAllToAll; }
+  bool sums_in_transit() const override {
+    return kind_ == Kind::kAllReduce || kind_ == Kind::kReduceScatter;
+  }
 
   Rows Start(int index, DType dtype, int64_t width, const std::string& label) override {
     const bool average = sums_in_transit() && context_.predivide_factor() == 1;
@@ -89,11 +91,14 @@ absl::StatusOr<std::unique_ptr<Reduction>> MakeReduction(const Context& context)
     return std::make_unique<SharedReduction>(context, std::move(memory));
   }
   Kind kind = ordered ? Kind::kAllToAll : Kind::kReduceScatter;
-  // Where every rank owns everything, an exchange would send each bucket to each rank.
-  if (layout.owners() < layout.world_size()) kind = Kind::kAllReduce;
+  // Where every rank owns everything, an exchange sends each bucket to each rank.
+  if (layout.owners() < layout.world_size()) {
+    kind = layout.reproducible() ? Kind::kAllGather : Kind::kAllReduce;
+  }
   SHARDLINE_ASSIGN_OR_RETURN(
-      Buffer memory,
-      context.ledger.Allocate(Holding::kBuckets, bytes + context.bucket_bytes(), "buckets"));
+      Buffer memory, context.ledger.Allocate(
+                         Holding::kBuckets,
+                         bytes + layout.received_buckets() * context.bucket_bytes(), "buckets"));
   return std::make_unique<CopiedReduction>(context, kind, std::move(memory));
 }
 

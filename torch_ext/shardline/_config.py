@@ -83,6 +83,10 @@ class Config:
             reasons |= {path: "it is for stage 3" for path in self.given if ".stage3_" in path}
         if self["prescale_gradients"] and self["gradient_predivide_factor"] != 1:
             reasons["gradient_predivide_factor"] = "prescale_gradients divides by the world size"
+        if self["shardline.reproducible"]:
+            keys = ("prescale_gradients", "gradient_predivide_factor")
+            changed = [key for key in keys if self[key] != KEYS[key].default]
+            reasons |= dict.fromkeys(changed, "reproducible mode divides once, in the update")
         if not on_gpu and len(self.section("shardline.memory_budget")) == 2:
             reasons["shardline.memory_budget.device"] = "on the CPU the host's budget covers it all"
         for section, reason in self._idle_sections(on_gpu):

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
-from typing import Any
+import signal
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,9 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from shardline import _report
+from shardline._checkpoint import export, load, save
+from shardline._checkpoint.preemption import ClientState, Preemption
+from shardline._checkpoint.together import directory_of
 from shardline._config import Config
 from shardline._engine_optimizer import EngineOptimizer
 from shardline._logging import logger
@@ -20,8 +24,6 @@ from shardline._trainer import Trainer
 
 # Skipped steps in a row, with no smaller loss scale left to try, that end the run.
 _MAX_FUTILE_SKIPS = 10
-
-_MISSING_METHODS = frozenset({"save_checkpoint", "load_checkpoint", "save_16bit_model"})
 
 
 class DeepSpeedEngine(nn.Module):
@@ -45,6 +47,7 @@ class DeepSpeedEngine(nn.Module):
         self._grad_norm: float | None = None
         self._step_applied = False
         self._wrapper: Callable[..., Any] | None = None
+        self._preemption: Preemption | None = None
         self._passes: dict[str, Callable[[torch.fx.Graph, str], None]] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -53,11 +56,6 @@ class DeepSpeedEngine(nn.Module):
         except AttributeError:
             if name == "module":
                 raise
-            if name in _MISSING_METHODS and not hasattr(self.module, name):
-                raise AttributeError(
-                    f"this release has no engine.{name}. Save the weights inside "
-                    "zero.GatheredParameters, and read optimizer state with utils.safe_get_*"
-                ) from None
             return getattr(self.module, name)
 
     @property
@@ -91,14 +89,11 @@ class DeepSpeedEngine(nn.Module):
         """Adds the gradient of `loss`, divided by the accumulation steps. Returns that loss."""
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise ValueError("`loss` must be a tensor of one element")
-        if scale_wrt_gas and self._trainer.accumulation_steps > 1:
-            loss = loss / self._trainer.accumulation_steps
         try:
-            self._trainer.backward(loss, retain_graph)
+            return self._trainer.backward(loss, retain_graph, scale_wrt_gas)
         except torch.OutOfMemoryError as error:
             self._explain(error, "backward")
             raise
-        return loss
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Call it after every micro-batch. It updates the weights at the end of the window."""
@@ -125,8 +120,13 @@ class DeepSpeedEngine(nn.Module):
         self.global_samples += self.train_batch_size()
         if state.skipped:
             self._report_skip(state.futile_skips)
-            return
-        for optimizer in (self.optimizer, trainer.optimizer):
+        else:
+            self._after_update(lr_kwargs)
+        if self._preemption and (number := self._preemption.agreed_signal(trainer.runtime.native)):
+            self._save_and_exit(self._preemption, number)
+
+    def _after_update(self, lr_kwargs: dict[str, Any] | None) -> None:
+        for optimizer in (self.optimizer, self._trainer.optimizer):
             optimizer._opt_called = True  # type: ignore[union-attr]  # Or torch's schedulers warn.
         if self.lr_scheduler is not None:
             self.lr_scheduler.step(**(lr_kwargs or {}))
@@ -214,6 +214,92 @@ class DeepSpeedEngine(nn.Module):
             raise ValueError(f"the pass {pass_name!r} needs a name of its own, and a function")
         self._passes[pass_name] = pass_fn
 
+    def save_checkpoint(
+        self,
+        save_dir: str | os.PathLike[str],
+        tag: object = None,
+        client_state: Mapping[str, Any] = {},
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """On every rank: saves all of training under `save_dir/tag`, whole or not at all.
+
+        It is durable on return or, with `shardline.async_save`, once `wait_for_checkpoint` or the
+        next update returns. A failure raises on all ranks, and training can go on.
+        """
+        options = (save_latest, exclude_frozen_parameters, self._config["shardline.async_save"])
+        save.save(self, save_dir, tag, client_state, *options)
+        return True
+
+    def wait_for_checkpoint(self) -> None:
+        """On every rank: waits for an asynchronous save, and raises its error."""
+        self._trainer.runtime.native.finish_save()
+
+    def load_checkpoint(
+        self,
+        load_dir: str | os.PathLike[str],
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: Callable[..., Any] | None = None,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """On every rank: loads `tag`, or the latest checkpoint, of any world size, stage and tier.
+
+        Returns its directory and its `client_state`, or (None, None) if there is none. One that is
+        damaged or of another model raises on all ranks, and changes nothing.
+        """
+        parts = load.Parts(
+            strict=bool(load_module_strict),
+            optimizer=bool(load_optimizer_states and not load_module_only),
+            scheduler=bool(load_lr_scheduler_states and not load_module_only),
+            progress=not load_module_only,
+        )
+        return load.load(self, load_dir, tag, parts, custom_load_fn)
+
+    def save_16bit_model(
+        self,
+        save_dir: str | os.PathLike[str],
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """On every rank: writes the `state_dict`, in the dtypes that it trains in, to one file.
+
+        The file is for `torch.load`, unless its name ends in `.safetensors`.
+        """
+        export.export_live(self, save_dir, save_filename, exclude_frozen_parameters)
+        return True
+
+    def save_on_signal(
+        self,
+        save_dir: str | os.PathLike[str],
+        client_state: ClientState = None,
+        signals: Iterable[signal.Signals] = (signal.SIGTERM, signal.SIGUSR1),
+    ) -> None:
+        """On every rank: once any has received one of `signals`, all save after the next update.
+
+        Then `step` raises SystemExit with 128 plus the signal's number. `client_state` may be a
+        function, which is called at the save.
+        """
+        directory = directory_of(save_dir, "save_dir")
+        self._end_preemption()
+        self._preemption = Preemption(directory, client_state, signals)
+
+    def _end_preemption(self) -> None:
+        if (preemption := self._preemption) is not None:
+            self._preemption = None
+            preemption.close()
+
+    def _save_and_exit(self, preemption: Preemption, number: int) -> NoReturn:
+        self._preemption = None  # Its handlers stay, so that a further signal cannot end the save.
+        self.save_checkpoint(preemption.save_dir, client_state=preemption.client_state())
+        self.wait_for_checkpoint()
+        if self.global_rank == 0:
+            name = signal.Signals(number).name
+            logger.warning("saved step %d after %s, and exiting", self.global_steps, name)
+        raise SystemExit(128 + number)
+
     def memory_report(self) -> dict[str, Any]:
         """This rank's bytes by tier and kind, the plan in force, and the planner's prediction."""
         runtime = self._trainer.runtime
@@ -248,6 +334,8 @@ class DeepSpeedEngine(nn.Module):
             trainer, self._live_trainer, self.optimizer = self._live_trainer, None, None
             trainer.close()
             trainer.runtime.native.stop_training()
+            self._end_preemption()
+            trainer.runtime.native.finish_save()
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step` will update the weights."""

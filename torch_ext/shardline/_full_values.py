@@ -37,13 +37,15 @@ def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
     if slot is None or (trainer := slot.trainer()) is None or not trainer.trains(slot):
         return param.grad
     capsule = slot.native.read_gradient(slot.index)
-    return None if capsule is None else _whole(slot, capsule).div_(trainer.loss_scale)
+    return None if capsule is None else _whole(slot, capsule).div_(trainer.gradient_scale)
 
 
 def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
     """Replaces what `safe_get_full_grad` returns. Call it between `backward` and `step`."""
     slot, trainer = _require(param, trained=True)
-    slot.native.write_gradient(slot.index, to_capsule(_checked(slot, value) * trainer.loss_scale))
+    slot.native.write_gradient(
+        slot.index, to_capsule(_checked(slot, value) * trainer.gradient_scale)
+    )
 
 
 def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor | None:

@@ -31,7 +31,7 @@ def make_optimizer(
     if any(optimizer.state.values()):
         raise ValueError(
             "the optimizer has state, which the engine cannot take over. Pass a new one, and "
-            "restore its state with utils.safe_set_full_optimizer_state"
+            "restore its state with engine.load_checkpoint or utils.safe_set_full_optimizer_state"
         )
     return optimizer
 

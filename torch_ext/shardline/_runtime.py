@@ -50,7 +50,8 @@ class Runtime:
             meeting.leave()
             raise
         gloo_only = config["shardline.transport"] == "gloo"
-        self.link = Link(meeting, places, LANES[:3], timeout_s, gloo_only=gloo_only)
+        lanes = [*LANES[:3], *["checkpoints"] * config["shardline.async_save"]]
+        self.link = Link(meeting, places, lanes, timeout_s, gloo_only=gloo_only)
         try:
             self._create(config, gpu, self._options(config, gpu, model, gpu_bytes, places, local))
         except BaseException:
@@ -143,6 +144,11 @@ class _Reduction(enum.Enum):
 
 def _close(native: _native.Engine, link: Link) -> None:
     def close() -> None:
+        try:
+            if os.getpid() == link.pid:
+                native.finish_save()
+        except (RuntimeError, ValueError) as error:
+            logger.error("%s", error)
         if link.has_failed_call() and (note := trace.write_if_asked(link, "engine")):
             logger.error("%s", note)
         native.close()
@@ -191,18 +197,20 @@ def engine_options(config: Config, world_size: int, on_gpu: bool) -> dict[str, A
     def zero(name: str) -> Any:
         return config[f"zero_optimization.{name}"]
 
-    prescale = config["prescale_gradients"]
+    reproducible = config["shardline.reproducible"]
+    divisor = world_size if config["prescale_gradients"] else config["gradient_predivide_factor"]
     return {
         "stage": zero("stage"),
         "passes": config["gradient_accumulation_steps"],
-        "reduction": _Reduction.LIBRARY if on_gpu else _Reduction.ORDERED,
+        "reduction": _Reduction.LIBRARY if on_gpu and not reproducible else _Reduction.ORDERED,
+        "reproducible": reproducible,
         "persistence_threshold": zero("stage3_param_persistence_threshold"),
         "persistence_total": zero("stage3_model_persistence_threshold"),
         "prefetch_size": min(
             zero("stage3_prefetch_bucket_size"), zero("stage3_max_live_parameters")
         ),
         "reduce_bucket_size": zero("reduce_bucket_size"),
-        "predivide_factor": world_size if prescale else config["gradient_predivide_factor"],
+        "predivide_factor": 1 if reproducible else divisor,
         "max_norm": config["gradient_clipping"],
         "loss_scale": {
             "initial": initial_loss_scale(config),

@@ -179,6 +179,9 @@ KEYS: dict[str, Key] = {
     "zero_optimization.stage3_max_reuse_distance": Key(
         _size(), no_effect="a weight stays gathered if its next use is within the prefetch size"
     ),
+    "zero_optimization.stage3_gather_16bit_weights_on_model_save": Key(
+        _flag, no_effect="save_16bit_model always saves, and gathers one weight at a time"
+    ),
     "zero_optimization.overlap_comm": Key(_flag, no_effect=_ALWAYS),
     "zero_optimization.contiguous_gradients": Key(_flag, no_effect=_ALWAYS),
     "zero_optimization.reduce_scatter": Key(_flag, no_effect=_ALWAYS),
@@ -228,6 +231,8 @@ KEYS: dict[str, Key] = {
     "shardline.disabled_passes": Key(_some_of(*GRAPH_PASSES, *PLANNER_PASSES), ()),
     "shardline.transport": Key(_one_of("auto", "shm", "gloo", "nccl"), "auto"),
     "shardline.timeout_s": Key(_number(0, 1e6, above=True), 600.0),
+    "shardline.reproducible": Key(_flag, False),
+    "shardline.async_save": Key(_flag, False),
     "shardline.share_memory": Key(_flag),
     "shardline.memory_budget.device": Key(_bytes),
     "shardline.memory_budget.host": Key(_bytes),
@@ -254,7 +259,6 @@ UNSUPPORTED = frozenset(
         "optimizer.params.amsgrad",
         "pipeline",
         "scheduler",
-        "shardline.reproducible",
         "sparse_gradients",
         "tensor_parallel",
         "tensorboard",
@@ -262,7 +266,6 @@ UNSUPPORTED = frozenset(
         "wall_clock_breakdown",
         "wandb",
         "zero_optimization.cpu_offload",
-        "zero_optimization.stage3_gather_16bit_weights_on_model_save",
         "zero_optimization.zero_quantized_gradients",
         "zero_optimization.zero_quantized_weights",
     }
@@ -272,7 +275,4 @@ REMEDIES = {
     "compile.passes": "remove it; the stage decides which passes run",
     "scheduler": "pass a torch scheduler to initialize as `lr_scheduler`",
     "zero_optimization.cpu_offload": 'write "offload_optimizer": {"device": "cpu"}',
-    "zero_optimization.stage3_gather_16bit_weights_on_model_save": (
-        "remove it, and save the model inside zero.GatheredParameters"
-    ),
 }

@@ -39,6 +39,9 @@ class Trainer:
         self.optimizer = optimizer
         self.loss_scale = initial_loss_scale(config)
         self.accumulation_steps: int = config["gradient_accumulation_steps"]
+        # In reproducible mode the engine sums plain gradients, and divides only in the update.
+        self.divides_late: bool = config["shardline.reproducible"]
+        self.slots = slots
         self.micro_steps = 0
         self.forced_boundary: bool | None = None
         self.syncs = True
@@ -79,6 +82,12 @@ class Trainer:
             return self.forced_boundary
         return (self.micro_steps + 1) % self.accumulation_steps == 0
 
+    @property
+    def gradient_scale(self) -> float:
+        """What the engine's gradients are, over the window's average."""
+        summed = self.accumulation_steps * self.runtime.ranks if self.divides_late else 1
+        return self.loss_scale * summed
+
     def trains(self, slot: Slot) -> bool:
         return slot in self._hooks
 
@@ -91,7 +100,17 @@ class Trainer:
         if self.compiled:
             self.runtime.port.release_all()
 
-    def backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+    def backward(self, loss: torch.Tensor, retain_graph: bool, averaged: bool) -> torch.Tensor:
+        """Returns the loss as it counts: if `averaged`, divided by the accumulation steps."""
+        window = self.accumulation_steps
+        counted = loss / window if averaged and window > 1 else loss
+        if self.divides_late:
+            self._backward(loss if averaged else loss * window, retain_graph)
+        else:
+            self._backward(counted, retain_graph)
+        return counted
+
+    def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
         self._param_groups()  # Raises without an optimizer.
         self.watch.check()
         self._hook_new_groups()
@@ -125,13 +144,15 @@ class Trainer:
 
     def update(self) -> _native.StepState:
         """Collective."""
+        self._native.finish_save()  # If that has failed, nothing has changed yet.
         self.watch.check()
         self._release_leftovers()
         groups = self._groups()
         for slot in self._hooks:
             if slot.param.grad is not None:  # The user assigned it.
                 self._begin_pass()
-                self._take_gradient(slot, self.loss_scale)
+                window = self.accumulation_steps if self.divides_late else 1
+                self._take_gradient(slot, self.loss_scale * window)
         self.end_pass()
         if self.runtime.ranks > 1:
             self.watch.compare_writes(self._native)
@@ -147,6 +168,23 @@ class Trainer:
         self.watch.accept_versions()
         self.has_gradients = False
         return state
+
+    def settle_weights(self) -> None:
+        """Collective, before a checkpoint is saved or loaded."""
+        self._hook_new_groups()
+        self._release_leftovers()
+        if self.runtime.ranks > 1:
+            self.watch.compare_writes(self._native)
+
+    def after_restore(self) -> None:
+        """The engine has new weights, and no gradients."""
+        for slot in self.slots:
+            slot.param.grad = None
+        torch.autograd.graph.increment_version([slot.param for slot in self.slots])
+        self.watch.accept_versions()
+        self.loss_scale = self._native.loss_scale()
+        self.micro_steps -= self.micro_steps % self.accumulation_steps
+        self.has_gradients = self.skipped = self._saw_backward = self._pass_ended = False
 
     def end_micro_step(self) -> None:
         self.micro_steps += 1
@@ -210,7 +248,7 @@ class Trainer:
             raise RuntimeError("fp16 needs engine.backward(loss), which applies the loss scale")
         else:
             self._begin_pass()
-            self._take_gradient(slot, 1 / self.accumulation_steps)
+            self._take_gradient(slot, 1 if self.divides_late else 1 / self.accumulation_steps)
             self.end_with_graph()
 
     def end_with_graph(self) -> None:
@@ -271,6 +309,6 @@ def refuse_step(*_: Any) -> NoReturn:
 
 def refuse_state_dict(*_: Any) -> NoReturn:
     raise RuntimeError(
-        "the engine holds the optimizer's state: use utils.safe_get_full_optimizer_state and "
-        "safe_set_full_optimizer_state"
+        "the engine holds the optimizer's state: use engine.save_checkpoint and load_checkpoint, "
+        "or utils.safe_get_full_optimizer_state and safe_set_full_optimizer_state"
     )

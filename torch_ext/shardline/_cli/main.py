@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from shardline._cli import plan
+from shardline._cli import checkpoint, plan
 from shardline._version import __version__
 
 
@@ -12,6 +12,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="shardline")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    checkpoint.add_to(commands)
     plan.add_to(commands)
     args = parser.parse_args(arguments)
     try:

@@ -16,7 +16,7 @@ from shardline._comm.monitor import Monitor
 from shardline._comm.roll_call import RollCall, SilentStoreError
 
 # In the order of comm/lane.h.
-LANES = ("gathers", "reductions", "collectives", "messages")
+LANES = ("gathers", "reductions", "collectives", "messages", "checkpoints")
 
 Row = tuple[int, int, int, str, int, int, bool]  # A row of the journal, with its text decoded.
 

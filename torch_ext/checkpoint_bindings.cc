@@ -1,0 +1,151 @@
+#include "torch_ext/checkpoint_bindings.h"
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "pybind11/stl.h"
+#include "torch_ext/handle.h"
+#include "torch_ext/python_options.h"
+#include "zero/checkpoint_format.h"
+#include "zero/checkpoint_reader.h"
+#include "zero/checkpoint_writer.h"
+#include "zero/restoring.h"
+#include "zero/saving.h"
+
+namespace shardline {
+namespace {
+
+namespace py = pybind11;
+
+using Shape = std::vector<int64_t>;
+using Reader = Handle<CheckpointReader>;
+using Target = std::tuple<std::string, std::string, bool>;
+
+CheckpointTarget TargetOf(const Target& given) {
+  return {std::get<0>(given), std::get<1>(given), std::get<2>(given)};
+}
+
+bool Save(EngineHandle& handle, const Target& target,
+          const std::vector<std::tuple<int32_t, std::string, Shape>>& params,
+          std::vector<std::tuple<std::string, std::string, Shape, std::string>> attachments,
+          const std::string& io, bool in_background) {
+  SaveRequest request = {.target = TargetOf(target),
+                         .storage = {Parse<IoOptions>(io)},
+                         .in_background = in_background};
+  for (const auto& [index, name, shape] : params) {
+    request.params.push_back({static_cast<ParamId>(index), name, shape});
+  }
+  for (auto& [key, dtype, shape, bytes] : attachments) {
+    request.attachments.push_back({key, dtype, shape, std::move(bytes)});
+  }
+  return handle.Run([&](Engine& engine) { return engine.Save(std::move(request)); });
+}
+
+std::optional<Reader> Find(EngineHandle& handle, const std::string& directory,
+                           const std::optional<std::string>& tag, const std::string& io) {
+  const CheckpointStorage storage = {Parse<IoOptions>(io)};
+  auto reader =
+      handle.Run([&](Engine& engine) { return engine.FindCheckpoint(directory, tag, storage); });
+  if (reader == nullptr) return std::nullopt;
+  return Reader(std::move(reader));
+}
+
+void RestoreFrom(EngineHandle& handle, const Reader& given,
+                 const std::vector<std::tuple<int32_t, std::string, bool>>& params,
+                 bool with_loss_scale) {
+  RestoreRequest request = {.with_loss_scale = with_loss_scale};
+  for (const auto& [index, name, with_state] : params) {
+    request.params.push_back({static_cast<ParamId>(index), name, with_state});
+  }
+  CheckpointReader& reader = *given.get();
+  handle.Run([&](Engine& engine) { return engine.Restore(reader, request); });
+}
+
+void Agree(EngineHandle& handle, const std::optional<std::string>& error, bool bad_input,
+           const std::string& label) {
+  const auto code = bad_input ? absl::StatusCode::kInvalidArgument : absl::StatusCode::kInternal;
+  const absl::Status own = error.has_value() ? absl::Status(code, *error) : absl::OkStatus();
+  handle.Run([&](Engine& engine) { return engine.Agree(own, label); });
+}
+
+py::dict FactsOf(const Reader& reader) {
+  const Manifest& manifest = reader->manifest();
+  py::dict arrays;
+  for (const Manifest::Array& array : manifest.arrays()) {
+    arrays[py::str(array.key())] = py::make_tuple(
+        array.dtype(), Shape(array.shape().begin(), array.shape().end()), array.steps());
+  }
+  py::list files;
+  for (const Manifest::File& file : manifest.files()) files.append(file.name());
+  py::dict facts;
+  facts["path"] = py::bytes(reader->path());
+  facts["version"] = kCheckpointVersion;
+  facts["arrays"] = arrays;
+  facts["files"] = files;
+  facts["loss_scale"] =
+      manifest.has_loss_scale() ? std::optional(manifest.loss_scale().scale()) : std::nullopt;
+  return facts;
+}
+
+void Read(const Reader& reader, const std::string& key, int64_t offset,
+          const py::capsule& capsule) {
+  const Buffer to = FromDlpack(capsule, kHostDevice);
+  const Manifest::Array* array = reader->array(key);
+  if (array == nullptr) throw py::key_error(key);
+  const py::gil_scoped_release no_gil;
+  Unwrap(reader->Read(*array, offset, {to.data(), static_cast<size_t>(to.size())}));
+}
+
+// One rank's save of arrays that are whole. fill(key, offset, memory) gives their bytes.
+void Write(const Target& target, const std::string& text, const py::function& fill) {
+  std::optional<py::error_already_set> raised;
+  const auto call = [&](const Manifest::Array& array, int64_t offset, const Buffer& to) {
+    try {
+      fill(array.key(), offset, py::memoryview::from_memory(to.data(), to.size()));
+      return absl::OkStatus();
+    } catch (py::error_already_set& error) {
+      raised = std::move(error);
+      return absl::CancelledError();
+    }
+  };
+  Lockstep alone;
+  const auto writer = Unwrap(
+      CheckpointWriter::Begin(TargetOf(target), Parse<Manifest>(text), {}, {}, nullptr, alone));
+  const absl::Status status = writer->Finish(call, alone);
+  if (raised.has_value()) throw py::error_already_set(*raised);
+  Unwrap(status);
+}
+
+}  // namespace
+
+void DefineCheckpoints(py::module_& module, py::class_<EngineHandle>& engine) {
+  py::class_<Reader>(module, "CheckpointReader")
+      .def(py::init(
+          [](const std::string& path) { return Reader(Unwrap(CheckpointReader::Open(path, {}))); }))
+      .def("describe", FactsOf)
+      .def("read", Read)
+      .def("verify", [](const Reader& reader, int part, int parts) {
+        const py::gil_scoped_release no_gil;
+        Lockstep alone;
+        Unwrap(reader->Verify(part, parts, alone));
+      });
+  module.def("write_checkpoint", Write);
+  engine.def("save", Save)
+      .def("finish_save",
+           [](EngineHandle& handle) {
+             handle.Run([](Engine& given) { return given.FinishSave(); });
+           })
+      .def("find_checkpoint", Find)
+      .def("restore", RestoreFrom)
+      .def("loss_scale",
+           [](EngineHandle& handle) {
+             return handle.Ask([](Engine& given) { return given.loss_scale(); });
+           })
+      .def("agree", Agree);
+}
+
+}  // namespace shardline

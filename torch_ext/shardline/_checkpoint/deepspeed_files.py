@@ -1,0 +1,142 @@
+"""Reads a checkpoint of DeepSpeed's, with no DeepSpeed and without running its pickles' code."""
+
+import bisect
+import dataclasses
+import itertools
+import math
+import pickle
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+class Inert:
+    """Takes the place of every class and function that a pickle names and torch does not trust."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __new__(cls, *arguments: Any) -> "Inert":
+        return super().__new__(cls)
+
+
+class Joined:
+    """A flat array that lies in several mapped tensors."""
+
+    def __init__(self, parts: list[torch.Tensor]) -> None:
+        self._parts = [part.detach().reshape(-1) for part in parts]
+        self._starts = [0, *itertools.accumulate(part.numel() for part in self._parts)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def slices(self, begin: int, count: int) -> list[torch.Tensor]:
+        if begin + count > len(self):
+            raise ValueError("its partitions are shorter than its parameters")
+        found, end = [], begin + count
+        while begin < end:
+            place = bisect.bisect_right(self._starts, begin) - 1
+            start = self._starts[place]
+            found.append(self._parts[place][begin - start : end - start])
+            begin += found[-1].numel()
+        return found
+
+
+@dataclasses.dataclass
+class Trained:
+    shape: list[int]
+    # The fp32 weight, and then the moments.
+    arrays: list[Joined]
+    steps: int | None
+
+
+class DeepSpeedFiles:
+    """Stages 1 and 2 cut each parameter group into one partition for each rank. Stage 3 cuts each
+    parameter, and a rank's parts follow one another through its sub-groups.
+    """
+
+    def __init__(self, path: Path) -> None:
+        if (path / "latest").is_file():
+            path = path / (path / "latest").read_text().strip()
+        self.path = path
+        names = sorted(file.name for file in path.iterdir())
+        if found := [n for n in names if re.search(r"mp_rank_(?!00)|^layer_|expp_rank|^offl", n)]:
+            raise ValueError(
+                f"{found[0]!r} is from pipeline, tensor or expert parallelism or from NVMe "
+                "offload, which cannot be imported"
+            )
+        self._ranks = [s["optimizer_state_dict"] for s in self._load(names, "optim")]
+        self.models = self._load(names, "model")
+        self.optimizer = self._ranks[0]
+        self.stage3 = "fp32_flat_groups" in self.optimizer
+        count = self.optimizer["partition_count"]
+        self.world_size = max(count) if isinstance(count, list) else count
+        found_counts = {len(self._ranks), len(self.models) if self.stage3 else len(self._ranks)}
+        if found_counts != {self.world_size}:
+            raise ValueError(f"it is of {self.world_size} ranks, and some ranks' files are missing")
+        base = "optimizer_state_dict" if self.stage3 else "base_optimizer_state"
+        self._bases = [rank[base] for rank in self._ranks]
+        self.groups: list[dict[str, Any]] = self._bases[0]["param_groups"]
+        adam = "betas" in self.groups[0]
+        self.state_keys = ["exp_avg", "exp_avg_sq"] if adam else ["momentum_buffer"]
+        kept = {key for state in self._bases[0]["state"].values() for key in state}
+        if foreign := kept - {"step", *self.state_keys}:
+            raise ValueError(f"its optimizer keeps {min(foreign)!r}, and so is not Adam or SGD")
+
+    def _load(self, names: list[str], kind: str) -> list[dict[str, Any]]:
+        pattern = rf"(?:(?:bf16_)?zero_pp_rank_(\d+)_?)?mp_rank_00_{kind}_states\.pt"
+        matches = [match for name in names if (match := re.fullmatch(pattern, name))]
+        if not matches:
+            raise ValueError(f"it has no *_{kind}_states.pt, as stages 1 to 3 write")
+        return [_load(self.path / m[0]) for m in sorted(matches, key=lambda m: int(m[1] or 0))]
+
+    def _partitions(self, rank: int, group: int) -> list[list[torch.Tensor]]:
+        """The rank's tensors for the weights and for each moment that there is."""
+        base = self._bases[rank]
+        indices = base["param_groups"][group]["params"]
+        flat = "fp32_flat_groups" if self.stage3 else "single_partition_of_fp32_groups"
+        states = [base["state"].get(index, {}) for index in indices]
+        moments = [[state.get(key) for state in states] for key in self.state_keys]
+        present = [parts for parts in moments if all(part is not None for part in parts)]
+        return [[self._ranks[rank][flat][index] for index in indices], *present]
+
+    def trained(self) -> dict[str, Trained]:
+        found = {}
+        for group, shapes in enumerate(self.models[0]["param_shapes"]):
+            if not shapes:
+                continue
+            ranks = [self._partitions(rank, group) for rank in range(self.world_size)]
+            # For each array, what is cut evenly: every rank's part, or at stages 1 and 2 the whole.
+            arrays = [
+                list(map(Joined, parts)) if self.stage3 else [Joined(_chain(parts))]
+                for parts in zip(*ranks, strict=True)
+            ]
+            settings = self.groups[group]
+            state = self._bases[0]["state"].get(settings["params"][0], {})
+            steps, offset = state.get("step", settings.get("step")), 0
+            for name, shape in shapes.items():
+                width = math.ceil(math.prod(shape) / len(arrays[0]))
+                own = [Joined(_chain(p.slices(offset, width) for p in ps)) for ps in arrays]
+                found[name] = Trained(list(shape), own, None if steps is None else int(steps))
+                offset += width
+            if len(arrays[0][0]) - offset > (0 if self.stage3 else 2 * self.world_size):
+                raise ValueError("its partitions are longer than its parameters")
+        return found
+
+
+def _chain(lists: Iterable[list[torch.Tensor]]) -> list[torch.Tensor]:
+    return list(itertools.chain.from_iterable(lists))
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        stand_ins = [(type(name, (Inert,), {}), name) for name in names]
+        with torch.serialization.safe_globals(list(stand_ins)):
+            return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
+    except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError) as error:
+        reason = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
+        raise ValueError(f"cannot read {path.name!r}: {reason}") from None

@@ -1,0 +1,85 @@
+"""Sorts a model's `state_dict` into what the engine holds and the rest."""
+
+import dataclasses
+import json
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardline._checkpoint.stored import DTYPE_NAMES
+from shardline._slot import Slot
+
+
+@dataclasses.dataclass
+class ModelState:
+    """Names are the keys of the `state_dict`, without what torch.compile adds to them."""
+
+    slots: dict[str, Slot]
+    # For each further name of a parameter, its first.
+    ties: dict[str, str]
+    buffers: dict[str, torch.Tensor]
+    # What safetensors cannot hold, such as a module's extra state.
+    others: dict[str, Any]
+    _keys: dict[str, str]
+    _metadata: Any
+
+    @classmethod
+    def of(cls, model: nn.Module, slots: list[Slot]) -> "ModelState":
+        entries = model.state_dict(keep_vars=True)
+        state = cls({}, {}, {}, {}, {}, getattr(entries, "_metadata", None))
+        by_param = {id(slot.param): slot for slot in slots}
+        names: dict[Slot, str] = {}
+        for key, value in entries.items():
+            state._keys[name := plain_name(key)] = key
+            if slot := by_param.get(id(value)):
+                if names.setdefault(slot, name) != name:
+                    state.ties[name] = names[slot]
+            elif _is_array(value) and not key.endswith("_extra_state"):
+                state.buffers[name] = value
+            else:
+                state.others[name] = value
+        state.slots = {names.get(slot, plain_name(slot.name)): slot for slot in slots}
+        for name in state.slots:  # A hook may have put a copy in the parameter's place.
+            state.buffers.pop(name, None)
+        return state
+
+    def without_frozen(self) -> "ModelState":
+        slots = {name: slot for name, slot in self.slots.items() if slot.param.requires_grad}
+        ties = {name: first for name, first in self.ties.items() if first in slots}
+        buffers = {n: b for n, b in self.buffers.items() if not isinstance(b, nn.Parameter)}
+        return dataclasses.replace(self, slots=slots, ties=ties, buffers=buffers)
+
+    def shapes(self) -> dict[str, list[int]]:
+        """Under all names."""
+        shapes = {name: list(value.shape) for name, value in (self.slots | self.buffers).items()}
+        return shapes | {name: shapes[first] for name, first in self.ties.items()}
+
+    def load_rest(self, model: nn.Module, values: dict[str, Any]) -> None:
+        """Through `load_state_dict`, so that the modules' own ways of loading apply."""
+        entries = _Entries({self._keys[name]: value for name, value in values.items()})
+        entries._metadata = self._metadata
+        if entries:
+            model.load_state_dict(entries, strict=False)
+
+
+class _Entries(dict[str, Any]):
+    _metadata: Any
+
+
+def plain_name(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part != "_orig_mod")
+
+
+def _is_array(value: Any) -> bool:
+    dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return dense and value.dtype in DTYPE_NAMES
+
+
+def transformers_config(model: nn.Module) -> dict[str, Any] | None:
+    """What `from_pretrained` needs beside the weights, if this is such a model."""
+    model = getattr(model, "_orig_mod", model)
+    if not any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__):
+        return None
+    config: Any = model.config
+    return dict(json.loads(config.to_json_string()), architectures=[type(model).__name__])

@@ -1,0 +1,119 @@
+"""`shardline checkpoint`: inspect, verify, export and import."""
+
+import argparse
+import collections
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardline import _report
+from shardline._checkpoint.deepspeed_import import Conversion
+from shardline._checkpoint.export import export
+from shardline._checkpoint.stored import Stored
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_PATH = "a checkpoint's directory, or the one above it with the file `latest`"
+_VERIFIED_AT_ONCE = 1 << 30
+
+# For --json, and in words.
+_Result = tuple[dict[str, Any], str]
+
+
+def add_to(commands: Any) -> None:
+    summary = "inspect, verify, export or import a checkpoint"
+    parser = commands.add_parser("checkpoint", help=summary, description=summary)
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+
+    def add(name: str, action: Callable[[Any], _Result], summary: str, example: str) -> Any:
+        epilog = f"example: shardline checkpoint {name} {example}"
+        own = actions.add_parser(name, help=summary, description=summary, epilog=epilog)
+        own.set_defaults(run=_run, action=action)
+        own.add_argument("path", type=Path, help=_PATH)
+        own.add_argument("--json", action="store_true", help="print the result as JSON")
+        return own.add_argument
+
+    add("inspect", _inspect, "say what a checkpoint holds; --json lists its tensors", "runs/gpt")
+    add("verify", _verify, "check every byte of a checkpoint", "runs/gpt/global_step500")
+    argument = add("export", _export, "write the weights for from_pretrained", "runs/gpt model")
+    argument("output", type=Path, help="a directory for model.safetensors and config.json")
+    argument("--dtype", choices=_DTYPES, help="of floating-point tensors; default: as trained")
+    argument = add("import", _import, "convert DeepSpeed's ZeRO checkpoint", "old_run new_run")
+    argument("output", type=Path, help="the directory to give to load_checkpoint")
+    argument("--tag", help="default: the tag that it has")
+
+
+def _run(args: argparse.Namespace) -> int:
+    try:
+        facts, text = args.action(args)
+    except RuntimeError as error:  # The disk, or damage.
+        print(f"shardline: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    print(json.dumps(facts, indent=1) if args.json else text)
+    return 0
+
+
+def _progress(doing: str) -> Callable[[float], None]:
+    shown = time.monotonic()
+
+    def show(part: float) -> None:
+        nonlocal shown
+        if time.monotonic() - shown >= 5:
+            shown = time.monotonic()
+            print(f"{doing}: {part:.0%}", file=sys.stderr)
+
+    return show
+
+
+def _inspect(args: argparse.Namespace) -> _Result:
+    stored = Stored.open(args.path)
+    sizes: dict[str, int] = collections.Counter()
+    for key, array in stored.arrays.items():
+        sizes[key.partition("/")[0]] += array.nbytes
+    counters = ("world_size", "stage", "global_steps", "global_samples", "skipped_steps")
+    facts = {"path": stored.path, "version": stored.version}
+    facts |= {key: stored.common.get(key) for key in counters}
+    facts |= {
+        "loss_scale": stored.loss_scale,
+        "elements": sum(a.numel for a in stored.weights.values()),
+    }
+    lines = [f"{key}: {value}" for key, value in facts.items() if value is not None]
+    lines += [f"{kind}: {_report.size(size)}" for kind, size in sizes.items()]
+    tensors = {
+        key: {"dtype": str(array.dtype).removeprefix("torch."), "shape": array.shape}
+        for key, array in stored.arrays.items()
+    }
+    facts |= {"bytes": sizes, "files": stored.files, "ties": stored.ties, "tensors": tensors}
+    return facts, "\n".join(lines)
+
+
+def _verify(args: argparse.Namespace) -> _Result:
+    stored, progress = Stored.open(args.path), _progress("verifying")
+    size = sum(array.nbytes for array in stored.arrays.values())
+    parts = size // _VERIFIED_AT_ONCE + 1
+    for part in range(parts):
+        stored.reader.verify(part, parts)
+        progress((part + 1) / parts)
+    text = f"{stored.path} is whole: {_report.size(size)} in {len(stored.files)} file(s)"
+    return {"path": stored.path, "files": stored.files, "bytes": size}, text
+
+
+def _export(args: argparse.Namespace) -> _Result:
+    stored = Stored.open(args.path)
+    paths = export(stored, args.output, _DTYPES.get(args.dtype), _progress("exporting"))
+    files, excluded = list(map(str, paths)), stored.common.get("excluded", [])
+    lacks = f", without the {len(excluded)} frozen weight(s) that were not saved" * bool(excluded)
+    return {"files": files, "excluded": excluded}, f"wrote {' and '.join(files)}{lacks}"
+
+
+def _import(args: argparse.Namespace) -> _Result:
+    conversion = Conversion(args.path)
+    tag = args.tag or conversion.tag
+    conversion.write(args.output, tag, _progress("importing"))
+    lines = [f"left out, since it cannot be read without code: {n}" for n in conversion.left_out]
+    facts = {"path": str(args.output / tag), "left_out": conversion.left_out}
+    return facts, "\n".join([*lines, f"wrote {facts['path']}"])

@@ -1,0 +1,151 @@
+#include "zero/saving.h"
+
+#include <utility>
+
+#include "absl/memory/memory.h"
+#include "absl/strings/str_cat.h"
+#include "core/cpu_stream.h"
+#include "core/status_macros.h"
+#include "zero/buffer_table.h"
+#include "zero/checkpoint_format.h"
+
+namespace shardline {
+namespace {
+
+constexpr const char* kLabel = "the saving of a checkpoint";
+
+Manifest::Array ArrayOf(std::string key, std::string_view dtype,
+                        const std::vector<int64_t>& shape) {
+  Manifest::Array array;
+  array.set_key(std::move(key));
+  array.set_dtype(dtype);
+  array.mutable_shape()->Assign(shape.begin(), shape.end());
+  array.set_piece_elements(int64_t{1} << 56);
+  return array;
+}
+
+absl::Status CheckBytes(const Manifest::Array& array, int64_t bytes) {
+  SHARDLINE_RETURN_IF_ERROR(CheckArray(array, 1));
+  if (ElementsOf(array) * ItemBytes(array) == bytes) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("the shape of '", array.key(), "' does not fit its ", bytes, " bytes"));
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Saving>> Saving::Begin(const Context& context, Weights& weights,
+                                                      Optimizer& optimizer, SaveRequest request) {
+  SHARDLINE_ASSIGN_OR_RETURN(HostAccess access, HostAccess::Create(context));
+  auto saving = absl::WrapUnique(new Saving(context, std::move(access)));
+  absl::StatusOr<Manifest> common = saving->Describe(request, weights, optimizer);
+  absl::StatusOr<std::vector<Manifest::Array>> own = saving->Attach(request);
+  Lockstep ranks(context.group.control.get(), kLabel);
+  SHARDLINE_RETURN_IF_ERROR(ranks.Agree(common.ok() ? own.status() : common.status()));
+  SHARDLINE_ASSIGN_OR_RETURN(
+      saving->writer_,
+      CheckpointWriter::Begin(std::move(request.target), *std::move(common), *std::move(own),
+                              request.storage, &context.device, ranks));
+  return saving;
+}
+
+absl::StatusOr<Manifest> Saving::Describe(const SaveRequest& request, Weights& weights,
+                                          Optimizer& optimizer) {
+  Manifest manifest;
+  for (const SaveRequest::Param& saved : request.params) {
+    const Param& param = context_.layout[saved.id];
+    const auto add = [&](std::string_view prefix, DType dtype, const Location& location,
+                         const Tiers::Way& way) -> Manifest::Array& {
+      Manifest::Array& array = *manifest.add_arrays();
+      array = ArrayOf(absl::StrCat(prefix, saved.name), StoredName(dtype), saved.shape);
+      shards_[array.key()] = {location, way.disk.get()};
+      return array;
+    };
+    const int first = manifest.arrays_size();
+    Manifest::Array& weight =
+        add(kWeightPrefix, param.dtype, weights.Shard(saved.id), context_.tiers.weights());
+    SHARDLINE_RETURN_IF_ERROR(CheckBytes(weight, param.numel * SizeOf(param.dtype)));
+    SHARDLINE_ASSIGN_OR_RETURN(const int64_t steps, optimizer.state().ReadSteps(saved.id));
+    weight.set_steps(steps);
+    if (!param.sharded && context_.layout.rank() < context_.layout.owners()) {
+      whole_weights_.push_back(&shards_[weight.key()]);
+    }
+    for (const OptimizerState::Array kind : OptimizerState::kArrays) {
+      if (const Location location = optimizer.state().Find(saved.id, kind)) {
+        add(kStatePrefixes[static_cast<int>(kind)], DType::kFloat32, location,
+            context_.tiers.state());
+      }
+    }
+    for (int i = first; i < manifest.arrays_size(); ++i) {
+      manifest.mutable_arrays(i)->set_piece_elements(param.shard_numel);
+    }
+  }
+  if (context_.options.loss_scale().dynamic()) {
+    const StepState& state = optimizer.step_state();
+    Manifest::LossScale& scale = *manifest.mutable_loss_scale();
+    scale.set_scale(state.loss_scale);
+    scale.set_good_steps(state.good_steps);
+    scale.set_hysteresis(state.hysteresis);
+    scale.set_futile_skips(state.futile_skips);
+  }
+  return manifest;
+}
+
+absl::StatusOr<std::vector<Manifest::Array>> Saving::Attach(SaveRequest& request) {
+  attachments_ = std::move(request.attachments);
+  std::vector<Manifest::Array> arrays;
+  for (auto& [key, dtype, shape, bytes] : attachments_) {
+    SHARDLINE_RETURN_IF_ERROR(
+        CheckBytes(arrays.emplace_back(ArrayOf(key, dtype, shape)), std::ssize(bytes)));
+    shards_[key] = {{Tier::HOST, std::ssize(bytes), bytes.data()}};
+  }
+  return arrays;
+}
+
+absl::Status Saving::Finish(Channel& channel) {
+  Lockstep ranks(&channel, kLabel);
+  const auto fill = [&](const Manifest::Array& array, int64_t offset, const Buffer& to) {
+    return access_.Read(shards_.at(array.key()), offset, to);
+  };
+  return writer_->Finish(fill, ranks);
+}
+
+absl::Status Saving::Run() {
+  const absl::Status status = Finish(*context_.group.control);
+  access_.Join(context_.compute);
+  return status;
+}
+
+bool Saving::CopyWholeWeights(int64_t room) {
+  int64_t bytes = 0;
+  for (const Shard* shard : whole_weights_) bytes += shard->location.bytes;
+  if (bytes == 0) return true;
+  if (bytes > room) return false;
+  copies_ = AllocateIn(BufferTable::Place::kHost, context_, Holding::kCopies, bytes,
+                       "the weights of a checkpoint")
+                .value_or(Buffer());
+  if (!copies_) return false;
+  bytes = 0;
+  for (Shard* shard : whole_weights_) {
+    const Buffer copy = copies_.Slice(bytes, shard->location.bytes);
+    if (!access_.Read(*shard, 0, copy).ok()) return false;  // The save will meet the error too.
+    shard->location = {Tier::HOST, copy.size(), copy.data()};
+    bytes += copy.size();
+  }
+  return true;
+}
+
+bool Saving::Start(int64_t room) {
+  const bool copied = CopyWholeWeights(room);
+  thread_ = MakeQueuedStream();
+  thread_->Enqueue([this] { return Finish(*context_.group.background); });
+  if (!copied) Wait().IgnoreError();
+  return copied;
+}
+
+absl::Status Saving::Wait() {
+  const absl::Status status = thread_->Synchronize();
+  access_.Join(context_.compute);
+  return status;
+}
+
+}  // namespace shardline
