@@ -2,7 +2,8 @@
 
 torchrun --nproc-per-node 2 finetune.py --model distilgpt2 --data book.txt --stage 3
 
-With no arguments it trains a small GPT-2 from scratch on Python's own help text.
+With no arguments it trains a small GPT-2 from scratch on Python's own help text. With
+--checkpoints it goes on from the last one, as under torchrun's --max-restarts.
 """
 
 import argparse
@@ -31,11 +32,15 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--lr", type=float, help="default: 5e-5, or 1e-3 from scratch")
     parser.add_argument("--log", type=Path, help="a file for the loss of each step")
     parser.add_argument("--output", type=Path, help="a directory for the trained model")
+    parser.add_argument("--checkpoints", type=Path, help="a directory to save in and resume from")
+    parser.add_argument("--save-every", type=int, default=20, help="steps between checkpoints")
     args = parser.parse_args(argv)
     if args.data and not args.data.is_file():
         parser.error(f"--data: there is no file {args.data}")
-    if min(args.steps, args.batch, args.length - 1) < 1:
-        parser.error("--steps and --batch must be at least 1, and --length at least 2")
+    if min(args.steps, args.batch, args.save_every, args.length - 1) < 1:
+        parser.error(
+            "--steps, --batch and --save-every must be at least 1, and --length at least 2"
+        )
     if args.lr is None:
         args.lr = 5e-5 if args.model else 1e-3
     return args
@@ -83,19 +88,30 @@ def main() -> None:
     engine, _, _, _ = shardline.initialize(model=model, config=config)
     rank, ranks = engine.global_rank, engine.world_size
 
-    losses = []
-    start = time.perf_counter()
-    progress = tqdm(range(args.steps), f"stage {args.stage}, {ranks} rank(s)", disable=rank != 0)
+    losses: list[float] = []
+    if args.checkpoints:
+        path, state = engine.load_checkpoint(args.checkpoints)
+        losses = state["losses"] if state else []
+        if path and rank == 0:
+            print(f"Resuming after step {engine.global_steps}.")
+        engine.save_on_signal(args.checkpoints, lambda: {"losses": losses})
+
+    start, first = time.perf_counter(), engine.global_samples
+    steps = range(engine.global_steps, args.steps)
+    progress = tqdm(steps, f"stage {args.stage}, {ranks} rank(s)", disable=rank != 0)
     for step in progress:
-        batch = batch_of(rows, step * ranks + rank, args.batch).to(engine.device)
+        number = engine.global_samples // args.batch + rank
+        batch = batch_of(rows, number, args.batch).to(engine.device)
         loss = engine(batch, labels=batch, use_cache=False).loss
         engine.backward(loss)
-        engine.step()
-
         mean = loss.detach() / ranks
         dist.all_reduce(mean)
         losses.append(mean.item())
-        speed = len(losses) * ranks * batch.numel() / (time.perf_counter() - start)
+        engine.step()
+        if args.checkpoints and (step + 1) % args.save_every == 0:
+            engine.save_checkpoint(args.checkpoints, "last", {"losses": losses})
+
+        speed = (engine.global_samples - first) * args.length / (time.perf_counter() - start)
         mib = peak_mib(engine.device)
         progress.set_postfix_str(
             f"loss {mean:.3f}, {speed:,.0f} tokens/s, {mib:,} MiB a rank", False

@@ -37,11 +37,11 @@ class Installed:
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
-    def finetune(self, ranks, *arguments):
-        """Returns the loss of each step."""
+    def finetune(self, ranks, *arguments, script=("finetune.py",)):
+        """Returns the loss of each step. `script` may have torchrun's options before it."""
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         log = self.directory / "losses"
-        self.python(*torchrun, f"--nproc-per-node={ranks}", "finetune.py", *arguments, "--log", log)
+        self.python(*torchrun, f"--nproc-per-node={ranks}", *script, *arguments, "--log", log)
         return list(map(float, log.read_text().split()))
 
 

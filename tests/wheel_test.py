@@ -56,10 +56,28 @@ def test_wheel_has_the_kernels_and_no_test_double():
         assert not re.search(rb"FakeGpu|RaceDetector|[sS]imulated", wheel.read(name)), name
 
 
-def test_example_matches_plain_pytorch_and_saves_its_model(installed):
+# The example, whose rank 1 is killed in the sixth step of its first try.
+KILLED = """
+import os, finetune
+batch_of = finetune.batch_of
+def fatal(rows, number, size):
+    if number == 11 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        open("killed", "w").close()
+        os.kill(os.getpid(), 9)
+    assert number >= 8 or not os.path.exists("killed")
+    return batch_of(rows, number, size)
+finetune.batch_of = fatal
+finetune.main()
+"""
+
+
+def test_example_survives_a_killed_rank_matches_plain_pytorch_and_saves_its_model(installed):
     arguments = ["--steps", 8, "--length", 32]
     expected, model = plain_finetune(2, *arguments)
-    losses = installed.finetune(2, *arguments, "--output", "trained")
+    (installed.directory / "killed.py").write_text(KILLED)
+    arguments += ["--output", "trained", "--checkpoints", "run", "--save-every", 4]
+    losses = installed.finetune(2, *arguments, script=("--max-restarts=1", "killed.py"))
+    assert (installed.directory / "killed").exists()
     assert losses == pytest.approx(expected, rel=1e-4)
     assert losses[-1] < losses[0] - 1
 
