@@ -28,10 +28,11 @@ SHARDLINE_HOST_DEVICE Coefficients MakeCoefficients(const Hyperparameters& hyper
   const auto narrow = [](double value) { return static_cast<float>(value); };
   const bool decoupled = hyper.algorithm == Algorithm::kAdamW;
   Coefficients c = {};
+  if (hyper.algorithm == Algorithm::kSubtract) gradient_scale = 1;
   c.gradient_scale = hyper.maximize ? -gradient_scale : gradient_scale;
   c.decay = narrow(decoupled ? 0 : hyper.weight_decay);
   c.shrink = narrow(decoupled ? 1 - hyper.learning_rate * hyper.weight_decay : 1);
-  if (hyper.algorithm == Algorithm::kSgd) {
+  if (!hyper.is_adam()) {
     c.rate = narrow(hyper.learning_rate);
     c.momentum = narrow(hyper.momentum);
     c.intake = narrow(step == 1 ? 1 : 1 - hyper.dampening);

@@ -128,7 +128,7 @@ class CpuKernels final : public Kernels {
     Launch(stream, [this, jobs = std::move(jobs), state] {
       if (state->skipped != 0) return;
       for (const UpdateJob& job : jobs) {
-        if (job.first_moment != nullptr) ++*job.steps;
+        if (job.first_moment.data != nullptr) ++*job.steps;
       }
       const std::vector<Piece> pieces = Cut(jobs);
       pool_.ParallelFor(std::ssize(pieces), [&](int64_t i) {

@@ -195,6 +195,7 @@ template <typename T, typename Count>
 SHARDLINE_HOST_DEVICE Quad LoadMaster(const T* weight, const float* master, int64_t i, Count n) {
   Quad value = Load(weight + i, n);
   if constexpr (!std::is_same_v<T, float>) {
+    if (master == nullptr) return value;
     const Quad kept = Load(master + i, n);
     for (int k = 0; k < kQuad; ++k) {
       value[k] = CurrentMaster(kept[k], Widen(Narrow<T>(kept[k])), value[k]);
@@ -224,7 +225,7 @@ SHARDLINE_HOST_DEVICE void PrepareUpdate(const Block& block, const UpdateLaunch&
   block.Each([&](int thread) {
     if (thread >= launch.table.size || launch.state->skipped != 0) return;
     const UpdateJob& job = launch.table.jobs[thread];
-    if (job.first_moment != nullptr) ++*job.steps;
+    if (job.first_moment.data != nullptr) ++*job.steps;
     launch.coefficients[thread] =
         MakeCoefficients(job.hyper, launch.state->gradient_scale, *job.steps);
   });
@@ -238,14 +239,16 @@ struct UpdateQuads {
 };
 
 // `kMoments` is 2 for Adam, and 1 or 0 for SGD.
-template <int kMoments, typename T>
+template <int kMoments, typename Moment, typename T>
 SHARDLINE_HOST_DEVICE void UpdateThread(const UpdateJob& job, T* weight, const Coefficients& c,
                                         const Tile& tile, int thread) {
+  auto* first = static_cast<Moment*>(job.first_moment.data);
+  auto* second = static_cast<Moment*>(job.second_moment.data);
   const auto read = [&](int64_t i, auto n) {
     UpdateQuads q = {};
     q.gradient = Load(job.gradient + i, n);
-    if constexpr (kMoments >= 1) q.first = Load(job.first_moment + i, n);
-    if constexpr (kMoments == 2) q.second = Load(job.second_moment + i, n);
+    if constexpr (kMoments >= 1) q.first = Load(first + i, n);
+    if constexpr (kMoments == 2) q.second = Load(second + i, n);
     q.weight = LoadMaster(weight, job.master, i, n);
     return q;
   };
@@ -260,14 +263,28 @@ SHARDLINE_HOST_DEVICE void UpdateThread(const UpdateJob& job, T* weight, const C
         q.weight[k] = SgdRule(c, q.weight[k], gradient);
       }
     }
-    if constexpr (kMoments >= 1) Store(q.first, job.first_moment + i, n);
-    if constexpr (kMoments == 2) Store(q.second, job.second_moment + i, n);
-    if constexpr (!std::is_same_v<T, float>) Store(q.weight, job.master + i, n);
+    if constexpr (kMoments >= 1) Store(q.first, first + i, n);
+    if constexpr (kMoments == 2) Store(q.second, second + i, n);
+    if (!std::is_same_v<T, float> && job.master != nullptr) Store(q.weight, job.master + i, n);
     Store(q.weight, weight + i, n);
   };
   const bool aligned = IsAligned(weight) && IsAligned(job.gradient) && IsAligned(job.master) &&
-                       IsAligned(job.first_moment) && IsAligned(job.second_moment);
+                       IsAligned(first) && IsAligned(second);
   ForEachQuad<1>(tile, thread, aligned, read, write);
+}
+
+template <typename Moment, typename Block, typename T>
+SHARDLINE_HOST_DEVICE void UpdateTileAs(const Block& block, const UpdateJob& job, T* weight,
+                                        const Coefficients& c, const Tile& tile) {
+  block.Each([&](int thread) {
+    if (job.hyper.is_adam()) {
+      UpdateThread<2, Moment>(job, weight, c, tile, thread);
+    } else if (job.first_moment.data != nullptr) {
+      UpdateThread<1, Moment>(job, weight, c, tile, thread);
+    } else {
+      UpdateThread<0, float>(job, weight, c, tile, thread);
+    }
+  });
 }
 
 template <typename Block>
@@ -276,17 +293,12 @@ SHARDLINE_HOST_DEVICE void UpdateTile(const Block& block, const UpdateLaunch& la
   const Tile tile = FindTile(launch.table, block.index());
   const UpdateJob& job = launch.table.jobs[tile.job];
   const Coefficients c = launch.coefficients[tile.job];
-  WithPointer(job.weight, [&](auto* weight) {
-    block.Each([&](int thread) {
-      if (job.hyper.algorithm != Algorithm::kSgd) {
-        UpdateThread<2>(job, weight, c, tile, thread);
-      } else if (job.first_moment != nullptr) {
-        UpdateThread<1>(job, weight, c, tile, thread);
-      } else {
-        UpdateThread<0>(job, weight, c, tile, thread);
-      }
-    });
-  });
+  if (job.first_moment.dtype == DType::kBFloat16) {
+    UpdateTileAs<__nv_bfloat16>(block, job, static_cast<__nv_bfloat16*>(job.weight.data), c, tile);
+  } else {
+    WithPointer(job.weight,
+                [&](auto* weight) { UpdateTileAs<float>(block, job, weight, c, tile); });
+  }
 }
 
 }  // namespace shardline::gpu

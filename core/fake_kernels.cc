@@ -64,7 +64,7 @@ class Accesses : public std::vector<Access> {
     for (const UpdateJob& job : Jobs(launch.table)) {
       Add(job.gradient, job.count, false);
       Add(job.weight, job.count, true);
-      for (float* state : {job.master, job.first_moment, job.second_moment}) {
+      for (const Elements state : {Elements{job.master}, job.first_moment, job.second_moment}) {
         Add(state, job.count, true);
       }
       Add(job.steps, 1, true);

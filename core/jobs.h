@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/dtype.h"
+#include "core/host_device.h"
 
 // What the kernels are asked to do. All pointers are to device memory, all arithmetic is fp32,
 // and no two jobs of one launch write the same memory.
@@ -47,7 +48,13 @@ struct RefreshJob {
   int64_t count = 0;
 };
 
-enum class Algorithm : uint8_t { kAdam, kAdamW, kSgd };
+enum class Algorithm : uint8_t {
+  kAdam,
+  kAdamW,
+  kSgd,
+  // The gradient is what the weight is to lose. Needs SGD's settings with a learning rate of 1.
+  kSubtract
+};
 
 // One parameter group's settings, with torch.optim's meanings.
 struct Hyperparameters {
@@ -64,6 +71,10 @@ struct Hyperparameters {
   double momentum = 0;
   double dampening = 0;
   bool nesterov = false;
+
+  SHARDLINE_HOST_DEVICE bool is_adam() const {
+    return algorithm == Algorithm::kAdam || algorithm == Algorithm::kAdamW;
+  }
 };
 
 // Refreshes, unscales, clips, updates and down-casts one shard in one pass.
@@ -71,10 +82,11 @@ struct UpdateJob {
   Hyperparameters hyper;
   const float* gradient = nullptr;
   Elements weight;
-  float* master = nullptr;         // Null for fp32 weights, which are their own master.
-  float* first_moment = nullptr;   // Null for SGD without momentum.
-  float* second_moment = nullptr;  // Null for SGD.
-  int64_t* steps = nullptr;        // Counts the updates of the moments.
+  float* master = nullptr;  // Null for a weight that is its own master, as all in fp32 are.
+  // Both are in fp32, or both and the weight in bf16.
+  Elements first_moment;     // Null for SGD without momentum.
+  Elements second_moment;    // Null for SGD.
+  int64_t* steps = nullptr;  // Counts the updates of the moments.
   int64_t count = 0;
 };
 

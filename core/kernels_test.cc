@@ -299,8 +299,8 @@ TEST_P(KernelsTest, UpdateFollowsTheFormulas) {
     float* weight = Put(expected);
     UpdateJob job = {.hyper = hyper,
                      .weight = {weight},
-                     .first_moment = plain ? nullptr : Put(Floats(kCount)),
-                     .second_moment = Put(Floats(kCount)),
+                     .first_moment = {plain ? nullptr : Put(Floats(kCount))},
+                     .second_moment = {Put(Floats(kCount))},
                      .steps = Put(std::vector<int64_t>(1)),
                      .count = kCount};
     for (int step = 1; step <= 3; ++step) {

@@ -144,6 +144,7 @@ HWY_INLINE Floats LoadMaster(const T* weight, const float* master, int64_t i, in
   if constexpr (std::is_same_v<T, float>) {
     return written;
   } else {
+    if (master == nullptr) return written;
     const Floats kept = Load(master + i, count);
     return CurrentMaster(kept, Widen(RoundTo<T>(kept)), written);
   }
@@ -158,42 +159,47 @@ void Refresh(const RefreshJob& job) {
 }
 
 // Replaces each weight by rule(weight, gradient, index, count).
-template <typename Rule>
-HWY_INLINE void Apply(const UpdateJob& job, const Coefficients c, Rule rule) {
+template <typename T, typename Rule>
+HWY_INLINE void Apply(const UpdateJob& job, T* weight, const Coefficients c, Rule rule) {
   const float* gradient = job.gradient;
   float* master = job.master;
-  WithPointer(job.weight, [&]<typename T>(T* weight) HWY_ATTR {
-    ForEachVector(0, job.count, [=](int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
-      const Floats before = LoadMaster(weight, master, i, n);
-      const Floats after = rule(before, TrueGradient(c, before, Load(gradient + i, n)), i, n);
-      if constexpr (!std::is_same_v<T, float>) Store(after, master + i, n);
-      Store(after, weight + i, n);
-    });
+  ForEachVector(0, job.count, [=](int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
+    const Floats before = LoadMaster(weight, master, i, n);
+    const Floats after = rule(before, TrueGradient(c, before, Load(gradient + i, n)), i, n);
+    if (!std::is_same_v<T, float> && master != nullptr) Store(after, master + i, n);
+    Store(after, weight + i, n);
   });
+}
+
+template <typename Moment, typename T>
+void UpdateAs(const UpdateJob& job, T* weights, const Coefficients c) {
+  const bool nesterov = job.hyper.nesterov;
+  auto* first = static_cast<Moment*>(job.first_moment.data);
+  auto* second = static_cast<Moment*>(job.second_moment.data);
+  const auto adam = [=](Floats weight, Floats gradient, int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
+    Floats mean = Load(first + i, n);
+    Floats square = Load(second + i, n);
+    weight = AdamRule(c, weight, gradient, mean, square);
+    Store(mean, first + i, n);
+    Store(square, second + i, n);
+    return weight;
+  };
+  const auto sgd = [=](Floats weight, Floats gradient, int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
+    if (first == nullptr) return SgdRule(c, weight, gradient);
+    Floats velocity = Load(first + i, n);
+    weight = MomentumRule(c, nesterov, weight, gradient, velocity);
+    Store(velocity, first + i, n);
+    return weight;
+  };
+  job.hyper.is_adam() ? Apply(job, weights, c, adam) : Apply(job, weights, c, sgd);
 }
 
 void Update(const UpdateJob& job, float gradient_scale, int64_t step) {
   const Coefficients c = MakeCoefficients(job.hyper, gradient_scale, step);
-  const bool nesterov = job.hyper.nesterov;
-  float* first = job.first_moment;
-  float* second = job.second_moment;
-  if (job.hyper.algorithm != Algorithm::kSgd) {
-    Apply(job, c, [=](Floats weight, Floats gradient, int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
-      Floats mean = Load(first + i, n);
-      Floats square = Load(second + i, n);
-      weight = AdamRule(c, weight, gradient, mean, square);
-      Store(mean, first + i, n);
-      Store(square, second + i, n);
-      return weight;
-    });
+  if (job.first_moment.dtype == DType::kBFloat16) {
+    UpdateAs<hwy::bfloat16_t>(job, static_cast<hwy::bfloat16_t*>(job.weight.data), c);
   } else {
-    Apply(job, c, [=](Floats weight, Floats gradient, int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
-      if (first == nullptr) return SgdRule(c, weight, gradient);
-      Floats velocity = Load(first + i, n);
-      weight = MomentumRule(c, nesterov, weight, gradient, velocity);
-      Store(velocity, first + i, n);
-      return weight;
-    });
+    WithPointer(job.weight, [&](auto* weights) HWY_ATTR { UpdateAs<float>(job, weights, c); });
   }
 }
 

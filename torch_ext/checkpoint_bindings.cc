@@ -10,7 +10,6 @@
 #include "pybind11/stl.h"
 #include "torch_ext/handle.h"
 #include "torch_ext/python_options.h"
-#include "zero/checkpoint_format.h"
 #include "zero/checkpoint_reader.h"
 #include "zero/checkpoint_writer.h"
 #include "zero/restoring.h"
@@ -31,7 +30,7 @@ CheckpointTarget TargetOf(const Target& given) {
 
 bool Save(EngineHandle& handle, const Target& target,
           const std::vector<std::tuple<int32_t, std::string, Shape>>& params,
-          std::vector<std::tuple<std::string, std::string, Shape, std::string>> attachments,
+          const std::vector<std::tuple<std::string, std::string, Shape, py::capsule>>& attachments,
           const std::string& io, bool in_background) {
   SaveRequest request = {.target = TargetOf(target),
                          .storage = {Parse<IoOptions>(io)},
@@ -39,8 +38,8 @@ bool Save(EngineHandle& handle, const Target& target,
   for (const auto& [index, name, shape] : params) {
     request.params.push_back({static_cast<ParamId>(index), name, shape});
   }
-  for (auto& [key, dtype, shape, bytes] : attachments) {
-    request.attachments.push_back({key, dtype, shape, std::move(bytes)});
+  for (const auto& [key, dtype, shape, bytes] : attachments) {
+    request.attachments.push_back({key, dtype, shape, FromDlpack(bytes, kHostDevice)});
   }
   return handle.Run([&](Engine& engine) { return engine.Save(std::move(request)); });
 }
@@ -83,7 +82,7 @@ py::dict FactsOf(const Reader& reader) {
   for (const Manifest::File& file : manifest.files()) files.append(file.name());
   py::dict facts;
   facts["path"] = py::bytes(reader->path());
-  facts["version"] = kCheckpointVersion;
+  facts["version"] = reader->version();
   facts["arrays"] = arrays;
   facts["files"] = files;
   facts["loss_scale"] =

@@ -1,5 +1,6 @@
 // The extension module shardline._native. Its interface is described in _native.pyi.
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
@@ -137,6 +138,20 @@ py::capsule Acquire(EngineHandle& handle, int32_t index) {
                   handle.device());
 }
 
+// The first, and their number.
+std::pair<int64_t, int64_t> OwnElements(EngineHandle& handle, int32_t index) {
+  return handle.Ask([id = static_cast<ParamId>(index)](Engine& engine) {
+    const Layout& layout = engine.layout();
+    return std::pair(layout.owner() * layout[id].shard_numel, layout.Owned(id));
+  });
+}
+
+// The bytes that training will take without activations, for each Tier.
+std::array<int64_t, 3> PredictMemory(EngineHandle& handle) {
+  const Footprint all = handle.Ask([](Engine& engine) { return engine.WillHold(); });
+  return {all.memory.device.total(), all.memory.host.total(), all.disk.total()};
+}
+
 StepState Step(EngineHandle& handle,
                const std::vector<std::pair<Hyperparameters, std::vector<int32_t>>>& given) {
   std::vector<ParamGroup> groups;
@@ -151,7 +166,8 @@ void DefineUpdate(py::module_& module) {
   py::enum_<Algorithm>(module, "Algorithm")
       .value("ADAM", Algorithm::kAdam)
       .value("ADAMW", Algorithm::kAdamW)
-      .value("SGD", Algorithm::kSgd);
+      .value("SGD", Algorithm::kSgd)
+      .value("SUBTRACT", Algorithm::kSubtract);
   py::enum_<Optimizer::State>(module, "State")
       .value("MASTER", Optimizer::State::kMaster)
       .value("FIRST_MOMENT", Optimizer::State::kFirstMoment)
@@ -172,6 +188,7 @@ void DefineUpdate(py::module_& module) {
   py::class_<StepState>(module, "StepState")
       .def_readonly("loss_scale", &StepState::loss_scale)
       .def_readonly("gradient_norm", &StepState::gradient_norm)
+      .def_readonly("gradient_scale", &StepState::gradient_scale)
       .def_readonly("skipped", &StepState::skipped)
       .def_readonly("futile_skips", &StepState::futile_skips);
 }
@@ -228,6 +245,12 @@ void DefineEngine(py::module_& module) {
       .def("reduce", Bind(&Engine::Reduce))
       .def("end_backward", Bind(&Engine::EndBackward))
       .def("step", Step)
+      .def("preview_step", Bind(&Engine::PreviewStep))
+      .def("copy_gradient", Bind(&Engine::CopyGradient))
+      .def("copy_master", Bind(&Engine::CopyMaster))
+      .def("set_subtrahend", Bind(&Engine::SetSubtrahend))
+      .def("own_elements", OwnElements)
+      .def("predict_memory", PredictMemory)
       .def("discard_gradients", Bind(&Engine::DiscardGradients))
       .def("read_gradient", Bind(&Engine::ReadGradient))
       .def("write_gradient", Bind(&Engine::WriteGradient))

@@ -27,6 +27,7 @@ Tiers::Way& BufferTable::way() const {
 }
 
 DType BufferTable::Type(ParamId id) const {
+  if (precision_ == Precision::kOfMoments) return context_.layout[id].moment_dtype;
   return precision_ == Precision::kFloat32 ? DType::kFloat32 : context_.layout[id].dtype;
 }
 

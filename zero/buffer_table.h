@@ -19,7 +19,7 @@ namespace shardline {
 class BufferTable {
  public:
   enum class Extent : uint8_t { kShard, kWhole };
-  enum class Precision : uint8_t { kOfParam, kFloat32 };
+  enum class Precision : uint8_t { kOfParam, kOfMoments, kFloat32 };
   // Where the group provides the memory, Ensure is collective. Shared buffers are the same on all
   // ranks.
   enum class Place : uint8_t { kDevice, kShared, kSymmetric, kHost, kPinned, kDisk };
@@ -43,6 +43,7 @@ class BufferTable {
 
   // Empty for a parameter that has none, and on disk.
   const Buffer& operator[](ParamId id) const { return buffers_[id]; }
+  DType Type(ParamId id) const;
   Elements elements(ParamId id) const { return {buffers_[id].data(), Type(id)}; }
 
  private:
@@ -53,7 +54,6 @@ class BufferTable {
 
   absl::Status EnsureOnDisk(std::span<const ParamId> ids);
   Tiers::Way& way() const;
-  DType Type(ParamId id) const;
   int64_t Bytes(ParamId id) const;
 
   const Context& context_;

@@ -66,8 +66,8 @@ std::string Quoted(std::string_view text) {
   return quoted + '"';
 }
 
-std::string FirstLine(std::string_view body) {
-  return absl::StrFormat("%s%d, checksum %016x\n", kMagic, kCheckpointVersion, ChecksumOf(body));
+std::string FirstLine(int version, std::string_view body) {
+  return absl::StrFormat("%s%d, checksum %016x\n", kMagic, version, ChecksumOf(body));
 }
 
 absl::Status CheckManifest(const Manifest& manifest) {
@@ -211,17 +211,22 @@ std::string EncodeManifest(const Manifest& manifest) {
   printer.SetUseShortRepeatedPrimitives(true);
   std::string body;
   printer.PrintToString(manifest, &body);
-  return FirstLine(body) + body;
+  return FirstLine(kCheckpointVersion, body) + body;
+}
+
+int VersionOf(std::string_view text) {
+  int version = 0;
+  const bool found = absl::ConsumePrefix(&text, kMagic) &&
+                     absl::SimpleAtoi(text.substr(0, text.find(',')), &version);
+  return found ? std::max(version, 0) : 0;
 }
 
 absl::StatusOr<Manifest> DecodeManifest(std::string_view text, const std::string& path) {
   const auto refuse = [&](const auto&... why) {
     return absl::DataLossError(absl::StrCat("'", path, "' ", why...));
   };
-  std::string_view rest = text;
-  int version = 0;
-  if (!absl::ConsumePrefix(&rest, kMagic) ||
-      !absl::SimpleAtoi(rest.substr(0, rest.find(',')), &version)) {
+  const int version = VersionOf(text);
+  if (version == 0) {
     return refuse("is damaged, or is not the manifest of a Shardline checkpoint");
   }
   if (version > kCheckpointVersion) {
@@ -229,7 +234,7 @@ absl::StatusOr<Manifest> DecodeManifest(std::string_view text, const std::string
                   kCheckpointVersion, ". Upgrade Shardline");
   }
   const std::string_view body = text.substr(text.find('\n') + 1);
-  if (text.substr(0, text.size() - body.size()) != FirstLine(body)) {
+  if (text.substr(0, text.size() - body.size()) != FirstLine(version, body)) {
     return refuse("is damaged: its checksum is wrong");
   }
   Manifest manifest;

@@ -53,6 +53,8 @@ int64_t TableBytes(int64_t data_bytes);
 std::string MakeHeader(const Manifest& manifest, int file, std::string_view name);
 
 std::string EncodeManifest(const Manifest& manifest);
+// 0 if it is no manifest.
+int VersionOf(std::string_view text);
 // Errors call it `path`.
 absl::StatusOr<Manifest> DecodeManifest(std::string_view text, const std::string& path);
 

@@ -41,7 +41,8 @@ absl::StatusOr<std::string> ReadText(Io& io, const std::string& path, int64_t mo
 
 absl::StatusOr<std::string> ReadManifest(Io& io, const fs::path& home) {
   auto text = ReadText(io, home / kManifestName, 1024 * kMiB);
-  if (ErrnoOf(text.status()) != ENOENT) return text;
+  std::error_code error;
+  if (ErrnoOf(text.status()) != ENOENT || !fs::is_directory(home, error)) return text;
   return absl::NotFoundError(absl::StrCat(
       text.status().message(),
       ". If DeepSpeed wrote this checkpoint, convert it with `shardline checkpoint import`"));
@@ -114,6 +115,7 @@ absl::StatusOr<std::unique_ptr<CheckpointReader>> CheckpointReader::Open(
 
 absl::Status CheckpointReader::Parse(const std::string& text) {
   SHARDLINE_ASSIGN_OR_RETURN(manifest_, DecodeManifest(text, fs::path(path_) / kManifestName));
+  version_ = VersionOf(text);
   int64_t bytes = 1;
   for (int place = 0; place < manifest_.arrays_size(); ++place) {
     const Manifest::Array& array = manifest_.arrays(place);

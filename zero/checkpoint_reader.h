@@ -35,6 +35,7 @@ class CheckpointReader {
 
   // Of the tag's directory.
   const std::string& path() const { return path_; }
+  int version() const { return version_; }
   const Manifest& manifest() const { return manifest_; }
   // Null if there is none.
   const Manifest::Array* array(std::string_view key) const;
@@ -69,6 +70,7 @@ class CheckpointReader {
 
   int64_t window_bytes_;
   std::string path_;
+  int version_ = 0;
   Manifest manifest_;
   std::map<std::string_view, int> places_;
   std::map<int, Index> indices_;

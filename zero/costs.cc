@@ -30,7 +30,9 @@ double Costs::Gather(ParamId id) const {
 int64_t Costs::ReduceBytes(ParamId id, bool wide) const {
   const int64_t ranks = layout_.world_size();
   wide |= options_.reduction() == EngineOptions::LIBRARY;
-  const int64_t shard = wide ? GradientBytes(id) : layout_[id].shard_bytes();
+  wide &= !options_.has_communication_type();
+  const int64_t shard =
+      wide ? GradientBytes(id) : layout_[id].shard_numel * SizeOf(layout_[id].round_dtype);
   return layout_.owners() == ranks ? shard * (ranks - 1) : 2 * shard * (ranks - 1) / ranks;
 }
 
@@ -60,8 +62,8 @@ double Costs::Move(int64_t bytes, Tier tier) const {
 }
 
 int64_t Costs::StateBytes(ParamId id) const {
-  const int masters = layout_[id].dtype == DType::kFloat32 ? 0 : 1;
-  return (1 + options_.moments() + masters) * GradientBytes(id);
+  const Param& param = layout_[id];
+  return (param.has_master ? 2 : 1) * GradientBytes(id) + options_.moments() * param.moment_bytes();
 }
 
 Costs::Update Costs::UpdateIn(ParamId id, Tier state, Tier weights) const {

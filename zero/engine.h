@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "comm/group.h"
 #include "core/buffer.h"
@@ -118,12 +119,21 @@ class Engine {
   // With offload, sharded weights are still being updated when it returns. What needs them waits,
   // and returns that update's error if it has one.
   absl::StatusOr<StepState> Step(std::span<const ParamGroup> groups);
+  // Collective. The norm, the gradients' factor and the skip that Step would come to now.
+  absl::StatusOr<StepState> PreviewStep();
+  // For an optimizer of the caller's, between PreviewStep and a Step with kSubtract. The first two
+  // give fp32 copies of this rank's elements or, collectively, of all. They are empty if there are
+  // none, and the gradient also if no rank has one. The third replaces this rank's gradient, but
+  // not its part in the norm.
+  absl::StatusOr<Buffer> CopyGradient(ParamId id, bool whole);
+  absl::StatusOr<Buffer> CopyMaster(ParamId id, bool whole);
+  absl::Status SetSubtrahend(ParamId id, const Buffer& own);
   // Collective if a pass is under way. Forgets the gradients since the last step.
   absl::Status DiscardGradients();
 
   // Collective. Whole fp32 values. Gradients still carry the loss scale; the buffer is empty if
   // there is none.
-  absl::StatusOr<Buffer> ReadGradient(ParamId id);
+  absl::StatusOr<Buffer> ReadGradient(ParamId id) { return CopyGradient(id, /*whole=*/true); }
   absl::Status WriteGradient(ParamId id, const Buffer& whole);
   absl::StatusOr<Buffer> ReadState(ParamId id, Optimizer::State state);
   absl::Status WriteState(ParamId id, Optimizer::State state, const Buffer& whole);
@@ -160,8 +170,9 @@ class Engine {
   Replanner* replanner() { return replanner_.get(); }
   // Collective, between steps. Goes back to the first placement, and profiles again.
   absl::Status Replan();
-  // What it holds now.
+  // What it holds now, and what it will in training, by the present plan and without activations.
   Footprint Holds() const;
+  Footprint WillHold() const;
   TimelineRecorder& timeline() { return *timeline_; }
 
   // Frees gradients and optimizer state. The weights can still be read and written. Returns the
@@ -196,9 +207,10 @@ class Engine {
   // Also waits for an update on the host.
   absl::Status CheckTraining();
   absl::Status FinishUpdate();
-  // `refresh` says that `shard` is a master.
-  absl::StatusOr<Buffer> GatherShards(ParamId id, const Location& shard, const char* what,
-                                      bool refresh);
+  // An fp32 copy of this rank's elements or, collectively, of all. `fill` writes the rank's own.
+  absl::StatusOr<Buffer> CopyOut(ParamId id, const char* what, bool whole,
+                                 absl::FunctionRef<absl::Status(const Buffer& own)> fill);
+  absl::Status LoadState(ParamId id, Optimizer::State state, const Buffer& to);
   absl::Status RunOnGatherStream(Collective collective);
   // Before a change of weights or optimizer state.
   void AwaitSave();

@@ -22,6 +22,10 @@ Footprint Engine::Holds() const {
           PredictFootprint(options_, layout_, sizes_, device_->is_host(), home).disk};
 }
 
+Footprint Engine::WillHold() const {
+  return PredictFootprint(options_, layout_, sizes_, device_->is_host(), placement_);
+}
+
 absl::Status Engine::FollowPlan() {
   weights_->sharded().Follow(ToIds(learner_.plan().gather_order()));
   return reducer_->Follow(ToIds(learner_.plan().reduce_order()), placement_.deferred);

@@ -74,9 +74,9 @@ class Predictor {
     for (const ParamId id : layout_.IdsWhere(&Param::trainable, true)) {
       const int64_t bytes = layout_[id].shard_numel * kFloat;
       Rest(home, placement_.state[id], Holding::kGradientShards, bytes);
-      const int masters = layout_[id].dtype == DType::kFloat32 ? 0 : 1;
-      for (int array = 0; array < options_.moments() + masters; ++array) {
-        Rest(home, placement_.state[id], Holding::kOptimizerState, bytes);
+      if (layout_[id].has_master) Rest(home, placement_.state[id], Holding::kOptimizerState, bytes);
+      for (int array = 0; array < options_.moments(); ++array) {
+        Rest(home, placement_.state[id], Holding::kOptimizerState, layout_[id].moment_bytes());
       }
     }
     // Norms, step counts and the step's state.
@@ -85,7 +85,7 @@ class Predictor {
     device_[Holding::kGradientShards] += counters * (layout_.reproducible() ? kLimbs + 1 : 1);
     device_[Holding::kOptimizerState] +=
         counters + ((layout_.owners() + 1) * terms + 1) * int64_t{sizeof(double)} +
-        int64_t{sizeof(StepState)};
+        2 * int64_t{sizeof(StepState)};
   }
 
   void AddReductions() {

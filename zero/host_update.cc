@@ -45,8 +45,8 @@ UpdateJob HostUpdate::Job::At(const Addresses& data, int64_t elements) const {
           .gradient = floats(kGradient),
           .weight = {data[kWeight], dtype},
           .master = floats(kMaster),
-          .first_moment = floats(kFirstMoment),
-          .second_moment = floats(kSecondMoment),
+          .first_moment = {data[kFirstMoment], moment_dtype},
+          .second_moment = {data[kSecondMoment], moment_dtype},
           .count = elements};
 }
 
@@ -70,6 +70,7 @@ bool HostUpdate::IsStaged(const Location& array) const {
 
 int64_t HostUpdate::Fill(Chunk& chunk, const Job& job, int64_t begin) const {
   const auto size_of = [&](int array) {
+    if (array == kFirstMoment || array == kSecondMoment) return SizeOf(job.moment_dtype);
     return SizeOf(array == kWeight ? job.dtype : DType::kFloat32);
   };
   int64_t element_bytes = 0;

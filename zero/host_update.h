@@ -29,6 +29,7 @@ class HostUpdate {
   struct Job {
     Hyperparameters hyper;
     DType dtype = DType::kFloat32;
+    DType moment_dtype = DType::kFloat32;
     int64_t count = 0;
     int64_t steps = 0;  // Before this one.
     std::array<Location, kArrays> arrays;

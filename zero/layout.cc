@@ -32,12 +32,19 @@ Layout::Layout(const EngineOptions& options, int rank, int world_size)
                           spec.numel() <= options.persistence_total() - persistent;
     if (persists) persistent += spec.numel();
     ids_.push_back(static_cast<ParamId>(ids_.size()));
-    params_[ids_.back()] = {.name = spec.name(),
-                            .dtype = ToDType(spec.type()),
-                            .numel = spec.numel(),
-                            .shard_numel = RoundUp(CeilDiv(spec.numel(), owners()), kBlockElements),
-                            .trainable = spec.trainable(),
-                            .sharded = shards_weights && !persists && !spec.whole()};
+    const DType dtype = ToDType(spec.type());
+    const bool bf16 = dtype == DType::kBFloat16;
+    params_[ids_.back()] = {
+        .name = spec.name(),
+        .dtype = dtype,
+        .numel = spec.numel(),
+        .shard_numel = RoundUp(CeilDiv(spec.numel(), owners()), kBlockElements),
+        .trainable = spec.trainable(),
+        .sharded = shards_weights && !persists && !spec.whole(),
+        .has_master = dtype != DType::kFloat32 && !(bf16 && options.bf16_masters()),
+        .moment_dtype = bf16 && options.bf16_moments() ? dtype : DType::kFloat32,
+        .round_dtype =
+            options.has_communication_type() ? ToDType(options.communication_type()) : dtype};
   }
 }
 

@@ -21,8 +21,13 @@ struct Param {
   bool trainable = false;
   // Only the owner keeps each shard of the weight. Otherwise the weight is whole on every rank.
   bool sharded = false;
+  bool has_master = false;
+  DType moment_dtype = DType::kFloat32;
+  // What its gradient travels in, unless that is a sum already.
+  DType round_dtype = DType::kFloat32;
 
   int64_t shard_bytes() const { return shard_numel * SizeOf(dtype); }
+  int64_t moment_bytes() const { return shard_numel * SizeOf(moment_dtype); }
 };
 
 // The registry of parameters, and which rank owns which elements: each parameter is flattened

@@ -43,9 +43,9 @@ absl::StatusOr<std::unique_ptr<Optimizer>> Optimizer::Create(const Context& cont
   const int terms = GradientShards::terms(context.layout);
   SHARDLINE_ASSIGN_OR_RETURN(
       optimizer->squares_, allocate(((context.layout.owners() + 1) * terms + 1) * sizeof(double)));
-  SHARDLINE_ASSIGN_OR_RETURN(optimizer->state_, allocate(sizeof(StepState)));
+  SHARDLINE_ASSIGN_OR_RETURN(optimizer->state_, allocate(2 * sizeof(StepState)));
   SHARDLINE_ASSIGN_OR_RETURN(optimizer->host_state_,
-                             context.device.AllocatePinned(sizeof(StepState), "the step's result"));
+                             context.device.AllocatePinned(2 * sizeof(StepState), "the step's result"));
   if (context.layout.offloads()) {
     SHARDLINE_ASSIGN_OR_RETURN(optimizer->host_update_, HostUpdate::Create(context));
   }
@@ -78,7 +78,8 @@ absl::Status Optimizer::CheckAgreement(std::span<const ParamGroup> groups) const
                    dissenter, " differ from those of rank 0"));
 }
 
-EventPtr Optimizer::Decide(const GradientShards& gradients) {
+EventPtr Optimizer::Decide(const GradientShards& gradients, const Buffer& state,
+ const Buffer& on_host) {
   gradients.Finish(context_.reduce);
   const Layout& layout = context_.layout;
   const int64_t terms = GradientShards::terms(layout);
@@ -102,10 +103,22 @@ EventPtr Optimizer::Decide(const GradientShards& gradients) {
   add_up(squares, layout.owners(), sums);
   if (terms > 1) context_.kernels.Total(context_.reduce, sums, terms, 1, total);
   context_.kernels.Decide(context_.reduce, total, Rules(context_.options, layout),
-                          state_.as<StepState>());
+                          state.as<StepState>());
   context_.copy.WaitFor(context_.reduce);
-  context_.kernels.Copy(context_.copy, state_.data(), host_state_.data(), sizeof(StepState));
+  context_.kernels.Copy(context_.copy, state.data(), on_host.data(), sizeof(StepState));
   return context_.copy.Record();
+}
+
+absl::StatusOr<StepState> Optimizer::Preview(const GradientShards& gradients) {
+  const auto second = [](const Buffer& pair) {
+    return pair.Slice(sizeof(StepState), sizeof(StepState));
+  };
+  context_.reduce.WaitFor(context_.compute);
+  context_.reduce.WaitFor(context_.gather);
+  context_.kernels.Copy(context_.reduce, state_.data(), second(state_).data(), sizeof(StepState));
+  SHARDLINE_RETURN_IF_ERROR(Decide(gradients, second(state_), second(host_state_))->Synchronize());
+  context_.compute.WaitFor(context_.reduce);
+  return *second(host_state_).as<StepState>();
 }
 
 absl::StatusOr<StepState> Optimizer::Step(std::span<const ParamGroup> groups,
@@ -126,7 +139,7 @@ absl::StatusOr<StepState> Optimizer::Step(std::span<const ParamGroup> groups,
   weights.sharded().Invalidate(updated);
   context_.reduce.WaitFor(context_.compute);
   context_.reduce.WaitFor(context_.gather);
-  const EventPtr decided = Decide(gradients);
+  const EventPtr decided = Decide(gradients, state_, host_state_);
   weights.CommitWrites();
   // The host goes on to the next forward pass while a GPU is still updating.
   if (host_update_ == nullptr) {
@@ -145,6 +158,7 @@ HostUpdate::Job Optimizer::MakeJob(const Update& update, const GradientShards& g
   return {
       .hyper = *hyper,
       .dtype = context_.layout[id].dtype,
+      .moment_dtype = context_.layout[id].moment_dtype,
       .count = context_.layout.Owned(id),
       .arrays = {gradients[id], weights.Shard(id), arrays_.ForUpdate(*hyper, id, State::kMaster),
                  arrays_.ForUpdate(*hyper, id, State::kFirstMoment),

@@ -40,6 +40,9 @@ class Optimizer {
                                  const GradientShards& gradients, Weights& weights,
                                  std::span<const ParamId> uses);
 
+  // Collective. What Step will decide. Changes nothing.
+  absl::StatusOr<StepState> Preview(const GradientShards& gradients);
+
   // Waits for an update on the host. It must come between Step and any use of gradients or state.
   absl::Status Finish();
   // Makes such an update end soon, and fail.
@@ -59,8 +62,8 @@ class Optimizer {
 
   explicit Optimizer(const Context& context) : context_(context), arrays_(context) {}
 
-  // Returns the event after which `host_state_` has the decision.
-  EventPtr Decide(const GradientShards& gradients);
+  // Returns the event after which `on_host` has the decision.
+  EventPtr Decide(const GradientShards& gradients, const Buffer& state, const Buffer& on_host);
   HostUpdate::Job MakeJob(const Update& update, const GradientShards& gradients,
                           const Weights& weights) const;
   // `steps` are the device's counts of all parameters.
@@ -72,7 +75,7 @@ class Optimizer {
   const Context& context_;
   OptimizerState arrays_;
   Buffer squares_;  // The terms of each owner, their sums, and the total.
-  Buffer state_;    // A StepState.
+  Buffer state_;    // A StepState, and one for previews.
   Buffer host_state_;
   EventPtr unfinished_;
   std::unique_ptr<HostUpdate> host_update_;  // Last, so that its work ends before the rest goes.

@@ -10,17 +10,17 @@
 namespace shardline {
 namespace {
 
-bool HasSecondMoment(const Hyperparameters& hyper) { return hyper.algorithm != Algorithm::kSgd; }
+bool HasSecondMoment(const Hyperparameters& hyper) { return hyper.is_adam(); }
 bool HasFirstMoment(const Hyperparameters& hyper) {
   return HasSecondMoment(hyper) || hyper.momentum != 0;
 }
 
-BufferTable MakeTable(const Context& context, const char* purpose) {
+BufferTable MakeTable(const Context& context, const char* purpose, BufferTable::Precision precision) {
   return {context,
           Holding::kOptimizerState,
           purpose,
           BufferTable::Extent::kShard,
-          BufferTable::Precision::kFloat32,
+          precision,
           PlaceIn(context.layout.state_tier(), /*pinned=*/false)};
 }
 
@@ -28,9 +28,9 @@ BufferTable MakeTable(const Context& context, const char* purpose) {
 
 OptimizerState::OptimizerState(const Context& context)
     : context_(context),
-      masters_(MakeTable(context, "master weights")),
-      first_moments_(MakeTable(context, "first moments")),
-      second_moments_(MakeTable(context, "second moments")),
+      masters_(MakeTable(context, "master weights", BufferTable::Precision::kFloat32)),
+      first_moments_(MakeTable(context, "first moments", BufferTable::Precision::kOfMoments)),
+      second_moments_(MakeTable(context, "second moments", BufferTable::Precision::kOfMoments)),
       host_steps_(context.layout.offloads() ? context.layout.size() : 0) {}
 
 absl::Status OptimizerState::Allocate() {
@@ -48,7 +48,7 @@ absl::Status OptimizerState::Ensure(const Hyperparameters& hyper, std::span<cons
   // A new master is zero, which the update takes for a weight that was written: see RefreshJob.
   std::vector<ParamId> narrow;
   std::ranges::copy_if(ids, std::back_inserter(narrow),
-                       [&](ParamId id) { return context_.layout[id].dtype != DType::kFloat32; });
+                       [&](ParamId id) { return context_.layout[id].has_master; });
   SHARDLINE_RETURN_IF_ERROR(masters_.Ensure(narrow));
   if (HasFirstMoment(hyper)) SHARDLINE_RETURN_IF_ERROR(first_moments_.Ensure(ids));
   return HasSecondMoment(hyper) ? second_moments_.Ensure(ids) : absl::OkStatus();
@@ -68,9 +68,9 @@ BufferTable& OptimizerState::TableOf(Array array) {
 }
 
 absl::StatusOr<Location> OptimizerState::Locate(ParamId id, Array array) {
-  if (array == Array::kMaster && context_.layout[id].dtype == DType::kFloat32) {
+  if (array == Array::kMaster && !context_.layout[id].has_master) {
     return absl::InvalidArgumentError(
-        absl::StrCat("'", context_.layout[id].name, "' is in fp32 and has no separate master"));
+        absl::StrCat("'", context_.layout[id].name, "' has no separate master"));
   }
   SHARDLINE_RETURN_IF_ERROR(Ensure(array, {&id, 1}));
   return Find(id, array);

@@ -37,6 +37,8 @@ class OptimizerState {
   }
   Location Find(ParamId id, Array array) { return TableOf(array).Locate(id); }
 
+  DType TypeOf(ParamId id, Array array) { return TableOf(array).Type(id); }
+
   absl::Status Move(ParamId id, Tier tier);
 
   // How often the parameter's moments have been updated. It is where the update runs: on the host

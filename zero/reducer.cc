@@ -56,6 +56,8 @@ absl::Status Reducer::Follow(std::span<const ParamId> order, const ParamSet& def
 }
 
 void Reducer::Settle() {
+  // A learned pace could send a round before a late gradient, and so change the order of a sum.
+  if (context_.layout.reproducible()) return;
   last_.pacer.Learn();
   earlier_.pacer.Learn();
 }

@@ -114,8 +114,9 @@ class Restoring {
     for (const Manifest::Array* array : arrays) {
       if (ElementsOf(*array) != layout_[param.id].numel)
         return unfit(array->key(), "has another size");
-      if (array != stored.weight && FindDType(array->dtype()) != DType::kFloat32) {
-        return unfit(array->key(), "is not in fp32");
+      const std::optional<DType> type = FindDType(array->dtype());
+      if (!type.has_value() || (array == stored[kMaster] && type != DType::kFloat32)) {
+        return unfit(array->key(), "has the wrong dtype");
       }
       SHARDLINE_RETURN_IF_ERROR(reader_.Reach(*array, First(param.id) * ItemBytes(*array),
                                               layout_.Owned(param.id) * ItemBytes(*array)));
@@ -124,9 +125,9 @@ class Restoring {
   }
 
   bool GetsMaster(const Stored& stored) const {
-    const DType dtype = layout_[stored.param.id].dtype;
-    return stored.param.with_state && dtype != DType::kFloat32 &&
-           (stored[kMaster] != nullptr || stored.dtype != dtype);
+    const Param& param = layout_[stored.param.id];
+    return stored.param.with_state && param.has_master &&
+           (stored[kMaster] != nullptr || stored.dtype != param.dtype);
   }
 
   absl::Status Read(const Manifest::Array& array, ParamId id, int64_t begin, int64_t count,
@@ -164,15 +165,18 @@ class Restoring {
 
   absl::Status ApplyMoments(const Stored& stored, int64_t begin, int64_t count,
                             HostAccess& access) {
-    const Buffer values = staging_.Slice(0, count * kFloat);
+    const DType dtype = layout_[stored.param.id].moment_dtype;
+    const Buffer values = staging_.Slice(0, count * SizeOf(dtype));
     for (const OptimizerState::Array kind : {kFirstMoment, kSecondMoment}) {
       if (!stored.param.with_state || !state_.Find(stored.param.id, kind)) continue;
-      if (stored[kind] == nullptr) {
-        std::memset(values.data(), 0, values.size());
-      } else {
+      Elements read;  // Zeros, unless it is stored.
+      if (stored[kind] != nullptr) {
+        read = {staging_.data() + window_ * kFloat,
+                FindDType(stored[kind]->dtype()).value_or(DType::kFloat32)};
         SHARDLINE_RETURN_IF_ERROR(
-            Read(*stored[kind], stored.param.id, begin, count, values.data()));
+            Read(*stored[kind], stored.param.id, begin, count, static_cast<char*>(read.data)));
       }
+      ops_.convert({read, {values.data(), dtype}, count});
       SHARDLINE_RETURN_IF_ERROR(WriteState(stored.param.id, kind, begin, values, access));
     }
     return absl::OkStatus();
@@ -183,7 +187,8 @@ class Restoring {
                           const Buffer& values, HostAccess& access) {
     const Location location = state_.Find(id, kind);
     if (!location) return absl::OkStatus();
-    return access.Write({location, context_.tiers.state().disk.get()}, begin * kFloat, values);
+    return access.Write({location, context_.tiers.state().disk.get()},
+                        begin * SizeOf(state_.TypeOf(id, kind)), values);
   }
 
   const Context& context_;
@@ -207,15 +212,16 @@ absl::Status Restore(const Context& context, Weights& weights, Optimizer& optimi
   Restoring restoring(context, weights, optimizer.state(), reader, ranks);
   SHARDLINE_RETURN_IF_ERROR(ranks.Agree(restoring.Prepare(request, staging_bytes)));
   SHARDLINE_RETURN_IF_ERROR(ranks.Agree(restoring.Allocate()));
+  absl::StatusOr<HostAccess> access = HostAccess::Create(context);
+  SHARDLINE_RETURN_IF_ERROR(ranks.Agree(access.status()));
 
-  SHARDLINE_ASSIGN_OR_RETURN(HostAccess access, HostAccess::Create(context));
-  if (const absl::Status status = ranks.Agree(restoring.Apply(access)); !status.ok()) {
+  if (const absl::Status status = ranks.Agree(restoring.Apply(*access)); !status.ok()) {
     const absl::Status mixed = absl::DataLossError(absl::StrCat(
         status.message(), ". The checkpoint is loaded in part, so the engine cannot go on"));
     context.group.fail(mixed);
     return mixed;
   }
-  access.Join(context.compute);
+  access->Join(context.compute);
   std::vector<ParamId> ids;
   ids.reserve(request.params.size());
   for (const RestoreRequest::Param& param : request.params) ids.push_back(param.id);

@@ -18,14 +18,14 @@ std::vector<Round> MakeRounds(const Layout& layout, std::span<const ParamId> ord
     if (param.shard_numel > max_width) {
       for (int64_t begin = 0; begin < param.shard_numel; begin += max_width) {
         const int64_t length = std::min(max_width, param.shard_numel - begin);
-        rounds.push_back({param.dtype, length, {{id, begin, length, 0}}});
+        rounds.push_back({param.round_dtype, length, {{id, begin, length, 0}}});
       }
       continue;
     }
-    if (!open.contains(param.dtype) || open[param.dtype]->width + param.shard_numel > max_width) {
-      open[param.dtype] = rounds.insert(rounds.end(), {param.dtype, 0, {}});
+    if (!open.contains(param.round_dtype) || open[param.round_dtype]->width + param.shard_numel > max_width) {
+      open[param.round_dtype] = rounds.insert(rounds.end(), {param.round_dtype, 0, {}});
     }
-    const auto round = open[param.dtype];
+    const auto round = open[param.round_dtype];
     round->segments.push_back({id, 0, param.shard_numel, round->width});
     round->width += param.shard_numel;
     rounds.splice(rounds.end(), rounds, round);

@@ -35,11 +35,12 @@ absl::Status CheckBytes(const Manifest::Array& array, int64_t bytes) {
 
 absl::StatusOr<std::unique_ptr<Saving>> Saving::Begin(const Context& context, Weights& weights,
                                                       Optimizer& optimizer, SaveRequest request) {
-  SHARDLINE_ASSIGN_OR_RETURN(HostAccess access, HostAccess::Create(context));
-  auto saving = absl::WrapUnique(new Saving(context, std::move(access)));
+  Lockstep ranks(context.group.control.get(), kLabel);
+  absl::StatusOr<HostAccess> access = HostAccess::Create(context);
+  SHARDLINE_RETURN_IF_ERROR(ranks.Agree(access.status()));
+  auto saving = absl::WrapUnique(new Saving(context, *std::move(access)));
   absl::StatusOr<Manifest> common = saving->Describe(request, weights, optimizer);
   absl::StatusOr<std::vector<Manifest::Array>> own = saving->Attach(request);
-  Lockstep ranks(context.group.control.get(), kLabel);
   SHARDLINE_RETURN_IF_ERROR(ranks.Agree(common.ok() ? own.status() : common.status()));
   SHARDLINE_ASSIGN_OR_RETURN(
       saving->writer_,
@@ -71,7 +72,7 @@ absl::StatusOr<Manifest> Saving::Describe(const SaveRequest& request, Weights& w
     }
     for (const OptimizerState::Array kind : OptimizerState::kArrays) {
       if (const Location location = optimizer.state().Find(saved.id, kind)) {
-        add(kStatePrefixes[static_cast<int>(kind)], DType::kFloat32, location,
+        add(kStatePrefixes[static_cast<int>(kind)], optimizer.state().TypeOf(saved.id, kind), location,
             context_.tiers.state());
       }
     }
@@ -95,8 +96,8 @@ absl::StatusOr<std::vector<Manifest::Array>> Saving::Attach(SaveRequest& request
   std::vector<Manifest::Array> arrays;
   for (auto& [key, dtype, shape, bytes] : attachments_) {
     SHARDLINE_RETURN_IF_ERROR(
-        CheckBytes(arrays.emplace_back(ArrayOf(key, dtype, shape)), std::ssize(bytes)));
-    shards_[key] = {{Tier::HOST, std::ssize(bytes), bytes.data()}};
+        CheckBytes(arrays.emplace_back(ArrayOf(key, dtype, shape)), bytes.size()));
+    shards_[key] = {{Tier::HOST, bytes.size(), bytes.data()}};
   }
   return arrays;
 }
@@ -135,7 +136,8 @@ bool Saving::CopyWholeWeights(int64_t room) {
 }
 
 bool Saving::Start(int64_t room) {
-  const bool copied = CopyWholeWeights(room);
+  const absl::Status own = CopyWholeWeights(room) ? absl::OkStatus() : absl::CancelledError();
+  const bool copied = Lockstep(context_.group.control.get(), kLabel).Agree(own).ok();
   thread_ = MakeQueuedStream();
   thread_->Enqueue([this] { return Finish(*context_.group.background); });
   if (!copied) Wait().IgnoreError();

@@ -32,7 +32,7 @@ struct SaveRequest {
     std::string key;    // A kind, a '/' and a name.
     std::string dtype;  // As in safetensors.
     std::vector<int64_t> shape;
-    std::string bytes;
+    Buffer bytes;  // On the host. They must not change until the save has ended.
   };
 
   CheckpointTarget target;
@@ -53,7 +53,7 @@ class Saving {
   // Collective. Does the rest within the call.
   absl::Status Run();
   // Collective. Does it on a thread. The caller may write whole weights at any time, so this rank's
-  // shards of those are copied first. If `room` is too small for that, it waits and returns false.
+  // shards of those are copied first. If any rank lacks the `room`, all wait and return false.
   bool Start(int64_t room);
   // May be called again, and gives the same result.
   absl::Status Wait();

@@ -1,7 +1,12 @@
 """Shardline trains PyTorch models with ZeRO sharding, behind DeepSpeed's interface."""
 
+import importlib as _importlib
+from typing import Any as _Any
+
 from shardline import aio, ops, utils, zero
 from shardline._comm import backend as _backend
+from shardline._compat import paths as _paths
+from shardline._compat.accelerator import get_accelerator
 from shardline._distributed import init_distributed
 from shardline._dump_trace import dump_trace
 from shardline._engine import DeepSpeedEngine
@@ -14,6 +19,7 @@ __all__ = [
     "add_config_arguments",
     "aio",
     "dump_trace",
+    "get_accelerator",
     "init_distributed",
     "initialize",
     "ops",
@@ -22,3 +28,10 @@ __all__ = [
 ]
 
 _backend.register()
+_paths.install()
+
+
+def __getattr__(name: str) -> _Any:
+    if name != "hf":  # It imports transformers.
+        raise AttributeError(f"module 'shardline' has no attribute {name!r}")
+    return _importlib.import_module("shardline.hf")

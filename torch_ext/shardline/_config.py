@@ -1,25 +1,16 @@
 """Reads and checks a DeepSpeed config."""
 
-import difflib
-import json
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-from shardline._schema import (
-    GRAPH_PASSES,
-    KEYS,
-    MOVABLE,
-    OFFLOADS,
-    REMEDIES,
-    SWITCHABLE,
-    UNSUPPORTED,
-)
+import torch
+
+from shardline import _config_file, _config_keys
+from shardline._schema import GRAPH_PASSES, KEYS, MOVABLE, OFFLOADS, key_at
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
-_SECTIONS = frozenset(path.rpartition(".")[0] for path in KEYS) - {""}
 _STAGE = "zero_optimization.stage"
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
@@ -28,8 +19,11 @@ class Config:
     """The settings in force, by dotted path. Bad input is a ValueError that names the key."""
 
     def __init__(self, source: ConfigSource, world_size: int) -> None:
-        self.raw = source if isinstance(source, Mapping) else _load(source)
-        self.given: dict[str, Any] = dict(_read_section(self.raw, ""))
+        self.raw = source if isinstance(source, Mapping) else _config_file.load(source)
+        found = _config_keys.read(self.raw)
+        # Only a Trainer knows their values. Here they count as absent.
+        self.auto = [path for path, value in found.items() if value is _config_keys.Auto]
+        self.given = {path: value for path, value in found.items() if path not in self.auto}
         self.values = {path: key.default for path, key in KEYS.items()} | self.given
         # Until it is settled, it counts as the stage that needs the least memory.
         self.auto_stage = self[_STAGE] == "auto"
@@ -59,6 +53,14 @@ class Config:
         self.values[_STAGE] = stage
         self._settled = dict(zip(OFFLOADS, (state_device, weight_device), strict=True))
 
+    def autocast_dtype(self, on_gpu: bool) -> torch.dtype | None:
+        if not self["torch_autocast.enabled"]:
+            return None
+        return self["torch_autocast.dtype"] or (torch.float16 if on_gpu else torch.bfloat16)
+
+    def scales_loss(self, on_gpu: bool) -> bool:
+        return bool(self["fp16.enabled"]) or self.autocast_dtype(on_gpu) == torch.float16
+
     def plans(self) -> bool:
         """Whether the planner spends memory on speed."""
         flags = ("compile.deepcompile", *MOVABLE.values())
@@ -78,14 +80,17 @@ class Config:
 
     def without_effect(self, on_gpu: bool) -> dict[str, str]:
         """The given keys that change nothing, each with the reason."""
-        reasons = {path: KEYS[path].no_effect for path in self.given if KEYS[path].no_effect}
+        reasons = {path: key_at(path).no_effect for path in self.given if key_at(path).no_effect}
+        if not self["bf16.enabled"]:
+            keys = ("bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states")
+            reasons |= {key: "bf16 is not enabled" for key in keys if self[key]}
         if self[_STAGE] != 3 and not self.auto_stage:
             reasons |= {path: "it is for stage 3" for path in self.given if ".stage3_" in path}
         if self["prescale_gradients"] and self["gradient_predivide_factor"] != 1:
             reasons["gradient_predivide_factor"] = "prescale_gradients divides by the world size"
         if self["shardline.reproducible"]:
-            keys = ("prescale_gradients", "gradient_predivide_factor")
-            changed = [key for key in keys if self[key] != KEYS[key].default]
+            divisors = ("prescale_gradients", "gradient_predivide_factor")
+            changed = [key for key in divisors if self[key] != KEYS[key].default]
             reasons |= dict.fromkeys(changed, "reproducible mode divides once, in the update")
         if not on_gpu and len(self.section("shardline.memory_budget")) == 2:
             reasons["shardline.memory_budget.device"] = "on the CPU the host's budget covers it all"
@@ -101,6 +106,8 @@ class Config:
                     yield flag, f"it needs stage {OFFLOADS[name]} or more"
                 elif self.offload_device(name) == "cpu" and not on_gpu:
                     yield flag, f"on the CPU it needs the device nvme in {name}"
+                elif self["shardline.reproducible"] and on_gpu:
+                    yield flag, "reproducible mode offloads all, so that one device updates it"
         if self["compile.offload_activation"] and self.activation_tier(on_gpu)[0] == "none":
             needs = "an nvme_path on the CPU" if self["compile.deepcompile"] else "deepcompile"
             yield "compile.offload_activation", f"it needs {needs}"
@@ -126,6 +133,8 @@ class Config:
 
     def _batch_sizes(self, world_size: int) -> tuple[int, int, int]:
         total, micro, steps = (self[key] for key in _BATCH_KEYS)
+        if total is None and micro is None and {*self.auto} & {*_BATCH_KEYS[:2]}:
+            micro = 1
         if total is None and micro is None:
             raise ValueError(f"the config needs {_BATCH_KEYS[0]!r} or {_BATCH_KEYS[1]!r}")
         if steps is None:
@@ -143,8 +152,9 @@ class Config:
     def _check_combinations(self) -> None:
         if self["fp16.enabled"] and self["bf16.enabled"]:
             raise ValueError("config keys 'fp16.enabled' and 'bf16.enabled' cannot both be true")
-        if self.section("optimizer") and self["optimizer.type"] is None:
-            raise ValueError("config key 'optimizer.type' is missing")
+        for name in ("optimizer", "scheduler"):
+            if self.section(name) and self[f"{name}.type"] is None:
+                raise ValueError(f"config key '{name}.type' is missing")
         for name in OFFLOADS:
             path = f"zero_optimization.{name}.nvme_path"
             if self.offload_device(name) == "nvme" and self[path] is None:
@@ -155,74 +165,3 @@ class Config:
                 "config key 'shardline.share_memory' is true, which needs the shm transport, but "
                 f"'shardline.transport' is {transport!r}"
             )
-
-
-def _load(path: str | os.PathLike[str]) -> Any:
-    if not isinstance(path, str | os.PathLike):
-        raise ValueError(f"the config must be a dict or a path, not {type(path).__name__}")
-    try:
-        return json.loads(Path(path).read_bytes(), object_pairs_hook=_without_duplicates)
-    except (OSError, ValueError, RecursionError) as error:
-        raise ValueError(f"cannot read the config {os.fspath(path)!r}: {error}") from None
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    section: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in section:
-            raise ValueError(f"the key {name!r} appears twice")
-        section[name] = value
-    return section
-
-
-def _read_section(section: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if not isinstance(section, Mapping):
-        where = f"config key {path!r}" if path else "the config"
-        raise ValueError(f"{where} must be an object, not {section!r}")
-    for name, value in section.items():
-        child = f"{path}.{name}" if path else str(name)
-        if "." in str(name):
-            raise ValueError(f"unknown config key {name!r}; write a section as a nested object")
-        if child in SWITCHABLE and _is_off(value):
-            continue
-        if child in _SECTIONS:
-            yield from _read_section(value, child)
-        elif child in KEYS:
-            if (
-                isinstance(value, str)
-                and value == "auto"
-                and child not in ("shardline.transport", _STAGE)
-            ):
-                raise ValueError(
-                    f'config key {child!r} is "auto", which nothing fills in: give a value'
-                )
-            try:
-                yield child, KEYS[child].read(value)
-            except ValueError as expected:
-                raise ValueError(
-                    f"config key {child!r} must be {expected}, not {value!r}"
-                ) from None
-        elif child not in UNSUPPORTED:
-            raise ValueError(f"unknown config key {child!r}{_suggestion(child)}")
-        elif not _is_off(value):
-            remedy = REMEDIES.get(child, "remove it")
-            raise ValueError(
-                f"config key {child!r} asks for a feature that this release lacks: {remedy}"
-            )
-
-
-def _is_off(value: Any) -> bool:
-    if isinstance(value, Mapping) and value:
-        return value.get("enabled") is False or value.get("device") == "none"
-    return not value
-
-
-def _suggestion(path: str) -> str:
-    if path == "bfloat16":
-        return "; did you mean 'bf16'?"
-    if path.startswith("shardline.memory_budget."):
-        return "; a budget has 'device' and 'host'"
-    known = sorted({*KEYS, *_SECTIONS, *UNSUPPORTED})
-    misplaced = [key for key in known if key.rpartition(".")[2] == path.rpartition(".")[2]]
-    close = difflib.get_close_matches(path, misplaced or known, n=1, cutoff=0 if misplaced else 0.8)
-    return f"; did you mean {close[0]!r}?" if close else ""

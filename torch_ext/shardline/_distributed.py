@@ -11,6 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardline._attempt import fresh_store, store_is_reused
 from shardline._gpu import gpu_by_default, pick_gpu, require_gpu
 from shardline._launcher import LOOPBACK, Job, find_job, integer, locate, sign_of_other_tasks
 from shardline._logging import logger
@@ -66,7 +67,12 @@ def init_distributed(
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
         if init_method in (None, "env://"):
             _check_variables(rank, size)
-        dist.init_process_group(backend, init_method, timeout, world_size, rank)
+        if init_method in (None, "env://") and store_is_reused():
+            shared, rank, size = next(dist.rendezvous("env://", rank, world_size, timeout=timeout))
+            fresh = fresh_store(shared, rank, size, timeout.total_seconds())
+            dist.init_process_group(backend, None, timeout, size, rank, fresh)
+        else:
+            dist.init_process_group(backend, init_method, timeout, world_size, rank)
         if auto_mpi_discovery:
             _take_local_rank()
 

@@ -10,34 +10,45 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils import _pytree as pytree
 
 from shardline import _report
+from shardline._accessors import Accessors
 from shardline._checkpoint import export, load, save
+from shardline._checkpoint.arguments import directory_of
 from shardline._checkpoint.preemption import ClientState, Preemption
-from shardline._checkpoint.together import directory_of
 from shardline._config import Config
+from shardline._data_loader import DeepSpeedDataLoader, check_dataset
 from shardline._engine_optimizer import EngineOptimizer
 from shardline._logging import logger
+from shardline._monitors import Monitor
 from shardline._native import OutOfMemoryError
+from shardline._step_log import StepLog
 from shardline._trainer import Trainer
 
 # Skipped steps in a row, with no smaller loss scale left to try, that end the run.
 _MAX_FUTILE_SKIPS = 10
 
 
-class DeepSpeedEngine(nn.Module):
+class DeepSpeedEngine(Accessors, nn.Module):
     """Wraps a model. Create it with `initialize`. Unknown attributes go to the model."""
 
-    def __init__(self, model: nn.Module, trainer: Trainer, config: Config, scheduler: Any) -> None:
+    def __init__(self, model: nn.Module, trainer: Trainer, config: Config, scheduler: Any, monitor: Monitor) -> None:
         super().__init__()
         self.module = model
         self.training = model.training
         self.optimizer = trainer.optimizer and EngineOptimizer(trainer.optimizer, trainer)
+        self.basic_optimizer = trainer.optimizer
         self.lr_scheduler = scheduler
+        self.training_dataloader: DeepSpeedDataLoader | None = None
+        self.collate_fn: Callable[[list[Any]], Any] | None = None
+        self.monitor = monitor
         self.device = trainer.runtime.device
         self.global_rank = dist.get_rank()
-        self.world_size = dist.get_world_size()
+        self.world_size = self.dp_world_size = dist.get_world_size()
+        self.mp_world_size = 1
+        self.data_parallel_group = dist.group.WORLD
         self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
         self.global_steps = 0
         self.global_samples = 0
@@ -46,6 +57,9 @@ class DeepSpeedEngine(nn.Module):
         self._live_trainer: Trainer | None = trainer
         self._grad_norm: float | None = None
         self._step_applied = False
+        self._steps_scheduler = True
+        self._autocast = self.torch_autocast_dtype()
+        self._log = StepLog(config, monitor, self.device, self.global_rank)
         self._wrapper: Callable[..., Any] | None = None
         self._preemption: Preemption | None = None
         self._passes: dict[str, Callable[[torch.fx.Graph, str], None]] = {}
@@ -67,10 +81,20 @@ class DeepSpeedEngine(nn.Module):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self._config["fp16.enabled"] and self._config["fp16.auto_cast"]:
             inputs, kwargs = pytree.tree_map_only(torch.Tensor, _to_half, (inputs, kwargs))
-        if not torch.compiler.is_compiling():
-            self._trainer.begin_forward()
-        try:
+        with self._precision() if torch.compiler.is_compiling() else self._forward_pass():
             return (self._wrapper or self.module)(*inputs, **kwargs)
+
+    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+        if self._autocast is None:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, self._autocast)
+
+    @contextlib.contextmanager
+    def _forward_pass(self) -> Iterator[None]:
+        self._trainer.begin_forward()
+        try:
+            with self._log.timed("forward"), self._precision():
+                yield
         except torch.OutOfMemoryError as error:
             self._explain(error, "forward")
             raise
@@ -90,10 +114,13 @@ class DeepSpeedEngine(nn.Module):
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise ValueError("`loss` must be a tensor of one element")
         try:
-            return self._trainer.backward(loss, retain_graph, scale_wrt_gas)
+            with self._log.timed("backward"):
+                counted = self._trainer.backward(loss, retain_graph, scale_wrt_gas)
         except torch.OutOfMemoryError as error:
             self._explain(error, "backward")
             raise
+        self._log.add_loss(counted)
+        return counted
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Call it after every micro-batch. It updates the weights at the end of the window."""
@@ -106,8 +133,20 @@ class DeepSpeedEngine(nn.Module):
             trainer.end_micro_step()
             return
 
+        try:
+            self.wait_for_checkpoint()
+        except (RuntimeError, ValueError, OSError) as error:
+            # Scripts that catch it go on to their next batch, so the step must be whole.
+            self._update(lr_kwargs)
+            error.add_note("The step itself is done, and training can go on.")
+            raise
+        self._update(lr_kwargs)
+
+    def _update(self, lr_kwargs: dict[str, Any] | None) -> None:
+        trainer = self._trainer
         had_gradients = trainer.has_gradients
-        state = trainer.update()
+        with self._log.timed("step"):
+            state = trainer.update()
         if not had_gradients and state.gradient_norm == 0:
             logger.warning("engine.step() changed nothing: there were no gradients")
         trainer.end_micro_step()
@@ -121,24 +160,23 @@ class DeepSpeedEngine(nn.Module):
         if state.skipped:
             self._report_skip(state.futile_skips)
         else:
-            self._after_update(lr_kwargs)
+            self._schedule(lr_kwargs or {})
+        scale = trainer.loss_scale if trainer.scales_loss else None
+        counts = (self.global_steps, self.global_samples, self.skipped_steps)
+        self._log.end_step(*counts, self.get_lr(), scale)
         if self._preemption and (number := self._preemption.agreed_signal(trainer.runtime.native)):
             self._save_and_exit(self._preemption, number)
 
-    def _after_update(self, lr_kwargs: dict[str, Any] | None) -> None:
+    def _schedule(self, lr_kwargs: dict[str, Any]) -> None:
         for optimizer in (self.optimizer, self._trainer.optimizer):
             optimizer._opt_called = True  # type: ignore[union-attr]  # Or torch's schedulers warn.
-        if self.lr_scheduler is not None:
-            self.lr_scheduler.step(**(lr_kwargs or {}))
-        every = self._config["steps_per_print"]
-        if every and self.global_steps % every == 0 and self.global_rank == 0:
-            logger.info(
-                "step=%d, skipped=%d, lr=%s", self.global_steps, self.skipped_steps, self.get_lr()
-            )
+        waits_for_metric = isinstance(self.lr_scheduler, ReduceLROnPlateau) and not lr_kwargs
+        if self.lr_scheduler is not None and self._steps_scheduler and not waits_for_metric:
+            self.lr_scheduler.step(**lr_kwargs)
 
     def _report_skip(self, futile_skips: int) -> None:
         self.skipped_steps += 1
-        scale = f"; the loss scale is now {self._trainer.loss_scale:g}" * self.fp16_enabled()
+        scale = f"; the loss scale is now {self._trainer.loss_scale:g}" * self._trainer.scales_loss
         logger.warning(
             "rank %d skipped step %d: a gradient is not finite%s",
             *(self.global_rank, self.global_steps, scale),
@@ -165,6 +203,32 @@ class DeepSpeedEngine(nn.Module):
             yield
         finally:
             trainer.syncs = before
+
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        data_sampler: Any = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_local_io_workers: int | None = None,
+    ) -> Any:
+        """A loader of this rank's share. It shuffles only on the route "train"."""
+        check_dataset(dataset)
+        if route not in ("train", "eval", "predict", "encode"):
+            raise ValueError(f"`route` must be 'train', 'eval' or 'predict', not {route!r}")
+        on_gpu = self.device.type == "cuda"
+        arguments: dict[str, Any] = {
+            "batch_size": batch_size or self.train_micro_batch_size_per_gpu(),
+            "collate_fn": collate_fn or self.collate_fn,
+            "drop_last": self.dataloader_drop_last(),
+            "pin_memory": pin_memory and on_gpu,
+            "num_workers": 2 * on_gpu if num_local_io_workers is None else num_local_io_workers,
+        }
+        if data_sampler is not None:
+            return torch.utils.data.DataLoader(dataset, sampler=data_sampler, **arguments)
+        return DeepSpeedDataLoader(dataset, shuffle=route == "train", **arguments)
 
     def compile(
         self,
@@ -271,6 +335,12 @@ class DeepSpeedEngine(nn.Module):
         export.export_live(self, save_dir, save_filename, exclude_frozen_parameters)
         return True
 
+    def save_fp16_model(
+        self, save_dir: str | os.PathLike[str], save_filename: str = "pytorch_model.bin"
+    ) -> bool:
+        """The old name of `save_16bit_model`."""
+        return self.save_16bit_model(save_dir, save_filename)
+
     def save_on_signal(
         self,
         save_dir: str | os.PathLike[str],
@@ -333,6 +403,9 @@ class DeepSpeedEngine(nn.Module):
         if self._live_trainer is not None:
             trainer, self._live_trainer, self.optimizer = self._live_trainer, None, None
             trainer.close()
+            if trainer.torch_update is not None:
+                trainer.torch_update.close()
+            self.monitor.close()
             trainer.runtime.native.stop_training()
             self._end_preemption()
             trainer.runtime.native.finish_save()
@@ -352,36 +425,16 @@ class DeepSpeedEngine(nn.Module):
     def get_lr(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
 
+    def get_mom(self) -> list[Any]:
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return [group.get("betas", group.get("momentum", 0.0)) for group in groups]
+
     def was_step_applied(self) -> bool:
         return self._step_applied
 
     @property
     def micro_steps(self) -> int:
         return self._trainer.micro_steps
-
-    def train_batch_size(self) -> int:
-        return int(self._config["train_batch_size"])
-
-    def train_micro_batch_size_per_gpu(self) -> int:
-        return int(self._config["train_micro_batch_size_per_gpu"])
-
-    def gradient_accumulation_steps(self) -> int:
-        return int(self._config["gradient_accumulation_steps"])
-
-    def gradient_clipping(self) -> float:
-        return float(self._config["gradient_clipping"])
-
-    def zero_optimization_stage(self) -> int:
-        return int(self._config["zero_optimization.stage"])
-
-    def zero_optimization(self) -> bool:
-        return self.zero_optimization_stage() > 0
-
-    def fp16_enabled(self) -> bool:
-        return bool(self._config["fp16.enabled"])
-
-    def bfloat16_enabled(self) -> bool:
-        return bool(self._config["bf16.enabled"])
 
 
 def _to_half(tensor: torch.Tensor) -> torch.Tensor:

@@ -53,6 +53,7 @@ def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> 
     slot = find_slot(id(param))
     if slot is None or (trainer := slot.trainer()) is None or not trainer.trains(slot):
         return None
+    _require_fused(trainer)
     if optim_state_key == "step":
         return torch.tensor(float(slot.native.read_steps(slot.index)), device="cpu")
     return _whole(slot, slot.native.read_state(slot.index, _state(trainer, optim_state_key)))
@@ -63,6 +64,7 @@ def safe_set_full_optimizer_state(
 ) -> None:
     """Sets what `safe_get_full_optimizer_state` returns."""
     slot, trainer = _require(param, trained=True)
+    _require_fused(trainer)
     if optim_state_key == "step":
         slot.native.write_steps(slot.index, int(value))
     else:
@@ -84,6 +86,14 @@ def _require(param: torch.Tensor, trained: bool = False) -> tuple[Slot, Trainer]
     if trained and not trainer.trains(slot):
         raise ValueError(f"{slot.name!r} is not in the optimizer")
     return slot, trainer
+
+
+def _require_fused(trainer: Trainer) -> None:
+    if trainer.torch_update is not None:
+        raise ValueError(
+            f"{type(trainer.optimizer).__name__} keeps its own state, in parts. Only that of Adam, "
+            "AdamW and SGD can be read and set whole"
+        )
 
 
 def _checked(slot: Slot, value: torch.Tensor) -> torch.Tensor:

@@ -10,16 +10,21 @@ from torch.optim import Optimizer
 from shardline import _optimizers
 from shardline._adoption import adopt
 from shardline._agreement import agree
+from shardline._announce import announce
 from shardline._bridge import ParamType
 from shardline._comm.meeting import Meeting
+from shardline._compat.status import mark_whole_parameters
 from shardline._config import Config, ConfigSource
+from shardline._data_loader import DeepSpeedDataLoader, check_dataset
 from shardline._distributed import DEFAULT_PORT, init_distributed
 from shardline._engine import DeepSpeedEngine
+from shardline._generation import keep_in_step
 from shardline._gpu import choose_gpu
 from shardline._inventory import Inventory, survey
-from shardline._logging import logger
+from shardline._monitors import Monitor
 from shardline._runtime import Runtime
-from shardline._schema import KEYS
+from shardline._schedulers import make_scheduler
+from shardline._schema import KEYS, key_at
 from shardline._sharded_tensor import nursery_slot
 from shardline._trainer import Trainer
 from shardline._watch import Watch
@@ -39,13 +44,13 @@ def initialize(
     config: ConfigSource | None = None,
     mesh_param: Any = None,
     config_params: ConfigSource | None = None,
-) -> tuple[DeepSpeedEngine, Optimizer | None, None, Any]:
+) -> tuple[DeepSpeedEngine, Optimizer | None, DeepSpeedDataLoader | None, Any]:
     """Wraps `model` for sharded training. Every rank calls it, and rank 0's weights win.
 
-    `optimizer` is a torch.optim Adam, AdamW or SGD, or a function from parameters to one; without
-    it, the config's is used. `lr_scheduler` is a scheduler or a function from the optimizer to one.
+    `optimizer` is a new torch optimizer or a function from parameters to one, and `lr_scheduler` a
+    scheduler or a function from the optimizer to one. Without them, the config's are used.
     The model moves to this rank's GPU, if there is one.
-    Returns the engine, its optimizer, no data loader, and the scheduler.
+    Returns the engine, its optimizer, a loader for `training_data`, and the scheduler.
 
     Bad or differing inputs raise ValueError on every rank, with the model unchanged.
     """
@@ -57,7 +62,7 @@ def initialize(
     try:
         settings = Config(_config_source(args, config, config_params), meeting.size)
         timeout_s = settings["shardline.timeout_s"]
-        _refuse(training_data=training_data, collate_fn=collate_fn, mpu=mpu, mesh_param=mesh_param)
+        _refuse(mpu=mpu, mesh_param=mesh_param)
         if not isinstance(model, nn.Module):
             raise ValueError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
         gpu = choose_gpu(model, settings)
@@ -66,12 +71,16 @@ def initialize(
         facts = {
             f"config key {path!r}": repr(value)
             for path, value in settings.values.items()
-            if not KEYS[path].for_each_rank
+            if not key_at(path).for_each_rank
         }
         facts["whether the stage is 'auto'"] = str(settings.auto_stage)
         facts["the device"] = "a GPU" if gpu else "the CPU"
         facts |= inventory.facts | _optimizers.describe(basic, model)
-        scheduler = _make_scheduler(lr_scheduler, basic)
+        if training_data is not None:
+            check_dataset(training_data)
+            facts["the length of `training_data`"] = str(len(training_data))
+        scheduler = make_scheduler(lr_scheduler, basic, settings)
+        monitor = Monitor(settings, writes=meeting.rank == 0)
     except Exception as error:
         agree(meeting, error, timeout_s)
         raise
@@ -82,13 +91,19 @@ def initialize(
     gpu_bytes = sum(p.nbytes for p in model.parameters() if p.is_cuda and not nursery_slot(p))
     runtime = Runtime(meeting, settings, gpu, training, gpu_bytes)
     if meeting.rank == 0:
-        _report_unused(settings, optimizer_given=optimizer is not None, on_gpu=gpu is not None)
-        _report_symmetric_memory(settings, runtime, gpu is not None)
+        given = {"optimizer": optimizer, "scheduler": lr_scheduler}
+        overridden = [k for k, v in given.items() if v is not None and settings[f"{k}.type"]]
+        announce(settings, runtime, specs, basic, overridden)
     slots = adopt(model, inventory, runtime)
     runtime.report_fallbacks()
+    mark_whole_parameters(slots, settings["zero_optimization.stage"])
+    keep_in_step(model, needed=meeting.size > 1 and not runtime.shares_memory)
     trainer = Trainer(runtime, slots, Watch(model, slots), basic, settings)
-    engine = DeepSpeedEngine(model, trainer, settings, scheduler)
-    return engine, engine.optimizer, None, scheduler
+    engine = DeepSpeedEngine(model, trainer, settings, scheduler, monitor)
+    engine.collate_fn = collate_fn
+    if training_data is not None:
+        engine.training_dataloader = engine.deepspeed_io(training_data)
+    return engine, engine.optimizer, engine.training_dataloader, scheduler
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -116,40 +131,7 @@ def _config_source(args: Any, config: Any, config_params: Any) -> Any:
 def _refuse(**arguments: Any) -> None:
     for name, value in arguments.items():
         if value is not None:
-            raise ValueError(f"this release does not support initialize's argument `{name}`")
-
-
-def _make_scheduler(given: Any, optimizer: Optimizer | None) -> Any:
-    if given is None:
-        return None
-    if optimizer is None:
-        raise ValueError("`lr_scheduler` needs an optimizer")
-    scheduler = given(optimizer) if callable(given) else given
-    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
-        raise ValueError("`lr_scheduler` belongs to another optimizer than the engine's")
-    return scheduler
-
-
-def _report_unused(config: Config, optimizer_given: bool, on_gpu: bool) -> None:
-    reasons = config.without_effect(on_gpu)
-    if optimizer_given and config["optimizer.type"]:
-        reasons["optimizer"] = "the optimizer passed to initialize is used"
-    for path, reason in reasons.items():
-        logger.warning("config key %r has no effect: %s", path, reason)
-
-
-def _report_symmetric_memory(config: Config, runtime: Runtime, on_gpu: bool) -> None:
-    if not config["compile.symmetric_memory"]:
-        return
-    if not on_gpu:
-        outcome = "has no effect: it is for GPUs"
-    elif not any(runtime.native.sharded()):
-        outcome = "has no effect: it is for weights that stage 3 shards over several ranks"
-    elif shortfall := runtime.native.symmetric_shortfall():
-        outcome = f"falls short: {shortfall}"
-    else:
-        return
-    logger.warning("config key 'compile.symmetric_memory' %s", outcome)
+            raise ValueError(f"`{name}` is for model parallelism, which is not supported")
 
 
 def _param_specs(

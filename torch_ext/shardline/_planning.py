@@ -30,13 +30,15 @@ def planner_options(
         limit = {"device": given.get("host", limit["device"])}
     disabled = config["shardline.disabled_passes"]
     tier, directory = config.activation_tier(on_gpu=gpu is not None)
+    # Timings must not decide whether the GPU or the host does an update.
+    moves = gpu is None or not config["shardline.reproducible"]
     return {
         "limit": limit,
         "prefetches": "prefetch" not in disabled,
         "keeps": "keep" not in disabled,
         "defers": "defer" not in disabled,
-        "moves_state": config.auto_stage or config["compile.offload_opt_states"],
-        "moves_weights": config.auto_stage or config["compile.offload_parameters"],
+        "moves_state": moves and (config.auto_stage or config["compile.offload_opt_states"]),
+        "moves_weights": moves and (config.auto_stage or config["compile.offload_parameters"]),
         "offload_activations": {"tier": Tier(tier), "directory": directory},
     }
 

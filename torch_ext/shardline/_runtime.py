@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shardline import _native
-from shardline._bridge import text_proto
+from shardline._bridge import ParamType, text_proto
 from shardline._comm import trace
 from shardline._comm.link import LANES, Link, Place, exchange_places
 from shardline._comm.meeting import Meeting
@@ -106,6 +106,7 @@ class Runtime:
         )
         self.offloads_activations = config.activation_tier(gpu is not None)[0] != "none"
         self.ranks = meeting.size
+        self.on_gpu = gpu is not None
         self.device = gpu.device if gpu else torch.device("cpu")
         self.names: list[str] = [param["name"] for param in options["params"]]
         # For Shardline's own tests: seeded delays and NaN in released buffers expose missing waits.
@@ -187,8 +188,8 @@ def _check_one_rank_for_each_gpu(places: list[Place]) -> None:
             )
 
 
-def initial_loss_scale(config: Config) -> float:
-    if not config["fp16.enabled"]:
+def initial_loss_scale(config: Config, on_gpu: bool) -> float:
+    if not config.scales_loss(on_gpu):
         return 1.0
     return float(config["fp16.loss_scale"] or 2 ** config["fp16.initial_scale_power"])
 
@@ -199,10 +200,16 @@ def engine_options(config: Config, world_size: int, on_gpu: bool) -> dict[str, A
 
     reproducible = config["shardline.reproducible"]
     divisor = world_size if config["prescale_gradients"] else config["gradient_predivide_factor"]
-    return {
+    travels_in = config["communication_data_type"]
+    # NCCL would also sum in 16 bits.
+    library = on_gpu and not reproducible and travels_in in (None, torch.float32)
+    rounding = {} if library or not travels_in else {"communication_type": ParamType(travels_in)}
+    return rounding | {
         "stage": zero("stage"),
         "passes": config["gradient_accumulation_steps"],
-        "reduction": _Reduction.LIBRARY if on_gpu and not reproducible else _Reduction.ORDERED,
+        "reduction": _Reduction.LIBRARY if library else _Reduction.ORDERED,
+        "bf16_masters": config["bf16.enabled"] and config["bf16.bf16_master_weights_and_grads"],
+        "bf16_moments": config["bf16.enabled"] and config["bf16.bf16_optimizer_states"],
         "reproducible": reproducible,
         "persistence_threshold": zero("stage3_param_persistence_threshold"),
         "persistence_total": zero("stage3_model_persistence_threshold"),
@@ -213,8 +220,8 @@ def engine_options(config: Config, world_size: int, on_gpu: bool) -> dict[str, A
         "predivide_factor": 1 if reproducible else divisor,
         "max_norm": config["gradient_clipping"],
         "loss_scale": {
-            "initial": initial_loss_scale(config),
-            "dynamic": config["fp16.enabled"] and config["fp16.loss_scale"] == 0,
+            "initial": initial_loss_scale(config, on_gpu),
+            "dynamic": config.scales_loss(on_gpu) and config["fp16.loss_scale"] == 0,
             "minimum": config["fp16.min_loss_scale"],
             "window": config["fp16.loss_scale_window"],
             "hysteresis": config["fp16.hysteresis"],

@@ -14,6 +14,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
 
 from shardline._bridge import ParamType
+from shardline._compat.status import StatusAttributes
 from shardline._nursery import Nursery, NurserySlot
 from shardline._operators import Access, classify, read_param
 from shardline._slot import BaseSlot, Binding, Slot, find_by_key
@@ -26,7 +27,7 @@ _OWN_ATTRIBUTES = ("_token", "_whole", "_binding")
 _trace_counter = itertools.count()
 
 
-class ShardedTensor(torch.Tensor):
+class ShardedTensor(StatusAttributes):
     # The slot's key, as a tensor. It is all that a compiled graph sees of the parameter. It
     # stays on the CPU, where reading it waits for nothing.
     _token: torch.Tensor

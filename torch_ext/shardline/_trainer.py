@@ -15,10 +15,11 @@ from shardline._autograd_graph import after_each_node
 from shardline._bridge import to_capsule
 from shardline._budget import BudgetWatch
 from shardline._config import Config
-from shardline._optimizers import foreign_parameter, hyperparameters
+from shardline._optimizers import foreign_parameter, hyperparameters, is_fused
 from shardline._runtime import Runtime, initial_loss_scale
 from shardline._slot import Slot
 from shardline._tied_rows import TiedRows, only_we_watch
+from shardline._torch_update import TorchUpdate
 from shardline._watch import Watch
 
 
@@ -37,7 +38,10 @@ class Trainer:
         self.watch = watch
         self.budget = BudgetWatch(runtime, config)
         self.optimizer = optimizer
-        self.loss_scale = initial_loss_scale(config)
+        self.loss_scale = initial_loss_scale(config, runtime.on_gpu)
+        self.torch_update = None
+        if optimizer is not None and not is_fused(optimizer):
+            self.torch_update = TorchUpdate(optimizer, runtime, config)
         self.accumulation_steps: int = config["gradient_accumulation_steps"]
         # In reproducible mode the engine sums plain gradients, and divides only in the update.
         self.divides_late: bool = config["shardline.reproducible"]
@@ -48,7 +52,7 @@ class Trainer:
         self.skipped = False
         self.has_gradients = False
         self.compiled = False  # With our passes.
-        self._scales_loss: bool = config["fp16.enabled"]
+        self.scales_loss = config.scales_loss(runtime.on_gpu)
         self._native = runtime.native
         self._slots = {id(slot.param): slot for slot in slots}
         self._hooks: dict[Slot, RemovableHandle] = {}
@@ -66,7 +70,7 @@ class Trainer:
             slot.trainer = weakref.ref(self)
         if optimizer is not None:
             self._guards = [
-                optimizer.register_step_pre_hook(refuse_step),
+                optimizer.register_step_pre_hook(functools.partial(_guard_step, weakref.ref(self))),
                 optimizer.register_state_dict_pre_hook(refuse_state_dict),
                 optimizer.register_load_state_dict_pre_hook(refuse_state_dict),
             ]
@@ -92,7 +96,7 @@ class Trainer:
         return slot in self._hooks
 
     def begin_forward(self) -> None:
-        self._hook_new_groups()
+        self.hook_new_groups()
         self._release_leftovers()
         self._native.begin_forward()
 
@@ -113,7 +117,7 @@ class Trainer:
     def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
         self._param_groups()  # Raises without an optimizer.
         self.watch.check()
-        self._hook_new_groups()
+        self.hook_new_groups()
         self.budget.before_backward()
         self._begin_pass()
         self._in_backward = True
@@ -121,7 +125,7 @@ class Trainer:
             direct = [slot.index for slot in self._hooks if only_we_watch(slot)]
             self.runtime.port.open_pass(direct)
         try:
-            scaled = loss.float() * self.loss_scale if self._scales_loss else loss
+            scaled = loss.float() * self.loss_scale if self.scales_loss else loss
             profiled = loss.grad_fn if self._native.profiles() else None
             with (
                 self._tied_rows.diverted(loss),
@@ -142,20 +146,34 @@ class Trainer:
             self._native.end_backward()
             self._pass_ended = True
 
-    def update(self) -> _native.StepState:
-        """Collective."""
-        self._native.finish_save()  # If that has failed, nothing has changed yet.
+    def _end_window(self) -> None:
         self.watch.check()
         self._release_leftovers()
-        groups = self._groups()
+        self.hook_new_groups()
         for slot in self._hooks:
             if slot.param.grad is not None:  # The user assigned it.
                 self._begin_pass()
                 window = self.accumulation_steps if self.divides_late else 1
                 self._take_gradient(slot, self.loss_scale * window)
         self.end_pass()
+
+    def preview(self) -> _native.StepState:
+        """Collective. What `update` would decide now."""
+        self._end_window()
+        return self._native.preview_step()
+
+    def update(self) -> _native.StepState:
+        """Collective. No save may be under way."""
+        members = self._groups()
+        self._end_window()
         if self.runtime.ranks > 1:
             self.watch.compare_writes(self._native)
+        if self.torch_update is None:
+            assert self.optimizer is not None
+            settings = [hyperparameters(self.optimizer, g) for g in self.optimizer.param_groups]
+        else:
+            settings = [self.torch_update.prepare(members)] * len(members)
+        groups = [(h, [s.index for s in slots]) for h, slots in zip(settings, members, strict=True)]
         if (graphs := _count_compiled_graphs()) != self._compiled_graphs:
             self._compiled_graphs = graphs
             self._native.distrust_step()
@@ -171,7 +189,7 @@ class Trainer:
 
     def settle_weights(self) -> None:
         """Collective, before a checkpoint is saved or loaded."""
-        self._hook_new_groups()
+        self.hook_new_groups()
         self._release_leftovers()
         if self.runtime.ranks > 1:
             self.watch.compare_writes(self._native)
@@ -200,7 +218,7 @@ class Trainer:
             self.micro_steps -= self.micro_steps % self.accumulation_steps
             self._saw_backward = self._pass_ended = False
 
-    def _hook_new_groups(self) -> None:
+    def hook_new_groups(self) -> None:
         if self.optimizer is not None and len(self.optimizer.param_groups) != self._group_count:
             self._groups()
 
@@ -211,20 +229,18 @@ class Trainer:
             )
         return self.optimizer.param_groups
 
-    def _groups(self) -> list[tuple[_native.Hyperparameters, list[int]]]:
-        """Reads the optimizer's current settings, and hooks parameters that are new to it."""
-        groups = []
+    def _groups(self) -> list[list[Slot]]:
+        """Reads the optimizer's current groups, and hooks parameters that are new to it."""
+        groups: list[list[Slot]] = []
         for group in self._param_groups():
-            assert self.optimizer is not None
-            indices = []
+            groups.append([])
             for param in group["params"]:
                 if slot := self._slots.get(id(param)):
-                    indices.append(slot.index)
+                    groups[-1].append(slot)
                     if slot not in self._hooks:
                         self._hook(slot)
                 elif param.requires_grad and param.numel() > 0:
                     raise foreign_parameter(param)
-            groups.append((hyperparameters(self.optimizer, group), indices))
         self._group_count = len(groups)
         return groups
 
@@ -234,6 +250,8 @@ class Trainer:
         hook = functools.partial(_on_gradient, weakref.ref(self))
         self._hooks[slot] = slot.param.requires_grad_().register_post_accumulate_grad_hook(hook)
         slot.param.requires_grad_(requires_grad)
+        if self.torch_update is not None:
+            self.torch_update.add(slot)
 
     def _begin_pass(self) -> None:
         self._native.begin_backward(self.syncs and self.is_boundary())
@@ -243,7 +261,7 @@ class Trainer:
         slot = self._slots[id(param)]
         if self._in_backward:
             self._take_gradient(slot, 1.0)
-        elif self._scales_loss:
+        elif self.scales_loss:
             param.grad = None
             raise RuntimeError("fp16 needs engine.backward(loss), which applies the loss scale")
         else:
@@ -301,6 +319,12 @@ def _detach(
         handle.remove()
     for slot in slots:
         slot.trainer = lambda: None
+
+
+def _guard_step(trainer: Callable[[], Trainer | None], *_: Any) -> None:
+    alive = trainer()
+    if alive is None or alive.torch_update is None or not alive.torch_update.stepping:
+        refuse_step()
 
 
 def refuse_step(*_: Any) -> NoReturn:

@@ -1,5 +1,7 @@
 """DeepSpeed's `utils` namespace."""
 
+from shardline._compat.helpers import log_dist, set_z3_leaf_modules
+from shardline._data_loader import RepeatingLoader
 from shardline._full_values import (
     safe_get_full_fp32_param,
     safe_get_full_grad,
@@ -11,6 +13,8 @@ from shardline._full_values import (
 from shardline._logging import logger
 
 __all__ = [
+    "RepeatingLoader",
+    "log_dist",
     "logger",
     "safe_get_full_fp32_param",
     "safe_get_full_grad",
@@ -18,4 +22,5 @@ __all__ = [
     "safe_set_full_fp32_param",
     "safe_set_full_grad",
     "safe_set_full_optimizer_state",
+    "set_z3_leaf_modules",
 ]

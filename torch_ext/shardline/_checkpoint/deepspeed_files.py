@@ -55,12 +55,15 @@ class Trained:
 
 class DeepSpeedFiles:
     """Stages 1 and 2 cut each parameter group into one partition for each rank. Stage 3 cuts each
-    parameter, and a rank's parts follow one another through its sub-groups.
+    parameter, and a rank's parts follow one another in each sub-group.
     """
 
     def __init__(self, path: Path) -> None:
         if (path / "latest").is_file():
-            path = path / (path / "latest").read_text().strip()
+            tag = (path / "latest").read_text().strip()
+            if Path(tag).name != tag or tag in ("", ".."):
+                raise ValueError(f"its file 'latest' has {tag!r}, which is no tag")
+            path /= tag
         self.path = path
         names = sorted(file.name for file in path.iterdir())
         if found := [n for n in names if re.search(r"mp_rank_(?!00)|^layer_|expp_rank|^offl", n)]:
@@ -93,10 +96,17 @@ class DeepSpeedFiles:
             raise ValueError(f"it has no *_{kind}_states.pt, as stages 1 to 3 write")
         return [_load(self.path / m[0]) for m in sorted(matches, key=lambda m: int(m[1] or 0))]
 
-    def _partitions(self, rank: int, group: int) -> list[list[torch.Tensor]]:
+    def flats(self) -> list[tuple[int, list[int], dict[str, torch.Size]]]:
+        """For each run of parameters: its group, its indices in the optimizer, and their shapes."""
+        shapes = self.models[0]["param_shapes"]
+        if not self.stage3:
+            return [(g, self.groups[g]["params"], own) for g, own in enumerate(shapes) if own]
+        groups = {i: g for g, group in enumerate(self.groups) for i in group["params"]}
+        return [(groups[i], [i], own) for i, own in enumerate(shapes) if own]
+
+    def _partitions(self, rank: int, indices: list[int]) -> list[list[torch.Tensor]]:
         """The rank's tensors for the weights and for each moment that there is."""
         base = self._bases[rank]
-        indices = base["param_groups"][group]["params"]
         flat = "fp32_flat_groups" if self.stage3 else "single_partition_of_fp32_groups"
         states = [base["state"].get(index, {}) for index in indices]
         moments = [[state.get(key) for state in states] for key in self.state_keys]
@@ -105,17 +115,15 @@ class DeepSpeedFiles:
 
     def trained(self) -> dict[str, Trained]:
         found = {}
-        for group, shapes in enumerate(self.models[0]["param_shapes"]):
-            if not shapes:
-                continue
-            ranks = [self._partitions(rank, group) for rank in range(self.world_size)]
+        for group, indices, shapes in self.flats():
+            ranks = [self._partitions(rank, indices) for rank in range(self.world_size)]
             # For each array, what is cut evenly: every rank's part, or at stages 1 and 2 the whole.
             arrays = [
                 list(map(Joined, parts)) if self.stage3 else [Joined(_chain(parts))]
                 for parts in zip(*ranks, strict=True)
             ]
             settings = self.groups[group]
-            state = self._bases[0]["state"].get(settings["params"][0], {})
+            state = self._bases[0]["state"].get(indices[0], {})
             steps, offset = state.get("step", settings.get("step")), 0
             for name, shape in shapes.items():
                 width = math.ceil(math.prod(shape) / len(arrays[0]))

@@ -13,7 +13,7 @@ from shardline._bridge import text_proto
 from shardline._checkpoint import document
 from shardline._checkpoint.deepspeed_files import DeepSpeedFiles, Joined
 from shardline._checkpoint.model_state import plain_name
-from shardline._checkpoint.stored import COMMON, DTYPE_NAMES, MOMENTS, WEIGHT, rank_key
+from shardline._checkpoint.stored import COMMON, DTYPE_NAMES, MOMENTS, WEIGHT, as_array, rank_key
 
 # The rest of a model's file is the script's client_state.
 _DEEPSPEED_KEYS = frozenset(
@@ -110,11 +110,15 @@ class Conversion:
         first = files.models[0]
         ties = {plain_name(a): plain_name(b) for a, b in first["shared_params"].items()}
         common = {key: first[key] for key in ("global_steps", "global_samples", "skipped_steps")}
+        members: list[list[str]] = [[] for _ in files.groups]
+        for group, _, shapes in files.flats():
+            members[group] += map(plain_name, shapes)
         common |= {
             "world_size": files.world_size,
             "ties": {name: to for name, to in ties.items() if WEIGHT + to in self._data},
             "optimizer": {
                 "state": files.state_keys,
+                "members": members,
                 "groups": [self._storable(g, _NOT_SETTINGS, "param_groups") for g in files.groups],
             },
         }
@@ -126,7 +130,7 @@ class Conversion:
             client_state = self._storable(model, _DEEPSPEED_KEYS, "client_state")
             documents[rank_key(rank)] = {"client_state": client_state}
         for key, value in documents.items():
-            data = torch.frombuffer(bytearray(document.dumps(value)), dtype=torch.uint8)
+            data = as_array(value)
             self._add(key, [len(data)], [data])
 
     def _storable(self, values: dict[str, Any], skip: frozenset[str], what: str) -> dict[str, Any]:

@@ -70,6 +70,10 @@ def _encode(value: Any, where: str) -> Any:
         return {"$": "namespace", "value": _encode(vars(value), where)}
     if (leaf := _encode_leaf(value)) is not None:
         return leaf
+    if isinstance(value, str):  # As torch.__version__ is.
+        return str.__str__(value)
+    if kind is collections.defaultdict or (isinstance(value, tuple) and hasattr(value, "_fields")):
+        return _encode(dict(value) if isinstance(value, dict) else tuple(value), where)
     raise ValueError(
         f"cannot save {where}, which is a {kind.__module__}.{kind.__qualname__}: loading it would "
         "run code. Use numbers, strings, bytes, tensors, arrays, and lists and dicts of those"

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shardline._checkpoint.model_state import ModelState, transformers_config
+from shardline._checkpoint.arguments import directory_of
+from shardline._checkpoint.model_state import ModelState, generation_config, transformers_config
 from shardline._checkpoint.stored import CHUNK_ELEMENTS, Array, Stored
-from shardline._checkpoint.together import directory_of, together
 from shardline._checkpoint.weights_file import replacing, weights_file
+from shardline._logging import logger
+from shardline._together import together
 
 if TYPE_CHECKING:
     from shardline._engine import DeepSpeedEngine
@@ -28,24 +30,38 @@ def export(
         name: Array(dtype if dtype and array.dtype.is_floating_point else array.dtype, array.shape)
         for name, array in stored.weights.items()
     }
+    _report_left_out(stored.of_rank(0).get("model", {}))
     path = directory / "model.safetensors"
     done, total = 0, sum(array.nbytes for array in arrays.values())
     with weights_file(path, arrays, stored.ties) as add:
         for name, array in arrays.items():
             add(name, stored.chunks(name, array.dtype))
             progress((done := done + array.nbytes) / max(total, 1))
-    return [path, *_write_config(directory, stored.common.get("transformers_config"), arrays)]
+    configs = stored.common.get("transformers_config"), stored.common.get("generation_config")
+    written = _write_configs(directory, *configs, arrays)
+    if not written:
+        logger.info("there is no config.json: the checkpoint has none of a transformers model")
+    return [path, *written]
 
 
-def _write_config(directory: Path, config: Any, arrays: dict[str, Array]) -> list[Path]:
+def _report_left_out(others: dict[str, Any]) -> None:
+    if others:
+        logger.warning("the file has only plain tensors, and lacks %s", ", ".join(others))
+
+
+def _write_configs(directory: Path, config: Any, generation: Any, arrays: dict[str, Array]) -> list[Path]:
     if config is None:
         return []
     if floats := [array for array in arrays.values() if array.dtype.is_floating_point]:
         largest = max(floats, key=lambda array: array.numel)
         config = config | {"dtype": str(largest.dtype).removeprefix("torch.")}
-    with replacing(directory / "config.json") as file:
-        file.write(json.dumps(config, indent=2).encode() + b"\n")
-    return [directory / "config.json"]
+    contents = {directory / "config.json": config}
+    if generation and not (directory / "generation_config.json").exists():
+        contents[directory / "generation_config.json"] = generation
+    for path, content in contents.items():
+        with replacing(path) as file:
+            file.write(json.dumps(content, indent=2).encode() + b"\n")
+    return list(contents)
 
 
 def export_live(
@@ -63,6 +79,7 @@ def export_live(
             sources = model.slots | model.buffers
             arrays = {name: Array(item.dtype, list(item.shape)) for name, item in sources.items()}
             if writes:
+                _report_left_out(model.others)
                 add = stack.enter_context(weights_file(path, arrays, model.ties))
                 for name, buffer in model.buffers.items():
                     add(name, [buffer.clone()])
@@ -77,4 +94,8 @@ def export_live(
         with together(native, _LABEL):
             stack.close()
             if writes and not (path.parent / "config.json").exists():
-                _write_config(path.parent, transformers_config(engine.module), arrays)
+                configs = transformers_config(engine.module), generation_config(engine.module)
+                _write_configs(path.parent, *configs, arrays)
+            if writes and path.suffix == ".bin":
+                for stale in path.parent.glob("model.safetensors*"):
+                    logger.warning("from_pretrained will load %s, and not %s", stale, path.name)

@@ -1,32 +1,24 @@
 """`engine.load_checkpoint`. All that can be refused is refused before anything changes."""
 
-import dataclasses
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardline._checkpoint import random_state
+from shardline._checkpoint import random_state, torch_state, training_state
+from shardline._checkpoint.arguments import directory_of, io_options, tag_of
 from shardline._checkpoint.model_state import ModelState
 from shardline._checkpoint.stored import WEIGHT, Stored
-from shardline._checkpoint.together import directory_of, io_options, together
+from shardline._checkpoint.training_state import Parts
 from shardline._logging import logger
-from shardline._optimizers import state_keys
+from shardline._together import together
 
 if TYPE_CHECKING:
     from shardline._engine import DeepSpeedEngine
 
 _LABEL = "the start of load_checkpoint"
 _MOST_LISTED = 20
-
-
-@dataclasses.dataclass(frozen=True)
-class Parts:
-    """What to load besides the weights."""
-
-    strict: bool
-    optimizer: bool
-    scheduler: bool
-    progress: bool  # The counters, the loss scale and the random state.
+_MANIFEST = "manifest.txtpb"  # Also in zero/checkpoint_format.h.
 
 
 def load(
@@ -41,45 +33,66 @@ def load(
     native = trainer.runtime.native
     with together(native, _LABEL):
         directory = directory_of(load_dir, "load_dir")
-        name = None if tag is None else str(tag).encode()
+        name = None if tag is None else tag_of(tag)
         trainer.watch.check()
         model = ModelState.of(engine.module, trainer.slots)
     label = f"{_LABEL}, with {parts} and {'a' if custom else 'no'} custom_load_fn"
     reader = native.find_checkpoint(directory, name, io_options(engine._config))
     if reader is None:
-        if engine.global_rank == 0:
-            missing = "file 'latest'" if tag is None else f"checkpoint {str(tag)!r}"
-            logger.warning("nothing is loaded: %r has no %s", os.fsdecode(directory), missing)
+        with together(native, _LABEL):
+            if engine.global_rank == 0:
+                _report_absence(Path(os.fsdecode(directory)), tag)
         return None, None
 
     with together(native, label):
         stored = Stored(reader)
         sources = _match(stored, model, parts.strict, lenient=custom is not None)
-        _check_training(engine, stored, parts)
+        training_state.check(engine, stored, model, parts)
         mine = stored.of_rank(engine.global_rank)
         own = mine or {key: value for key, value in stored.of_rank(0).items() if key != "random"}
         rest = {key: stored.read(WEIGHT + sources[key]) for key in model.buffers if key in sources}
         rest |= {k: v for k, v in own.get("model", {}).items() if k in rest or k in model.others}
+        trainer.hook_new_groups()
+        names = {slot: sources[key] for key, slot in model.slots.items() if key in sources}
+        trained = {s: name for s, name in names.items() if parts.optimizer and trainer.trains(s)}
+        update = trainer.torch_update
+        state = torch_state.read(update, stored, trained) if update else {}
 
     # With a custom function, only the optimizer's state brings its weights along.
-    params = [
-        (slot.index, sources[key], parts.optimizer and trainer.trains(slot))
-        for key, slot in model.slots.items()
-        if key in sources and (custom is None or (parts.optimizer and trainer.trains(slot)))
-    ]
+    params = [(s.index, n, s in trained) for s, n in (trained if custom else names).items()]
     trainer.settle_weights()
     native.restore(reader, params, parts.progress)
     trainer.after_restore()
-    if custom is None:
-        model.load_rest(engine.module, rest)
-    else:
-        weights = {key: stored.read(WEIGHT + key) for key in stored.weights}
-        weights |= {key: weights[first] for key, first in stored.ties.items()}
-        custom(src=weights | own.get("model", {}), dst=engine.module)
-    _restore_training(engine, stored.common, parts)
-    if parts.progress:
-        random_state.restore(own.get("random", {}), engine.device)
+    try:
+        with together(native, _LABEL):
+            if update is not None:
+                for slot in trained:
+                    update.optimizer.state.pop(update.parts[slot].stand_in, None)
+                update.optimizer.state.update(state)
+            training_state.restore(engine, stored.common, parts)
+            if custom is None:
+                model.load_rest(engine.module, rest)
+            else:
+                weights = {key: stored.read(WEIGHT + key) for key in stored.weights}
+                weights |= {key: weights[first] for key, first in stored.ties.items()}
+                custom(src=weights | own.get("model", {}), dst=engine.module)
+            if parts.progress:
+                random_state.restore(own.get("random", {}), engine.device)
+    except Exception as error:
+        error.add_note(f"{stored.path!r} is loaded only in part. Load again before you go on.")
+        raise
     return stored.path, own.get("client_state", {})
+
+
+def _report_absence(directory: Path, tag: Any) -> None:
+    if tag is None and (directory / _MANIFEST).exists():
+        raise ValueError(
+            f"{str(directory)!r} is one checkpoint. Pass its parent, with tag={directory.name!r}"
+        )
+    missing = "file 'latest'" if tag is None else f"checkpoint {str(tag)!r}"
+    tags = sorted(path.parent.name for path in directory.glob(f"[!.]*/{_MANIFEST}"))
+    others = f". Its tags include {', '.join(tags[-_MOST_LISTED:])}" if tags else ""
+    logger.warning("nothing is loaded: %r has no %s%s", str(directory), missing, others)
 
 
 def _match(stored: Stored, model: ModelState, strict: bool, lenient: bool) -> dict[str, str]:
@@ -110,53 +123,15 @@ def _match(stored: Stored, model: ModelState, strict: bool, lenient: bool) -> di
             for name, shape in theirs.items()
             if name not in ours and name not in model.others
         ]
+        others = stored.of_rank(0).get("model", {}).keys() | theirs.keys()
+        differences += [f"{n} is only in the model" for n in model.others if n not in others]
+        differences += [
+            f"{name} is tied to {first} only in the model"
+            for name, first in model.ties.items()
+            if name in theirs and first in theirs and ties.get(name, name) != ties.get(first, first)
+        ]
     if differences and not lenient:
         if (more := len(differences) - _MOST_LISTED) > 0:
             differences[_MOST_LISTED:] = [f"and {more} more"]
         raise ValueError("\n  ".join([f"{stored.path!r} is of another model:", *differences]))
     return sources
-
-
-def _check_training(engine: "DeepSpeedEngine", stored: Stored, parts: Parts) -> None:
-    optimizer, scheduler = engine._trainer.optimizer, engine.lr_scheduler
-
-    def refuse(what: str, argument: str) -> ValueError:
-        return ValueError(f"{stored.path!r} has {what}. To load the rest, pass {argument}=False")
-
-    if parts.optimizer and optimizer is not None and (saved := stored.common.get("optimizer")):
-        if saved["state"] != (keys := list(state_keys(optimizer))):
-            what = f"the optimizer state {saved['state']}, but this optimizer keeps {keys}"
-            raise refuse(what, "load_optimizer_states")
-        if len(saved["groups"]) != (count := len(optimizer.param_groups)):
-            what = f"{len(saved['groups'])} parameter group(s), but this optimizer has {count}"
-            raise refuse(what, "load_optimizer_states")
-    if parts.scheduler and hasattr(scheduler, "state_dict"):
-        if (saved := stored.common.get("scheduler")) is None:
-            if engine.global_rank == 0:
-                logger.warning("%r has no scheduler's state, so this one starts anew", stored.path)
-        elif saved["type"] not in (None, kind := type(scheduler).__name__) or (
-            saved["state"] and saved["state"].keys().isdisjoint(scheduler.state_dict())
-        ):
-            what = f"the state of {saved['type'] or 'another scheduler'}, not of {kind}"
-            raise refuse(what, "load_lr_scheduler_states")
-
-
-def _restore_training(engine: "DeepSpeedEngine", common: dict[str, Any], parts: Parts) -> None:
-    trainer = engine._trainer
-    if parts.scheduler and hasattr(engine.lr_scheduler, "state_dict") and "scheduler" in common:
-        engine.lr_scheduler.load_state_dict(common["scheduler"]["state"])
-    if trainer.optimizer is not None and "optimizer" in common:
-        groups, saved_groups = trainer.optimizer.param_groups, common["optimizer"]["groups"]
-        scheduled = parts.scheduler and engine.lr_scheduler is not None and "scheduler" in common
-        for group, saved in zip(groups, saved_groups, strict=False):
-            if parts.optimizer:
-                group.update(saved)
-            elif scheduled and len(groups) == len(saved_groups):
-                group["lr"] = saved["lr"]  # Most of torch's schedulers go on from the group's.
-    if parts.progress and "global_steps" in common:
-        engine.global_steps = common["global_steps"]
-        engine.global_samples = common["global_samples"]
-        engine.skipped_steps = common["skipped_steps"]
-        window = trainer.accumulation_steps
-        same = common.get("accumulation_steps") == window
-        trainer.micro_steps = common["micro_steps"] if same else window * engine.global_steps

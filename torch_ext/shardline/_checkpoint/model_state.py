@@ -83,3 +83,10 @@ def transformers_config(model: nn.Module) -> dict[str, Any] | None:
         return None
     config: Any = model.config
     return dict(json.loads(config.to_json_string()), architectures=[type(model).__name__])
+
+
+def generation_config(model: nn.Module) -> dict[str, Any] | None:
+    config = getattr(getattr(model, "_orig_mod", model), "generation_config", None)
+    if config is None or transformers_config(model) is None:
+        return None
+    return dict(json.loads(config.to_json_string()))

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 from shardline import _native
+from shardline._checkpoint import document
 
 ClientState = Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None
 
@@ -19,10 +20,17 @@ class Preemption:
     ) -> None:
         if threading.current_thread() is not threading.main_thread():
             raise RuntimeError("save_on_signal must be called on the main thread")
+        if not callable(client_state):  # Now, and not when there is no time left to mend it.
+            if not isinstance(client_state, Mapping | None):
+                raise ValueError("`client_state` must be a dict, or a function that returns one")
+            document.dumps(dict(client_state or {}))
+        signals = set(signals)
+        if not signals or not signals <= signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            raise ValueError(f"`signals` must have signals that can be caught, not {signals}")
         self.save_dir = save_dir
         self._client_state = client_state
         self._received = 0
-        self._before = {number: signal.signal(number, self._note) for number in set(signals)}
+        self._before = {number: signal.signal(number, self._note) for number in signals}
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self._received = number

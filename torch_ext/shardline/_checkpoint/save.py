@@ -6,19 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shardline._checkpoint import document, random_state
-from shardline._checkpoint.model_state import ModelState, transformers_config
-from shardline._checkpoint.stored import COMMON, DTYPE_NAMES, WEIGHT, rank_key
-from shardline._checkpoint.together import directory_of, io_options, together
+from shardline._bridge import to_capsule
+from shardline._checkpoint import document, random_state, torch_state, training_state
+from shardline._checkpoint.arguments import directory_of, io_options, tag_of
+from shardline._checkpoint.model_state import ModelState, generation_config, transformers_config
+from shardline._checkpoint.stored import COMMON, DTYPE_NAMES, WEIGHT, as_array, rank_key
 from shardline._logging import logger
-from shardline._optimizers import state_keys
+from shardline._together import together
 
 if TYPE_CHECKING:
     from shardline._engine import DeepSpeedEngine
 
 _LABEL = "the start of save_checkpoint"
-
-_Attachment = tuple[str, str, list[int], bytes]
 
 
 def save(
@@ -36,32 +35,35 @@ def save(
     native.finish_save()
     with together(native, _LABEL):
         directory = directory_of(save_dir, "save_dir")
-        name = str(f"global_step{engine.global_steps}" if tag is None else tag).encode()
+        name = tag_of(f"global_step{engine.global_steps}" if tag is None else tag)
         if not isinstance(client_state, Mapping | None):
             raise ValueError(f"`client_state` must be a dict, not {type(client_state).__name__}")
         trainer.watch.check()
         whole = ModelState.of(engine.module, trainer.slots)
         model = whole.without_frozen() if exclude_frozen else whole
-        buffers = {key: document.bytes_of(value.clone()) for key, value in model.buffers.items()}
+        sums = [zlib.crc32(document.bytes_of(value.clone())) for value in model.buffers.values()]
     trainer.settle_weights()
 
     # Rank 0's buffers are the model's. Another rank stores only those in which it differs.
-    sums = [zlib.crc32(data) for data in buffers.values()]
     sums_of_first = native.exchange(sums, "the comparison of buffers") if sums else []
-    differing = [key for key, a, b in zip(buffers, sums, sums_of_first, strict=False) if a != b]
+    differing = [k for k, a, b in zip(model.buffers, sums, sums_of_first, strict=False) if a != b]
     with together(native, _LABEL):
         own = {
             "client_state": dict(client_state or {}),
             "random": random_state.capture(engine.device),
             "model": model.others | {key: model.buffers[key] for key in differing},
         }
-        attachments = [_attach(rank_key(engine.global_rank), own)]
+        arrays = {rank_key(engine.global_rank): as_array(own)}
         if first:
-            attachments.append(_attach(COMMON, _common(engine, whole, model)))
-            attachments += [
-                (WEIGHT + key, DTYPE_NAMES[value.dtype], list(value.shape), buffers[key])
-                for key, value in model.buffers.items()
-            ]
+            arrays[COMMON] = as_array(_common(engine, whole, model))
+            for key, value in model.buffers.items():  # The next forward pass may change them.
+                arrays[WEIGHT + key] = value.detach().to("cpu", copy=in_background)
+        if trainer.torch_update is not None:
+            arrays.update(torch_state.arrays(trainer.torch_update, model.slots, engine.global_rank))
+        attachments = [
+            (key, DTYPE_NAMES[value.dtype], list(value.shape), _raw(value))
+            for key, value in arrays.items()
+        ]
     if first and trainer.has_gradients:
         logger.warning(
             "a checkpoint holds no gradients, so this one resumes at the start of the accumulation "
@@ -74,37 +76,20 @@ def save(
     if in_background and not goes_on and first:
         logger.warning(
             "the save was not asynchronous: shardline.memory_budget has no room for a copy of "
-            "this rank's share of the weights that are not sharded"
+            "each rank's share of the weights that are not sharded"
         )
 
 
-def _attach(key: str, value: dict[str, Any]) -> _Attachment:
-    data = document.dumps(value)
-    return key, DTYPE_NAMES[torch.uint8], [len(data)], data
+def _raw(tensor: torch.Tensor) -> Any:
+    flat = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous().view(-1)
+    return to_capsule(flat.as_strided(flat.shape, (1,)).view(torch.uint8))
 
 
 def _common(engine: "DeepSpeedEngine", whole: ModelState, saved: ModelState) -> dict[str, Any]:
-    window = engine.gradient_accumulation_steps()
-    common = {
-        "world_size": engine.world_size,
-        "stage": engine.zero_optimization_stage(),
-        "global_steps": engine.global_steps,
-        "global_samples": engine.global_samples,
-        "skipped_steps": engine.skipped_steps,
-        "micro_steps": engine.micro_steps - engine.micro_steps % window,
-        "accumulation_steps": window,
+    return training_state.describe(engine, whole) | {
         "ties": saved.ties,
+        "frozen": [name for name, slot in saved.slots.items() if not slot.param.requires_grad],
         "excluded": sorted(whole.shapes().keys() - saved.shapes().keys()),
         "transformers_config": transformers_config(engine.module),
+        "generation_config": generation_config(engine.module),
     }
-    if (optimizer := engine._trainer.optimizer) is not None:
-        common["optimizer"] = {
-            "state": list(state_keys(optimizer)),
-            "groups": [
-                {key: value for key, value in group.items() if key not in ("params", "param_names")}
-                for group in optimizer.param_groups
-            ],
-        }
-    if hasattr(scheduler := engine.lr_scheduler, "state_dict"):
-        common["scheduler"] = {"type": type(scheduler).__name__, "state": scheduler.state_dict()}
-    return common

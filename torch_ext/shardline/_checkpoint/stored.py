@@ -26,6 +26,11 @@ def rank_key(rank: int) -> str:
     return f"state/rank{rank}"
 
 
+def as_array(value: Any) -> torch.Tensor:
+    """A document's bytes."""
+    return torch.frombuffer(bytearray(document.dumps(value)), dtype=torch.uint8)
+
+
 @dataclasses.dataclass(frozen=True)
 class Array:
     dtype: torch.dtype
@@ -69,7 +74,7 @@ class Stored:
 
     @functools.cached_property
     def common(self) -> dict[str, Any]:
-        return self._document(COMMON)
+        return self.document(COMMON)
 
     @property
     def ties(self) -> dict[str, str]:
@@ -77,9 +82,9 @@ class Stored:
         return dict(self.common.get("ties", {}))
 
     def of_rank(self, rank: int) -> dict[str, Any]:
-        return self._document(rank_key(rank))
+        return self.document(rank_key(rank))
 
-    def _document(self, key: str) -> dict[str, Any]:
+    def document(self, key: str) -> dict[str, Any]:
         """A program in C++ need not write any."""
         if key not in self.arrays:
             return {}

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from shardline._cli import checkpoint, plan
+from shardline._cli import checkpoint, plan, run
 from shardline._version import __version__
 
 
@@ -14,6 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     checkpoint.add_to(commands)
     plan.add_to(commands)
+    run.add_to(commands)
     args = parser.parse_args(arguments)
     try:
         return int(args.run(args))

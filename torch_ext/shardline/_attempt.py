@@ -1,0 +1,37 @@
+"""Keeps the ranks of a restarted job from reading what their predecessors left in the store.
+
+torchrun's store outlives them, with their addresses. Its count of restarts differs between hosts.
+"""
+
+import os
+import time
+import uuid
+
+import torch.distributed as dist
+
+
+def store_is_reused() -> bool:
+    shared = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return shared and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+
+
+def fresh_store(store: dist.Store, rank: int, size: int, timeout_s: float) -> dist.Store:
+    """Collective. Each rank asks under a random name, and rank 0 answers with its own."""
+    store = dist.PrefixStore("shardline/attempt", store)
+    name = uuid.uuid4().hex
+    if rank != 0:
+        store.set(f"asks/{rank}", name)
+        name = store.get(f"answer/{name}").decode()
+        store.set(f"{name}/heard/{rank}", "")
+        return dist.PrefixStore(name, store)
+    waiting, deadline = list(range(1, size)), time.monotonic() + timeout_s
+    while waiting := [r for r in waiting if not store.check([f"{name}/heard/{r}"])]:
+        if time.monotonic() > deadline:
+            raise RuntimeError(
+                f"rank {waiting[0]} did not reach init_distributed within {timeout_s:g} s"
+            )
+        for key in (f"asks/{r}" for r in waiting):
+            if store.check([key]):
+                store.set(f"answer/{store.get(key).decode()}", name)
+        time.sleep(0.02)
+    return dist.PrefixStore(name, store)

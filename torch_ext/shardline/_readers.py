@@ -1,0 +1,126 @@
+"""The kinds of value that config keys take."""
+
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# A reader returns the value to use, or raises ValueError with what it expected.
+Reader = Callable[[Any], Any]
+
+MAX_SIZE = 2**62
+
+_DTYPES = {
+    torch.float32: ("fp32", "float32", "float"),
+    torch.bfloat16: ("bf16", "bfloat16", "bfp16"),
+    torch.float16: ("fp16", "float16", "half"),
+}
+
+
+def flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("true or false")
+    return value
+
+
+def _is_number(value: Any) -> bool:
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return real and bool(-1e38 < value < 1e38)
+
+
+def number(least: float = 0, below: float = math.inf, *, above: bool = False) -> Reader:
+    def read(value: Any) -> float:
+        if not _is_number(value) or not least <= value < below or (above and value == least):
+            bound = "" if below == math.inf else f" and below {below}"
+            raise ValueError(f"a number {'above' if above else 'of at least'} {least}{bound}")
+        return float(value)
+
+    return read
+
+
+def whole(least: int, most: int = 2**31 - 1) -> Reader:
+    def read(value: Any) -> int:
+        if not _is_number(value) or value != int(value) or not least <= value <= most:
+            raise ValueError(f"a whole number from {least} to {most}")
+        return int(value)
+
+    return read
+
+
+def size(least: int = 0) -> Reader:
+    """A count of elements. People compute these, so fractions are dropped."""
+    return lambda value: min(int(number(least)(value)), MAX_SIZE)
+
+
+def one_of(*names: str) -> Reader:
+    def read(value: Any) -> str:
+        if not isinstance(value, str) or value.lower() not in map(str.lower, names):
+            raise ValueError(f"one of {', '.join(names)}")
+        return value.lower()
+
+    return read
+
+
+def stage(value: Any) -> int | str:
+    try:
+        return "auto" if value == "auto" else int(whole(0, 3)(value))
+    except ValueError as expected:
+        raise ValueError(f'{expected}, or "auto"') from None
+
+
+def some_of(*names: str) -> Reader:
+    def read(value: Any) -> tuple[str, ...]:
+        if not isinstance(value, list | tuple) or any(name not in names for name in value):
+            raise ValueError(f"a list of some of {', '.join(names)}")
+        return tuple(name for name in names if name in value)
+
+    return read
+
+
+def betas(value: Any) -> tuple[float, float]:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ValueError("a list of two numbers")
+    return number(0, 1)(value[0]), number(0, 1)(value[1])
+
+
+def directory(value: Any) -> str | None:
+    if value is None:
+        return None
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or not path or not path.isprintable():
+        raise ValueError("the path of a directory")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def byte_count(value: Any) -> int:
+    pattern = r"\s*(\d+\.?\d*(?:e\d\d?)?)\s*(?:([kmgt])(i?)b|b)?\s*"
+    if isinstance(value, str) and (match := re.fullmatch(pattern, value.lower())):
+        power = " kmgt".index(match[2] or " ")
+        value = float(match[1]) * (1024 if match[3] else 1000) ** power
+    if not _is_number(value) or value < 0:
+        raise ValueError('a number of bytes, or a size such as "20GiB" or "500MB"')
+    return min(int(value), MAX_SIZE)
+
+
+def anything(value: Any) -> Any:
+    return value
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("a string")
+    return str(value)
+
+
+def dtype(*allowed: torch.dtype) -> Reader:
+    def read(value: Any) -> torch.dtype:
+        for kind in allowed:
+            if str(value).lower().removeprefix("torch.") in _DTYPES[kind]:
+                return kind
+        raise ValueError(f"one of {', '.join(_DTYPES[kind][0] for kind in allowed)}")
+
+    return read
