@@ -55,8 +55,6 @@ def test_config_file_from_the_command_line(tmp_path):
         (BASE | {"gradient_accumulation_steps": 3}, "gradient_accumulation_steps = 3"),
         (BASE | {"train_micro_batch_size_per_gpu": 8}, "train_micro_batch_size_per_gpu = 8"),
         ({"train_batch_size": True}, "'train_batch_size' must be a whole number"),
-        ({"train_batch_size": "auto"}, "'train_batch_size' is .auto."),
-        (BASE | {"scheduler": {"type": "WarmupLR"}}, "'scheduler' .* `lr_scheduler`"),
         (BASE | {"gradient_clipping": float("nan")}, "'gradient_clipping' must be a number"),
         (BASE | {"zero_optimization": {"stage": 4}}, "'zero_optimization.stage' must be"),
         (BASE | {"zero_optimization": 3}, "'zero_optimization' must be an object"),
@@ -65,7 +63,7 @@ def test_config_file_from_the_command_line(tmp_path):
         (BASE | {"zero_optimization.stage": 1}, "as a nested object"),
         (BASE | {"stage": 1}, "did you mean 'zero_optimization.stage'"),
         (BASE | {"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "cannot both"),
-        (BASE | {"zero_optimization": {"cpu_offload": True}}, "cpu_offload' asks"),
+        (BASE | {"zero_optimization": {"cpu_offload": 1}}, "cpu_offload' must be true"),
         (BASE | {"zero_optimization": {"offload_param": {"device": "ssd"}}}, "one of none, cpu"),
         (
             BASE | {"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}},
@@ -104,7 +102,7 @@ def test_keys_without_effect_are_reported(caplog, monkeypatch):
     off = {"offload_optimizer": {"device": "none"}}
     config = BASE | {"zero_optimization": zero | off, "optimizer": {"type": "Adam"}}
     shardline.initialize(model=mlp(), optimizer=SGD, config=config)
-    assert {record.args[0] for record in caplog.records} == {
+    assert {record.args[0] for record in caplog.records if "no effect" in record.msg} == {
         *(f"zero_optimization.{key}" for key in zero),
         "optimizer",
     }
@@ -123,6 +121,7 @@ def test_stage_3_refuses_a_model_with_a_live_graph():
 def test_step_without_gradients_says_so(caplog, monkeypatch):
     monkeypatch.setattr(shardline.utils.logger, "propagate", True)
     engine = shardline.initialize(model=mlp(), optimizer=SGD, config=BASE)[0]
+    caplog.clear()
     engine.backward(0 * regression(engine, 0))
     engine.step()
     assert not caplog.text
@@ -150,12 +149,11 @@ def overlapping():
         ({"model": nn.Linear(2, 2, device="meta")}, "'weight' is on meta"),
         ({"model": nn.LazyLinear(2)}, "'weight' is lazy"),
         ({"model": overlapping()}, "'0.weight' and '2.weight' share memory"),
-        ({"optimizer": torch.optim.RMSprop}, "RMSprop"),
-        ({"optimizer": lambda params: torch.optim.Adam(params, amsgrad=True)}, "amsgrad"),
+        ({"optimizer": torch.optim.SparseAdam}, "SparseAdam needs sparse gradients"),
         ({"optimizer": stepped}, "has state"),
         ({"optimizer": SGD(mlp().parameters())}, "not a parameter of the model"),
         ({"lr_scheduler": object()}, "needs an optimizer"),
-        ({"training_data": [1]}, "training_data"),
+        ({"training_data": iter([1])}, "must have a length"),
     ],
 )
 def test_bad_arguments(arguments, message):

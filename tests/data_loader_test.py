@@ -1,0 +1,75 @@
+"""The loader for `training_data`."""
+
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+from parity import SGD, mlp, regression
+from ranks import Setup, on_ranks
+from torch.utils.data import DataLoader, DistributedSampler
+
+import shardline
+from shardline.utils import RepeatingLoader
+
+DATA = list(range(23))
+
+
+def start(**extra):
+    config = Setup(1, 0, "shared").config(train_micro_batch_size_per_gpu=2, **extra)
+    arguments = {"training_data": DATA, "collate_fn": list, "config": config}
+    return shardline.initialize(model=mlp(), optimizer=SGD, **arguments)[::2]
+
+
+def of_all_ranks(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_each_round_has_the_samples_that_a_distributed_sampler_gives(drop_last):
+    @on_ranks(3)
+    def _(rank):
+        data = list(range(20))
+        engine, _ = start(dataloader_drop_last=drop_last)
+        loader, sampler = engine.deepspeed_io(data), DistributedSampler(data)
+        plain = DataLoader(data, 2, sampler=sampler, collate_fn=list, drop_last=drop_last)
+        random = torch.get_rng_state()
+        epochs = [list(loader) for _ in range(2)]
+        assert torch.equal(random, torch.get_rng_state())
+        for epoch, batches in enumerate(epochs):
+            sampler.set_epoch(epoch)
+            assert len(loader) == len(batches) == len(plain)
+            for ours, theirs in zip(batches, plain, strict=True):
+                ours, theirs = (sorted(itertools.chain(*of_all_ranks(b))) for b in (ours, theirs))
+                assert ours == theirs
+        loader.data_sampler.set_epoch(0)
+        assert list(loader) == epochs[0]
+        assert next(iter(engine.deepspeed_io(data, 1, "eval"))) == [rank]
+
+
+def test_the_position_resumes_on_other_ranks(tmp_path):
+    def train(engine, batches, micro_steps):
+        seen = []
+        for batch in itertools.islice(batches, micro_steps):
+            engine.backward(regression(engine, 0))
+            engine.step()
+            seen += of_all_ranks(batch)
+        return seen
+
+    @on_ranks(2)
+    def _(rank):
+        engine, loader = start(gradient_accumulation_steps=2)
+        batches = RepeatingLoader(loader)
+        train(engine, batches, 8)
+        later = train(engine, batches, 1)
+        engine.save_checkpoint(tmp_path)  # Within a window.
+        torch.save(later + train(engine, batches, 2), tmp_path / f"{rank}.pt")
+
+    @on_ranks(1)
+    def _(rank):
+        engine, loader = start(gradient_accumulation_steps=4)
+        batches = RepeatingLoader(loader)
+        engine.load_checkpoint(tmp_path)
+        assert train(engine, batches, 6) == torch.load(tmp_path / "0.pt")

@@ -1,0 +1,87 @@
+"""The accelerator and the optimizer through which the Trainer's own loop drives the engine."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import accelerate
+import torch
+from torch import nn
+
+from shardline._engine import DeepSpeedEngine
+from shardline._engine_optimizer import EngineOptimizer
+from shardline._hf.weights import whole_state_dict
+from shardline._initialize import initialize
+
+
+class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
+    """Models stay unwrapped, since code around the Trainer looks into them."""
+
+    # By the model's id.
+    engines: dict[int, DeepSpeedEngine]
+    training_engine: DeepSpeedEngine | None
+    _evaluation_config: Callable[[], dict[str, Any]]
+
+    @classmethod
+    def take_over(cls, accelerator: Any, evaluation_config: Callable[[], dict[str, Any]]) -> None:
+        """The Trainer names the class that it builds, and keeps methods of the instance."""
+        accelerator.__class__ = cls
+        accelerator.engines, accelerator.training_engine = {}, None
+        accelerator._evaluation_config = evaluation_config
+
+    def engine_of(self, model: nn.Module) -> DeepSpeedEngine:
+        """Collective. If the model has none, it gets one that only evaluates."""
+        if id(model) not in self.engines:
+            self.engines[id(model)] = initialize(model=model, config=self._evaluation_config())[0]
+        return self.engines[id(model)]
+
+    def destroy_engine(self, model: nn.Module) -> None:
+        if (engine := self.engines.pop(id(model), None)) is not None:
+            engine.destroy()
+
+    @property
+    def _engine(self) -> DeepSpeedEngine:
+        if self.training_engine is None:
+            raise RuntimeError("gradients are taken only within trainer.train()")
+        return self.training_engine
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> nn.Module:
+        self.engine_of(model)
+        return model
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        """The Trainer has divided the loss already."""
+        self._engine.set_gradient_accumulation_boundary(self.sync_gradients)
+        self._engine.backward(loss, **kwargs | {"scale_wrt_gas": False})
+
+    @contextlib.contextmanager
+    def no_sync(self, model: nn.Module) -> Iterator[None]:
+        """The engine goes by the boundary."""
+        yield
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+        """Only tells the norm. The update clips."""
+        if norm_type != 2 or max_norm not in (self._engine.gradient_clipping(), float("inf")):
+            raise ValueError("the engine clips the 2-norm to max_grad_norm, and in no other way")
+        return torch.tensor(self._engine._trainer.preview().gradient_norm)
+
+    @property
+    def optimizer_step_was_skipped(self) -> bool:
+        return not self._engine.was_step_applied()
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        """Collective. It is empty on all ranks but the first."""
+        return whole_state_dict(self.engine_of(model))
+
+
+class SteppingOptimizer(EngineOptimizer):
+    def __init__(self, engine: DeepSpeedEngine) -> None:
+        assert engine.basic_optimizer is not None
+        super().__init__(engine.basic_optimizer, engine._trainer)
+        self._engine = engine
+
+    def step(self, closure: Callable[[], Any] | None = None) -> None:  # type: ignore[override]
+        self._engine.step()
+        self._opt_called = True  # Or torch's schedulers warn.

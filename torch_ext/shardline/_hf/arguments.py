@@ -1,0 +1,72 @@
+"""Makes `deepspeed=` in a class of training arguments mean Shardline."""
+
+import datetime
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from shardline._config import Config
+from shardline._distributed import init_distributed
+from shardline._gpu import gpu_by_default
+from shardline._hf import loading
+from shardline._hf.config import TrainerConfig, nested
+
+if TYPE_CHECKING:
+    _Arguments = Any
+else:
+    _Arguments = object
+
+_REFUSED = {
+    "fsdp": "Shardline does the sharding",
+    "auto_find_batch_size": "ranks would run out of memory at different times; see `shardline plan`",
+    "save_on_each_node": "checkpoints need a directory that all ranks share",
+    "parallelism_config": "all ranks are data-parallel",
+}
+
+
+class ArgumentsMixin(_Arguments):  # type: ignore[misc]
+    """Goes before transformers.TrainingArguments, or a subclass, among a class's bases."""
+
+    _shardline: TrainerConfig | None = None
+
+    def __post_init__(self) -> None:
+        source = self.deepspeed  # type: ignore[has-type]
+        if not source:
+            loading.end()
+            super().__post_init__()
+            return
+        for name, reason in _REFUSED.items():
+            if getattr(self, name, None):
+                raise ValueError(f"`{name}` cannot be used with `deepspeed`: {reason}")
+        config = TrainerConfig(source)
+        self._start_ranks(config)
+        self.deepspeed = None  # Or transformers would look for DeepSpeed.
+        try:
+            super().__post_init__()
+        finally:
+            self.deepspeed = source
+        if self.world_size != dist.get_world_size():
+            raise RuntimeError(
+                f"Accelerate sees {self.world_size} of the {dist.get_world_size()} ranks. Create "
+                "the training arguments before any Accelerator or PartialState"
+            )
+        self._shardline = config
+        filled = nested(config.filled(self))
+        Config(filled, self.world_size)  # Raises now, and not after the model has been loaded.
+        if config.shards_weights:
+            loading.begin(filled)
+        else:
+            loading.end()
+
+    def _start_ranks(self, config: TrainerConfig) -> None:
+        on_cpu = config.values.get("shardline.transport") in ("shm", "gloo")
+        self.use_cpu: bool = self.use_cpu or on_cpu or not gpu_by_default()
+        if self.use_cpu and gpu_by_default() and not on_cpu:
+            config.values["shardline.transport"] = "gloo"
+        timeout = datetime.timedelta(seconds=self.ddp_timeout)
+        init_distributed(self.ddp_backend, verbose=False, timeout=timeout)
+        # Accelerate goes by these.
+        os.environ.setdefault("RANK", str(dist.get_rank()))
+        os.environ.setdefault("WORLD_SIZE", str(dist.get_world_size()))
+        os.environ.setdefault("LOCAL_RANK", str(dist.get_node_local_rank(dist.get_rank())))

@@ -1,0 +1,101 @@
+"""Fills a config from the training arguments."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardline import _config_file, _config_keys
+from shardline._config_keys import Auto
+from shardline._logging import logger
+
+# transformers derives these from the model's width. Our defaults suit any.
+_OWN_DEFAULT = (
+    "zero_optimization.reduce_bucket_size",
+    "zero_optimization.stage3_prefetch_bucket_size",
+    "zero_optimization.stage3_param_persistence_threshold",
+)
+_FOR_TRAINING = ("optimizer.", "scheduler.", "tensorboard.", "csv_monitor.", "compile.")
+
+
+class TrainerConfig:
+    """Checked values by dotted path."""
+
+    def __init__(self, source: Any) -> None:
+        if isinstance(source, str) and source.lstrip().startswith("{"):
+            source = _config_file.loads(source)
+        found = _config_keys.read(source if isinstance(source, Mapping) else _config_file.load(source))
+        self.values = {p: v for p, v in found.items() if v is not Auto or p not in _OWN_DEFAULT}
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.values.get("zero_optimization.stage") in (3, "auto")
+
+    def has(self, section: str) -> bool:
+        return f"{section}.type" in self.values
+
+    def filled(self, args: Any, steps: int | None = None) -> dict[str, Any]:
+        """A value that contradicts the arguments is a ValueError."""
+        micro, window = args.per_device_train_batch_size, args.gradient_accumulation_steps
+        always: dict[str, tuple[str, Any]] = {
+            "train_micro_batch_size_per_gpu": ("per_device_train_batch_size", micro),
+            "gradient_accumulation_steps": ("gradient_accumulation_steps", window),
+            "train_batch_size": ("their product with the ranks", micro * window * args.world_size),
+            "gradient_clipping": ("max_grad_norm", max(args.max_grad_norm or 0, 0)),
+        }
+        if_present: dict[str, tuple[str, Any]] = {
+            "optimizer.params.lr": ("learning_rate", args.learning_rate),
+            "optimizer.params.betas": ("adam_beta1 and 2", (args.adam_beta1, args.adam_beta2)),
+            "optimizer.params.eps": ("adam_epsilon", args.adam_epsilon),
+            "optimizer.params.weight_decay": ("weight_decay", args.weight_decay),
+            "scheduler.params.warmup_max_lr": ("learning_rate", args.learning_rate),
+        }
+        values = dict(self.values)
+        for name in ("fp16", "bf16"):
+            wanted = bool(getattr(args, name) or getattr(args, f"{name}_full_eval"))
+            autocast = values.get("torch_autocast.enabled") is True
+            if not autocast and wanted:
+                values.setdefault(f"{name}.enabled", Auto)
+            if not autocast or values.get(f"{name}.enabled") is Auto:
+                if_present[f"{name}.enabled"] = (name, wanted)
+        if steps is not None:
+            if_present["scheduler.params.total_num_steps"] = ("the number of steps", steps)
+            warmup = args.get_warmup_steps(steps)
+            if_present["scheduler.params.warmup_num_steps"] = ("warmup_steps", warmup)
+        if values.get("scheduler.params.warmup_min_lr") is Auto:
+            values["scheduler.params.warmup_min_lr"] = 0
+
+        clashes = []
+        for path, (name, value) in (always | if_present).items():
+            given = values.get(path, Auto if path in always else value)
+            if given is Auto:
+                values[path] = value
+            elif given != value:
+                clashes.append(f"config key {path!r} is {given}, but {name} is {value}")
+        if clashes:
+            raise ValueError("; ".join(clashes) + '. Write "auto" in the config')
+        return values
+
+    def for_training(self, args: Any, steps: int) -> dict[str, Any]:
+        values = self.filled(args, steps)
+        if values.pop("shardline.async_save", False) and args.process_index == 0:
+            logger.warning(
+                "config key 'shardline.async_save' has no effect: the Trainer goes on only once "
+                "a checkpoint is whole"
+            )
+        return nested(values)
+
+    def for_evaluation(self, args: Any) -> dict[str, Any]:
+        values = {p: v for p, v in self.filled(args).items() if not p.startswith(_FOR_TRAINING)}
+        if not self.shards_weights:
+            values = {p: v for p, v in values.items() if not p.startswith("zero_optimization.")}
+        return nested(values)
+
+
+def nested(values: dict[str, Any]) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    for path, value in values.items():
+        *sections, name = path.split(".")
+        section = config
+        for key in sections:
+            section = section.setdefault(key, {})
+        section[name] = "auto" if value is Auto else value
+    return config

@@ -1,0 +1,125 @@
+"""Has a Trainer train, evaluate and save through the engine."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardline._engine import DeepSpeedEngine
+from shardline._hf import loading
+from shardline._hf.accelerator import EngineAccelerator, SteppingOptimizer
+from shardline._hf.arguments import ArgumentsMixin
+from shardline._hf.config import TrainerConfig, nested
+from shardline._hf.saving import SavingMixin
+from shardline._initialize import initialize
+from shardline._zero_init import Init
+
+
+class TrainerMixin(SavingMixin):
+    """Goes before transformers.Trainer, or a subclass, among a class's bases."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().__init__(*args, **kwargs)
+        except BaseException as error:
+            loading.end(error)
+            raise
+        loading.end()
+        self._given_optimizer = self.optimizer
+
+    @property
+    def engine(self) -> DeepSpeedEngine | None:
+        return self.accelerator.engines.get(id(self.model)) if self._shardline else None
+
+    def create_accelerator_and_postprocess(self) -> None:
+        if self.args.deepspeed and not isinstance(self.args, ArgumentsMixin):
+            raise ValueError("`args` must be a shardline.hf.TrainingArguments, or have its mixin")
+        self._shardline: TrainerConfig | None = getattr(self.args, "_shardline", None)
+        super().create_accelerator_and_postprocess()
+        if self._shardline:
+            config = functools.partial(self._shardline.for_evaluation, self.args)
+            EngineAccelerator.take_over(self.accelerator, config)
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        arguments: dict[str, Any] = super()._build_accelerator_args(**kwargs)
+        own = {"mixed_precision": "no", "cpu": self.args.use_cpu}
+        return arguments | own if self._shardline else arguments
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        if not self._shardline:
+            super()._move_model_to_device(model, device)
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        config, model = self._shardline, getattr(self, "model", None)
+        if config and model is not None:
+            self.accelerator.destroy_engine(model)
+        filled = nested(config.filled(self.args)) if config else None
+        with Init(config_dict_or_path=filled, enabled=bool(config and config.shards_weights)):
+            built: nn.Module = super().call_model_init(trial)
+        return built
+
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
+    ) -> Any:
+        if not (config := self._shardline):
+            return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        self.accelerator.destroy_engine(self.model)
+        if isinstance(self.optimizer, SteppingOptimizer):
+            self.optimizer = self._given_optimizer
+        if self._created_lr_scheduler:
+            self.lr_scheduler = None
+        if not config.has("optimizer"):
+            self.create_optimizer()
+        engine = initialize(
+            model=self.model,
+            model_parameters=[param for param in self.model.parameters() if param.requires_grad],
+            optimizer=self.optimizer,
+            lr_scheduler=self.lr_scheduler,
+            config=config.for_training(self.args, max_steps),
+        )[0]
+        self.accelerator.engines[id(self.model)] = self.accelerator.training_engine = engine
+        self.optimizer = SteppingOptimizer(engine)
+        self._created_lr_scheduler = self.lr_scheduler is None
+        self.lr_scheduler = engine.lr_scheduler
+        self.create_scheduler(num_training_steps=max_steps)
+        engine.lr_scheduler, engine._steps_scheduler = self.lr_scheduler, False
+        self._compile(engine, config)
+        if resume_from_checkpoint is not None:
+            self._resume(engine, Path(resume_from_checkpoint))
+
+        self.model_wrapped = self.model
+        for name in ("model", "optimizer", "lr_scheduler"):
+            setattr(self.callback_handler, name, getattr(self, name))
+        self.callback_handler.train_dataloader = train_dataloader
+        return self.model, train_dataloader
+
+    def _compile(self, engine: DeepSpeedEngine, config: TrainerConfig) -> None:
+        if self.args.torch_compile or config.values.get("compile.deepcompile") is True:
+            mode = {"mode": self.args.torch_compile_mode} if self.args.torch_compile_mode else {}
+            engine.compile(self.args.torch_compile_backend or "inductor", mode)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        loss = super().training_step(*args, **kwargs)
+        if (engine := self.engine) is not None and not self.accelerator.sync_gradients:
+            engine.step()  # Ends the micro-step. The optimizer's `step` ends the window's last.
+        return loss
+
+    @contextlib.contextmanager
+    def compute_loss_context_manager(self) -> Iterator[None]:
+        engine = self.engine
+        with (
+            super().compute_loss_context_manager(),
+            contextlib.nullcontext() if engine is None else engine._forward_pass(),
+        ):
+            yield
+
+    def _prepare_input(self, data: Any) -> Any:
+        data = super()._prepare_input(data)
+        if (engine := self.engine) is not None and torch.is_tensor(data):
+            dtype = engine.get_data_types()[0]
+            return data.to(dtype) if data.is_floating_point() and dtype != torch.float32 else data
+        return data

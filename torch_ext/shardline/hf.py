@@ -1,0 +1,37 @@
+"""transformers' Trainer over Shardline. Without `deepspeed=` each class is transformers' own.
+
+For another pair, such as TRL's, put the mixins first:
+
+    class SFTConfig(shardline.hf.ArgumentsMixin, trl.SFTConfig): ...
+    class SFTTrainer(shardline.hf.TrainerMixin, trl.SFTTrainer): ...
+"""
+
+import transformers
+
+from shardline._hf.arguments import ArgumentsMixin
+from shardline._hf.trainer import TrainerMixin
+
+__all__ = [
+    "ArgumentsMixin",
+    "Seq2SeqTrainer",
+    "Seq2SeqTrainingArguments",
+    "Trainer",
+    "TrainerMixin",
+    "TrainingArguments",
+]
+
+
+class TrainingArguments(ArgumentsMixin, transformers.TrainingArguments):
+    """At stage 3, models that are built between these and the Trainer are sharded from the start."""
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """`trainer.engine` is the engine, once it has trained or evaluated."""
+
+
+class Seq2SeqTrainingArguments(ArgumentsMixin, transformers.Seq2SeqTrainingArguments):
+    pass
+
+
+class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
+    pass
