@@ -159,8 +159,8 @@ TEST_P(KernelsTest, ManyJobsOfAnyLengthAndAlignment) {
          from + at,
          {weights + at},
          nullptr,
-         moments + at,
-         nullptr,
+         {moments + at},
+         {},
          steps + job,
          count});
     for (int64_t i = at; i < at + count; ++i) {
@@ -346,7 +346,7 @@ TEST_P(KernelsTest, SkippedStepChangesNothing) {
   float* values = Put(Floats{kInfinity, 1, 2, 3});
   int64_t* steps = Put(std::vector<int64_t>{4});
   kernels().Update(stream(),
-                   {{{}, values, {values + 1}, nullptr, values + 2, values + 3, steps, 1}},
+                   {{{}, values, {values + 1}, nullptr, {values + 2}, {values + 3}, steps, 1}},
                    Put(std::vector<StepState>{{.skipped = 1}}));
   EXPECT_THAT(Get(values + 1, 3), ElementsAre(1, 2, 3));
   EXPECT_EQ(Get(steps, 1)[0], 4);

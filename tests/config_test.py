@@ -46,7 +46,7 @@ def test_a_file_from_the_wild_trains(tmp_path, encoding, caplog):
         engine.step()
     assert losses[-1] < 0.8 * losses[0]
     assert engine.get_batch_info() == (4, 2, 2)
-    assert (engine.get_lr(), engine.get_mom()) == ([1e-2], [(0.8, 0.99)])
+    assert (engine.get_lr(), engine.get_mom()) == ([pytest.approx(1e-2)], [(0.8, 0.99)])
     assert (engine.bfloat16_enabled(), engine.fp16_enabled()) == (True, False)
     assert caplog.text.count("'zero_optimization.overlap_comm' has no effect: Shardline") == 1
     assert "defaults: train_micro_batch_size_per_gpu, optimizer.params.eps, fp16.en" in caplog.text

@@ -43,8 +43,8 @@ def arguments(directory, config, kind=hf.TrainingArguments, **extra):
     if config is None:  # shardline.hf sets these itself.
         rank = str(dist.get_rank())
         os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(dist.get_world_size()))
+        os.environ.update(MASTER_ADDR="127.0.0.1")
         kind, extra = transformers.TrainingArguments, extra | {"use_cpu": True}
-    os.environ.update(OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1")
     settings = {
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 2,

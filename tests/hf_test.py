@@ -129,7 +129,7 @@ def test_the_configs_optimizer_scheduler_and_precision(tiny, tmp_path):
     flags = f"""--output_dir {tmp_path} --deepspeed {tmp_path}/config.json --bf16 --max_steps 4
         --learning_rate 0.01 --warmup_steps 2 --adam_beta1 0.5 --logging_steps 1 --save_steps 1
         --eval_strategy steps --eval_steps 1 --load_best_model_at_end --save_total_limit 2
-        --greater_is_better --metric_for_best_model loss --disable_tqdm true"""
+        --greater_is_better true --metric_for_best_model loss --disable_tqdm true"""
 
     @on_ranks(2)
     def _(rank):

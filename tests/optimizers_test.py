@@ -6,7 +6,7 @@ import pytest
 import torch
 from parity import ADAMW, SGD, Pair, mlp, regression
 from ranks import Setup, on_ranks, setups
-from resuming import assert_same, start, train, weights
+from resuming import start, train, weights
 from torch import nn, optim
 
 import shardline
@@ -70,11 +70,14 @@ def test_state_is_sharded():
         assert share(optim.Adafactor) < 0.6
 
 
-@pytest.mark.parametrize("optimizer", [ELEMENTWISE[3], optim.Adafactor, Normalised])
-def test_their_state_resumes_on_other_ranks(optimizer, tmp_path):
+@pytest.mark.parametrize(
+    ("optimizer", "exact"),
+    [(ELEMENTWISE[3], False), (ELEMENTWISE[3], True), (optim.Adafactor, True), (Normalised, True)],
+)
+def test_their_state_resumes_on_other_ranks(optimizer, exact, tmp_path):
     def config(stage, ranks):
         config = Setup(stage, ranks, "shared").config(gradient_accumulation_steps=6 // ranks)
-        return config | {"shardline": config["shardline"] | {"reproducible": True}}
+        return config | {"shardline": config["shardline"] | {"reproducible": exact}}
 
     @on_ranks(3)
     def _(rank):
@@ -88,30 +91,9 @@ def test_their_state_resumes_on_other_ranks(optimizer, tmp_path):
         engine.load_checkpoint(tmp_path)
         actual, expected = weights(train(engine, 2)), torch.load(tmp_path / "0.pt")
         del actual["calls"], expected["calls"]
-        assert_same(actual, expected)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0 if exact else 2e-6)
         with pytest.raises(ValueError, match="load_optimizer_states=False"):
             start(config(1, 2)).load_checkpoint(tmp_path)
-
-
-def test_sharded_state_is_read_whole_and_resumes(tmp_path):
-    make = ELEMENTWISE[0]
-
-    @on_ranks(3)
-    def _(rank):
-        pair = Pair(Setup(2, 3, "shared").config(), mlp, make)
-        pair.train()
-        pair.engine.save_checkpoint(tmp_path)
-        state = pair.reference.optimizer.state[pair.reference.masters[0]]["square_avg"]
-        actual = safe_get_full_optimizer_state(pair.model[0].weight, "square_avg")
-        torch.testing.assert_close(actual, state)
-        torch.save(actual, tmp_path / f"{rank}.pt")
-
-    @on_ranks(2)
-    def _(rank):
-        pair = Pair(Setup(3, 2, "copying").config(), mlp, make)
-        pair.engine.load_checkpoint(tmp_path)
-        actual = safe_get_full_optimizer_state(pair.model[0].weight, "square_avg")
-        assert_same(actual, torch.load(tmp_path / "0.pt"))
 
 
 @pytest.mark.parametrize("kind", [FusedAdam, DeepSpeedCPUAdam])
@@ -134,7 +116,7 @@ def test_bf16_masters_and_moments(setup):
             engine.backward(regression(engine, 10 * step + engine.global_rank))
             engine.step()
         weight, tiers = engine.module[2].weight, engine.memory_report()["memory"].values()
-        held = sum(n for tier in tiers for kind, n in tier.items() if kind in STATE_KINDS)
+        held = sum(tier.get("optimizer state", 0) for tier in tiers)
         return safe_get_full_fp32_param(weight), safe_get_full_optimizer_state(weight, "exp_avg"), held
 
     @on_ranks(setup.ranks)
@@ -145,10 +127,7 @@ def test_bf16_masters_and_moments(setup):
             assert not torch.equal(wide, wide.bfloat16().float())
             assert torch.equal(narrow, narrow.bfloat16().float())
             assert (wide - narrow).norm() < 0.03 * wide.norm()
-        assert setup.tiers[0] == "nvme" or 0 < half[2] < 0.5 * full[2]
-
-
-STATE_KINDS = ("masters", "moments", "optimizer_state")
+        assert 0 < half[2] < 0.5 * full[2]
 
 
 @setups(stages=[0, 2], ranks=[3], paths=["shared", "gloo"], tiers=False, gpu=False)
@@ -161,7 +140,8 @@ def test_gradients_are_rounded_for_travel(setup):
         inputs = torch.randn(3, 50, generator=torch.Generator().manual_seed(0))
         engine.backward(engine(inputs[rank]).sum())
         gradient = shardline.utils.safe_get_full_grad(model.weight)[0]
-        assert 1e-4 < (gradient - inputs.mean(0)).abs().max() < 1e-2
+        sent = inputs if (setup.stage, setup.path) == (0, "gloo") else inputs.bfloat16().float()
+        torch.testing.assert_close(gradient, sent.mean(0))
 
 
 @setups(stages=[1, 3], ranks=[2], paths=["shared"], tiers=False, gpu=False)

@@ -81,7 +81,9 @@ def test_what_cannot_work_names_the_parameter(setup):
         weight = pair.model[2].weight
         for action in (
             lambda: weight.detach().numpy(),
-            weight.data.data_ptr,
+            lambda: int(weight.data.data_ptr()),
+            lambda: weight.data_ptr() + 4,
+            lambda: {weight.data_ptr()},
             lambda: weight.data.resize_(0),
             weight.data.t_,
             lambda: setattr(weight, "data", torch.empty(0)),
@@ -91,6 +93,10 @@ def test_what_cannot_work_names_the_parameter(setup):
         ):
             with pytest.raises(RuntimeError, match=r"'2\.weight' is sharded"):
                 action()
+        rows = [weight.data, weight.data[1], weight.data[2]]
+        remainders = [row.data_ptr() % 16 for row in rows]
+        with shardline.zero.GatheredParameters(weight):
+            assert remainders == [row.data_ptr() % 16 for row in rows] == [0, 4, 8]
         pair.train(steps=1)
 
 

@@ -104,6 +104,7 @@ absl::StatusOr<Buffer> Engine::ReadState(ParamId id, Optimizer::State state) {
   if (state == Optimizer::State::kMaster) return CopyMaster(id, /*whole=*/true);
   SHARDLINE_RETURN_IF_ERROR(CheckTraining());
   SHARDLINE_RETURN_IF_ERROR(CheckId(id));
+  SHARDLINE_RETURN_IF_ERROR(optimizer_->state().Locate(id, state).status());
   return CopyOut(id, "optimizer state", /*whole=*/true,
                  [&](const Buffer& own) { return LoadState(id, state, own); });
 }

@@ -47,8 +47,8 @@ absl::StatusOr<std::unique_ptr<GradientShards>> GradientShards::Create(const Con
 
 void GradientShards::Reduce(const Round& round, bool widen,
                             absl::FunctionRef<Elements(ParamId)> source) {
-  widen |= reduction_->sums_in_transit() || context_.predivide_factor() != 1;
-  widen &= !context_.options.has_communication_type();
+  widen = (widen || context_.predivide_factor() != 1) && !context_.options.has_communication_type();
+  widen |= reduction_->sums_in_transit();
   const DType dtype = widen ? DType::kFloat32 : round.dtype;
   if (free_[next_] != nullptr) context_.compute.Wait(free_[next_]);
   Pack(round, {reduction_->bucket(next_).data(), dtype}, source);

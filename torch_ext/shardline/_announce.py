@@ -27,7 +27,7 @@ def announce(
     overridden: list[str],
 ) -> None:
     """`overridden` has the config's sections for which `initialize` got an argument."""
-    reasons = config.without_effect(runtime.on_gpu) | _symmetric_memory(config, runtime)
+    reasons = config.without_effect(runtime.on_gpu) | _for_traffic(config, runtime)
     for name in overridden:
         reasons = {path: why for path, why in reasons.items() if not path.startswith(f"{name}.")}
         reasons[name] = f"the {name} passed to initialize is used"
@@ -55,13 +55,17 @@ def announce(
         _warn_of_memory(config, optimizer)
 
 
-def _symmetric_memory(config: Config, runtime: Runtime) -> dict[str, str]:
-    key = "compile.symmetric_memory"
-    if config[key] and not runtime.on_gpu:
-        return {key: "it is for GPUs"}
-    if config[key] and not any(runtime.native.sharded()):
-        return {key: "it is for weights that stage 3 shards over several ranks"}
-    return {}
+def _for_traffic(config: Config, runtime: Runtime) -> dict[str, str]:
+    reasons = {}
+    if not runtime.on_gpu:
+        reasons["compile.symmetric_memory"] = "it is for GPUs"
+    elif not any(runtime.native.sharded()):
+        reasons["compile.symmetric_memory"] = "it is for weights that stage 3 shards over several ranks"
+    if runtime.ranks == 1:
+        reasons["communication_data_type"] = "there is one rank"
+    elif not (config["zero_optimization.stage"] or config["shardline.reproducible"] or runtime.shares_memory):
+        reasons["communication_data_type"] = "stage 0 sums gradients in transit, always in fp32"
+    return {path: reason for path, reason in reasons.items() if config[path]}
 
 
 def _for_other_optimizers(config: Config, optimizer: Optimizer | None) -> dict[str, str]:

@@ -6,6 +6,7 @@ operation gathers the weight for just as long as it runs.
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
 
+from shardline._address import Alignment
 from shardline._bridge import ParamType
 from shardline._compat.status import StatusAttributes
 from shardline._nursery import Nursery, NurserySlot
@@ -167,7 +169,11 @@ class ShardedTensor(StatusAttributes):
         slot.arrays.append(array)
         return array
 
-    def data_ptr(self) -> int:
+    def data_ptr(self) -> Any:
+        if isinstance(self._slot, Slot) and not self._slot.contexts:
+            problem = "data_ptr() needs it whole in memory"
+            refuse = functools.partial(self._refuse, problem, _COPY_REMEDY)
+            return Alignment(int(self.storage_offset()) * self.itemsize, refuse)
         return self._memory("data_ptr()")[1].data_ptr() if self._slot else 0
 
     def untyped_storage(self) -> torch.UntypedStorage:

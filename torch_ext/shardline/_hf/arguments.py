@@ -11,6 +11,7 @@ from shardline._distributed import init_distributed
 from shardline._gpu import gpu_by_default
 from shardline._hf import loading
 from shardline._hf.config import TrainerConfig, nested
+from shardline._launcher import LOOPBACK
 
 if TYPE_CHECKING:
     _Arguments = Any
@@ -67,6 +68,7 @@ class ArgumentsMixin(_Arguments):  # type: ignore[misc]
         timeout = datetime.timedelta(seconds=self.ddp_timeout)
         init_distributed(self.ddp_backend, verbose=False, timeout=timeout)
         # Accelerate goes by these.
+        os.environ.setdefault("MASTER_ADDR", LOOPBACK)  # It insists, and has no use for it now.
         os.environ.setdefault("RANK", str(dist.get_rank()))
         os.environ.setdefault("WORLD_SIZE", str(dist.get_world_size()))
         os.environ.setdefault("LOCAL_RANK", str(dist.get_node_local_rank(dist.get_rank())))
