@@ -173,7 +173,8 @@ def test_a_failed_save_is_reported_and_training_goes_on(in_background, tmp_path)
         train(engine, 1).save_checkpoint(tmp_path)
         engine.destroy()
 
-    assert (tmp_path / "latest").read_text() == "global_step2"
+    # The step that reports a failure is done all the same.
+    assert (tmp_path / "latest").read_text() == f"global_step{2 + in_background}"
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1], ids=lambda n: n.name)

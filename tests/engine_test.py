@@ -1,5 +1,6 @@
 """The engine's training methods, as scripts use them."""
 
+import copy
 import gc
 import os
 import time
@@ -9,9 +10,11 @@ import torch
 from parity import SGD, Experts, Pair, mlp, randn, regression
 from ranks import on_ranks, setups
 from torch import nn
+from torch.optim.lr_scheduler import StepLR
 from torch.utils.checkpoint import checkpoint
 
 import shardline
+from shardline.utils import safe_get_full_grad
 
 everywhere = setups(ranks=[3])
 
@@ -137,6 +140,55 @@ def test_zero_grad_recovers_from_an_exception_in_backward(setup):
             return regression(model, seed)
 
         pair.train(zeroing_first)
+
+
+@setups(ranks=[2], paths=["shared"], tiers=False)
+def test_the_models_zero_grad_and_the_optimizers_step(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config(), lr_scheduler=lambda optimizer: StepLR(optimizer, 1))
+        regression(pair.model, 77).backward()  # As a generator's loss does to a discriminator.
+        duplicate = copy.deepcopy(pair.model)
+        duplicate.zero_grad()
+        assert safe_get_full_grad(pair.model[0].weight).any()
+        pair.model.zero_grad()
+
+        pair.reference_backward(regression)
+        pair.engine.backward(regression(pair.engine, pair.seed(rank)))
+        pair.optimizer.step()
+        pair.reference_step()
+        assert (pair.engine.global_steps, pair.engine.get_lr()) == (1, [0.1])
+        pair.engine.destroy()
+        assert "zero_grad" not in vars(pair.model)
+
+
+@setups(ranks=[2], paths=["shared", "copying"], tiers=False)
+def test_an_adapter_in_a_checkpoint_and_weights_read_from_outside(setup):
+    class Adapted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.frozen, self.head = mlp(13, 37).requires_grad_(False), nn.Linear(37, 3)
+            self.adapter = mlp(13, 5, 37)
+
+        def forward(self, inputs):
+            hidden = checkpoint(
+                lambda x: self.frozen(x) + self.adapter(x), inputs, use_reentrant=False
+            )
+            return hidden @ self.head.weight.T
+
+    def two_forwards(model, seed):
+        return regression(model, seed) + regression(model, seed + 1) + model.head.weight.norm()
+
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config(), Adapted)
+        pair.train(two_forwards, steps=1)
+        with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+            pair.engine(randn(0, 2, 5))
+        with torch.no_grad():
+            expected = pair.reference.model(randn(0, 2, 13))
+            torch.testing.assert_close(pair.engine(randn(0, 2, 13)), expected)
+        pair.train(two_forwards, steps=2)
 
 
 @setups(stages=[1, 3], ranks=[2])

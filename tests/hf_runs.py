@@ -39,12 +39,12 @@ def auto_config(setup, **extra):
     return setup.config(**dict.fromkeys(automatic, "auto"), bf16={"enabled": "auto"}, **extra)
 
 
-def arguments(directory, config, kind=hf.TrainingArguments, **extra):
+def arguments(directory, config, kind=hf.TrainingArguments, plain=transformers.TrainingArguments, **extra):
     if config is None:  # shardline.hf sets these itself.
         rank = str(dist.get_rank())
         os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(dist.get_world_size()))
         os.environ.update(MASTER_ADDR="127.0.0.1")
-        kind, extra = transformers.TrainingArguments, extra | {"use_cpu": True}
+        kind, extra = plain, extra | {"use_cpu": True}
     settings = {
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 2,

@@ -3,13 +3,15 @@
 import copy
 import json
 import os
+import runpy
+import sys
 
 import peft
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from hf_runs import WORDS, arguments, auto_config, history, load, make_trainer, save_tiny_model
+from hf_runs import WORDS, arguments, auto_config, history, load, make_trainer, save_tiny_model, texts
 from ranks import Setup, on_ranks, setups
 
 import shardline
@@ -183,6 +185,35 @@ def test_generation_of_unequal_lengths(tiny, tmp_path):
         with shardline.zero.GatheredParameters(trainer.model.parameters()):
             for model in (trainer.model, duplicate) if rank == 0 else ():
                 assert torch.equal(model.generate(**prompt), expected)
+
+
+def test_a_sequence_to_sequence_model_predicts_by_generating(tmp_path):
+    def t5():
+        torch.manual_seed(0)
+        sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
+        config = transformers.T5Config(vocab_size=WORDS, decoder_start_token_id=0, **sizes)
+        return transformers.T5ForConditionalGeneration(config).eval()
+
+    @on_ranks(2)
+    def _(rank):
+        rows = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in texts(4)]
+        inputs = torch.stack([row["input_ids"] for row in rows])
+        expected = t5().generate(inputs, max_length=5)
+        settings = {"predict_with_generate": True, "eval_strategy": "no", "max_steps": 1}
+        args = arguments(tmp_path, auto_config(STAGE3), hf.Seq2SeqTrainingArguments, **settings)
+        trainer = hf.Seq2SeqTrainer(t5(), args, train_dataset=rows)
+        assert trainer.predict(rows, max_length=5).predictions.tolist() == expected.tolist()
+        assert trainer.train().global_step == 1
+
+
+def test_the_loop_with_accelerates_loaders_learns():
+    @on_ranks(2)
+    def _(rank):
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
+        os.environ.update(MASTER_ADDR="127.0.0.1")
+        sys.argv = ["accelerate_loop.py"]
+        errors = runpy.run_path("examples/accelerate_loop.py")["train"]()
+        assert errors[-1] < errors[0] / 4
 
 
 def test_bad_arguments(tmp_path):

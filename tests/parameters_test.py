@@ -95,7 +95,7 @@ def test_what_cannot_work_names_the_parameter(setup):
                 action()
         rows = [weight.data, weight.data[1], weight.data[2]]
         remainders = [row.data_ptr() % 16 for row in rows]
-        with shardline.zero.GatheredParameters(weight):
+        with GatheredParameters(weight):
             assert remainders == [row.data_ptr() % 16 for row in rows] == [0, 4, 8]
         pair.train(steps=1)
 

@@ -38,7 +38,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
         super().__init__()
         self.module = model
         self.training = model.training
-        self.optimizer = trainer.optimizer and EngineOptimizer(trainer.optimizer, trainer)
+        self.optimizer = trainer.optimizer and EngineOptimizer(trainer.optimizer, trainer, self._step)
         self.basic_optimizer = trainer.optimizer
         self.lr_scheduler = scheduler
         self.training_dataloader: DeepSpeedDataLoader | None = None
@@ -57,7 +57,6 @@ class DeepSpeedEngine(Accessors, nn.Module):
         self._live_trainer: Trainer | None = trainer
         self._grad_norm: float | None = None
         self._step_applied = False
-        self._steps_scheduler = True
         self._autocast = self.torch_autocast_dtype()
         self._log = StepLog(config, monitor, self.device, self.global_rank)
         self._wrapper: Callable[..., Any] | None = None
@@ -124,6 +123,10 @@ class DeepSpeedEngine(Accessors, nn.Module):
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Call it after every micro-batch. It updates the weights at the end of the window."""
+        self._step(lr_kwargs or {})
+
+    def _step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """With None, the scheduler is the caller's to step."""
         trainer = self._trainer
         if not trainer.syncs:
             raise RuntimeError("engine.step() cannot be called inside no_sync()")
@@ -160,18 +163,18 @@ class DeepSpeedEngine(Accessors, nn.Module):
         if state.skipped:
             self._report_skip(state.futile_skips)
         else:
-            self._schedule(lr_kwargs or {})
+            self._schedule(lr_kwargs)
         scale = trainer.loss_scale if trainer.scales_loss else None
         counts = (self.global_steps, self.global_samples, self.skipped_steps)
         self._log.end_step(*counts, self.get_lr(), scale)
         if self._preemption and (number := self._preemption.agreed_signal(trainer.runtime.native)):
             self._save_and_exit(self._preemption, number)
 
-    def _schedule(self, lr_kwargs: dict[str, Any]) -> None:
+    def _schedule(self, lr_kwargs: dict[str, Any] | None) -> None:
         for optimizer in (self.optimizer, self._trainer.optimizer):
             optimizer._opt_called = True  # type: ignore[union-attr]  # Or torch's schedulers warn.
         waits_for_metric = isinstance(self.lr_scheduler, ReduceLROnPlateau) and not lr_kwargs
-        if self.lr_scheduler is not None and self._steps_scheduler and not waits_for_metric:
+        if self.lr_scheduler is not None and lr_kwargs is not None and not waits_for_metric:
             self.lr_scheduler.step(**lr_kwargs)
 
     def _report_skip(self, futile_skips: int) -> None:

@@ -1,7 +1,8 @@
 """The optimizer that `initialize` returns."""
 
+import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from torch.optim import Optimizer
 
@@ -11,11 +12,12 @@ from shardline._trainer import Trainer, refuse_state_dict, refuse_step
 class EngineOptimizer(Optimizer):
     """Shares its parameter groups with `optimizer`, so a scheduler may hold either."""
 
-    def __init__(self, optimizer: Optimizer, trainer: Trainer) -> None:
+    def __init__(self, optimizer: Optimizer, trainer: Trainer, step: Callable[[], None]) -> None:
         super().__init__([{"params": []}], optimizer.defaults)
         self.optimizer = optimizer
         self.param_groups = optimizer.param_groups
         self._trainer = trainer
+        self._step = weakref.WeakMethod(step)
         self.register_state_dict_pre_hook(refuse_state_dict)
         self.register_load_state_dict_pre_hook(refuse_state_dict)
 
@@ -34,5 +36,9 @@ class EngineOptimizer(Optimizer):
         """As the engine's `zero_grad`. A gradient is always absent afterwards, never zero."""
         self._trainer.discard_gradients()
 
-    def step(self, closure: Callable[[], Any] | None = None) -> NoReturn:
-        refuse_step()
+    def step(self, closure: Callable[[], Any] | None = None) -> None:  # type: ignore[override]
+        """After the window's last backward pass: the engine's `step`, without the scheduler."""
+        step, trainer = self._step(), self._trainer
+        if step is None or closure or not (trainer.saw_backward and trainer.is_boundary()):
+            refuse_step()
+        step()

@@ -27,7 +27,6 @@ from shardline._schedulers import make_scheduler
 from shardline._schema import KEYS, key_at
 from shardline._sharded_tensor import nursery_slot
 from shardline._trainer import Trainer
-from shardline._watch import Watch
 
 
 def initialize(
@@ -98,7 +97,7 @@ def initialize(
     runtime.report_fallbacks()
     mark_whole_parameters(slots, settings["zero_optimization.stage"])
     keep_in_step(model, needed=meeting.size > 1 and not runtime.shares_memory)
-    trainer = Trainer(runtime, slots, Watch(model, slots), basic, settings)
+    trainer = Trainer(runtime, slots, model, basic, settings)
     engine = DeepSpeedEngine(model, trainer, settings, scheduler, monitor)
     engine.collate_fn = collate_fn
     if training_data is not None:

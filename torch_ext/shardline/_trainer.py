@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -21,6 +22,7 @@ from shardline._slot import Slot
 from shardline._tied_rows import TiedRows, only_we_watch
 from shardline._torch_update import TorchUpdate
 from shardline._watch import Watch
+from shardline._zero_grad import ZeroGrad
 
 
 class Trainer:
@@ -30,12 +32,12 @@ class Trainer:
         self,
         runtime: Runtime,
         slots: list[Slot],
-        watch: Watch,
+        model: nn.Module,
         optimizer: Optimizer | None,
         config: Config,
     ) -> None:
         self.runtime = runtime
-        self.watch = watch
+        self.watch = Watch(model, slots)
         self.budget = BudgetWatch(runtime, config)
         self.optimizer = optimizer
         self.loss_scale = initial_loss_scale(config, runtime.on_gpu)
@@ -57,13 +59,13 @@ class Trainer:
         self._slots = {id(slot.param): slot for slot in slots}
         self._hooks: dict[Slot, RemovableHandle] = {}
         self._tied_rows = TiedRows([slot for slot in slots if slot.tied])
-        self._guards: list[RemovableHandle] = []
+        self._guards: list[RemovableHandle | ZeroGrad] = []
         self._group_count = 0
         self._in_backward = False
         self._callback_task = -1
         self._compiled_graphs = _count_compiled_graphs()
         # Since the last call of end_micro_step.
-        self._saw_backward = False
+        self.saw_backward = False
         self._pass_ended = False
 
         for slot in slots:
@@ -73,11 +75,9 @@ class Trainer:
                 optimizer.register_step_pre_hook(functools.partial(_guard_step, weakref.ref(self))),
                 optimizer.register_state_dict_pre_hook(refuse_state_dict),
                 optimizer.register_load_state_dict_pre_hook(refuse_state_dict),
+                ZeroGrad(optimizer, self.discard_gradients),
+                ZeroGrad(model, self.discard_gradients),
             ]
-            # Its own would find no gradients, and leave the engine's in place.
-            vars(optimizer)["zero_grad"] = functools.partial(
-                _zero_grad, weakref.ref(self), optimizer
-            )
             self._groups()
         self.close = weakref.finalize(self, _detach, slots, self._hooks, self._guards)
 
@@ -202,21 +202,21 @@ class Trainer:
         self.watch.accept_versions()
         self.loss_scale = self._native.loss_scale()
         self.micro_steps -= self.micro_steps % self.accumulation_steps
-        self.has_gradients = self.skipped = self._saw_backward = self._pass_ended = False
+        self.has_gradients = self.skipped = self.saw_backward = self._pass_ended = False
 
     def end_micro_step(self) -> None:
         self.micro_steps += 1
-        self._saw_backward = self._pass_ended = False
+        self.saw_backward = self._pass_ended = False
 
     def discard_gradients(self) -> None:
         """Restarts the window, but not between its micro-steps, where scripts do it by habit."""
         for slot in self._slots.values():
             slot.param.grad = None
-        if self._saw_backward:
+        if self.saw_backward:
             self._native.discard_gradients()
             self.has_gradients = False
             self.micro_steps -= self.micro_steps % self.accumulation_steps
-            self._saw_backward = self._pass_ended = False
+            self.saw_backward = self._pass_ended = False
 
     def hook_new_groups(self) -> None:
         if self.optimizer is not None and len(self.optimizer.param_groups) != self._group_count:
@@ -255,7 +255,7 @@ class Trainer:
 
     def _begin_pass(self) -> None:
         self._native.begin_backward(self.syncs and self.is_boundary())
-        self._saw_backward, self._pass_ended = True, False
+        self.saw_backward, self._pass_ended = True, False
 
     def on_gradient(self, param: torch.Tensor) -> None:
         slot = self._slots[id(param)]
@@ -303,17 +303,8 @@ def _on_gradient(trainer: Callable[[], Trainer | None], param: torch.Tensor) -> 
         alive.on_gradient(param)
 
 
-def _zero_grad(
-    trainer: Callable[[], Trainer | None], optimizer: Optimizer, set_to_none: bool = True
-) -> None:
-    if (alive := trainer()) is not None and alive.close.alive:
-        alive.discard_gradients()
-    else:
-        type(optimizer).zero_grad(optimizer, set_to_none)
-
-
 def _detach(
-    slots: list[Slot], hooks: dict[Slot, RemovableHandle], guards: list[RemovableHandle]
+    slots: list[Slot], hooks: dict[Slot, RemovableHandle], guards: list[RemovableHandle | ZeroGrad]
 ) -> None:
     for handle in (*hooks.values(), *guards):
         handle.remove()

@@ -1,4 +1,4 @@
-"""The accelerator and the optimizer through which the Trainer's own loop drives the engine."""
+"""The accelerator through which the Trainer's own loop drives the engine."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from shardline._engine import DeepSpeedEngine
-from shardline._engine_optimizer import EngineOptimizer
 from shardline._hf.weights import whole_state_dict
 from shardline._initialize import initialize
 
@@ -74,14 +73,3 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """Collective. It is empty on all ranks but the first."""
         return whole_state_dict(self.engine_of(model))
-
-
-class SteppingOptimizer(EngineOptimizer):
-    def __init__(self, engine: DeepSpeedEngine) -> None:
-        assert engine.basic_optimizer is not None
-        super().__init__(engine.basic_optimizer, engine._trainer)
-        self._engine = engine
-
-    def step(self, closure: Callable[[], Any] | None = None) -> None:  # type: ignore[override]
-        self._engine.step()
-        self._opt_called = True  # Or torch's schedulers warn.

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from shardline._engine import DeepSpeedEngine
+from shardline._engine_optimizer import EngineOptimizer
 from shardline._hf import loading
-from shardline._hf.accelerator import EngineAccelerator, SteppingOptimizer
+from shardline._hf.accelerator import EngineAccelerator
 from shardline._hf.arguments import ArgumentsMixin
 from shardline._hf.config import TrainerConfig, nested
 from shardline._hf.saving import SavingMixin
@@ -68,7 +69,7 @@ class TrainerMixin(SavingMixin):
         if not (config := self._shardline):
             return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         self.accelerator.destroy_engine(self.model)
-        if isinstance(self.optimizer, SteppingOptimizer):
+        if isinstance(self.optimizer, EngineOptimizer):
             self.optimizer = self._given_optimizer
         if self._created_lr_scheduler:
             self.lr_scheduler = None
@@ -82,11 +83,11 @@ class TrainerMixin(SavingMixin):
             config=config.for_training(self.args, max_steps),
         )[0]
         self.accelerator.engines[id(self.model)] = self.accelerator.training_engine = engine
-        self.optimizer = SteppingOptimizer(engine)
+        self.optimizer = engine.optimizer
         self._created_lr_scheduler = self.lr_scheduler is None
         self.lr_scheduler = engine.lr_scheduler
         self.create_scheduler(num_training_steps=max_steps)
-        engine.lr_scheduler, engine._steps_scheduler = self.lr_scheduler, False
+        engine.lr_scheduler = self.lr_scheduler  # For checkpoints. The Trainer steps it.
         self._compile(engine, config)
         if resume_from_checkpoint is not None:
             self._resume(engine, Path(resume_from_checkpoint))

@@ -1,0 +1,60 @@
+"""The mixins on TRL's trainers, against those trainers under DDP."""
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from hf_runs import WORDS, arguments, auto_config, history, load, save_tiny_model
+from parity import randint
+from ranks import Setup, on_ranks
+
+from shardline import hf
+
+
+def words(seed, count):
+    return "".join(f" w{number}" for number in (2 + randint(seed, WORDS - 2, count)).tolist())
+
+
+def tokenizer():
+    vocabulary = {"<end>": 0, "<pad>": 1} | {f"w{number}": number for number in range(2, WORDS)}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<pad>"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    special = {"eos_token": "<end>", "pad_token": "<pad>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special)
+
+
+ROWS = {
+    "SFT": lambda i: {"text": words(i, 4 + i % 5)},
+    "DPO": lambda i: {"prompt": words(i, 3), "chosen": words(-i, 4), "rejected": words(99 + i, 2)},
+}
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("method", ROWS)
+def test_trainer(method, stage, tmp_path):
+    trl = pytest.importorskip("trl", reason="TRL is not installed; see docs/building.md")
+    import datasets
+
+    tiny = str(save_tiny_model(tmp_path / "tiny"))
+    theirs = getattr(trl, f"{method}Config"), getattr(trl, f"{method}Trainer")
+
+    class Config(hf.ArgumentsMixin, theirs[0]):
+        pass
+
+    class Trainer(hf.TrainerMixin, theirs[1]):
+        pass
+
+    def run(config):
+        @on_ranks(2)
+        def _(rank):
+            settings = {"bf16": False, "eval_strategy": "no", "save_strategy": "no", "max_steps": 3}
+            args = arguments(tmp_path, config, Config, plain=theirs[0], **settings)
+            data = datasets.Dataset.from_list([ROWS[method](i) for i in range(24)])
+            kind = Trainer if config else theirs[1]
+            trainer = kind(load(tiny), args=args, train_dataset=data, processing_class=tokenizer())
+            trainer.train()
+            torch.save(history(trainer), tmp_path / f"history{rank}.pt")
+
+        return torch.load(tmp_path / "history0.pt")
+
+    assert run(auto_config(Setup(stage, 2, "copying"))) == pytest.approx(run(None), rel=2e-4)

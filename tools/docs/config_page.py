@@ -1,0 +1,76 @@
+"""Writes docs/config.md from the schema that reads configs."""
+
+import collections
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from shardline._readers import MAX_SIZE
+from shardline._schema import ALIASES, KEYS, OLD_FLAGS
+
+_HEAD = """\
+<!-- `./tools/bazel run //tools/docs:config_page` writes this page from _schema.py. -->
+# Config
+
+The config is DeepSpeed's JSON, as a dict or a path. Each key is honoured, [has no effect](#keys-without-effect),
+which rank 0 says once, or [is refused](#refused-keys). At the start rank 0 prints the settings in force and the
+memory that they will take.
+
+- Sizes count elements, and may be written as `5e8` or `15099494.4`. Type names may have any letter case.
+- `"auto"` is filled by [the Trainer](huggingface.md). Elsewhere it means the default.
+- A file may have comments, trailing commas, a byte-order mark and CRLF, and be UTF-8 or UTF-16. One that is over
+  1 MiB or nested past 32 levels is refused.
+- An unknown or duplicate key, a bad value or batch sizes that disagree are an error that names the key.
+"""
+
+
+def _table(title: str, columns: list[str], rows: Iterable[Iterable[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (columns, *rows)]
+    return "\n".join([f"## {title}", "", lines[0], "|---" * len(columns) + "|", *lines[1:], ""])
+
+
+def _default(value: Any) -> str:
+    if value in (None, (), ""):
+        return ""
+    if value == MAX_SIZE:
+        return "no limit"
+    return f"{value:g}" if isinstance(value, float) else json.dumps(value).replace('"', "`")
+
+
+def _honoured() -> list[str]:
+    sections = collections.defaultdict(list)
+    for path, key in KEYS.items():
+        if key.meaning:
+            section, _, name = path.partition(".")
+            row = (f"`{name or path}`", _default(key.default), key.meaning)
+            sections[f"`{section}`" if name else "The top level"].append(row)
+    return [_table(title, ["Key", "Default", "Meaning"], rows) for title, rows in sections.items()]
+
+
+def _by_reason(title: str, field: str) -> str:
+    names = collections.defaultdict(list)
+    for path, key in KEYS.items():
+        if reason := getattr(key, field):
+            section, _, name = path.rpartition(".")
+            names[section, reason].append(f"`{name}`")
+    rows = [(s and f"`{s}`", ", ".join(keys), reason) for (s, reason), keys in names.items()]
+    return _table(title, ["Under", "Keys", "Why"], sorted(rows, key=lambda row: row[0]))
+
+
+def _other_names() -> str:
+    rows = [(f"`{old}`", f"`{new}`") for old, new in ALIASES.items() if ".stage3_" not in new]
+    rows += [(f"`{old}`: true", f"`{new}`: {_default(v)}") for old, (new, v) in OLD_FLAGS.items()]
+    rows += [("a `stage3_` key without that prefix, or with `fp16` for `16bit`", "that key")]
+    return _table("Other names", ["Name", "Stands for"], rows)
+
+
+def page() -> str:
+    idle = _by_reason("Keys without effect", "no_effect")
+    refused = _by_reason("Refused keys", "refused") + "\nEach is accepted if it is turned off.\n"
+    return "\n".join([_HEAD, *_honoured(), idle, refused, _other_names()])
+
+
+if __name__ == "__main__":
+    Path(os.environ["BUILD_WORKSPACE_DIRECTORY"], "docs/config.md").write_text(page())
