@@ -304,7 +304,8 @@ TEST_P(IoTest, AFaultInAnyCallIsReportedOrHarmless) {
         EXPECT_THAT(status, FailsWith("Input/output error"));
       }
       if (calls->faults() > 0) continue;
-      EXPECT_TRUE(n > 1 || call == Call::kUnlink || call == Call::kRename || call >= Call::kRingSetup);
+      EXPECT_TRUE(n > 1 || call == Call::kUnlink || call == Call::kRename ||
+                  call >= Call::kRingSetup);
       break;
     }
   }

@@ -17,8 +17,14 @@ absl::Status Courier::Transfer(std::span<const Network::Parcel> sends,
   std::optional<int> lost;
   absl::Notification done;
   stream_->Enqueue([&] {
-    lost = connection_.network()->Transfer(wait.lane, sends, receives,
-                                           wait.timeout_s + Network::kLastResortS);
+    try {
+      lost = connection_.network()->Transfer(wait.lane, sends, receives,
+                                             wait.timeout_s + Network::kLastResortS);
+    } catch (const std::bad_alloc&) {
+      connection_.Fail(absl::ResourceExhaustedError("the host has no memory for a message"))
+          .IgnoreError();
+      lost = connection_.topology().rank();
+    }
     done.Notify();
     return absl::OkStatus();
   });

@@ -40,7 +40,12 @@ class CpuStream : public Stream {
     Submit([this, task = std::move(task)]() mutable {
       if (!status().ok()) return;
       Delay();
-      absl::Status result = task();
+      absl::Status result;
+      try {
+        result = task();
+      } catch (const std::bad_alloc&) {  // It would end the process.
+        result = absl::ResourceExhaustedError("the host is out of memory");
+      }
       const absl::MutexLock lock(&status_mutex_);
       status_.Update(std::move(result));
     });

@@ -1,5 +1,8 @@
 #include "core/thread_pool.h"
 
+#include <algorithm>
+#include <system_error>
+
 namespace shardline {
 
 void ThreadPool::Loop::Run() {
@@ -7,7 +10,11 @@ void ThreadPool::Loop::Run() {
 }
 
 ThreadPool::ThreadPool(int threads) {
-  for (int i = 1; i < threads; ++i) workers_.emplace_back([this] { Help(); });
+  workers_.reserve(std::max(threads, 0));
+  try {
+    for (int i = 1; i < threads; ++i) workers_.emplace_back([this] { Help(); });
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): fewer threads do as well.
+  }
 }
 
 ThreadPool::~ThreadPool() {

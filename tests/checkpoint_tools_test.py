@@ -21,10 +21,10 @@ VERSION_1 = KEPT / "version1-3-fp16"
 
 
 @pytest.fixture
-def run(capsys):
+def run(capfd):
     def run(*arguments, code=0):
         assert main(["checkpoint", *map(str, arguments)]) == code
-        output = capsys.readouterr()
+        output = capfd.readouterr()
         if code != 0:
             assert output.err.count("\n") == 1
         return json.loads(output.out) if "--json" in arguments else output.out + output.err

@@ -22,7 +22,7 @@ WILD = """\ufeff{
     "offload_param": {"device": "None", "nvme_path": "//no//comment"}, "overlap_comm": true,
     "stage3_gather_fp16_weights_on_model_save": true,
   },
-  "flops_profiler": {"enabled": false, "detailed": true}, "amp": {"enabled": false},
+  "flops_profiler": {"enabled": false, "detailed": true}, "amp": {"enabled": "auto"},
   "wall_clock_breakdown": false,
 }
 """

@@ -61,7 +61,12 @@ FAMILIES = {
         hf.MixtralForCausalLM,
         SIZE
         | {"hidden_size": 16, "intermediate_size": 40, "num_attention_heads": 2}
-        | {"num_key_value_heads": 1, "num_local_experts": 8, "output_router_logits": True, **TOKENS},
+        | {
+            "num_key_value_heads": 1,
+            "num_local_experts": 8,
+            "output_router_logits": True,
+            **TOKENS,
+        },
         text,
     ),
 }

@@ -39,7 +39,9 @@ def auto_config(setup, **extra):
     return setup.config(**dict.fromkeys(automatic, "auto"), bf16={"enabled": "auto"}, **extra)
 
 
-def arguments(directory, config, kind=hf.TrainingArguments, plain=transformers.TrainingArguments, **extra):
+def arguments(
+    directory, config, kind=hf.TrainingArguments, plain=transformers.TrainingArguments, **extra
+):
     if config is None:  # shardline.hf sets these itself.
         rank = str(dist.get_rank())
         os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(dist.get_world_size()))

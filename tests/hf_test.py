@@ -11,7 +11,16 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from hf_runs import WORDS, arguments, auto_config, history, load, make_trainer, save_tiny_model, texts
+from hf_runs import (
+    WORDS,
+    arguments,
+    auto_config,
+    history,
+    load,
+    make_trainer,
+    save_tiny_model,
+    texts,
+)
 from ranks import Setup, on_ranks, setups
 
 import shardline
@@ -57,6 +66,7 @@ def test_training_and_resuming(setup, tiny, plain, tmp_path):
             assert history(trainer) == plain[1]
             assert trainer.engine.zero_optimization_stage() == setup.stage
             trainer.save_model(tmp_path / "final")
+            dist.barrier()
             assert sorted(os.listdir(tmp_path)) == ["checkpoint-4", "checkpoint-6", "final"]
             dist.barrier()
             if rank == 0 and not resume:
@@ -214,6 +224,23 @@ def test_the_loop_with_accelerates_loaders_learns():
         sys.argv = ["accelerate_loop.py"]
         errors = runpy.run_path("examples/accelerate_loop.py")["train"]()
         assert errors[-1] < errors[0] / 4
+
+
+def test_autocast_follows_the_arguments_and_one_rank_saves_whole_weights(tiny, tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        config = auto_config(Setup(2, 2, "shared"), torch_autocast={"enabled": "auto"})
+        trainer = make_trainer(arguments(tmp_path, config, bf16=True, max_steps=1), load(tiny))
+        trainer.train()
+        assert trainer.model.dtype == torch.float32
+        with trainer.accelerator.autocast():
+            assert trainer.model(torch.tensor([[1]])).logits.dtype == torch.bfloat16
+        if rank == 0:
+            trainer.save_model(tmp_path / "final")
+            assert_alike(load(tmp_path / "final"), trainer.model)
+        config["torch_autocast"]["dtype"] = "fp16"
+        with pytest.raises(ValueError, match="'torch_autocast.dtype' is torch.float16, but bf16"):
+            arguments(tmp_path, config, bf16=True)
 
 
 def test_bad_arguments(tmp_path):

@@ -10,6 +10,7 @@ MAY_USE = {
     "comm": {"core"},
     "aio": {"core"},
     "zero": {"core", "comm", "aio"},
+    "sdk": {"core", "comm", "aio", "zero"},
     "torch_ext": {"core", "comm", "aio", "zero"},
 }
 PROJECT = {*MAY_USE, "tests", "examples"}
@@ -33,7 +34,7 @@ def violations(module, name, text):
 def test_module(module):
     build = Path(module, "BUILD.bazel").read_text()
     assert 'package(default_visibility = ["//visibility:private"])' in build
-    assert "//visibility:public" not in build
+    assert "//visibility:public" not in build or module == "sdk"
     for path in Path(module).rglob("*"):
         if path.suffix in (".h", ".cc", ".cu", ".inc", ".proto", ".py", ".bazel"):
             assert violations(module, path.name, path.read_text()) == [], path

@@ -30,6 +30,7 @@ class Normalised(optim.Optimizer):
 
     def __init__(self, params):
         super().__init__(params, {"lr": 0.1})
+        self.state[self.param_groups[0]["params"][0]]["is_first"] = True
 
     @torch.no_grad()
     def step(self):
@@ -54,6 +55,21 @@ def test_optimizers_give_plain_pytorchs_numbers(setup):
         muon = Pair(config, matrices, functools.partial(optim.Muon, lr=0.02))
         muon.tolerance = 1e-3  # It orthogonalises in bf16. A step moves weights by about 1e-2.
         muon.train()
+
+
+@pytest.mark.parametrize("optimizer", [SGD, optim.Adafactor])
+def test_step_hooks_are_called_once(optimizer):
+    @on_ranks(1)
+    def _(rank):
+        pair, calls = Pair(Setup(3, 1, "shared").config(), mlp, optimizer), []
+        for name, hooked in (("returned", pair.optimizer), ("own", pair.engine.basic_optimizer)):
+            hooked.register_step_pre_hook(lambda *_, name=name: calls.append(f"before {name}"))
+            hooked.register_step_post_hook(lambda *_, name=name: calls.append(f"after {name}"))
+        for step in (pair.engine.step, pair.optimizer.step):
+            pair.engine.backward(regression(pair.engine, 0))
+            step()
+            assert sorted(calls) == ["after own", "after returned", "before own", "before returned"]
+            calls.clear()
 
 
 def test_state_is_sharded():
@@ -117,7 +133,11 @@ def test_bf16_masters_and_moments(setup):
             engine.step()
         weight, tiers = engine.module[2].weight, engine.memory_report()["memory"].values()
         held = sum(tier.get("optimizer state", 0) for tier in tiers)
-        return safe_get_full_fp32_param(weight), safe_get_full_optimizer_state(weight, "exp_avg"), held
+        return (
+            safe_get_full_fp32_param(weight),
+            safe_get_full_optimizer_state(weight, "exp_avg"),
+            held,
+        )
 
     @on_ranks(setup.ranks)
     def _(rank):

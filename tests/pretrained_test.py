@@ -55,7 +55,9 @@ def test_trainer(tmp_path):
         with tempfile.TemporaryDirectory() as name:
             for resume in (None, f"{name}/checkpoint-2"):
                 logged = run_trainer(Path(name), stage, resume)
-                differences = [abs(logged[key] / value - 1) for key, value in expected.items() if value]
+                differences = [
+                    abs(logged[key] / value - 1) for key, value in expected.items() if value
+                ]
                 print("largest relative difference:", max(differences))
                 assert logged == pytest.approx(expected, rel=2e-4)
             torch.testing.assert_close(load(name).state_dict(), weights, atol=2e-5, rtol=0)

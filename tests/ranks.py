@@ -20,6 +20,8 @@ PATHS = {
     "copying": {"transport": "shm", "share_memory": False},
     "gloo": {"transport": "gloo"},
 }
+# Otherwise each stage runs on each path, and below stage 3 the numbers of ranks take turns.
+EVERY_SETUP = bool(os.environ.get("SHARDLINE_EVERY_SETUP"))
 RESIDENT = ("none", "none")
 
 
@@ -84,7 +86,12 @@ def _offloaded(stages, ranks, paths):
 
 def setups(stages=range(4), ranks=(1, 2, 3), paths=PATHS, gpu=True, tiers=True):
     """GPUs run what the copying path does. They start slowly, so only stage 3 gets every size."""
-    matrix = [Setup(stage, size, path) for stage in stages for size in ranks for path in paths]
+    matrix = [
+        Setup(stage, size, path)
+        for stage in stages
+        for turn, path in enumerate(paths, stage)
+        for size in (ranks if EVERY_SETUP or stage == 3 else [ranks[turn % len(ranks)]])
+    ]
     if gpus.MODE:
         if not gpu or "copying" not in paths:
             return pytest.mark.cpu_only

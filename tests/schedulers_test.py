@@ -13,12 +13,69 @@ from shardline.runtime import lr_schedules
 @pytest.mark.parametrize(
     ("name", "params", "rates", "betas"),
     [
-        ("WarmupLR", {"warmup_num_steps": 4, "warmup_min_lr": 0.1}, [0.1, 0.1, 0.55, 0.8132, 1.0, 1.0, 1.0, 1.0, 1.0], None),
-        ("WarmupDecayLR", {"total_num_steps": 6, "warmup_max_lr": 2, "warmup_num_steps": 3, "warmup_type": "linear"}, [0.0, 0.0, 0.6667, 1.3333, 2.0, 1.3333, 0.6667, 0.0, 0.0], None),
-        ("WarmupCosineLR", {"total_num_steps": 7, "warmup_num_steps": 3, "warmup_min_ratio": 0.2, "cos_min_ratio": 0.1}, [0.0, 0.2, 0.7047, 1.0, 0.8682, 0.55, 0.2318, 0.1, 0.1], None),
-        ("OneCycle", {"cycle_min_lr": 0.5, "cycle_max_lr": 2, "cycle_first_step_size": 2, "cycle_second_step_size": 3, "decay_step_size": 2, "decay_lr_rate": 1, "decay_mom_rate": 0.01}, [0.5, 1.25, 2.0, 1.5, 1.0, 0.5, 0.3333, 0.25, 0.2], [0.8, 0.85, 0.8, 0.8333, 0.8667, 0.9, 0.9045, 0.909, 0.9135]),
-        ("OneCycle", {"cycle_min_lr": 0.5, "cycle_max_lr": 2, "cycle_first_step_size": 4, "cycle_first_stair_count": 2}, [0.5, 0.5, 1.25, 1.25, 2.0, 1.25, 1.25, 0.5, 0.5], [0.8, 0.9, 0.85, 0.85, 0.8, 0.85, 0.85, 0.9, 0.9]),
-        ("LRRangeTest", {"lr_range_test_min_lr": 0.5, "lr_range_test_step_size": 3, "lr_range_test_staircase": True}, [0.5, 0.5, 0.5, 1.0, 1.0, 1.0, 1.5, 1.5, 1.5], None),
+        (
+            "WarmupLR",
+            {"warmup_num_steps": 4, "warmup_min_lr": 0.1},
+            [0.1, 0.1, 0.55, 0.8132, 1.0, 1.0, 1.0, 1.0, 1.0],
+            None,
+        ),
+        (
+            "WarmupDecayLR",
+            {
+                "total_num_steps": 6,
+                "warmup_max_lr": 2,
+                "warmup_num_steps": 3,
+                "warmup_type": "linear",
+            },
+            [0.0, 0.0, 0.6667, 1.3333, 2.0, 1.3333, 0.6667, 0.0, 0.0],
+            None,
+        ),
+        (
+            "WarmupCosineLR",
+            {
+                "total_num_steps": 7,
+                "warmup_num_steps": 3,
+                "warmup_min_ratio": 0.2,
+                "cos_min_ratio": 0.1,
+            },
+            [0.0, 0.2, 0.7047, 1.0, 0.8682, 0.55, 0.2318, 0.1, 0.1],
+            None,
+        ),
+        (
+            "OneCycle",
+            {
+                "cycle_min_lr": 0.5,
+                "cycle_max_lr": 2,
+                "cycle_first_step_size": 2,
+                "cycle_second_step_size": 3,
+                "decay_step_size": 2,
+                "decay_lr_rate": 1,
+                "decay_mom_rate": 0.01,
+            },
+            [0.5, 1.25, 2.0, 1.5, 1.0, 0.5, 0.3333, 0.25, 0.2],
+            [0.8, 0.85, 0.8, 0.8333, 0.8667, 0.9, 0.9045, 0.909, 0.9135],
+        ),
+        (
+            "OneCycle",
+            {
+                "cycle_min_lr": 0.5,
+                "cycle_max_lr": 2,
+                "cycle_first_step_size": 4,
+                "cycle_first_stair_count": 2,
+            },
+            [0.5, 0.5, 1.25, 1.25, 2.0, 1.25, 1.25, 0.5, 0.5],
+            [0.8, 0.9, 0.85, 0.85, 0.8, 0.85, 0.85, 0.9, 0.9],
+        ),
+        (
+            "LRRangeTest",
+            {
+                "lr_range_test_min_lr": 0.5,
+                "lr_range_test_step_size": 3,
+                "lr_range_test_staircase": True,
+            },
+            [0.5, 0.5, 0.5, 1.0, 1.0, 1.0, 1.5, 1.5, 1.5],
+            None,
+        ),
     ],
 )
 def test_deepspeeds_schedules_across_a_restart(name, params, rates, betas, tmp_path):

@@ -1,6 +1,7 @@
 // With the fake APIs, a library that stands in for NVIDIA's driver and for NCCL. See gpus.py.
 
 #include <cstdint>
+#include <cstdlib>
 #include <string>
 
 #include "absl/strings/str_join.h"
@@ -12,6 +13,11 @@ extern "C" {
 // Gives the process its GPU 0, for good.
 void SimulateGpu(uint64_t seed, bool maps_peers) {
   new shardline::FakeGpu({.seed = seed, .maps_peers = maps_peers, .host_computes = true});
+}
+
+// For a program that cannot make that call.
+__attribute__((constructor(65535))) static void SimulateIfAsked() {
+  if (std::getenv("SHARDLINE_SIMULATE_GPU") != nullptr) SimulateGpu(0, false);  // NOLINT
 }
 
 const char* SimulatedViolations() {

@@ -1,8 +1,11 @@
 """The wheel works outside the checkout, under torchrun."""
 
+import json
 import re
+import runpy
 import struct
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,11 +33,13 @@ def dynamic_strings(elf):
     return elf[offset : offset + length]
 
 
-def test_extension_needs_only_an_old_glibc():
-    binary = zipfile.ZipFile(WHEEL).read("shardline/_native.so")
+@pytest.mark.parametrize("name", ["_native.so", "_bin/shardline"])
+def test_binaries_need_only_an_old_glibc_and_export_no_dependency(name):
+    binary = zipfile.ZipFile(WHEEL).read(f"shardline/{name}")
     assert max(map(int, re.findall(rb"GLIBC_2\.(\d+)", binary))) <= 28
     linked = dynamic_strings(binary)
     assert b"libc.so.6" in linked
+    assert not re.findall(rb"absl|protobuf", linked.lower())
     assert not re.findall(rb"lib(?:stdc\+\+|absl\w*|protobuf|hwy|torch\w*|cudart)\.so", linked)
 
 
@@ -43,6 +48,49 @@ def test_wheel_needs_no_liburing_and_has_its_notice():
     assert b"liburing.so" not in wheel.read("shardline/_native.so")
     (notice,) = (name for name in wheel.namelist() if name.endswith("licenses/LICENSE.liburing"))
     assert b"Jens Axboe" in wheel.read(notice)
+
+
+def test_wheel_is_small_typed_and_has_its_notices():
+    names = [Path(name).name for name in zipfile.ZipFile(WHEEL).namelist()]
+    notices = ["LICENSE", *(f"LICENSE.{n}" for n in ("libabseil", "libprotobuf", "pybind11"))]
+    assert {"py.typed", "_native.pyi", *notices} <= set(names)
+    assert WHEEL.stat().st_size < 30 * 2**20
+
+
+def test_the_command_has_the_native_program(installed):
+    assert json.loads(installed.python("-m", "shardline", "doctor", "--json"))["disk"]["ok"]
+
+
+QUIET_IMPORT = """
+import os, sys, torch
+def audit(event, arguments):
+    assert event not in ("os.mkdir", "subprocess.Popen", "socket.bind"), (event, arguments)
+    assert event != "open" or not arguments[2] & (os.O_WRONLY | os.O_RDWR), arguments
+threads = os.listdir("/proc/self/task")
+sys.addaudithook(audit)
+import shardline
+assert os.listdir("/proc/self/task") == threads
+print([name for name in ("torch._dynamo", "transformers", "sympy") if name in sys.modules])
+"""
+
+
+def test_importing_starts_no_thread_writes_no_file_and_loads_nothing_slow(installed):
+    assert installed.python("-B", "-c", QUIET_IMPORT) == "[]\n"
+
+
+def test_an_older_torch_is_refused(installed, tmp_path):
+    (tmp_path / "torch.py").write_text('__version__ = "2.9.1+cu128"')
+    with pytest.raises(AssertionError, match=r"needs torch 2\.10 or later, and this is 2\.9\.1"):
+        installed.python("-c", f"import sys; sys.path.insert(0, '{tmp_path}'); import shardline")
+
+
+def test_the_back_end_refuses_what_it_cannot_build(monkeypatch, tmp_path):
+    build_wheel = runpy.run_path("tools/build/backend.py")["build_wheel"]
+    with pytest.raises(SystemExit, match="no setting 'fast'"):
+        build_wheel(tmp_path, {"fast": "yes"})
+    monkeypatch.setattr("sysconfig.get_python_version", lambda: "3.10")
+    with pytest.raises(SystemExit, match=r"needs CPython 3\.11 to 3\.13.*This is CPython 3\.10"):
+        build_wheel(tmp_path)
 
 
 def test_wheel_has_the_kernels_and_no_test_double():

@@ -126,12 +126,7 @@ void DefineCheckpoints(py::module_& module, py::class_<EngineHandle>& engine) {
       .def(py::init(
           [](const std::string& path) { return Reader(Unwrap(CheckpointReader::Open(path, {}))); }))
       .def("describe", FactsOf)
-      .def("read", Read)
-      .def("verify", [](const Reader& reader, int part, int parts) {
-        const py::gil_scoped_release no_gil;
-        Lockstep alone;
-        Unwrap(reader->Verify(part, parts, alone));
-      });
+      .def("read", Read);
   module.def("write_checkpoint", Write);
   engine.def("save", Save)
       .def("finish_save",

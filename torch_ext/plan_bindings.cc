@@ -4,6 +4,7 @@
 #include <string>
 #include <utility>
 
+#include "core/cpu_count.h"
 #include "core/usable_memory.h"
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/message.h"
@@ -117,6 +118,7 @@ bool Overspends(Engine& engine) {
 void DefinePlans(py::module_& module, py::class_<EngineHandle>& engine) {
   module.def("forecast", Forecasted);
   module.def("assumed_machine", [](bool on_host) { return ToDict(AssumedMachine(on_host)); });
+  module.def("usable_cpus", [] { return UsableCpus(); });
   module.def("usable_memory", [] { return UsableMemory(); });
 
   const auto command = [](auto act) {

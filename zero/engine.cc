@@ -350,8 +350,16 @@ absl::Status Engine::Flush() {
 }
 
 absl::StatusOr<StepState> Engine::Step(std::span<const ParamGroup> groups) {
+  ParamSet listed(layout_.size());
   for (const ParamGroup& group : groups) {
-    for (const ParamId id : group.params) SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, false));
+    for (const ParamId id : group.params) {
+      SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, false));
+      if (listed.Has(id)) {
+        return absl::InvalidArgumentError(
+            absl::StrCat("'", layout_[id].name, "' is in the parameter groups twice"));
+      }
+      listed.Add(id);
+    }
   }
   if (const std::optional<ParamId> pinned = weights_->AnyPinned()) {
     return absl::FailedPreconditionError(

@@ -93,6 +93,7 @@ absl::Status Engine::Restore(CheckpointReader& reader, const RestoreRequest& req
   for (const RestoreRequest::Param& param : request.params) {
     SHARDLINE_RETURN_IF_ERROR(CheckId(param.id));
   }
+  for (const ParamId id : layout_.ids()) SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, false));
   Lockstep ranks(group_.control.get(), "the check of a checkpoint");
   SHARDLINE_RETURN_IF_ERROR(ranks.Agree(reader.Verify(ranks.rank(), ranks.size(), ranks)));
   SHARDLINE_RETURN_IF_ERROR(SettleShards("load"));

@@ -44,8 +44,9 @@ absl::StatusOr<std::unique_ptr<Optimizer>> Optimizer::Create(const Context& cont
   SHARDLINE_ASSIGN_OR_RETURN(
       optimizer->squares_, allocate(((context.layout.owners() + 1) * terms + 1) * sizeof(double)));
   SHARDLINE_ASSIGN_OR_RETURN(optimizer->state_, allocate(2 * sizeof(StepState)));
-  SHARDLINE_ASSIGN_OR_RETURN(optimizer->host_state_,
-                             context.device.AllocatePinned(2 * sizeof(StepState), "the step's result"));
+  SHARDLINE_ASSIGN_OR_RETURN(
+      optimizer->host_state_,
+      context.device.AllocatePinned(2 * sizeof(StepState), "the step's result"));
   if (context.layout.offloads()) {
     SHARDLINE_ASSIGN_OR_RETURN(optimizer->host_update_, HostUpdate::Create(context));
   }
@@ -79,7 +80,7 @@ absl::Status Optimizer::CheckAgreement(std::span<const ParamGroup> groups) const
 }
 
 EventPtr Optimizer::Decide(const GradientShards& gradients, const Buffer& state,
- const Buffer& on_host) {
+                           const Buffer& on_host) {
   gradients.Finish(context_.reduce);
   const Layout& layout = context_.layout;
   const int64_t terms = GradientShards::terms(layout);

@@ -15,13 +15,11 @@ bool HasFirstMoment(const Hyperparameters& hyper) {
   return HasSecondMoment(hyper) || hyper.momentum != 0;
 }
 
-BufferTable MakeTable(const Context& context, const char* purpose, BufferTable::Precision precision) {
-  return {context,
-          Holding::kOptimizerState,
-          purpose,
-          BufferTable::Extent::kShard,
-          precision,
-          PlaceIn(context.layout.state_tier(), /*pinned=*/false)};
+BufferTable MakeTable(const Context& context, const char* purpose,
+                      BufferTable::Precision precision) {
+  return {context,   Holding::kOptimizerState,
+          purpose,   BufferTable::Extent::kShard,
+          precision, PlaceIn(context.layout.state_tier(), /*pinned=*/false)};
 }
 
 }  // namespace

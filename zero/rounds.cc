@@ -22,7 +22,8 @@ std::vector<Round> MakeRounds(const Layout& layout, std::span<const ParamId> ord
       }
       continue;
     }
-    if (!open.contains(param.round_dtype) || open[param.round_dtype]->width + param.shard_numel > max_width) {
+    if (!open.contains(param.round_dtype) ||
+        open[param.round_dtype]->width + param.shard_numel > max_width) {
       open[param.round_dtype] = rounds.insert(rounds.end(), {param.round_dtype, 0, {}});
     }
     const auto round = open[param.round_dtype];

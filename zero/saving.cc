@@ -72,8 +72,8 @@ absl::StatusOr<Manifest> Saving::Describe(const SaveRequest& request, Weights& w
     }
     for (const OptimizerState::Array kind : OptimizerState::kArrays) {
       if (const Location location = optimizer.state().Find(saved.id, kind)) {
-        add(kStatePrefixes[static_cast<int>(kind)], optimizer.state().TypeOf(saved.id, kind), location,
-            context_.tiers.state());
+        add(kStatePrefixes[static_cast<int>(kind)], optimizer.state().TypeOf(saved.id, kind),
+            location, context_.tiers.state());
       }
     }
     for (int i = first; i < manifest.arrays_size(); ++i) {

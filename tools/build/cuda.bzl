@@ -5,7 +5,6 @@ load("@bazel_tools//tools/cpp:toolchain_utils.bzl", "find_cpp_toolchain", "use_c
 _FLAGS = [
     "--fatbin",
     "--std=c++20",
-    "--include-path=.",
     "--expt-relaxed-constexpr",
     "--Werror=all-warnings",
     # Only the multiply-adds that the source asks for, as on the CPU.
@@ -29,7 +28,7 @@ def _cuda_image_impl(ctx):
             image.path,
             source.path,
         ),
-        arguments = _FLAGS + [ctx.file.src.path, "--output-file", image.path],
+        arguments = _FLAGS + ["--include-path=./" + ctx.label.workspace_root, ctx.file.src.path, "--output-file", image.path],
         inputs = depset(
             [ctx.file.src] + ctx.files._toolkit,
             transitive = [toolchain.all_files] +

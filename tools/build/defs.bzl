@@ -35,7 +35,7 @@ def cc_proto(name, src, imports = {}, **kwargs):
         name = name + "_sources",
         srcs = [src] + imports.keys(),
         outs = [stem + ".pb.cc", stem + ".pb.h"],
-        cmd = "$(location @cc//:env/bin/protoc) --cpp_out=$(BINDIR) $(location %s)" % src,
+        cmd = "$(location @cc//:env/bin/protoc) -I{0} --cpp_out=$(BINDIR)/{0} $(location {1})".format(Label("//:WORKSPACE").workspace_root or ".", src),
         tools = ["@cc//:env/bin/protoc"],
     )
     native.cc_library(

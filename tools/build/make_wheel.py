@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import zipfile
 from pathlib import Path
 
 from wheel.wheelfile import WheelFile
@@ -11,10 +12,9 @@ Metadata-Version: 2.4
 Name: shardline
 Version: {version}
 Summary: ZeRO-sharded training of PyTorch models, behind DeepSpeed's interface
-License-Expression: Apache-2.0 AND MIT
-License-File: LICENSE
-License-File: LICENSE.liburing
-Requires-Python: ==3.12.*
+License-Expression: Apache-2.0 AND BSD-2-Clause AND BSD-3-Clause AND MIT
+{licenses}Classifier: Typing :: Typed
+Requires-Python: >=3.11,<3.14
 Requires-Dist: torch>=2.10
 """
 
@@ -48,8 +48,14 @@ def main() -> None:
                 inside = f"{wheel.dist_info_path}/licenses/{path.name}"
             else:
                 inside = f"{name}/{path.as_posix().rpartition(f'/{name}/')[2]}"
-            wheel.writestr(inside, path.read_bytes())
-        wheel.writestr(f"{wheel.dist_info_path}/METADATA", METADATA.format(version=version))
+            entry = zipfile.ZipInfo(inside)
+            entry.compress_type = zipfile.ZIP_DEFLATED
+            entry.external_attr = (0o100755 if path.parent.name == "_bin" else 0o100644) << 16
+            wheel.writestr(entry, path.read_bytes())
+        notices = sorted(path.name for path in args.files if path.stem == "LICENSE")
+        licenses = "".join(f"License-File: {notice}\n" for notice in notices)
+        metadata = METADATA.format(version=version, licenses=licenses)
+        wheel.writestr(f"{wheel.dist_info_path}/METADATA", metadata)
         wheel.writestr(f"{wheel.dist_info_path}/entry_points.txt", ENTRY_POINTS)
         wheel.writestr(f"{wheel.dist_info_path}/WHEEL", WHEEL.format(tag=tag))
 

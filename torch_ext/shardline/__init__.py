@@ -3,6 +3,9 @@
 import importlib as _importlib
 from typing import Any as _Any
 
+from shardline import _torch_version  # noqa: F401
+
+# isort: split
 from shardline import aio, ops, utils, zero
 from shardline._comm import backend as _backend
 from shardline._compat import paths as _paths

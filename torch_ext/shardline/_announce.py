@@ -60,10 +60,16 @@ def _for_traffic(config: Config, runtime: Runtime) -> dict[str, str]:
     if not runtime.on_gpu:
         reasons["compile.symmetric_memory"] = "it is for GPUs"
     elif not any(runtime.native.sharded()):
-        reasons["compile.symmetric_memory"] = "it is for weights that stage 3 shards over several ranks"
+        reasons["compile.symmetric_memory"] = (
+            "it is for weights that stage 3 shards over several ranks"
+        )
     if runtime.ranks == 1:
         reasons["communication_data_type"] = "there is one rank"
-    elif not (config["zero_optimization.stage"] or config["shardline.reproducible"] or runtime.shares_memory):
+    elif not (
+        config["zero_optimization.stage"]
+        or config["shardline.reproducible"]
+        or runtime.shares_memory
+    ):
         reasons["communication_data_type"] = "stage 0 sums gradients in transit, always in fp32"
     return {path: reason for path, reason in reasons.items() if config[path]}
 
@@ -101,5 +107,6 @@ def _memory(runtime: Runtime, specs: list[dict[str, Any]], optimizer: Optimizer 
         f"{total:,} parameters, of which {trained:,} train"
         f"{f' with {type(optimizer).__name__}' if optimizer else ''}, on {runtime.ranks} rank(s). "
         f"Each will hold {held or 'nothing'}, besides activations"
-        + " and the optimizer's own state" * own_state
+        + " and the optimizer's own state"
+        * own_state
     )

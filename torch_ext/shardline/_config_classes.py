@@ -30,7 +30,9 @@ def find_class(section: str, name: str, classes: Mapping[str, type], remedy: str
     )
 
 
-def build(section: str, kind: type, first: Any, settings: dict[str, Any], auto: Iterable[str]) -> Any:
+def build(
+    section: str, kind: type, first: Any, settings: dict[str, Any], auto: Iterable[str]
+) -> Any:
     """`auto` has the paths that were "auto"."""
     arguments = {
         f"{section}.params.{argument.name}": argument

@@ -71,7 +71,10 @@ def _read_value(spelling: str, path: str, value: Any) -> Any:
 
 def _is_off(value: Any) -> bool:
     if isinstance(value, Mapping) and value:
-        return value.get("enabled") is False or str(value.get("device", "")).lower() == "none"
+        return (
+            value.get("enabled") in (False, "auto")
+            or str(value.get("device", "")).lower() == "none"
+        )
     return not value
 
 

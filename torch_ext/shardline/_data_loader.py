@@ -45,8 +45,10 @@ class Order:
             # The first samples fill the last round, so that no rank runs out alone.
             share = min(size, math.ceil((self._length - start) / ranks))
             if share == size or not drop_last:
-                first = start + rank * share
-                yield order[torch.arange(first, first + share, device="cpu") % len(order)].tolist()
+                # Unshuffled, they stride as in DistributedSampler: scripts interleave the results.
+                first, stride = (rank * share, 1) if self._shuffle else (rank, ranks)
+                places = start + first + stride * torch.arange(share, device="cpu")
+                yield order[places % len(order)].tolist()
 
 
 class DeepSpeedDataLoader:

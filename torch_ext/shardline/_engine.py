@@ -24,6 +24,7 @@ from shardline._engine_optimizer import EngineOptimizer
 from shardline._logging import logger
 from shardline._monitors import Monitor
 from shardline._native import OutOfMemoryError
+from shardline._step_hooks import call_step_hooks
 from shardline._step_log import StepLog
 from shardline._trainer import Trainer
 
@@ -34,11 +35,15 @@ _MAX_FUTILE_SKIPS = 10
 class DeepSpeedEngine(Accessors, nn.Module):
     """Wraps a model. Create it with `initialize`. Unknown attributes go to the model."""
 
-    def __init__(self, model: nn.Module, trainer: Trainer, config: Config, scheduler: Any, monitor: Monitor) -> None:
+    def __init__(
+        self, model: nn.Module, trainer: Trainer, config: Config, scheduler: Any, monitor: Monitor
+    ) -> None:
         super().__init__()
         self.module = model
         self.training = model.training
-        self.optimizer = trainer.optimizer and EngineOptimizer(trainer.optimizer, trainer, self._step)
+        self.optimizer = trainer.optimizer and EngineOptimizer(
+            trainer.optimizer, trainer, self._step
+        )
         self.basic_optimizer = trainer.optimizer
         self.lr_scheduler = scheduler
         self.training_dataloader: DeepSpeedDataLoader | None = None
@@ -148,8 +153,14 @@ class DeepSpeedEngine(Accessors, nn.Module):
     def _update(self, lr_kwargs: dict[str, Any] | None) -> None:
         trainer = self._trainer
         had_gradients = trainer.has_gradients
+        # torch calls the hooks of those whose own `step` runs.
+        hooked = [self.optimizer] * (lr_kwargs is not None) + [trainer.optimizer] * (
+            not trainer.torch_update
+        )
+        call_step_hooks(filter(None, hooked), "pre")
         with self._log.timed("step"):
             state = trainer.update()
+        call_step_hooks(filter(None, hooked), "post")
         if not had_gradients and state.gradient_norm == 0:
             logger.warning("engine.step() changed nothing: there were no gradients")
         trainer.end_micro_step()

@@ -37,7 +37,10 @@ def make_optimizer(
         raise ValueError(f"the optimizer {type(optimizer).__name__} {why}, which is not supported")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise ValueError("the optimizer option 'differentiable' is not supported")
-    if any(state and state.get("step", 1) != 0 for state in optimizer.state.values()):
+    # Some keep marks there from the start, and SGD counts no steps.
+    if any(
+        state.get("step", "momentum_buffer" in state) != 0 for state in optimizer.state.values()
+    ):
         raise ValueError(
             "the optimizer has state, which the engine cannot take over. Pass a new one, and "
             "restore its state with engine.load_checkpoint or utils.safe_set_full_optimizer_state"
@@ -49,6 +52,11 @@ def _from_config(params: list[Any], config: Config) -> Any:
     classes = classes_of(torch.optim, Optimizer) | {"FusedAdam": Adam, "DeepSpeedCPUAdam": Adam}
     remedy = "pass any other to initialize as `optimizer`"
     kind = find_class("optimizer", config["optimizer.type"], classes, remedy)
+    if kind.__name__ == "Muon":
+        raise ValueError(
+            "config key 'optimizer.type' is Muon, which in DeepSpeed leaves some parameters to Adam "
+            "and in torch does not. Pass the optimizer that you mean to initialize as `optimizer`"
+        )
     settings = config.section("optimizer.params")
     for idle in ("fp32_optimizer_states", "set_grad_none"):
         settings.pop(idle, None)

@@ -202,7 +202,9 @@ def engine_options(config: Config, world_size: int, on_gpu: bool) -> dict[str, A
     divisor = world_size if config["prescale_gradients"] else config["gradient_predivide_factor"]
     travels_in = config["communication_data_type"]
     # NCCL would also sum in 16 bits.
-    library = on_gpu and not reproducible and (travels_in in (None, torch.float32) or not zero("stage"))
+    library = (
+        on_gpu and not reproducible and (travels_in in (None, torch.float32) or not zero("stage"))
+    )
     rounding = {} if library or not travels_in else {"communication_type": ParamType(travels_in)}
     return rounding | {
         "stage": zero("stage"),

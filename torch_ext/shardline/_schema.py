@@ -378,7 +378,9 @@ _OWN = {
         disabled_passes=Key(
             r.some_of(*GRAPH_PASSES, *PLANNER_PASSES), (), "[passes](compile.md#passes) to turn off"
         ),
-        async_save=Key(r.flag, False, "saves [in the background](checkpoints.md#in-the-background)"),
+        async_save=Key(
+            r.flag, False, "saves [in the background](checkpoints.md#in-the-background)"
+        ),
         reproducible=Key(
             r.flag,
             False,

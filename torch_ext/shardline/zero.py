@@ -6,4 +6,11 @@ from shardline._gathered import GatheredParameters
 from shardline._pretrained import load_safetensors
 from shardline._zero_init import DeepSpeedTensorOverride, Init
 
-__all__ = ["DeepSpeedTensorOverride", "GatheredParameters", "Init", "ZeroParamStatus", "load_safetensors", "register_external_parameter",]
+__all__ = [
+    "DeepSpeedTensorOverride",
+    "GatheredParameters",
+    "Init",
+    "ZeroParamStatus",
+    "load_safetensors",
+    "register_external_parameter",
+]

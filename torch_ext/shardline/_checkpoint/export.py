@@ -49,7 +49,9 @@ def _report_left_out(others: dict[str, Any]) -> None:
         logger.warning("the file has only plain tensors, and lacks %s", ", ".join(others))
 
 
-def _write_configs(directory: Path, config: Any, generation: Any, arrays: dict[str, Array]) -> list[Path]:
+def _write_configs(
+    directory: Path, config: Any, generation: Any, arrays: dict[str, Array]
+) -> list[Path]:
     if config is None:
         return []
     if floats := [array for array in arrays.values() if array.dtype.is_floating_point]:

@@ -1,7 +1,6 @@
-"""`shardline checkpoint`: inspect, verify, export and import."""
+"""`shardline checkpoint export` and `import`."""
 
 import argparse
-import collections
 import json
 import sys
 import time
@@ -11,14 +10,13 @@ from typing import Any
 
 import torch
 
-from shardline import _report
 from shardline._checkpoint.deepspeed_import import Conversion
 from shardline._checkpoint.export import export
 from shardline._checkpoint.stored import Stored
+from shardline._cli import native
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _PATH = "a checkpoint's directory, or the one above it with the file `latest`"
-_VERIFIED_AT_ONCE = 1 << 30
 
 # For --json, and in words.
 _Result = tuple[dict[str, Any], str]
@@ -26,8 +24,7 @@ _Result = tuple[dict[str, Any], str]
 
 def add_to(commands: Any) -> None:
     summary = "inspect, verify, export or import a checkpoint"
-    parser = commands.add_parser("checkpoint", help=summary, description=summary)
-    actions = parser.add_subparsers(required=True, metavar="ACTION")
+    actions = native.add_group(commands, "checkpoint", summary, "verify runs/gpt")
 
     def add(name: str, action: Callable[[Any], _Result], summary: str, example: str) -> Any:
         epilog = f"example: shardline checkpoint {name} {example}"
@@ -37,8 +34,6 @@ def add_to(commands: Any) -> None:
         own.add_argument("--json", action="store_true", help="print the result as JSON")
         return own.add_argument
 
-    add("inspect", _inspect, "say what a checkpoint holds; --json lists its tensors", "runs/gpt")
-    add("verify", _verify, "check every byte of a checkpoint", "runs/gpt/global_step500")
     argument = add("export", _export, "write the weights for from_pretrained", "runs/gpt model")
     argument("output", type=Path, help="a directory for model.safetensors and config.json")
     argument("--dtype", choices=_DTYPES, help="of floating-point tensors; default: as trained")
@@ -48,11 +43,7 @@ def add_to(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    try:
-        facts, text = args.action(args)
-    except RuntimeError as error:  # The disk, or damage.
-        print(f"shardline: {' '.join(str(error).split())}", file=sys.stderr)
-        return 1
+    facts, text = args.action(args)
     print(json.dumps(facts, indent=1) if args.json else text)
     return 0
 
@@ -67,39 +58,6 @@ def _progress(doing: str) -> Callable[[float], None]:
             print(f"{doing}: {part:.0%}", file=sys.stderr)
 
     return show
-
-
-def _inspect(args: argparse.Namespace) -> _Result:
-    stored = Stored.open(args.path)
-    sizes: dict[str, int] = collections.Counter()
-    for key, array in stored.arrays.items():
-        sizes[key.partition("/")[0]] += array.nbytes
-    counters = ("world_size", "stage", "global_steps", "global_samples", "skipped_steps")
-    facts = {"path": stored.path, "version": stored.version}
-    facts |= {key: stored.common.get(key) for key in counters}
-    facts |= {
-        "loss_scale": stored.loss_scale,
-        "elements": sum(a.numel for a in stored.weights.values()),
-    }
-    lines = [f"{key}: {value}" for key, value in facts.items() if value is not None]
-    lines += [f"{kind}: {_report.size(size)}" for kind, size in sizes.items()]
-    tensors = {
-        key: {"dtype": str(array.dtype).removeprefix("torch."), "shape": array.shape}
-        for key, array in stored.arrays.items()
-    }
-    facts |= {"bytes": sizes, "files": stored.files, "ties": stored.ties, "tensors": tensors}
-    return facts, "\n".join(lines)
-
-
-def _verify(args: argparse.Namespace) -> _Result:
-    stored, progress = Stored.open(args.path), _progress("verifying")
-    size = sum(array.nbytes for array in stored.arrays.values())
-    parts = size // _VERIFIED_AT_ONCE + 1
-    for part in range(parts):
-        stored.reader.verify(part, parts)
-        progress((part + 1) / parts)
-    text = f"{stored.path} is whole: {_report.size(size)} in {len(stored.files)} file(s)"
-    return {"path": stored.path, "files": stored.files, "bytes": size}, text
 
 
 def _export(args: argparse.Namespace) -> _Result:

@@ -88,6 +88,7 @@ def _from_json(given: Any, world_size: int) -> Hardware:
         raise ValueError("it must be a JSON object")
     fields = [field.name for field in dataclasses.fields(Hardware)]
     base = given.pop("base", None)
+    given.pop("aio", None)  # `shardline bench aio` leaves it for the user.
     if base not in (None, "cpu", *PRESETS):
         raise ValueError(f"'base' must be cpu, {' or '.join(PRESETS)}")
     for key, value in given.items():

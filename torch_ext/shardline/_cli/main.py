@@ -1,23 +1,39 @@
 """Finds the subcommand, and turns its errors into one line."""
 
 import argparse
+import subprocess
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
-from shardline._cli import checkpoint, plan, run
+from shardline._cli import bench, checkpoint, native, plan, run
 from shardline._version import __version__
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="shardline")
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"shardline: {message}; see --help\n")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="shardline", epilog="example: shardline doctor")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    checkpoint.add_to(commands)
-    plan.add_to(commands)
-    run.add_to(commands)
-    args = parser.parse_args(arguments)
+    native.list_in(commands)
+    for command in (bench, checkpoint, plan, run):
+        command.add_to(commands)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
+        if native.has(arguments):
+            return native.run(arguments)
+        args = make_parser().parse_args(arguments)
         return int(args.run(args))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError, subprocess.TimeoutExpired) as error:
         print(f"shardline: {' '.join(str(error).split())}", file=sys.stderr)
-        return 2
+        return 2 if isinstance(error, OSError | ValueError) else 1
+    except KeyboardInterrupt:
+        return 130

@@ -22,7 +22,7 @@ _EXAMPLE = """example:
 The exit status is 0 if the model fits, 1 if it does not, and 2 for bad input."""
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) <= 2**24:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {2**24}")
     return int(text)
@@ -47,10 +47,10 @@ def add_to(commands: Any) -> None:
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("model", type=Path, help="a Hugging Face config.json, or its directory")
-    add("--world-size", type=_positive, required=True, metavar="N", help="the number of ranks")
-    add("--sequence-length", type=_positive, required=True, metavar="N")
-    add("--micro-batch-size", type=_positive, default=1, metavar="N", help="default: 1")
-    add("--accumulation-steps", type=_positive, default=1, metavar="N", help="default: 1")
+    add("--world-size", type=positive, required=True, metavar="N", help="the number of ranks")
+    add("--sequence-length", type=positive, required=True, metavar="N")
+    add("--micro-batch-size", type=positive, default=1, metavar="N", help="default: 1")
+    add("--accumulation-steps", type=positive, default=1, metavar="N", help="default: 1")
     add("--hardware", required=True, help=f"{', '.join(hardware.PRESETS)}, cpu or a JSON profile")
     add("--dtype", choices=_DTYPES, help="default: bf16 on GPUs, and fp32 on the CPU")
     add("--activation-checkpointing", action="store_true", help="recompute each layer")

@@ -1,15 +1,17 @@
 """`shardline run`: DeepSpeed's launcher flags, for torchrun."""
 
 import argparse
+import json
 import os
 import re
 import socket
 import sys
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
+from shardline import _native
 from shardline._gpu import gpu_by_default
 from shardline._logging import logger
 
@@ -51,18 +53,25 @@ def add_to(commands: Any) -> None:
     add("--max_restarts", type=int, default=0, help="starts all ranks again when one fails")
     for name, (takes_value, _) in _WITHOUT_EFFECT.items():
         add(f"--{name}", action="store" if takes_value else "store_true", help=argparse.SUPPRESS)
+    add("--json", action="store_true", help="prints the command instead of running it")
     add("script")
     add("arguments", nargs=argparse.REMAINDER, help="the script's")
     parser.set_defaults(run=_run)
 
 
-def _run(args: argparse.Namespace) -> NoReturn:
+def _run(args: argparse.Namespace) -> int:
     gpus = torch.cuda.device_count() if gpu_by_default() else 0
     flags, variables = for_torchrun(args, gpus, os.environ)
     for name, (_, reason) in _WITHOUT_EFFECT.items():
         if getattr(args, name):
             logger.warning("--%s has no effect: %s", name, reason)
+    for path in ("/job/hostfile" * (not args.hostfile), ".deepspeed_env", "~/.deepspeed_env"):
+        if os.path.exists(os.path.expanduser(path)):
+            logger.warning("%s is not read: %s", path, _NO_SSH)
     command = [sys.executable, "-m", "torch.distributed.run", *flags]
+    if args.json:
+        print(json.dumps({"command": command, "variables": variables}, indent=1))
+        return 0
     os.execve(sys.executable, command, os.environ | variables)
 
 
@@ -92,10 +101,14 @@ def for_torchrun(
     # torchrun fills it in for each rank.
     local_rank = [] if args.no_local_rank else ["--local_rank=${local_rank}"]
     variables = {}
+    if not gpus and "OMP_NUM_THREADS" not in environment:  # torchrun would give each rank one.
+        variables["OMP_NUM_THREADS"] = str(max(_native.usable_cpus() // len(slots), 1))
     if gpus and (args.include or args.exclude):
         if max(slots) >= gpus:
             raise ValueError(f"there is no GPU {max(slots)}: this host shows {gpus}")
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join((visible or list(map(str, range(gpus))))[s] for s in slots)
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(
+            (visible or list(map(str, range(gpus))))[s] for s in slots
+        )
     elif 0 < gpus < len(slots):
         raise ValueError(f"{len(slots)} ranks need as many GPUs, and this host shows {gpus}")
     return [*flags, "--", args.script, *local_rank, *args.arguments], variables
@@ -137,7 +150,9 @@ def _named(text: str, hosts: Hosts) -> Hosts:
         match = re.fullmatch(r"([^:]+)(?::(\d+(?:,\d+)*))?", entry)
         if not match or match[1] not in hosts:
             raise ValueError(f"{entry!r} is no HOST or HOST:0,1 with one of {', '.join(hosts)}")
-        named[match[1]] = sorted(set(map(int, match[2].split(",")))) if match[2] else hosts[match[1]]
+        named[match[1]] = (
+            sorted(set(map(int, match[2].split(",")))) if match[2] else hosts[match[1]]
+        )
     return {host: named[host] for host in hosts if host in named}
 
 

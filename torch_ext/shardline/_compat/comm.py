@@ -46,7 +46,9 @@ def __getattr__(name: str) -> Callable[..., Any]:
         raise AttributeError(name)
     target, renamed = _CALLS[name]
 
-    def call(*args: Any, prof: bool = False, log_name: str = "", debug: Any = None, **kw: Any) -> Any:
+    def call(
+        *args: Any, prof: bool = False, log_name: str = "", debug: Any = None, **kw: Any
+    ) -> Any:
         if prof:
             log_summary()
         return getattr(dist, target)(*args, **{renamed.get(k, k): v for k, v in kw.items()})

@@ -29,7 +29,9 @@ def log_dist(message: str, ranks: Sequence[int] | None = None, level: int = logg
 def see_memory_usage(message: str, force: bool = False) -> None:
     if not force:
         return
-    text = f"the host's peak is {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB"
+    text = (
+        f"the host's peak is {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB"
+    )
     if torch.cuda.is_initialized():
         now, peak = torch.cuda.memory_allocated() / 2**30, torch.cuda.max_memory_allocated() / 2**30
         text += f"; the GPU has {now:.2f} GiB, and had up to {peak:.2f}"

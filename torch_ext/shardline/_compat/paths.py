@@ -19,7 +19,9 @@ _MODULES: dict[str, dict[str, Any]] = {
     "checkpointing": _of(checkpointing),
     "comm": _of(comm),
     "moe": {},
-    "moe.utils": _of(helpers, "is_moe_param", "split_params_into_different_moe_groups_for_optimizer"),
+    "moe.utils": _of(
+        helpers, "is_moe_param", "split_params_into_different_moe_groups_for_optimizer"
+    ),
     "ops.adam": _of(adam),
     "runtime": {},
     "runtime.activation_checkpointing": {},

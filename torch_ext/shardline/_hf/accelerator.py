@@ -60,6 +60,13 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         """The engine goes by the boundary."""
         yield
 
+    @contextlib.contextmanager
+    def autocast(self, autocast_handler: Any = None) -> Iterator[None]:
+        """As the config's `torch_autocast` says."""
+        engine = next(iter(self.engines.values()), None)
+        with contextlib.nullcontext() if engine is None else engine._precision():
+            yield
+
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         """Only tells the norm. The update clips."""
         if norm_type != 2 or max_norm not in (self._engine.gradient_clipping(), float("inf")):

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from shardline import _config_file, _config_keys
 from shardline._config_keys import Auto
 from shardline._logging import logger
@@ -22,7 +24,9 @@ class TrainerConfig:
     def __init__(self, source: Any) -> None:
         if isinstance(source, str) and source.lstrip().startswith("{"):
             source = _config_file.loads(source)
-        found = _config_keys.read(source if isinstance(source, Mapping) else _config_file.load(source))
+        found = _config_keys.read(
+            source if isinstance(source, Mapping) else _config_file.load(source)
+        )
         self.values = {p: v for p, v in found.items() if v is not Auto or p not in _OWN_DEFAULT}
 
     @property
@@ -49,13 +53,17 @@ class TrainerConfig:
             "scheduler.params.warmup_max_lr": ("learning_rate", args.learning_rate),
         }
         values = dict(self.values)
-        for name in ("fp16", "bf16"):
+        if values.get("torch_autocast.enabled") is Auto:
+            values["torch_autocast.enabled"] = bool(args.fp16 or args.bf16)
+        autocast = values.get("torch_autocast.enabled") is True
+        for name, dtype in (("fp16", torch.float16), ("bf16", torch.bfloat16)):
             wanted = bool(getattr(args, name) or getattr(args, f"{name}_full_eval"))
-            autocast = values.get("torch_autocast.enabled") is True
+            if autocast and wanted:
+                always["torch_autocast.dtype"] = (name, dtype)
             if not autocast and wanted:
                 values.setdefault(f"{name}.enabled", Auto)
             if not autocast or values.get(f"{name}.enabled") is Auto:
-                if_present[f"{name}.enabled"] = (name, wanted)
+                if_present[f"{name}.enabled"] = (name, wanted and not autocast)
         if steps is not None:
             if_present["scheduler.params.total_num_steps"] = ("the number of steps", steps)
             warmup = args.get_warmup_steps(steps)

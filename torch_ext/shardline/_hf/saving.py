@@ -1,5 +1,6 @@
 """The Trainer's saving and resuming."""
 
+import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +43,9 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
             elif meeting.rank == 0:
                 found = str(given)
                 if name := checkpoints.lacking(Path(found), weights_suffice):
-                    problem = f"{found!r} is no complete checkpoint of Shardline's: it has no {name!r}"
+                    problem = (
+                        f"{found!r} is no complete checkpoint of Shardline's: it has no {name!r}"
+                    )
         except (OSError, ValueError) as error:
             problem = str(error)
         found, problem = meeting.exchange("path", [found, problem], self.args.ddp_timeout)[0]
@@ -71,8 +74,10 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
         if not self._shardline:
             super().save_model(output_dir, _internal_call)
             return
-        state = self.accelerator.get_state_dict(self.model)
-        with self._together():
+        # Scripts call it on rank 0 alone where nothing needs gathering.
+        alone = not _internal_call and not self._shardline.shards_weights
+        state = None if alone else self.accelerator.get_state_dict(self.model)
+        with contextlib.nullcontext() if alone else self._together():
             if self.args.should_save:
                 self._save(output_dir or self.args.output_dir, state_dict=state)
         if self.args.push_to_hub and not _internal_call:

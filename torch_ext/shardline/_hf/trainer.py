@@ -67,7 +67,9 @@ class TrainerMixin(SavingMixin):
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
     ) -> Any:
         if not (config := self._shardline):
-            return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+            return super()._prepare_for_training(
+                max_steps, train_dataloader, resume_from_checkpoint
+            )
         self.accelerator.destroy_engine(self.model)
         if isinstance(self.optimizer, EngineOptimizer):
             self.optimizer = self._given_optimizer
@@ -117,6 +119,17 @@ class TrainerMixin(SavingMixin):
             contextlib.nullcontext() if engine is None else engine._forward_pass(),
         ):
             yield
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self.accelerator.autocast() if self._shardline else contextlib.nullcontext():
+            return super().prediction_step(*args, **kwargs)
+
+    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
+        """TRL's DPO runs the model before anything has prepared it."""
+        if self._shardline:
+            loading.end()
+            self.accelerator.engine_of(self.ref_model or self.model)
+        return super()._precompute_ref_logps(*args, **kwargs)
 
     def _prepare_input(self, data: Any) -> Any:
         data = super()._prepare_input(data)

@@ -33,7 +33,9 @@ def _frozen_base(model: Any, entries: dict[str, Any]) -> set[int]:
     if not is_peft(model):
         return set()
     # It saves embeddings that were resized.
-    layers = (getattr(model, f"get_{end}_embeddings", lambda: None)() for end in ("input", "output"))
+    layers = (
+        getattr(model, f"get_{end}_embeddings", lambda: None)() for end in ("input", "output")
+    )
     needed = {id(param) for layer in layers if layer is not None for param in layer.parameters()}
     needed |= {id(v) for name, v in entries.items() if {*model.peft_config} & {*name.split(".")}}
     return {id(param) for param in model.parameters() if not param.requires_grad} - needed

@@ -1,0 +1,1 @@
+{ global: _ZN9shardline3sdk*; local: *; };

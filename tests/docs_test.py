@@ -1,0 +1,92 @@
+"""Runs the manual's samples, and follows its links. sdk_test.py builds the one in C++."""
+
+import json
+import os
+import re
+import types
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from hf_runs import load, save_tiny_model, texts
+from ranks import Setup, on_ranks
+
+import shardline
+from shardline._cli import hardware
+from shardline._config import Config
+
+PAGES = sorted([*Path().glob("*.md"), *Path("docs").glob("*.md")])
+
+
+def samples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def surroundings(page):
+    """What a page's samples take for granted. A tiny model stands for each that they name."""
+    names = {"torch": torch, "shardline": shardline, "steps": 2, "epoch": 0}
+    if page.name in ("checkpoints.md", "training.md"):
+        names["model"] = load("distilgpt2")
+        config = Setup(3, 2, "shared").config(optimizer={"type": "AdamW"})
+        names["engine"] = shardline.initialize(model=names["model"], config=config)[0]
+    return names | {
+        "AutoConfig": transformers.AutoConfig,
+        "AutoModelForCausalLM": transformers.AutoModelForCausalLM,
+        "directory": "distilgpt2",
+        "dataset": texts(),
+        "trl": types.SimpleNamespace(
+            SFTConfig=transformers.TrainingArguments, SFTTrainer=transformers.Trainer
+        ),
+    }
+
+
+SMALLER = {"GPT2Config()": "GPT2Config(n_layer=1, n_embd=24)", "max_steps=100": "max_steps=2"}
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if samples(p, "python")], ids=str)
+def test_python_samples(page, tmp_path):
+    code = samples(page, "python")
+    save_tiny_model(tmp_path / "distilgpt2")
+    (tmp_path / "ds_config.json").write_text('{"zero_optimization": {"stage": 3}}')
+    if page.name == "compile.md":  # A pass goes before the first compile().
+        code = [code[0].replace("engine.compile()\n", code[1])]
+
+    @on_ranks(1 if page.name in ("aio.md", "backend.md", "compile.md") else 2, stress=False)
+    def _(rank):
+        os.chdir(tmp_path)
+        if page.name == "backend.md":
+            dist.destroy_process_group()
+            os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+        names = surroundings(page)
+        for sample in code:
+            text = sample
+            for large, small in SMALLER.items():
+                text = text.replace(large, small)
+            exec(compile(text, str(page), "exec"), names)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if samples(p, "json")], ids=str)
+def test_json_samples(page, tmp_path):
+    for sample in samples(page, "json"):
+        if sample.startswith("{"):
+            (tmp_path / "profile.json").write_text(sample)
+            assert hardware.find(str(tmp_path / "profile.json"), 8).flops > 0
+        else:
+            assert Config(json.loads(f'{{"train_batch_size": 8, {sample}}}'), 2).given
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def test_links_within_the_manual():
+    broken = []
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\(([\w/.-]*\.md|)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page}: {name}#{anchor}")
+    assert len(PAGES) > 10 and broken == []

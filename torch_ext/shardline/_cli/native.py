@@ -1,0 +1,53 @@
+"""Hands commands over to the program that needs no Python."""
+
+import argparse
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+_PROGRAM = Path(__file__).parents[1] / "_bin/shardline"
+_SUMMARIES: dict[tuple[str, ...], str] = {
+    ("doctor",): "try what this machine offers, and say how to mend what is missing",
+    ("checkpoint", "inspect"): "say what a checkpoint holds; --json lists its tensors",
+    ("checkpoint", "verify"): "check every byte of a checkpoint",
+    ("bench", "comm"): "measure collectives through this host's shared memory",
+    ("bench", "aio"): "measure a disk, and find its best `aio` settings",
+    ("bench", "optimizer"): "measure the fused AdamW update",
+}
+
+
+def list_in(commands: Any, *group: str) -> None:
+    """Only for the group's --help. `run` takes them before anything is parsed."""
+    for words, summary in _SUMMARIES.items():
+        if words[:-1] == group:
+            commands.add_parser(words[-1], help=summary)
+
+
+def add_group(commands: Any, name: str, summary: str, example: str) -> Any:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=summary, description=summary, epilog=f"example: shardline {name} {example}"
+    )
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+    list_in(actions, name)
+    return actions
+
+
+def has(arguments: Sequence[str]) -> bool:
+    return any(tuple(arguments[: len(words)]) == words for words in _SUMMARIES)
+
+
+def run(arguments: Sequence[str]) -> int:
+    own = _torchs_nccl() if arguments[0] == "doctor" else []
+    command = [os.fspath(_PROGRAM), arguments[0], *own, *arguments[1:]]
+    code = subprocess.run(command, check=False).returncode
+    return 128 - code if code < 0 else code
+
+
+def _torchs_nccl() -> list[str]:
+    """Where PyPI's and conda's torch keep it."""
+    places = [Path(entry, "nvidia/nccl/lib") for entry in sys.path] + [Path(sys.prefix, "lib")]
+    found = [path for place in places if (path := place / "libnccl.so.2").exists()]
+    return [f"--nccl={path}" for path in found[:1]]
