@@ -41,8 +41,8 @@ def test_each_round_has_the_samples_that_a_distributed_sampler_gives(drop_last):
         for epoch, batches in enumerate(epochs):
             sampler.set_epoch(epoch)
             assert len(loader) == len(batches) == len(plain)
-            for ours, theirs in zip(batches, plain, strict=True):
-                ours, theirs = (sorted(itertools.chain(*of_all_ranks(b))) for b in (ours, theirs))
+            for both in zip(batches, plain, strict=True):
+                ours, theirs = (sorted(itertools.chain(*of_all_ranks(b))) for b in both)
                 assert ours == theirs
         loader.data_sampler.set_epoch(0)
         assert list(loader) == epochs[0]

@@ -19,7 +19,7 @@ from shardline.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoin
 
 CC, TOOLS = Path(os.environ["CC_PREFIX"]), Path(os.environ["CONSUMER_PREFIX"])
 PINNED = CC / "bin/x86_64-conda-linux-gnu-g++"
-VARIABLES = {"PATH": f"{TOOLS}/bin:/usr/bin:/bin", "UCX_TLS": "self,posix", "FI_PROVIDER": "shm"}
+VARIABLES = {"PATH": f"{TOOLS}/bin:/usr/bin:/bin", "UCX_TLS": "self,tcp", "UCX_NET_DEVICES": "lo"}
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--no-python"]
 TORCHRUN += ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
 MPIRUN = [TOOLS / "bin/mpirun", "-launcher", "fork", "-hosts", "127.0.0.1", "-n", 2]
@@ -88,7 +88,8 @@ def test_two_hosts(built, alone, program, tmp_path):
     hide = "del os.environ['MPI_LOCALNRANKS']; " * (program == "train")
     apart = ["unshare", "-Uru", sys.executable, "-c"]
     apart.append(f"{rename}{hide}os.execv(sys.argv[1], sys.argv[1:])")
-    assert losses(*MPIRUN, *apart, built / program, tmp_path) == alone[1]
+    over_tcp = ["-genv", "MPIR_CVAR_NOLOCAL", 1]
+    assert losses(*MPIRUN, *over_tcp, *apart, built / program, tmp_path) == alone[1]
     assert (tmp_path / "store").exists() == (program == "train")
 
 

@@ -29,9 +29,12 @@ ROWS = {
 }
 
 
-@pytest.mark.parametrize("stage", [1, 3])
-@pytest.mark.parametrize("method", ROWS)
-def test_trainer(method, stage, tmp_path):
+CASES = [(method, {}, stage) for method in ROWS for stage in (1, 3)]
+CASES += [("DPO", {"precompute_ref_log_probs": True}, 2)]
+
+
+@pytest.mark.parametrize(("method", "extra", "stage"), CASES, ids=str)
+def test_trainer(method, extra, stage, tmp_path):
     trl = pytest.importorskip("trl", reason="TRL is not installed; see docs/building.md")
     import datasets
 
@@ -45,11 +48,14 @@ def test_trainer(method, stage, tmp_path):
         pass
 
     def run(config):
+        directory = tmp_path / f"data{bool(config)}"  # TRL caches what it precomputes there.
+        datasets.Dataset.from_list([ROWS[method](i) for i in range(24)]).save_to_disk(directory)
+
         @on_ranks(2)
         def _(rank):
             settings = {"bf16": False, "eval_strategy": "no", "save_strategy": "no", "max_steps": 3}
-            args = arguments(tmp_path, config, Config, plain=theirs[0], **settings)
-            data = datasets.Dataset.from_list([ROWS[method](i) for i in range(24)])
+            args = arguments(tmp_path, config, Config, plain=theirs[0], **settings | extra)
+            data = datasets.load_from_disk(directory)
             kind = Trainer if config else theirs[1]
             trainer = kind(load(tiny), args=args, train_dataset=data, processing_class=tokenizer())
             trainer.train()

@@ -6,6 +6,7 @@ if(NOT TARGET shardline::core)
   add_library(shardline::core INTERFACE IMPORTED)
   set_target_properties(shardline::core PROPERTIES
     INTERFACE_INCLUDE_DIRECTORIES "${_shardline_root}/include"
+    INTERFACE_LINK_OPTIONS -pthread
     INTERFACE_COMPILE_FEATURES cxx_std_20)
   foreach(_shardline_part comm aio zero)
     add_library(shardline::${_shardline_part} SHARED IMPORTED)

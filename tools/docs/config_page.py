@@ -14,15 +14,17 @@ _HEAD = """\
 <!-- `./tools/bazel run //tools/docs:config_page` writes this page from _schema.py. -->
 # Config
 
-The config is DeepSpeed's JSON, as a dict or a path. Each key is honoured, [has no effect](#keys-without-effect),
-which rank 0 says once, or [is refused](#refused-keys). At the start rank 0 prints the settings in force and the
-memory that they will take.
+The config is DeepSpeed's JSON, as a dict or a path. Each key is honoured, [has no
+effect](#keys-without-effect), which rank 0 says once, or [is refused](#refused-keys). At the start
+rank 0 prints the settings in force and the memory that they will take.
 
-- Sizes count elements, and may be written as `5e8` or `15099494.4`. Type names may have any letter case.
+- Sizes count elements, and may be written as `5e8` or `15099494.4`. Type names may have any letter
+  case.
 - `"auto"` is filled by [the Trainer](huggingface.md). Elsewhere it means the default.
-- A file may have comments, trailing commas, a byte-order mark and CRLF, and be UTF-8 or UTF-16. One that is over
-  1 MiB or nested past 32 levels is refused.
-- An unknown or duplicate key, a bad value or batch sizes that disagree are an error that names the key.
+- A file may have comments, trailing commas, a byte-order mark and CRLF, and be UTF-8 or UTF-16. One
+  that is over 1 MiB or nested past 32 levels is refused.
+- An unknown or duplicate key, a bad value or batch sizes that disagree are an error that names the
+  key.
 """
 
 
@@ -56,7 +58,7 @@ def _by_reason(title: str, field: str) -> str:
             section, _, name = path.rpartition(".")
             names[section, reason].append(f"`{name}`")
     rows = [(s and f"`{s}`", ", ".join(keys), reason) for (s, reason), keys in names.items()]
-    return _table(title, ["Under", "Keys", "Why"], sorted(rows, key=lambda row: row[0]))
+    return _table(title, ["Under", "Keys", "Why"], sorted(rows))
 
 
 def _other_names() -> str:

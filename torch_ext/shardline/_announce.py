@@ -41,9 +41,9 @@ def announce(
             'only hf.Trainer fills in "auto", so these have their defaults: %s',
             ", ".join(config.auto),
         )
-    if config["compile.symmetric_memory"] and "compile.symmetric_memory" not in reasons:
-        if shortfall := runtime.native.symmetric_shortfall():
-            logger.warning("config key 'compile.symmetric_memory' falls short: %s", shortfall)
+    symmetric = config["compile.symmetric_memory"] and "compile.symmetric_memory" not in reasons
+    if symmetric and (shortfall := runtime.native.symmetric_shortfall()):
+        logger.warning("config key 'compile.symmetric_memory' falls short: %s", shortfall)
 
     def has_effect(path: str) -> bool:
         return not any(f"{path}.".startswith(f"{idle}.") for idle in reasons)

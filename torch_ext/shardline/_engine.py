@@ -18,6 +18,7 @@ from shardline._accessors import Accessors
 from shardline._checkpoint import export, load, save
 from shardline._checkpoint.arguments import directory_of
 from shardline._checkpoint.preemption import ClientState, Preemption
+from shardline._checkpoint.training_state import Parts
 from shardline._config import Config
 from shardline._data_loader import DeepSpeedDataLoader, check_dataset
 from shardline._engine_optimizer import EngineOptimizer
@@ -328,7 +329,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
         Returns its directory and its `client_state`, or (None, None) if there is none. One that is
         damaged or of another model raises on all ranks, and changes nothing.
         """
-        parts = load.Parts(
+        parts = Parts(
             strict=bool(load_module_strict),
             optimizer=bool(load_optimizer_states and not load_module_only),
             scheduler=bool(load_lr_scheduler_states and not load_module_only),

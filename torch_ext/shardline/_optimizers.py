@@ -54,7 +54,7 @@ def _from_config(params: list[Any], config: Config) -> Any:
     kind = find_class("optimizer", config["optimizer.type"], classes, remedy)
     if kind.__name__ == "Muon":
         raise ValueError(
-            "config key 'optimizer.type' is Muon, which in DeepSpeed leaves some parameters to Adam "
+            "config key 'optimizer.type' is Muon, which in DeepSpeed leaves some weights to Adam "
             "and in torch does not. Pass the optimizer that you mean to initialize as `optimizer`"
         )
     settings = config.section("optimizer.params")

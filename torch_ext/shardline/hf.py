@@ -6,6 +6,8 @@ For another pair, such as TRL's, put the mixins first:
     class SFTTrainer(shardline.hf.TrainerMixin, trl.SFTTrainer): ...
 """
 
+# mypy: allow-subclassing-any
+
 import transformers
 
 from shardline._hf.arguments import ArgumentsMixin
@@ -22,7 +24,7 @@ __all__ = [
 
 
 class TrainingArguments(ArgumentsMixin, transformers.TrainingArguments):
-    """At stage 3, models that are built between these and the Trainer are sharded from the start."""
+    """At stage 3, models built between these and the Trainer are sharded from the start."""
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

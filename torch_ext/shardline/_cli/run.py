@@ -69,10 +69,10 @@ def _run(args: argparse.Namespace) -> int:
         if os.path.exists(os.path.expanduser(path)):
             logger.warning("%s is not read: %s", path, _NO_SSH)
     command = [sys.executable, "-m", "torch.distributed.run", *flags]
-    if args.json:
-        print(json.dumps({"command": command, "variables": variables}, indent=1))
-        return 0
-    os.execve(sys.executable, command, os.environ | variables)
+    if not args.json:
+        os.execve(sys.executable, command, os.environ | variables)
+    print(json.dumps({"command": command, "variables": variables}, indent=1))
+    return 0
 
 
 def for_torchrun(

@@ -25,7 +25,9 @@ all_gather all_gather_object all_reduce all_reduce_coalesced all_to_all barrier 
 broadcast_object_list destroy_process_group gather get_rank irecv is_available is_initialized isend
 monitored_barrier new_group recv reduce reduce_scatter scatter send
 """
-_CALLS = _RENAMED | {name: (name, {}) for name in _ALIKE.split()}
+_CALLS: dict[str, tuple[str, dict[str, str]]] = _RENAMED | {
+    name: (name, {}) for name in _ALIKE.split()
+}
 
 __all__ = [
     "ReduceOp",

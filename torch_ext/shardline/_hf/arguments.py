@@ -20,7 +20,7 @@ else:
 
 _REFUSED = {
     "fsdp": "Shardline does the sharding",
-    "auto_find_batch_size": "ranks would run out of memory at different times; see `shardline plan`",
+    "auto_find_batch_size": "ranks would run out of memory one by one; see `shardline plan`",
     "save_on_each_node": "checkpoints need a directory that all ranks share",
     "parallelism_config": "all ranks are data-parallel",
 }

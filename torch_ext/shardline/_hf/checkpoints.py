@@ -54,7 +54,7 @@ def has_engine_state(checkpoint: Path) -> bool:
 def lacking(checkpoint: Path, weights_suffice: bool) -> str | None:
     """The first file that it needs and does not have."""
     if not (checkpoint / TRAINER_STATE_NAME).is_file():
-        return TRAINER_STATE_NAME
+        return str(TRAINER_STATE_NAME)
     return None if weights_suffice or has_engine_state(checkpoint) else "latest"
 
 

@@ -25,4 +25,7 @@ def begin(config: dict[str, Any]) -> None:
 
 def end(error: BaseException | None = None) -> None:
     """Collective, unless there is an `error`."""
-    _thread.block.__exit__(error and type(error), error, error and error.__traceback__)
+    if error is None:
+        _thread.block.close()
+    else:
+        _thread.block.__exit__(type(error), error, error.__traceback__)

@@ -59,9 +59,8 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _resume(self, engine: DeepSpeedEngine, checkpoint: Path) -> None:
-        if checkpoints.has_engine_state(checkpoint):
-            if engine.load_checkpoint(checkpoint)[0] is None:
-                raise ValueError(f"{str(checkpoint)!r} has gone while it was being loaded")
+        if checkpoints.has_engine_state(checkpoint) and not engine.load_checkpoint(checkpoint)[0]:
+            raise ValueError(f"{str(checkpoint)!r} has gone while it was being loaded")
 
     def _load_best_model(self) -> None:
         best = Path(self.state.best_model_checkpoint)

@@ -23,6 +23,9 @@ from shardline._zero_init import Init
 class TrainerMixin(SavingMixin):
     """Goes before transformers.Trainer, or a subclass, among a class's bases."""
 
+    optimizer: Any
+    _created_lr_scheduler: bool
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         try:
             super().__init__(*args, **kwargs)
