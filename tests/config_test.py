@@ -23,6 +23,7 @@ WILD = """\ufeff{
     "stage3_gather_fp16_weights_on_model_save": true,
   },
   "flops_profiler": {"enabled": false, "detailed": true}, "amp": {"enabled": "auto"},
+  "_comment": "a note",
   "wall_clock_breakdown": false,
 }
 """

@@ -23,6 +23,7 @@ rank 0 prints the settings in force and the memory that they will take.
 - `"auto"` is filled by [the Trainer](huggingface.md). Elsewhere it means the default.
 - A file may have comments, trailing commas, a byte-order mark and CRLF, and be UTF-8 or UTF-16. One
   that is over 1 MiB or nested past 32 levels is refused.
+- A key that starts with `_comment`, `//` or `#` is a comment.
 - An unknown or duplicate key, a bad value or batch sizes that disagree are an error that names the
   key.
 """

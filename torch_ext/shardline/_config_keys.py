@@ -32,6 +32,8 @@ def _walk(section: Any, written: str, path: str) -> Iterator[tuple[str, str, Any
         where = f"config key {written!r}" if written else "the config"
         raise ValueError(f"{where} must be an object, not {section!r}")
     for name, value in section.items():
+        if str(name).startswith(("_comment", "//", "#")):  # As people write them in strict JSON.
+            continue
         if "." in str(name):
             raise ValueError(f"unknown config key {name!r}; write a section as a nested object")
         spelling, child = (f"{above}.{name}" if above else str(name) for above in (written, path))

@@ -31,6 +31,20 @@ class ArgumentsMixin(_Arguments):  # type: ignore[misc]
 
     _shardline: TrainerConfig | None = None
 
+    @property
+    def deepspeed_plugin(self) -> Any:
+        """Every Trainer reads it first, and one without our mixin would ignore the config."""
+        if self._shardline and not self._shardline.has_trainer:
+            loading.end()
+            raise ValueError(
+                "these arguments need shardline.hf.Trainer, or a Trainer with its TrainerMixin"
+            )
+        return vars(self).get("deepspeed_plugin")
+
+    @deepspeed_plugin.setter
+    def deepspeed_plugin(self, plugin: Any) -> None:
+        vars(self)["deepspeed_plugin"] = plugin
+
     def __post_init__(self) -> None:
         source = self.deepspeed  # type: ignore[has-type]
         if not source:

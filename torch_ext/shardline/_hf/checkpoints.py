@@ -9,6 +9,10 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from shardline._logging import logger
 
+HINT = (
+    ". One of save_only_model, or of a Trainer without Shardline, has none of the engine's state: "
+    "start from its weights with from_pretrained"
+)
 _STAGING = ".checkpoint.partial"
 
 
@@ -65,4 +69,4 @@ def newest_complete(run: Path, weights_suffice: bool) -> str:
         if not (name := lacking(checkpoint, weights_suffice)):
             return str(checkpoint)
         logger.warning("skipping %s, which has no file %r", checkpoint, name)
-    raise ValueError(f"{str(run)!r} has no complete checkpoint to resume from")
+    raise ValueError(f"{str(run)!r} has no complete checkpoint to resume from{HINT * bool(found)}")

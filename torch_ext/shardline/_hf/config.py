@@ -21,6 +21,8 @@ _FOR_TRAINING = ("optimizer.", "scheduler.", "tensorboard.", "csv_monitor.", "co
 class TrainerConfig:
     """Checked values by dotted path."""
 
+    has_trainer = False
+
     def __init__(self, source: Any) -> None:
         if isinstance(source, str) and source.lstrip().startswith("{"):
             source = _config_file.loads(source)
@@ -89,6 +91,12 @@ class TrainerConfig:
                 "config key 'shardline.async_save' has no effect: the Trainer goes on only once "
                 "a checkpoint is whole"
             )
+        for section, name, given, usual in (
+            ("optimizer", "optim", args.optim, "adamw_torch"),
+            ("scheduler", "lr_scheduler_type", args.lr_scheduler_type, "linear"),
+        ):
+            if self.has(section) and not given.startswith(usual) and args.process_index == 0:
+                logger.warning("`%s` has no effect: the config has the section %r", name, section)
         return nested(values)
 
     def for_evaluation(self, args: Any) -> dict[str, Any]:

@@ -45,6 +45,7 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
                 if name := checkpoints.lacking(Path(found), weights_suffice):
                     problem = (
                         f"{found!r} is no complete checkpoint of Shardline's: it has no {name!r}"
+                        f"{checkpoints.HINT}"
                     )
         except (OSError, ValueError) as error:
             problem = str(error)

@@ -43,6 +43,8 @@ class TrainerMixin(SavingMixin):
         if self.args.deepspeed and not isinstance(self.args, ArgumentsMixin):
             raise ValueError("`args` must be a shardline.hf.TrainingArguments, or have its mixin")
         self._shardline: TrainerConfig | None = getattr(self.args, "_shardline", None)
+        if self._shardline:
+            self._shardline.has_trainer = True
         super().create_accelerator_and_postprocess()
         if self._shardline:
             config = functools.partial(self._shardline.for_evaluation, self.args)
