@@ -39,11 +39,11 @@ class ArgumentsMixin(_Arguments):  # type: ignore[misc]
             raise ValueError(
                 "these arguments need shardline.hf.Trainer, or a Trainer with its TrainerMixin"
             )
-        return vars(self).get("deepspeed_plugin")
+        return self.__dict__.get("deepspeed_plugin")
 
     @deepspeed_plugin.setter
     def deepspeed_plugin(self, plugin: Any) -> None:
-        vars(self)["deepspeed_plugin"] = plugin
+        self.__dict__["deepspeed_plugin"] = plugin
 
     def __post_init__(self) -> None:
         source = self.deepspeed  # type: ignore[has-type]
