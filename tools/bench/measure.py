@@ -1,6 +1,7 @@
-"""Runs one system once, on two ranks, and measures it from outside."""
+"""Runs the training benchmark's systems on two ranks, and measures them from outside."""
 
 import dataclasses
+import sys
 import time
 from pathlib import Path
 
@@ -54,8 +55,19 @@ class MemoryWatch:
         time.sleep(self._sampling_s if sampling else self._idle_s)
 
 
-def measure(system: str, setup: Setup) -> Run:
+def _measure(system: str, setup: Setup) -> Run:
     watch = MemoryWatch(sampling_s=0.005, idle_s=0.05)
     arguments: list[object] = [system, setup.tokens, setup.steps, setup.swap]
     result = launch.run(setup.python, "train_rank.py", arguments, setup.preload, watch)
     return Run(**result, mib=watch.peak_mib)
+
+
+def compare(systems: list[str], setup: Setup, rounds: int) -> dict[str, list[Run]]:
+    """The systems take turns."""
+    runs: dict[str, list[Run]] = {system: [] for system in systems}
+    for number in range(1, rounds + 1):
+        for system, done in runs.items():
+            done.append(_measure(system, setup))
+            seconds = " ".join(f"{value:.2f}" for value in done[-1].seconds)
+            print(f"round {number}: {system}: {seconds} s, {done[-1].mib:.0f} MiB", file=sys.stderr)
+    return runs

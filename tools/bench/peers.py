@@ -16,9 +16,13 @@ def _cache() -> Path:
     return Path(os.environ.get("SHARDLINE_CACHE", caches / "shardline"))
 
 
+def default_swap() -> Path:
+    return _cache() / "swap"
+
+
 def add_swap_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--swap", type=user_path, default=_cache() / "swap", help="a directory on the disk to use"
+        "--swap", type=user_path, default=default_swap(), help="a directory on the disk to use"
     )
 
 

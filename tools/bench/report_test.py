@@ -29,4 +29,8 @@ def test_losses_are_compared_among_the_systems_that_train():
         "ddp": runs([1], 1, (10, 8)),
         "shardline-3": runs([1], 1, (10, 8.8)),
     }
-    assert report.loss_spread(measured) == pytest.approx(0.1)
+    with pytest.raises(SystemExit, match=r"at most 1\.0e-01"):
+        report.check_losses(measured)
+    report.check_losses(measured | {"shardline-3": runs([1], 1, (10, 8.001))})
+    with pytest.raises(SystemExit, match="finite"):
+        report.check_losses(measured | {"shardline-3": runs([1], 1, (10, float("nan")))})

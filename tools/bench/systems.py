@@ -108,6 +108,9 @@ def build(name: str, model: Any, swap: Path) -> Step:
         "shardline": shardline,
         "shardline-copying": functools.partial(shardline, share_memory=False),
         "shardline-gloo": functools.partial(shardline, transport="gloo"),
+        "shardline-sharded": functools.partial(
+            shardline, zero={"stage3_param_persistence_threshold": 0}
+        ),
         "shardline-reproducible": functools.partial(shardline, reproducible=True),
         "shardline-nvme": functools.partial(shardline, zero={"offload_optimizer": disk}),
         "shardline-nvme-weights": functools.partial(

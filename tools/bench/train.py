@@ -6,11 +6,10 @@ docs/performance.md has the method. Leave the machine idle while it runs.
 import argparse
 import dataclasses
 import json
-import sys
 
 import peers
 import report
-from measure import Run, Setup, measure
+from measure import Setup, compare
 
 SYSTEMS = [
     "floor",
@@ -23,7 +22,7 @@ SYSTEMS = [
 ]
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     peers.add_arguments(parser)
     peers.add_swap_argument(parser)
@@ -47,20 +46,13 @@ def main() -> int:
         args.tcmalloc,
         args.swap,
     )
-    runs: dict[str, list[Run]] = {system: [] for system in args.systems}
-    for number in range(1, args.rounds + 1):
-        for system, done in runs.items():
-            done.append(measure(system, setup))
-            seconds = " ".join(f"{value:.2f}" for value in done[-1].seconds)
-            print(f"round {number}: {system}: {seconds} s, {done[-1].mib:.0f} MiB", file=sys.stderr)
+    runs = compare(args.systems, setup, args.rounds)
     if args.json:
         args.json.write_text(json.dumps(runs, default=dataclasses.asdict, indent=1))
 
     print(report.table(runs))
-    spread = report.loss_spread(runs)
-    print(f"\nThe systems' losses differ by at most {spread:.1e}, relatively.")
-    return 0 if spread <= report.LOSS_TOLERANCE else 1
+    report.check_losses(runs)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

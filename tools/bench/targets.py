@@ -1,0 +1,76 @@
+"""Measures the speed and memory targets. With --write it updates the manual's tables and chart.
+
+docs/performance.md has the methods. Leave the machine idle while it runs.
+"""
+
+import argparse
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+import chart
+import overhead_targets
+import peers
+import tables
+import training_targets
+from measure import Setup
+from target import Outcome, Trial
+
+PARTS = {
+    part.__name__: part
+    for part in (
+        training_targets.short,
+        training_targets.tcmalloc,
+        training_targets.long,
+        overhead_targets.update,
+        overhead_targets.tensors,
+        overhead_targets.state,
+        overhead_targets.endurance,
+    )
+}
+_DEBIAN_TCMALLOC = "/usr/lib/x86_64-linux-gnu/libtcmalloc_minimal.so.4"
+
+
+def _summary(outcomes: list[Outcome]) -> str:
+    rows = [target.cells() for outcome in outcomes for target in outcome.targets]
+    return tables.table(["Measure", "Target", "Measured", "Verdict"], rows)
+
+
+def _write(outcome: Outcome) -> None:
+    docs = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"], "docs")
+    page = tables.replace((docs / "performance.md").read_text(), outcome.heading, outcome.table)
+    page = tables.merge(page, "Targets", _summary([outcome]))
+    (docs / "performance.md").write_text(page)
+    (docs / "speed.svg").write_text(chart.chart(page))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    peers.add_arguments(parser)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=3, help="timed steps of GPT-2 in each round")
+    parser.add_argument("--tcmalloc", type=peers.user_path, default=_DEBIAN_TCMALLOC)
+    parser.add_argument("--write", action="store_true", help="into docs/")
+    args = parser.parse_args()
+    if min(args.rounds, args.steps) < 1:
+        parser.error("--rounds and --steps must be positive")
+    if "tcmalloc" in args.parts and not args.tcmalloc.is_file():
+        parser.error(f"{args.tcmalloc} does not exist: install gperftools, or give --tcmalloc")
+
+    python = peers.prepare(args.environment, args.wheel)
+    trial = Trial(Setup(python, 128, args.steps, args.tcmalloc, peers.default_swap()), args.rounds)
+    outcomes = {}
+    for name in args.parts:
+        outcomes[name] = outcome = PARTS[name](trial)
+        print(f"{outcome.heading}\n\n{outcome.table}\n", flush=True)
+        if args.json:
+            args.json.write_text(json.dumps(outcomes, default=dataclasses.asdict, indent=1))
+        if args.write:
+            _write(outcome)
+    print(_summary(list(outcomes.values())))
+
+
+if __name__ == "__main__":
+    main()
