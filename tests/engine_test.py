@@ -55,6 +55,21 @@ def test_no_sync_and_a_short_window(setup):
             pair.reference_step()
 
 
+@setups(ranks=[2], paths=["shared"], tiers=False)
+def test_accumulation_holds_each_gradient_once(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        model = nn.Linear(256, 256, bias=False)
+        config = setup.config(gradient_accumulation_steps=2)
+        engine = shardline.initialize(model=model, optimizer=SGD, config=config)[0]
+        for _ in range(3):
+            engine.backward(engine(torch.ones(256, device=engine.device)).sum())
+            engine.step()
+        tiers = engine.memory_report()["memory"].values()
+        held = sum(size for tier in tiers for kind, size in tier.items() if "gradient" in kind)
+        assert held == pytest.approx(4 * 256 * 256 / (1 if setup.stage < 2 else 2), rel=0.01)
+
+
 @everywhere
 def test_gradient_that_comes_twice_and_a_kept_graph(setup):
     class Twice(nn.Module):

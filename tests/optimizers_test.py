@@ -147,7 +147,8 @@ def test_bf16_masters_and_moments(setup):
             assert not torch.equal(wide, wide.bfloat16().float())
             assert torch.equal(narrow, narrow.bfloat16().float())
             assert (wide - narrow).norm() < 0.03 * wide.norm()
-        assert 0 < half[2] < 0.5 * full[2]
+        if setup.tiers[0] != "nvme":  # There each of these small arrays takes a page.
+            assert 0 < half[2] < 0.5 * full[2]
 
 
 @setups(stages=[0, 2], ranks=[3], paths=["shared", "gloo"], tiers=False, gpu=False)

@@ -3,16 +3,15 @@
 
 #include <unistd.h>
 
-#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <stdexcept>
 #include <utility>
 
 #include "absl/base/thread_annotations.h"
-#include "absl/cleanup/cleanup.h"
 #include "absl/synchronization/mutex.h"
 #include "pybind11/pybind11.h"
+#include "torch_ext/call_mark.h"
 #include "torch_ext/dlpack.h"
 #include "torch_ext/interruptible.h"
 #include "torch_ext/python_errors.h"
@@ -42,15 +41,13 @@ class EngineHandle {
       throw std::runtime_error("a forked process cannot use its parent's engine");
     CUstream stream = gpu_ == nullptr ? nullptr : gpu_->CurrentStream();
     const uint64_t thread = PyThread_get_thread_ident();
-    if (caller_ == thread)
+    if (CallOf(thread) != 0)
       throw std::runtime_error("a signal handler cannot use an engine that it has interrupted");
     const pybind11::gil_scoped_release no_gil;
     const absl::MutexLock lock(&mutex_);
     if (engine_ == nullptr) throw std::runtime_error("the engine has been closed");
     if (cuda_ != nullptr) cuda_->Join(stream);
-    ++calls_;
-    caller_ = thread;
-    const absl::Cleanup leave = [this] { caller_ = 0; };
+    const auto inside = mark_.Enter(thread);
     Engine& engine = *engine_;
     return Unwrap(
         Interruptible(connection_, /*may_compute=*/true).Run([&] { return call(engine); }));
@@ -64,7 +61,7 @@ class EngineHandle {
   }
 
   // The number of the call that this Python thread is in, or 0.
-  int64_t CallOf(uint64_t thread) const { return caller_ == thread ? calls_.load() : 0; }
+  int64_t CallOf(uint64_t thread) const { return mark_.CallOf(thread); }
 
   // Ends the engine's threads. That must happen before the interpreter shuts down.
   void Close() noexcept {
@@ -83,8 +80,7 @@ class EngineHandle {
  private:
   const pid_t pid_ = getpid();
   Connection& connection_;
-  std::atomic<int64_t> calls_ = 0;
-  std::atomic<uint64_t> caller_ = 0;
+  CallMark mark_;
   const std::shared_ptr<PythonGpu> gpu_;
   CudaDevice* const cuda_;
   absl::Mutex mutex_;

@@ -1,6 +1,5 @@
 #include "torch_ext/nursery_bindings.h"
 
-#include <atomic>
 #include <memory>
 #include <optional>
 #include <stdexcept>
@@ -8,10 +7,10 @@
 #include <utility>
 #include <vector>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/synchronization/mutex.h"
 #include "comm/checked_channel.h"
 #include "pybind11/stl.h"
+#include "torch_ext/call_mark.h"
 #include "torch_ext/dlpack.h"
 #include "torch_ext/handle.h"
 #include "torch_ext/interruptible.h"
@@ -34,13 +33,11 @@ class LockedNursery {
   template <typename Call>
   auto Run(const Call& call) {
     const uint64_t thread = PyThread_get_thread_ident();
-    if (caller_ == thread)
+    if (CallOf(thread) != 0)
       throw std::runtime_error("a signal handler cannot use weights whose use it has interrupted");
     const py::gil_scoped_release no_gil;
     const absl::MutexLock lock(&mutex_);
-    ++calls_;
-    caller_ = thread;
-    const absl::Cleanup leave = [this] { caller_ = 0; };
+    const auto inside = mark_.Enter(thread);
     Sweep();
     Nursery& nursery = *nursery_;
     return Unwrap(
@@ -62,7 +59,7 @@ class LockedNursery {
   }
 
   // The number of the call that this Python thread is in, or 0.
-  int64_t CallOf(uint64_t thread) const { return caller_ == thread ? calls_.load() : 0; }
+  int64_t CallOf(uint64_t thread) const { return mark_.CallOf(thread); }
 
  private:
   void Sweep() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
@@ -76,8 +73,7 @@ class LockedNursery {
   }
 
   const std::shared_ptr<Connection> connection_;
-  std::atomic<int64_t> calls_ = 0;
-  std::atomic<uint64_t> caller_ = 0;
+  CallMark mark_;
   absl::Mutex mutex_;
   const std::unique_ptr<Nursery> nursery_ ABSL_PT_GUARDED_BY(mutex_);
   absl::Mutex dropped_mutex_;

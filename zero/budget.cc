@@ -72,11 +72,6 @@ Footprint Predict(const EngineOptions& options, const Layout& layout, bool on_ho
   return PredictFootprint(options, layout, sizes, on_host, Placement(layout, sizes.prefetch));
 }
 
-int64_t Excess(const Footprint& needed, const Budget& budget) {
-  return std::max<int64_t>(needed.memory.device.total() - budget.device.bytes, 0) +
-         std::max<int64_t>(needed.memory.host.total() - budget.host.bytes, 0);
-}
-
 absl::Status Refusal(const Layout& layout, const Footprint& least, const Budget& budget,
                      bool on_host) {
   std::vector<std::string> parts;
@@ -112,10 +107,15 @@ absl::StatusOr<Budget> AgreeOnBudget(const EngineOptions& options, const Layout&
   return budget;
 }
 
+int64_t Excess(const PerMemory<Holdings>& needed, const Budget& budget) {
+  return std::max<int64_t>(needed.device.total() - budget.device.bytes, 0) +
+         std::max<int64_t>(needed.host.total() - budget.host.bytes, 0);
+}
+
 Sizes ShrinkSizes(const EngineOptions& options, const Layout& layout, bool on_host,
                   const Budget& budget) {
   const auto excess = [&](const Sizes& sizes) {
-    return Excess(Predict(options, layout, on_host, Aligned(sizes, layout)), budget);
+    return Excess(Predict(options, layout, on_host, Aligned(sizes, layout)).memory, budget);
   };
   Sizes sizes = Preferred(options, layout, on_host);
   while (excess(sizes) > 0) {
@@ -130,7 +130,7 @@ absl::StatusOr<Sizes> FitSizes(const EngineOptions& options, const Layout& layou
                                const Budget& budget) {
   const Sizes sizes = ShrinkSizes(options, layout, on_host, budget);
   const Footprint needed = Predict(options, layout, on_host, sizes);
-  if (Excess(needed, budget) > 0) return Refusal(layout, needed, budget, on_host);
+  if (Excess(needed.memory, budget) > 0) return Refusal(layout, needed, budget, on_host);
   return sizes;
 }
 

@@ -22,6 +22,9 @@ struct Limit {
 
 using Budget = PerMemory<Limit>;
 
+// By how many bytes the two memories together are over their limits.
+int64_t Excess(const PerMemory<Holdings>& needed, const Budget& budget);
+
 // Collective. An engine that offloads, and is given no budget for the host, gets the smallest share
 // that any rank has of its host's memory. On a CPU the host's budget comes before the device's.
 absl::StatusOr<Budget> AgreeOnBudget(const EngineOptions& options, const Layout& layout,

@@ -73,6 +73,7 @@ TEST_P(EngineTest, AnyArrivalOrderGivesTheAverage) {
   options.set_persistence_total(1000);
   options.set_prefetch_size(1300);
   options.set_max_norm(20);
+  options.set_passes(ranks == 2 && path == Path::kCopied ? 1 : 2);  // It is only a forecast.
   const bool shares = path == Path::kShared;
   Offload(options, tier, stage == 3 && !shares ? tier : Tier::DEVICE);
   options.mutable_params(3)->set_trainable(false);
@@ -84,8 +85,8 @@ TEST_P(EngineTest, AnyArrivalOrderGivesTheAverage) {
              std::vector<Floats> weights;
              weights.reserve(sizes.size());
              for (const int64_t size : sizes) weights.emplace_back(size, 1);
-             for (int step = 0; step < 4; ++step) {
-               const int passes = 1 + step % 2;
+             for (int step = 0; step < (stage < 2 ? 5 : 4); ++step) {
+               const int passes = step == 4 ? 4 : 1 + step % 2;
                std::vector<Arrivals> all;
                all.reserve(static_cast<size_t>(passes) * ranks);
                for (int i = 0; i < passes * ranks; ++i)
@@ -97,7 +98,9 @@ TEST_P(EngineTest, AnyArrivalOrderGivesTheAverage) {
                  for (int index = 0; index < std::ssize(sizes); index += step == 2 ? 2 : 1) {
                    engine.ExpectWeight(P(index), weights[index]);
                  }
-                 ASSERT_OK(engine->BeginBackward(pass == passes - 1 && step != 3));
+                 // Step 3 has no pass that is called the last, and step 4 has two.
+                 const bool last = step == 4 ? pass % 2 == 1 : pass == passes - 1 && step != 3;
+                 ASSERT_OK(engine->BeginBackward(last));
                  // Gathers come in one order, but at other places among each rank's gradients.
                  const Arrivals& own = all[pass * ranks + rank];
                  for (int i = 0; i < 2 * std::ssize(sizes); ++i) {

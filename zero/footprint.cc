@@ -73,7 +73,9 @@ class Predictor {
     const Tier home = layout_.state_tier();
     for (const ParamId id : layout_.IdsWhere(&Param::trainable, true)) {
       const int64_t bytes = layout_[id].shard_numel * kFloat;
-      Rest(home, placement_.state[id], Holding::kGradientShards, bytes);
+      if (!layout_.shards_lie_in_sums()) {
+        Rest(home, placement_.state[id], Holding::kGradientShards, bytes);
+      }
       if (layout_[id].has_master) Rest(home, placement_.state[id], Holding::kOptimizerState, bytes);
       for (int array = 0; array < options_.moments(); ++array) {
         Rest(home, placement_.state[id], Holding::kOptimizerState, layout_[id].moment_bytes());

@@ -11,12 +11,23 @@
 #include "core/status_macros.h"
 
 namespace shardline {
+namespace {
+
+BufferTable MakeTable(const Context& context) {
+  const bool whole = context.layout.shards_lie_in_sums();
+  return {context,
+          whole ? Holding::kWholeGradients : Holding::kGradientShards,
+          "gradients",
+          whole ? BufferTable::Extent::kWhole : BufferTable::Extent::kShard,
+          BufferTable::Precision::kFloat32,
+          PlaceIn(context.layout.state_tier(), /*pinned=*/true)};
+}
+
+}  // namespace
 
 GradientShards::GradientShards(const Context& context)
     : context_(context),
-      shards_(context, Holding::kGradientShards, "gradients", BufferTable::Extent::kShard,
-              BufferTable::Precision::kFloat32,
-              PlaceIn(context.layout.state_tier(), /*pinned=*/true)),
+      shards_(MakeTable(context)),
       saved_(context.layout.size()),
       started_(context.layout.size()) {}
 
@@ -119,8 +130,9 @@ void GradientShards::Run(std::span<const Sum> sums) {
   std::vector<SumJob> jobs;
   jobs.reserve(sums.size());
   if (!offloaded()) {
-    for (const auto& [id, begin, job] : sums)
-      jobs.emplace_back(job).to = shards_[id].as<float>() + begin;
+    for (const auto& [id, begin, job] : sums) {
+      jobs.emplace_back(job).to = reinterpret_cast<float*>(shards_.Locate(id).data) + begin;
+    }
     Launch(sums, std::move(jobs));
     return;
   }
@@ -173,7 +185,12 @@ void GradientShards::Finish(Stream& stream) const {
   context_.tiers.state().mover->Finish(stream);
 }
 
+Buffer GradientShards::Room(ParamId id) const {
+  return context_.layout.shards_lie_in_sums() && !started_.Has(id) ? shards_[id] : Buffer();
+}
+
 void GradientShards::Clear() {
+  if (context_.layout.shards_lie_in_sums()) Finish(context_.compute);
   context_.reduce.WaitFor(context_.compute);
   for (const Buffer* squares : {&squares_, &exact_squares_}) {
     context_.kernels.Fill(context_.reduce, squares->data(), 0, squares->size());

@@ -41,6 +41,10 @@ class GradientShards {
   // Replaces a shard by this rank's part of `whole`, or adds that to it. No other rank takes part.
   void Take(ParamId id, Elements whole, bool add);
 
+  // The whole fp32 array that the shard lies in, if it has one and holds nothing yet. The compute
+  // stream may use it until the parameter's first round, which may take it as its source.
+  Buffer Room(ParamId id) const;
+
   // Starts a new window.
   void Clear();
 

@@ -20,6 +20,7 @@ Layout::Layout(const EngineOptions& options, int rank, int world_size)
       rank_(rank),
       world_size_(world_size),
       alone_(world_size == 1 && !options.force_collectives()),
+      accumulates_(options.passes() > 1),
       reproducible_(options.reproducible()),
       state_tier_(options.offload_state().tier()),
       weight_tier_(options.offload_weights().tier()),

@@ -55,6 +55,10 @@ class Layout {
 
   // Stages 0 and 1 add up whole gradients, and reduce once at the end of the window.
   bool reduces_every_pass() const { return stage_ >= 2 || reproducible_; }
+  // Each gradient shard is the owner's part of that whole sum, and takes no memory of its own.
+  bool shards_lie_in_sums() const {
+    return accumulates_ && !reduces_every_pass() && !alone_ && state_tier_ == Tier::DEVICE;
+  }
 
   bool reproducible() const { return reproducible_; }
   // The buckets that a rank receives in a round. An ordered sum at stage 0 takes everyone's.
@@ -90,6 +94,7 @@ class Layout {
   int rank_;
   int world_size_;
   bool alone_;
+  bool accumulates_;
   bool reproducible_;
   Tier state_tier_;
   Tier weight_tier_;

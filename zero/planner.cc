@@ -67,7 +67,7 @@ class Planner {
     for (const int64_t largest : LargestInArena()) {
       for (const int64_t prefetch : PrefetchSizes(largest)) {
         Placement placement = Fill(prefetch, largest);
-        const int64_t excess = Excess(Predict(placement));
+        const int64_t excess = Excess(Predict(placement).memory, limits_);
         if (best && excess > best_score.first) continue;
         const double seconds = Simulate(request_, layout_, costs_, placement, false).step_seconds();
         if (!best || excess < best_score.first || seconds < kWorthwhile * best_score.second) {
@@ -209,16 +209,11 @@ class Planner {
                             placement, &request_.trace());
   }
 
-  int64_t Excess(const Footprint& footprint) const {
-    return std::max<int64_t>(footprint.memory.device.total() - limits_.device.bytes, 0) +
-           std::max<int64_t>(footprint.memory.host.total() - limits_.host.bytes, 0);
-  }
-
   Forecast Describe(const Placement& placement) const {
     Forecast forecast = Simulate(request_, layout_, costs_, placement, true);
     const Footprint footprint = Predict(placement);
     placement.WriteTo(layout_, *forecast.mutable_plan());
-    forecast.set_fits(Excess(footprint) == 0);
+    forecast.set_fits(Excess(footprint.memory, limits_) == 0);
     forecast.set_stage(layout_.stage());
     forecast.set_state_tier(layout_.state_tier());
     forecast.set_weight_tier(layout_.weight_tier());

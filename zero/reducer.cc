@@ -105,9 +105,10 @@ absl::Status Reducer::Add(ParamId id, const Buffer& gradient) {
   } else if (goes_now && !summed_locally_.Has(id)) {
     SHARDLINE_RETURN_IF_ERROR(Hold(id, {gradient, param.dtype}));
   } else {
-    SHARDLINE_RETURN_IF_ERROR(local_sums_.Ensure({&id, 1}));
+    if (context_.layout.shards_lie_in_sums()) SHARDLINE_RETURN_IF_ERROR(shards_->Ensure({&id, 1}));
+    if (!LocalSum(id)) SHARDLINE_RETURN_IF_ERROR(local_sums_.Ensure({&id, 1}));
     context_.kernels.Convert(context_.compute, {{.from = {gradient.data(), param.dtype},
-                                                 .to = local_sums_.elements(id),
+                                                 .to = {LocalSum(id).data(), DType::kFloat32},
                                                  .count = param.numel,
                                                  .add = summed_locally_.Has(id)}});
     summed_locally_.Add(id);
@@ -120,7 +121,7 @@ absl::Status Reducer::Add(ParamId id, const Buffer& gradient) {
   while (!paced_ && next_round_ < std::ssize(rounds()) &&
          (IsOverfull(planned_.bytes) ||
           (missing_[next_round_] == 0 && (context_.group.one_order || shards_->HasFreeBucket())))) {
-    RunPlannedRound();
+    SHARDLINE_RETURN_IF_ERROR(RunPlannedRound());
   }
   return context_.compute.status();
 }
@@ -135,7 +136,7 @@ absl::Status Reducer::AfterGather(ParamId id) {
   SHARDLINE_ASSIGN_OR_RETURN(
       const int64_t rounds,
       now_->pacer.AfterGather(id, context_.layout[id].name, [&] { return Wish(); }));
-  while (next_round_ < rounds) RunPlannedRound();
+  while (next_round_ < rounds) SHARDLINE_RETURN_IF_ERROR(RunPlannedRound());
   return absl::OkStatus();
 }
 
@@ -179,18 +180,31 @@ absl::Status Reducer::Hold(ParamId id, Gradient gradient) {
   return absl::OkStatus();
 }
 
+Buffer Reducer::LocalSum(ParamId id) const {
+  const Buffer room = shards_->Room(id);
+  return room ? room : local_sums_[id];
+}
+
 absl::Status Reducer::HoldLocalSums(std::span<const ParamId> ids) {
   for (const ParamId id : ids) {
     summed_locally_.Remove(id);
-    SHARDLINE_RETURN_IF_ERROR(Hold(id, {local_sums_[id], DType::kFloat32, /*ours=*/true}));
+    SHARDLINE_RETURN_IF_ERROR(Hold(id, {LocalSum(id), DType::kFloat32, /*ours=*/true}));
   }
   return absl::OkStatus();
 }
 
-void Reducer::RunPlannedRound() {
-  const Round& round = rounds()[next_round_++];
+absl::Status Reducer::RunPlannedRound() {
+  const Round& round = rounds()[next_round_];
+  // The round writes its shards, so a sum around one cannot wait for its last gradient.
+  for (const Segment& segment : round.segments) {
+    if (summed_locally_.Has(segment.id) && shards_->Room(segment.id)) {
+      SHARDLINE_RETURN_IF_ERROR(HoldLocalSums({&segment.id, 1}));
+    }
+  }
+  ++next_round_;
   const auto is_sum = [&](const Segment& segment) { return deferred_.Has(segment.id); };
   RunRound(round, had_local_pass_ || std::ranges::any_of(round.segments, is_sum), planned_);
+  return absl::OkStatus();
 }
 
 void Reducer::RunRound(const Round& round, bool widen, Pool& pool) {
@@ -204,7 +218,7 @@ void Reducer::RunRound(const Round& round, bool widen, Pool& pool) {
 absl::Status Reducer::EndPass() {
   if (!std::exchange(in_pass_, false) || !reduces_) return absl::OkStatus();
   if (now_ == &last_) SHARDLINE_RETURN_IF_ERROR(HoldLocalSums(summed_locally_.Ids()));
-  while (next_round_ < std::ssize(rounds())) RunPlannedRound();
+  while (next_round_ < std::ssize(rounds())) SHARDLINE_RETURN_IF_ERROR(RunPlannedRound());
   return RunExtraRounds("the end of a backward pass");
 }
 

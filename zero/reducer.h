@@ -86,8 +86,9 @@ class Reducer {
   bool IsOverfull(int64_t bytes) const;
   Pacer::Wish Wish() const;
   absl::Status Hold(ParamId id, Gradient gradient);
+  Buffer LocalSum(ParamId id) const;
   absl::Status HoldLocalSums(std::span<const ParamId> ids);
-  void RunPlannedRound();
+  absl::Status RunPlannedRound();
   void RunRound(const Round& round, bool widen, Pool& pool);
   absl::Status RunExtraRounds(const char* label);
 
@@ -105,7 +106,7 @@ class Reducer {
   Pool late_;
   int64_t peak_bytes_ = 0;
 
-  BufferTable local_sums_;
+  BufferTable local_sums_;  // For those that have no room around their shard.
   ParamSet summed_locally_;
 
   ParamSet arrived_;  // In this pass, if it reduces.

@@ -52,8 +52,6 @@ class SwapFile {
   absl::Status Read(std::span<const Transfer> transfers) const;
   absl::Status Write(std::span<const Transfer> transfers) const;
 
-  int64_t reserved_bytes() const { return reserved_; }
-
  private:
   SwapFile(Io& io, std::shared_ptr<File> file, int rank, int64_t block_bytes);
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import launch
 import peers
+import tables
 
 SYSTEMS = ("deepspeed", "shardline", "shardline-async")
 EXPORTS = ("124M", "774M")
@@ -28,18 +29,14 @@ def _saves(runs: dict[str, list[dict[str, Any]]]) -> str:
     def rounds(system: str, key: str) -> list[float]:
         return [statistics.median(run[key]) for run in runs[system]]
 
-    def cell(system: str, key: str) -> str:
-        values = rounds(system, key)
-        return f"{statistics.median(values):.3f} ({min(values):.3f}-{max(values):.3f})"
-
     rival = statistics.median(rounds("deepspeed", "save"))
-    lines = ["| System | In the call, s | DeepSpeed's over that | Lost in all, s | Load, s |"]
-    lines.append("|---|---|---|---|---|")
+    rows = []
     for system in runs:
+        save, *rest = (tables.spread(rounds(system, k), ".3f") for k in ("save", "lost", "load"))
         ratio = rival / statistics.median(rounds(system, "save"))
-        cells = [system, cell(system, "save"), f"{ratio:.1f}", cell(system, "lost")]
-        lines.append(f"| {' | '.join(cells)} | {cell(system, 'load')} |")
-    return "\n".join(lines)
+        rows.append([system, save, f"{ratio:.1f}", *rest])
+    header = ["System", "In the call, s", "DeepSpeed's over that", "Lost in all, s", "Load, s"]
+    return tables.table(header, rows)
 
 
 def main() -> int:

@@ -9,6 +9,7 @@ import statistics
 
 import launch
 import peers
+import tables
 
 SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
 RIVALS = {
@@ -26,22 +27,16 @@ def table(rounds: list[dict[str, float]]) -> str:
         return [one[f"{operation}/{system}/{size}"] for one in rounds]
 
     def cell(values: list[float]) -> str:
-        digits = 1 if statistics.median(values) < 100 else 0
-        median, low, high = (f"{f(values):,.{digits}f}" for f in (statistics.median, min, max))
-        return f"{median} ({low}-{high})"
+        return tables.spread(values, ",.1f" if statistics.median(values) < 100 else ",.0f")
 
-    lines = [
-        "| Operation | Size | Shardline, µs (range of rounds) | Rival | Its µs | Speed over it |",
-        "|---|---|---|---|---|---|",
-    ]
+    rows = []
     for operation, rival in RIVALS.items():
         for name, size in SIZES.items():
             own, theirs = times(operation, "Shardline", size), times(operation, rival, size)
             speed = statistics.median(theirs) / statistics.median(own)
-            lines.append(
-                f"| {operation} | {name} | {cell(own)} | {rival} | {cell(theirs)} | {speed:.1f} |"
-            )
-    return "\n".join(lines)
+            rows.append([operation, name, cell(own), rival, cell(theirs), f"{speed:.1f}"])
+    ours = "Shardline, µs (range of rounds)"
+    return tables.table(["Operation", "Size", ours, "Rival", "Its µs", "Speed over it"], rows)
 
 
 def main() -> None:

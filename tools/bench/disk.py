@@ -15,6 +15,7 @@ from pathlib import Path
 
 import launch
 import peers
+import tables
 
 BLOCK, DEPTH = 1 << 20, 32
 CASES = ("new file", "overwrite", "read")
@@ -62,16 +63,14 @@ def table(runs: dict[str, list[Speeds]]) -> str:
         return statistics.median(run[case] for run in runs[system])
 
     def cell(system: str, case: str) -> str:
-        speeds = [run[case] for run in runs[system]]
-        text = f"{median(system, case):.2f} ({min(speeds):.2f}-{max(speeds):.2f})"
+        text = tables.spread([run[case] for run in runs[system]])
         if system in RIVALS:
             best = max(median(rival, case) for rival in RIVALS[system])
             text += f" **{median(system, case) / best:.2f}**"
         return text
 
-    lines = [["System", *map(str.capitalize, CASES)], ["---"] * (1 + len(CASES))]
-    lines += [[system, *(cell(system, case) for case in CASES)] for system in runs]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    rows = [[system, *(cell(system, case) for case in CASES)] for system in runs]
+    return tables.table(["System", *map(str.capitalize, CASES)], rows)
 
 
 def main() -> None:

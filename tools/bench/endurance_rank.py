@@ -25,15 +25,20 @@ def _model() -> Any:
     return GPT2LMHeadModel(GPT2Config(vocab_size=VOCABULARY, use_cache=False, **sizes))
 
 
-def _sample(step: int, over_floor: list[float]) -> dict[str, float]:
+def _sample(step: int, times: list[tuple[float, float]]) -> dict[str, float]:
+    """The largest of any rank. `times` has the seconds of steps, each with the floor's."""
     usage = measure.kib("/proc/self/status")
-    return {
+    own = {
         "step": step,
         "mib": (usage["RssAnon"] + usage["RssShmem"]) / 1024,
         "descriptors": len(os.listdir("/proc/self/fd")),
         "threads": len(os.listdir("/proc/self/task")),
-        "over_floor": statistics.median(over_floor),
+        "ms": 1000 * statistics.median(ours for ours, _ in times),
+        "over_floor": statistics.median(ours / floor for ours, floor in times),
     }
+    largest = torch.tensor(list(own.values()))
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    return dict(zip(own, largest.tolist(), strict=True))
 
 
 def main() -> None:
@@ -49,7 +54,7 @@ def main() -> None:
     engine = shardline.initialize(model=_model(), config=config)[0]
     floor = systems.floor(_model())
 
-    samples, over_floor = [], []
+    samples, times = [], []
     for step in range(1, STEPS + 1):
         tokens = torch.randint(VOCABULARY, (1, 32))
         start = time.perf_counter()
@@ -58,7 +63,8 @@ def main() -> None:
         end = time.perf_counter()
         if step % FLOOR_EVERY == 0:  # It shows how fast the machine is just now.
             floor(tokens)
-            over_floor.append((end - start) / (time.perf_counter() - end))
+            times.append((end - start, time.perf_counter() - end))
+            dist.barrier()
         if step % EVALUATE_EVERY == 0:
             with torch.no_grad():
                 engine.eval()(tokens, labels=tokens)
@@ -66,8 +72,8 @@ def main() -> None:
         if step % SAVE_EVERY == 0:
             engine.save_checkpoint(directory / "checkpoints")
         if step % SAMPLE_EVERY == 0:
-            samples.append(_sample(step, over_floor))
-            over_floor = []
+            samples.append(_sample(step, times))
+            times = []
 
     if dist.get_rank() == 0:
         (directory / "result.json").write_text(json.dumps(samples))

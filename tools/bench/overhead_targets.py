@@ -15,26 +15,27 @@ _UPDATE_BYTES = {"torch": 28, "shardline-fp32": 28, "shardline-fp16": 30}
 
 
 def _spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"
+    return tables.spread(values, ".3g")
 
 
 def update(trial: Trial) -> Outcome:
-    arguments: list[object] = [_UPDATED, 5 * trial.rounds]
-    seconds = launch.run(trial.setup.python, "update_rank.py", arguments, ranks=1)
+    python = trial.setup.python
+    runs = [launch.run(python, "update_rank.py", [_UPDATED, 5], ranks=1) for _ in range(trial.rounds)]
     rates = {
-        system: [size * _UPDATED / value / 1e9 for value in seconds[system]]
+        system: [size * _UPDATED / statistics.median(run[system]) / 1e9 for run in runs]
         for system, size in _UPDATE_BYTES.items()
     }
     peer, *ours = map(statistics.median, rates.values())
     target = Target("The update's bytes/s over torch's fused AdamW", min(ours) / peer, "at least", 1)
     rows = [(system, _UPDATE_BYTES[system], _spread(values)) for system, values in rates.items()]
-    table = tables.table(["System", "Bytes an element", "GB/s (range)"], rows)
-    return Outcome([target], "The update", table, seconds)
+    table = tables.table(["System", "Bytes an element", "GB/s (range of rounds)"], rows)
+    return Outcome([target], "The update", table, runs)
 
 
 def tensors(trial: Trial) -> Outcome:
-    cases = [(system, _FEW) for system in ("floor", "ddp", "shardline-3", "shardline-sharded-3")]
-    cases.append(("shardline-3", _MANY))
+    ours = ("shardline-3", "shardline-sharded-3")
+    cases = [(system, _FEW) for system in ("floor", "ddp", *ours)]
+    cases += [(system, _MANY) for system in ("floor", *ours)]
     runs: dict[tuple[str, int], list[Any]] = {case: [] for case in cases}
     for _ in range(trial.rounds):
         for case, done in runs.items():
@@ -45,13 +46,16 @@ def tensors(trial: Trial) -> Outcome:
     def each(case: tuple[str, int], name: str) -> list[float]:
         return [run[name] for run in runs[case]]
 
-    def ratio(name: str, case: tuple[str, int]) -> float:
-        return statistics.median(each(case, name)) / statistics.median(each(cases[2], name))
+    def ratio(name: str, case: tuple[str, int], base: str) -> float:
+        return statistics.median(each(case, name)) / statistics.median(each((base, _FEW), name))
 
-    targets = [
-        Target("2,000 small tensors, speed over DDP", ratio("step", cases[1]), "over", 1),
-        Target("Cost of ten times the tensors", ratio("total", cases[-1]), "at most", 11),
-    ]
+    targets = []
+    for system, kind in zip(ours, ("whole", "sharded"), strict=True):
+        speed, growth = ratio("step", ("ddp", _FEW), system), ratio("total", (system, _MANY), system)
+        targets += [
+            Target(f"2,000 small tensors, {kind}: speed over DDP", speed, "over", 1),
+            Target(f"Cost of ten times as many, {kind}", growth, "at most", 11),
+        ]
     rows = [
         (case[0], f"{case[1]:,}", *(_spread(each(case, n)) for n in ("start", "step", "total")))
         for case in cases
@@ -68,15 +72,16 @@ def _formula(stage: int, ranks: int) -> float:
 
 def state(trial: Trial) -> Outcome:
     runs = {n: launch.run(trial.setup.python, "state_rank.py", [], ranks=n) for n in (2, 4, 8)}
-    rows, worst = [], 0.0
-    for ranks, stages in runs.items():
-        cells = [str(ranks)]
-        for stage, result in enumerate(stages):
-            held, resident = (result[name] / _formula(stage, ranks) for name in ("held", "resident"))
-            worst = max(worst, held)
-            cells.append(f"{held:.2f} ({resident:.2f})")
-        rows.append(cells)
-    target = Target("Model state over the stage's formula, at worst", worst, "at most", 1.1)
+    ratios = {
+        ranks: [
+            (result["held"] / _formula(stage, ranks), result["resident"] / _formula(stage, ranks))
+            for stage, result in enumerate(stages)
+        ]
+        for ranks, stages in runs.items()
+    }
+    worst = max(abs(held - 1) for row in ratios.values() for held, _ in row)
+    target = Target("Model state off the stage's formula, at worst", worst, "at most", 0.1)
+    rows = [[n, *(f"{a:.2f} ({b:.2f})" for a, b in row)] for n, row in ratios.items()]
     table = tables.table(["Ranks", *(f"Stage {stage}" for stage in range(4))], rows)
     return Outcome([target], "Model state", table, runs)
 
@@ -84,17 +89,20 @@ def state(trial: Trial) -> Outcome:
 def endurance(trial: Trial) -> Outcome:
     samples = launch.run(trial.setup.python, "endurance_rank.py", [])
     early, late = samples[1], samples[-1]  # The first one has the warm-up.
+    handles = max(late[key] - early[key] for key in ("descriptors", "threads"))
+    slowing = late["over_floor"] / early["over_floor"]
     targets = [
-        Target(f"After 2,000 steps, {what} over that at 400", late[key] / early[key], "at most", top)
-        for what, key, top in (
-            ("memory", "mib", 1.01),
-            ("the number of descriptors", "descriptors", 1),
-            ("step time", "over_floor", 1.05),
-        )
+        Target("From step 400 to 2,000, MiB gained", late["mib"] - early["mib"], "at most", 2),
+        Target("Descriptors or threads gained", handles, "at most", 0),
+        Target("Step time at the end over that at 400", slowing, "at most", 1.05),
     ]
-    rows = [
-        (f"{s['step']:,}", f"{s['mib']:.1f}", s["descriptors"], s["threads"], f"{s['over_floor']:.2f}")
-        for s in samples[1::2]
-    ]
-    table = tables.table(["Step", "MiB", "Descriptors", "Threads", "Step over the floor"], rows)
-    return Outcome(targets, "A long run", table, samples)
+    columns = {
+        "Step": "{step:,.0f}",
+        "MiB": "{mib:.1f}",
+        "Descriptors": "{descriptors:.0f}",
+        "Threads": "{threads:.0f}",
+        "Step, ms": "{ms:.1f}",
+        "Over the floor": "{over_floor:.2f}",
+    }
+    rows = [[cell.format(**sample) for cell in columns.values()] for sample in samples[1::2]]
+    return Outcome(targets, "A long run", tables.table(list(columns), rows), samples)

@@ -13,6 +13,7 @@ from typing import Any
 
 import launch
 import peers
+import tables
 from measure import MemoryWatch
 from report import LOSS_TOLERANCE
 from slow_link import SlowLink
@@ -49,17 +50,15 @@ def _median(runs: Runs, system: str, key: str = "seconds") -> float:
 
 
 def _step(runs: Runs, system: str) -> str:
-    seconds = [run["seconds"] for run in runs[system]]
-    return f"{_median(runs, system):.2f} ({min(seconds):.2f}-{max(seconds):.2f})"
+    return tables.spread([run["seconds"] for run in runs[system]])
 
 
 def _table(runs: Runs, systems: list[str], columns: dict[str, Callable[[str], str]]) -> str:
-    rows = [["System", "Step, s (range of rounds)", *columns], ["---"] * (2 + len(columns))]
-    rows += [[s, _step(runs, s), *(cell(s) for cell in columns.values())] for s in systems]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    rows = [[s, _step(runs, s), *(cell(s) for cell in columns.values())] for s in systems]
+    return tables.table(["System", "Step, s (range of rounds)", *columns], rows)
 
 
-def tables(runs: Runs, parts: list[str]) -> list[str]:
+def _tables(runs: Runs, parts: list[str]) -> list[str]:
     def speed_over(*rivals: str) -> Callable[[str], str]:
         return lambda s: f"{min(_median(runs, r) for r in rivals) / _median(runs, s):.2f}"
 
@@ -107,7 +106,7 @@ def main() -> int:
                 args.json.write_text(json.dumps(runs, indent=1))
 
     print(f"The floor is {floor:.2f} s, and the link {UNPLANNED_BYTES / floor / 1e6:.0f} MB/s.")
-    print("", *tables(runs, args.parts), sep="\n\n")
+    print("", *_tables(runs, args.parts), sep="\n\n")
     curves = [run["losses"] for done in runs.values() for run in done]
     spread = max(max(step) / min(step) - 1 for step in zip(*curves, strict=False))
     print(f"\nThe systems' losses differ by at most {spread:.1e}, relatively.")

@@ -43,7 +43,7 @@ def seconds(runs: dict[str, list[Run]]) -> dict[str, float]:
 
 
 def mib(runs: dict[str, list[Run]]) -> dict[str, float]:
-    return {system: max(run.mib for run in all_) for system, all_ in runs.items()}
+    return {system: statistics.median(run.mib for run in all_) for system, all_ in runs.items()}
 
 
 def table(runs: dict[str, list[Run]]) -> str:
@@ -57,7 +57,7 @@ def table(runs: dict[str, list[Run]]) -> str:
             memory = f"{sizes[system] / min(sizes[peer] for peer in peers):.2f}"
             if rivals := _rivals(system, peers):
                 speed = f"{min(times[rival] for rival in rivals) / times[system]:.2f}"
-        step = f"{times[system]:.2f} ({min(_rounds(all_)):.2f}-{max(_rounds(all_)):.2f})"
+        step = tables.spread(_rounds(all_))
         rows.append([system, step, floor, speed, f"{sizes[system]:,.0f}", memory])
     return tables.table(_COLUMNS, rows)
 

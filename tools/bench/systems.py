@@ -30,12 +30,12 @@ def floor(model: Any) -> Step:
 
 
 def _with_optimizer(model: Any) -> Step:
-    optimizer = adamw(model)
+    optimizer, parameters = adamw(model), list(model.parameters())
 
     def step(tokens: torch.Tensor) -> torch.Tensor:
         loss: torch.Tensor = model(tokens, labels=tokens).loss
         torch.autograd.backward(loss)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+        torch.nn.utils.clip_grad_norm_(parameters, CLIP)
         optimizer.step()
         optimizer.zero_grad()
         return loss

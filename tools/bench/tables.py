@@ -1,6 +1,7 @@
 """Writes Markdown tables, and replaces them in a page."""
 
 import re
+import statistics
 from collections.abc import Iterable, Sequence
 
 _TABLE = re.compile(r"(^\|.*\n)+", re.MULTILINE)
@@ -9,6 +10,11 @@ _TABLE = re.compile(r"(^\|.*\n)+", re.MULTILINE)
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     first, *rest = (f"| {' | '.join(map(str, cells))} |" for cells in (header, *rows))
     return "\n".join([first, "|---" * len(header) + "|", *rest])
+
+
+def spread(values: Sequence[float], style: str = ".2f") -> str:
+    """The median and the range."""
+    return f"{statistics.median(values):{style}} ({min(values):{style}}-{max(values):{style}})"
 
 
 def _find(page: str, heading: str) -> re.Match[str]:

@@ -44,7 +44,7 @@ def tcmalloc(trial: Trial) -> Outcome:
 
 
 def long(trial: Trial) -> Outcome:
-    runs = _compare(trial, [_OURS], preload=None, tokens=1024)
+    runs = _compare(trial, ["ddp", _OURS], preload=None, tokens=1024)
     seconds = report.seconds(runs)
     cost = seconds[_OURS] / seconds["floor"]
     target = Target("Step over the floor, 1,024 tokens", cost, "at most", 1.02)

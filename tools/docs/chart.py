@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the training table in docs/performance.md."""
+"""Draws docs/speed.svg from the table of stage 3 in docs/performance.md."""
 
 import os
 from pathlib import Path
@@ -19,7 +19,7 @@ def _text(x: float, y: float, text: str, style: str = "") -> str:
 
 
 def chart(page: str) -> str:
-    table = page.partition("## Training\n")[2].partition("\n## ")[0]
+    table = page.partition("# Stage 3\n")[2].partition("\n#")[0]
     rows = [[cell.strip() for cell in line.split("|")[1:]] for line in table.splitlines()]
     cells = {row[0]: row for row in rows if row and row[0] in _SYSTEMS}
     height = 50 + _ROW * len(_SYSTEMS)

@@ -1,7 +1,6 @@
 """Connects the ranks and creates the C++ engine."""
 
 import contextlib
-import enum
 import os
 import threading
 import weakref
@@ -10,12 +9,13 @@ from typing import Any
 import torch
 
 from shardline import _native
-from shardline._bridge import ParamType, text_proto
+from shardline._bridge import text_proto
 from shardline._comm import trace
 from shardline._comm.link import LANES, Link, Place, exchange_places
 from shardline._comm.meeting import Meeting
 from shardline._comm.session import exits_on_exception
 from shardline._config import Config
+from shardline._engine_options import engine_options
 from shardline._gpu import Gpu
 from shardline._logging import logger
 from shardline._offload import io_options, offload_options
@@ -136,13 +136,6 @@ class Runtime:
             logger.warning("%s", notice)
 
 
-class _Reduction(enum.Enum):
-    """EngineOptions.Reduction in zero/options.proto."""
-
-    ORDERED = enum.auto()
-    LIBRARY = enum.auto()
-
-
 def _close(native: _native.Engine, link: Link) -> None:
     def close() -> None:
         try:
@@ -186,47 +179,3 @@ def _check_one_rank_for_each_gpu(places: list[Place]) -> None:
                 f"ranks {owners[place.gpu]} and {rank} have the same GPU. Start one rank for each "
                 "GPU, with LOCAL_RANK set, or train on the CPU with DS_ACCELERATOR=cpu"
             )
-
-
-def initial_loss_scale(config: Config, on_gpu: bool) -> float:
-    if not config.scales_loss(on_gpu):
-        return 1.0
-    return float(config["fp16.loss_scale"] or 2 ** config["fp16.initial_scale_power"])
-
-
-def engine_options(config: Config, world_size: int, on_gpu: bool) -> dict[str, Any]:
-    def zero(name: str) -> Any:
-        return config[f"zero_optimization.{name}"]
-
-    reproducible = config["shardline.reproducible"]
-    divisor = world_size if config["prescale_gradients"] else config["gradient_predivide_factor"]
-    travels_in = config["communication_data_type"]
-    # NCCL would also sum in 16 bits.
-    library = (
-        on_gpu and not reproducible and (travels_in in (None, torch.float32) or not zero("stage"))
-    )
-    rounding = {} if library or not travels_in else {"communication_type": ParamType(travels_in)}
-    return rounding | {
-        "stage": zero("stage"),
-        "passes": config["gradient_accumulation_steps"],
-        "reduction": _Reduction.LIBRARY if library else _Reduction.ORDERED,
-        "bf16_masters": config["bf16.enabled"] and config["bf16.bf16_master_weights_and_grads"],
-        "bf16_moments": config["bf16.enabled"] and config["bf16.bf16_optimizer_states"],
-        "reproducible": reproducible,
-        "persistence_threshold": zero("stage3_param_persistence_threshold"),
-        "persistence_total": zero("stage3_model_persistence_threshold"),
-        "prefetch_size": min(
-            zero("stage3_prefetch_bucket_size"), zero("stage3_max_live_parameters")
-        ),
-        "reduce_bucket_size": zero("reduce_bucket_size"),
-        "predivide_factor": 1 if reproducible else divisor,
-        "max_norm": config["gradient_clipping"],
-        "loss_scale": {
-            "initial": initial_loss_scale(config, on_gpu),
-            "dynamic": config.scales_loss(on_gpu) and config["fp16.loss_scale"] == 0,
-            "minimum": config["fp16.min_loss_scale"],
-            "window": config["fp16.loss_scale_window"],
-            "hysteresis": config["fp16.hysteresis"],
-            "consecutive_hysteresis": config["fp16.consecutive_hysteresis"],
-        },
-    }
