@@ -158,12 +158,23 @@ void Refresh(const RefreshJob& job) {
   });
 }
 
+// An update follows up to five arrays, and the processor's own prefetching stops at every page.
+template <typename T>
+HWY_INLINE void FetchAhead(const T* array, int64_t i, int64_t size) {
+  constexpr int64_t kAhead = 512;
+  if (array != nullptr && i + kAhead < size) __builtin_prefetch(array + i + kAhead);
+}
+
 // Replaces each weight by rule(weight, gradient, index, count).
 template <typename T, typename Rule>
 HWY_INLINE void Apply(const UpdateJob& job, T* weight, const Coefficients c, Rule rule) {
   const float* gradient = job.gradient;
   float* master = job.master;
-  ForEachVector(0, job.count, [=](int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
+  const int64_t size = job.count;
+  ForEachVector(0, size, [=](int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
+    FetchAhead(weight, i, size);
+    FetchAhead(master, i, size);
+    FetchAhead(gradient, i, size);
     const Floats before = LoadMaster(weight, master, i, n);
     const Floats after = rule(before, TrueGradient(c, before, Load(gradient + i, n)), i, n);
     if (!std::is_same_v<T, float> && master != nullptr) Store(after, master + i, n);
@@ -176,7 +187,10 @@ void UpdateAs(const UpdateJob& job, T* weights, const Coefficients c) {
   const bool nesterov = job.hyper.nesterov;
   auto* first = static_cast<Moment*>(job.first_moment.data);
   auto* second = static_cast<Moment*>(job.second_moment.data);
+  const int64_t size = job.count;
   const auto adam = [=](Floats weight, Floats gradient, int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
+    FetchAhead(first, i, size);
+    FetchAhead(second, i, size);
     Floats mean = Load(first + i, n);
     Floats square = Load(second + i, n);
     weight = AdamRule(c, weight, gradient, mean, square);

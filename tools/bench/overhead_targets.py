@@ -20,13 +20,17 @@ def _spread(values: list[float]) -> str:
 
 def update(trial: Trial) -> Outcome:
     python = trial.setup.python
-    runs = [launch.run(python, "update_rank.py", [_UPDATED, 5], ranks=1) for _ in range(trial.rounds)]
+    runs = [
+        launch.run(python, "update_rank.py", [_UPDATED, 5], ranks=1) for _ in range(trial.rounds)
+    ]
     rates = {
         system: [size * _UPDATED / statistics.median(run[system]) / 1e9 for run in runs]
         for system, size in _UPDATE_BYTES.items()
     }
     peer, *ours = map(statistics.median, rates.values())
-    target = Target("The update's bytes/s over torch's fused AdamW", min(ours) / peer, "at least", 1)
+    target = Target(
+        "The update's bytes/s over torch's fused AdamW", min(ours) / peer, "at least", 1
+    )
     rows = [(system, _UPDATE_BYTES[system], _spread(values)) for system, values in rates.items()]
     table = tables.table(["System", "Bytes an element", "GB/s (range of rounds)"], rows)
     return Outcome([target], "The update", table, runs)
@@ -51,7 +55,10 @@ def tensors(trial: Trial) -> Outcome:
 
     targets = []
     for system, kind in zip(ours, ("whole", "sharded"), strict=True):
-        speed, growth = ratio("step", ("ddp", _FEW), system), ratio("total", (system, _MANY), system)
+        speed, growth = (
+            ratio("step", ("ddp", _FEW), system),
+            ratio("total", (system, _MANY), system),
+        )
         targets += [
             Target(f"2,000 small tensors, {kind}: speed over DDP", speed, "over", 1),
             Target(f"Cost of ten times as many, {kind}", growth, "at most", 11),

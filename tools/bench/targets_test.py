@@ -2,7 +2,9 @@ import pytest
 import tables
 from target import Target
 
-PAGE = "# A\n\n| x | y |\n|---|---|\n| a | 1 |\n| b | 2 |\n\n## B\n\nWords.\n\n## C\n\n| z |\n|---|\n"
+PAGE = (
+    "# A\n\n| x | y |\n|---|---|\n| a | 1 |\n| b | 2 |\n\n## B\n\nWords.\n\n## C\n\n| z |\n|---|\n"
+)
 
 
 def test_only_the_measured_rows_change():

@@ -46,12 +46,13 @@ def _ours(elements: int, dtype: torch.dtype) -> Callable[[], float]:
         "fp16": {"enabled": dtype == torch.float16, "loss_scale": 128},
     }
     engine = shardline.initialize(model=model, optimizer=systems.adamw(model), config=config)[0]
+    (weight,) = model.parameters()
 
     def step() -> float:
         # The same gradient as the layer's, without a product of fp16 matrices, which CPUs lack.
-        engine.backward((engine.module.weight * torch.randn(4096, dtype=dtype)).sum())
+        engine.backward((weight * torch.randn(4096, dtype=dtype)).sum())
         seconds = _timed(engine.step)
-        if engine.skipped_steps or engine.get_global_grad_norm() <= systems.CLIP:
+        if engine.skipped_steps or (engine.get_global_grad_norm() or 0) <= systems.CLIP:
             raise RuntimeError("the update was skipped, or did not clip")
         return seconds
 

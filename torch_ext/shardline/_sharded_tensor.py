@@ -26,6 +26,7 @@ _COPY_REMEDY = (
 )
 _DTYPES = {member.value for member in ParamType}
 _OWN_ATTRIBUTES = ("_token", "_whole", "_binding")
+_TRANSPOSE = torch.ops.aten.t.default
 _trace_counter = itertools.count()
 
 
@@ -107,6 +108,12 @@ class ShardedTensor(StatusAttributes):
         return _run_gathered(func, args, kwargs)
 
     def _view(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Each linear layer takes two transposes a step, and meta tensors are slow.
+        if func is _TRANSPOSE and self._slot and not torch.is_inference_mode_enabled():
+            size, stride, offset, dtype = _geometry(self)
+            if len(size) == 2:
+                geometry = (size[::-1], stride[::-1], offset, dtype)
+                return ShardedTensor(self._token, self._whole, self._binding, geometry)
         with contextlib.nullcontext() if self._slot else _disable_current_modes():
             whole = torch.empty(self._whole[0], dtype=self._whole[1], device="meta")
             result = func(self._within(whole), *args, **kwargs)

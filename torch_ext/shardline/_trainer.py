@@ -16,9 +16,9 @@ from shardline._autograd_graph import after_each_node
 from shardline._bridge import to_capsule
 from shardline._budget import BudgetWatch
 from shardline._config import Config
+from shardline._engine_options import initial_loss_scale
 from shardline._optimizers import foreign_parameter, hyperparameters, is_fused
 from shardline._runtime import Runtime
-from shardline._engine_options import initial_loss_scale
 from shardline._slot import Slot
 from shardline._tied_rows import TiedRows, only_we_watch
 from shardline._torch_update import TorchUpdate

@@ -11,8 +11,8 @@ from shardline import _native, _report
 from shardline._bridge import text_proto
 from shardline._cli import hardware, picture
 from shardline._config import Config
-from shardline._offload import Tier
 from shardline._engine_options import engine_options
+from shardline._offload import Tier
 from shardline._schema import KEYS
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
