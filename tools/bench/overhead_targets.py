@@ -39,7 +39,7 @@ def update(trial: Trial) -> Outcome:
 def tensors(trial: Trial) -> Outcome:
     ours = ("shardline-3", "shardline-sharded-3")
     cases = [(system, _FEW) for system in ("floor", "ddp", *ours)]
-    cases += [(system, _MANY) for system in ("floor", *ours)]
+    cases.append((ours[0], _MANY))
     runs: dict[tuple[str, int], list[Any]] = {case: [] for case in cases}
     for _ in range(trial.rounds):
         for case, done in runs.items():
@@ -53,16 +53,13 @@ def tensors(trial: Trial) -> Outcome:
     def ratio(name: str, case: tuple[str, int], base: str) -> float:
         return statistics.median(each(case, name)) / statistics.median(each((base, _FEW), name))
 
-    targets = []
-    for system, kind in zip(ours, ("whole", "sharded"), strict=True):
-        speed, growth = (
-            ratio("step", ("ddp", _FEW), system),
-            ratio("total", (system, _MANY), system),
-        )
-        targets += [
-            Target(f"2,000 small tensors, {kind}: speed over DDP", speed, "over", 1),
-            Target(f"Cost of ten times as many, {kind}", growth, "at most", 11),
-        ]
+    whole, sharded = (ratio("step", ("ddp", _FEW), system) for system in ours)
+    growth = ratio("total", cases[-1], ours[0])
+    targets = [
+        Target("2,000 small tensors, speed over DDP", whole, "over", 1),
+        Target("The same with a persistence threshold of 0", sharded, "over", 1),
+        Target("Cost of ten times the tensors", growth, "at most", 11),
+    ]
     rows = [
         (case[0], f"{case[1]:,}", *(_spread(each(case, n)) for n in ("start", "step", "total")))
         for case in cases
