@@ -261,6 +261,7 @@ absl::Status Reducer::Overwrite(ParamId id, const Buffer& whole) {
 
 void Reducer::Clear() {
   shards_->Clear();
+  if (context_.layout.shards_lie_in_sums()) local_sums_.Clear();  // Few windows need them.
   summed_locally_.Clear();
   present_.Clear();
   had_local_pass_ = false;
