@@ -53,7 +53,9 @@ def test_python_samples(page, tmp_path):
     if page.name == "compile.md":  # A pass goes before the first compile().
         code = [code[0].replace("engine.compile()\n", code[1])]
 
-    @on_ranks(1 if page.name in ("aio.md", "backend.md", "compile.md") else 2, stress=False)
+    ranks = 1 if page.name in ("aio.md", "backend.md", "compile.md") else 2
+
+    @on_ranks(ranks, stress=False, timeout_s=600)
     def _(rank):
         os.chdir(tmp_path)
         if page.name == "backend.md":

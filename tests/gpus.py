@@ -59,4 +59,5 @@ def start(rank, size):
 
 def check():
     if MODE == "simulated":
-        assert simulator().SimulatedViolations() == b""
+        violations = simulator().SimulatedViolations()
+        assert not violations, violations.decode()

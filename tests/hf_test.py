@@ -212,7 +212,9 @@ def test_a_sequence_to_sequence_model_predicts_by_generating(tmp_path):
         settings = {"predict_with_generate": True, "eval_strategy": "no", "max_steps": 1}
         args = arguments(tmp_path, auto_config(STAGE3), hf.Seq2SeqTrainingArguments, **settings)
         trainer = hf.Seq2SeqTrainer(t5(), args, train_dataset=rows)
-        assert trainer.predict(rows, max_length=5).predictions[:, :5].tolist() == expected.tolist()
+        predictions = trainer.predict(rows, max_length=5).predictions
+        # transformers' Seq2SeqTrainer keeps the samples that pad the last batch.
+        assert predictions[: len(rows), :5].tolist() == expected.tolist()
         assert trainer.train().global_step == 1
 
 
