@@ -248,6 +248,7 @@ ncclResult_t ncclGroupEnd() {
   if (ended.comm == nullptr) return ncclSuccess;
   if (ended.transfers != 0) return ncclInvalidUsage;
   return WhenReady(ended.comm, "ncclGroupEnd", [&] {
+    for (const Call& call : ended.calls) ended.comm->gpu.Announce(call.stream);
     return Later(ended.comm, [comm = ended.comm, calls = std::move(ended.calls)] {
       for (const Call& call : calls) Submit(comm, call);
     });

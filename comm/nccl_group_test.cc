@@ -6,11 +6,13 @@
 
 #include <csignal>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "absl/time/clock.h"
 #include "comm/fake_nccl.h"
 #include "comm/test_ranks.h"
+#include "core/poll.h"
 #include "core/test_matchers.h"
 #include "gtest/gtest.h"
 
@@ -34,6 +36,41 @@ absl::Status Exercise(absl::StatusOr<Group>& group, TestDevice& test) {
   absl::Status status = group->control->Run({.label = "the step"});
   status.Update(test.compute().Synchronize());
   return status;
+}
+
+// The watchdog's poll can be the one that takes a call to its stream.
+TEST(FakeNccl, ACallFollowsWhatItsCallerHasAwaitedWhoeverPolls) {
+  const auto test = TestDevice::Simulate({});
+  FakeGpu& gpu = test->gpu();
+  const NcclApi nccl = FakeNcclApi();
+  ncclComm_t comm = nullptr;
+  const auto ready = [&] {
+    ncclResult_t state = ncclInProgress;
+    return nccl.ncclCommGetAsyncError(comm, &state) == ncclSuccess && state == ncclSuccess;
+  };
+  void* data = gpu.Allocate(4, /*pinned=*/false);
+  CUstream writer = gpu.CreateStream();
+  CUstream reader = gpu.CreateStream();
+  EXPECT_OK(test->cuda().context()->Call("broadcast", [&](const CudaApi&) {
+    ncclUniqueId id;
+    ncclConfig_t config = {.blocking = 0};
+    nccl.ncclGetUniqueId(&id);
+    nccl.ncclCommInitRankConfig(&comm, 1, id, 0, &config);
+    EXPECT_TRUE(Poll(ready, absl::Seconds(60)));
+    gpu.Submit(writer, {"a write", {{data, 4, true}}, [] {}});
+    gpu.Synchronize(writer);
+    nccl.ncclGroupStart();
+    nccl.ncclBroadcast(data, data, 1, ncclFloat32, 0, comm, reader);
+    EXPECT_EQ(nccl.ncclGroupEnd(), ncclInProgress);
+    std::thread([&] { EXPECT_TRUE(Poll(ready, absl::Seconds(60))); }).join();
+    gpu.Synchronize(reader);
+    nccl.ncclCommAbort(comm);
+    return CUDA_SUCCESS;
+  }));
+  EXPECT_THAT(gpu.violations(), testing::IsEmpty());
+  gpu.DestroyStream(writer);
+  gpu.DestroyStream(reader);
+  gpu.Free(data);
 }
 
 TEST(NcclGroup, EachFailedCallReachesEveryRank) {

@@ -205,6 +205,11 @@ void FakeGpu::Submit(CUstream stream, Work work) {
   if (stream == nullptr && options_.host_computes) Await(stream);
 }
 
+void FakeGpu::Announce(CUstream stream) {
+  const absl::MutexLock lock(&mutex_);
+  QueueOf(stream);
+}
+
 VectorClock FakeGpu::Await(CUstream stream) {
   Mark end;
   {

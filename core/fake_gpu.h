@@ -89,6 +89,8 @@ class FakeGpu {
   CUstream CreateStream();
   void DestroyStream(CUstream stream);
   void Submit(CUstream stream, Work work);
+  // For work that this thread asks for and another may submit: it follows all this one has seen.
+  void Announce(CUstream stream);
   // Blocks as the driver does for pageable memory. The thread's later work follows the stream's.
   void Synchronize(CUstream stream);
 
