@@ -64,9 +64,8 @@ absl::StatusOr<std::string> Welcome(const ConnectionOptions& options, Post& post
   if (!Poll(ended, absl::Seconds(options.timeout_s()))) {
     status = Late(absl::StrJoin(missing, ", "), options.timeout_s());
   }
-  const std::string answer = status.ok()
-                                 ? absl::StrCat(RandomName(), " ", absl::StrJoin(hosts, " "))
-                                 : absl::StrCat("!", status.message());
+  std::string answer = status.ok() ? absl::StrCat(RandomName(), " ", absl::StrJoin(hosts, " "))
+                                   : absl::StrCat("!", status.message());
   for (const auto& [rank, name] : names) status.Update(post.Send(rank, name, answer));
   SHARDLINE_RETURN_IF_ERROR(status);
   return answer;

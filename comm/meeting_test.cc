@@ -41,7 +41,7 @@ class LocalPost final : public Post {
     const absl::MutexLock lock(&office_.mutex);
     std::deque<std::string>& queue = office_.queues[{from, rank_, topic}];
     if (queue.empty()) return std::nullopt;
-    const std::string next = queue.front();
+    std::string next = queue.front();
     queue.pop_front();
     return next;
   }

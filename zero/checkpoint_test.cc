@@ -209,7 +209,7 @@ TEST(CheckpointTest, DamageAnywhereNamesItsFile) {
     std::vector<std::string> damaged = {"", whole.substr(0, whole.size() - 1), whole + '\0'};
     if (names[i] != kManifestName) damaged.push_back(ContentsOf(root / "foreign/" + foreign[i]));
     for (size_t at = 0; at < whole.size(); at += 1 + at / 4) {
-      damaged.emplace_back(whole)[at] ^= static_cast<char>(1 << at % 8);
+      damaged.emplace_back(whole)[at] = static_cast<char>(whole[at] ^ (1 << at % 8));
     }
     damaged.emplace_back(whole).back() ^= 1;
     for (const std::string& contents : damaged) {

@@ -75,7 +75,7 @@ void Engine::AwaitSave() {
 
 absl::Status Engine::FinishSave() {
   AwaitSave();
-  const absl::Status status = std::exchange(unreported_save_, absl::OkStatus());
+  absl::Status status = std::exchange(unreported_save_, absl::OkStatus());
   if (status.ok()) return status;
   return {status.code(), absl::StrCat("the save in the background has failed: ", status.message())};
 }

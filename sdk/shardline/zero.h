@@ -126,12 +126,14 @@ class SHARDLINE_API Engine {
   virtual int64_t steps() const = 0;
   virtual float loss_scale() const = 0;
 
+  // NOLINTBEGIN(google-default-arguments): nothing outside the SDK derives from Engine.
   // Between steps. The checkpoint is whole or absent, durable on return, and loads on any ranks and
   // in Python. The tag defaults to global_step<N>. A failure leaves the engine usable.
   virtual Status Save(const std::string& directory, const std::string& tag = "") = 0;
   // Between steps, with nothing gathered. Loads `tag`, or the latest checkpoint. The code is
   // kNotFound only if there is none. One that is damaged or of another model changes nothing.
   virtual Status Load(const std::string& directory, const std::string& tag = "") = 0;
+  // NOLINTEND(google-default-arguments)
 
   // On a GPU: the caller's work goes on in this cudaStream_t, which must outlive the engine.
   virtual Status UseStream(void* stream) = 0;

@@ -3,7 +3,7 @@
 load("@bazel_tools//tools/cpp:toolchain_utils.bzl", "find_cpp_toolchain", "use_cpp_toolchain")
 load("@lint//:prefix.bzl", "PREFIX")
 
-def _flags(context, toolchain):
+def _flags(context, local_defines, toolchain):
     return [
         "-xc++",
         "-std=c++20",
@@ -16,6 +16,8 @@ def _flags(context, toolchain):
         "-isystem" + toolchain.sysroot + "/../../lib/gcc/{0}/14.4.0/include/c++/{0}".format(toolchain.target_gnu_system_name),
     ] + (
         ["-D" + define for define in context.defines.to_list()] +
+        ["-D" + define.replace('\\"', '"') for define in local_defines] +
+        ["-I" + path for path in context.includes.to_list()] +
         ["-iquote" + path for path in context.quote_includes.to_list()] +
         ["-isystem" + path for path in context.system_includes.to_list()]
     )
@@ -35,7 +37,7 @@ def _clang_tidy_impl(target, ctx):
         ctx.actions.run_shell(
             command = 'stamp=$1; shift; "$@" >"$stamp" 2>&1 || { cat "$stamp"; exit 1; }',
             arguments = [stamps[-1].path, PREFIX + "/bin/clang-tidy", "--quiet", source.path, "--"] +
-                        _flags(context, toolchain),
+                        _flags(context, getattr(ctx.rule.attr, "local_defines", []), toolchain),
             inputs = depset(
                 [source, ctx.file._config, ctx.file._program],
                 transitive = [context.headers, toolchain.all_files],
