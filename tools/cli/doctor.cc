@@ -77,7 +77,8 @@ Finding TryLocking() {
       (limit.rlim_cur == RLIM_INFINITY ? "off" : FormatBytes(static_cast<int64_t>(limit.rlim_cur)));
   SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory, MapZeros(kTrialBytes, "a trial"));
   if (mlock(memory.data(), kTrialBytes) != 0) return absl::ResourceExhaustedError(text);
-  return absl::StrCat(FormatBytes(kTrialBytes), " can be locked; ", text);
+  return absl::StrCat(FormatBytes(kTrialBytes), " can be locked; ", text,
+                      limit.rlim_cur < kTrialBytes ? ", which does not bind this process" : "");
 }
 
 // Writes a file and reads it back.
@@ -181,8 +182,8 @@ Report Doctor(const DoctorOptions& options) {
        "training runs on the CPU; a GPU needs NVIDIA's driver for CUDA 12 or later, and a "
        "container needs --gpus all"},
       {"NCCL", TryNccl(options),
-       "only jobs with several GPUs need it; install torch's CUDA build, or name the library with "
-       "--nccl"},
+       "only jobs with several GPUs need it; it takes the GPU's driver, and torch's CUDA build or "
+       "a library named with --nccl"},
   };
   Report report = {Json::object()};
   for (const auto& [name, finding, remedy, needed] : checks) {
