@@ -56,9 +56,9 @@ def tensors(trial: Trial) -> Outcome:
     whole, sharded = (ratio("step", ("ddp", _FEW), system) for system in ours)
     growth = ratio("total", cases[-1], ours[0])
     targets = [
-        Target("2,000 small tensors, speed over DDP", whole, "over", 1),
+        Target("2,000 small tensors, a step's speed over DDP", whole, "over", 1),
         Target("The same with a persistence threshold of 0", sharded, "over", 1),
-        Target("Cost of ten times the tensors", growth, "at most", 11),
+        Target("Cost in all of ten times the tensors", growth, "at most", 11),
     ]
     rows = [
         (case[0], f"{case[1]:,}", *(_spread(each(case, n)) for n in ("start", "step", "total")))
@@ -84,7 +84,7 @@ def state(trial: Trial) -> Outcome:
         for ranks, stages in runs.items()
     }
     worst = max(abs(held - 1) for row in ratios.values() for held, _ in row)
-    target = Target("Model state off the stage's formula, at worst", worst, "at most", 0.1)
+    target = Target("Counted state off the stage's formula, at worst", worst, "at most", 0.1)
     rows = [[n, *(f"{a:.2f} ({b:.2f})" for a, b in row)] for n, row in ratios.items()]
     table = tables.table(["Ranks", *(f"Stage {stage}" for stage in range(4))], rows)
     return Outcome([target], "Model state", table, runs)
@@ -98,7 +98,7 @@ def endurance(trial: Trial) -> Outcome:
     targets = [
         Target("From step 400 to 2,000, MiB gained", late["mib"] - early["mib"], "at most", 2),
         Target("Descriptors or threads gained", handles, "at most", 0),
-        Target("Step time at the end over that at 400", slowing, "at most", 1.05),
+        Target("Step over the floor, at the end over at 400", slowing, "at most", 1.05),
     ]
     columns = {
         "Step": "{step:,.0f}",

@@ -22,7 +22,7 @@ class Target:
 
     def cells(self) -> list[str]:
         verdict = "met" if self.is_met() else "**missed**"
-        return [self.measure, f"{self.bound} {self.limit:g}", f"{self.value:.3g}", verdict]
+        return [self.measure, f"{self.bound} {self.limit:g}", f"{self.value:#.3g}", verdict]
 
 
 @dataclasses.dataclass(frozen=True)

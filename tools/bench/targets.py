@@ -29,6 +29,10 @@ PARTS = {
         overhead_targets.endurance,
     )
 }
+_PARTS_HELP = (
+    "all by default. The first three train GPT-2 on 128 tokens, with tcmalloc and on 1,024 tokens, "
+    "and take ten minutes or more each; the rest take a minute or two"
+)
 _DEBIAN_TCMALLOC = "/usr/lib/x86_64-linux-gnu/libtcmalloc_minimal.so.4"
 
 
@@ -43,21 +47,24 @@ def _write(outcome: Outcome) -> None:
     page = tables.merge(page, "Targets", _summary([outcome]))
     (docs / "performance.md").write_text(page)
     (docs / "speed.svg").write_text(chart.chart(page))
+    print(f"Wrote performance.md and speed.svg in {docs}\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     peers.add_arguments(parser)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help=_PARTS_HELP)
+    parser.add_argument("--rounds", type=int, default=3, help="the manual's figures are of 3")
     parser.add_argument("--steps", type=int, default=3, help="timed steps of GPT-2 in each round")
-    parser.add_argument("--tcmalloc", type=peers.user_path, default=_DEBIAN_TCMALLOC)
+    parser.add_argument(
+        "--tcmalloc", type=peers.user_path, default=_DEBIAN_TCMALLOC, help="the library to preload"
+    )
     parser.add_argument("--write", action="store_true", help="into docs/")
     args = parser.parse_args()
     if min(args.rounds, args.steps) < 1:
         parser.error("--rounds and --steps must be positive")
     if "tcmalloc" in args.parts and not args.tcmalloc.is_file():
-        parser.error(f"{args.tcmalloc} does not exist: install gperftools, or give --tcmalloc")
+        parser.error(f"{args.tcmalloc} does not exist; Debian's libtcmalloc-minimal4 has tcmalloc")
 
     python = peers.prepare(args.environment, args.wheel)
     trial = Trial(Setup(python, 128, args.steps, args.tcmalloc, peers.default_swap()), args.rounds)
