@@ -31,7 +31,7 @@ PARTS = {
 }
 _PARTS_HELP = (
     "all by default. The first three train GPT-2 on 128 tokens, with tcmalloc and on 1,024 tokens, "
-    "and take ten minutes or more each; the rest take a minute or two"
+    "and take about ten minutes each; the rest take a minute or two"
 )
 _DEBIAN_TCMALLOC = "/usr/lib/x86_64-linux-gnu/libtcmalloc_minimal.so.4"
 
