@@ -6,7 +6,7 @@ from typing import Any as _Any
 from shardline import _torch_version  # noqa: F401
 
 # isort: split
-from shardline import aio, ops, utils, zero
+from shardline import _exit, aio, ops, utils, zero
 from shardline._comm import backend as _backend
 from shardline._compat import paths as _paths
 from shardline._compat.accelerator import get_accelerator
@@ -31,6 +31,7 @@ __all__ = [
 ]
 
 _backend.register()
+_exit.install()
 _paths.install()
 
 
