@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 from datetime import timedelta
@@ -31,6 +29,7 @@ from backend_ranks import (
     two_hosts,
     wait_for,
 )
+from interpreter import run_python
 from torch.nn.parallel import DistributedDataParallel
 
 pytestmark = pytest.mark.cpu_only
@@ -444,13 +443,7 @@ print([os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
 
 
 def test_interpreters_exit_after_a_failure_with_or_without_destroy(tmp_path):
-    done = subprocess.run(
-        [sys.executable, "-c", EXITING, tmp_path / "store", str(HANG_S)],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-        check=True,
-    )
+    done = run_python("-c", EXITING, tmp_path / "store", str(HANG_S), timeout_s=200)
     assert done.stdout.splitlines()[-1] == "[0, 0, 7]", done.stderr
 
 

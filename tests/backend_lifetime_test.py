@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -11,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from backend_ranks import HANG_S, die, host_each, layouts, meet, on, one_host, wait_for
+from interpreter import run_python
 
 pytestmark = pytest.mark.cpu_only
 
@@ -96,12 +96,5 @@ for attempt in range(4):
 
 
 def test_the_interpreter_exits_while_daemon_threads_wait(tmp_path):
-    done = subprocess.run(
-        [sys.executable, "-c", WAITING_THREADS, tmp_path],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-        capture_output=True,
-        text=True,
-        check=True,
-        timeout=HANG_S,
-    )
+    done = run_python("-c", WAITING_THREADS, tmp_path, timeout_s=HANG_S)
     assert done.stdout.split() == ["0"] * 8, done.stderr

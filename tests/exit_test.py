@@ -1,10 +1,7 @@
 """A script may end right after a Gloo collective, without destroying the group."""
 
-import os
-import subprocess
-import sys
-
 import pytest
+from interpreter import run_python
 
 START = """
 import ctypes, sys, threading, time, torch, torch.distributed as dist, shardline
@@ -35,14 +32,5 @@ assert libc.pthread_create(ctypes.byref(thread), None, libc.pthread_spin_lock, l
 
 @pytest.mark.parametrize("ending", [WAITING_WORKERS, RESTLESS_THREAD], ids=["waiting", "restless"])
 def test_the_process_exits_cleanly(ending):
-    variables = {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(
-        [sys.executable, "-c", START + ending],
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-        check=False,
-        timeout=120,
-    )
-    assert done.returncode == 0, done.stderr
+    done = run_python("-c", START + ending, timeout_s=120)
     assert "Traceback" not in done.stderr

@@ -1,11 +1,9 @@
 """`shardline run`, and restarts under it."""
 
 import argparse
-import os
-import subprocess
-import sys
 
 import pytest
+from interpreter import run_python
 
 from shardline._cli import run
 
@@ -27,9 +25,7 @@ with open(os.path.join(sys.argv[-1], rank), "w") as file:
 def test_ranks_get_their_arguments_and_meet_again_after_a_restart(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     flags = ["--num_gpus=2", "--max_restarts", "1", tmp_path / "train.py", "--num_gpus", tmp_path]
-    variables = {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, "-m", "shardline", "run", *flags]
-    subprocess.run(command, env=os.environ | variables, check=True, timeout=200)
+    run_python("-m", "shardline", "run", *flags, timeout_s=200)
     for rank in "01":
         assert (tmp_path / rank).read_text() == f"--local_rank={rank} --num_gpus 2\n"
 
