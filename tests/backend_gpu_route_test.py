@@ -21,8 +21,8 @@ from backend_ranks import (
 )
 from nccl_stand_in import stand_in_for_nccl
 
-from shardline._comm import gpu_route
-from shardline._logging import logger
+from shardline._backend import gpu_route
+from shardline._util.logging import logger
 
 pytestmark = pytest.mark.cpu_only
 

@@ -23,7 +23,7 @@ from backend_ranks import (
 )
 
 import shardline
-from shardline._logging import logger
+from shardline._util.logging import logger
 
 
 def assert_is_shardline(rank, group=None):

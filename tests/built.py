@@ -9,7 +9,7 @@ from ranks import Setup
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from shardline import zero
-from shardline._sharded_tensor import nursery_slot
+from shardline._params.sharded_tensor import init_handle
 
 MIB = 2**20
 COMMON = {"vocab_size": 301, "bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
@@ -63,11 +63,11 @@ def assert_same(model, plain, buffers=True):
 
 
 def all_sharded(model):
-    return all(nursery_slot(param) for param in model.parameters())
+    return all(init_handle(param) for param in model.parameters())
 
 
-def nursery_of(model):
-    return nursery_slot(next(model.parameters())).nursery
+def init_store_of(model):
+    return init_handle(next(model.parameters())).init_store
 
 
 def _status(field):

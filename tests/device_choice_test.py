@@ -8,12 +8,13 @@ from parity import mlp
 from ranks import Setup, on_ranks
 
 import shardline
-from shardline import _gpu, _native
-from shardline._config import Config
+from shardline import _native
+from shardline._config.config import Config
+from shardline._job import gpu
 from shardline.utils import logger
 
 no_gpu = pytest.mark.skipif(
-    not _native.check_gpu(_gpu.Gpu.driver, 0) and torch.version.cuda is not None,
+    not _native.check_gpu(gpu.Gpu.driver, 0) and torch.version.cuda is not None,
     reason="this machine has a GPU",
 )
 
@@ -30,11 +31,11 @@ def choose(monkeypatch, *, cards=4, current=0, on=None, ranks=2, variables=None,
     monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: ranks)
-    monkeypatch.setattr(_gpu, "Gpu", lambda index, reason: index)
+    monkeypatch.setattr(gpu, "Gpu", lambda index, reason: index)
     weight = types.SimpleNamespace(is_cuda=on is not None, device=torch.device("cuda", on or 0))
     model = types.SimpleNamespace(named_parameters=lambda: [("w", weight)], named_buffers=list)
     config = Config({"train_micro_batch_size_per_gpu": 1, "shardline": settings}, ranks)
-    return _gpu.choose_gpu(model, config)
+    return gpu.choose_gpu(model, config)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from ranks import Setup, on_ranks
 
 import shardline
 from shardline._cli import hardware
-from shardline._config import Config
+from shardline._config.config import Config
 
 PAGES = sorted([*Path().glob("*.md"), *Path("docs").glob("*.md")])
 

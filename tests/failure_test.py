@@ -140,10 +140,10 @@ def test_ranks_on_different_hosts_get_gloo_and_cannot_have_shm(monkeypatch):
     def _(rank):
         config = Setup(3, 2, "shared").config()
         auto = config | {"shardline": {}}
-        assert Pair(auto).engine._trainer.runtime.shares_memory
+        assert Pair(auto).engine._session.runtime.shares_memory
         monkeypatch.setattr("socket.gethostname", lambda: f"host{rank}")
         with pytest.raises(ValueError, match="rank 1 does not have the host"):
             Pair(config)
         pair = Pair(auto)
-        assert not pair.engine._trainer.runtime.shares_memory
+        assert not pair.engine._session.runtime.shares_memory
         pair.train(steps=1)

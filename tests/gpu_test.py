@@ -7,7 +7,7 @@ from parity import ADAMW, SGD, Pair, mlp, randn, regression
 from ranks import Setup, on_ranks, setups
 
 import shardline
-from shardline import _gpu
+from shardline._job import gpu
 from shardline.utils import logger
 
 real = pytest.mark.skipif(gpus.MODE != "real", reason="it needs torch's CUDA build and a GPU")
@@ -57,7 +57,7 @@ def test_hosts_talk_through_gloo_beside_nccl(monkeypatch):
 def test_two_ranks_on_one_gpu_are_refused(monkeypatch):
     @on_ranks(2)
     def _(rank):
-        monkeypatch.setattr(_gpu.Gpu, "identity", lambda self: "the same")
+        monkeypatch.setattr(gpu.Gpu, "identity", lambda self: "the same")
         with pytest.raises(ValueError, match="ranks 0 and 1 have the same GPU"):
             Pair(Setup(1, 2, "gpu").config())
 
@@ -81,7 +81,7 @@ def test_running_out_of_memory_is_explained(monkeypatch):
         pair.engine.backward(regression(pair.engine, pair.seed(rank)))
         explanation = r"(?s)bytes of first moments.*of gradient shards.*stage to 1.*CUDA out of"
         with monkeypatch.context() as patch:
-            patch.setattr(_gpu.Gpu, "allocate", too_much)
+            patch.setattr(gpu.Gpu, "allocate", too_much)
             with pytest.raises(torch.OutOfMemoryError, match=explanation):
                 pair.engine.step()
         pair.engine.step()  # Nothing was lost.

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import torch
 
-from shardline import _gpu
+from shardline._job import gpu
 
 # "real", "simulated", or None for the CPU paths.
 MODE = os.environ.get("SHARDLINE_TEST_GPU")
 LIBRARY = str(Path(__file__).with_name("libsimulated_gpu.so"))
 
 
-class SimulatedGpu(_gpu.Gpu):
+class SimulatedGpu(gpu.Gpu):
     driver = nccl = LIBRARY
 
     def __init__(self, index, reason):
@@ -44,7 +44,7 @@ def start(rank, size):
     """In a rank's own process: CUDA does not survive a fork."""
     if MODE == "simulated":
         simulator().SimulateGpu(ctypes.c_uint64(10 * rank), ctypes.c_bool(False))
-        _gpu.Gpu = SimulatedGpu
+        gpu.Gpu = SimulatedGpu
     elif MODE == "real":
         cards = torch.cuda.device_count()
         if size > cards:  # NCCL refuses two ranks on one card unless they seem to be on two hosts.

@@ -61,9 +61,9 @@ def test_gradients_go_to_the_engine(setup):
         with pytest.raises(RuntimeError, match="contiguous"):
             ops.reduce_grad(torch.ones(37, 29).t(), name)
         pair.engine.backward(pair.engine(randn(0, 1, 13)).sum() * 0)
-        trainer = pair.engine._trainer
-        trainer.runtime.port.open_pass([2])
-        trainer._begin_pass()
+        session = pair.engine._session
+        session.runtime.port.open_pass([2])
+        session._begin_pass()
         ops.reduce_grad(torch.full(weight.shape, rank + 1.0), name)
         ops.end_backward(name)
         assert torch.equal(safe_get_full_grad(weight), torch.full(weight.shape, 1.5))
@@ -74,7 +74,7 @@ def test_activations_go_and_come_back(setup):
     @on_ranks(setup.ranks)
     def _(rank):
         pair = Pair(setup.config(compile={"deepcompile": True, "offload_activation": True}))
-        port, value = pair.engine._trainer.runtime.port, randn(0, 70, 301).bfloat16()
+        port, value = pair.engine._session.runtime.port, randn(0, 70, 301).bfloat16()
         ticket = ops.wait_offload(ops.offload_tensor(value, port.enrol()))
         assert (ticket.shape, ticket.untyped_storage().nbytes()) == (value.shape, 8)
         back = ops.wait_reload(ops.reload_tensor(ticket, value.dtype, value.device), ticket)

@@ -16,7 +16,8 @@ import torch
 import torch.distributed as dist
 
 import shardline
-from shardline import _distributed, _launcher
+from shardline._job import distributed as _distributed
+from shardline._job import launcher as _launcher
 from shardline.utils import logger
 
 EXPORTED = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")

@@ -1,7 +1,7 @@
 """Sends CPU tensors down the backend's route for GPUs, with a second group in NCCL's place."""
 
-from shardline._comm import backend, gpu_route
-from shardline._comm.meeting import Meeting
+from shardline._backend import backend, gpu_route
+from shardline._job.rendezvous import Rendezvous
 
 Plain = backend.Backend
 
@@ -11,8 +11,8 @@ class AllOnGpu(Plain):
         return False
 
 
-def open_plain_group(backend_name, device, meeting, timeout, options):
-    inner = Meeting(meeting.store, meeting.rank, meeting.job_ranks, "NCCL")
+def open_plain_group(backend_name, device, rendezvous, timeout, options):
+    inner = Rendezvous(rendezvous.store, rendezvous.rank, rendezvous.job_ranks, "NCCL")
     return Plain(inner, "nccl", timeout.total_seconds(), None)
 
 

@@ -201,7 +201,7 @@ def test_a_budget_that_is_too_small_is_refused_with_one_that_is_enough(offloaded
         for budget in (least, "1GB"):
             pair = Pair(config(budget), wide, ADAMW)
             pair.train(steps=2)
-            waiting = pair.engine._trainer.runtime.native.peaks()[1]
+            waiting = pair.engine._session.runtime.native.peaks()[1]
             peaks.append(pair.engine.memory_report()["peak"]["device"] + waiting)
         assert peaks[0] <= least < peaks[1]
 

@@ -14,7 +14,7 @@ import shardline
 import shardline.hf
 from shardline._cli import native
 from shardline._cli.main import make_parser
-from shardline._schema import ALIASES, KEYS, OLD_FLAGS
+from shardline._config.schema import ALIASES, KEYS, OLD_FLAGS
 
 RECORD = Path("tests/public_names.txt")
 

@@ -18,7 +18,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 import shardline
-from shardline import _pretrained, zero
+from shardline import zero
+from shardline._session import pretrained
 from shardline.utils import safe_get_full_fp32_param
 
 transformers.logging.disable_progress_bar()
@@ -117,11 +118,11 @@ def test_a_file_that_does_not_fit_changes_nothing_on_any_rank(tmp_path):
         assert keys == plain.load_state_dict(state, strict=False) == (["4.bias"], ["extra"])
         assert_same(model, plain)
 
-        def truncate_and_read(stored, raw, read=_pretrained.read_into):
+        def truncate_and_read(stored, raw, read=pretrained.read_into):
             os.truncate(good, stored.offset)
             read(stored, raw)
 
-        truncating = mock.patch.object(_pretrained, "read_into", truncate_and_read)
+        truncating = mock.patch.object(pretrained, "read_into", truncate_and_read)
         with truncating, pytest.raises(RuntimeError, match=r"good': it ends at .* only in part"):
             zero.load_safetensors(model, good)
         assert_same(model, plain)

@@ -49,7 +49,7 @@ def test_window_is_fixed(setup, used):
             pair.reference.model.used = pair.model.used
             pair.train(lambda model, seed: model(seed), steps=1)
 
-        gathered, waiting = pair.engine._trainer.runtime.native.peaks()
+        gathered, waiting = pair.engine._session.runtime.native.peaks()
         assert 2 * LAYER_BYTES < gathered < 3.2 * LAYER_BYTES  # The one in use, and two ahead.
         assert 0 < waiting < 6 * LAYER_BYTES  # Four buckets, and the newcomer.
         assert 0 < max(alive) <= 6

@@ -22,8 +22,8 @@ from built import (
     config,
     gpt2,
     grows_by_less_than,
+    init_store_of,
     llama,
-    nursery_of,
 )
 from parity import ADAMW, Pair, mlp, randint, randn, regression
 from ranks import on_ranks
@@ -32,8 +32,8 @@ from torch.nn.utils import parametrizations
 
 import shardline
 from shardline import zero
-from shardline._logging import logger
-from shardline._sharded_tensor import nursery_slot
+from shardline._params.sharded_tensor import init_handle
+from shardline._util.logging import logger
 
 
 class Habits(nn.Module):
@@ -116,11 +116,11 @@ def test_values_are_those_of_plain_construction(ranks, path, on_disk, tmp_path):
             plain, model = both(make, rank, config_dict_or_path=settings)
             assert all_sharded(model), make
             if make is Habits:  # The others' shards may all be smaller than a page.
-                assert (nursery_of(model).native.held_bytes()[1] > 0) == on_disk
+                assert (init_store_of(model).native.held_bytes()[1] > 0) == on_disk
             assert_same(model, plain)
-            nursery = weakref.ref(nursery_of(model))
+            init_store = weakref.ref(init_store_of(model))
             shardline.initialize(model=model, config=settings)
-            assert nursery() is None, make
+            assert init_store() is None, make
             assert_same(model, plain)
         assert os.listdir(tmp_path) == []
 
@@ -174,7 +174,7 @@ def test_use_before_initialize():
         with zero.GatheredParameters(model[4].bias):
             if rank == 0:
                 model[4].bias.data.zero_()
-        assert not nursery_of(model).open
+        assert not init_store_of(model).open
         for index, value in ((0, 7), (2, 1), (4, 0)):
             plain[index].bias.data.fill_(value)
         assert_same(model.to("cpu").bfloat16(), plain.bfloat16())
@@ -249,7 +249,7 @@ def test_dtype_module_and_nesting():
             assert_same(model, cast(plain, dtype))
 
         plain, model = both(make, rank, enabled=False)
-        assert not any(map(nursery_slot, model.parameters()))
+        assert not any(map(init_handle, model.parameters()))
         params = list(model.parameters())
         zero.Init(module=model, dtype=torch.half, data_parallel_group=dist.group.WORLD)
         assert all_sharded(model)
@@ -274,7 +274,7 @@ def test_dtype_module_and_nesting():
         assert warning.call_count == (rank == 0)
         assert all_sharded(twin) and twin[0].weight.dtype == torch.half
         assert_same(twin, inner)
-        assert nursery_of(twin) is nursery_of(model)
+        assert init_store_of(twin) is init_store_of(model)
         assert type(others[0][0].weight) is type(mlp()[0].weight) is nn.Parameter
 
 
@@ -367,7 +367,7 @@ def test_dropped_weights_free_their_shards(on_disk, tmp_path):
     @on_ranks(3)
     def _(rank):
         def held():
-            in_memory, _ = nursery_of(model).native.held_bytes()
+            in_memory, _ = init_store_of(model).native.held_bytes()
             return swap_file(tmp_path).stat().st_blocks * 512 if on_disk else in_memory
 
         gc.disable()

@@ -15,8 +15,8 @@
 
 namespace shardline {
 
-// Adapts shardline._gpu.Gpu, which gives torch's allocator and current stream. Creating it needs
-// the GIL. Its methods and destructor take the GIL themselves.
+// Adapts shardline._job.gpu.Gpu, which gives torch's allocator and current stream. Creating it
+// needs the GIL. Its methods and destructor take the GIL themselves.
 class PythonGpu final : public Allocator, public std::enable_shared_from_this<PythonGpu> {
  public:
   explicit PythonGpu(pybind11::object gpu);

@@ -8,7 +8,7 @@
 
 namespace shardline {
 
-// Adapts the Network of shardline/_comm/gloo.py. Creating it needs the GIL. Its methods
+// Adapts the Network of shardline/_job/gloo.py. Creating it needs the GIL. Its methods
 // must be called without it.
 std::unique_ptr<Network> MakePythonNetwork(pybind11::object network);
 

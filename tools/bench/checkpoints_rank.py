@@ -17,7 +17,7 @@ from systems import CLIP, adamw
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import shardline
-from shardline._checkpoint.stored import Stored
+from shardline._checkpoint.open_checkpoint import OpenCheckpoint
 from shardline._cli.main import main as command
 
 SAVES, TOKENS = 3, 128
@@ -77,7 +77,9 @@ def saves(system: str, target: Path) -> dict[str, list[float]]:
 
 
 def export(target: Path) -> dict[str, int]:
-    largest = max(4 * math.prod(array.shape) for array in Stored.open(target).weights.values())
+    largest = max(
+        4 * math.prod(array.shape) for array in OpenCheckpoint.open(target).weights.values()
+    )
     Path("/proc/self/clear_refs").write_text("5")
     idle = kib("/proc/self/status")["VmRSS"]
     for dtype in ("fp32", "bf16"):

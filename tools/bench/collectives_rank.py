@@ -13,7 +13,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 
-from shardline._comm.call import OPS, SCALARS, Kind
+from shardline._backend.call import OPS, SCALARS, Kind
 
 SECONDS = 0.5  # For each measurement, roughly.
 

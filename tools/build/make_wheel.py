@@ -30,7 +30,7 @@ ENTRY_POINTS = """\
 shardline = shardline._cli.main:main
 
 [torch.distributed.backends]
-shardline = shardline._comm.backend:register
+shardline = shardline._backend.backend:register
 """
 
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from shardline._readers import MAX_SIZE
-from shardline._schema import ALIASES, KEYS, OLD_FLAGS
+from shardline._config.schema import ALIASES, KEYS, OLD_FLAGS
+from shardline._config.value_types import MAX_SIZE
 
 _HEAD = """\
-<!-- `./tools/bazel run //tools/docs:config_page` writes this page from _schema.py. -->
+<!-- `./tools/bazel run //tools/docs:config_page` writes this page from _config/schema.py. -->
 # Config
 
 The config is DeepSpeed's JSON, as a dict or a path. Each key is honoured, [has no

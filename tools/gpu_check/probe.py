@@ -6,7 +6,7 @@ from pathlib import Path
 import child
 import torch
 
-from shardline._gpu import require_gpu
+from shardline._job.gpu import require_gpu
 
 
 def main() -> None:

@@ -3,17 +3,18 @@
 import importlib as _importlib
 from typing import Any as _Any
 
-from shardline import _torch_version  # noqa: F401
+from shardline._util import torch_version as _torch_version  # noqa: F401
 
 # isort: split
-from shardline import _exit, aio, ops, utils, zero
-from shardline._comm import backend as _backend
-from shardline._compat import paths as _paths
-from shardline._compat.accelerator import get_accelerator
-from shardline._distributed import init_distributed
-from shardline._dump_trace import dump_trace
-from shardline._engine import DeepSpeedEngine
-from shardline._initialize import add_config_arguments, initialize
+from shardline import aio, ops, utils, zero
+from shardline._backend import backend as _c10d
+from shardline._deepspeed.compat import paths as _paths
+from shardline._deepspeed.compat.accelerator import get_accelerator
+from shardline._deepspeed.dump_trace import dump_trace
+from shardline._deepspeed.engine import DeepSpeedEngine
+from shardline._deepspeed.initialize import add_config_arguments, initialize
+from shardline._job.distributed import init_distributed
+from shardline._util import exit as _exit
 from shardline._version import __version__
 
 __all__ = [
@@ -30,7 +31,7 @@ __all__ = [
     "zero",
 ]
 
-_backend.register()
+_c10d.register()
 _exit.install()
 _paths.install()
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from shardline._comm.gloo import Network
-from shardline._gpu import Gpu
+from shardline._job.gloo import Network
+from shardline._job.gpu import Gpu
 
 Capsule = Any
 

@@ -1,8 +1,8 @@
 """DeepSpeed's `utils` namespace."""
 
-from shardline._compat.helpers import log_dist, set_z3_leaf_modules
-from shardline._data_loader import RepeatingLoader
-from shardline._full_values import (
+from shardline._deepspeed.compat.helpers import log_dist, set_z3_leaf_modules
+from shardline._deepspeed.data_loader import RepeatingLoader
+from shardline._session.full_values import (
     safe_get_full_fp32_param,
     safe_get_full_grad,
     safe_get_full_optimizer_state,
@@ -10,7 +10,7 @@ from shardline._full_values import (
     safe_set_full_grad,
     safe_set_full_optimizer_state,
 )
-from shardline._logging import logger
+from shardline._util.logging import logger
 
 __all__ = [
     "RepeatingLoader",

@@ -2,10 +2,11 @@
 
 import torch
 
-from shardline import _gpu, _native
-from shardline._logging import logger
+from shardline import _native
+from shardline._job import gpu
+from shardline._util.logging import logger
 
-DRIVER = _gpu.Gpu.driver
+DRIVER = gpu.Gpu.driver
 CUFILE = "libcufile.so.0"
 
 
@@ -17,7 +18,7 @@ def index_of(tensor: torch.Tensor) -> int | None:
 def current_index() -> int | None:
     """None where there is no GPU, or CUDA cannot start, as in a forked child."""
     try:
-        return int(torch.cuda.current_device()) if _gpu.gpu_by_default() else None
+        return int(torch.cuda.current_device()) if gpu.gpu_by_default() else None
     except RuntimeError:
         return None
 

@@ -33,15 +33,15 @@ class gds_handle(aio_handle):
         tensors.check(tensor, writes=True)
         if (index := cuda.index_of(tensor)) is None or not tensors.is_plain(tensor):
             raise ValueError("only a contiguous tensor on an NVIDIA GPU can be pinned")
-        gpu = self._session.gpu(index)
+        gpu = self._state.gpu(index)
         pinned = gpu is not None and gpu.pin(tensor.detach())
-        self._session.tidy()
+        self._state.tidy()
         return pinned
 
     def unpin_device_tensor(self, tensor: torch.Tensor) -> bool:
         """Returns whether it was pinned. The requests in flight end first."""
-        self._session.settle()
-        gpu = self._session.gpu(cuda.index_of(tensor))
+        self._state.settle()
+        gpu = self._state.gpu(cuda.index_of(tensor))
         unpinned = gpu is not None and gpu.unpin(tensor.data_ptr())
-        self._session.tidy()
+        self._state.tidy()
         return unpinned

@@ -9,8 +9,8 @@ import torch
 
 from shardline._aio import cuda, tensors
 from shardline._aio.request import Request
-from shardline._aio.session import Session, Target
-from shardline._bridge import from_capsule
+from shardline._aio.state import HandleState, Target
+from shardline._util.bridge import from_capsule
 
 Path = str | bytes | os.PathLike[str]
 
@@ -73,25 +73,25 @@ class aio_handle:
             f"intra_op_parallelism: {self._parallelism} backend: {backend.upper()} "
             f"timeout_s: {float(timeout_s)}"
         )
-        self._own_session = self._start()
+        self._own_state = self._start()
 
-    def _start(self) -> Session:
-        session = Session(self._options, self._USE_GDS)
-        weakref.finalize(self, session.close)
-        return session
+    def _start(self) -> HandleState:
+        state = HandleState(self._options, self._USE_GDS)
+        weakref.finalize(self, state.close)
+        return state
 
     @property
-    def _session(self) -> Session:
-        if self._own_session.pid != os.getpid():  # A forked child has none of its threads.
-            self._own_session = self._start()
-        return self._own_session
+    def _state(self) -> HandleState:
+        if self._own_state.pid != os.getpid():  # A forked child has none of its threads.
+            self._own_state = self._start()
+        return self._own_state
 
     def _submit(
         self, buffer: torch.Tensor, target: Target, offset: int, writes: bool, **options: bool
     ) -> Request:
         tensors.check(buffer, writes)
         offset = _whole("file_offset", offset, 0, 2**63 - 1 - buffer.numel() * buffer.itemsize)
-        return self._session.submit(buffer, target, offset, writes=writes, **options)
+        return self._state.submit(buffer, target, offset, writes=writes, **options)
 
     def get_block_size(self) -> int:
         return self._block_size
@@ -196,7 +196,7 @@ class aio_handle:
 
         If some fail, it raises the first error after all have ended.
         """
-        return self._session.wait()
+        return self._state.wait()
 
     # The second argument is spelled as in DeepSpeed.
     def new_cpu_locked_tensor(self, num_elem: int, example_tenosr: torch.Tensor) -> torch.Tensor:
@@ -204,11 +204,11 @@ class aio_handle:
         if not isinstance(example_tenosr, torch.Tensor):
             raise TypeError(f"the example must be a tensor, not {type(example_tenosr).__name__}")
         size = _whole("num_elem", num_elem, 0, 2**56) * example_tenosr.itemsize
-        session = self._session
-        memory = session.io.allocate(size, session.gpu(cuda.current_index()))
+        state = self._state
+        memory = state.io.allocate(size, state.gpu(cuda.current_index()))
         tensor = from_capsule(memory, example_tenosr.dtype)
         setattr(tensor.untyped_storage(), tensors.LOCKED, True)
-        session.tidy()
+        state.tidy()
         return tensor
 
     def free_cpu_locked_tensor(self, tensor: torch.Tensor) -> bool:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from shardline._bridge import text_proto
-from shardline._config import Config
+from shardline._config.config import Config
+from shardline._util.bridge import text_proto
 
 
 def directory_of(path: Any, argument: str) -> bytes:

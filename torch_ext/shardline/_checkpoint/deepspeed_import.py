@@ -9,11 +9,18 @@ from typing import Any
 import torch
 
 from shardline import _native
-from shardline._bridge import text_proto
 from shardline._checkpoint import document
 from shardline._checkpoint.deepspeed_files import DeepSpeedFiles, Joined
 from shardline._checkpoint.model_state import plain_name
-from shardline._checkpoint.stored import COMMON, DTYPE_NAMES, MOMENTS, WEIGHT, as_array, rank_key
+from shardline._checkpoint.open_checkpoint import (
+    COMMON,
+    DTYPE_NAMES,
+    MOMENTS,
+    WEIGHT,
+    as_array,
+    rank_key,
+)
+from shardline._util.bridge import text_proto
 
 # The rest of a model's file is the script's client_state.
 _DEEPSPEED_KEYS = frozenset(

@@ -11,33 +11,39 @@ import torch
 
 from shardline._checkpoint.arguments import directory_of
 from shardline._checkpoint.model_state import ModelState, generation_config, transformers_config
-from shardline._checkpoint.stored import CHUNK_ELEMENTS, Array, Stored
+from shardline._checkpoint.open_checkpoint import CHUNK_ELEMENTS, Array, OpenCheckpoint
 from shardline._checkpoint.weights_file import replacing, weights_file
-from shardline._logging import logger
-from shardline._together import together
+from shardline._util.fail_together import together
+from shardline._util.logging import logger
 
 if TYPE_CHECKING:
-    from shardline._engine import DeepSpeedEngine
+    from shardline._deepspeed.engine import DeepSpeedEngine
 
 _LABEL = "save_16bit_model"
 
 
 def export(
-    stored: Stored, directory: Path, dtype: torch.dtype | None, progress: Callable[[float], None]
+    checkpoint: OpenCheckpoint,
+    directory: Path,
+    dtype: torch.dtype | None,
+    progress: Callable[[float], None],
 ) -> list[Path]:
     """With no `dtype` each tensor keeps its own. Returns the files."""
     arrays = {
         name: Array(dtype if dtype and array.dtype.is_floating_point else array.dtype, array.shape)
-        for name, array in stored.weights.items()
+        for name, array in checkpoint.weights.items()
     }
-    _report_left_out(stored.of_rank(0).get("model", {}))
+    _report_left_out(checkpoint.of_rank(0).get("model", {}))
     path = directory / "model.safetensors"
     done, total = 0, sum(array.nbytes for array in arrays.values())
-    with weights_file(path, arrays, stored.ties) as add:
+    with weights_file(path, arrays, checkpoint.ties) as add:
         for name, array in arrays.items():
-            add(name, stored.chunks(name, array.dtype))
+            add(name, checkpoint.chunks(name, array.dtype))
             progress((done := done + array.nbytes) / max(total, 1))
-    configs = stored.common.get("transformers_config"), stored.common.get("generation_config")
+    configs = (
+        checkpoint.common.get("transformers_config"),
+        checkpoint.common.get("generation_config"),
+    )
     written = _write_configs(directory, *configs, arrays)
     if not written:
         logger.info("there is no config.json: the checkpoint has none of a transformers model")
@@ -70,29 +76,29 @@ def export_live(
     engine: "DeepSpeedEngine", save_dir: Any, file_name: Any, exclude_frozen: bool
 ) -> None:
     """Collective. One weight is whole at a time, and rank 0 writes it."""
-    trainer = engine._trainer
-    native, writes = trainer.runtime.native, engine.global_rank == 0
+    session = engine._session
+    native, writes = session.runtime.native, engine.global_rank == 0
     with contextlib.ExitStack() as stack:
         with together(native, _LABEL):
             path = Path(os.fsdecode(directory_of(save_dir, "save_dir")), file_name)
-            trainer.watch.check()
-            model = ModelState.of(engine.module, trainer.slots)
+            session.write_guard.check()
+            model = ModelState.of(engine.module, session.handles)
             model = model.without_frozen() if exclude_frozen else model
-            sources = model.slots | model.buffers
+            sources = model.handles | model.buffers
             arrays = {name: Array(item.dtype, list(item.shape)) for name, item in sources.items()}
             if writes:
                 _report_left_out(model.others)
                 add = stack.enter_context(weights_file(path, arrays, model.ties))
                 for name, buffer in model.buffers.items():
                     add(name, [buffer.clone()])
-        for name, slot in model.slots.items():
-            whole = slot.acquire()
+        for name, handle in model.handles.items():
+            whole = handle.acquire()
             try:
                 with together(native, _LABEL):
                     if writes:
                         add(name, whole.split(CHUNK_ELEMENTS))
             finally:
-                slot.release()
+                handle.release()
         with together(native, _LABEL):
             stack.close()
             if writes and not (path.parent / "config.json").exists():

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from shardline._checkpoint import random_state, torch_state, training_state
 from shardline._checkpoint.arguments import directory_of, io_options, tag_of
 from shardline._checkpoint.model_state import ModelState
-from shardline._checkpoint.stored import WEIGHT, Stored
+from shardline._checkpoint.open_checkpoint import WEIGHT, OpenCheckpoint
 from shardline._checkpoint.training_state import Parts
-from shardline._logging import logger
-from shardline._together import together
+from shardline._util.fail_together import together
+from shardline._util.logging import logger
 
 if TYPE_CHECKING:
-    from shardline._engine import DeepSpeedEngine
+    from shardline._deepspeed.engine import DeepSpeedEngine
 
 _LABEL = "the start of load_checkpoint"
 _MOST_LISTED = 20
@@ -29,13 +29,13 @@ def load(
     custom: Callable[..., Any] | None,
 ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
     """Collective."""
-    trainer = engine._trainer
-    native = trainer.runtime.native
+    session = engine._session
+    native = session.runtime.native
     with together(native, _LABEL):
         directory = directory_of(load_dir, "load_dir")
         name = None if tag is None else tag_of(tag)
-        trainer.watch.check()
-        model = ModelState.of(engine.module, trainer.slots)
+        session.write_guard.check()
+        model = ModelState.of(engine.module, session.handles)
     label = f"{_LABEL}, with {parts} and {'a' if custom else 'no'} custom_load_fn"
     reader = native.find_checkpoint(directory, name, io_options(engine._config))
     if reader is None:
@@ -45,43 +45,47 @@ def load(
         return None, None
 
     with together(native, label):
-        stored = Stored(reader)
-        sources = _match(stored, model, parts.strict, lenient=custom is not None)
-        training_state.check(engine, stored, model, parts)
-        mine = stored.of_rank(engine.global_rank)
-        own = mine or {key: value for key, value in stored.of_rank(0).items() if key != "random"}
-        rest = {key: stored.read(WEIGHT + sources[key]) for key in model.buffers if key in sources}
+        checkpoint = OpenCheckpoint(reader)
+        sources = _match(checkpoint, model, parts.strict, lenient=custom is not None)
+        training_state.check(engine, checkpoint, model, parts)
+        mine = checkpoint.of_rank(engine.global_rank)
+        own = mine or {
+            key: value for key, value in checkpoint.of_rank(0).items() if key != "random"
+        }
+        rest = {
+            key: checkpoint.read(WEIGHT + sources[key]) for key in model.buffers if key in sources
+        }
         rest |= {k: v for k, v in own.get("model", {}).items() if k in rest or k in model.others}
-        trainer.hook_new_groups()
-        names = {slot: sources[key] for key, slot in model.slots.items() if key in sources}
-        trained = {s: name for s, name in names.items() if parts.optimizer and trainer.trains(s)}
-        update = trainer.torch_update
-        state = torch_state.read(update, stored, trained) if update else {}
+        session.hook_new_groups()
+        names = {handle: sources[key] for key, handle in model.handles.items() if key in sources}
+        trained = {s: name for s, name in names.items() if parts.optimizer and session.trains(s)}
+        update = session.torch_update
+        state = torch_state.read(update, checkpoint, trained) if update else {}
 
     # With a custom function, only the optimizer's state brings its weights along.
-    params = [(s.index, n, s in trained) for s, n in (trained if custom else names).items()]
-    trainer.settle_weights()
+    params = [(h.index, n, h in trained) for h, n in (trained if custom else names).items()]
+    session.settle_weights()
     native.restore(reader, params, parts.progress)
-    trainer.after_restore()
+    session.after_restore()
     try:
         with together(native, _LABEL):
             if update is not None:
-                for slot in trained:
-                    update.optimizer.state.pop(update.parts[slot].stand_in, None)
+                for handle in trained:
+                    update.optimizer.state.pop(update.parts[handle].stand_in, None)
                 update.optimizer.state.update(state)
-            training_state.restore(engine, stored.common, parts)
+            training_state.restore(engine, checkpoint.common, parts)
             if custom is None:
                 model.load_rest(engine.module, rest)
             else:
-                weights = {key: stored.read(WEIGHT + key) for key in stored.weights}
-                weights |= {key: weights[first] for key, first in stored.ties.items()}
+                weights = {key: checkpoint.read(WEIGHT + key) for key in checkpoint.weights}
+                weights |= {key: weights[first] for key, first in checkpoint.ties.items()}
                 custom(src=weights | own.get("model", {}), dst=engine.module)
             if parts.progress:
                 random_state.restore(own.get("random", {}), engine.device)
     except Exception as error:
-        error.add_note(f"{stored.path!r} is loaded only in part. Load again before you go on.")
+        error.add_note(f"{checkpoint.path!r} is loaded only in part. Load again before you go on.")
         raise
-    return stored.path, own.get("client_state", {})
+    return checkpoint.path, own.get("client_state", {})
 
 
 def _report_absence(directory: Path, tag: Any) -> None:
@@ -95,17 +99,22 @@ def _report_absence(directory: Path, tag: Any) -> None:
     logger.warning("nothing is loaded: %r has no %s%s", str(directory), missing, others)
 
 
-def _match(stored: Stored, model: ModelState, strict: bool, lenient: bool) -> dict[str, str]:
+def _match(
+    checkpoint: OpenCheckpoint, model: ModelState, strict: bool, lenient: bool
+) -> dict[str, str]:
     """For each of the model's tensors that the checkpoint has, the name that it is stored under."""
-    ties = stored.ties
-    theirs = {name: stored.weights[ties.get(name, name)].shape for name in (*stored.weights, *ties)}
+    ties = checkpoint.ties
+    theirs = {
+        name: checkpoint.weights[ties.get(name, name)].shape
+        for name in (*checkpoint.weights, *ties)
+    }
     ours = model.shapes()
     sources: dict[str, str] = {}
     for name in ours:
         if theirs.get(name) == ours[name]:
             sources.setdefault(model.ties.get(name, name), ties.get(name, name))
 
-    excluded = set(stored.common.get("excluded", ()))
+    excluded = set(checkpoint.common.get("excluded", ()))
     differences = [
         f"{name} is {theirs[name]} there and {shape} here"
         for name, shape in ours.items()
@@ -123,7 +132,7 @@ def _match(stored: Stored, model: ModelState, strict: bool, lenient: bool) -> di
             for name, shape in theirs.items()
             if name not in ours and name not in model.others
         ]
-        others = stored.of_rank(0).get("model", {}).keys() | theirs.keys()
+        others = checkpoint.of_rank(0).get("model", {}).keys() | theirs.keys()
         differences += [f"{n} is only in the model" for n in model.others if n not in others]
         differences += [
             f"{name} is tied to {first} only in the model"
@@ -133,5 +142,5 @@ def _match(stored: Stored, model: ModelState, strict: bool, lenient: bool) -> di
     if differences and not lenient:
         if (more := len(differences) - _MOST_LISTED) > 0:
             differences[_MOST_LISTED:] = [f"and {more} more"]
-        raise ValueError("\n  ".join([f"{stored.path!r} is of another model:", *differences]))
+        raise ValueError("\n  ".join([f"{checkpoint.path!r} is of another model:", *differences]))
     return sources

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardline._checkpoint.stored import DTYPE_NAMES
-from shardline._slot import Slot
+from shardline._checkpoint.open_checkpoint import DTYPE_NAMES
+from shardline._params.handle import ParamHandle
 
 
 @dataclasses.dataclass
 class ModelState:
     """Names are the keys of the `state_dict`, without what torch.compile adds to them."""
 
-    slots: dict[str, Slot]
+    handles: dict[str, ParamHandle]
     # For each further name of a parameter, its first.
     ties: dict[str, str]
     buffers: dict[str, torch.Tensor]
@@ -25,34 +25,36 @@ class ModelState:
     _metadata: Any
 
     @classmethod
-    def of(cls, model: nn.Module, slots: list[Slot]) -> "ModelState":
+    def of(cls, model: nn.Module, handles: list[ParamHandle]) -> "ModelState":
         entries = model.state_dict(keep_vars=True)
         state = cls({}, {}, {}, {}, {}, getattr(entries, "_metadata", None))
-        by_param = {id(slot.param): slot for slot in slots}
-        names: dict[Slot, str] = {}
+        by_param = {id(handle.param): handle for handle in handles}
+        names: dict[ParamHandle, str] = {}
         for key, value in entries.items():
             state._keys[name := plain_name(key)] = key
-            if slot := by_param.get(id(value)):
-                if names.setdefault(slot, name) != name:
-                    state.ties[name] = names[slot]
+            if handle := by_param.get(id(value)):
+                if names.setdefault(handle, name) != name:
+                    state.ties[name] = names[handle]
             elif _is_array(value) and not key.endswith("_extra_state"):
                 state.buffers[name] = value
             else:
                 state.others[name] = value
-        state.slots = {names.get(slot, plain_name(slot.name)): slot for slot in slots}
-        for name in state.slots:  # A hook may have put a copy in the parameter's place.
+        state.handles = {names.get(handle, plain_name(handle.name)): handle for handle in handles}
+        for name in state.handles:  # A hook may have put a copy in the parameter's place.
             state.buffers.pop(name, None)
         return state
 
     def without_frozen(self) -> "ModelState":
-        slots = {name: slot for name, slot in self.slots.items() if slot.param.requires_grad}
-        ties = {name: first for name, first in self.ties.items() if first in slots}
+        handles = {
+            name: handle for name, handle in self.handles.items() if handle.param.requires_grad
+        }
+        ties = {name: first for name, first in self.ties.items() if first in handles}
         buffers = {n: b for n, b in self.buffers.items() if not isinstance(b, nn.Parameter)}
-        return dataclasses.replace(self, slots=slots, ties=ties, buffers=buffers)
+        return dataclasses.replace(self, handles=handles, ties=ties, buffers=buffers)
 
     def shapes(self) -> dict[str, list[int]]:
         """Under all names."""
-        shapes = {name: list(value.shape) for name, value in (self.slots | self.buffers).items()}
+        shapes = {name: list(value.shape) for name, value in (self.handles | self.buffers).items()}
         return shapes | {name: shapes[first] for name, first in self.ties.items()}
 
     def load_rest(self, model: nn.Module, values: dict[str, Any]) -> None:

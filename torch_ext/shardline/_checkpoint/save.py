@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shardline._bridge import to_capsule
 from shardline._checkpoint import document, random_state, torch_state, training_state
 from shardline._checkpoint.arguments import directory_of, io_options, tag_of
 from shardline._checkpoint.model_state import ModelState, generation_config, transformers_config
-from shardline._checkpoint.stored import COMMON, DTYPE_NAMES, WEIGHT, as_array, rank_key
-from shardline._logging import logger
-from shardline._together import together
+from shardline._checkpoint.open_checkpoint import COMMON, DTYPE_NAMES, WEIGHT, as_array, rank_key
+from shardline._util.bridge import to_capsule
+from shardline._util.fail_together import together
+from shardline._util.logging import logger
 
 if TYPE_CHECKING:
-    from shardline._engine import DeepSpeedEngine
+    from shardline._deepspeed.engine import DeepSpeedEngine
 
 _LABEL = "the start of save_checkpoint"
 
@@ -30,19 +30,19 @@ def save(
     in_background: bool,
 ) -> None:
     """Collective."""
-    trainer = engine._trainer
-    native, first = trainer.runtime.native, engine.global_rank == 0
+    session = engine._session
+    native, first = session.runtime.native, engine.global_rank == 0
     native.finish_save()
     with together(native, _LABEL):
         directory = directory_of(save_dir, "save_dir")
         name = tag_of(f"global_step{engine.global_steps}" if tag is None else tag)
         if not isinstance(client_state, Mapping | None):
             raise ValueError(f"`client_state` must be a dict, not {type(client_state).__name__}")
-        trainer.watch.check()
-        whole = ModelState.of(engine.module, trainer.slots)
+        session.write_guard.check()
+        whole = ModelState.of(engine.module, session.handles)
         model = whole.without_frozen() if exclude_frozen else whole
         sums = [zlib.crc32(document.bytes_of(value.clone())) for value in model.buffers.values()]
-    trainer.settle_weights()
+    session.settle_weights()
 
     # Rank 0's buffers are the model's. Another rank stores only those in which it differs.
     sums_of_first = native.exchange(sums, "the comparison of buffers") if sums else []
@@ -58,19 +58,21 @@ def save(
             arrays[COMMON] = as_array(_common(engine, whole, model))
             for key, value in model.buffers.items():  # The next forward pass may change them.
                 arrays[WEIGHT + key] = value.detach().to("cpu", copy=in_background)
-        if trainer.torch_update is not None:
-            arrays.update(torch_state.arrays(trainer.torch_update, model.slots, engine.global_rank))
+        if session.torch_update is not None:
+            arrays.update(
+                torch_state.arrays(session.torch_update, model.handles, engine.global_rank)
+            )
         attachments = [
             (key, DTYPE_NAMES[value.dtype], list(value.shape), _raw(value))
             for key, value in arrays.items()
         ]
-    if first and trainer.has_gradients:
+    if first and session.has_gradients:
         logger.warning(
             "a checkpoint holds no gradients, so this one resumes at the start of the accumulation "
             "window. Save after a step for which is_gradient_accumulation_boundary() was true"
         )
 
-    params = [(slot.index, key, list(slot.shape)) for key, slot in model.slots.items()]
+    params = [(handle.index, key, list(handle.shape)) for key, handle in model.handles.items()]
     target = (directory, name, bool(save_latest))
     goes_on = native.save(target, params, attachments, io_options(engine._config), in_background)
     if in_background and not goes_on and first:
@@ -88,7 +90,9 @@ def _raw(tensor: torch.Tensor) -> Any:
 def _common(engine: "DeepSpeedEngine", whole: ModelState, saved: ModelState) -> dict[str, Any]:
     return training_state.describe(engine, whole) | {
         "ties": saved.ties,
-        "frozen": [name for name, slot in saved.slots.items() if not slot.param.requires_grad],
+        "frozen": [
+            name for name, handle in saved.handles.items() if not handle.param.requires_grad
+        ],
         "excluded": sorted(whole.shapes().keys() - saved.shapes().keys()),
         "transformers_config": transformers_config(engine.module),
         "generation_config": generation_config(engine.module),

@@ -7,12 +7,12 @@ import torch
 from torch.optim import Optimizer
 
 from shardline._checkpoint.model_state import ModelState
-from shardline._checkpoint.stored import Stored
-from shardline._logging import logger
-from shardline._optimizers import is_fused, state_keys
+from shardline._checkpoint.open_checkpoint import OpenCheckpoint
+from shardline._optim.optimizers import is_fused, state_keys
+from shardline._util.logging import logger
 
 if TYPE_CHECKING:
-    from shardline._engine import DeepSpeedEngine
+    from shardline._deepspeed.engine import DeepSpeedEngine
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
@@ -37,7 +37,7 @@ def describe(engine: "DeepSpeedEngine", model: ModelState) -> dict[str, Any]:
         "accumulation_steps": window,
         "arithmetic": _arithmetic(engine),
     }
-    if (optimizer := engine._trainer.optimizer) is not None:
+    if (optimizer := engine._session.optimizer) is not None:
         common["optimizer"] = {
             "type": _type(optimizer),
             "state": list(state_keys(optimizer)),
@@ -64,32 +64,40 @@ def _type(optimizer: Optimizer) -> str | None:
 
 
 def _members(optimizer: Optimizer, model: ModelState) -> list[list[str]]:
-    names = {id(slot.param): name for name, slot in model.slots.items()}
+    names = {id(handle.param): name for name, handle in model.handles.items()}
     groups = optimizer.param_groups
     return [[names[id(p)] for p in group["params"] if id(p) in names] for group in groups]
 
 
-def check(engine: "DeepSpeedEngine", stored: Stored, model: ModelState, parts: Parts) -> None:
-    optimizer, scheduler = engine._trainer.optimizer, engine.lr_scheduler
+def check(
+    engine: "DeepSpeedEngine", checkpoint: OpenCheckpoint, model: ModelState, parts: Parts
+) -> None:
+    optimizer, scheduler = engine._session.optimizer, engine.lr_scheduler
 
     def refuse(what: str, argument: str) -> ValueError:
-        return ValueError(f"{stored.path!r} has {what}. To load the rest, pass {argument}=False")
+        return ValueError(
+            f"{checkpoint.path!r} has {what}. To load the rest, pass {argument}=False"
+        )
 
-    saved = stored.common.get("optimizer")
+    saved = checkpoint.common.get("optimizer")
     if parts.optimizer and optimizer and saved and (what := _difference(optimizer, saved, model)):
         raise refuse(what, "load_optimizer_states")
     if parts.scheduler and hasattr(scheduler, "state_dict"):
-        if (saved := stored.common.get("scheduler")) is None:
+        if (saved := checkpoint.common.get("scheduler")) is None:
             if engine.global_rank == 0:
-                logger.warning("%r has no scheduler's state, so this one starts anew", stored.path)
+                logger.warning(
+                    "%r has no scheduler's state, so this one starts anew", checkpoint.path
+                )
         elif saved["type"] not in (None, kind := type(scheduler).__name__) or (
             saved["state"] and saved["state"].keys().isdisjoint(scheduler.state_dict())
         ):
             what = f"the state of {saved['type'] or 'another scheduler'}, not of {kind}"
             raise refuse(what, "load_lr_scheduler_states")
-    elif parts.scheduler and "scheduler" in stored.common and engine.global_rank == 0:
-        logger.warning("%r has a scheduler's state, but the engine has no scheduler", stored.path)
-    before = stored.common.get("arithmetic", now := _arithmetic(engine))
+    elif parts.scheduler and "scheduler" in checkpoint.common and engine.global_rank == 0:
+        logger.warning(
+            "%r has a scheduler's state, but the engine has no scheduler", checkpoint.path
+        )
+    before = checkpoint.common.get("arithmetic", now := _arithmetic(engine))
     if engine._config["shardline.reproducible"] and before != now and engine.global_rank == 0:
         logger.warning("the bits may differ: the run was on %s, and is on %s", before, now)
 
@@ -113,12 +121,12 @@ def _difference(optimizer: Optimizer, saved: dict[str, Any], model: ModelState) 
 
 
 def restore(engine: "DeepSpeedEngine", common: dict[str, Any], parts: Parts) -> None:
-    trainer = engine._trainer
+    session = engine._session
     scheduled = parts.scheduler and "scheduler" in common
     if scheduled := scheduled and hasattr(engine.lr_scheduler, "state_dict"):
         engine.lr_scheduler.load_state_dict(common["scheduler"]["state"])
-    if trainer.optimizer is not None and "optimizer" in common:
-        groups, saved_groups = trainer.optimizer.param_groups, common["optimizer"]["groups"]
+    if session.optimizer is not None and "optimizer" in common:
+        groups, saved_groups = session.optimizer.param_groups, common["optimizer"]["groups"]
         for group, saved in zip(groups, saved_groups, strict=False):
             if parts.optimizer:
                 group.update(saved)
@@ -127,8 +135,8 @@ def restore(engine: "DeepSpeedEngine", common: dict[str, Any], parts: Parts) -> 
     if parts.progress and "global_steps" in common:
         for name in _COUNTERS:
             setattr(engine, name, common[name])
-        window = trainer.accumulation_steps
+        window = session.accumulation_steps
         same = common.get("accumulation_steps") == window
-        trainer.micro_steps = common["micro_steps"] if same else window * engine.global_steps
+        session.micro_steps = common["micro_steps"] if same else window * engine.global_steps
     if parts.progress and engine.training_dataloader is not None and "data" in common:
         engine.training_dataloader._resume(**common["data"])

@@ -16,7 +16,7 @@ from typing import IO, Any
 import torch
 
 from shardline._checkpoint.document import bytes_of
-from shardline._checkpoint.stored import DTYPE_NAMES, Array
+from shardline._checkpoint.open_checkpoint import DTYPE_NAMES, Array
 
 # Takes a tensor's name and its flat chunks.
 Add = Callable[[str, Iterable[torch.Tensor]], None]

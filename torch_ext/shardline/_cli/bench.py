@@ -11,7 +11,7 @@ from typing import Any
 
 from shardline._cli import native
 from shardline._cli.plan import positive
-from shardline._gpu import gpu_by_default
+from shardline._job.gpu import gpu_by_default
 
 _TIMEOUT_S = 3600
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardline
-from shardline._gpu import gpu_by_default
+from shardline._job.gpu import gpu_by_default
 
 _WARM_UP_STEPS = 2
 

@@ -12,7 +12,7 @@ import torch
 
 from shardline._checkpoint.deepspeed_import import Conversion
 from shardline._checkpoint.export import export
-from shardline._checkpoint.stored import Stored
+from shardline._checkpoint.open_checkpoint import OpenCheckpoint
 from shardline._cli import native
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -61,9 +61,9 @@ def _progress(doing: str) -> Callable[[float], None]:
 
 
 def _export(args: argparse.Namespace) -> _Result:
-    stored = Stored.open(args.path)
-    paths = export(stored, args.output, _DTYPES.get(args.dtype), _progress("exporting"))
-    files, excluded = list(map(str, paths)), stored.common.get("excluded", [])
+    checkpoint = OpenCheckpoint.open(args.path)
+    paths = export(checkpoint, args.output, _DTYPES.get(args.dtype), _progress("exporting"))
+    files, excluded = list(map(str, paths)), checkpoint.common.get("excluded", [])
     lacks = f", without the {len(excluded)} frozen weight(s) that were not saved" * bool(excluded)
     return {"files": files, "excluded": excluded}, f"wrote {' and '.join(files)}{lacks}"
 

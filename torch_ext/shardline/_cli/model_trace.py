@@ -12,8 +12,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from shardline._bridge import ParamType
 from shardline._cli.hardware import Hardware
+from shardline._util.bridge import ParamType
 
 aten = torch.ops.aten
 

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 from xml.sax.saxutils import escape
 
-from shardline._report import by_tier, size
+from shardline._util.report import by_tier, size
 
 _LEFT, _WIDTH, _ROW = 90, 820, 34
 _COLOURS = (

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from shardline import _native, _report
-from shardline._bridge import text_proto
+from shardline import _native
 from shardline._cli import hardware, picture
-from shardline._config import Config
-from shardline._engine_options import engine_options
-from shardline._offload import Tier
-from shardline._schema import KEYS
+from shardline._config.config import Config
+from shardline._config.schema import KEYS
+from shardline._runtime.engine_options import engine_options
+from shardline._runtime.offload import Tier
+from shardline._util import report
+from shardline._util.bridge import text_proto
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _EXAMPLE = """example:
@@ -94,10 +95,10 @@ def run(args: argparse.Namespace) -> int:
         "prediction": True,
         "parameters": sum(param["numel"] for param in traced.params),
         "stage": forecast["stage"],
-        **_report.describe_forecast(forecast),
+        **report.describe_forecast(forecast),
         "limits": limits,
         "tokens_per_second": tokens / forecast["step_seconds"],
-        "plan": _report.describe_plan(forecast["plan"], [p["name"] for p in traced.params]),
+        "plan": report.describe_plan(forecast["plan"], [p["name"] for p in traced.params]),
         "config": _config(args, dtype, forecast, limits),
     }
     title = (
@@ -107,7 +108,7 @@ def run(args: argparse.Namespace) -> int:
     if args.picture:
         args.picture.write_text(picture.draw(forecast, limits, title))
     if args.trace:
-        args.trace.write_text(_report.perfetto({"predicted": forecast["timeline"]}))
+        args.trace.write_text(report.perfetto({"predicted": forecast["timeline"]}))
     print(json.dumps(result, indent=1) if args.json else _text(title, result))
     return 0 if forecast["fits"] else 1
 
@@ -158,7 +159,7 @@ def _config(
 
 
 def _text(title: str, result: dict[str, Any]) -> str:
-    size, plan = _report.size, result["plan"]
+    size, plan = report.size, result["plan"]
     lines = [f"{title}. Nothing was run.", "", "Memory of each rank"]
     for tier, uses in result["memory"].items():
         if uses:

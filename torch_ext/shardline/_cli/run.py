@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from shardline import _native
-from shardline._gpu import gpu_by_default
-from shardline._logging import logger
+from shardline._job.gpu import gpu_by_default
+from shardline._util.logging import logger
 
 _EXAMPLE = "example: shardline run --num_gpus 2 train.py --deepspeed ds_config.json"
 _NO_SSH = "no host is reached by ssh"

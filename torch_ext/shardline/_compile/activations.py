@@ -6,8 +6,8 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from shardline._compile.graph_ops import ops
 from shardline._compile.graphs import add, aten, is_tensor, root, value
-from shardline._graph_ops import ops
 
 LEAST_BYTES = 64 << 10
 

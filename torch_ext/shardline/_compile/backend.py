@@ -9,10 +9,10 @@ import torch._inductor
 from torch import fx
 
 from shardline._compile.passes import Partitioner, PostGradPasses, UserPass
-from shardline._runtime import Runtime
-from shardline._schema import GRAPH_PASSES
-from shardline._slot import find_slot
-from shardline._tied_rows import only_we_watch
+from shardline._config.schema import GRAPH_PASSES
+from shardline._params.handle import find_handle
+from shardline._params.tied_rows import only_we_watch
+from shardline._runtime.runtime import Runtime
 
 _FIXED = {
     # The engine still holds a gradient or an activation after the op that takes it.
@@ -37,7 +37,7 @@ def inductor_options(mode: str | None, options: Mapping[str, Any] | None) -> dic
     return given | _FIXED
 
 
-class Backend:
+class InductorBackend:
     """Dynamo's cache keeps it for good, so it holds the engine weakly."""
 
     __name__ = "shardline"
@@ -59,9 +59,11 @@ class Backend:
         )
 
     def __call__(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        slots = {i: slot for i, given in enumerate(inputs) if (slot := find_slot(id(given)))}
-        whole = [i for i, slot in slots.items() if not slot.sharded]
-        reduced = [i for i, slot in slots.items() if slot.trainer() and only_we_watch(slot)]
+        handles = {
+            i: handle for i, given in enumerate(inputs) if (handle := find_handle(id(given)))
+        }
+        whole = [i for i, handle in handles.items() if not handle.sharded]
+        reduced = [i for i, handle in handles.items() if handle.session() and only_we_watch(handle)]
         offload = self._offload if self._runtime() is not None else None
         options = self._options | {
             "custom_partitioner_fn": Partitioner(self._disabled, whole, reduced, offload),

@@ -6,9 +6,9 @@ import torch
 from torch import fx
 
 from shardline._compile import graphs
+from shardline._compile.graph_ops import ops
 from shardline._compile.graphs import add, calls, is_tensor, is_view, value
-from shardline._graph_ops import ops
-from shardline._operators import read_param
+from shardline._params.operators import read_param
 
 
 def sink(graph: fx.Graph) -> None:

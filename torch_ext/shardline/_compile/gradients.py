@@ -6,8 +6,8 @@ import torch
 from torch import fx
 from torch._functorch._aot_autograd import descriptors
 
+from shardline._compile.graph_ops import ops
 from shardline._compile.graphs import add, aten, calls, fix_strides, is_cast, is_view, value
-from shardline._graph_ops import ops
 
 
 def inputs_by_index(joint: fx.Graph) -> dict[int, fx.Node]:

@@ -13,7 +13,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 
 from shardline._compile import activations, gathers, gradients, graphs, recompute
-from shardline._graph_ops import ops
+from shardline._compile.graph_ops import ops
 
 UserPass = Callable[[fx.Graph, str], None]
 
@@ -21,10 +21,7 @@ UserPass = Callable[[fx.Graph, str], None]
 @functools.cache
 def _source_digest() -> str:
     """Inductor's caches must not outlive a change to the passes."""
-    sources = [
-        *sorted(Path(__file__).parent.glob("*.py")),
-        Path(__file__).parents[1] / "_graph_ops.py",
-    ]
+    sources = sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

@@ -8,9 +8,9 @@ import accelerate
 import torch
 from torch import nn
 
-from shardline._engine import DeepSpeedEngine
+from shardline._deepspeed.engine import DeepSpeedEngine
+from shardline._deepspeed.initialize import initialize
 from shardline._hf.weights import whole_state_dict
-from shardline._initialize import initialize
 
 
 class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
@@ -71,7 +71,7 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         """Only tells the norm. The update clips."""
         if norm_type != 2 or max_norm not in (self._engine.gradient_clipping(), float("inf")):
             raise ValueError("the engine clips the 2-norm to max_grad_norm, and in no other way")
-        return torch.tensor(self._engine._trainer.preview().gradient_norm)
+        return torch.tensor(self._engine._session.preview().gradient_norm)
 
     @property
     def optimizer_step_was_skipped(self) -> bool:

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from shardline._config import Config
-from shardline._distributed import init_distributed
-from shardline._gpu import gpu_by_default
+from shardline._config.config import Config
 from shardline._hf import loading
 from shardline._hf.config import TrainerConfig, nested
-from shardline._launcher import LOOPBACK
+from shardline._job.distributed import init_distributed
+from shardline._job.gpu import gpu_by_default
+from shardline._job.launcher import LOOPBACK
 
 if TYPE_CHECKING:
     _Arguments = Any

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from transformers.trainer import TRAINER_STATE_NAME
 
-from shardline._logging import logger
+from shardline._util.logging import logger
 
 HINT = (
     ". One of save_only_model, or of a Trainer without Shardline, has none of the engine's state: "

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from shardline import _config_file, _config_keys
-from shardline._config_keys import Auto
-from shardline._logging import logger
+from shardline._config import file as config_file
+from shardline._config import keys as config_keys
+from shardline._config.keys import Auto
+from shardline._util.logging import logger
 
 # transformers derives these from the model's width. Our defaults suit any.
 _OWN_DEFAULT = (
@@ -25,9 +26,9 @@ class TrainerConfig:
 
     def __init__(self, source: Any) -> None:
         if isinstance(source, str) and source.lstrip().startswith("{"):
-            source = _config_file.loads(source)
-        found = _config_keys.read(
-            source if isinstance(source, Mapping) else _config_file.load(source)
+            source = config_file.loads(source)
+        found = config_keys.read(
+            source if isinstance(source, Mapping) else config_file.load(source)
         )
         self.values = {p: v for p, v in found.items() if v is not Auto or p not in _OWN_DEFAULT}
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import rotate_checkpoints
 
-from shardline._comm.meeting import Meeting
-from shardline._engine import DeepSpeedEngine
+from shardline._deepspeed.engine import DeepSpeedEngine
 from shardline._hf import checkpoints
 from shardline._hf.weights import is_peft
-from shardline._together import together
+from shardline._job.rendezvous import Rendezvous
+from shardline._util.fail_together import together
 
 if TYPE_CHECKING:
     _Trainer = Any
@@ -26,7 +26,7 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
     _staging: Path | None = None
 
     def _together(self) -> Any:
-        return together(self.accelerator.engine_of(self.model)._trainer.runtime.native, _LABEL)
+        return together(self.accelerator.engine_of(self.model)._session.runtime.native, _LABEL)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self._shardline and resume_from_checkpoint:
@@ -35,12 +35,12 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
 
     def _find_checkpoint(self, given: Any) -> str:
         """Rank 0 decides."""
-        meeting, weights_suffice = Meeting.of_job("resume"), self.args.save_only_model
+        rendezvous, weights_suffice = Rendezvous.of_job("resume"), self.args.save_only_model
         found = problem = None
         try:
-            if meeting.rank == 0 and given is True:
+            if rendezvous.rank == 0 and given is True:
                 found = checkpoints.newest_complete(Path(self.args.output_dir), weights_suffice)
-            elif meeting.rank == 0:
+            elif rendezvous.rank == 0:
                 found = str(given)
                 if name := checkpoints.lacking(Path(found), weights_suffice):
                     problem = (
@@ -49,9 +49,9 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
                     )
         except (OSError, ValueError) as error:
             problem = str(error)
-        found, problem = meeting.exchange("path", [found, problem], self.args.ddp_timeout)[0]
+        found, problem = rendezvous.exchange("path", [found, problem], self.args.ddp_timeout)[0]
         if problem:
-            meeting.leave()
+            rendezvous.leave()
             raise ValueError(problem)
         return str(found)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from shardline._engine import DeepSpeedEngine
+from shardline._deepspeed.engine import DeepSpeedEngine
 
 
 def whole_state_dict(engine: DeepSpeedEngine) -> dict[str, Any]:
@@ -13,14 +13,14 @@ def whole_state_dict(engine: DeepSpeedEngine) -> dict[str, Any]:
     entries = model.state_dict(keep_vars=True)
     left_out = _frozen_base(model, entries)
     copies: dict[int, Any] = {}
-    for slot in engine._trainer.slots:
-        if id(slot.param) not in left_out:
-            whole = slot.acquire()
+    for handle in engine._session.handles:
+        if id(handle.param) not in left_out:
+            whole = handle.acquire()
             try:
                 if first:
-                    copies[id(slot.param)] = whole.view(slot.shape).to("cpu", copy=True)
+                    copies[id(handle.param)] = whole.view(handle.shape).to("cpu", copy=True)
             finally:
-                slot.release()
+                handle.release()
     kept = {name: value for name, value in entries.items() if first and id(value) not in left_out}
     return {name: copies.get(id(value), value) for name, value in kept.items()}
 

@@ -1,0 +1,86 @@
+"""The life of one process group: its connection, its failure, its threads and its end."""
+
+import collections
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from shardline import _native
+from shardline._backend.host import Host
+from shardline._job import trace
+from shardline._job.connection import JobConnection, exchange_identities
+from shardline._job.rendezvous import Rendezvous
+
+# Small enough that data is still in the cache when the next rank takes it.
+_SLOT_BYTES = 256 * 1024
+_PART_BYTES = 64 * 1024
+
+
+class GroupLifetime:
+    def __init__(self, rendezvous: Rendezvous, name: str, timeout_s: float) -> None:
+        """Collective."""
+        identities = exchange_identities(rendezvous, timeout_s)
+        members = max(collections.Counter(identity.memory for identity in identities).values())
+        self.connection = JobConnection(
+            rendezvous,
+            identities,
+            ("collectives", "messages"),
+            timeout_s,
+            slot_bytes=max(_SLOT_BYTES, members * _PART_BYTES),
+        )
+        self.host = Host(self.connection.native, rendezvous.rank, rendezvous.size)
+        self.mailbox = _native.Mailbox(self.connection.native)
+        # Why the group takes no more work.
+        self.refusal = ""
+        # The threads that are in a native wait.
+        self.waiters: set[int] = set()
+        self._name = name
+        self._lock = threading.RLock()
+        self._threads: set[threading.Thread] = set()
+
+    def check(self) -> None:
+        if self.refusal:
+            raise dist.DistBackendError(self.refusal)
+
+    def fail(self, cause: object) -> dist.DistBackendError:
+        """Fails the group on all ranks, and returns the error for its first failure."""
+        with self._lock:
+            if not self.refusal:
+                failure = self.connection.native.fail(str(cause))
+                note = trace.write_if_asked(self.connection, f"group-{self._name}")
+                self.refusal = f"{failure}\n{note}" if note else failure
+        return dist.DistBackendError(self.refusal)
+
+    def own(self, happening: str) -> str:
+        rendezvous = self.connection.rendezvous
+        return f"{rendezvous.name([rendezvous.rank])} {happening}"
+
+    def spawn(self, task: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                task()
+            finally:
+                self._threads.discard(thread)
+
+        thread = threading.Thread(target=run, name="shardline", daemon=True)
+        self._threads.add(thread)
+        thread.start()
+
+    def close(self) -> None:
+        """Ends all threads, which must not be inside torch when the interpreter shuts down."""
+        self.mailbox.close()
+        self.connection.close()
+        deadline = time.monotonic() + 5  # A future's callback may do anything.
+        while self.waiters - {threading.get_ident()} and time.monotonic() < deadline:
+            time.sleep(0.01)
+        for thread in self._threads - {threading.current_thread()}:
+            with contextlib.suppress(RuntimeError):  # It has not started yet.
+                thread.join(max(deadline - time.monotonic(), 0))
+
+
+def exits_on_exception() -> bool:
+    return hasattr(sys, "last_value") and not threading.main_thread().is_alive()

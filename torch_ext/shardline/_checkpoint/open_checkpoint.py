@@ -1,0 +1,112 @@
+"""A checkpoint that has been found, as tensors and documents."""
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from shardline import _native
+from shardline._checkpoint import document
+from shardline._util.bridge import to_capsule
+from shardline._util.safetensors import DTYPES
+
+# Keys, or how they start. Also in zero/checkpoint_format.h.
+WEIGHT, MASTER, MOMENTS = "weight/", "master/", ("first_moment/", "second_moment/")
+COMMON = "state/common"
+
+CHUNK_ELEMENTS = 1 << 20
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def rank_key(rank: int) -> str:
+    return f"state/rank{rank}"
+
+
+def as_array(value: Any) -> torch.Tensor:
+    """A document's bytes."""
+    return torch.frombuffer(bytearray(document.dumps(value)), dtype=torch.uint8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Array:
+    dtype: torch.dtype
+    shape: list[int]
+    steps: int = 0
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+
+class OpenCheckpoint:
+    """What it reads has passed its checksums."""
+
+    def __init__(self, reader: _native.CheckpointReader) -> None:
+        self.reader = reader
+        facts = reader.describe()
+        self.path: str = os.fsdecode(facts["path"])
+        self.version: int = facts["version"]
+        self.files: list[str] = facts["files"]
+        self.loss_scale: float | None = facts["loss_scale"]
+        self.arrays = {
+            key: Array(DTYPES[dtype], shape, steps)
+            for key, (dtype, shape, steps) in facts["arrays"].items()
+        }
+        # Parameters and buffers, by name.
+        self.weights = {
+            key.removeprefix(WEIGHT): array
+            for key, array in self.arrays.items()
+            if key.startswith(WEIGHT)
+        }
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "OpenCheckpoint":
+        """`path` is a tag's directory, or one with `latest`."""
+        return cls(_native.CheckpointReader(os.fsencode(path)))
+
+    @functools.cached_property
+    def common(self) -> dict[str, Any]:
+        return self.document(COMMON)
+
+    @property
+    def ties(self) -> dict[str, str]:
+        """For each further name of a weight, the one that it is stored under."""
+        return dict(self.common.get("ties", {}))
+
+    def of_rank(self, rank: int) -> dict[str, Any]:
+        return self.document(rank_key(rank))
+
+    def document(self, key: str) -> dict[str, Any]:
+        """A program in C++ need not write any."""
+        if key not in self.arrays:
+            return {}
+        return dict(document.loads(document.bytes_of(self.read(key))))
+
+    def read(self, key: str, begin: int = 0, count: int | None = None) -> torch.Tensor:
+        """The whole array, or `count` of its elements."""
+        array = self.arrays[key]
+        shape = array.shape if count is None else [min(count, array.numel - begin)]
+        tensor = torch.empty(shape, dtype=array.dtype, device="cpu")
+        if tensor.numel() > 0:
+            raw = tensor.view(-1).view(torch.uint8)
+            self.reader.read(key, begin * array.dtype.itemsize, to_capsule(raw))
+        return tensor
+
+    def chunks(self, name: str, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+        """A weight in another dtype than its own comes from its master, if it has one."""
+        array = self.weights[name]
+        for begin in range(0, array.numel, CHUNK_ELEMENTS):
+            weight = self.read(WEIGHT + name, begin, CHUNK_ELEMENTS)
+            if dtype != array.dtype and MASTER + name in self.arrays:
+                master = self.read(MASTER + name, begin, CHUNK_ELEMENTS)
+                # The rule of RefreshJob in core/jobs.h.
+                weight = torch.where(master.to(array.dtype) == weight, master, weight)
+            yield weight.to(dtype)

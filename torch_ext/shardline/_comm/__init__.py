@@ -1,1 +1,0 @@
-"""Connects the ranks, for engines and for the torch.distributed backend."""

@@ -1,0 +1,1 @@
+"""Reads and checks a config in DeepSpeed's format."""

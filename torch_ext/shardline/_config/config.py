@@ -1,0 +1,168 @@
+"""Reads and checks a DeepSpeed config."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from shardline._config import file as config_file
+from shardline._config import keys as config_keys
+from shardline._config.schema import GRAPH_PASSES, KEYS, MOVABLE, OFFLOADS, key_at
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+_STAGE = "zero_optimization.stage"
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+
+
+class Config:
+    """The settings in force, by dotted path. Bad input is a ValueError that names the key."""
+
+    def __init__(self, source: ConfigSource, world_size: int) -> None:
+        self.raw = source if isinstance(source, Mapping) else config_file.load(source)
+        found = config_keys.read(self.raw)
+        # Only a Trainer knows their values. Here they count as absent.
+        self.auto = [path for path, value in found.items() if value is config_keys.Auto]
+        self.given = {path: value for path, value in found.items() if path not in self.auto}
+        self.values = {path: key.default for path, key in KEYS.items()} | self.given
+        # Until it is settled, it counts as the stage that needs the least memory.
+        self.auto_stage = self[_STAGE] == "auto"
+        self.values[_STAGE] = 3 if self.auto_stage else self[_STAGE]
+        self._settled: dict[str, str] = {}
+        self.values.update(zip(_BATCH_KEYS, self._batch_sizes(world_size), strict=True))
+        self._check_combinations()
+
+    def __getitem__(self, path: str) -> Any:
+        return self.values[path]
+
+    def section(self, name: str) -> dict[str, Any]:
+        """The keys that were given under `name`, without that prefix."""
+        prefix = name + "."
+        return {p.removeprefix(prefix): v for p, v in self.given.items() if p.startswith(prefix)}
+
+    def offload_device(self, name: str) -> str:
+        """`none`, `cpu` or `nvme`, for a section in OFFLOADS."""
+        if name in self._settled:
+            return self._settled[name]
+        if self[_STAGE] < OFFLOADS[name]:
+            return "none"
+        device = str(self[f"zero_optimization.{name}.device"])
+        return "cpu" if device == "none" and (self.auto_stage or self[MOVABLE[name]]) else device
+
+    def settle_stage(self, stage: int, state_device: str, weight_device: str) -> None:
+        self.values[_STAGE] = stage
+        self._settled = dict(zip(OFFLOADS, (state_device, weight_device), strict=True))
+
+    def autocast_dtype(self, on_gpu: bool) -> torch.dtype | None:
+        if not self["torch_autocast.enabled"]:
+            return None
+        return self["torch_autocast.dtype"] or (torch.float16 if on_gpu else torch.bfloat16)
+
+    def scales_loss(self, on_gpu: bool) -> bool:
+        return bool(self["fp16.enabled"]) or self.autocast_dtype(on_gpu) == torch.float16
+
+    def plans(self) -> bool:
+        """Whether the planner spends memory on speed."""
+        flags = ("compile.deepcompile", *MOVABLE.values())
+        given = bool(self.section("shardline.memory_budget"))
+        return given or self.auto_stage or any(self[flag] for flag in flags)
+
+    def activation_tier(self, on_gpu: bool) -> tuple[str, str]:
+        """The device that activations may be offloaded to, and its directory."""
+        if not (self["compile.deepcompile"] and self["compile.offload_activation"]):
+            return "none", ""
+        paths = (self[f"zero_optimization.{name}.nvme_path"] for name in OFFLOADS)
+        directory = next(filter(None, paths), "")
+        return ("cpu", "") if on_gpu else ("nvme" if directory else "none", directory)
+
+    def uses_disk(self) -> bool:
+        return "nvme" in (*map(self.offload_device, OFFLOADS), self.activation_tier(False)[0])
+
+    def without_effect(self, on_gpu: bool) -> dict[str, str]:
+        """The given keys that change nothing, each with the reason."""
+        reasons = {path: key_at(path).no_effect for path in self.given if key_at(path).no_effect}
+        if not self["bf16.enabled"]:
+            keys = ("bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states")
+            reasons |= {key: "bf16 is not enabled" for key in keys if self[key]}
+        if self[_STAGE] != 3 and not self.auto_stage:
+            reasons |= {path: "it is for stage 3" for path in self.given if ".stage3_" in path}
+        if self["prescale_gradients"] and self["gradient_predivide_factor"] != 1:
+            reasons["gradient_predivide_factor"] = "prescale_gradients divides by the world size"
+        if self["shardline.reproducible"]:
+            divisors = ("prescale_gradients", "gradient_predivide_factor")
+            changed = [key for key in divisors if self[key] != KEYS[key].default]
+            reasons |= dict.fromkeys(changed, "reproducible mode divides once, in the update")
+        if not on_gpu and len(self.section("shardline.memory_budget")) == 2:
+            reasons["shardline.memory_budget.device"] = "on the CPU the host's budget covers it all"
+        for section, reason in self._idle_sections(on_gpu):
+            reasons = {p: r for p, r in reasons.items() if not p.startswith(section + ".")}
+            reasons[section] = reason
+        return reasons | dict(self._idle_passes(on_gpu))
+
+    def _idle_passes(self, on_gpu: bool) -> Iterator[tuple[str, str]]:
+        for name, flag in MOVABLE.items():
+            if self[flag] and not self.auto_stage:
+                if self[_STAGE] < OFFLOADS[name]:
+                    yield flag, f"it needs stage {OFFLOADS[name]} or more"
+                elif self.offload_device(name) == "cpu" and not on_gpu:
+                    yield flag, f"on the CPU it needs the device nvme in {name}"
+                elif self["shardline.reproducible"] and on_gpu:
+                    yield flag, "reproducible mode offloads all, so that one device updates it"
+        if self["compile.offload_activation"] and self.activation_tier(on_gpu)[0] == "none":
+            needs = "an nvme_path on the CPU" if self["compile.deepcompile"] else "deepcompile"
+            yield "compile.offload_activation", f"it needs {needs}"
+        for name in self["shardline.disabled_passes"]:
+            if not (self["compile.deepcompile"] if name in GRAPH_PASSES else self.plans()):
+                yield "shardline.disabled_passes", f"the pass {name!r} would not run anyway"
+
+    def _idle_sections(self, on_gpu: bool) -> Iterator[tuple[str, str]]:
+        for name, stage in OFFLOADS.items():
+            section, device = f"zero_optimization.{name}", self.offload_device(name)
+            if not self.section(section) or self.auto_stage:
+                continue
+            if self["zero_optimization.stage"] < stage:
+                yield section, "it is for stage 3" if stage == 3 else "it is for stages 1 to 3"
+            elif device == "none":
+                yield section, "it names no device"
+            elif device == "cpu" and not on_gpu:
+                yield section, "the model trains on the CPU, so its state is there already"
+            elif device == "cpu" and self[f"{section}.nvme_path"]:
+                yield f"{section}.nvme_path", "the device is not nvme"
+        if self.section("aio") and not self.uses_disk() and not self.auto_stage:
+            yield "aio", "nothing is offloaded to nvme"
+
+    def _batch_sizes(self, world_size: int) -> tuple[int, int, int]:
+        total, micro, steps = (self[key] for key in _BATCH_KEYS)
+        if total is None and micro is None and {*self.auto} & {*_BATCH_KEYS[:2]}:
+            micro = 1
+        if total is None and micro is None:
+            raise ValueError(f"the config needs {_BATCH_KEYS[0]!r} or {_BATCH_KEYS[1]!r}")
+        if steps is None:
+            steps = 1 if total is None or micro is None else total // (micro * world_size)
+        if micro is None:
+            micro = total // (steps * world_size)
+        if total is not None and total != micro * steps * world_size:
+            given = ", ".join(f"{key} = {self[key]}" for key in _BATCH_KEYS if key in self.given)
+            raise ValueError(
+                f"the batch sizes do not fit {world_size} rank(s): {given}. "
+                f"{_BATCH_KEYS[0]} must be {_BATCH_KEYS[1]} * {_BATCH_KEYS[2]} * ranks"
+            )
+        return micro * steps * world_size, micro, steps
+
+    def _check_combinations(self) -> None:
+        if self["fp16.enabled"] and self["bf16.enabled"]:
+            raise ValueError("config keys 'fp16.enabled' and 'bf16.enabled' cannot both be true")
+        for name in ("optimizer", "scheduler"):
+            if self.section(name) and self[f"{name}.type"] is None:
+                raise ValueError(f"config key '{name}.type' is missing")
+        for name in OFFLOADS:
+            path = f"zero_optimization.{name}.nvme_path"
+            if self.offload_device(name) == "nvme" and self[path] is None:
+                raise ValueError(f"config key {path!r} is missing, and the device 'nvme' needs it")
+        transport = self["shardline.transport"]
+        if self["shardline.share_memory"] and transport in ("gloo", "nccl"):
+            raise ValueError(
+                "config key 'shardline.share_memory' is true, which needs the shm transport, but "
+                f"'shardline.transport' is {transport!r}"
+            )

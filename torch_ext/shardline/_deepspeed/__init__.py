@@ -1,0 +1,1 @@
+"""DeepSpeed's interface, as an adapter over a session."""

@@ -1,0 +1,461 @@
+"""The engine that `initialize` returns: DeepSpeed's training methods over the C++ engine."""
+
+import contextlib
+import functools
+import os
+import signal
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils import _pytree as pytree
+
+from shardline._checkpoint import export, load, save
+from shardline._checkpoint.arguments import directory_of
+from shardline._checkpoint.preemption import ClientState, Preemption
+from shardline._checkpoint.training_state import Parts
+from shardline._config.config import Config
+from shardline._deepspeed.accessors import Accessors
+from shardline._deepspeed.data_loader import DeepSpeedDataLoader, check_dataset
+from shardline._deepspeed.engine_optimizer import EngineOptimizer
+from shardline._deepspeed.metrics import MetricsWriter
+from shardline._deepspeed.step_log import StepLog
+from shardline._native import OutOfMemoryError
+from shardline._optim.step_hooks import call_step_hooks
+from shardline._session.session import Session
+from shardline._util import report as _report
+from shardline._util.logging import logger
+
+# Skipped steps in a row, with no smaller loss scale left to try, that end the run.
+_MAX_FUTILE_SKIPS = 10
+
+
+class DeepSpeedEngine(Accessors, nn.Module):
+    """Wraps a model. Create it with `initialize`. Unknown attributes go to the model."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        session: Session,
+        config: Config,
+        scheduler: Any,
+        monitor: MetricsWriter,
+    ) -> None:
+        super().__init__()
+        self.module = model
+        self.training = model.training
+        self.optimizer = session.optimizer and EngineOptimizer(
+            session.optimizer, session, self._step
+        )
+        self.basic_optimizer = session.optimizer
+        self.lr_scheduler = scheduler
+        self.training_dataloader: DeepSpeedDataLoader | None = None
+        self.collate_fn: Callable[[list[Any]], Any] | None = None
+        self.monitor = monitor
+        self.device = session.runtime.device
+        self.global_rank = dist.get_rank()
+        self.world_size = self.dp_world_size = dist.get_world_size()
+        self.mp_world_size = 1
+        self.data_parallel_group = dist.group.WORLD
+        self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        self.global_steps = 0
+        self.global_samples = 0
+        self.skipped_steps = 0
+        self._config = config
+        self._live_session: Session | None = session
+        self._grad_norm: float | None = None
+        self._step_applied = False
+        self._autocast = self.torch_autocast_dtype()
+        self._log = StepLog(config, monitor, self.device, self.global_rank)
+        self._wrapper: Callable[..., Any] | None = None
+        self._preemption: Preemption | None = None
+        self._passes: dict[str, Callable[[torch.fx.Graph, str], None]] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module":
+                raise
+            return getattr(self.module, name)
+
+    @property
+    def _session(self) -> Session:
+        if self._live_session is None:
+            raise RuntimeError("the engine has been destroyed")
+        return self._live_session
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self._config["fp16.enabled"] and self._config["fp16.auto_cast"]:
+            inputs, kwargs = pytree.tree_map_only(torch.Tensor, _to_half, (inputs, kwargs))
+        with self._precision() if torch.compiler.is_compiling() else self._forward_pass():
+            return (self._wrapper or self.module)(*inputs, **kwargs)
+
+    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+        if self._autocast is None:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, self._autocast)
+
+    @contextlib.contextmanager
+    def _forward_pass(self) -> Iterator[None]:
+        self._session.begin_forward()
+        try:
+            with self._log.timed("forward"), self._precision():
+                yield
+        except torch.OutOfMemoryError as error:
+            self._explain(error, "forward")
+            raise
+
+    def _explain(self, error: BaseException, direction: str) -> None:
+        if not isinstance(error, OutOfMemoryError):  # The engine's own has said it all.
+            error.add_note(
+                f"The {direction} pass ran out of memory. For fewer activations, lower "
+                "train_micro_batch_size_per_gpu or use activation checkpointing. "
+                + self._session.runtime.native.describe_memory()
+            )
+
+    def backward(
+        self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
+    ) -> torch.Tensor:
+        """Adds the gradient of `loss`, divided by the accumulation steps. Returns that loss."""
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise ValueError("`loss` must be a tensor of one element")
+        try:
+            with self._log.timed("backward"):
+                counted = self._session.backward(loss, retain_graph, scale_wrt_gas)
+        except torch.OutOfMemoryError as error:
+            self._explain(error, "backward")
+            raise
+        self._log.add_loss(counted)
+        return counted
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """Call it after every micro-batch. It updates the weights at the end of the window."""
+        self._step(lr_kwargs or {})
+
+    def _step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """With None, the scheduler is the caller's to step."""
+        session = self._session
+        if not session.syncs:
+            raise RuntimeError("engine.step() cannot be called inside no_sync()")
+        self._step_applied = False
+        if not session.is_boundary():
+            session.end_pass()
+            session.end_micro_step()
+            return
+
+        try:
+            self.wait_for_checkpoint()
+        except (RuntimeError, ValueError, OSError) as error:
+            # Scripts that catch it go on to their next batch, so the step must be whole.
+            self._update(lr_kwargs)
+            error.add_note("The step itself is done, and training can go on.")
+            raise
+        self._update(lr_kwargs)
+
+    def _update(self, lr_kwargs: dict[str, Any] | None) -> None:
+        session = self._session
+        had_gradients = session.has_gradients
+        # torch calls the hooks of those whose own `step` runs.
+        hooked = [self.optimizer] * (lr_kwargs is not None) + [session.optimizer] * (
+            not session.torch_update
+        )
+        call_step_hooks(filter(None, hooked), "pre")
+        with self._log.timed("step"):
+            state = session.update()
+        call_step_hooks(filter(None, hooked), "post")
+        if not had_gradients and state.gradient_norm == 0:
+            logger.warning("engine.step() changed nothing: there were no gradients")
+        session.end_micro_step()
+        if self.global_steps < 2:  # A file system may refuse only a transfer.
+            session.runtime.report_fallbacks()
+        session.budget.after_step()
+        self._grad_norm = state.gradient_norm
+        self._step_applied = not state.skipped
+        self.global_steps += 1
+        self.global_samples += self.train_batch_size()
+        if state.skipped:
+            self._report_skip(state.futile_skips)
+        else:
+            self._schedule(lr_kwargs)
+        scale = session.loss_scale if session.scales_loss else None
+        counts = (self.global_steps, self.global_samples, self.skipped_steps)
+        self._log.end_step(*counts, self.get_lr(), scale)
+        if self._preemption and (number := self._preemption.agreed_signal(session.runtime.native)):
+            self._save_and_exit(self._preemption, number)
+
+    def _schedule(self, lr_kwargs: dict[str, Any] | None) -> None:
+        for optimizer in (self.optimizer, self._session.optimizer):
+            optimizer._opt_called = True  # type: ignore[union-attr]  # Or torch's schedulers warn.
+        waits_for_metric = isinstance(self.lr_scheduler, ReduceLROnPlateau) and not lr_kwargs
+        if self.lr_scheduler is not None and lr_kwargs is not None and not waits_for_metric:
+            self.lr_scheduler.step(**lr_kwargs)
+
+    def _report_skip(self, futile_skips: int) -> None:
+        self.skipped_steps += 1
+        scale = f"; the loss scale is now {self._session.loss_scale:g}" * self._session.scales_loss
+        logger.warning(
+            "rank %d skipped step %d: a gradient is not finite%s",
+            *(self.global_rank, self.global_steps, scale),
+        )
+        if futile_skips >= _MAX_FUTILE_SKIPS:
+            raise RuntimeError(
+                f"the gradient was not finite in {futile_skips} steps in a row{scale}. "
+                "Check the data and the learning rate"
+            )
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Between `backward` and `step`, on every rank: drops the window's gradients.
+
+        It is never needed after `step`, and leaves the window alone there.
+        """
+        self._session.discard_gradients()
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """At stages 0 and 1, keeps the gradients of passes inside it on this rank for now."""
+        session = self._session
+        before, session.syncs = session.syncs, False
+        try:
+            yield
+        finally:
+            session.syncs = before
+
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        data_sampler: Any = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_local_io_workers: int | None = None,
+    ) -> Any:
+        """A loader of this rank's share. It shuffles only on the route "train"."""
+        check_dataset(dataset)
+        if route not in ("train", "eval", "predict", "encode"):
+            raise ValueError(f"`route` must be 'train', 'eval' or 'predict', not {route!r}")
+        on_gpu = self.device.type == "cuda"
+        arguments: dict[str, Any] = {
+            "batch_size": batch_size or self.train_micro_batch_size_per_gpu(),
+            "collate_fn": collate_fn or self.collate_fn,
+            "drop_last": self.dataloader_drop_last(),
+            "pin_memory": pin_memory and on_gpu,
+            "num_workers": 2 * on_gpu if num_local_io_workers is None else num_local_io_workers,
+        }
+        if data_sampler is not None:
+            return torch.utils.data.DataLoader(dataset, sampler=data_sampler, **arguments)
+        return DeepSpeedDataLoader(dataset, shuffle=route == "train", **arguments)
+
+    def compile(
+        self,
+        backend: Any = "inductor",
+        compile_kwargs: dict[str, Any] = {},  # noqa: B006 - DeepSpeed's default; never changed.
+        schedule: Any = None,
+        compiled_autograd_enabled: bool = False,
+    ) -> None:
+        """Compiles the model with torch.compile. Gathers become part of its graphs.
+
+        With the config's `deepcompile` it also applies the passes that docs/compile.md lists.
+        """
+        if schedule is not None or compiled_autograd_enabled:
+            raise ValueError(
+                "`schedule` and `compiled_autograd_enabled` are not supported. "
+                "To add a pass, use register_compile_pass"
+            )
+        arguments = {"backend": backend, **compile_kwargs}
+        if self._config["compile.deepcompile"]:
+            from shardline._compile.backend import InductorBackend, inductor_options
+
+            if arguments["backend"] != "inductor":
+                raise ValueError("config key 'compile.deepcompile' needs the backend 'inductor'")
+            options = inductor_options(arguments.pop("mode", None), arguments.pop("options", None))
+            disabled, passes = (
+                self._config["shardline.disabled_passes"],
+                list(self._passes.values()),
+            )
+            arguments["backend"] = InductorBackend(self._session.runtime, options, disabled, passes)
+            self._session.compiled = True
+        if type(self.module).forward.__module__.startswith("torch."):
+            # Dynamo starts a graph in torch's own code, as in nn.Sequential, only if it wraps it.
+            # `partial` keeps the wrapper from becoming a submodule.
+            self._wrapper = functools.partial(torch.compile(self.module, **arguments))
+        else:
+            self.module.compile(**arguments)
+
+    def register_compile_pass(
+        self, pass_name: str, pass_fn: Callable[[torch.fx.Graph, str], None]
+    ) -> None:
+        """Before `compile`: `pass_fn(graph, "forward" or "backward")` runs after our passes."""
+        if not self._config["compile.deepcompile"] or self._session.compiled:
+            raise RuntimeError(
+                "a pass needs config key 'compile.deepcompile', and goes before compile()"
+            )
+        if not callable(pass_fn) or pass_name in self._passes:
+            raise ValueError(f"the pass {pass_name!r} needs a name of its own, and a function")
+        self._passes[pass_name] = pass_fn
+
+    def save_checkpoint(
+        self,
+        save_dir: str | os.PathLike[str],
+        tag: object = None,
+        client_state: Mapping[str, Any] = {},
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """On every rank: saves all of training under `save_dir/tag`, whole or not at all.
+
+        It is durable on return or, with `shardline.async_save`, once `wait_for_checkpoint` or the
+        next update returns. A failure raises on all ranks, and training can go on.
+        """
+        options = (save_latest, exclude_frozen_parameters, self._config["shardline.async_save"])
+        save.save(self, save_dir, tag, client_state, *options)
+        return True
+
+    def wait_for_checkpoint(self) -> None:
+        """On every rank: waits for an asynchronous save, and raises its error."""
+        self._session.runtime.native.finish_save()
+
+    def load_checkpoint(
+        self,
+        load_dir: str | os.PathLike[str],
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: Callable[..., Any] | None = None,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """On every rank: loads `tag`, or the latest checkpoint, of any world size, stage and tier.
+
+        Returns its directory and its `client_state`, or (None, None) if there is none. One that is
+        damaged or of another model raises on all ranks, and changes nothing.
+        """
+        parts = Parts(
+            strict=bool(load_module_strict),
+            optimizer=bool(load_optimizer_states and not load_module_only),
+            scheduler=bool(load_lr_scheduler_states and not load_module_only),
+            progress=not load_module_only,
+        )
+        return load.load(self, load_dir, tag, parts, custom_load_fn)
+
+    def save_16bit_model(
+        self,
+        save_dir: str | os.PathLike[str],
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """On every rank: writes the `state_dict`, in the dtypes that it trains in, to one file.
+
+        The file is for `torch.load`, unless its name ends in `.safetensors`.
+        """
+        export.export_live(self, save_dir, save_filename, exclude_frozen_parameters)
+        return True
+
+    def save_fp16_model(
+        self, save_dir: str | os.PathLike[str], save_filename: str = "pytorch_model.bin"
+    ) -> bool:
+        """The old name of `save_16bit_model`."""
+        return self.save_16bit_model(save_dir, save_filename)
+
+    def save_on_signal(
+        self,
+        save_dir: str | os.PathLike[str],
+        client_state: ClientState = None,
+        signals: Iterable[signal.Signals] = (signal.SIGTERM, signal.SIGUSR1),
+    ) -> None:
+        """On every rank: once any has received one of `signals`, all save after the next update.
+
+        Then `step` raises SystemExit with 128 plus the signal's number. `client_state` may be a
+        function, which is called at the save.
+        """
+        directory = directory_of(save_dir, "save_dir")
+        self._end_preemption()
+        self._preemption = Preemption(directory, client_state, signals)
+
+    def _end_preemption(self) -> None:
+        if (preemption := self._preemption) is not None:
+            self._preemption = None
+            preemption.close()
+
+    def _save_and_exit(self, preemption: Preemption, number: int) -> NoReturn:
+        self._preemption = None  # Its handlers stay, so that a further signal cannot end the save.
+        self.save_checkpoint(preemption.save_dir, client_state=preemption.client_state())
+        self.wait_for_checkpoint()
+        if self.global_rank == 0:
+            name = signal.Signals(number).name
+            logger.warning("saved step %d after %s, and exiting", self.global_steps, name)
+        raise SystemExit(128 + number)
+
+    def memory_report(self) -> dict[str, Any]:
+        """This rank's bytes by tier and kind, the plan in force, and the planner's prediction."""
+        runtime = self._session.runtime
+        return _report.memory_report(runtime.native.report(), runtime.names)
+
+    def replan(self) -> None:
+        """On every rank, between accumulation windows: profiles the next steps for a new plan."""
+        self._session.runtime.native.replan()
+        self._session.budget.restart()
+
+    def empty_partition_cache(self) -> None:
+        """On every rank: drops gathered weights, and frees the kept ones until the next step."""
+        self._session.runtime.native.drop_gathered()
+
+    @contextlib.contextmanager
+    def record_timeline(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Writes what this rank does within the block, and the prediction, as a Perfetto trace."""
+        native = self._session.runtime.native
+        with open(path, "w") as file:
+            native.start_timeline()
+            try:
+                yield
+            finally:
+                timelines = {f"rank {self.global_rank}": native.stop_timeline()}
+                if forecast := native.report()["forecast"]:
+                    timelines["predicted"] = forecast["timeline"]
+                file.write(_report.perfetto(timelines))
+
+    def destroy(self) -> None:
+        """Frees gradients and optimizer state. The model keeps its weights and can be reused."""
+        if self._live_session is not None:
+            session, self._live_session, self.optimizer = self._live_session, None, None
+            session.close()
+            if session.torch_update is not None:
+                session.torch_update.close()
+            self.monitor.close()
+            session.runtime.native.stop_training()
+            self._end_preemption()
+            session.runtime.native.finish_save()
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step` will update the weights."""
+        return self._session.is_boundary()
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """Overrides the count of micro-steps until it is called again. None ends the override."""
+        self._session.forced_boundary = is_boundary
+
+    def get_global_grad_norm(self) -> float | None:
+        """The last update's norm over all ranks, before clipping."""
+        return self._grad_norm
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def get_mom(self) -> list[Any]:
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return [group.get("betas", group.get("momentum", 0.0)) for group in groups]
+
+    def was_step_applied(self) -> bool:
+        return self._step_applied
+
+    @property
+    def micro_steps(self) -> int:
+        return self._session.micro_steps
+
+
+def _to_half(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.half() if tensor.is_floating_point() else tensor

@@ -1,0 +1,150 @@
+"""`initialize`: checks the inputs on all ranks, then builds the engine."""
+
+import argparse
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from shardline._config.config import Config, ConfigSource
+from shardline._config.schema import KEYS, key_at
+from shardline._deepspeed.data_loader import DeepSpeedDataLoader, check_dataset
+from shardline._deepspeed.engine import DeepSpeedEngine
+from shardline._deepspeed.metrics import MetricsWriter
+from shardline._deepspeed.schedulers import make_scheduler
+from shardline._job.agreement import agree
+from shardline._job.distributed import DEFAULT_PORT, init_distributed
+from shardline._job.gpu import choose_gpu
+from shardline._job.rendezvous import Rendezvous
+from shardline._optim import optimizers
+from shardline._params.adoption import adopt
+from shardline._params.generation import keep_in_step
+from shardline._params.inventory import Inventory, survey
+from shardline._params.sharded_tensor import init_handle
+from shardline._params.status import mark_whole_parameters
+from shardline._runtime.runtime import Runtime
+from shardline._session.announce import announce
+from shardline._session.session import Session
+from shardline._util.bridge import ParamType
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: optimizers.OptimizerSource = None,
+    model_parameters: Iterable[Any] | None = None,
+    training_data: Any = None,
+    lr_scheduler: Any = None,
+    distributed_port: int = DEFAULT_PORT,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Any = None,
+    config: ConfigSource | None = None,
+    mesh_param: Any = None,
+    config_params: ConfigSource | None = None,
+) -> tuple[DeepSpeedEngine, Optimizer | None, DeepSpeedDataLoader | None, Any]:
+    """Wraps `model` for sharded training. Every rank calls it, and rank 0's weights win.
+
+    `optimizer` is a new torch optimizer or a function from parameters to one, and `lr_scheduler` a
+    scheduler or a function from the optimizer to one. Without them, the config's are used.
+    The model moves to this rank's GPU, if there is one.
+    Returns the engine, its optimizer, a loader for `training_data`, and the scheduler.
+
+    Bad or differing inputs raise ValueError on every rank, with the model unchanged.
+    """
+    init_distributed(
+        distributed_port=distributed_port, dist_init_required=dist_init_required, verbose=False
+    )
+    rendezvous = Rendezvous.of_job("initialize")
+    timeout_s = KEYS["shardline.timeout_s"].default
+    try:
+        settings = Config(_config_source(args, config, config_params), rendezvous.size)
+        timeout_s = settings["shardline.timeout_s"]
+        _refuse(mpu=mpu, mesh_param=mesh_param)
+        if not isinstance(model, nn.Module):
+            raise ValueError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
+        gpu = choose_gpu(model, settings)
+        inventory = survey(model, settings)
+        basic = optimizers.make_optimizer(optimizer, model_parameters, model, settings)
+        facts = {
+            f"config key {path!r}": repr(value)
+            for path, value in settings.values.items()
+            if not key_at(path).for_each_rank
+        }
+        facts["whether the stage is 'auto'"] = str(settings.auto_stage)
+        facts["the device"] = "a GPU" if gpu else "the CPU"
+        facts |= inventory.facts | optimizers.describe(basic, model)
+        if training_data is not None:
+            check_dataset(training_data)
+            facts["the length of `training_data`"] = str(len(training_data))
+        scheduler = make_scheduler(lr_scheduler, basic, settings)
+        monitor = MetricsWriter(settings, writes=rendezvous.rank == 0)
+    except Exception as error:
+        agree(rendezvous, error, timeout_s)
+        raise
+    agree(rendezvous, facts, timeout_s)
+
+    specs = _param_specs(inventory, basic, gpu is not None)
+    training = {"params": specs, "moments": optimizers.count_moments(basic)}
+    gpu_bytes = sum(p.nbytes for p in model.parameters() if p.is_cuda and not init_handle(p))
+    runtime = Runtime(rendezvous, settings, gpu, training, gpu_bytes)
+    if rendezvous.rank == 0:
+        given = {"optimizer": optimizer, "scheduler": lr_scheduler}
+        overridden = [k for k, v in given.items() if v is not None and settings[f"{k}.type"]]
+        announce(settings, runtime, specs, basic, overridden)
+    handles = adopt(model, inventory, runtime)
+    runtime.report_fallbacks()
+    mark_whole_parameters(handles, settings["zero_optimization.stage"])
+    keep_in_step(model, needed=rendezvous.size > 1 and not runtime.shares_memory)
+    session = Session(runtime, handles, model, basic, settings)
+    engine = DeepSpeedEngine(model, session, settings, scheduler, monitor)
+    engine.collate_fn = collate_fn
+    if training_data is not None:
+        engine.training_dataloader = engine.deepspeed_io(training_data)
+    return engine, engine.optimizer, engine.training_dataloader, scheduler
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Adds DeepSpeed's flags. `initialize(args=...)` reads the config's path from them."""
+    group = parser.add_argument_group("Shardline")
+    group.add_argument("--deepspeed", action="store_true", help="a flag for the script's own use")
+    group.add_argument("--deepspeed_config", help="the path of the JSON config")
+    group.add_argument("--deepscale", action="store_true", help="the old name of --deepspeed")
+    group.add_argument("--deepscale_config", help="the old name of --deepspeed_config")
+    return parser
+
+
+def _config_source(args: Any, config: Any, config_params: Any) -> Any:
+    sources = {"config": config, "config_params": config_params}
+    for name in ("deepspeed_config", "deepscale_config"):
+        sources[f"args.{name}"] = getattr(args, name, None)
+    given = [name for name, source in sources.items() if source is not None]
+    if len(given) != 1:
+        raise ValueError(
+            f"initialize needs exactly one config, but got {' and '.join(given) or 'none'}"
+        )
+    return sources[given[0]]
+
+
+def _refuse(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"`{name}` is for model parallelism, which is not supported")
+
+
+def _param_specs(
+    inventory: Inventory, optimizer: Optimizer | None, on_gpu: bool
+) -> list[dict[str, Any]]:
+    groups = optimizer.param_groups if optimizer else []
+    optimized = {id(param) for group in groups for param in group["params"]}
+    return [
+        {
+            "name": entry.name,
+            "type": ParamType(entry.dtype),
+            "numel": entry.param.numel(),
+            "trainable": entry.param.requires_grad and id(entry.param) in optimized,
+            "whole": on_gpu and entry.recurrent,  # cuDNN looks at their addresses.
+        }
+        for entry in inventory.entries
+    ]

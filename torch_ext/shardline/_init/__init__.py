@@ -1,0 +1,1 @@
+"""Shards a model while it is being built."""

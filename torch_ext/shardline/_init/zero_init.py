@@ -1,0 +1,241 @@
+"""`zero.Init`: checks its arguments on all ranks, and finds an init store for the block."""
+
+import contextlib
+import dataclasses
+import enum
+import json
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from types import TracebackType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardline._config.config import Config, ConfigSource
+from shardline._config.schema import KEYS
+from shardline._init.construction import Construction
+from shardline._job.agreement import agree
+from shardline._job.distributed import init_distributed
+from shardline._job.rendezvous import Rendezvous
+from shardline._params.init_store import InitStore
+from shardline._params.inventory import configured_dtype
+from shardline._runtime.offload import io_options
+from shardline._util.bridge import ParamType
+from shardline._util.logging import logger
+
+
+class DeepSpeedTensorOverride(enum.Enum):
+    """What `Init` may change about a parameter. It never changes the device."""
+
+    dtype = 1
+    device = 2
+
+
+_OVERRIDES = [DeepSpeedTensorOverride.dtype, DeepSpeedTensorOverride.device]
+_OFFLOAD = "zero_optimization.offload_param"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Settings:
+    dtype: torch.dtype | None
+    timeout_s: float
+    gloo_only: bool
+    directory: str | None
+    io: dict[str, Any]
+    engine_uses_disk: bool  # It will then report the fallbacks of the disk.
+
+
+class _Thread(threading.local):
+    """Blocks nest like `torch.no_grad`, and follow each other with nothing to pass between them."""
+
+    def __init__(self) -> None:
+        self.block: tuple[Construction, _Settings] | None = None
+        self.init_stores: weakref.WeakValueDictionary[str, InitStore] = (
+            weakref.WeakValueDictionary()
+        )
+        self.reported: set[str] = set()
+
+
+_thread = _Thread()
+
+
+class Init(contextlib.ContextDecorator):
+    """Shards each parameter as a module registers it, so that the model is never whole.
+
+    Every rank enters the block and builds the same model. It gets the values that plain
+    construction gives on rank 0. The shards rest in host memory, or on disk if `remote_device` or
+    the config's `offload_param` says "nvme". `dtype`, or else the config's bf16 or fp16, casts the
+    parameters when the block ends. With `module`, the call itself shards a model that exists.
+
+    Bad or differing arguments raise ValueError on every rank. In nested blocks the outermost one's
+    settings hold.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module | None = None,
+        data_parallel_group: Any = None,
+        mem_efficient_linear: bool = True,
+        remote_device: str | torch.device | None = None,
+        pin_memory: bool = False,
+        config_dict_or_path: ConfigSource | None = None,
+        config: ConfigSource | None = None,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+        mpu: Any = None,
+        zero_param_parallel_group: Any = None,
+        zero_quantized_weights: bool = False,
+        zero_quantized_nontrainable_weights: bool = False,
+        sequence_data_parallel_group: Any = None,
+        param_swapper: Any = None,
+        tensor_overrides: Sequence[DeepSpeedTensorOverride] = _OVERRIDES,
+    ) -> None:
+        self.module = module
+        self.enabled = enabled
+        self._configs = [source for source in (config_dict_or_path, config) if source is not None]
+        self._remote_device = "none" if remote_device is None else str(remote_device)
+        self._dtype = dtype
+        self._overrides = tensor_overrides
+        self._groups = {
+            "data_parallel_group": data_parallel_group,
+            "sequence_data_parallel_group": sequence_data_parallel_group,
+        }
+        self._unsupported = {
+            "mpu": mpu is not None,
+            "zero_param_parallel_group": zero_param_parallel_group is not None,
+            "zero_quantized_weights": zero_quantized_weights,
+            "zero_quantized_nontrainable_weights": zero_quantized_nontrainable_weights,
+            "param_swapper": param_swapper is not None,
+        }
+        self._no_effect: dict[str, str] = {}
+        if not mem_efficient_linear:
+            self._no_effect["mem_efficient_linear"] = "no function of torch is ever replaced"
+        if pin_memory:
+            self._no_effect["pin_memory"] = "the engine pins what a GPU reads"
+        self._exits: list[contextlib.ExitStack] = []
+        if enabled and module is not None:
+            with self._block() as construction:
+                construction.take_all(module)
+
+    def __enter__(self) -> None:
+        with contextlib.ExitStack() as stack:
+            if self.enabled:
+                stack.enter_context(self._block())
+            self._exits.append(stack.pop_all())
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._exits.pop().__exit__(kind, error, traceback)
+
+    @contextlib.contextmanager
+    def _block(self) -> Iterator[Construction]:
+        if _thread.block is not None:
+            construction, outer = _thread.block
+            given = self._configs or self._dtype or self._remote_device != "none"
+            if self._read_settings() != outer and given:
+                _say_once("a nested block's settings have no effect: the outermost block's hold")
+            yield construction
+            return
+
+        init_distributed(verbose=False)
+        rendezvous = Rendezvous.of_job("zero.Init")
+        try:
+            settings = self._read_settings()
+        except Exception as error:
+            agree(rendezvous, error, KEYS["shardline.timeout_s"].default)
+            raise
+        facts = {
+            "the dtype of zero.Init": str(settings.dtype),
+            "the tier of zero.Init": "the disk" if settings.directory else "host memory",
+            "the transport of zero.Init": "gloo" if settings.gloo_only else "the default",
+        }
+        agree(rendezvous, facts, settings.timeout_s)
+        init_store = _find_init_store(rendezvous, settings)
+        construction = Construction(init_store, settings.dtype)
+        _thread.block = construction, settings
+        try:
+            with construction.running():
+                yield construction
+        finally:
+            _thread.block = None
+        for notice in () if settings.engine_uses_disk else init_store.native.take_notices():
+            _say_once(notice)
+
+    def _read_settings(self) -> _Settings:
+        self._check_arguments()
+        source = self._configs[0] if self._configs else {"train_micro_batch_size_per_gpu": 1}
+        config = Config(source, dist.get_world_size())
+        no_effect = dict(self._no_effect)
+        on_disk = "nvme" in (self._remote_device, config[f"{_OFFLOAD}.device"])
+        directory = config[f"{_OFFLOAD}.nvme_path"] if on_disk else None
+        if on_disk and not directory:
+            raise ValueError(
+                f"`remote_device` is 'nvme', which needs config key '{_OFFLOAD}.nvme_path'"
+            )
+        if on_disk and self._remote_device not in ("none", "nvme"):
+            no_effect["remote_device"] = "the config keeps weights on the disk"
+        elif self._remote_device.startswith("cuda"):
+            no_effect["remote_device"] = "shards rest in host memory until initialize"
+        dtype = self._dtype or configured_dtype(config)
+        if DeepSpeedTensorOverride.dtype not in self._overrides:
+            dtype = None
+            if self._dtype:
+                no_effect["dtype"] = "`tensor_overrides` leaves it out"
+        for name, reason in no_effect.items():
+            _say_once(f"the argument `{name}` has no effect: {reason}")
+        gloo_only = config["shardline.transport"] == "gloo"
+        io = io_options(config) if on_disk else {}
+        timeout_s = config["shardline.timeout_s"]
+        return _Settings(dtype, timeout_s, gloo_only, directory, io, config.uses_disk())
+
+    def _check_arguments(self) -> None:
+        for name, given in self._unsupported.items():
+            if given:
+                raise ValueError(f"this release does not support zero.Init's argument `{name}`")
+        for name, group in self._groups.items():
+            whole = isinstance(group, dist.ProcessGroup) and group.size() == dist.get_world_size()
+            if group is not None and not whole:
+                raise ValueError(f"`{name}` must be a process group of all ranks; leave it out")
+        if not isinstance(self.module, nn.Module | None):
+            raise ValueError(
+                f"`module` must be a torch.nn.Module, not {type(self.module).__name__}. "
+                "A config goes in `config_dict_or_path`"
+            )
+        if len(self._configs) > 1:
+            raise ValueError("zero.Init takes `config_dict_or_path` or `config`, not both")
+        if self._remote_device.partition(":")[0] not in ("none", "cpu", "nvme", "cuda"):
+            raise ValueError(
+                f"`remote_device` must be 'cpu' or 'nvme', not {self._remote_device!r}"
+            )
+        if self._dtype not in (None, *(member.value for member in ParamType)):
+            raise ValueError(
+                f"`dtype` must be torch.float32, bfloat16 or float16, not {self._dtype!r}"
+            )
+        listed = isinstance(self._overrides, list | tuple | set)
+        if not listed or any(override not in _OVERRIDES for override in self._overrides):
+            raise ValueError("`tensor_overrides` must be a list of zero.DeepSpeedTensorOverride")
+
+
+def _find_init_store(rendezvous: Rendezvous, settings: _Settings) -> InitStore:
+    """Collective. Blocks share one while they can, since each has a thread, a file and buffers."""
+    needs = (settings.timeout_s, settings.gloo_only, settings.directory, settings.io)
+    key = json.dumps(needs, default=str)
+    init_store = _thread.init_stores.get(key)
+    own = init_store.state() if init_store else None
+    states = rendezvous.exchange("init store", own, settings.timeout_s)
+    if init_store is None or own is None or any(state != own for state in states):
+        init_store = _thread.init_stores[key] = InitStore(rendezvous, *needs)
+    return init_store
+
+
+def _say_once(text: str) -> None:
+    if dist.get_rank() == 0 and text not in _thread.reported:
+        _thread.reported.add(text)
+        logger.warning("zero.Init: %s", text)

@@ -1,0 +1,1 @@
+"""Finds the ranks of a job and their devices, and connects them."""

@@ -1,0 +1,221 @@
+"""Starts torch.distributed."""
+
+import contextlib
+import dataclasses
+import datetime
+import os
+import socket
+import time
+import zlib
+from typing import Any
+
+import torch.distributed as dist
+
+from shardline._job.attempt import fresh_store, store_is_reused
+from shardline._job.gpu import gpu_by_default, pick_gpu, require_gpu
+from shardline._job.launcher import LOOPBACK, Job, find_job, integer, locate, sign_of_other_tasks
+from shardline._util.logging import logger
+
+DEFAULT_PORT = 29500
+
+# Below torchrun's ports, and those that Linux gives to outgoing connections.
+_JOB_PORTS = range(12000, 29000)
+_OWNER_KEY = "shardline/owner"
+_PATIENCE_S = 30.0
+
+
+def init_distributed(
+    dist_backend: str | None = None,
+    auto_mpi_discovery: bool = True,
+    distributed_port: int = DEFAULT_PORT,
+    verbose: bool = True,
+    timeout: datetime.timedelta = datetime.timedelta(minutes=30),
+    init_method: str | None = None,
+    dist_init_required: bool | None = None,
+    config: Any = None,
+    rank: int = -1,
+    world_size: int = -1,
+) -> None:
+    """Creates the default process group, unless there is one already, and picks the rank's GPU.
+
+    The ranks come from the arguments, or from the variables of torchrun, mpirun or srun, in that
+    order. With none, the process is the only rank. The default backend is Gloo for CPU tensors
+    and, with a GPU, NCCL for its own.
+    """
+    if config is not None:
+        raise ValueError("init_distributed does not support `config`; pass it to initialize")
+    if dist.is_initialized():
+        if dist_backend and dist_backend.lower() not in (existing := dist.get_backend()):
+            logger.warning("the process group exists, and keeps its backend %r", existing)
+        return
+    if dist_init_required is False:
+        raise RuntimeError("dist_init_required is False, but there is no process group")
+
+    backend = dist_backend or ("cpu:gloo,cuda:nccl" if gpu_by_default() else "gloo")
+    if dist_backend and "nccl" in dist_backend.lower():
+        require_gpu(
+            0, f"`dist_backend` is {dist_backend!r}, which needs a GPU", "On the CPU, leave it out"
+        )
+    size = world_size if world_size > 0 else integer("WORLD_SIZE")
+    if auto_mpi_discovery and (job := _discover(init_method, rank, size)):
+        _start(job, backend, init_method, distributed_port, timeout)
+    elif init_method is None and (size is None or size <= 1):
+        os.environ.setdefault("LOCAL_RANK", "0")
+        store = dist.HashStore()
+        dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout)
+    else:
+        os.environ.setdefault("MASTER_PORT", str(distributed_port))
+        if init_method in (None, "env://"):
+            _check_variables(rank, size)
+        if init_method in (None, "env://") and store_is_reused():
+            shared, rank, size = next(dist.rendezvous("env://", rank, world_size, timeout=timeout))
+            fresh = fresh_store(shared, rank, size, timeout.total_seconds())
+            dist.init_process_group(backend, None, timeout, size, rank, fresh)
+        else:
+            dist.init_process_group(backend, init_method, timeout, world_size, rank)
+        if auto_mpi_discovery:
+            _take_local_rank()
+
+    if dist.get_world_size() > 1:
+        pick_gpu()
+    elif sign := sign_of_other_tasks():
+        logger.warning(
+            "%s is %s, but this process runs as the only rank. To train together, start every "
+            "task with srun, mpirun or torchrun, and leave WORLD_SIZE and auto_mpi_discovery alone",
+            sign,
+            os.environ[sign],
+        )
+    if verbose and dist.get_rank() == 0:
+        logger.info("started torch.distributed: %d rank(s), %s", dist.get_world_size(), backend)
+
+
+def _discover(init_method: str | None, rank: int, size: int | None) -> Job | None:
+    """The launcher's job, if it has to supply something that the user has not."""
+    if (size is not None and size <= 1) or "rank=" in (init_method or ""):
+        return None
+    # Without a size, RANK may mean anything.
+    given = rank if rank >= 0 else integer("RANK") if size else None
+    if init_method in (None, "env://"):
+        complete = size and given is not None and bool(os.environ.get("MASTER_ADDR"))
+    else:  # torch reads no variables for other methods.
+        complete = size and rank >= 0
+    if complete or not (job := find_job()) or size not in (None, job.size):
+        return None
+    if given is None:
+        return job
+    if not 0 <= given < job.size:
+        name = "`rank`" if rank >= 0 else "RANK"
+        raise ValueError(f"{name} is {given}, but the job has {job.size} tasks")
+    return dataclasses.replace(job, rank=given)
+
+
+def _check_variables(rank: int, size: int | None) -> None:
+    """torch would wait for a rank that cannot exist, and does not name a bad port."""
+    integer("MASTER_PORT")
+    name, given = ("`rank`", rank) if rank >= 0 else ("RANK", integer("RANK"))
+    if size and given is not None and given >= size:
+        raise ValueError(f"{name} is {given}, but the {size} ranks are counted from 0")
+
+
+def _take_local_rank() -> None:
+    """For scripts that export the other variables from the launcher's themselves."""
+    with contextlib.suppress(ValueError):
+        job = find_job()
+        if job and job.size == dist.get_world_size() and job.local_rank is not None:
+            os.environ.setdefault("LOCAL_RANK", str(job.local_rank))
+
+
+def _start(
+    job: Job, backend: str, init_method: str | None, port: int, timeout: datetime.timedelta
+) -> None:
+    store: dist.Store
+    if init_method is None or init_method == "env://":
+        job, address = locate(job)
+        port = _port(job, port)
+        store = _open_store(job, address, port, timeout)
+        where = {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
+    else:
+        store, _, _ = next(dist.rendezvous(init_method, job.rank, job.size, timeout=timeout))
+        store.set_timeout(timeout)
+        where = {}
+    store = dist.PrefixStore(f"job {job.name}", store)
+    local_rank = _call_roll(job, store, timeout)
+    os.environ.update(
+        where, RANK=str(job.rank), WORLD_SIZE=str(job.size), LOCAL_RANK=str(local_rank)
+    )
+    dist.init_process_group(
+        backend, store=store, rank=job.rank, world_size=job.size, timeout=timeout
+    )
+
+
+def _port(job: Job, given: int) -> int:
+    name, port = "MASTER_PORT", integer("MASTER_PORT")
+    if port is None:
+        name, port = "`distributed_port`", given
+        if given == DEFAULT_PORT and job.name:
+            return _JOB_PORTS[zlib.crc32(job.name.encode()) % len(_JOB_PORTS)]
+    if not 0 < port < 65536:
+        raise ValueError(f"{name} must be from 1 to 65535, not {port}")
+    return port
+
+
+def _open_store(job: Job, address: str, port: int, timeout: datetime.timedelta) -> dist.Store:
+    """Rank 0 serves it and signs it, so that ranks of another job notice before they write."""
+    taken = f"port {port} on {address} belongs to another job or program. Set another MASTER_PORT"
+    signature = f"{job.name}/{job.size}".encode()
+    if job.rank != 0:
+        store = dist.TCPStore(address, port, timeout=timeout, wait_for_workers=False)
+        signed = _appear(store, [_OWNER_KEY], min(_PATIENCE_S, timeout.total_seconds()))
+        if not signed or store.get(_OWNER_KEY) != signature:
+            raise RuntimeError(taken)
+        return store
+    try:
+        # torch's own socket would listen on every interface.
+        listener = socket.create_server((address, port)).detach() if address == LOOPBACK else None
+        store = dist.TCPStore(
+            address,
+            port,
+            is_master=True,
+            timeout=timeout,
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=listener,
+        )
+    except (OSError, dist.DistNetworkError) as error:
+        if "already in use" not in str(error):
+            raise
+        raise RuntimeError(taken) from error
+    store.set(_OWNER_KEY, signature.decode())
+    return store
+
+
+def _call_roll(job: Job, store: dist.Store, timeout: datetime.timedelta) -> int:
+    """Rank 0 waits for every rank. Returns the local rank."""
+    if store.add(f"claims/{job.rank}", 1) > 1:
+        raise RuntimeError(f"rank {job.rank} came twice. Give each job its own MASTER_PORT")
+    keys = [f"hosts/{rank}" for rank in range(job.size)]
+    store.set(keys[job.rank], socket.gethostname())
+
+    def absent() -> str:
+        ranks = ", ".join(str(rank) for rank, key in enumerate(keys) if not store.check([key]))
+        return f"rank {ranks} of {job.size} tasks"
+
+    seconds = timeout.total_seconds()
+    if job.rank == 0 and not _appear(store, keys, min(_PATIENCE_S, seconds)):
+        logger.warning("waiting for %s. To run alone, set WORLD_SIZE=1", absent())
+        if not _appear(store, keys, seconds - _PATIENCE_S):
+            raise RuntimeError(f"{absent()} did not reach init_distributed within {seconds:g} s")
+    if job.local_rank is not None:
+        return job.local_rank
+    *earlier, own = store.multi_get(keys[: job.rank + 1])
+    return earlier.count(own)
+
+
+def _appear(store: dist.Store, keys: list[str], seconds: float) -> bool:
+    """Store.wait would print its own errors, and not heed Ctrl-C."""
+    deadline = time.monotonic() + seconds
+    while not store.check(keys):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True

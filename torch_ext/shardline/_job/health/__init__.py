@@ -1,0 +1,1 @@
+"""Finds out which rank has stalled or died, and where."""

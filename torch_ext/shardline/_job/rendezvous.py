@@ -1,0 +1,91 @@
+"""Lets the ranks talk through torch's store, which works before and after any transport does."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+_LOOK_S = 0.5
+
+
+class Rendezvous:
+    """The part of a store that belongs to one engine or one process group.
+
+    Ranks are the group's own, from 0. Errors call them by `job_ranks`.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, job_ranks: Sequence[int], call: str) -> None:
+        self.rank = rank
+        self.size = len(job_ranks)
+        self.job_ranks = list(job_ranks)
+        self._call = call
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(f"shardline/{attempt}", store)
+        self.store = dist.PrefixStore(str(store.add(f"calls/{rank}", 1)), store)
+
+    @classmethod
+    def of_job(cls, call: str) -> "Rendezvous":
+        store = dist.distributed_c10d._get_default_store()
+        return cls(store, dist.get_rank(), range(dist.get_world_size()), call)
+
+    def name(self, ranks: Iterable[int]) -> str:
+        """As in "rank 1, 3"."""
+        return "rank " + ", ".join(str(self.job_ranks[rank]) for rank in ranks)
+
+    def post(self, topic: str, value: Any) -> None:
+        self.store.set(f"{topic}/{self.rank}", json.dumps(value))
+
+    def collect(
+        self, topic: str, timeout_s: float, hopeless: Callable[[list[int]], object] | None = None
+    ) -> dict[int, Any]:
+        """What each rank has posted, once all have or the time is up.
+
+        Now and then `hopeless` gets the missing ranks, and may end the wait.
+        """
+        keys = [f"{topic}/{rank}" for rank in range(self.size)]
+        missing = list(range(self.size))
+        deadline, next_look = time.monotonic() + timeout_s, time.monotonic() + _LOOK_S
+        pause = 0.001
+        while not self.store.check(keys):
+            if (now := time.monotonic()) >= min(deadline, next_look):
+                missing = [rank for rank in missing if not self.store.check([keys[rank]])]
+                if now >= deadline or (hopeless and hopeless(missing)):
+                    break
+                next_look = time.monotonic() + _LOOK_S
+            time.sleep(pause)
+            pause = min(2 * pause, 0.1)
+        else:
+            missing = []
+        ranks = sorted(set(range(self.size)) - set(missing))
+        values = self.store.multi_get([keys[rank] for rank in ranks]) if ranks else []
+        return {rank: json.loads(value) for rank, value in zip(ranks, values, strict=True)}
+
+    def exchange(self, topic: str, value: Any, timeout_s: float) -> list[Any]:
+        """Every rank's value, in rank order."""
+        self.post(topic, value)
+        values = self.collect(topic, timeout_s, self._departed)
+        if missing := [rank for rank in range(self.size) if rank not in values]:
+            if departed := self._departed(missing):
+                raise dist.DistBackendError(f"{self.name(departed)} exited before {self._call}")
+            raise dist.DistBackendError(
+                f"{self.name(missing)} did not reach {self._call} within {timeout_s:g} s"
+            )
+        return list(values.values())
+
+    def leave(self) -> None:
+        """Before raising on all ranks: rank 0 may host the store, which the others still read."""
+        with contextlib.suppress(RuntimeError):
+            self.post("left", True)
+            if self.job_ranks[self.rank] == 0:
+                self.collect("left", timeout_s=2)
+
+    def _departed(self, ranks: list[int]) -> list[int]:
+        """Only a default group of Shardline's knows."""
+        if (connection := getattr(dist.group.WORLD, "_connection", None)) is None:
+            return []
+        departed = connection.departed([self.job_ranks[rank] for rank in ranks])
+        return [rank for rank in ranks if self.job_ranks[rank] in departed]

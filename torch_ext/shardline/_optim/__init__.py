@@ -1,0 +1,1 @@
+"""Runs a torch optimizer's update on the shards."""

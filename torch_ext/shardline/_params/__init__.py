@@ -1,0 +1,1 @@
+"""A model's parameters, while their values are in the engine."""

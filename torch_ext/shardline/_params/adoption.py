@@ -1,0 +1,96 @@
+"""Moves a model's weights into the engine, keeping each Parameter object."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from shardline._compile.port import open_port
+from shardline._params.handle import ParamHandle
+from shardline._params.inventory import Inventory
+from shardline._params.sharded_tensor import ShardedTensor, init_handle, swap_in
+from shardline._runtime.runtime import Runtime
+from shardline._util.bridge import to_capsule
+from shardline._util.freed_memory import Trimmer, return_freed_memory
+
+
+def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[ParamHandle]:
+    """Collective. Rank 0's values win."""
+    handles, trimmer = [], Trimmer()
+    with without_weak_references(model):
+        for index, sharded in enumerate(runtime.native.sharded()):
+            entry = inventory.entries[index]
+            handle = ParamHandle(runtime, index, entry, sharded)
+            first = _copy(entry.param, runtime.device, entry.dtype)
+            runtime.native.load(index, to_capsule(first))
+            del first
+            _replace(handle)
+            trimmer.note(entry.param.nbytes)
+            handle.register()
+            handles.append(handle)
+    runtime.native.commit_writes()
+    runtime.port = open_port(runtime.native, handles)
+
+    for name, tensor in inventory.others.items():
+        if isinstance(tensor, ShardedTensor):  # A buffer that was made from a sharded weight.
+            swap_in(tensor, _copy(tensor, runtime.device, tensor.dtype))
+        if tensor.device != runtime.device:
+            tensor.data = tensor.data.to(runtime.device)
+        if tensor.numel() > 0:
+            copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+            raw = copy.view(-1).view(torch.uint8)
+            runtime.native.broadcast(to_capsule(raw), 0, f"the first value of {name!r}")
+            if not torch.equal(tensor.detach().contiguous().view(-1).view(torch.uint8), raw):
+                tensor.data = copy
+    return_freed_memory(runtime.device)
+    return handles
+
+
+def whole_weight(handle: ParamHandle) -> torch.Tensor:
+    """The engine's memory for a parameter that is not sharded. It never moves."""
+    try:
+        return handle.acquire().view(handle.shape)
+    finally:
+        handle.release()
+
+
+def _copy(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """Loading overwrites it, and the original may be a mapped file."""
+    if isinstance(tensor, ShardedTensor) and (handle := init_handle(tensor)):
+        return tensor._within(handle.copy()).to(device, dtype, copy=not tensor._is_whole())
+    return tensor.detach().to(device, dtype, copy=True)
+
+
+def _replace(handle: ParamHandle) -> None:
+    param = handle.param
+    param.grad = None
+    if not handle.sharded and not isinstance(param, ShardedTensor):
+        param.data = whole_weight(handle)
+        return
+    data = ShardedTensor.of(handle) if handle.sharded else whole_weight(handle)
+    try:
+        swap_in(param, data)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"cannot shard {handle.name!r} while something holds a weak reference to it, as "
+            "compiled code does. Call initialize before running torch.compile"
+        ) from error
+
+
+@contextlib.contextmanager
+def without_weak_references(model: nn.Module) -> Iterator[None]:
+    """Recurrent layers keep weak references to their weights, which swap_tensors refuses."""
+    layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    for layer in layers:
+        layer._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        # With cuDNN it would move the weights out of the engine, into a buffer of its own.
+        for layer in layers:
+            enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+            try:
+                layer._init_flat_weights()
+            finally:
+                torch.backends.cudnn.enabled = enabled

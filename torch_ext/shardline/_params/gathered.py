@@ -1,0 +1,95 @@
+"""`zero.GatheredParameters`."""
+
+import contextlib
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardline._params.handle import BaseHandle, ParamHandle, find_handle
+from shardline._params.init_store import InitHandle
+from shardline._params.sharded_tensor import init_handle
+
+
+class GatheredParameters:
+    """Keeps parameters whole inside a `with` block that every rank enters.
+
+    Inside it, any rank may read them on its own. With `modifier_rank`, that rank's values replace
+    everyone's at the end. Without it, a write counts if every rank makes it.
+
+    Tensors that belong to no engine and are not from `zero.Init` are left alone. `fwd_module` is
+    not needed: any module may read any parameter.
+    """
+
+    def __init__(
+        self,
+        params: torch.Tensor | Iterable[torch.Tensor | None] | None,
+        modifier_rank: int | None = None,
+        fwd_module: Any = None,
+        enabled: bool = True,
+    ) -> None:
+        if params is None or not enabled:
+            params = []
+        tensors = [params] if isinstance(params, torch.Tensor) else list(params)
+        found = dict.fromkeys(handle_of(tensor) for tensor in tensors)
+        # In the engine's order, since a set of parameters has another order on each rank.
+        self._handles = sorted(filter(None, found), key=lambda handle: (handle.index, handle.label))
+        self._one_for_each_connection = list(
+            {handle.connection: handle for handle in self._handles}.values()
+        )
+        self._modifier_rank = modifier_rank
+        self._exits: list[contextlib.ExitStack] = []
+        if self._handles and modifier_rank not in (None, *range(dist.get_world_size())):
+            raise ValueError(f"modifier_rank is {modifier_rank}, but there is no such rank")
+
+    def __enter__(self) -> None:
+        self._commit(InitHandle)  # So that every rank sees rank 0's values.
+        with contextlib.ExitStack() as stack:
+            for handle in self._handles:
+                handle.pin()
+                handle.contexts.append(self._modifier_rank is not None)
+                stack.callback(self._leave, handle)
+            self._exits.append(stack.pop_all())
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        shares = self._modifier_rank is not None and error is None
+        with self._exits.pop():
+            for handle in self._handles if shares else ():
+                self._share(handle)
+        if error is None:
+            self._commit(BaseHandle if shares else InitHandle)
+
+    def _commit(self, kind: type) -> None:
+        for handle in self._one_for_each_connection:
+            if isinstance(handle, kind):
+                handle.commit_writes()
+
+    def _share(self, handle: BaseHandle) -> None:
+        assert self._modifier_rank is not None
+        if isinstance(handle, ParamHandle) and (session := handle.session()):
+            session.write_guard.check_handle(handle)
+        whole = handle.pin()
+        try:
+            handle.broadcast(whole, self._modifier_rank, f"the new value of {handle.label}")
+        finally:
+            handle.unpin(written=True)
+
+    @staticmethod
+    def _leave(handle: BaseHandle) -> None:
+        handle.contexts.pop()
+        if isinstance(handle, ParamHandle) and (session := handle.session()):
+            session.write_guard.suspect(handle)
+        while handle.arrays and not handle.contexts:
+            handle.arrays.pop().flags.writeable = False  # It is a snapshot from here on.
+        handle.unpin(written=False)
+
+
+def handle_of(tensor: object) -> BaseHandle | None:
+    return find_handle(id(tensor)) or init_handle(tensor)

@@ -1,0 +1,156 @@
+"""Surveys a model without changing it: which tensors the engine takes, and in what dtype."""
+
+import collections
+import dataclasses
+import gc
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardline._config.config import Config
+from shardline._params.handle import find_handle
+from shardline._params.init_store import shared_memory_error
+from shardline._params.sharded_tensor import ShardedTensor, is_dense
+from shardline._util.bridge import ParamType
+
+_DTYPES = {member.value for member in ParamType}
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    name: str
+    param: nn.Parameter
+    dtype: torch.dtype
+    tied: bool  # The model has it under several names.
+    recurrent: bool  # It belongs to one of torch's recurrent layers.
+
+
+@dataclasses.dataclass(frozen=True)
+class Inventory:
+    entries: list[Entry]
+    # Buffers, and parameters that cannot train. They stay as they are, with rank 0's values.
+    others: dict[str, torch.Tensor]
+    # What must be the same on all ranks.
+    facts: dict[str, str]
+
+
+def survey(model: nn.Module, config: Config) -> Inventory:
+    cast = configured_dtype(config)
+    uncast = normalisation_params(model)
+    layers = (module for module in model.modules() if isinstance(module, nn.RNNBase))
+    recurrent = {id(param) for layer in layers for param in layer.parameters()}
+
+    inventory = Inventory([], {}, {})
+    names: dict[int, str] = {}
+    named = list(model.named_parameters(remove_duplicate=False))
+    name_counts = collections.Counter(id(param) for _, param in named)
+    for name, param in named:
+        if names.setdefault(id(param), name) != name:
+            inventory.facts[f"parameter {name!r}"] = f"tied to {names[id(param)]!r}"
+            continue
+        _check_tensor(f"parameter {name!r}", param)
+        _check_unclaimed(name, param)
+        if isinstance(param, ShardedTensor) or config["zero_optimization.stage"] == 3:
+            _check_swappable(name, param)
+        casts = param.is_floating_point() and id(param) not in uncast
+        dtype = cast if cast and casts else param.dtype
+        if dtype in _DTYPES and param.numel() > 0:
+            tied = name_counts[id(param)] > 1
+            inventory.entries.append(Entry(name, param, dtype, tied, id(param) in recurrent))
+        elif param.requires_grad and param.numel() > 0:
+            raise ValueError(f"parameter {name!r} is {dtype}; only fp32, bf16 and fp16 can train")
+        else:
+            inventory.others[name] = param
+        role = "trainable" if param.requires_grad else "frozen"
+        inventory.facts[f"parameter {name!r}"] = f"{_describe(param)}, {role}"
+    for name, buffer in model.named_buffers():
+        _check_tensor(f"buffer {name!r}", buffer)
+        inventory.others[name] = buffer
+        inventory.facts[f"buffer {name!r}"] = _describe(buffer)
+    _check_no_overlap(inventory.entries)
+    return inventory
+
+
+def _describe(tensor: torch.Tensor) -> str:
+    return f"{list(tensor.shape)} {tensor.dtype}"
+
+
+def configured_dtype(config: Config) -> torch.dtype | None:
+    if config["fp16.enabled"]:
+        return torch.float16
+    return torch.bfloat16 if config["bf16.enabled"] else None
+
+
+def normalisation_params(model: nn.Module) -> set[int]:
+    """Buffers keep their dtype, and torch wants batch norm's weights to match its statistics."""
+    return {
+        id(param)
+        for module in model.modules()
+        if isinstance(module, nn.modules.batchnorm._NormBase) and module.running_mean is not None
+        for param in module.parameters(recurse=False)
+    }
+
+
+def _check_tensor(what: str, tensor: torch.Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise ValueError(f"{what} is lazy; run one forward pass before initialize")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{what} is on {tensor.device}; only the CPU and CUDA are supported")
+    if tensor.layout != torch.strided:
+        raise ValueError(f"{what} has the layout {tensor.layout}; only dense tensors are supported")
+
+
+def _check_unclaimed(name: str, param: nn.Parameter) -> None:
+    if type(param) is not ShardedTensor and hasattr(param, "__tensor_flatten__"):  # type: ignore[comparison-overlap]
+        raise ValueError(f"parameter {name!r} is a {type(param).__name__}, which is not supported")
+
+    def claimed() -> bool:
+        handle = find_handle(id(param))
+        return handle is not None and handle.session() is not None
+
+    if _even_without_garbage(claimed):
+        raise ValueError(f"parameter {name!r} belongs to another engine; destroy() that first")
+
+
+def _check_swappable(name: str, param: Any) -> None:
+    """Sharding swaps the tensor inside the parameter, which would strand whatever points at it."""
+
+    def referred_to() -> bool:
+        # The node that accumulates its gradient does no harm, and swap_tensors allows it.
+        edge = torch.autograd.graph.get_gradient_edge(param) if param.requires_grad else None
+        return bool(param._use_count() > (1 if edge is None else 2))
+
+    if param._use_count() > 1 and _even_without_garbage(referred_to):
+        raise ValueError(
+            f"cannot shard parameter {name!r} while a view of it or an autograd graph refers to "
+            "it. Delete those, or call initialize before making them"
+        )
+
+
+def _even_without_garbage(condition: Callable[[], bool]) -> bool:
+    if not condition():
+        return False
+    gc.collect()
+    return condition()
+
+
+def _check_no_overlap(entries: list[Entry]) -> None:
+    """Two parameters over the same memory would silently come apart."""
+    ranges = sorted(
+        (_start(entry.param), entry.param.nbytes, entry.name)
+        for entry in entries
+        if is_dense(entry.param)
+    )
+    for ((space, start), size, name), (following, _, other) in itertools.pairwise(ranges):
+        if following < (space, start + size):
+            raise shared_memory_error(name, other)
+
+
+def _start(tensor: torch.Tensor) -> tuple[int, int]:
+    """An address space, and the address in it."""
+    if isinstance(tensor, ShardedTensor):
+        return id(tensor._binding), int(tensor.storage_offset()) * tensor.itemsize
+    return 0, tensor.data_ptr()

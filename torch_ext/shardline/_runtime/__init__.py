@@ -1,0 +1,1 @@
+"""Creates the C++ engine and ends it."""

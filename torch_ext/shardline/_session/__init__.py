@@ -1,0 +1,1 @@
+"""Training on a sharded model, in the terms of no framework."""

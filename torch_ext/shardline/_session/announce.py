@@ -1,0 +1,112 @@
+"""What rank 0 says at the start: the settings in force, their memory, and what has no effect."""
+
+from typing import Any
+
+from torch.optim import Optimizer
+
+from shardline._config.config import Config
+from shardline._config.schema import OFFLOADS
+from shardline._optim.optimizers import is_fused, known_needs
+from shardline._runtime.runtime import Runtime
+from shardline._util.logging import logger
+
+_ALWAYS_SHOWN = (
+    "zero_optimization.stage",
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    "gradient_accumulation_steps",
+    "gradient_clipping",
+)
+
+
+def announce(
+    config: Config,
+    runtime: Runtime,
+    specs: list[dict[str, Any]],
+    optimizer: Optimizer | None,
+    overridden: list[str],
+) -> None:
+    """`overridden` has the config's sections for which `initialize` got an argument."""
+    reasons = config.without_effect(runtime.on_gpu) | _for_traffic(config, runtime)
+    for name in overridden:
+        reasons = {path: why for path, why in reasons.items() if not path.startswith(f"{name}.")}
+        reasons[name] = f"the {name} passed to initialize is used"
+    if optimizer is None and config["scheduler.type"]:
+        reasons["scheduler"] = "there is no optimizer"
+    reasons |= _for_other_optimizers(config, optimizer)
+    for path, reason in reasons.items():
+        logger.warning("config key %r has no effect: %s", path, reason)
+    if config.auto:
+        logger.warning(
+            'only hf.Trainer fills in "auto", so these have their defaults: %s',
+            ", ".join(config.auto),
+        )
+    symmetric = config["compile.symmetric_memory"] and "compile.symmetric_memory" not in reasons
+    if symmetric and (shortfall := runtime.native.symmetric_shortfall()):
+        logger.warning("config key 'compile.symmetric_memory' falls short: %s", shortfall)
+
+    def has_effect(path: str) -> bool:
+        return not any(f"{path}.".startswith(f"{idle}.") for idle in reasons)
+
+    shown = dict.fromkeys([*_ALWAYS_SHOWN, *filter(has_effect, config.given)])
+    logger.info("settings: %s", ", ".join(f"{path}={config[path]}" for path in shown))
+    logger.info("%s", _memory(runtime, specs, optimizer))
+    if optimizer is not None and not is_fused(optimizer):
+        _warn_of_memory(config, optimizer)
+
+
+def _for_traffic(config: Config, runtime: Runtime) -> dict[str, str]:
+    reasons = {}
+    if not runtime.on_gpu:
+        reasons["compile.symmetric_memory"] = "it is for GPUs"
+    elif not any(runtime.native.sharded()):
+        reasons["compile.symmetric_memory"] = (
+            "it is for weights that stage 3 shards over several ranks"
+        )
+    if runtime.ranks == 1:
+        reasons["communication_data_type"] = "there is one rank"
+    elif not (
+        config["zero_optimization.stage"]
+        or config["shardline.reproducible"]
+        or runtime.shares_memory
+    ):
+        reasons["communication_data_type"] = "stage 0 sums gradients in transit, always in fp32"
+    return {path: reason for path, reason in reasons.items() if config[path]}
+
+
+def _for_other_optimizers(config: Config, optimizer: Optimizer | None) -> dict[str, str]:
+    if optimizer is None or is_fused(optimizer):
+        key = "shardline.optimizer_needs"
+        return {key: "it is for optimizers that have no fused update"} if config[key] else {}
+    key = "bf16.bf16_optimizer_states"
+    return {key: f"{type(optimizer).__name__} keeps its own state"} if config[key] else {}
+
+
+def _warn_of_memory(config: Config, optimizer: Optimizer) -> None:
+    name = type(optimizer).__name__
+    if not config["shardline.optimizer_needs"] and not known_needs(optimizer):
+        logger.warning(
+            "every rank runs %s on the whole model, since it is not known to need less. "
+            "To shard its state, set config key 'shardline.optimizer_needs'",
+            name,
+        )
+    if "nvme" in map(config.offload_device, OFFLOADS) or config.plans():
+        logger.warning("%s keeps its own state in memory, outside the disk and the budget", name)
+
+
+def _memory(runtime: Runtime, specs: list[dict[str, Any]], optimizer: Optimizer | None) -> str:
+    total = sum(spec["numel"] for spec in specs)
+    trained = sum(spec["numel"] for spec in specs if spec["trainable"])
+    device, host, disk = runtime.native.predict_memory()
+    tiers = {"on the GPU": device, "on the host": host, "on disk": disk}
+    if not runtime.on_gpu:
+        tiers = {"on the host": device + host, "on disk": disk}
+    held = " and ".join(f"{size / 2**20:,.1f} MiB {at}" for at, size in tiers.items() if size)
+    own_state = optimizer is not None and not is_fused(optimizer)
+    return (
+        f"{total:,} parameters, of which {trained:,} train"
+        f"{f' with {type(optimizer).__name__}' if optimizer else ''}, on {runtime.ranks} rank(s). "
+        f"Each will hold {held or 'nothing'}, besides activations"
+        + " and the optimizer's own state"
+        * own_state
+    )

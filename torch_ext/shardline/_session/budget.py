@@ -1,0 +1,67 @@
+"""Watches what `memory_budget` covers beyond the engine's own memory: the activations."""
+
+from shardline._config.config import Config
+from shardline._runtime.runtime import Runtime
+from shardline._util import report as _report
+from shardline._util.freed_memory import Trimmer
+from shardline._util.logging import logger
+
+_TRIM_BYTES = 32 << 20
+
+
+class ActivationBudget:
+    """Gradients spread over the gaps that activations leave, which can double what those take.
+
+    So on the CPU the gaps go back to the system, unless the plan has left room for that.
+    """
+
+    def __init__(self, runtime: Runtime, config: Config) -> None:
+        self._runtime = runtime
+        given = config.section("shardline.memory_budget")
+        self._budget: int | None = given.get("host", given.get("device"))
+        self._trimmer = Trimmer(_TRIM_BYTES)
+        self.restart()
+
+    def restart(self) -> None:
+        self._on_heap = self._budget is not None and self._runtime.device.type == "cpu"
+        self._tight = self._on_heap
+        self._profiled = True
+        self._warned = False
+
+    def before_backward(self) -> None:
+        self.after_gradient(_TRIM_BYTES)
+
+    def after_gradient(self, size: int) -> None:
+        if self._tight:
+            self._trimmer.note(size)
+
+    def after_step(self) -> None:
+        if self._budget is None or self._warned:
+            return
+        native = self._runtime.native
+        overspends = native.overspends()
+        if not (overspends or self._profiled):
+            return
+        self._profiled = native.profiles()
+        if not (forecast := native.report()["forecast"]):
+            return
+        memory = _report.by_tier(forecast["memory"])
+        worst = sum(memory["device"].values()) + memory["device"].get("activations", 0)
+        self._tight = self._on_heap and worst > self._budget
+        self._warned = overspends
+        if overspends and self._runtime.connection.rendezvous.rank == 0:
+            _warn(memory)
+
+
+def _warn(memory: dict[str, dict[str, int]]) -> None:
+    needs = [
+        f"{_report.size(sum(uses.values()))} on the {tier}, of which "
+        f"{_report.size(uses.get('activations', 0))} are activations"
+        for tier, uses in memory.items()
+        if uses and tier != "disk"
+    ]
+    logger.warning(
+        "the memory budget cannot be met: training needs %s. "
+        "Use a smaller micro-batch, activation checkpointing or offload",
+        ", and ".join(needs),
+    )
