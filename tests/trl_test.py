@@ -1,9 +1,11 @@
 """The mixins on TRL's trainers, against those trainers under DDP."""
 
+import datasets
 import pytest
 import tokenizers
 import torch
 import transformers
+import trl
 from hf_runs import WORDS, arguments, auto_config, history, load, save_tiny_model
 from parity import randint
 from ranks import Setup, on_ranks
@@ -35,9 +37,6 @@ CASES += [("DPO", {"precompute_ref_log_probs": True}, 2)]
 
 @pytest.mark.parametrize(("method", "extra", "stage"), CASES, ids=str)
 def test_trainer(method, extra, stage, tmp_path):
-    trl = pytest.importorskip("trl", reason="TRL is not installed; see docs/building.md")
-    import datasets
-
     tiny = str(save_tiny_model(tmp_path / "tiny"))
     theirs = getattr(trl, f"{method}Config"), getattr(trl, f"{method}Trainer")
 

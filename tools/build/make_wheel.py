@@ -15,6 +15,7 @@ Summary: ZeRO-sharded training of PyTorch models, behind DeepSpeed's interface
 License-Expression: Apache-2.0 AND BSD-2-Clause AND BSD-3-Clause AND MIT
 {licenses}Classifier: Typing :: Typed
 Requires-Python: >=3.11,<3.14
+Requires-Dist: hjson
 Requires-Dist: torch>=2.10
 """
 
