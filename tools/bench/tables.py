@@ -28,9 +28,3 @@ def replace(page: str, heading: str, new: str) -> str:
     """Replaces the first table under a heading."""
     found = _find(page, heading)
     return f"{page[: found.start()]}{new}\n{page[found.end() :]}"
-
-
-def merge(page: str, heading: str, new: str) -> str:
-    """Replaces only the rows that have the same first cell, and appends the others."""
-    lines = [*_find(page, heading)[0].splitlines(), *new.splitlines()]
-    return replace(page, heading, "\n".join({row.split("|")[1]: row for row in lines}.values()))

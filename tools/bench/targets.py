@@ -44,7 +44,6 @@ def _summary(outcomes: list[Outcome]) -> str:
 def _write(outcome: Outcome) -> None:
     docs = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"], "docs")
     page = tables.replace((docs / "performance.md").read_text(), outcome.heading, outcome.table)
-    page = tables.merge(page, "Targets", _summary([outcome]))
     (docs / "performance.md").write_text(page)
     (docs / "speed.svg").write_text(chart.chart(page))
     print(f"Wrote performance.md and speed.svg in {docs}\n")

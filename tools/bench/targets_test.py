@@ -7,9 +7,9 @@ PAGE = (
 )
 
 
-def test_only_the_measured_rows_change():
-    merged = tables.merge(PAGE, "A", tables.table(["x", "y"], [["c", 4], ["a", 3]]))
-    assert merged == PAGE.replace("| a | 1 |\n| b | 2 |", "| a | 3 |\n| b | 2 |\n| c | 4 |")
+def test_only_the_measured_table_changes():
+    replaced = tables.replace(PAGE, "A", tables.table(["x", "y"], [["c", 4], ["a", 3]]))
+    assert replaced == PAGE.replace("| a | 1 |\n| b | 2 |", "| c | 4 |\n| a | 3 |")
 
 
 def test_a_table_is_not_taken_from_the_next_section():

@@ -4,13 +4,14 @@ import os
 from pathlib import Path
 
 _SYSTEMS = {
-    "shardline-3": "Shardline, stage 3",
+    "shardline-3": "Shardline, shared memory",
+    "shardline-gloo-3": "Shardline, over Gloo",
     "ddp": "DDP, not sharded",
     "fsdp2-3": "FSDP2",
-    "deepspeed-3": "DeepSpeed, stage 3",
+    "deepspeed-3": "DeepSpeed",
 }
 # Each has a title, a column of the table, and where it starts.
-_PANELS = (("Seconds for a step", 1, 150), ("MiB over both ranks", 4, 450))
+_PANELS = (("Seconds for a step", 1, 190), ("MiB over both ranks", 4, 490))
 _LONGEST_BAR, _ROW = 220, 28
 
 
@@ -23,7 +24,7 @@ def chart(page: str) -> str:
     rows = [[cell.strip() for cell in line.split("|")[1:]] for line in table.splitlines()]
     cells = {row[0]: row for row in rows if row and row[0] in _SYSTEMS}
     height = 50 + _ROW * len(_SYSTEMS)
-    size = f'width="740" height="{height}"'
+    size = f'width="780" height="{height}"'
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">',
         f'<rect {size} fill="white"/>',
@@ -33,10 +34,11 @@ def chart(page: str) -> str:
         labels = [cells[system][column].split()[0] for system in _SYSTEMS]
         values = [float(label.replace(",", "")) for label in labels]
         parts.append(_text(left, 24, title, ' font-weight="bold"'))
-        for i, (label, value) in enumerate(zip(labels, values, strict=True)):
+        for i, (system, label, value) in enumerate(zip(_SYSTEMS, labels, values, strict=True)):
             length, top = _LONGEST_BAR * value / max(values), 40 + _ROW * i
             box = f'x="{left}" y="{top}" width="{length:.0f}" height="20"'
-            parts.append(f'<rect {box} fill="{"#9aa5b1" if i else "#0b6bcb"}"/>')
+            colour = "#0b6bcb" if system.startswith("shardline") else "#9aa5b1"
+            parts.append(f'<rect {box} fill="{colour}"/>')
             parts.append(_text(left + length + 6, top + 14, label))
     return "\n".join([*parts, "</svg>", ""])
 

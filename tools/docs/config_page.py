@@ -14,13 +14,15 @@ _HEAD = """\
 <!-- `./tools/bazel run //tools/docs:config_page` writes this page from _config/schema.py. -->
 # Config
 
-The config is DeepSpeed's JSON, as a dict or a path. Each key is honoured, [has no
-effect](#keys-without-effect), which rank 0 says once, or [is refused](#refused-keys). At the start
-rank 0 prints the settings in force and the memory that they will take.
+The config is DeepSpeed's JSON, given as a dict or as the path of a file. No key is silently
+ignored: each is honoured, or [is refused](#refused-keys), or [has no effect](#keys-without-effect),
+which rank 0 says once. At the start, rank 0 prints the settings in force and the memory that they
+will take.
 
 - Sizes count elements, and may be written as `5e8` or `15099494.4`. Type names may have any letter
   case.
-- `"auto"` is filled by [the Trainer](huggingface.md). Elsewhere it means the default.
+- [The Hugging Face Trainer](huggingface.md) fills in values that say `"auto"`. Without the Trainer,
+  `"auto"` means the default.
 - A file may have comments, trailing commas, a byte-order mark and CRLF, and be UTF-8 or UTF-16. One
   that is over 1 MiB or nested past 32 levels is refused.
 - A key that starts with `_comment`, `//` or `#` is a comment.
@@ -71,7 +73,10 @@ def _other_names() -> str:
 
 def page() -> str:
     idle = _by_reason("Keys without effect", "no_effect")
-    refused = _by_reason("Refused keys", "refused") + "\nEach is accepted if it is turned off.\n"
+    refused = (
+        _by_reason("Refused keys", "refused")
+        + "\nA refused key is accepted if its value turns the feature off.\n"
+    )
     return "\n".join([_HEAD, *_honoured(), idle, refused, _other_names()])
 
 

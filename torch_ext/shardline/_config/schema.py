@@ -83,27 +83,48 @@ def _monitor(name: str, what: str) -> dict[str, Key]:
     return _under(
         name,
         enabled=Key(r.flag, False, f"rank 0 writes loss, learning rate and loss scale {what}"),
-        output_path=Key(r.text, "", "a directory", for_each_rank=True),
-        job_name=Key(r.text, "DeepSpeedJobName", "a directory in that", for_each_rank=True),
+        output_path=Key(r.text, "", "the directory for the logs", for_each_rank=True),
+        job_name=Key(
+            r.text,
+            "DeepSpeedJobName",
+            "the name of a directory in `output_path`",
+            for_each_rank=True,
+        ),
     )
 
 
 _TOP = {
-    "train_batch_size": Key(r.whole(1), None, "the product of the next two and the ranks"),
-    "train_micro_batch_size_per_gpu": Key(r.whole(1), None, "give this or `train_batch_size`"),
-    "gradient_accumulation_steps": Key(r.whole(1), None, "the micro-batches of a rank in a step"),
-    "gradient_clipping": Key(r.number(), 1.0, "the largest global norm; 0 turns clipping off"),
-    "gradient_predivide_factor": Key(
-        _POSITIVE, 1.0, "divides gradients before their sum; the rest of the average comes after"
+    "train_batch_size": Key(
+        r.whole(1), None, "the samples in an update: the next two keys times the number of ranks"
     ),
-    "prescale_gradients": Key(r.flag, False, "divides by all of the world size before the sum"),
+    "train_micro_batch_size_per_gpu": Key(
+        r.whole(1),
+        None,
+        "the samples in one forward pass of a rank. Give this or `train_batch_size`",
+    ),
+    "gradient_accumulation_steps": Key(
+        r.whole(1), None, "the micro-batches of a rank in an update"
+    ),
+    "gradient_clipping": Key(
+        r.number(), 1.0, "gradients are clipped to this global norm; 0 turns clipping off"
+    ),
+    "gradient_predivide_factor": Key(
+        _POSITIVE,
+        1.0,
+        "divides gradients before the ranks sum them. The result is still the average",
+    ),
+    "prescale_gradients": Key(
+        r.flag, False, "divides gradients by the world size before the ranks sum them"
+    ),
     "communication_data_type": Key(
         r.dtype(torch.float32, *_HALVES),
         None,
-        "`fp32`, `bf16` or `fp16`: what gradients are rounded to for travel. Sums are in fp32",
+        "`fp32`, `bf16` or `fp16`: gradients are rounded to this type to be sent. Sums are in fp32",
     ),
     "dataloader_drop_last": Key(r.flag, False, "the data loader leaves out a short last batch"),
-    "steps_per_print": Key(r.whole(1, r.MAX_SIZE), None, "logs the learning rate this often"),
+    "steps_per_print": Key(
+        r.whole(1, r.MAX_SIZE), None, "the steps between two log lines with the learning rate"
+    ),
     "wall_clock_breakdown": Key(
         r.flag, False, "logs each step's time by phase, and waits for the GPU to measure it"
     ),
@@ -169,7 +190,9 @@ _OPTIMIZER = {
         weight_decay=Key(r.number(), None, "as in `torch.optim`, but 0 by default for Adam"),
         betas=Key(r.betas, None, "as in `torch.optim`"),
         momentum=Key(r.number(), None, "as in `torch.optim`"),
-        bias_correction=Key(r.flag, True, "for `Adam` and `AdamW`"),
+        bias_correction=Key(
+            r.flag, True, "whether `Adam` and `AdamW` correct the bias of their moments"
+        ),
         adam_w_mode=Key(r.flag, True, "`Adam` decouples weight decay unless this is false"),
         torch_adam=Key(r.flag, False, "takes torch's default weight decay"),
         fp32_optimizer_states=_idle("see bf16.bf16_optimizer_states"),
@@ -185,12 +208,16 @@ _OPTIMIZER = {
 }
 
 _LOSS_SCALE = {
-    "loss_scale": Key(r.number(), 0.0, "a fixed scale, or 0 for a dynamic one"),
-    "initial_scale_power": Key(r.whole(0, 126), 16, "the dynamic scale starts at 2 to this"),
-    "min_loss_scale": Key(_POSITIVE, 1.0, "its floor"),
-    "loss_scale_window": Key(r.whole(1), 1000, "good steps after which it doubles"),
-    "hysteresis": Key(r.whole(1), 2, "skipped steps after which it halves"),
-    "consecutive_hysteresis": Key(r.flag, False, "each good step restores the hysteresis"),
+    "loss_scale": Key(r.number(), 0.0, "a fixed loss scale, or 0 for a dynamic one"),
+    "initial_scale_power": Key(r.whole(0, 126), 16, "the dynamic scale starts at 2 to this power"),
+    "min_loss_scale": Key(_POSITIVE, 1.0, "the smallest dynamic scale"),
+    "loss_scale_window": Key(
+        r.whole(1), 1000, "the scale doubles after this many steps without an overflow"
+    ),
+    "hysteresis": Key(r.whole(1), 2, "the scale halves after this many overflows"),
+    "consecutive_hysteresis": Key(
+        r.flag, False, "only overflows in a row count towards `hysteresis`"
+    ),
 }
 
 _PRECISION = {
@@ -220,7 +247,7 @@ _PRECISION = {
         dtype=Key(
             r.dtype(*_HALVES),
             None,
-            "`bf16` or `fp16`; by default torch's for the device. fp16 brings fp16's loss scale",
+            "`bf16` or `fp16`; by default torch's for the device. `fp16` also scales the loss",
         ),
         lower_precision_safe_modules=_idle("see communication_data_type", r.anything),
     ),
@@ -239,17 +266,21 @@ _ZERO = {
         reduce_bucket_size=Key(
             r.size(1),
             500_000_000,
-            "an upper limit. Buckets have at most 2^21 elements on the CPU and 2^25 on a GPU, and "
-            "at least 64 for each rank",
+            "the most gradient elements in one reduction. Whatever it says, there are at most "
+            "2^21 on the CPU and 2^25 on a GPU, and at least 64 for each rank",
         ),
         stage3_param_persistence_threshold=Key(
-            r.size(), 100_000, "parameters up to this size stay whole"
+            r.size(), 100_000, "weights with up to this many elements are not sharded"
         ),
-        stage3_model_persistence_threshold=Key(r.size(), r.MAX_SIZE, "the most that stays whole"),
+        stage3_model_persistence_threshold=Key(
+            r.size(), r.MAX_SIZE, "the most elements that those weights may have together"
+        ),
         stage3_prefetch_bucket_size=Key(
-            r.size(), 50_000_000, "on the copying path, how much is gathered ahead of its use"
+            r.size(), 50_000_000, "on the copying path, how many elements are gathered ahead"
         ),
-        stage3_max_live_parameters=Key(r.size(), 1_000_000_000, "another limit on that amount"),
+        stage3_max_live_parameters=Key(
+            r.size(), 1_000_000_000, "a second limit on the elements that are gathered ahead"
+        ),
         stage3_max_reuse_distance=_idle(
             "a weight stays gathered if its next use is within the prefetch size", r.size()
         ),
@@ -305,11 +336,15 @@ _ZERO = {
     ),
     **_under(
         "aio",
-        block_size=Key(r.whole(1, 2**30), 2**20, "in bytes, for [the I/O](aio.md#the-handle)"),
-        queue_depth=Key(r.whole(1, 4096), 32, "the blocks in flight"),
-        intra_op_parallelism=Key(r.whole(1, 256), 1, "the workers"),
-        single_submit=Key(r.flag, False, "submits blocks one by one"),
-        overlap_events=Key(r.flag, True, "submits while others are in flight"),
+        block_size=Key(
+            r.whole(1, 2**30),
+            2**20,
+            "the bytes in one [operation](aio.md#the-handle) on a swap file",
+        ),
+        queue_depth=Key(r.whole(1, 4096), 32, "the operations that each worker has in flight"),
+        intra_op_parallelism=Key(r.whole(1, 256), 1, "the number of workers"),
+        single_submit=Key(r.flag, False, "submits operations one by one, and not in batches"),
+        overlap_events=Key(r.flag, True, "submits operations while others are in flight"),
         use_gds=_idle("swapped blocks pass through the host for their checksums"),
     ),
 }
@@ -322,7 +357,7 @@ _COMPILE = _under(
     offload_parameters=Key(r.flag, False, _ON_DEMAND.format("weights")),
     offload_activation=Key(r.flag, False, _ON_DEMAND.format("activations")),
     symmetric_memory=Key(
-        r.flag, False, "gathers through [memory that NCCL has registered](gpu.md#memory)"
+        r.flag, False, "gathers through [memory that NCCL allocates](gpu.md#symmetric-memory)"
     ),
     debug_log=_idle("TORCH_LOGS=post_grad_graphs shows the graphs"),
     double_buffer=_idle(_ALWAYS),
@@ -367,13 +402,15 @@ _OWN = {
         share_memory=Key(
             r.flag,
             None,
-            "keeps sharded weights and buckets in memory that all ranks read, as is the default on "
-            "one host without `gloo`. False takes the copying path, even on a lone rank",
+            "true takes [the shared path](training.md#the-shared-path-and-the-copying-path), which "
+            "is the default wherever it is possible. False takes the copying path, even in a job "
+            "of one rank",
         ),
         timeout_s=Key(
             r.number(0, 1e6, above=True),
             600.0,
-            "the longest that a rank waits for the others, or for a disk that makes no progress",
+            "the seconds that a rank [waits](errors.md#deadlines) for the others, or for a disk "
+            "that makes no progress",
         ),
         disabled_passes=Key(
             r.some_of(*GRAPH_PASSES, *PLANNER_PASSES), (), "[passes](compile.md#passes) to turn off"
@@ -397,10 +434,10 @@ _OWN = {
         device=Key(
             r.byte_count,
             None,
-            "[the most that a rank holds](offload.md#the-memory-budget), in bytes or as "
+            "[the most that a rank holds](memory.md#the-budget), in bytes or as "
             '`"20GiB"` or `"500MB"`. [The planner](planner.md) spends what is spare',
         ),
-        host=Key(r.byte_count, None, "the same for the host"),
+        host=Key(r.byte_count, None, "the same for host memory"),
     ),
 }
 
