@@ -1,7 +1,7 @@
 #include "aio/bounce_pool.h"
 
 #include "aio/pinned_memory.h"
-#include "core/status_macros.h"
+#include "core/base/status_macros.h"
 
 namespace shardline {
 

@@ -8,8 +8,8 @@
 #include "absl/status/statusor.h"
 #include "aio/queue.h"
 #include "aio/settings.h"
-#include "core/buffer.h"
-#include "core/math.h"
+#include "core/base/math.h"
+#include "core/device/buffer.h"
 
 namespace shardline {
 

@@ -11,8 +11,8 @@
 #include "aio/cufile_api.h"
 #include "aio/file.h"
 #include "aio/operation.h"
-#include "core/buffer.h"
-#include "core/cuda_context.h"
+#include "core/cuda/cuda_context.h"
+#include "core/device/buffer.h"
 
 namespace shardline {
 

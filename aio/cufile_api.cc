@@ -1,7 +1,7 @@
 #include "aio/cufile_api.h"
 
-#include "core/shared_library.h"
-#include "core/status_macros.h"
+#include "core/base/shared_library.h"
+#include "core/base/status_macros.h"
 
 namespace shardline {
 

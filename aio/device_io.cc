@@ -6,7 +6,7 @@
 #include "absl/memory/memory.h"
 #include "aio/device_pipeline.h"
 #include "aio/signals.h"
-#include "core/status_macros.h"
+#include "core/base/status_macros.h"
 
 namespace shardline {
 

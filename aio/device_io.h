@@ -16,7 +16,7 @@
 #include "aio/io.h"
 #include "aio/notices.h"
 #include "aio/request.h"
-#include "core/device.h"
+#include "core/device/device.h"
 
 namespace shardline {
 

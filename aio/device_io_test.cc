@@ -14,8 +14,8 @@
 #include "aio/faulty_system_calls.h"
 #include "aio/pinned_buffers.h"
 #include "aio/test_files.h"
-#include "core/poll.h"
-#include "core/test_device.h"
+#include "core/base/poll.h"
+#include "core/testing/test_device.h"
 
 namespace shardline {
 namespace {

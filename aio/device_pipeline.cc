@@ -4,8 +4,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "aio/pinned_memory.h"
-#include "core/math.h"
-#include "core/status_macros.h"
+#include "core/base/math.h"
+#include "core/base/status_macros.h"
 
 namespace shardline {
 

@@ -12,8 +12,8 @@
 #include "aio/io.h"
 #include "aio/notices.h"
 #include "aio/request.h"
-#include "core/device.h"
-#include "core/stream.h"
+#include "core/device/device.h"
+#include "core/device/stream.h"
 
 namespace shardline {
 

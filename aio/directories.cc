@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "aio/disk_error.h"
-#include "core/file_descriptor.h"
+#include "core/base/file_descriptor.h"
 
 namespace shardline {
 namespace {

@@ -11,8 +11,8 @@
 #include "absl/strings/str_cat.h"
 #include "aio/operation.h"
 #include "aio/pinned_memory.h"
-#include "core/fake_cuda.h"
-#include "core/fake_gpu.h"
+#include "core/testing/fake_cuda.h"
+#include "core/testing/fake_gpu.h"
 
 namespace shardline {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/math.h"
+#include "core/base/math.h"
 
 namespace shardline {
 

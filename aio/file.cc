@@ -11,8 +11,8 @@
 #include "aio/directories.h"
 #include "aio/disk_error.h"
 #include "aio/signals.h"
-#include "core/math.h"
-#include "core/status_macros.h"
+#include "core/base/math.h"
+#include "core/base/status_macros.h"
 
 namespace shardline {
 namespace {

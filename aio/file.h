@@ -12,7 +12,7 @@
 #include "aio/notices.h"
 #include "aio/operation.h"
 #include "aio/system_calls.h"
-#include "core/file_descriptor.h"
+#include "core/base/file_descriptor.h"
 
 namespace shardline {
 

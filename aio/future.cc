@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "core/wait_hook.h"
+#include "core/base/wait_hook.h"
 
 namespace shardline {
 

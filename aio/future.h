@@ -10,7 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "core/stream.h"
+#include "core/device/stream.h"
 
 namespace shardline {
 

@@ -15,7 +15,7 @@
 #include "aio/thread_queue.h"
 #include "aio/uring_queue.h"
 #include "aio/worker.h"
-#include "core/status_macros.h"
+#include "core/base/status_macros.h"
 
 namespace shardline {
 namespace {

@@ -11,8 +11,8 @@
 #include "aio/options.pb.h"
 #include "aio/settings.h"
 #include "aio/system_calls.h"
-#include "core/buffer.h"
-#include "core/stream.h"
+#include "core/device/buffer.h"
+#include "core/device/stream.h"
 
 namespace shardline {
 

@@ -20,11 +20,11 @@
 #include "aio/disk_error.h"
 #include "aio/faulty_system_calls.h"
 #include "aio/test_files.h"
-#include "core/file_descriptor.h"
-#include "core/math.h"
-#include "core/poll.h"
-#include "core/status_macros.h"
-#include "core/wait_hook.h"
+#include "core/base/file_descriptor.h"
+#include "core/base/math.h"
+#include "core/base/poll.h"
+#include "core/base/status_macros.h"
+#include "core/base/wait_hook.h"
 
 namespace shardline {
 namespace {

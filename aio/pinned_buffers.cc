@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "aio/pinned_memory.h"
-#include "core/status_macros.h"
+#include "core/base/status_macros.h"
 
 namespace shardline {
 

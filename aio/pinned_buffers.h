@@ -8,8 +8,8 @@
 
 #include "absl/status/statusor.h"
 #include "aio/io.h"
-#include "core/buffer.h"
-#include "core/device.h"
+#include "core/device/buffer.h"
+#include "core/device/device.h"
 
 namespace shardline {
 

@@ -6,9 +6,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "aio/operation.h"
-#include "core/host_memory.h"
-#include "core/math.h"
-#include "core/status_macros.h"
+#include "core/base/math.h"
+#include "core/base/status_macros.h"
+#include "core/device/host_memory.h"
 
 namespace shardline {
 namespace {

@@ -5,8 +5,8 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "core/buffer.h"
-#include "core/device.h"
+#include "core/device/buffer.h"
+#include "core/device/device.h"
 
 namespace shardline {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "aio/operation.h"
-#include "core/buffer.h"
+#include "core/device/buffer.h"
 
 namespace shardline {
 

@@ -7,7 +7,7 @@
 #include "aio/file.h"
 #include "aio/future.h"
 #include "aio/operation.h"
-#include "core/buffer.h"
+#include "core/device/buffer.h"
 
 namespace shardline {
 

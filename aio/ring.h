@@ -9,8 +9,8 @@
 
 #include "absl/status/statusor.h"
 #include "aio/system_calls.h"
-#include "core/buffer.h"
-#include "core/file_descriptor.h"
+#include "core/base/file_descriptor.h"
+#include "core/device/buffer.h"
 
 namespace shardline {
 

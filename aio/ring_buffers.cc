@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/math.h"
+#include "core/base/math.h"
 
 namespace shardline {
 namespace {

@@ -8,7 +8,7 @@
 #include "absl/synchronization/mutex.h"
 #include "aio/operation.h"
 #include "aio/system_calls.h"
-#include "core/buffer.h"
+#include "core/device/buffer.h"
 
 namespace shardline {
 

@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "aio/operation.h"
-#include "core/math.h"
-#include "core/status_macros.h"
+#include "core/base/math.h"
+#include "core/base/status_macros.h"
 
 namespace shardline {
 namespace {

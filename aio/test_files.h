@@ -11,8 +11,8 @@
 #include <string_view>
 
 #include "aio/pinned_memory.h"
-#include "core/buffer.h"
-#include "core/test_matchers.h"
+#include "core/base/test_matchers.h"
+#include "core/device/buffer.h"
 #include "gtest/gtest.h"
 
 namespace shardline {

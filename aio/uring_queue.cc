@@ -12,8 +12,8 @@
 #include "aio/disk_error.h"
 #include "aio/ring.h"
 #include "aio/ring_buffers.h"
-#include "core/file_descriptor.h"
-#include "core/status_macros.h"
+#include "core/base/file_descriptor.h"
+#include "core/base/status_macros.h"
 
 namespace shardline {
 namespace {

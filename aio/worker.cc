@@ -10,7 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "aio/disk_error.h"
-#include "core/status_macros.h"
+#include "core/base/status_macros.h"
 
 namespace shardline {
 

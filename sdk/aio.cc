@@ -9,7 +9,7 @@
 #include "aio/future.h"
 #include "aio/io.h"
 #include "aio/pinned_buffers.h"
-#include "core/status_macros.h"
+#include "core/base/status_macros.h"
 #include "sdk/border.h"
 #include "sdk/io_options.h"
 

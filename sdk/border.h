@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
-#include "core/buffer.h"
+#include "core/device/buffer.h"
 #include "shardline/core.h"
 
 // Turns the runtime's types into the SDK's, and back.

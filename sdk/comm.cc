@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "comm/checked_channel.h"
-#include "comm/launcher.h"
-#include "core/status_macros.h"
+#include "comm/hosts/checked_channel.h"
+#include "comm/start/launcher.h"
+#include "core/base/status_macros.h"
 #include "sdk/border.h"
 #include "sdk/connect.h"
 

@@ -9,9 +9,9 @@
 #include "absl/base/thread_annotations.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
-#include "comm/meeting.h"
-#include "core/fingerprint.h"
-#include "core/status_macros.h"
+#include "comm/start/rendezvous.h"
+#include "core/base/fingerprint.h"
+#include "core/base/status_macros.h"
 #include "sdk/border.h"
 
 namespace shardline::sdk {
@@ -24,9 +24,10 @@ std::string Digest(const std::string& name) {
 }
 
 // Each message has a key of its own, with its number among those of its ranks and topic.
-class StorePost final : public Post {
+class StoreTransport final : public MessageTransport {
  public:
-  explicit StorePost(const Job& job) : store_(job.store), job_(Digest(job.name)), rank_(job.rank) {}
+  explicit StoreTransport(const Job& job)
+      : store_(job.store), job_(Digest(job.name)), rank_(job.rank) {}
 
   absl::Status Send(int to, const std::string& topic, std::string bytes) override {
     const std::string line = Line(rank_, to, topic);
@@ -60,9 +61,9 @@ class StorePost final : public Post {
   std::map<std::string, int64_t> counts_ ABSL_GUARDED_BY(mutex_);
 };
 
-class NetworkPost final : public Post {
+class NetworkTransport final : public MessageTransport {
  public:
-  explicit NetworkPost(const Job& job) : network_(job.network), job_(Digest(job.name) + ".") {}
+  explicit NetworkTransport(const Job& job) : network_(job.network), job_(Digest(job.name) + ".") {}
 
   absl::Status Send(int to, const std::string& topic, std::string bytes) override {
     return Caught([&] { return In(network_->Send(to, job_ + topic, std::move(bytes))); });
@@ -102,11 +103,12 @@ absl::StatusOr<std::shared_ptr<Connection>> Connect(const Job& job) {
   options.set_rank(job.rank);
   options.set_size(job.size);
   options.set_timeout_s(job.timeout_s);
-  if (job.store != nullptr) return Meet(options, std::make_shared<StorePost>(job), OwnPlace());
+  if (job.store != nullptr)
+    return Rendezvous(options, std::make_shared<StoreTransport>(job), OwnHostId());
   if (job.network != nullptr) {
-    return Meet(options, std::make_shared<NetworkPost>(job), OwnPlace());
+    return Rendezvous(options, std::make_shared<NetworkTransport>(job), OwnHostId());
   }
-  options.set_name(Digest(absl::StrCat(job.name, " ", job.size, " ", OwnPlace())));
+  options.set_name(Digest(absl::StrCat(job.name, " ", job.size, " ", OwnHostId())));
   return Connection::Create(options);
 }
 

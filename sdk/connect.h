@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "comm/connection.h"
+#include "comm/shm/connection.h"
 #include "shardline/comm.h"
 
 namespace shardline::sdk {

@@ -8,12 +8,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "core/status_macros.h"
+#include "core/base/status_macros.h"
 #include "sdk/io_options.h"
-#include "zero/checkpoint_format.h"
-#include "zero/checkpoint_summary.h"
+#include "zero/checkpoint/checkpoint_format.h"
+#include "zero/checkpoint/checkpoint_summary.h"
 #include "zero/restoring.h"
-#include "zero/saving.h"
+#include "zero/save_job.h"
 
 namespace shardline::sdk {
 namespace {

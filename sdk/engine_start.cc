@@ -10,18 +10,18 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "comm/exchange.h"
-#include "comm/host_channels.h"
-#include "comm/nccl_group.h"
-#include "core/cpu_device.h"
-#include "core/fingerprint.h"
-#include "core/host_memory.h"
-#include "core/shared_library.h"
-#include "core/status_macros.h"
+#include "comm/collective/exchange.h"
+#include "comm/health/lockstep.h"
+#include "comm/hosts/host_channels.h"
+#include "comm/nccl/nccl_group.h"
+#include "core/base/fingerprint.h"
+#include "core/base/shared_library.h"
+#include "core/base/status_macros.h"
+#include "core/cpu/cpu_device.h"
+#include "core/device/host_memory.h"
 #include "sdk/border.h"
 #include "sdk/connect.h"
 #include "sdk/io_options.h"
-#include "zero/lockstep.h"
 
 namespace shardline::sdk {
 namespace {
@@ -206,7 +206,7 @@ absl::StatusOr<StartedEngine> StartEngine(const Job& job, const EngineOptions& o
     shardline::Buffer whole;
     SHARDLINE_RETURN_IF_ERROR(
         engine.Agree(FirstValue(engine, device, id, initializer, whole), "a first value"));
-    SHARDLINE_RETURN_IF_ERROR(engine.Load(id, whole));
+    SHARDLINE_RETURN_IF_ERROR(engine.SetInitialValue(id, whole));
   }
   SHARDLINE_RETURN_IF_ERROR(engine.CommitWrites());
   return started;

@@ -4,8 +4,8 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "comm/connection.h"
-#include "core/cuda_device.h"
+#include "comm/shm/connection.h"
+#include "core/cuda/cuda_device.h"
 #include "shardline/zero.h"
 #include "zero/engine.h"
 

@@ -14,8 +14,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "core/file_descriptor.h"
-#include "core/status_macros.h"
+#include "core/base/file_descriptor.h"
+#include "core/base/status_macros.h"
 #include "sdk/border.h"
 #include "shardline/comm.h"
 

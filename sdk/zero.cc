@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "core/status_macros.h"
+#include "core/base/status_macros.h"
 #include "sdk/border.h"
 #include "sdk/engine_checkpoints.h"
 #include "sdk/engine_start.h"

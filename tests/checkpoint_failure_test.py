@@ -1,4 +1,4 @@
-"""Checkpoints that cannot be saved or loaded, and signals. zero/checkpoint_test.cc cuts power."""
+"""Checkpoints that cannot be saved or loaded, and signals. The C++ tests cut the power."""
 
 import functools
 import os

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/strings/str_join.h"
-#include "core/fake_gpu.h"
+#include "core/testing/fake_gpu.h"
 
 #pragma GCC visibility push(default)
 extern "C" {

@@ -14,7 +14,7 @@
 #include "aio/future.h"
 #include "aio/io.h"
 #include "aio/pinned_buffers.h"
-#include "core/wait_hook.h"
+#include "core/base/wait_hook.h"
 #include "pybind11/stl.h"
 #include "torch_ext/aio_gpu.h"
 #include "torch_ext/aio_loans.h"

@@ -13,7 +13,7 @@
 #include "aio/cufile.h"
 #include "aio/device_io.h"
 #include "aio/io.h"
-#include "core/cuda_device.h"
+#include "core/cuda/cuda_device.h"
 
 namespace shardline {
 

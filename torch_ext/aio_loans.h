@@ -8,7 +8,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/buffer.h"
+#include "core/device/buffer.h"
 #include "pybind11/pybind11.h"
 
 namespace shardline {

@@ -10,10 +10,10 @@
 #include "pybind11/stl.h"
 #include "torch_ext/handle.h"
 #include "torch_ext/python_options.h"
-#include "zero/checkpoint_reader.h"
-#include "zero/checkpoint_writer.h"
+#include "zero/checkpoint/checkpoint_reader.h"
+#include "zero/checkpoint/checkpoint_writer.h"
 #include "zero/restoring.h"
-#include "zero/saving.h"
+#include "zero/save_job.h"
 
 namespace shardline {
 namespace {
@@ -90,8 +90,8 @@ py::dict FactsOf(const Reader& reader) {
   return facts;
 }
 
-void Read(const Reader& reader, const std::string& key, int64_t offset,
-          const py::capsule& capsule) {
+void ReadArray(const Reader& reader, const std::string& key, int64_t offset,
+               const py::capsule& capsule) {
   const Buffer to = FromDlpack(capsule, kHostDevice);
   const Manifest::Array* array = reader->array(key);
   if (array == nullptr) throw py::key_error(key);
@@ -100,7 +100,7 @@ void Read(const Reader& reader, const std::string& key, int64_t offset,
 }
 
 // One rank's save of arrays that are whole. fill(key, offset, memory) gives their bytes.
-void Write(const Target& target, const std::string& text, const py::function& fill) {
+void WriteCheckpoint(const Target& target, const std::string& text, const py::function& fill) {
   std::optional<py::error_already_set> raised;
   const auto call = [&](const Manifest::Array& array, int64_t offset, const Buffer& to) {
     try {
@@ -126,8 +126,8 @@ void DefineCheckpoints(py::module_& module, py::class_<EngineHandle>& engine) {
       .def(py::init(
           [](const std::string& path) { return Reader(Unwrap(CheckpointReader::Open(path, {}))); }))
       .def("describe", FactsOf)
-      .def("read", Read);
-  module.def("write_checkpoint", Write);
+      .def("read", ReadArray);
+  module.def("write_checkpoint", WriteCheckpoint);
   engine.def("save", Save)
       .def("finish_save",
            [](EngineHandle& handle) {

@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "comm/checked_channel.h"
-#include "comm/mailbox.h"
+#include "comm/hosts/checked_channel.h"
+#include "comm/hosts/mailbox.h"
 #include "pybind11/stl.h"
 #include "torch_ext/dlpack.h"
 #include "torch_ext/handle.h"

@@ -1,7 +1,7 @@
 #ifndef SHARDLINE_TORCH_EXT_DLPACK_H_
 #define SHARDLINE_TORCH_EXT_DLPACK_H_
 
-#include "core/buffer.h"
+#include "core/device/buffer.h"
 #include "dlpack/dlpack.h"
 #include "pybind11/pybind11.h"
 

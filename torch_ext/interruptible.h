@@ -5,8 +5,8 @@
 #include <optional>
 
 #include "absl/time/time.h"
-#include "comm/connection.h"
-#include "core/wait_hook.h"
+#include "comm/shm/connection.h"
+#include "core/base/wait_hook.h"
 
 namespace shardline {
 

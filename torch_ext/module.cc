@@ -8,11 +8,11 @@
 #include <vector>
 
 #include "aio/io.h"
-#include "comm/group.h"
-#include "comm/host_channels.h"
-#include "comm/nccl_group.h"
-#include "core/cpu_device.h"
-#include "core/heap_gauge.h"
+#include "comm/collective/group.h"
+#include "comm/hosts/host_channels.h"
+#include "comm/nccl/nccl_group.h"
+#include "core/base/heap_gauge.h"
+#include "core/cpu/cpu_device.h"
 #include "pybind11/pybind11.h"
 #include "pybind11/stl.h"
 #include "torch_ext/aio_bindings.h"
@@ -22,7 +22,7 @@
 #include "torch_ext/engine_handle.h"
 #include "torch_ext/graph_ops.h"
 #include "torch_ext/handle.h"
-#include "torch_ext/nursery_bindings.h"
+#include "torch_ext/init_store_bindings.h"
 #include "torch_ext/plan_bindings.h"
 #include "torch_ext/python_gpu.h"
 #include "torch_ext/python_options.h"
@@ -148,7 +148,7 @@ std::pair<int64_t, int64_t> OwnElements(EngineHandle& handle, int32_t index) {
 
 // The bytes that training will take without activations, for each Tier.
 std::array<int64_t, 3> PredictMemory(EngineHandle& handle) {
-  const Footprint all = handle.Ask([](Engine& engine) { return engine.WillHold(); });
+  const Footprint all = handle.Ask([](Engine& engine) { return engine.PlannedFootprint(); });
   return {all.memory.device.total(), all.memory.host.total(), all.disk.total()};
 }
 
@@ -234,11 +234,11 @@ void DefineEngine(py::module_& module) {
            })
       .def("broadcast", Bind(&Engine::Broadcast))
       .def("exchange", Bind(&Engine::ExchangeValues))
-      .def("load", Bind(&Engine::Load))
+      .def("load", Bind(&Engine::SetInitialValue))
       .def("acquire", Acquire)
       .def("release", Bind(&Engine::Release))
-      .def("pin", Bind(&Engine::Pin))
-      .def("unpin", Bind(&Engine::Unpin))
+      .def("pin", Bind(&Engine::BeginWrite))
+      .def("unpin", Bind(&Engine::EndWrite))
       .def("commit_writes", Bind(&Engine::CommitWrites))
       .def("begin_forward", Bind(&Engine::BeginForward))
       .def("begin_backward", Bind(&Engine::BeginBackward))
@@ -270,7 +270,7 @@ void DefineEngine(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
   shardline::DefineAio(module);
   shardline::DefineComm(module);
-  shardline::DefineNursery(module);
+  shardline::DefineInitStore(module);
   shardline::DefineUpdate(module);
   shardline::DefineEngine(module);
   shardline::DefineGraphOps(module);

@@ -4,13 +4,13 @@
 #include <string>
 #include <utility>
 
-#include "core/cpu_count.h"
-#include "core/usable_memory.h"
+#include "core/base/cpu_count.h"
+#include "core/base/usable_memory.h"
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/message.h"
 #include "torch_ext/python_options.h"
-#include "zero/planner.h"
-#include "zero/probe.h"
+#include "zero/planner/planner.h"
+#include "zero/profile/probe.h"
 
 namespace shardline {
 namespace {
@@ -85,7 +85,8 @@ py::dict Report(EngineHandle& handle) {
   const Facts facts = handle.Ask([](Engine& engine) {
     Facts found = {.peaks = engine.ledger().peaks()};
     *found.now.mutable_plan() = engine.plan();
-    for (MemoryUse& use : engine.Holds().List()) *found.now.add_memory() = std::move(use);
+    for (MemoryUse& use : engine.CurrentFootprint().List())
+      *found.now.add_memory() = std::move(use);
     if (const Replanner* replanner = engine.replanner()) {
       found.forecast = replanner->forecast();
       found.machine = replanner->machine();

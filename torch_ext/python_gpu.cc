@@ -4,7 +4,7 @@
 #include <bit>
 #include <utility>
 
-#include "core/status_macros.h"
+#include "core/base/status_macros.h"
 #include "torch_ext/dlpack.h"
 
 namespace shardline {

@@ -7,9 +7,9 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "comm/nccl_api.h"
-#include "core/allocator.h"
-#include "core/cuda_device.h"
+#include "comm/nccl/nccl_api.h"
+#include "core/cuda/cuda_device.h"
+#include "core/device/allocator.h"
 #include "dlpack/dlpack.h"
 #include "pybind11/pybind11.h"
 

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "comm/network.h"
+#include "comm/collective/network.h"
 #include "pybind11/pybind11.h"
 
 namespace shardline {

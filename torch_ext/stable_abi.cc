@@ -13,7 +13,7 @@ namespace {
 
 constexpr uint64_t kRelease = (uint64_t{2} << 56) | (uint64_t{10} << 48);
 
-void* Find(const char* name) {
+void* FindSymbol(const char* name) {
   static void* const kLibrary = dlopen("libtorch_cpu.so", RTLD_NOW | RTLD_NOLOAD);
   void* function = dlsym(kLibrary == nullptr ? RTLD_DEFAULT : kLibrary, name);
   if (function == nullptr) {
@@ -29,7 +29,7 @@ template <typename Result, typename... Argument>
 class Function<Result(Argument...)> {
  public:
   // NOLINTNEXTLINE(google-explicit-constructor)
-  Function(const char* name) : name_(name), call_(reinterpret_cast<Pointer>(Find(name))) {}
+  Function(const char* name) : name_(name), call_(reinterpret_cast<Pointer>(FindSymbol(name))) {}
 
   Result operator()(Argument... arguments) const { return call_(arguments...); }
   // For those that return an error code.

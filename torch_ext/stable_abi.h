@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "core/buffer.h"
-#include "core/dtype.h"
+#include "core/device/buffer.h"
+#include "core/kernels/dtype.h"
 #include "dlpack/dlpack.h"
 
 // What the graph ops need of torch's stable C ABI, as of release 2.10. It is looked up at run time,

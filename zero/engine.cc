@@ -8,9 +8,9 @@
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
-#include "comm/exchange.h"
-#include "core/poll.h"
-#include "core/status_macros.h"
+#include "comm/collective/exchange.h"
+#include "core/base/poll.h"
+#include "core/base/status_macros.h"
 
 namespace shardline {
 namespace {
@@ -129,7 +129,7 @@ absl::Status Engine::Allocate() {
   SHARDLINE_RETURN_IF_ERROR(ArrangeWeights(placement_));
   SHARDLINE_ASSIGN_OR_RETURN(optimizer_, Optimizer::Create(context_));
   SHARDLINE_ASSIGN_OR_RETURN(auto shards, GradientShards::Create(context_));
-  reducer_ = std::make_unique<Reducer>(context_, std::move(shards));
+  round_scheduler_ = std::make_unique<RoundScheduler>(context_, std::move(shards));
   SHARDLINE_ASSIGN_OR_RETURN(activations_, Activations::Create(context_));
   if (options_.has_planner()) replanner_ = std::make_unique<Replanner>(context_, tracer_);
   return absl::OkStatus();
@@ -170,7 +170,7 @@ absl::Status Engine::StopTraining() {
   tracer_.SetProfiling(false);
   activations_.reset();
   optimizer_.reset();
-  reducer_.reset();
+  round_scheduler_.reset();
   tiers_.CloseState();
   if (!placement_.kept.empty()) DropGathered().IgnoreError();  // Held weights keep their memory.
   return unseen;
@@ -178,7 +178,7 @@ absl::Status Engine::StopTraining() {
 
 Engine::Peaks Engine::peaks() const {
   return {weights_->sharded().peak_gathered_bytes(),
-          reducer_ == nullptr ? 0 : reducer_->peak_waiting_bytes()};
+          round_scheduler_ == nullptr ? 0 : round_scheduler_->peak_waiting_bytes()};
 }
 
 absl::Status Engine::CheckId(ParamId id) const {
@@ -202,7 +202,8 @@ absl::Status Engine::CheckSize(ParamId id, const Buffer& buffer, std::optional<D
 }
 
 absl::Status Engine::CheckTraining() {
-  if (reducer_ == nullptr) return absl::FailedPreconditionError("the engine has been destroyed");
+  if (round_scheduler_ == nullptr)
+    return absl::FailedPreconditionError("the engine has been destroyed");
   SHARDLINE_RETURN_IF_ERROR(FinishUpdate());
   return context_.reduce.status();
 }
@@ -235,12 +236,12 @@ absl::StatusOr<std::vector<int64_t>> Engine::ExchangeValues(const std::vector<in
   return Exchange<int64_t>(*group_.control, label, own);
 }
 
-absl::Status Engine::Load(ParamId id, const Buffer& whole) {
+absl::Status Engine::SetInitialValue(ParamId id, const Buffer& whole) {
   SHARDLINE_RETURN_IF_ERROR(CheckSize(id, whole, std::nullopt));
   AwaitSave();
   SHARDLINE_RETURN_IF_ERROR(
       Broadcast(whole, 0, absl::StrCat("the first value of '", layout_[id].name, "'")));
-  weights_->Load(id, whole);
+  weights_->SetInitialValue(id, whole);
   return absl::OkStatus();
 }
 
@@ -248,8 +249,8 @@ absl::Status Engine::Gather(ParamId id) {
   SHARDLINE_RETURN_IF_ERROR(CheckId(id));
   const Tracer::Call call(tracer_, "gather");
   SHARDLINE_RETURN_IF_ERROR(weights_->Gather(id));
-  if (reducer_ != nullptr && weights_->NeedsGather(id)) {
-    if (absl::Status status = reducer_->AfterGather(id); !status.ok()) {
+  if (round_scheduler_ != nullptr && weights_->NeedsGather(id)) {
+    if (absl::Status status = round_scheduler_->AfterGather(id); !status.ok()) {
       weights_->Release(id);
       return status;
     }
@@ -280,17 +281,17 @@ absl::Status Engine::Release(ParamId id) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Buffer> Engine::Pin(ParamId id) {
+absl::StatusOr<Buffer> Engine::BeginWrite(ParamId id) {
   SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, false));
-  SHARDLINE_ASSIGN_OR_RETURN(const Buffer whole, weights_->Pin(id));
+  SHARDLINE_ASSIGN_OR_RETURN(const Buffer whole, weights_->BeginWrite(id));
   SHARDLINE_RETURN_IF_ERROR(context_.compute.status());
   return whole.Slice(0, layout_[id].numel * SizeOf(layout_[id].dtype));
 }
 
-absl::Status Engine::Unpin(ParamId id, bool written) {
+absl::Status Engine::EndWrite(ParamId id, bool written) {
   SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, false));
   if (written && layout_[id].sharded) AwaitSave();
-  weights_->Unpin(id, written);
+  weights_->EndWrite(id, written);
   return context_.compute.status();
 }
 
@@ -318,35 +319,36 @@ void Engine::BeginForward() {
 absl::Status Engine::BeginBackward(bool last) {
   const Tracer::Call call(tracer_, "begin backward");
   SHARDLINE_RETURN_IF_ERROR(CheckTraining());
-  if (!reducer_->in_pass()) tracer_.BeginBackward();
+  if (!round_scheduler_->in_pass()) tracer_.BeginBackward();
   // Not at creation, when the caller's own copy of the model still takes up memory.
   if (!std::exchange(has_trained_, true)) SHARDLINE_RETURN_IF_ERROR(FollowPlan());
-  return reducer_->BeginPass(last);
+  return round_scheduler_->BeginPass(last);
 }
 
 absl::Status Engine::Reduce(ParamId id, const Buffer& gradient) {
   SHARDLINE_RETURN_IF_ERROR(CheckTraining());
   SHARDLINE_RETURN_IF_ERROR(CheckSize(id, gradient, std::nullopt));
-  if (!reducer_->in_pass()) return absl::FailedPreconditionError("no backward pass is under way");
+  if (!round_scheduler_->in_pass())
+    return absl::FailedPreconditionError("no backward pass is under way");
   const Tracer::Call call(tracer_, "reduce");
   learner_.RecordGradient(id);
   tracer_.Record(Trace::Event::GRADIENT, id);
-  return reducer_->Add(id, device_->Adopt(gradient));
+  return round_scheduler_->Add(id, device_->Adopt(gradient));
 }
 
 absl::Status Engine::EndBackward() {
   SHARDLINE_RETURN_IF_ERROR(CheckTraining());
-  if (!reducer_->in_pass()) return absl::OkStatus();
+  if (!round_scheduler_->in_pass()) return absl::OkStatus();
   const Tracer::Call call(tracer_, "end backward");
   learner_.EndBackward();
-  const absl::Status status = reducer_->EndPass();
+  const absl::Status status = round_scheduler_->EndPass();
   tracer_.EndBackward(activations_->Rewind());
   return status;
 }
 
 absl::Status Engine::Flush() {
   SHARDLINE_RETURN_IF_ERROR(EndBackward());
-  return reducer_->Flush();
+  return round_scheduler_->Flush();
 }
 
 absl::StatusOr<StepState> Engine::Step(std::span<const ParamGroup> groups) {
@@ -370,21 +372,22 @@ absl::StatusOr<StepState> Engine::Step(std::span<const ParamGroup> groups) {
   SHARDLINE_RETURN_IF_ERROR(Flush());
   SHARDLINE_RETURN_IF_ERROR(weights_->CheckWrites());
   SHARDLINE_RETURN_IF_ERROR(optimizer_->CheckAgreement(groups));
-  SHARDLINE_ASSIGN_OR_RETURN(const bool revised,
-                             learner_.Revise(*group_.control, reducer_->had_extra_rounds()));
+  SHARDLINE_ASSIGN_OR_RETURN(
+      const bool revised, learner_.Revise(*group_.control, round_scheduler_->had_extra_rounds()));
   if (revised) SHARDLINE_RETURN_IF_ERROR(FollowPlan());
-  reducer_->Settle();
-  SHARDLINE_ASSIGN_OR_RETURN(const StepState state,
-                             optimizer_->Step(groups, reducer_->present(), reducer_->shards(),
-                                              *weights_, ToIds(learner_.plan().gather_order())));
-  reducer_->Clear();
+  round_scheduler_->Settle();
+  SHARDLINE_ASSIGN_OR_RETURN(
+      const StepState state,
+      optimizer_->Step(groups, round_scheduler_->present(), round_scheduler_->shards(), *weights_,
+                       ToIds(learner_.plan().gather_order())));
+  round_scheduler_->Clear();
   SHARDLINE_RETURN_IF_ERROR(Adapt());
   return state;
 }
 
 absl::Status Engine::DiscardGradients() {
   SHARDLINE_RETURN_IF_ERROR(EndBackward());
-  reducer_->Clear();
+  round_scheduler_->Clear();
   return absl::OkStatus();
 }
 

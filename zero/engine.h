@@ -11,32 +11,32 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "comm/group.h"
-#include "core/buffer.h"
-#include "core/device.h"
-#include "core/step_state.h"
-#include "zero/activations.h"
-#include "zero/budget.h"
-#include "zero/context.h"
-#include "zero/footprint.h"
-#include "zero/layout.h"
-#include "zero/ledger.h"
-#include "zero/optimizer.h"
-#include "zero/options.pb.h"
-#include "zero/order_learner.h"
-#include "zero/placement.h"
-#include "zero/reducer.h"
-#include "zero/replanner.h"
-#include "zero/sizes.h"
-#include "zero/tiers.h"
-#include "zero/timeline.h"
-#include "zero/tracer.h"
-#include "zero/weights.h"
+#include "comm/collective/group.h"
+#include "core/device/buffer.h"
+#include "core/device/device.h"
+#include "core/kernels/step_state.h"
+#include "zero/gradients/round_scheduler.h"
+#include "zero/layout/layout.h"
+#include "zero/layout/options.pb.h"
+#include "zero/layout/placement.h"
+#include "zero/layout/sizes.h"
+#include "zero/memory/budget.h"
+#include "zero/memory/footprint.h"
+#include "zero/memory/ledger.h"
+#include "zero/optimizer/optimizer.h"
+#include "zero/planner/order_learner.h"
+#include "zero/profile/replanner.h"
+#include "zero/profile/timeline.h"
+#include "zero/profile/tracer.h"
+#include "zero/state/activations.h"
+#include "zero/state/context.h"
+#include "zero/tiers/tiers.h"
+#include "zero/weights/weights.h"
 
 namespace shardline {
 
 class CheckpointReader;
-class Saving;
+class SaveJob;
 struct CheckpointStorage;
 struct RestoreRequest;
 struct SaveRequest;
@@ -78,7 +78,7 @@ class Engine {
                                                       const std::string& label);
   // Collective. Takes a weight's first value from rank 0's `whole`, which overwrites the others'.
   // Call CommitWrites after the last.
-  absl::Status Load(ParamId id, const Buffer& whole);
+  absl::Status SetInitialValue(ParamId id, const Buffer& whole);
 
   // Reading a weight. Gather starts to bring it in and holds it; Wait returns it, to be read and
   // not written; Release ends the hold. A whole weight's buffer never moves, and may be written.
@@ -97,10 +97,10 @@ class Engine {
   // Brings this rank's shard of an offloaded weight to the device, or back, until the next plan.
   absl::Status MoveWeight(ParamId id, bool to_device);
 
-  // Writing a weight, which all ranks must do alike. Pin gathers it into a buffer that may be
-  // written and that all reads use until the matching Unpin. Neither may come during a hold.
-  absl::StatusOr<Buffer> Pin(ParamId id);
-  absl::Status Unpin(ParamId id, bool written);
+  // Writing a weight, which all ranks must do alike. BeginWrite gathers it into a buffer that may
+  // be written and that all reads use until the matching EndWrite. Neither may come during a hold.
+  absl::StatusOr<Buffer> BeginWrite(ParamId id);
+  absl::Status EndWrite(ParamId id, bool written);
   // Collective. Frees the copies that writes leave behind, as Step does, unless one is pinned.
   absl::Status CommitWrites();
 
@@ -171,8 +171,8 @@ class Engine {
   // Collective, between steps. Goes back to the first placement, and profiles again.
   absl::Status Replan();
   // What it holds now, and what it will in training, by the present plan and without activations.
-  Footprint Holds() const;
-  Footprint WillHold() const;
+  Footprint CurrentFootprint() const;
+  Footprint PlannedFootprint() const;
   TimelineRecorder& timeline() { return *timeline_; }
 
   // Frees gradients and optimizer state. The weights can still be read and written. Returns the
@@ -196,7 +196,7 @@ class Engine {
   // After a step.
   absl::Status Adapt();
   absl::Status AwaitStreams();
-  absl::Status Place(Placement placement);
+  absl::Status ApplyPlacement(Placement placement);
   absl::Status MoveShards(const Placement& placement);
   absl::Status ArrangeWeights(const Placement& placement);
   absl::Status Flush();
@@ -237,11 +237,11 @@ class Engine {
   bool has_trained_ = false;
   bool dropped_kept_ = false;
   std::unique_ptr<Weights> weights_;
-  std::unique_ptr<Reducer> reducer_;
+  std::unique_ptr<RoundScheduler> round_scheduler_;
   std::unique_ptr<Optimizer> optimizer_;
   std::unique_ptr<Activations> activations_;
   std::unique_ptr<Replanner> replanner_;
-  std::shared_ptr<Saving> saving_;  // Shared only so that the type may be incomplete here.
+  std::shared_ptr<SaveJob> save_job_;  // Shared only so that the type may be incomplete here.
   absl::Status unreported_save_;
 };
 

@@ -4,12 +4,12 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "core/status_macros.h"
-#include "zero/checkpoint_reader.h"
+#include "comm/health/lockstep.h"
+#include "core/base/status_macros.h"
+#include "zero/checkpoint/checkpoint_reader.h"
 #include "zero/engine.h"
-#include "zero/lockstep.h"
 #include "zero/restoring.h"
-#include "zero/saving.h"
+#include "zero/save_job.h"
 
 namespace shardline {
 
@@ -57,20 +57,20 @@ absl::StatusOr<bool> Engine::Save(SaveRequest request) {
   const bool in_background = request.in_background;
   const int64_t staging = request.storage.staging_bytes =
       StagingBytes(request.storage.staging_bytes);
-  SHARDLINE_ASSIGN_OR_RETURN(std::unique_ptr<Saving> saving,
-                             Saving::Begin(context_, *weights_, *optimizer_, std::move(request)));
+  SHARDLINE_ASSIGN_OR_RETURN(std::unique_ptr<SaveJob> saving,
+                             SaveJob::Begin(context_, *weights_, *optimizer_, std::move(request)));
   if (!in_background) {
     SHARDLINE_RETURN_IF_ERROR(saving->Run());
     return false;
   }
-  saving_ = std::move(saving);
-  return saving_->Start(HostRoom() - staging);
+  save_job_ = std::move(saving);
+  return save_job_->Start(HostRoom() - staging);
 }
 
 void Engine::AwaitSave() {
-  if (saving_ == nullptr) return;
-  unreported_save_ = saving_->Wait();
-  saving_.reset();
+  if (save_job_ == nullptr) return;
+  unreported_save_ = save_job_->Wait();
+  save_job_.reset();
 }
 
 absl::Status Engine::FinishSave() {

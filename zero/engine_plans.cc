@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "core/status_macros.h"
+#include "core/base/status_macros.h"
 #include "zero/engine.h"
 
 namespace shardline {
@@ -16,19 +16,19 @@ Plan Engine::plan() const {
   return plan;
 }
 
-Footprint Engine::Holds() const {
+Footprint Engine::CurrentFootprint() const {
   const Placement home(layout_, 0);
   return {ledger_.held(),
           PredictFootprint(options_, layout_, sizes_, device_->is_host(), home).disk};
 }
 
-Footprint Engine::WillHold() const {
+Footprint Engine::PlannedFootprint() const {
   return PredictFootprint(options_, layout_, sizes_, device_->is_host(), placement_);
 }
 
 absl::Status Engine::FollowPlan() {
   weights_->sharded().Follow(ToIds(learner_.plan().gather_order()));
-  return reducer_->Follow(ToIds(learner_.plan().reduce_order()), placement_.deferred);
+  return round_scheduler_->Follow(ToIds(learner_.plan().reduce_order()), placement_.deferred);
 }
 
 absl::Status Engine::Prefetch(const std::vector<ParamId>& ids) {
@@ -75,7 +75,7 @@ absl::Status Engine::AwaitStreams() {
   AwaitSave();
   SHARDLINE_RETURN_IF_ERROR(FinishUpdate());
   context_.compute.WaitFor(context_.gather);
-  reducer_->shards().Finish(context_.compute);
+  round_scheduler_->shards().Finish(context_.compute);
   return context_.compute.Synchronize();
 }
 
@@ -92,22 +92,22 @@ absl::Status Engine::Adapt() {
       if (other && other.tier != Tier::DEVICE && other.bytes > sample.bytes) sample = other;
     };
     offer(samples.weights, weights_->Shard(id));
-    offer(samples.state, reducer_->shards()[id]);
+    offer(samples.state, round_scheduler_->shards()[id]);
   }
   SHARDLINE_ASSIGN_OR_RETURN(Placement placement, replanner_->Decide(samples));
-  return Place(std::move(placement));
+  return ApplyPlacement(std::move(placement));
 }
 
 absl::Status Engine::Replan() {
   SHARDLINE_RETURN_IF_ERROR(CheckTraining());
   if (replanner_ == nullptr) return absl::FailedPreconditionError("the engine has no planner");
-  if (reducer_->in_pass() || !reducer_->present().empty()) {
+  if (round_scheduler_->in_pass() || !round_scheduler_->present().empty()) {
     return absl::FailedPreconditionError("plans can change only between accumulation windows");
   }
   SHARDLINE_RETURN_IF_ERROR(context_.group.control->Run({.label = "the reset of the plan"}));
   SHARDLINE_RETURN_IF_ERROR(AwaitStreams());
   replanner_->Restart();
-  return Place(Replanner::FirstPlacement(context_));
+  return ApplyPlacement(Replanner::FirstPlacement(context_));
 }
 
 // Each shard goes by way of its home, which has room for it. On a direct way the host could be
@@ -120,7 +120,7 @@ absl::Status Engine::MoveShards(const Placement& placement) {
         SHARDLINE_RETURN_IF_ERROR(weights_->sharded().Move(id, to->weights[id]));
       }
       if (placement.state[id] == placement_.state[id]) continue;
-      SHARDLINE_RETURN_IF_ERROR(reducer_->shards().Move(id, to->state[id]));
+      SHARDLINE_RETURN_IF_ERROR(round_scheduler_->shards().Move(id, to->state[id]));
       SHARDLINE_RETURN_IF_ERROR(optimizer_->state().Move(id, to->state[id]));
     }
   }
@@ -128,10 +128,10 @@ absl::Status Engine::MoveShards(const Placement& placement) {
 }
 
 // Memory is given back before any is taken. The other ranks cannot go on without this one.
-absl::Status Engine::Place(Placement placement) {
+absl::Status Engine::ApplyPlacement(Placement placement) {
   const auto place = [&]() -> absl::Status {
     weights_->sharded().Vacate(placement);
-    reducer_->Vacate(placement.deferred);
+    round_scheduler_->Vacate(placement.deferred);
     SHARDLINE_RETURN_IF_ERROR(MoveShards(placement));
     dropped_kept_ = false;
     SHARDLINE_RETURN_IF_ERROR(weights_->sharded().Arrange(placement));

@@ -10,10 +10,10 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "comm/test_ranks.h"
-#include "core/test_matchers.h"
+#include "comm/testing/test_ranks.h"
+#include "core/base/test_matchers.h"
 #include "gtest/gtest.h"
-#include "zero/test_options.h"
+#include "zero/layout/test_options.h"
 #include "zero/test_rank.h"
 
 namespace shardline {
@@ -201,7 +201,7 @@ TEST(Engine, RefusesMisuse) {
     EXPECT_THAT(engine->Wait(P(0)), FailsWith("'p0' is not gathered"));
     EXPECT_THAT(engine.Reduce(P(0), Floats(9)), FailsWith("'p0' needs 40 bytes"));
     EXPECT_THAT(engine.Reduce(P(0), Floats(10)), FailsWith("no backward pass"));
-    ASSERT_OK(engine->Pin(P(0)));
+    ASSERT_OK(engine->BeginWrite(P(0)));
     EXPECT_THAT(engine.Sgd(), FailsWith("cannot update 'p0'"));
     ASSERT_OK(engine->StopTraining());
     EXPECT_THAT(engine->BeginBackward(true), FailsWith("destroyed"));

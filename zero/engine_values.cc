@@ -3,7 +3,7 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
-#include "core/status_macros.h"
+#include "core/base/status_macros.h"
 #include "zero/engine.h"
 
 namespace shardline {
@@ -16,9 +16,9 @@ absl::StatusOr<Buffer> Engine::CopyOut(ParamId id, const char* what, bool whole,
   const int64_t bytes = layout_[id].shard_numel * SizeOf(DType::kFloat32);
   const int shards = whole ? layout_.owners() : 1;
   SHARDLINE_ASSIGN_OR_RETURN(const Buffer copy,
-                             ledger_.Allocate(Holding::kCopies, bytes * shards, label));
+                             ledger_.Allocate(MemoryCategory::kCopies, bytes * shards, label));
   const Buffer own = copy.Slice(whole ? layout_.owner() * bytes : 0, bytes);
-  reducer_->shards().Finish(context_.compute);
+  round_scheduler_->shards().Finish(context_.compute);
   SHARDLINE_RETURN_IF_ERROR(fill(own));
   if (shards > 1) {
     SHARDLINE_RETURN_IF_ERROR(RunOnGatherStream({.kind = Collective::Kind::kAllGather,
@@ -37,7 +37,7 @@ absl::Status Engine::LoadState(ParamId id, Optimizer::State state, const Buffer&
   Buffer stored = to;
   if (dtype != DType::kFloat32) {
     SHARDLINE_ASSIGN_OR_RETURN(
-        stored, ledger_.Allocate(Holding::kCopies, layout_[id].moment_bytes(), "a moment"));
+        stored, ledger_.Allocate(MemoryCategory::kCopies, layout_[id].moment_bytes(), "a moment"));
   }
   const Mover::Move move = {shard, stored.data()};
   tiers_.state().mover->Load(context_.compute, {&move, 1});
@@ -51,15 +51,15 @@ absl::Status Engine::LoadState(ParamId id, Optimizer::State state, const Buffer&
 absl::StatusOr<StepState> Engine::PreviewStep() {
   const Tracer::Call call(tracer_, "update");
   SHARDLINE_RETURN_IF_ERROR(Flush());
-  return optimizer_->Preview(reducer_->shards());
+  return optimizer_->Preview(round_scheduler_->shards());
 }
 
 absl::StatusOr<Buffer> Engine::CopyGradient(ParamId id, bool whole) {
   SHARDLINE_RETURN_IF_ERROR(CheckId(id));
   SHARDLINE_RETURN_IF_ERROR(whole ? Flush() : CheckTraining());
-  if (!reducer_->present().Has(id)) return Buffer();
+  if (!round_scheduler_->present().Has(id)) return Buffer();
   return CopyOut(id, "gradient", whole, [&](const Buffer& own) {
-    const Mover::Move move = {reducer_->shards()[id], own.data()};
+    const Mover::Move move = {round_scheduler_->shards()[id], own.data()};
     tiers_.state().mover->Load(context_.compute, {&move, 1});
     return absl::OkStatus();
   });
@@ -84,11 +84,11 @@ absl::StatusOr<Buffer> Engine::CopyMaster(ParamId id, bool whole) {
 absl::Status Engine::SetSubtrahend(ParamId id, const Buffer& own) {
   SHARDLINE_RETURN_IF_ERROR(CheckTraining());
   SHARDLINE_RETURN_IF_ERROR(CheckId(id));
-  if (!reducer_->present().Has(id) || own.size() != reducer_->shards()[id].bytes) {
+  if (!round_scheduler_->present().Has(id) || own.size() != round_scheduler_->shards()[id].bytes) {
     return absl::InvalidArgumentError(
         absl::StrCat("'", layout_[id].name, "' has no gradient of ", own.size(), " bytes here"));
   }
-  const Mover::Move move = {reducer_->shards()[id], own.data()};
+  const Mover::Move move = {round_scheduler_->shards()[id], own.data()};
   tiers_.state().mover->Save(context_.compute, {&move, 1});
   tiers_.state().mover->Finish(context_.compute);
   return context_.compute.Synchronize();
@@ -97,7 +97,7 @@ absl::Status Engine::SetSubtrahend(ParamId id, const Buffer& own) {
 absl::Status Engine::WriteGradient(ParamId id, const Buffer& whole) {
   SHARDLINE_RETURN_IF_ERROR(CheckSize(id, whole, DType::kFloat32));
   SHARDLINE_RETURN_IF_ERROR(Flush());
-  return reducer_->Overwrite(id, whole);
+  return round_scheduler_->Overwrite(id, whole);
 }
 
 absl::StatusOr<Buffer> Engine::ReadState(ParamId id, Optimizer::State state) {
@@ -119,7 +119,7 @@ absl::Status Engine::WriteState(ParamId id, Optimizer::State state, const Buffer
   Buffer rounded;
   if (const DType dtype = optimizer_->state().TypeOf(id, state); dtype != DType::kFloat32) {
     SHARDLINE_ASSIGN_OR_RETURN(
-        rounded, ledger_.Allocate(Holding::kCopies, layout_[id].moment_bytes(), "a moment"));
+        rounded, ledger_.Allocate(MemoryCategory::kCopies, layout_[id].moment_bytes(), "a moment"));
     context_.kernels.Convert(context_.compute, {{own, {rounded.data(), dtype}, layout_.Owned(id)}});
     own = {rounded.data(), dtype};
   }

@@ -6,11 +6,11 @@
 #include <vector>
 
 #include "absl/time/clock.h"
-#include "comm/test_ranks.h"
-#include "core/test_matchers.h"
+#include "comm/testing/test_ranks.h"
+#include "core/base/test_matchers.h"
 #include "gtest/gtest.h"
 #include "zero/engine.h"
-#include "zero/test_options.h"
+#include "zero/layout/test_options.h"
 #include "zero/test_rank.h"
 
 namespace shardline {
@@ -168,7 +168,7 @@ TEST(GpuEngine, ARankThatEndsServesALateOneUnlessItGivesUp) {
     RunRanks({2, kSimulated}, [&](Group group, TestDevice& test, int rank) {
       TestRank engine(Layers(3), std::move(group), test);
       if (rank == 0) absl::SleepFor(absl::Seconds(gives_up ? 3.5 : 2.5));
-      const absl::StatusOr<Buffer> whole = engine->Pin(P(0));
+      const absl::StatusOr<Buffer> whole = engine->BeginWrite(P(0));
       if (rank == 1) {
         if (gives_up) engine->Abandon();
       } else if (gives_up) {
@@ -181,7 +181,7 @@ TEST(GpuEngine, ARankThatEndsServesALateOneUnlessItGivesUp) {
   }
 }
 
-TEST(GpuEngine, RunningOutOfMemoryNamesTheAllocationTheHoldingsAndARemedy) {
+TEST(GpuEngine, RunningOutOfMemoryNamesTheAllocationTheUsageAndARemedy) {
   constexpr int64_t kElements = 1 << 18;
   struct Case {
     int stage;

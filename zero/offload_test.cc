@@ -16,15 +16,15 @@
 #include "absl/strings/str_split.h"
 #include "aio/faulty_system_calls.h"
 #include "aio/test_files.h"
-#include "comm/test_ranks.h"
-#include "core/poll.h"
-#include "core/status_macros.h"
-#include "core/test_matchers.h"
+#include "comm/testing/test_ranks.h"
+#include "core/base/poll.h"
+#include "core/base/status_macros.h"
+#include "core/base/test_matchers.h"
 #include "gtest/gtest.h"
 #include "zero/engine.h"
+#include "zero/layout/test_options.h"
 #include "zero/restoring.h"
-#include "zero/saving.h"
-#include "zero/test_options.h"
+#include "zero/save_job.h"
 #include "zero/test_rank.h"
 
 namespace shardline {
@@ -209,8 +209,9 @@ TEST_P(OffloadTest, ActivationsComeBackInAnyOrderAndTheirRoomsAreReused) {
         EXPECT_THAT(store.Wait(ticket), FailsWith("freed"));
       }
     }
-    const PerMemory<Holdings> held = engine->ledger().held();
-    EXPECT_LT(held.host[Holding::kActivations] + held.device[Holding::kActivations], 400000);
+    const PerMemory<MemoryUsage> held = engine->ledger().held();
+    EXPECT_LT(held.host[MemoryCategory::kActivations] + held.device[MemoryCategory::kActivations],
+              400000);
   });
 }
 

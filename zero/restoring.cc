@@ -9,18 +9,16 @@
 
 #include "absl/strings/str_cat.h"
 #include "aio/pinned_memory.h"
-#include "core/status_macros.h"
-#include "core/vector_ops.h"
-#include "zero/checkpoint_format.h"
-#include "zero/host_access.h"
-#include "zero/lockstep.h"
+#include "comm/health/lockstep.h"
+#include "core/base/status_macros.h"
+#include "core/cpu/vector_ops.h"
+#include "zero/checkpoint/checkpoint_format.h"
+#include "zero/state/host_access.h"
 
 namespace shardline {
 namespace {
 
 using enum OptimizerState::Array;
-
-constexpr int64_t kFloat = SizeOf(DType::kFloat32);
 
 // One parameter's arrays in the checkpoint.
 struct Stored {
@@ -53,10 +51,11 @@ class Restoring {
       SHARDLINE_RETURN_IF_ERROR(ranks_.Tick());
       largest = std::max(largest, layout_[param.id].shard_numel);
     }
-    const auto most = static_cast<int64_t>(std::bit_floor<uint64_t>(staging_bytes / 4 / kFloat));
+    const auto most =
+        static_cast<int64_t>(std::bit_floor<uint64_t>(staging_bytes / 4 / kFloatBytes));
     window_ = RoundUp(std::min(largest, most), kChecksumBlockBytes);
-    SHARDLINE_ASSIGN_OR_RETURN(
-        staging_, AllocatePinned(&context_.device, 2 * window_ * kFloat, "a checkpoint's staging"));
+    SHARDLINE_ASSIGN_OR_RETURN(staging_, AllocatePinned(&context_.device, 2 * window_ * kFloatBytes,
+                                                        "a checkpoint's staging"));
     return absl::OkStatus();
   }
 
@@ -140,7 +139,7 @@ class Restoring {
     const ParamId id = stored.param.id;
     const DType dtype = layout_[id].dtype;
     char* weight = staging_.data();
-    const Buffer master = staging_.Slice(window_ * kFloat, count * kFloat);
+    const Buffer master = staging_.Slice(window_ * kFloatBytes, count * kFloatBytes);
     SHARDLINE_RETURN_IF_ERROR(Read(*stored.weight, id, begin, count, weight));
     const bool reads_master =
         stored[kMaster] != nullptr && (stored.dtype != dtype || GetsMaster(stored));
@@ -171,7 +170,7 @@ class Restoring {
       if (!stored.param.with_state || !state_.Find(stored.param.id, kind)) continue;
       Elements read;  // Zeros, unless it is stored.
       if (stored[kind] != nullptr) {
-        read = {staging_.data() + window_ * kFloat,
+        read = {staging_.data() + window_ * kFloatBytes,
                 FindDType(stored[kind]->dtype()).value_or(DType::kFloat32)};
         SHARDLINE_RETURN_IF_ERROR(
             Read(*stored[kind], stored.param.id, begin, count, static_cast<char*>(read.data)));

@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "zero/checkpoint_reader.h"
-#include "zero/context.h"
-#include "zero/optimizer.h"
-#include "zero/weights.h"
+#include "zero/checkpoint/checkpoint_reader.h"
+#include "zero/optimizer/optimizer.h"
+#include "zero/state/context.h"
+#include "zero/weights/weights.h"
 
 namespace shardline {
 

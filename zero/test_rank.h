@@ -5,10 +5,10 @@
 #include <utility>
 #include <vector>
 
-#include "comm/group.h"
-#include "core/status_macros.h"
-#include "core/test_device.h"
-#include "core/test_matchers.h"
+#include "comm/collective/group.h"
+#include "core/base/status_macros.h"
+#include "core/base/test_matchers.h"
+#include "core/testing/test_device.h"
 #include "zero/engine.h"
 
 namespace shardline {
@@ -59,11 +59,11 @@ class TestRank {
   }
 
   void Halve(ParamId id) {
-    const Buffer whole = *engine_->Pin(id);
+    const Buffer whole = *engine_->BeginWrite(id);
     const Elements elements{whole.data()};
     test_.device().kernels().Convert(test_.compute(),
                                      {{elements, elements, whole.size() / 4, 0.5}});
-    ASSERT_OK(engine_->Unpin(id, /*written=*/true));
+    ASSERT_OK(engine_->EndWrite(id, /*written=*/true));
   }
 
   absl::StatusOr<StepState> Sgd(double learning_rate = 1) {
@@ -77,8 +77,8 @@ class TestRank {
         engine_, Engine::Create(options, test_.Take(), std::move(group), std::move(resources)));
     const auto rank = static_cast<float>(engine_->layout().rank());
     for (const ParamId id : engine_->layout().ids()) {
-      SHARDLINE_RETURN_IF_ERROR(
-          engine_->Load(id, test_.Upload(Floats(engine_->layout()[id].numel, 1 + rank))));
+      SHARDLINE_RETURN_IF_ERROR(engine_->SetInitialValue(
+          id, test_.Upload(Floats(engine_->layout()[id].numel, 1 + rank))));
     }
     return engine_->CommitWrites();
   }

@@ -1,19 +1,46 @@
 """The macros that the modules' BUILD files share."""
 
+load("//third_party:unity.bzl", "unity_library")
+
 def sources(name = "sources"):
-    """Lists the package's files for the test that checks the direction of dependencies."""
+    """Lists the files of a package and its folders, for the test of the direction of dependencies."""
+    folders = native.subpackages(include = ["*"], allow_empty = True)
     native.filegroup(
         name = name,
-        srcs = native.glob(["**"], exclude = ["**/__pycache__/**"]),
-        visibility = ["//tests:__pkg__"],
+        srcs = native.glob(["**"], exclude = ["**/__pycache__/**"]) +
+               ["//%s/%s:%s" % (native.package_name(), folder, name) for folder in folders],
+        visibility = ["//:__subpackages__"],
     )
 
-def cc_unit(name, srcs = [], deps = [], **kwargs):
-    """A library of NAME.h and, where it exists, NAME.cc."""
-    native.cc_library(
+def cc_folder(name, stems = ["*"], exclude = [], deps = [], **kwargs):
+    """A library of the package's C++ files, which are compiled as one unit.
+
+    Parsing abseil's and Protobuf's headers takes longer than compiling a file's own code, so this
+    builds several times as fast. In return, private names must be unique within the library.
+
+    Args:
+      name: The library's name.
+      stems: Patterns of the files' names, without their endings. Tests are left out, and so is
+        test_*, unless the library is `testonly`.
+      exclude: Patterns of further files to leave out, in the same form.
+      deps: Other libraries. Abseil is always among them.
+      **kwargs: As for unity_library.
+    """
+    exclude = exclude + ["*_test"] + ([] if kwargs.get("testonly") else ["test_*"])
+
+    def files(*endings):
+        return native.glob(
+            [stem + ending for stem in stems for ending in endings],
+            exclude = [stem + ending for stem in exclude for ending in endings],
+            allow_empty = True,
+        )
+
+    rule = unity_library if len(files(".cc")) > 1 else native.cc_library
+    rule(
         name = name,
-        srcs = srcs + native.glob([name + ".cc"], allow_empty = True),
-        hdrs = [name + ".h"],
+        srcs = files(".cc"),
+        hdrs = files(".h"),
+        textual_hdrs = files(".inc") + kwargs.pop("textual_hdrs", []),
         deps = deps + ["@abseil"],
         **kwargs
     )
@@ -24,7 +51,7 @@ def cc_unit_test(name, deps, size = "small", **kwargs):
         name = name,
         size = size,
         srcs = [name + ".cc"],
-        deps = deps + ["//core:test_matchers", "@cc//:gtest"],
+        deps = deps + ["//core/base:test_matchers", "@cc//:gtest"],
         **kwargs
     )
 

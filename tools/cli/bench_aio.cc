@@ -13,8 +13,8 @@
 #include "absl/strings/str_format.h"
 #include "aio/io.h"
 #include "aio/pinned_buffers.h"
-#include "core/math.h"
-#include "core/status_macros.h"
+#include "core/base/math.h"
+#include "core/base/status_macros.h"
 #include "tools/cli/profile.h"
 
 namespace shardline::cli {

@@ -9,11 +9,11 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "comm/checked_channel.h"
-#include "comm/meeting.h"
-#include "core/host_memory.h"
-#include "core/status_macros.h"
-#include "core/usable_memory.h"
+#include "comm/hosts/checked_channel.h"
+#include "comm/start/rendezvous.h"
+#include "core/base/status_macros.h"
+#include "core/base/usable_memory.h"
+#include "core/device/host_memory.h"
 #include "tools/cli/profile.h"
 
 namespace shardline::cli {

@@ -7,10 +7,10 @@
 #include <memory>
 
 #include "absl/strings/str_format.h"
-#include "core/cpu_device.h"
-#include "core/cuda_device.h"
-#include "core/status_macros.h"
-#include "core/usable_memory.h"
+#include "core/base/status_macros.h"
+#include "core/base/usable_memory.h"
+#include "core/cpu/cpu_device.h"
+#include "core/cuda/cuda_device.h"
 #include "tools/cli/profile.h"
 
 namespace shardline::cli {

@@ -5,11 +5,11 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "core/status_macros.h"
-#include "zero/checkpoint_format.h"
-#include "zero/checkpoint_reader.h"
-#include "zero/checkpoint_summary.h"
-#include "zero/format_bytes.h"
+#include "core/base/status_macros.h"
+#include "zero/checkpoint/checkpoint_format.h"
+#include "zero/checkpoint/checkpoint_reader.h"
+#include "zero/checkpoint/checkpoint_summary.h"
+#include "zero/layout/format_bytes.h"
 
 namespace shardline::cli {
 namespace {

@@ -22,31 +22,39 @@ def _flags(context, local_defines, toolchain):
         ["-isystem" + path for path in context.system_includes.to_list()]
     )
 
+# The sources are joined, as the compiler gets them. They are copied and not included, because some
+# checks look only at the main file. awk turns a line of the copy back into one of its source.
+_COMMAND = """
+stamp=$1 tidy=$2 sources=$3; shift 3
+cat $sources >"$stamp.cc"
+"$tidy" --quiet "$stamp.cc" -- "$@" >"$stamp" 2>&1 && exit
+awk -F: -v OFS=: 'FILENAME != "'"$stamp"'" { file[NR] = FILENAME; line[NR] = FNR; next }
+                  $1 ~ /tidy.cc$/ { $1 = file[$2]; $2 = line[$2] } 1' $sources "$stamp"
+exit 1
+"""
+
 def _clang_tidy_impl(target, ctx):
-    if CcInfo not in target:
+    # Headers are checked through the sources that include them.
+    files = getattr(ctx.rule.files, "srcs", []) + getattr(ctx.rule.files, "textual_hdrs", [])
+    sources = depset([file for file in files if file.is_source and file.extension == "cc"])
+    if CcInfo not in target or not sources:
         return []
     toolchain = find_cpp_toolchain(ctx)
     context = target[CcInfo].compilation_context
-    stamps = []
-
-    # Headers are checked through the sources that include them.
-    for source in getattr(ctx.rule.files, "srcs", []):
-        if not source.is_source or source.extension != "cc":
-            continue
-        stamps.append(ctx.actions.declare_file("%s.%s.tidy" % (ctx.label.name, source.basename)))
-        ctx.actions.run_shell(
-            command = 'stamp=$1; shift; "$@" >"$stamp" 2>&1 || { cat "$stamp"; exit 1; }',
-            arguments = [stamps[-1].path, PREFIX + "/bin/clang-tidy", "--quiet", source.path, "--"] +
-                        _flags(context, getattr(ctx.rule.attr, "local_defines", []), toolchain),
-            inputs = depset(
-                [source, ctx.file._config, ctx.file._program],
-                transitive = [context.headers, toolchain.all_files],
-            ),
-            outputs = [stamps[-1]],
-            mnemonic = "ClangTidy",
-            progress_message = "Linting " + source.short_path,
-        )
-    return [OutputGroupInfo(clang_tidy = depset(stamps))]
+    stamp = ctx.actions.declare_file(ctx.label.name + ".tidy")
+    ctx.actions.run_shell(
+        command = _COMMAND,
+        arguments = [stamp.path, PREFIX + "/bin/clang-tidy", " ".join([file.path for file in sources.to_list()])] +
+                    _flags(context, getattr(ctx.rule.attr, "local_defines", []), toolchain),
+        inputs = depset(
+            [ctx.file._config, ctx.file._program],
+            transitive = [sources, context.headers, toolchain.all_files],
+        ),
+        outputs = [stamp],
+        mnemonic = "ClangTidy",
+        progress_message = "Linting %{label}",
+    )
+    return [OutputGroupInfo(clang_tidy = depset([stamp]))]
 
 clang_tidy = aspect(
     implementation = _clang_tidy_impl,

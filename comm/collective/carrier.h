@@ -1,0 +1,30 @@
+#ifndef SHARDLINE_COMM_COLLECTIVE_CARRIER_H_
+#define SHARDLINE_COMM_COLLECTIVE_CARRIER_H_
+
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "comm/collective/lane.h"
+#include "comm/collective/route.h"
+#include "comm/collective/stamp.h"
+
+namespace shardline {
+
+// Moves the data of one lane's collectives. One thread at a time may call it.
+class Carrier {
+ public:
+  virtual ~Carrier() = default;
+
+  // Collective. Returns false on every rank, with no buffer changed, if the stamps disagree.
+  // `stamp` may be null once an earlier one has shown that the routes fit.
+  virtual absl::StatusOr<bool> Carry(const Route& route, const Stamp* stamp, const Wait& wait) = 0;
+
+  // An all-reduce up to this size is fastest if every rank reduces the whole.
+  virtual int64_t small_bytes() const = 0;
+  // A larger one goes in steps, of which each rank reduces this much. A multiple of 64.
+  virtual int64_t share_bytes() const = 0;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_COMM_COLLECTIVE_CARRIER_H_

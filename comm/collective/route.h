@@ -1,0 +1,58 @@
+#ifndef SHARDLINE_COMM_COLLECTIVE_ROUTE_H_
+#define SHARDLINE_COMM_COLLECTIVE_ROUTE_H_
+
+#include <algorithm>
+#include <cstdint>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/statusor.h"
+#include "comm/collective/collective.h"
+
+namespace shardline {
+
+// What one rank sends to each rank and receives from each. Every collective is made of these.
+struct Route {
+  enum class Pattern : uint8_t {
+    kExchange,
+    // All of `sends` are the same piece.
+    kSpread,
+    // All of `receives` are the same piece, which becomes the reduction of what arrives.
+    kFold,
+  };
+  using Pieces = absl::InlinedVector<Piece, 8>;
+
+  static Route Nothing(int ranks) { return {Pattern::kExchange, Pieces(ranks), Pieces(ranks)}; }
+  static Route Spread(Piece own, Pieces all) {
+    Pieces sends(all.size(), own);
+    return {Pattern::kSpread, std::move(sends), std::move(all)};
+  }
+  // Everyone's `piece` becomes the root's.
+  static Route Broadcast(Piece piece, int root, int rank, int ranks);
+
+  Pattern pattern;
+  Pieces sends;
+  Pieces receives;
+  Scalar scalar = Scalar::kUntyped;
+  ReduceOp op = ReduceOp::kSum;
+  double divisor = 1;
+};
+
+// The route of `rank`, or what is wrong with the call. An all-reduce becomes a fold of the whole
+// on every rank.
+absl::StatusOr<Route> RouteOf(const Collective& call, int rank, int ranks);
+
+// Cuts `count` pieces of `bytes` from the memory at `start`.
+Route::Pieces EvenPieces(const void* start, int64_t bytes, int count);
+
+// The part of `piece` from `offset`, of at most `bytes`.
+inline Piece Window(Piece piece, int64_t offset, int64_t bytes) {
+  offset = std::min(offset, std::ssize(piece));
+  return piece.subspan(offset, std::min(bytes, std::ssize(piece) - offset));
+}
+
+// The pieces have one size, and may overlap.
+void Copy(Piece from, Piece to);
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_COMM_COLLECTIVE_ROUTE_H_

@@ -1,0 +1,33 @@
+#ifndef SHARDLINE_COMM_COLLECTIVE_STAMP_H_
+#define SHARDLINE_COMM_COLLECTIVE_STAMP_H_
+
+#include <cstdint>
+
+#include "comm/collective/collective.h"
+#include "comm/collective/route.h"
+
+namespace shardline {
+
+// A digest of one rank's call, or of several ranks' once they are merged.
+struct Stamp {
+  uint64_t fingerprint = 0;
+  // Each piece adds a hash of its size, sender and receiver where it is sent, and takes it away
+  // where it is expected. So uneven sizes are compared without being exchanged.
+  uint64_t balance = 0;
+  uint64_t differs = 0;
+
+  void Merge(const Stamp& other) {
+    balance += other.balance;
+    differs |= other.differs | (fingerprint ^ other.fingerprint);
+  }
+  // For the merged stamps of all ranks.
+  bool agreed() const { return differs == 0 && balance == 0; }
+};
+
+// `number` counts the channel's calls. Ranks with different slots would cut a call differently.
+Stamp StampOf(const Collective& call, const Route& route, int rank, int64_t number,
+              int64_t slot_bytes);
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_COMM_COLLECTIVE_STAMP_H_

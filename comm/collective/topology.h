@@ -1,0 +1,50 @@
+#ifndef SHARDLINE_COMM_COLLECTIVE_TOPOLOGY_H_
+#define SHARDLINE_COMM_COLLECTIVE_TOPOLOGY_H_
+
+#include <vector>
+
+#include "comm/collective/options.pb.h"
+
+namespace shardline {
+
+// Which ranks share a host. Hosts are numbered by their first ranks, and a host's *members* are
+// numbered in the order of their ranks.
+class Topology {
+ public:
+  // The options must be valid.
+  explicit Topology(const ConnectionOptions& options);
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(positions_.size()); }
+  int hosts() const { return static_cast<int>(members_.size()); }
+
+  int host_of(int rank) const { return positions_[rank].host; }
+  int member_of(int rank) const { return positions_[rank].member; }
+  const std::vector<int>& members(int host) const { return members_[host]; }
+  // What errors call the rank.
+  int job_rank(int rank) const { return positions_[rank].job_rank; }
+
+  int host() const { return host_of(rank_); }
+  int member() const { return member_of(rank_); }
+  const std::vector<int>& members() const { return members(host()); }
+
+  // The rank that deals with `rank` on behalf of `host`. On its own host, that is itself.
+  int Agent(int rank, int host) const {
+    return members_[host][member_of(rank) % members_[host].size()];
+  }
+
+ private:
+  struct RankPosition {
+    int host;
+    int member;
+    int job_rank;
+  };
+
+  int rank_;
+  std::vector<RankPosition> positions_;
+  std::vector<std::vector<int>> members_;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_COMM_COLLECTIVE_TOPOLOGY_H_

@@ -1,0 +1,68 @@
+#ifndef SHARDLINE_COMM_HEALTH_JOURNAL_H_
+#define SHARDLINE_COMM_HEALTH_JOURNAL_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "comm/collective/lane.h"
+#include "core/device/buffer.h"
+
+namespace shardline {
+
+// The last operations of a host's members, in shared memory. A member's outlive it.
+//
+// Any thread may read. One thread at a time may write each lane.
+class Journal {
+ public:
+  static constexpr int kEntries = 64;  // For each lane of each member.
+
+  struct Entry {
+    Lane lane;
+    int64_t number;  // Counts the lane's operations from 1.
+    std::string description;
+    // Since 1970. The end is 0 until the operation has ended.
+    int64_t begin_ns;
+    int64_t end_ns;
+    bool failed;
+  };
+
+  static int64_t Bytes(int members);
+
+  // `memory` is the same Bytes() of zeros for every member.
+  Journal(int member, Buffer memory);
+
+  // Returns the operation's number.
+  int64_t Begin(Lane lane, std::string_view description);
+  void End(Lane lane, int64_t number, bool failed);
+
+  // Where the program is while it makes no operation, such as a line of its source. The next
+  // operation erases it.
+  void SetWhereabouts(std::string_view place);
+
+  // Any thread of the member calls it between the naps of a wait.
+  void NoteWaiting();
+  // Unlike an operation that has not ended, this is false of a process that is stopped.
+  bool IsWaiting(int member) const;
+
+  std::vector<Entry> Entries(int member) const;
+  // The last operation that has not ended, or else the last of all.
+  std::optional<Entry> Latest(int member, Lane lane) const;
+  // What the member is doing, as in "it is at train.py:12". Empty if nothing is known.
+  std::string Activity(int member) const;
+
+ private:
+  struct Page;
+
+  Page& page(int member) const;
+  std::optional<Entry> Read(int member, Lane lane, int64_t number) const;
+
+  const int member_;
+  const Buffer memory_;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_COMM_HEALTH_JOURNAL_H_

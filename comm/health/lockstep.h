@@ -1,0 +1,52 @@
+#ifndef SHARDLINE_COMM_HEALTH_LOCKSTEP_H_
+#define SHARDLINE_COMM_HEALTH_LOCKSTEP_H_
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/clock.h"
+#include "comm/collective/channel.h"
+
+namespace shardline {
+
+// Keeps ranks together through long work that each does by itself, and gives them one outcome.
+//
+// Ranks that work meet the others a few times a second, so the channel's deadline applies to a
+// pause in the work and not to its length. A failure of the work leaves the channel usable.
+class Lockstep {
+ public:
+  // Without a channel the rank is alone.
+  explicit Lockstep(Channel* channel = nullptr, std::string label = "")
+      : channel_(channel), label_(std::move(label)) {}
+
+  int rank() const { return channel_ == nullptr ? 0 : channel_->rank(); }
+  int size() const { return channel_ == nullptr ? 1 : channel_->size(); }
+
+  // Call it after each piece of work. It fails once another rank has, and Agree must still follow.
+  absl::Status Tick();
+  // Collective. Ends the work, and returns the first failure of any rank.
+  absl::Status Agree(const absl::Status& own);
+
+  // Collective, between one Agree and the next work.
+  absl::StatusOr<std::string> Broadcast(std::string text, int root = 0);
+  // Only rank 0 gets the texts.
+  absl::StatusOr<std::vector<std::string>> Gather(std::string text);
+
+ private:
+  enum State : uint8_t { kWorking, kDone, kFailed };
+
+  // Returns whether all are done.
+  absl::StatusOr<bool> Meet(State state, const absl::Status& own);
+
+  Channel* const channel_;
+  const std::string label_;
+  absl::Time met_ = absl::Now();
+  absl::Status failure_;  // That Tick has found.
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_COMM_HEALTH_LOCKSTEP_H_

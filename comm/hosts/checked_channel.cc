@@ -1,0 +1,112 @@
+#include "comm/hosts/checked_channel.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "comm/health/fixed_text.h"
+#include "comm/hosts/hosts_carrier.h"
+#include "comm/shm/shm_carrier.h"
+#include "core/base/math.h"
+#include "core/base/status_macros.h"
+
+namespace shardline {
+namespace {
+
+class CheckedChannel final : public Channel {
+ public:
+  CheckedChannel(std::shared_ptr<Connection> connection, Lane lane,
+                 std::unique_ptr<Carrier> carrier)
+      : connection_(std::move(connection)), lane_(lane), carrier_(std::move(carrier)) {}
+
+  int rank() const override { return connection_->topology().rank(); }
+  int size() const override { return connection_->topology().size(); }
+  void Abort() override { connection_->Abort(); }
+
+  absl::Status Run(const Collective& call) override {
+    SHARDLINE_RETURN_IF_ERROR(failure_);
+    SHARDLINE_ASSIGN_OR_RETURN(const Route route, RouteOf(call, rank(), size()));
+    const std::string description = Describe(call, connection_->topology().job_rank(call.root));
+    const int64_t number = connection_->journal().Begin(lane_, description);
+    const Wait wait = {lane_, description,
+                       call.timeout_s > 0 ? call.timeout_s : connection_->timeout_s(),
+                       call.wait_for_all};
+    const Stamp stamp = StampOf(call, route, rank(), number, connection_->slot_bytes());
+    const absl::StatusOr<bool> agreed = Carry(call, route, stamp, wait);
+    if (!agreed.ok()) {
+      failure_ = connection_->Fail(agreed.status());
+    } else if (!*agreed) {
+      failure_ = ListCalls(number, wait);
+    }
+    connection_->journal().End(lane_, number, !failure_.ok());
+    return failure_;
+  }
+
+ private:
+  absl::StatusOr<bool> Carry(const Collective& call, const Route& route, const Stamp& stamp,
+                             const Wait& wait) {
+    if (call.on_gpu) return carrier_->Carry(Route::Nothing(size()), &stamp, wait);
+    if (call.kind != Collective::Kind::kAllReduce || call.bytes <= carrier_->small_bytes()) {
+      return carrier_->Carry(route, &stamp, wait);
+    }
+    // Step by step, so that the second pass over the data finds it in the cache.
+    const Piece whole = route.receives.front();
+    const int64_t share =
+        std::min(carrier_->share_bytes(), RoundUp(CeilDiv(call.bytes, size()), 64));
+    Route fold = route;
+    for (int64_t offset = 0; offset < call.bytes; offset += share * size()) {
+      for (int peer = 0; peer < size(); ++peer) {
+        fold.sends[peer] = Window(whole, offset + peer * share, share);
+      }
+      std::ranges::fill(fold.receives, fold.sends[rank()]);
+      SHARDLINE_ASSIGN_OR_RETURN(const bool agreed,
+                                 carrier_->Carry(fold, offset == 0 ? &stamp : nullptr, wait));
+      if (!agreed) return false;
+      SHARDLINE_RETURN_IF_ERROR(
+          carrier_->Carry(Route::Spread(fold.sends[rank()], fold.sends), nullptr, wait).status());
+    }
+    return true;
+  }
+
+  absl::Status ListCalls(int64_t number, const Wait& wait) {
+    using Text = std::array<char, 512>;
+    std::vector<Text> texts(size());
+    CutToFit(wait.what, sizeof(Text) - 1).copy(texts[rank()].data(), sizeof(Text));
+    const Route route =
+        Route::Spread(texts[rank()], EvenPieces(texts.data(), sizeof(Text), size()));
+    if (const auto carried = carrier_->Carry(route, nullptr, wait); !carried.ok()) {
+      return connection_->Fail(carried.status());
+    }
+    std::map<std::string, std::vector<int>> callers;
+    for (int rank = 0; rank < size(); ++rank) {
+      callers[texts[rank].data()].push_back(connection_->topology().job_rank(rank));
+    }
+    std::string message =
+        absl::StrCat("the ranks called different operations, as their call ", number, ":");
+    for (const auto& [text, ranks] : callers) {
+      absl::StrAppend(&message, "\n  rank ", absl::StrJoin(ranks, ", "), ": ", text);
+    }
+    return absl::AbortedError(message);
+  }
+
+  const std::shared_ptr<Connection> connection_;
+  const Lane lane_;
+  const std::unique_ptr<Carrier> carrier_;
+  absl::Status failure_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Channel>> OpenChannel(std::shared_ptr<Connection> connection,
+                                                     Lane lane) {
+  SHARDLINE_ASSIGN_OR_RETURN(std::unique_ptr<Carrier> carrier, MakeShmCarrier(*connection));
+  if (connection->network() != nullptr) carrier = MakeHostsCarrier(*connection, std::move(carrier));
+  return std::make_unique<CheckedChannel>(std::move(connection), lane, std::move(carrier));
+}
+
+}  // namespace shardline

@@ -1,0 +1,22 @@
+#ifndef SHARDLINE_COMM_HOSTS_CHECKED_CHANNEL_H_
+#define SHARDLINE_COMM_HOSTS_CHECKED_CHANNEL_H_
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "comm/collective/channel.h"
+#include "comm/shm/connection.h"
+
+namespace shardline {
+
+// Opens a channel on a lane that has none. The ranks compare each collective before it changes
+// any buffer. If they differ, every rank gets an error that lists who called what.
+//
+// That error ends this channel alone. A call that is wrong in itself is refused as an invalid
+// argument, and leaves the channel as it was.
+absl::StatusOr<std::unique_ptr<Channel>> OpenChannel(std::shared_ptr<Connection> connection,
+                                                     Lane lane);
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_COMM_HOSTS_CHECKED_CHANNEL_H_

@@ -1,0 +1,235 @@
+#include "comm/hosts/hosts_carrier.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+#include <vector>
+
+#include "comm/hosts/transfer_thread.h"
+#include "core/base/math.h"
+#include "core/base/status_macros.h"
+#include "core/cpu/vector_ops.h"
+
+namespace shardline {
+namespace {
+
+using Parcels = std::vector<Network::Parcel>;
+using Pattern = Route::Pattern;
+
+constexpr int kNobody = -1;
+
+template <typename T>
+Piece PieceOf(std::span<T> values) {
+  return {reinterpret_cast<char*>(values.data()), values.size_bytes()};
+}
+
+void Add(Parcels& parcels, int rank, Piece piece) {
+  if (!piece.empty()) parcels.push_back({rank, piece});
+}
+
+// In a *shift*, each member of this host is the agent of one rank, or of nobody. The shifts cover
+// all ranks, and the first is that of the members themselves.
+std::vector<std::vector<int>> Shifts(const Topology& topology) {
+  std::vector<std::vector<int>> shifts;
+  const size_t members = topology.members().size();
+  for (int distance = 0; distance < topology.hosts(); ++distance) {
+    for (const int rank : topology.members((topology.host() + distance) % topology.hosts())) {
+      const size_t agent = topology.member_of(rank) % members;
+      if (agent == 0) shifts.emplace_back(members, kNobody);
+      shifts.back()[agent] = rank;
+    }
+  }
+  return shifts;
+}
+
+// A host's sum could overflow fp16 where the average does not. So hosts first divide by this
+// power of two, which is exact.
+double Headroom(const Route& route, const Topology& topology) {
+  if (route.op != ReduceOp::kAverage || route.scalar != Scalar::kFloat16) return 1;
+  size_t members = 1;
+  for (int host = 0; host < topology.hosts(); ++host) {
+    members = std::max(members, topology.members(host).size());
+  }
+  return static_cast<double>(std::bit_ceil(members));
+}
+
+class HostsCarrier final : public Carrier {
+ public:
+  HostsCarrier(Connection& connection, std::unique_ptr<Carrier> local)
+      : topology_(connection.topology()),
+        members_(static_cast<int>(topology_.members().size())),
+        shifts_(Shifts(topology_)),
+        share_bytes_(RoundUp(
+            std::max(connection.slot_bytes() * 8 / topology_.hosts(), connection.slot_bytes() / 4),
+            64)),
+        local_(std::move(local)),
+        transfer_thread_(connection),
+        combine_(SupportedVectorOps().front().combine) {}
+
+  int64_t small_bytes() const override { return 256 * 1024 / topology_.size(); }
+  int64_t share_bytes() const override { return share_bytes_; }
+
+  absl::StatusOr<bool> Carry(const Route& route, const Stamp* stamp, const Wait& wait) override {
+    if (stamp != nullptr) {
+      SHARDLINE_ASSIGN_OR_RETURN(const Stamp all, MergeStamps(*stamp, wait));
+      if (!all.agreed()) return false;
+    }
+    SHARDLINE_RETURN_IF_ERROR(route.pattern == Pattern::kSpread ? Spread(route, wait)
+                              : route.pattern == Pattern::kFold ? Fold(route, wait)
+                                                                : Exchange(route, wait));
+    return true;
+  }
+
+ private:
+  absl::Status Locally(const Route& route, const Wait& wait) const {
+    return local_->Carry(route, nullptr, wait).status();
+  }
+
+  Route::Pieces Select(const Route::Pieces& pieces, const std::vector<int>& ranks) const {
+    Route::Pieces selected;
+    for (const int rank : ranks) selected.push_back(rank == kNobody ? Piece() : pieces[rank]);
+    return selected;
+  }
+
+  static Stamp Merged(std::span<const Stamp> stamps) {
+    Stamp all = stamps.front();
+    for (const Stamp& stamp : stamps.subspan(1)) all.Merge(stamp);
+    return all;
+  }
+
+  absl::StatusOr<Stamp> MergeStamps(Stamp own, const Wait& wait) {
+    std::vector<Stamp> stamps(members_);
+    const Piece piece = PieceOf(std::span(&own, 1));
+    SHARDLINE_RETURN_IF_ERROR(
+        Locally(Route::Spread(piece, EvenPieces(stamps.data(), sizeof(Stamp), members_)), wait));
+    if (topology_.member() == 0) {
+      // The hosts' first members double what they know in each step. Entry i is of the i-th next.
+      const int hosts = topology_.hosts();
+      stamps.assign(hosts, Merged(stamps));
+      for (int known = 1; known < hosts; known *= 2) {
+        const auto first = [&](int distance) {
+          return topology_.members((topology_.host() + distance) % hosts).front();
+        };
+        const size_t count = std::min(known, hosts - known);
+        SHARDLINE_RETURN_IF_ERROR(transfer_thread_.Transfer(
+            Parcels{{first(hosts - known), PieceOf(std::span(stamps).first(count))}},
+            Parcels{{first(known), PieceOf(std::span(stamps).subspan(known, count))}}, wait));
+      }
+      own = Merged(stamps);
+    }
+    SHARDLINE_RETURN_IF_ERROR(
+        Locally(Route::Broadcast(piece, 0, topology_.member(), members_), wait));
+    return own;
+  }
+
+  absl::Status Exchange(const Route& route, const Wait& wait) {
+    Parcels sends;
+    Parcels receives;
+    for (int distance = 1; distance < topology_.size(); ++distance) {
+      const int peer = (topology_.rank() + distance) % topology_.size();
+      if (topology_.host_of(peer) == topology_.host()) continue;
+      Add(sends, peer, route.sends[peer]);
+      Add(receives, peer, route.receives[peer]);
+    }
+    SHARDLINE_RETURN_IF_ERROR(transfer_thread_.Transfer(sends, receives, wait));
+    return Locally({Pattern::kExchange, Select(route.sends, shifts_.front()),
+                    Select(route.receives, shifts_.front())},
+                   wait);
+  }
+
+  // Each rank sends its piece to its agents, who pass it on within their hosts.
+  absl::Status Spread(const Route& route, const Wait& wait) {
+    const int rank = topology_.rank();
+    Copy(route.sends[rank], route.receives[rank]);
+    Parcels sends;
+    Parcels receives;
+    for (int host = 0; host < topology_.hosts(); ++host) {
+      if (host != topology_.host()) Add(sends, topology_.Agent(rank, host), route.receives[rank]);
+    }
+    for (const std::vector<int>& shift : shifts_) {
+      const int client = shift[topology_.member()];
+      if (client != kNobody && client != rank) Add(receives, client, route.receives[client]);
+    }
+    SHARDLINE_RETURN_IF_ERROR(transfer_thread_.Transfer(sends, receives, wait));
+    for (const std::vector<int>& shift : shifts_) {
+      const Route::Pieces pieces = Select(route.receives, shift);
+      SHARDLINE_RETURN_IF_ERROR(Locally(Route::Spread(pieces[topology_.member()], pieces), wait));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Fold(const Route& route, const Wait& wait) {
+    int64_t longest = 0;
+    for (const Piece piece : route.sends) longest = std::max(longest, std::ssize(piece));
+    const int64_t stride = RoundUp(std::min(longest, share_bytes_), 64);
+    for (int64_t offset = 0; offset < longest; offset += stride) {
+      Route step = route;
+      for (Piece& piece : step.sends) piece = Window(piece, offset, stride);
+      const Piece result = Window(route.receives.front(), offset, stride);
+      SHARDLINE_RETURN_IF_ERROR(FoldStep(step, result, stride, wait));
+    }
+    return Locally(Route::Nothing(members_), wait);
+  }
+
+  // A rank's agents reduce their hosts' pieces for it, and it reduces those in the hosts' order.
+  absl::Status FoldStep(const Route& route, Piece result, int64_t stride, const Wait& wait) {
+    const double headroom = Headroom(route, topology_);
+    const bool folds_here = members_ > 1 || headroom > 1;
+    const size_t rooms = topology_.hosts() + (folds_here ? shifts_.size() : 0);
+    scratch_.resize(std::max(scratch_.size(), rooms * stride));
+    char* room = scratch_.data();
+    const auto take = [&](size_t bytes) {
+      return Piece(std::exchange(room, room + stride), bytes);
+    };
+
+    std::vector<const char*> rows(topology_.hosts());
+    Parcels sends;
+    for (const std::vector<int>& shift : shifts_) {
+      Route::Pieces pieces = Select(route.sends, shift);
+      Piece partial = pieces[topology_.member()];
+      if (folds_here) {
+        partial = take(partial.size());
+        const ReduceOp op =
+            route.op == ReduceOp::kAverage && headroom == 1 ? ReduceOp::kSum : route.op;
+        SHARDLINE_RETURN_IF_ERROR(
+            Locally({Pattern::kFold, std::move(pieces), Route::Pieces(members_, partial),
+                     route.scalar, op, headroom},
+                    wait));
+      }
+      const int client = shift[topology_.member()];
+      if (client == topology_.rank()) {
+        rows[topology_.host()] = partial.data();
+      } else {
+        Add(sends, client, partial);
+      }
+    }
+    Parcels receives;
+    for (int host = 0; host < topology_.hosts(); ++host) {
+      if (host == topology_.host()) continue;
+      const Piece partial = take(result.size());
+      rows[host] = partial.data();
+      Add(receives, topology_.Agent(topology_.rank(), host), partial);
+    }
+    SHARDLINE_RETURN_IF_ERROR(transfer_thread_.Transfer(sends, receives, wait));
+    combine_({route.scalar, route.op, rows, result.data(), std::ssize(result),
+              route.divisor / headroom});
+    return absl::OkStatus();
+  }
+
+  const Topology& topology_;
+  const int members_;
+  const std::vector<std::vector<int>> shifts_;
+  const int64_t share_bytes_;
+  const std::unique_ptr<Carrier> local_;
+  std::vector<char> scratch_;
+  TransferThread transfer_thread_;
+  void (*const combine_)(const CombineJob&);
+};
+
+}  // namespace
+
+std::unique_ptr<Carrier> MakeHostsCarrier(Connection& connection, std::unique_ptr<Carrier> local) {
+  return std::make_unique<HostsCarrier>(connection, std::move(local));
+}
+
+}  // namespace shardline

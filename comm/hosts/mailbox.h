@@ -1,0 +1,100 @@
+#ifndef SHARDLINE_COMM_HOSTS_MAILBOX_H_
+#define SHARDLINE_COMM_HOSTS_MAILBOX_H_
+
+#include <atomic>
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
+#include "comm/hosts/pipes.h"
+#include "comm/shm/connection.h"
+#include "core/device/buffer.h"
+
+namespace shardline {
+
+// Messages from one rank to another, which travel while the caller goes on. Those with the same
+// sender and tag arrive in order, and fill the receives that fit them in the order of posting.
+// Thread-safe.
+//
+// A rank reads another's messages only while it waits for that rank, which holds back a sender
+// that is far ahead.
+class Mailbox {
+ public:
+  static constexpr int kAnyRank = -1;
+
+  // A send or a receive.
+  class Message {
+   public:
+    bool done() const { return done_.HasBeenNotified(); }
+    // The other rank. For a receive from any rank, it is known once that is done.
+    int rank() const { return rank_; }
+
+   private:
+    friend class Mailbox;
+
+    std::atomic<int> rank_;
+    int64_t tag_;
+    Scalar scalar_;
+    Buffer buffer_;
+    std::string description_;
+    int64_t number_;  // In the journal.
+    absl::Notification done_;
+    absl::Status status_;
+  };
+  using MessagePtr = std::shared_ptr<Message>;
+
+  static absl::StatusOr<std::unique_ptr<Mailbox>> Open(std::shared_ptr<Connection> connection);
+  ~Mailbox();
+
+  // The mailbox keeps `buffer` until the message is done. A receive must have the size and the
+  // type of the message that it gets, or the connection fails.
+  absl::StatusOr<MessagePtr> Send(int rank, int64_t tag, Scalar scalar, Buffer buffer);
+  absl::StatusOr<MessagePtr> Receive(int rank, int64_t tag, Scalar scalar, Buffer buffer);
+
+  // Returns whether the message was done within `limit_s`. If the connection's timeout passes
+  // first, or the other rank is gone, the connection fails. Until someone waits, neither matters.
+  absl::StatusOr<bool> Await(const Message& message, double limit_s);
+
+  // Gives sends a moment to leave, closes the connection, and fails what is left.
+  void Close();
+
+ private:
+  struct Header;
+  struct Letter;
+  struct Peer;
+
+  Mailbox(std::shared_ptr<Connection> connection, Pipes pipes);
+  absl::StatusOr<MessagePtr> Draft(bool sends, int rank, int64_t tag, Scalar scalar, Buffer buffer);
+  void Finish(Message& message, const absl::Status& status) ABSL_LOCKS_EXCLUDED(mutex_);
+  void Lose(Message& message, int rank) ABSL_LOCKS_EXCLUDED(mutex_);
+  std::string DescribeAbsence(int rank) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // The threads, of which a rank gets one each way when it is first needed.
+  void Write(int rank);
+  void Read(int rank);
+  void Listen(int rank) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool ReadOne(int rank);
+
+  MessagePtr TakeReceive(int rank, int64_t tag) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool IsHopeless(const Message& receive) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  bool Fits(Message& receive, int rank, const Header& header);
+  void Deliver(const Letter& letter, Message& receive);
+
+  const std::shared_ptr<Connection> connection_;
+  const Pipes pipes_;
+  mutable absl::Mutex mutex_;
+  std::vector<Peer> peers_ ABSL_GUARDED_BY(mutex_);
+  std::list<MessagePtr> receives_ ABSL_GUARDED_BY(mutex_);  // Those that nothing has matched.
+  std::list<Letter> letters_ ABSL_GUARDED_BY(mutex_);       // What came before its receive.
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_COMM_HOSTS_MAILBOX_H_

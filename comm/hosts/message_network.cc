@@ -1,0 +1,133 @@
+#include "comm/hosts/message_network.h"
+
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <set>
+#include <utility>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/synchronization/mutex.h"
+#include "comm/collective/route.h"
+#include "core/base/poll.h"
+
+namespace shardline {
+namespace {
+
+// What stores commonly allow for a value.
+constexpr int64_t kMessageBytes = int64_t{1} << 20;
+
+// A rank's last message is its farewell, with the failure that it leaves for, if any.
+class MessageNetwork final : public Network {
+ public:
+  MessageNetwork(std::shared_ptr<MessageTransport> transport, std::string prefix,
+                 std::vector<int> elsewhere)
+      : transport_(std::move(transport)),
+        prefix_(std::move(prefix)),
+        elsewhere_(std::move(elsewhere)) {}
+
+  std::optional<int> Transfer(Lane lane, std::span<const Parcel> sends,
+                              std::span<const Parcel> receives, double timeout_s) override {
+    const std::string topic = absl::StrCat(prefix_, "-", static_cast<int>(lane));
+    for (const auto& [rank, piece] : sends) {
+      for (int64_t done = 0; done < std::ssize(piece); done += kMessageBytes) {
+        const Piece part = Window(piece, done, kMessageBytes);
+        if (hung_up_ || !Note(transport_->Send(rank, topic, {part.data(), part.size()})))
+          return rank;
+      }
+    }
+    for (const auto& [rank, piece] : receives) {
+      awaited_[lane] = rank + 1;
+      for (int64_t done = 0; done < std::ssize(piece); done += kMessageBytes) {
+        if (!Await({rank, Window(piece, done, kMessageBytes)}, topic, timeout_s)) return rank;
+      }
+    }
+    awaited_[lane] = 0;
+    return std::nullopt;
+  }
+
+  void HangUp() override {
+    if (hung_up_.exchange(true)) return;
+    const absl::MutexLock lock(&mutex_);
+    for (const int rank : elsewhere_) {
+      if (HasLeft(rank)) continue;
+      transport_->Send(rank, Farewells(), std::string(cause_.message())).IgnoreError();
+    }
+  }
+
+  absl::Status Explain(const absl::Status& failure) override {
+    const absl::MutexLock lock(&mutex_);
+    std::set<int> silent;
+    for (const int rank : awaited_) {
+      if (rank > 0 && !HasLeft(rank - 1)) silent.insert(rank - 1);
+    }
+    const bool late = absl::IsDeadlineExceeded(failure) && !silent.empty();
+    const std::string names = late ? "; nothing came from rank " + absl::StrJoin(silent, ", ") : "";
+    cause_.Update({failure.code(), absl::StrCat(failure.message(), names)});
+    return cause_;
+  }
+
+ private:
+  std::string Farewells() const { return prefix_ + "-end"; }
+
+  bool Note(const absl::Status& status) {
+    const absl::MutexLock lock(&mutex_);
+    if (!status.ok()) cause_.Update(absl::UnavailableError(status.message()));
+    return status.ok();
+  }
+
+  bool HasLeft(int rank) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (left_.contains(rank)) return true;
+    const std::optional<std::string> text =
+        transport_->Receive(rank, Farewells()).value_or(std::nullopt);
+    if (!text.has_value()) return false;
+    if (!text->empty()) cause_.Update(absl::UnavailableError(*text));
+    left_.insert(rank);
+    return true;
+  }
+
+  bool Await(const Parcel& parcel, const std::string& topic, double timeout_s) {
+    std::optional<std::string> bytes;
+    const auto ended = [&] {
+      // Asked first, so that what a rank sent before its farewell is still found.
+      absl::ReleasableMutexLock lock(&mutex_);
+      const bool left = HasLeft(parcel.rank);
+      lock.Release();
+      absl::StatusOr<std::optional<std::string>> next = transport_->Receive(parcel.rank, topic);
+      if (!Note(next.status())) return true;
+      bytes = *std::move(next);
+      return bytes.has_value() || left || hung_up_;
+    };
+    Poll(ended, absl::Seconds(timeout_s));
+    if (!bytes.has_value()) return false;
+    if (bytes->size() != parcel.piece.size()) {
+      return Note(absl::DataLossError(absl::StrCat("a message from rank ", parcel.rank, " has ",
+                                                   bytes->size(), " bytes, and not ",
+                                                   parcel.piece.size())));
+    }
+    std::memcpy(parcel.piece.data(), bytes->data(), bytes->size());
+    return true;
+  }
+
+  const std::shared_ptr<MessageTransport> transport_;
+  const std::string prefix_;
+  const std::vector<int> elsewhere_;
+  std::atomic<bool> hung_up_ = false;
+  // For each lane, one more than the rank that it waits for, or 0.
+  std::array<std::atomic<int>, kLanes> awaited_ = {};
+  absl::Mutex mutex_;
+  std::set<int> left_ ABSL_GUARDED_BY(mutex_);
+  absl::Status cause_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace
+
+std::unique_ptr<Network> MakeMessageNetwork(std::shared_ptr<MessageTransport> transport,
+                                            std::string prefix, std::vector<int> elsewhere) {
+  return std::make_unique<MessageNetwork>(std::move(transport), std::move(prefix),
+                                          std::move(elsewhere));
+}
+
+}  // namespace shardline

@@ -1,0 +1,90 @@
+#include "comm/hosts/pipes.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <utility>
+
+#include "comm/collective/route.h"
+#include "comm/shm/shm_counter.h"
+#include "core/base/status_macros.h"
+
+namespace shardline {
+namespace {
+
+constexpr uint32_t kRingBytes = 512 * 1024;
+// A quarter, so that the two ends copy at the same time.
+constexpr uint32_t kStepBytes = kRingBytes / 4;
+
+}  // namespace
+
+struct Pipes::Ring {
+  ShmCounter written;
+  ShmCounter read;
+  std::array<char, kRingBytes> bytes;
+};
+
+absl::StatusOr<Pipes> Pipes::Open(Connection& connection) {
+  const int64_t members = std::ssize(connection.topology().members());
+  SHARDLINE_ASSIGN_OR_RETURN(
+      Buffer memory,
+      connection.file().Append(members * members * int64_t{sizeof(Ring)}, "messages"));
+  return Pipes(connection, std::move(memory));
+}
+
+Pipes::Pipes(Connection& connection, Buffer memory)
+    : connection_(&connection), memory_(std::move(memory)) {}
+
+bool Pipes::Write(int rank, Piece piece, bool expected) const {
+  return Move(rank, piece, /*writes=*/true, expected);
+}
+
+bool Pipes::Read(int rank, Piece piece, bool expected) const {
+  return Move(rank, piece, /*writes=*/false, expected);
+}
+
+bool Pipes::Move(int rank, Piece piece, bool writes, bool expected) const {
+  if (piece.empty()) return true;
+  const Topology& topology = connection_->topology();
+  if (topology.host_of(rank) == topology.host()) {
+    return MoveThroughRing(topology.member_of(rank), piece, writes);
+  }
+  const std::array<Network::Parcel, 1> parcel = {{{rank, piece}}};
+  const std::span<const Network::Parcel> one = parcel;
+  const std::span<const Network::Parcel> none;
+  const double timeout_s = expected ? connection_->timeout_s() + Network::kLastResortS
+                                    : std::numeric_limits<double>::infinity();
+  return !connection_->network()
+              ->Transfer(kSideLane, writes ? one : none, writes ? none : one, timeout_s)
+              .has_value();
+}
+
+bool Pipes::MoveThroughRing(int member, Piece piece, bool writes) const {
+  const size_t members = connection_->topology().members().size();
+  const int own = connection_->topology().member();
+  Ring& ring = memory_.as<Ring>()[writes ? own * members + member : member * members + own];
+  ShmCounter& mine = writes ? ring.written : ring.read;
+  ShmCounter& theirs = writes ? ring.read : ring.written;
+  const uint32_t lead = writes ? kRingBytes : 0;  // How far this end may be ahead of the other.
+  const ShmBoard& board = connection_->board();
+  if (writes && board.IsGone(member)) return false;
+  while (!piece.empty()) {
+    const uint32_t position = mine.value();
+    const uint32_t needed = position - lead + 1;
+    while (!theirs.Spin(needed, board.spin_time() / 10) && !theirs.Nap(needed)) {
+      if (connection_->closed() || !connection_->status().ok()) return false;
+      if (board.IsGone(member) && !theirs.Reached(needed)) return false;
+    }
+    const Piece step = Window(piece, 0,
+                              std::min({theirs.value() + lead - position, kStepBytes,
+                                        kRingBytes - position % kRingBytes}));
+    const Piece shared = Piece(ring.bytes).subspan(position % kRingBytes, step.size());
+    Copy(writes ? step : shared, writes ? shared : step);
+    mine.Add(step.size());
+    mine.Wake();
+    piece = piece.subspan(step.size());
+  }
+  return true;
+}
+
+}  // namespace shardline

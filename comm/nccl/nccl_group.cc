@@ -1,0 +1,289 @@
+#include "comm/nccl/nccl_group.h"
+
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "comm/collective/exchange.h"
+#include "comm/health/watchdog.h"
+#include "comm/nccl/nccl_session.h"
+#include "core/base/math.h"
+#include "core/base/status_macros.h"
+
+namespace shardline {
+namespace {
+
+using Kind = Collective::Kind;
+using Lane = NcclSession::Lane;
+
+// The first release that aborts several communicators at once.
+constexpr int kOldestVersion = NCCL_VERSION(2, 22, 0);
+// Earlier releases register a window whether or not the hardware can map it.
+constexpr int kWindowVersion = NCCL_VERSION(2, 29, 0);
+constexpr absl::Duration kFlushTime = absl::Seconds(2);
+
+std::string VersionText(int code) {
+  return absl::StrCat(code / 10000, ".", code / 100 % 100, ".", code % 100);
+}
+
+// What the parts of one group share.
+class NcclState {
+ public:
+  NcclState(const NcclApi& api, const std::shared_ptr<CudaContext>& context, HostChannels channels,
+            absl::Duration timeout)
+      : session(std::make_shared<NcclSession>(api, context)), control(std::move(channels.control)) {
+    const auto poll = [this, context] {
+      absl::Status status = context->status();
+      status.Update(session->PollErrors());
+      return status;
+    };
+    const auto fail = [this, context](const absl::Status& cause) {
+      context->Fail(cause);  // First, so that no update follows an aborted collective.
+      session->Abort();
+      control->Abort();
+    };
+    watchdog = std::make_unique<Watchdog>(std::move(channels.gather), timeout,
+                                          Watchdog::Hooks{poll, fail});
+  }
+
+  ~NcclState() {
+    watchdog.reset();
+    session->Close(kFlushTime);
+  }
+
+  // Runs call(history) under the watchdog. If there is a `stream`, the work goes on there.
+  absl::Status Watch(const std::string& description, Stream* stream,
+                     absl::FunctionRef<absl::Status(uint64_t)> call) const {
+    SHARDLINE_RETURN_IF_ERROR(watchdog->status());
+    const Watchdog::Ticket ticket = watchdog->Begin(description);
+    if (const absl::Status status = call(ticket.history); !status.ok()) {
+      return watchdog->Report(status);
+    }
+    watchdog->End(ticket, stream == nullptr ? nullptr : stream->Record());
+    return absl::OkStatus();
+  }
+
+  const std::shared_ptr<NcclSession> session;
+  const std::unique_ptr<Channel> control;
+  std::unique_ptr<Watchdog> watchdog;
+};
+
+// Its calls go in the same log as NCCL's, and succeed only if the logs agree so far.
+class WatchedChannel final : public Channel {
+ public:
+  explicit WatchedChannel(std::shared_ptr<NcclState> state) : state_(std::move(state)) {}
+
+  int rank() const override { return state_->control->rank(); }
+  int size() const override { return state_->control->size(); }
+  void Abort() override { state_->control->Abort(); }
+
+  absl::Status Run(const Collective& collective) override {
+    return state_->Watch(Describe(collective), nullptr, [&](uint64_t history) {
+      Collective call = collective;
+      call.history = history;
+      return state_->control->Run(call);
+    });
+  }
+
+ private:
+  const std::shared_ptr<NcclState> state_;
+};
+
+class NcclCommunicator final : public Communicator {
+ public:
+  NcclCommunicator(std::shared_ptr<NcclState> state, Lane lane, Buffer token)
+      : state_(std::move(state)),
+        api_(state_->session->api()),
+        lane_(lane),
+        token_(std::move(token)) {}
+
+  int rank() const override { return state_->control->rank(); }
+  int size() const override { return state_->control->size(); }
+
+  void Abort() override {
+    state_->watchdog->Fail(
+        absl::CancelledError(absl::StrCat("rank ", rank(), " exited or closed its connection")));
+  }
+
+  void LaunchTogether(Stream& stream, std::vector<Collective> calls) override {
+    if (calls.empty()) return;
+    const std::string description = absl::StrJoin(
+        calls, " and ", [](std::string* text, const Collective& c) { *text += Describe(c); });
+    const auto launch = [&](ncclComm_t comm) {
+      ncclResult_t result = api_.ncclGroupStart();
+      if (result != ncclSuccess) return result;
+      for (const Collective& call : calls) {
+        if (Succeeded(result)) result = Add(call, comm, CudaStream::From(stream).handle());
+      }
+      const ncclResult_t ended = api_.ncclGroupEnd();  // Also after an error.
+      return Succeeded(result) ? ended : result;
+    };
+    // A failure reaches the stream through the watchdog.
+    state_
+        ->Watch(description, &stream,
+                [&](uint64_t) { return state_->session->Run(lane_, description, launch); })
+        .IgnoreError();
+  }
+
+ private:
+  static bool Succeeded(ncclResult_t result) {
+    return result == ncclSuccess || result == ncclInProgress;
+  }
+
+  ncclResult_t Add(const Collective& call, ncclComm_t comm, CUstream stream) const {
+    if (call.kind == Kind::kBarrier) {
+      return api_.ncclAllReduce(token_.data(), token_.data(), 1, ncclFloat32, ncclSum, comm,
+                                stream);
+    }
+    if (call.bytes == 0) return ncclSuccess;
+    const bool fp32 = call.scalar == Scalar::kUntyped || call.scalar == Scalar::kFloat32;
+    if (call.reduces() && (!fp32 || call.op > ReduceOp::kAverage)) return ncclInvalidArgument;
+    const size_t floats = call.bytes / sizeof(float);
+    // Up to 2.29.3, NCCL's average on one rank leaves the last elements of some lengths unwritten.
+    const ncclRedOp_t op = call.op == ReduceOp::kAverage && size() > 1 ? ncclAvg : ncclSum;
+    switch (call.kind) {
+      case Kind::kBroadcast:
+        return api_.ncclBroadcast(call.receive, call.receive, call.bytes, ncclUint8, call.root,
+                                  comm, stream);
+      case Kind::kAllGather:
+        return api_.ncclAllGather(call.send, call.receive, call.bytes, ncclUint8, comm, stream);
+      case Kind::kReduceScatter:
+        return api_.ncclReduceScatter(call.send, call.receive, floats, ncclFloat32, op, comm,
+                                      stream);
+      case Kind::kAllReduce:
+        return api_.ncclAllReduce(call.receive, call.receive, floats, ncclFloat32, op, comm,
+                                  stream);
+      case Kind::kAllToAll:
+        return AddAllToAll(call, comm, stream);
+      default:
+        return ncclInvalidArgument;
+    }
+  }
+
+  ncclResult_t AddAllToAll(const Collective& call, ncclComm_t comm, CUstream stream) const {
+    ncclResult_t result = ncclSuccess;
+    for (int peer = 0; peer < size() && Succeeded(result); ++peer) {
+      const int64_t offset = peer * call.bytes;
+      result = api_.ncclSend(static_cast<const char*>(call.send) + offset, call.bytes, ncclUint8,
+                             peer, comm, stream);
+      if (!Succeeded(result)) break;
+      result = api_.ncclRecv(static_cast<char*>(call.receive) + offset, call.bytes, ncclUint8, peer,
+                             comm, stream);
+    }
+    return result;
+  }
+
+  const std::shared_ptr<NcclState> state_;
+  const NcclApi& api_;
+  const Lane lane_;
+  const Buffer token_;  // NCCL has no barrier, so this float is summed.
+};
+
+class NcclMemory final : public SymmetricMemory {
+ public:
+  NcclMemory(std::shared_ptr<NcclState> state, int version)
+      : state_(std::move(state)), version_(version) {}
+
+  absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view purpose) override {
+    const int64_t padded = RoundUp(std::max<int64_t>(bytes, 1), NCCL_WIN_REQUIRED_ALIGNMENT);
+    SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory, state_->session->Allocate(padded, purpose));
+    const std::string what = absl::StrCat("the registration of ", purpose, " (", bytes, " bytes)");
+    SHARDLINE_RETURN_IF_ERROR(
+        state_->Watch(what, nullptr, [&](uint64_t) { return Register(memory, what); }));
+    return memory.Slice(0, bytes);
+  }
+
+  std::string shortfall() const override { return shortfall_; }
+
+ private:
+  // The communicator's end undoes it.
+  absl::Status Register(const Buffer& memory, const std::string& what) {
+    NcclSession& session = *state_->session;
+    const NcclApi& api = session.api();
+    const bool has_windows = version_ >= kWindowVersion && api.ncclCommWindowRegister != nullptr;
+    if (has_windows) {
+      SHARDLINE_RETURN_IF_ERROR(session.Run(Lane::kGather, what, [&](ncclComm_t comm) {
+        return api.ncclCommWindowRegister(comm, memory.data(), memory.size(), &session.window,
+                                          NCCL_WIN_COLL_SYMMETRIC);
+      }));
+      if (std::exchange(session.window, nullptr) != nullptr) return absl::OkStatus();
+    }
+    void* handle = nullptr;
+    SHARDLINE_RETURN_IF_ERROR(session.Run(Lane::kGather, what, [&](ncclComm_t comm) {
+      return api.ncclCommRegister(comm, memory.data(), memory.size(), &handle);
+    }));
+    shortfall_ = absl::StrCat(
+        has_windows ? "NCCL finds that these GPUs cannot map each other's memory"
+                    : absl::StrCat("peer-mapped buffers need NCCL ", VersionText(kWindowVersion),
+                                   " and this is ", VersionText(version_)),
+        handle != nullptr ? "; gathers use registered buffers"
+                          : "; it registers no buffers either, so gathers use ordinary ones");
+    return absl::OkStatus();
+  }
+
+  const std::shared_ptr<NcclState> state_;
+  const int version_;
+  std::string shortfall_;
+};
+
+absl::StatusOr<int> AgreedVersion(const NcclSession& session, Channel& control) {
+  int version = 0;
+  SHARDLINE_RETURN_IF_ERROR(
+      session.Call("telling its version", [&] { return session.api().ncclGetVersion(&version); }));
+  SHARDLINE_ASSIGN_OR_RETURN(const std::vector<int> all,
+                             Exchange<int>(control, "the comparison of NCCLs", {&version, 1}));
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    if (all[rank] == all[0] && all[rank] >= kOldestVersion) continue;
+    return absl::FailedPreconditionError(absl::StrCat(
+        "rank ", rank, " has NCCL ", VersionText(all[rank]), ", and Shardline needs ",
+        all[rank] == all[0] ? VersionText(kOldestVersion) + " or later"
+                            : "the same on all ranks: rank 0 has " + VersionText(all[0])));
+  }
+  return version;
+}
+
+absl::Status Connect(const NcclState& state, Channel& control, Lane lane) {
+  NcclSession& session = *state.session;
+  ncclUniqueId id = {};
+  SHARDLINE_RETURN_IF_ERROR(state.Watch("the choice of NCCL's address", nullptr, [&](uint64_t) {
+    if (control.rank() != 0) return absl::OkStatus();
+    return session.Call("choosing an address", [&] { return session.api().ncclGetUniqueId(&id); });
+  }));
+  SHARDLINE_RETURN_IF_ERROR(control.Run(
+      {.kind = Kind::kBroadcast, .label = "NCCL's address", .receive = &id, .bytes = sizeof(id)}));
+  return state.Watch("the start of NCCL", nullptr, [&](uint64_t) {
+    return session.Connect(lane, id, control.rank(), control.size());
+  });
+}
+
+}  // namespace
+
+absl::StatusOr<Group> ConnectNcclGroup(const NcclOptions& options, const NcclApi& api,
+                                       CudaDevice& device, HostChannels channels) {
+  if (!(options.timeout_s() > 0)) return absl::InvalidArgumentError("timeout_s must be positive");
+  FailGroup fail = std::move(channels.fail);  // The watchdogs hear of it in their next heartbeat.
+  std::unique_ptr<Channel> background = std::move(channels.background);
+  const auto state = std::make_shared<NcclState>(api, device.context(), std::move(channels),
+                                                 absl::Seconds(options.timeout_s()));
+  Group group = {.control = std::make_unique<WatchedChannel>(state),
+                 .background = std::move(background),
+                 .fail = std::move(fail),
+                 .one_order = true};
+  SHARDLINE_ASSIGN_OR_RETURN(const int version, AgreedVersion(*state->session, *group.control));
+  for (const Lane lane : NcclSession::kLanes) {
+    SHARDLINE_RETURN_IF_ERROR(Connect(*state, *group.control, lane));
+    SHARDLINE_ASSIGN_OR_RETURN(const Buffer token, device.Allocate(sizeof(float), "barriers"));
+    device.kernels().Fill(device.compute_stream(), token.data(), 0, token.size());
+    (lane == Lane::kGather ? group.gather : group.reduce) =
+        std::make_unique<NcclCommunicator>(state, lane, token);
+  }
+  SHARDLINE_RETURN_IF_ERROR(device.compute_stream().Synchronize());
+  if (options.symmetric_memory())
+    group.symmetric_memory = std::make_unique<NcclMemory>(state, version);
+  return group;
+}
+
+}  // namespace shardline

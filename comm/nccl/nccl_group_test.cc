@@ -1,0 +1,215 @@
+// What only the NCCL group does, shown on simulated GPUs.
+
+#include "comm/nccl/nccl_group.h"
+
+#include <sys/wait.h>
+
+#include <csignal>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/time/clock.h"
+#include "comm/testing/fake_nccl.h"
+#include "comm/testing/test_ranks.h"
+#include "core/base/poll.h"
+#include "core/base/test_matchers.h"
+#include "gtest/gtest.h"
+
+namespace shardline {
+namespace {
+
+using Kind = Collective::Kind;
+using ::testing::AllOf;
+
+constexpr DeviceKind kSimulated = DeviceKind::kSimulated;
+
+// Makes every call of NCCL that a healthy group needs.
+absl::Status Exercise(absl::StatusOr<Group>& group, TestDevice& test) {
+  if (!group.ok()) return group.status();
+  const absl::StatusOr<Buffer> memory = group->symmetric_memory->Allocate(16, "a test");
+  if (!memory.ok()) return memory.status();
+  for (const Kind kind : {Kind::kBroadcast, Kind::kAllGather, Kind::kAllToAll, Kind::kReduceScatter,
+                          Kind::kAllReduce}) {
+    group->gather->Launch(test.compute(), {kind, "a test", memory->data(), memory->data() + 8, 4});
+  }
+  absl::Status status = group->control->Run({.label = "the step"});
+  status.Update(test.compute().Synchronize());
+  return status;
+}
+
+// The watchdog's poll can be the one that takes a call to its stream.
+TEST(FakeNccl, ACallFollowsWhatItsCallerHasAwaitedWhoeverPolls) {
+  const auto test = TestDevice::Simulate({});
+  FakeGpu& gpu = test->gpu();
+  const NcclApi nccl = FakeNcclApi();
+  ncclComm_t comm = nullptr;
+  const auto ready = [&] {
+    ncclResult_t state = ncclInProgress;
+    return nccl.ncclCommGetAsyncError(comm, &state) == ncclSuccess && state == ncclSuccess;
+  };
+  void* data = gpu.Allocate(4, /*pinned=*/false);
+  CUstream writer = gpu.CreateStream();
+  CUstream reader = gpu.CreateStream();
+  EXPECT_OK(test->cuda().context()->Call("broadcast", [&](const CudaApi&) {
+    ncclUniqueId id;
+    ncclConfig_t config = {.blocking = 0};
+    nccl.ncclGetUniqueId(&id);
+    nccl.ncclCommInitRankConfig(&comm, 1, id, 0, &config);
+    EXPECT_TRUE(Poll(ready, absl::Seconds(60)));
+    gpu.Submit(writer, {"a write", {{data, 4, true}}, [] {}});
+    gpu.Synchronize(writer);
+    nccl.ncclGroupStart();
+    nccl.ncclBroadcast(data, data, 1, ncclFloat32, 0, comm, reader);
+    EXPECT_EQ(nccl.ncclGroupEnd(), ncclInProgress);
+    std::thread([&] { EXPECT_TRUE(Poll(ready, absl::Seconds(60))); }).join();
+    gpu.Synchronize(reader);
+    nccl.ncclCommAbort(comm);
+    return CUDA_SUCCESS;
+  }));
+  EXPECT_THAT(gpu.violations(), testing::IsEmpty());
+  gpu.DestroyStream(writer);
+  gpu.DestroyStream(reader);
+  gpu.Free(data);
+}
+
+TEST(NcclGroup, EachFailedCallReachesEveryRank) {
+  for (const std::string function :
+       {"ncclGetUniqueId", "ncclCommInitRankConfig", "ncclCommGetAsyncError", "ncclGroupStart",
+        "ncclGroupEnd", "ncclBroadcast", "ncclAllGather", "ncclAllReduce", "ncclReduceScatter",
+        "ncclSend", "ncclRecv", "ncclCommWindowRegister", "nccl background"}) {
+    const auto plant = [&](TestDevice& test, int rank) {
+      if (rank == 0) test.gpu().FailCall(function, ncclSystemError);
+    };
+    TryRanks({.kind = kSimulated, .symmetric_memory = true, .before_connecting = plant},
+             [&](absl::StatusOr<Group> group, TestDevice& test, int /*rank*/) {
+               EXPECT_THAT(Exercise(group, test), FailsWith("on rank 0: NCCL failed in"))
+                   << function;
+             });
+  }
+}
+
+TEST(NcclGroup, AsynchronousErrorsAndGpuFaultsEndAWait) {
+  for (const bool fault : {false, true}) {
+    RunRanks({2, kSimulated}, [&](Group group, TestDevice& test, int rank) {
+      ASSERT_OK(group.control->Run({.label = "the start"}));
+      if (rank == 0) {
+        group.gather->Launch(test.compute(), {.label = "a gather"});
+        EXPECT_THAT(test.compute().Synchronize(),
+                    FailsWith(fault ? "on rank 1: CUDA failed" : "on rank 1: NCCL failed"));
+        return;
+      }
+      test.gpu().FailCall(fault ? "cuEventQuery" : "nccl background", 2);
+      if (fault) test.compute().Synchronize().IgnoreError();
+      while (test.gpu().calls("ncclCommAbort") == 0) absl::SleepFor(absl::Milliseconds(10));
+    });
+  }
+}
+
+TEST(NcclGroup, AbortsBothCommunicatorsAtTheDeadline) {
+  RunRanks({2, kSimulated, /*timeout_s=*/2}, [](Group group, TestDevice& test, int rank) {
+    const auto side = *test.device().CreateStream();
+    if (rank == 1) test.gpu().FailCall("nccl kernel", 1);
+    group.reduce->Launch(*side, {.label = "a round"});
+    group.gather->Launch(test.compute(), {.label = "a gather"});
+    EXPECT_THAT(test.compute().Synchronize(), AllOf(FailsWith("waited 2 s in a round"),
+                                                    FailsWith("a GPU or a link has stalled")));
+    EXPECT_TRUE(test.compute().Record()->Synchronize().code() ==
+                absl::StatusCode::kDeadlineExceeded);
+    EXPECT_EQ(test.gpu().calls("ncclCommAbort"), 2);
+    EXPECT_EQ(test.gpu().calls("cuEventDestroy"), 0);  // It could have blocked the watchdog.
+  });
+}
+
+TEST(NcclGroup, AStartThatHangsHasADeadline) {
+  const auto plant = [](TestDevice& test, int /*rank*/) { test.gpu().FailCall("nccl start", 1); };
+  TryRanks({.kind = kSimulated, .timeout_s = 2, .before_connecting = plant},
+           [](const absl::StatusOr<Group>& group, TestDevice&, int) {
+             EXPECT_THAT(group, FailsWith("waited 2 s in the start of NCCL"));
+           });
+}
+
+TEST(NcclGroup, ADifferentOrderAcrossChannelsIsAMismatch) {
+  for (const bool against_control : {false, true}) {
+    RunRanks({2, kSimulated}, [&](Group group, TestDevice& test, int rank) {
+      const auto side = *test.device().CreateStream();
+      if (rank == 0) group.gather->Launch(*side, {.label = "a gather"});
+      if (!against_control) group.reduce->Launch(test.compute(), {.label = "a round"});
+      if (!against_control && rank == 1) group.gather->Launch(*side, {.label = "a gather"});
+      EXPECT_THAT(group.control->Run({.label = "the step"}),
+                  AllOf(FailsWith("rank 0: a gather"),
+                        FailsWith(against_control ? "rank 1: the step" : "rank 1: a round")));
+    });
+  }
+}
+
+TEST(NcclGroup, ARankMayLeaveAfterItsLastCollective) {
+  RunRanks({2, kSimulated}, [](Group group, TestDevice& test, int rank) {
+    group.gather->Launch(test.compute(), {.label = "the last"});
+    EXPECT_OK(test.compute().Synchronize());
+    if (rank == 0) absl::SleepFor(absl::Seconds(1.5));
+    EXPECT_OK(test.compute().Synchronize());
+    group = {};
+    EXPECT_EQ(test.gpu().calls("ncclCommFinalize"), 2);
+  });
+}
+
+TEST(NcclGroup, RefusesOldAndDifferingReleases) {
+  EXPECT_THAT(FindNcclApi("libabsent.so"), FailsWith("NCCL is missing"));
+  for (const int step : {0, 700}) {
+    const auto options = [&](int rank) {
+      return FakeGpu::Options{.nccl_version = 22105 + (1 + rank) * step};
+    };
+    TryRanks({.kind = kSimulated, .options = options},
+             [&](const absl::StatusOr<Group>& group, TestDevice&, int) {
+               EXPECT_THAT(group, FailsWith(step == 0 ? "NCCL 2.21.5, and Shardline needs 2.22.0"
+                                                      : "rank 0 has 2.28.5"));
+             });
+  }
+}
+
+TEST(NcclGroup, SymmetricMemorySaysWhereItFallsShort) {
+  struct Case {
+    FakeGpu::Options options;
+    std::string shortfall;
+  };
+  for (const Case& given : std::vector<Case>{
+           {{}, ""},
+           {{.maps_peers = false},
+            "NCCL finds that these GPUs cannot map each other's memory; gathers use registered "
+            "buffers"},
+           {{.nccl_version = 22705},
+            "peer-mapped buffers need NCCL 2.29.0 and this is 2.27.5; gathers use registered "
+            "buffers"}}) {
+    TryRanks({.kind = kSimulated,
+              .symmetric_memory = true,
+              .options = [&](int) { return given.options; }},
+             [&](absl::StatusOr<Group> group, TestDevice& test, int /*rank*/) {
+               ASSERT_OK(Exercise(group, test));
+               EXPECT_EQ(group->symmetric_memory->shortfall(), given.shortfall);
+               EXPECT_EQ(test.gpu().calls("ncclCommRegister"), given.shortfall.empty() ? 0 : 1);
+             });
+  }
+}
+
+// In a suite that runs first, while the process has no other thread and may fork.
+TEST(NcclGroupDeathTest, RankKilledInsideACollectiveIsNamed) {
+  ConnectionOptions shm = TestConnectionOptions(2, 60);
+  const pid_t child = fork();
+  shm.set_rank(child == 0 ? 1 : 0);
+  const auto test = TestDevice::Simulate({});
+  NcclOptions options;
+  options.set_timeout_s(60);
+  auto group = ConnectNcclGroup(options, FakeNcclApi(), test->cuda(), *ConnectOneHost(shm));
+  ASSERT_OK(group);
+  if (child == 0) test->gpu().FailCall("nccl kernel", 1);
+  group->gather->Launch(test->compute(), {.label = "a gather"});
+  EXPECT_OK(group->control->Run({.label = "the step"}));
+  if (child == 0) raise(SIGKILL);
+  EXPECT_THAT(test->compute().Synchronize(),
+              AllOf(FailsWith("rank 1 exited"), FailsWith("rank 0 needs it for a gather")));
+  waitpid(child, nullptr, 0);
+}
+
+}  // namespace
+}  // namespace shardline

@@ -1,0 +1,86 @@
+#include "comm/shm/connection.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "comm/shm/shm_rendezvous.h"
+#include "core/base/math.h"
+#include "core/base/status_macros.h"
+
+namespace shardline {
+namespace {
+
+absl::Status Validate(const ConnectionOptions& options) {
+  if (options.rank() < 0 || options.rank() >= options.size()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("there is no rank ", options.rank(), " among ", options.size()));
+  }
+  if (options.name().empty() || options.name().size() > 90) {
+    return absl::InvalidArgumentError("a group's name must have 1 to 90 bytes");
+  }
+  if (!(options.timeout_s() > 0)) return absl::InvalidArgumentError("timeout_s must be positive");
+  if (options.slot_bytes() < 0) return absl::InvalidArgumentError("slot_bytes is negative");
+  for (const int count : {options.hosts_size(), options.job_ranks_size()}) {
+    if (count != 0 && count != options.size()) {
+      return absl::InvalidArgumentError("hosts and job_ranks need an entry for each rank, or none");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Connection>> Connection::Create(const ConnectionOptions& options,
+                                                               std::unique_ptr<Network> network) {
+  SHARDLINE_RETURN_IF_ERROR(Validate(options));
+  const Topology topology(options);
+  if ((topology.hosts() > 1) != (network != nullptr)) {
+    return absl::InvalidArgumentError(
+        "a group needs a network if and only if it has several hosts");
+  }
+  const int members = static_cast<int>(topology.members().size());
+  SHARDLINE_ASSIGN_OR_RETURN(FileDescriptor descriptor, ShareMemoryFile(options, topology));
+  ShmFile file(std::move(descriptor));
+  SHARDLINE_ASSIGN_OR_RETURN(Buffer journal, file.Append(Journal::Bytes(members), "the journal"));
+  SHARDLINE_ASSIGN_OR_RETURN(Buffer board, file.Append(ShmBoard::Bytes(members), "barriers"));
+  std::shared_ptr<Connection> connection(new Connection(
+      options, std::move(network), std::move(file), std::move(journal), std::move(board)));
+  SHARDLINE_RETURN_IF_ERROR(connection->board_.Join(options.timeout_s()));
+  return connection;
+}
+
+Connection::Connection(const ConnectionOptions& options, std::unique_ptr<Network> network,
+                       ShmFile file, Buffer journal, Buffer board)
+    : topology_(options),
+      slot_bytes_(options.slot_bytes() > 0 ? options.slot_bytes() : 2 * kMiB),
+      network_(std::move(network)),
+      file_(std::move(file)),
+      journal_(topology_.member(), std::move(journal)),
+      board_(topology_, journal_, std::move(board)),
+      timeout_s_(options.timeout_s()) {}
+
+absl::Status Connection::Fail(const absl::Status& cause) {
+  absl::call_once(explained_, [&] {
+    failure_ = board_.Fail(cause);
+    if (network_ == nullptr || closed_) return;
+    // In this order, so that a rank that sees the hang-up finds the reason.
+    failure_ = network_->Explain(failure_);
+    network_->HangUp();
+  });
+  return failure_;
+}
+
+void Connection::Abort() {
+  const int rank = topology_.job_rank(topology_.rank());
+  board_.Fail(absl::CancelledError(absl::StrCat("rank ", rank, " exited or closed its connection")))
+      .IgnoreError();
+  Close();
+}
+
+void Connection::Close() {
+  if (closed_.exchange(true)) return;
+  board_.Leave();
+  if (network_ != nullptr) network_->HangUp();
+}
+
+}  // namespace shardline

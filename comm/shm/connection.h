@@ -1,0 +1,72 @@
+#ifndef SHARDLINE_COMM_SHM_CONNECTION_H_
+#define SHARDLINE_COMM_SHM_CONNECTION_H_
+
+#include <atomic>
+#include <memory>
+
+#include "absl/base/call_once.h"
+#include "absl/status/statusor.h"
+#include "comm/collective/network.h"
+#include "comm/collective/options.pb.h"
+#include "comm/collective/topology.h"
+#include "comm/health/journal.h"
+#include "comm/shm/shm_board.h"
+#include "comm/shm/shm_file.h"
+
+namespace shardline {
+
+// One rank's place in a group: shared memory with the members of its host, and a network to the
+// rest. The channels and the mailbox that are opened on it fail together. A host's members must
+// open them in the same order. It uses no space in /dev/shm.
+class Connection {
+ public:
+  // Collective. `network` may be null if there is one host.
+  static absl::StatusOr<std::shared_ptr<Connection>> Create(
+      const ConnectionOptions& options, std::unique_ptr<Network> network = nullptr);
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+  ~Connection() { Close(); }
+
+  const Topology& topology() const { return topology_; }
+  Journal& journal() { return journal_; }
+  ShmBoard& board() { return board_; }
+  ShmFile& file() { return file_; }
+  Network* network() const { return network_.get(); }
+  int64_t slot_bytes() const { return slot_bytes_; }
+
+  // The rest is thread-safe.
+
+  double timeout_s() const { return timeout_s_; }
+  void set_timeout_s(double timeout_s) { timeout_s_ = timeout_s; }
+
+  // Fails the group on all ranks, and returns its first failure, which may have a deeper cause.
+  // Across hosts it takes a few seconds at most.
+  absl::Status Fail(const absl::Status& cause);
+  // The same at once, because this rank gives up.
+  void Abort();
+  // OK until this rank has heard of a failure. Fail then returns its cause.
+  absl::Status status() const { return board_.status(); }
+
+  // Takes leave. That is no failure for the others until they need this rank.
+  void Close();
+  bool closed() const { return closed_; }
+
+ private:
+  Connection(const ConnectionOptions& options, std::unique_ptr<Network> network, ShmFile file,
+             Buffer journal, Buffer board);
+
+  const Topology topology_;
+  const int64_t slot_bytes_;
+  const std::unique_ptr<Network> network_;
+  ShmFile file_;
+  Journal journal_;
+  ShmBoard board_;
+  std::atomic<double> timeout_s_;
+  std::atomic<bool> closed_ = false;
+  absl::once_flag explained_;
+  absl::Status failure_;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_COMM_SHM_CONNECTION_H_

@@ -1,0 +1,174 @@
+#include "comm/shm/shm_board.h"
+
+#include <poll.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "comm/health/deadline.h"
+#include "comm/health/fixed_text.h"
+#include "comm/shm/shm_counter.h"
+#include "core/base/status_macros.h"
+
+namespace shardline {
+namespace {
+
+// About what it costs to fall asleep and be woken.
+constexpr auto kSpinTime = std::chrono::microseconds(50);
+constexpr int kPidfdOpen = 434;  // Newer than the sysroot.
+
+}  // namespace
+
+struct ShmBoard::Header {
+  std::array<ShmCounter, kLanes> arrivals;  // Of all members, at all barriers so far.
+  std::atomic<bool> failure_claimed;
+  std::atomic<absl::StatusCode> failure_code;  // Set after the message.
+  ShmText<8192> failure_message;
+};
+
+struct ShmBoard::Member {
+  std::array<ShmCounter, kLanes> arrivals;
+  std::atomic<pid_t> pid;
+  std::atomic<bool> left;
+  cpu_set_t processors;
+};
+
+int64_t ShmBoard::Bytes(int members) {
+  return static_cast<int64_t>(sizeof(Header) + members * sizeof(Member));
+}
+
+ShmBoard::ShmBoard(const Topology& topology, Journal& journal, Buffer memory)
+    : topology_(topology),
+      journal_(journal),
+      memory_(std::move(memory)),
+      processes_(topology.members().size()) {
+  Member& own = member(topology_.member());
+  if (sched_getaffinity(0, sizeof(own.processors), &own.processors) != 0) {
+    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) CPU_SET(cpu, &own.processors);  // There are more.
+  }
+  own.pid = getpid();
+}
+
+ShmBoard::~ShmBoard() { Leave(); }
+
+void ShmBoard::Leave() {
+  Member& own = member(topology_.member());
+  if (own.pid == getpid()) own.left = true;  // Not in a forked child.
+}
+
+ShmBoard::Header& ShmBoard::header() const { return *memory_.as<Header>(); }
+
+ShmBoard::Member& ShmBoard::member(int index) const {
+  return reinterpret_cast<Member*>(memory_.data() + sizeof(Header))[index];
+}
+
+absl::Status ShmBoard::Join(double timeout_s) {
+  SHARDLINE_RETURN_IF_ERROR(Barrier({kSideLane, "the start", timeout_s}));
+  cpu_set_t all = {};  // A launcher may have bound each member to its own.
+  for (int peer = 0; peer < size(); ++peer) {
+    processes_[peer] =
+        FileDescriptor(static_cast<int>(syscall(kPidfdOpen, member(peer).pid.load(), 0)));
+    CPU_OR(&all, &all, &member(peer).processors);
+  }
+  if (CPU_COUNT(&all) >= size()) spin_time_ = kSpinTime;
+  return absl::OkStatus();
+}
+
+absl::Status ShmBoard::status() const {
+  const absl::StatusCode code = header().failure_code;
+  if (code == absl::StatusCode::kOk) return absl::OkStatus();
+  return {code, header().failure_message.Get()};
+}
+
+absl::Status ShmBoard::Fail(const absl::Status& cause) {
+  if (!header().failure_claimed.exchange(true)) {
+    header().failure_message.Set(cause.message());
+    header().failure_code = cause.code();
+  }
+  absl::Status first = status();
+  first.Update(cause);
+  return first;
+}
+
+absl::Status ShmBoard::Barrier(const Wait& wait) {
+  SHARDLINE_RETURN_IF_ERROR(status());
+  ShmCounter& all = header().arrivals[wait.lane];
+  ShmCounter& own = member(topology_.member()).arrivals[wait.lane];
+  const uint32_t count = own.value() + 1;
+  const uint32_t complete = count * size();
+  const bool last = all.Add(1) == complete;
+  own.Add(1);  // Second, so that a member that is stopped in between counts as absent.
+  if (last) {
+    all.Wake();
+    return absl::OkStatus();
+  }
+  if (all.Spin(complete, spin_time_)) return absl::OkStatus();
+  for (Deadline deadline(journal_, wait.timeout_s); !all.Nap(complete);) {
+    const bool late = deadline.HasPassed();
+    absl::Status verdict = status();
+    if (verdict.ok()) verdict = Inspect(wait, count, late);
+    // A member may have arrived and left meanwhile.
+    if (!verdict.ok() && !all.Reached(complete)) return Fail(verdict);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ShmBoard::Inspect(const Wait& wait, uint32_t count, bool late) const {
+  std::vector<std::string> gone;
+  std::vector<std::string> absent;
+  for (int peer = 0; peer < size(); ++peer) {
+    const int rank = topology_.members()[peer];
+    if (IsGone(peer)) {
+      gone.push_back(DescribeExit(rank, wait));
+    } else if (!member(peer).arrivals[wait.lane].Reached(count)) {
+      absent.push_back(late ? DescribeAbsence(rank) : "");
+    }
+  }
+  if (!gone.empty() && (!wait.for_all || absent.empty())) {
+    return absl::UnavailableError(absl::StrJoin(gone, "; "));
+  }
+  if (!late) return absl::OkStatus();
+  absent.insert(absent.end(), gone.begin(), gone.end());
+  return absl::DeadlineExceededError(
+      absl::StrCat(DescribeDelay(wait), ": ", absl::StrJoin(absent, "; ")));
+}
+
+bool ShmBoard::IsGone(int index) const {
+  if (member(index).left) return true;
+  if (processes_[index]) {
+    pollfd exit = {processes_[index].get(), POLLIN, 0};
+    return poll(&exit, 1, 0) > 0;
+  }
+  const pid_t pid = member(index).pid;
+  return pid != 0 && kill(pid, 0) != 0 && errno == ESRCH;
+}
+
+bool ShmBoard::HasDied(int index) const { return IsGone(index) && !member(index).left; }
+
+std::string ShmBoard::DescribeAbsence(int rank) const {
+  const bool here = topology_.host_of(rank) == topology_.host();
+  const std::string activity = here ? journal_.Activity(topology_.member_of(rank)) : "";
+  return absl::StrCat("rank ", topology_.job_rank(rank), " did not arrive",
+                      activity.empty() ? "" : ": ", activity);
+}
+
+std::string ShmBoard::DescribeExit(int rank, const Wait& wait) const {
+  return absl::StrCat("rank ", topology_.job_rank(rank),
+                      " exited or closed its connection while rank ",
+                      topology_.job_rank(topology_.rank()), " waited in ", wait.what);
+}
+
+std::string ShmBoard::DescribeDelay(const Wait& wait) const {
+  return absl::StrCat("rank ", topology_.job_rank(topology_.rank()), " waited ", wait.timeout_s,
+                      " s in ", wait.what);
+}
+
+}  // namespace shardline

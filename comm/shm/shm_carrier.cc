@@ -1,0 +1,134 @@
+#include "comm/shm/shm_carrier.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/base/math.h"
+#include "core/base/status_macros.h"
+#include "core/cpu/vector_ops.h"
+
+namespace shardline {
+namespace {
+
+using Pattern = Route::Pattern;
+
+constexpr int64_t kCacheLine = 64;
+
+// Comes before each slot, and is read in the first turn of a route.
+struct alignas(kCacheLine) Note {
+  Stamp stamp;
+  int64_t longest;  // Of the member's pieces.
+};
+
+// Each turn is: write the own slot, pass a barrier, read the others'. Turns alternate between two
+// sets of slots, so the next barrier also says that everyone has finished reading.
+//
+// A slot has a part for each other member. A spread needs only one, and uses the whole slot.
+class ShmCarrier final : public Carrier {
+ public:
+  static int64_t PartBytes(int members, int64_t slot_bytes) {
+    return RoundUp(CeilDiv(slot_bytes, std::max(members - 1, 1)), kCacheLine);
+  }
+  static int64_t Pitch(int members, int64_t part_bytes) {
+    return int64_t{sizeof(Note)} + (members - 1) * part_bytes;
+  }
+
+  ShmCarrier(ShmBoard& board, int member, int members, int64_t part_bytes, Buffer staging)
+      : board_(board),
+        own_(member),
+        size_(members),
+        part_bytes_(part_bytes),
+        staging_(std::move(staging)),
+        combine_(SupportedVectorOps().front().combine) {}
+
+  int64_t small_bytes() const override { return 32 * 1024 / std::max(size_ - 1, 1); }
+  int64_t share_bytes() const override { return part_bytes_; }
+
+  absl::StatusOr<bool> Carry(const Route& route, const Stamp* stamp, const Wait& wait) override {
+    int64_t longest = 0;
+    for (const Piece piece : route.sends) longest = std::max(longest, std::ssize(piece));
+    const int64_t stride =
+        size_ == 1 ? longest : part_bytes_ * (route.pattern == Pattern::kSpread ? size_ - 1 : 1);
+    int64_t offset = 0;
+    do {
+      turn_ ^= 1;
+      if (offset == 0) note(own_) = {stamp == nullptr ? Stamp() : *stamp, longest};
+      Write(route, offset, stride);
+      SHARDLINE_RETURN_IF_ERROR(board_.Barrier(wait));
+      if (offset == 0 && !ReadNotes(longest)) return false;
+      Read(route, offset, stride);
+      offset += stride;
+    } while (offset < longest);
+    return true;
+  }
+
+ private:
+  Note& note(int writer) const {
+    const int64_t offset = (turn_ * size_ + writer) * Pitch(size_, part_bytes_);
+    return *reinterpret_cast<Note*>(staging_.data() + offset);
+  }
+
+  char* part(Pattern pattern, int writer, int reader) const {
+    const int index = pattern == Pattern::kSpread ? 0 : reader - (reader > writer ? 1 : 0);
+    return reinterpret_cast<char*>(&note(writer) + 1) + index * part_bytes_;
+  }
+
+  bool ReadNotes(int64_t& longest) const {
+    Stamp all = note(own_).stamp;
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer != own_) all.Merge(note(peer).stamp);
+      longest = std::max(longest, note(peer).longest);
+    }
+    return all.agreed();
+  }
+
+  void Write(const Route& route, int64_t offset, int64_t stride) const {
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer == own_) continue;
+      const Piece piece = Window(route.sends[peer], offset, stride);
+      Copy(piece, {part(route.pattern, own_, peer), piece.size()});
+      if (route.pattern == Pattern::kSpread) break;
+    }
+  }
+
+  void Read(const Route& route, int64_t offset, int64_t stride) const {
+    const Piece own = Window(route.sends[own_], offset, stride);
+    const Piece result = Window(route.receives[own_], offset, stride);
+    if (route.pattern == Pattern::kFold) {
+      absl::InlinedVector<const char*, 8> rows(size_);
+      for (int peer = 0; peer < size_; ++peer) {
+        rows[peer] = peer == own_ ? own.data() : part(route.pattern, peer, own_);
+      }
+      return combine_(
+          {route.scalar, route.op, rows, result.data(), std::ssize(result), route.divisor});
+    }
+    Copy(own, result);  // First, since it may lie where another member's piece will.
+    for (int peer = 0; peer < size_; ++peer) {
+      const Piece piece = Window(route.receives[peer], offset, stride);
+      if (peer != own_) Copy({part(route.pattern, peer, own_), piece.size()}, piece);
+    }
+  }
+
+  ShmBoard& board_;
+  const int own_;
+  const int size_;
+  const int64_t part_bytes_;
+  const Buffer staging_;
+  void (*const combine_)(const CombineJob&);
+  int64_t turn_ = 0;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Carrier>> MakeShmCarrier(Connection& connection) {
+  const Topology& topology = connection.topology();
+  const int members = static_cast<int>(topology.members().size());
+  const int64_t part = ShmCarrier::PartBytes(members, connection.slot_bytes());
+  SHARDLINE_ASSIGN_OR_RETURN(
+      Buffer staging,
+      connection.file().Append(ShmCarrier::Pitch(members, part) * members * 2, "staging"));
+  return std::make_unique<ShmCarrier>(connection.board(), topology.member(), members, part,
+                                      std::move(staging));
+}
+
+}  // namespace shardline

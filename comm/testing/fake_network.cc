@@ -1,0 +1,94 @@
+#include "comm/testing/fake_network.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <set>
+#include <tuple>
+#include <utility>
+
+#include "absl/synchronization/mutex.h"
+#include "comm/collective/route.h"
+
+namespace shardline {
+namespace {
+
+struct Switch {
+  absl::Mutex mutex;
+  // By lane, sender and receiver: the piece of whichever end came first.
+  std::map<std::tuple<Lane, int, int>, std::pair<Piece, bool*>> waiting;
+  std::set<int> hung_up;
+  absl::Status failure;
+};
+
+class FakeNetwork final : public Network {
+ public:
+  FakeNetwork(std::shared_ptr<Switch> shared, int rank) : switch_(std::move(shared)), rank_(rank) {}
+
+  std::optional<int> Transfer(Lane lane, std::span<const Parcel> sends,
+                              std::span<const Parcel> receives, double /*timeout_s*/) override {
+    struct Posted {
+      std::tuple<Lane, int, int> key;
+      int rank;
+      bool done;
+    };
+    std::vector<Posted> all;
+    all.reserve(sends.size() + receives.size());
+    const absl::MutexLock lock(&switch_->mutex);
+    for (const bool sending : {true, false}) {
+      for (const auto& [rank, piece] : sending ? sends : receives) {
+        Posted& own = all.emplace_back(
+            std::tuple(lane, sending ? rank_ : rank, sending ? rank : rank_), rank, false);
+        if (IsCut(rank)) continue;
+        const auto [other, first] = switch_->waiting.try_emplace(own.key, piece, &own.done);
+        if (first) continue;
+        const auto [theirs, their_flag] = other->second;
+        if (theirs.size() != piece.size()) std::abort();
+        Copy(sending ? piece : theirs, sending ? theirs : piece);
+        *their_flag = own.done = true;
+        switch_->waiting.erase(other);
+      }
+    }
+    const auto lost = [&](const Posted& one) { return !one.done && IsCut(one.rank); };
+    const auto ended = [&] {
+      return std::ranges::all_of(all, &Posted::done) || std::ranges::any_of(all, lost);
+    };
+    switch_->mutex.Await(absl::Condition(&ended));
+    for (const Posted& one : all) {
+      if (!one.done) switch_->waiting.erase(one.key);
+    }
+    const auto first = std::ranges::find_if(all, lost);
+    return first == all.end() ? std::nullopt : std::optional(first->rank);
+  }
+
+  void HangUp() override {
+    const absl::MutexLock lock(&switch_->mutex);
+    switch_->hung_up.insert(rank_);
+  }
+
+  absl::Status Explain(const absl::Status& failure) override {
+    const absl::MutexLock lock(&switch_->mutex);
+    switch_->failure.Update(failure);
+    return switch_->failure;
+  }
+
+ private:
+  bool IsCut(int rank) const {
+    return switch_->hung_up.contains(rank) || switch_->hung_up.contains(rank_);
+  }
+
+  const std::shared_ptr<Switch> switch_;
+  const int rank_;
+};
+
+}  // namespace
+
+std::vector<std::unique_ptr<Network>> MakeFakeNetworks(int ranks) {
+  const auto shared = std::make_shared<Switch>();
+  std::vector<std::unique_ptr<Network>> networks(ranks);
+  for (int rank = 0; rank < ranks; ++rank)
+    networks[rank] = std::make_unique<FakeNetwork>(shared, rank);
+  return networks;
+}
+
+}  // namespace shardline

@@ -1,0 +1,31 @@
+#ifndef SHARDLINE_CORE_BASE_WAIT_HOOK_H_
+#define SHARDLINE_CORE_BASE_WAIT_HOOK_H_
+
+#include "absl/functional/function_ref.h"
+#include "absl/time/time.h"
+
+namespace shardline {
+
+// While it lives, its thread calls `hook` between the naps of any wait for a CPU stream or for
+// another rank. The hook can end the wait by failing what is waited for, as for Ctrl-C.
+class WaitHook {
+ public:
+  static constexpr absl::Duration kNap = absl::Milliseconds(50);
+
+  // `hook` must outlive this object.
+  explicit WaitHook(absl::FunctionRef<void()> hook);
+  WaitHook(const WaitHook&) = delete;
+  WaitHook& operator=(const WaitHook&) = delete;
+  ~WaitHook();
+
+  // Calls this thread's innermost hook, if it has one.
+  static void Call();
+
+ private:
+  const absl::FunctionRef<void()> hook_;
+  const WaitHook* const outer_;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_CORE_BASE_WAIT_HOOK_H_

@@ -1,0 +1,29 @@
+#ifndef SHARDLINE_CORE_CPU_VECTOR_OPS_H_
+#define SHARDLINE_CORE_CPU_VECTOR_OPS_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "core/kernels/combine_job.h"
+#include "core/kernels/jobs.h"
+
+namespace shardline {
+
+// The single-threaded loops of the CPU kernels, compiled for one instruction set.
+struct VectorOps {
+  const char* instruction_set;
+  void (*convert)(const ConvertJob& job);
+  // Returns the sum of squares, and leaves `job.squares` alone.
+  double (*sum)(const SumJob& job);
+  void (*refresh)(const RefreshJob& job);
+  // `step` counts from 1. Leaves `job.steps` alone.
+  void (*update)(const UpdateJob& job, float gradient_scale, int64_t step);
+  void (*combine)(const CombineJob& job);
+};
+
+// The variants that this processor can run, the fastest first.
+std::vector<VectorOps> SupportedVectorOps();
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_CORE_CPU_VECTOR_OPS_H_

@@ -1,0 +1,72 @@
+#ifndef SHARDLINE_CORE_CUDA_CUDA_CONTEXT_H_
+#define SHARDLINE_CORE_CUDA_CUDA_CONTEXT_H_
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "core/cuda/cuda_api.h"
+#include "core/device/allocator.h"
+#include "core/device/buffer.h"
+
+namespace shardline {
+
+// A hold on a GPU's primary context, which torch and NCCL use too, and the first error of the
+// device that is built on it. Events and buffers keep it alive. Thread-safe.
+class CudaContext final : public Allocator, public std::enable_shared_from_this<CudaContext> {
+ public:
+  static absl::StatusOr<std::shared_ptr<CudaContext>> Open(const CudaApi& api, int ordinal);
+  ~CudaContext() override;
+
+  const CudaApi& api() const { return api_; }
+
+  // Runs `body` with the context current, and restores the thread's own after it.
+  absl::Status Within(absl::FunctionRef<absl::Status()> body) const;
+  // The same for one call of the driver. `what` is for CudaApi::Check.
+  absl::Status Call(std::string_view what, absl::FunctionRef<CUresult(const CudaApi&)> call) const;
+
+  // Call for work on a stream: it is dropped after a failure, and its own error is a failure.
+  void Queue(std::string_view what, absl::FunctionRef<CUresult(const CudaApi&)> call);
+
+  // Keeps the first error. Makes no call of the driver.
+  void Fail(const absl::Status& cause);
+  absl::Status status() const;
+  // Nonzero after a failure, where kernels that are already queued can read it.
+  const int32_t* failed() const { return failed_; }
+
+  // Events are reused and not destroyed, since that can block while a collective is stuck, and a
+  // watchdog must not. TakeEvent returns null after an error.
+  CUevent TakeEvent();
+  void ReturnEvent(CUevent event);
+
+  // The driver's own memory. Freeing it waits for the whole GPU.
+  absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view purpose) override;
+  absl::StatusOr<Buffer> AllocatePinned(int64_t bytes, std::string_view purpose);
+
+ private:
+  CudaContext(const CudaApi& api, CUdevice device, CUcontext context)
+      : api_(api), device_(device), context_(context) {}
+
+  absl::StatusOr<void*> Pin(int64_t bytes, std::string_view purpose) const;
+  void Unpin(void* data) const;
+
+  const CudaApi api_;
+  const CUdevice device_;
+  CUcontext context_;
+  int32_t* failed_ = nullptr;
+  mutable absl::Mutex mutex_;
+  absl::Status status_ ABSL_GUARDED_BY(mutex_);
+  std::vector<CUevent> spare_events_ ABSL_GUARDED_BY(mutex_);
+};
+
+inline CUdeviceptr DevicePointer(const void* data) { return reinterpret_cast<CUdeviceptr>(data); }
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_CORE_CUDA_CUDA_CONTEXT_H_

@@ -1,0 +1,43 @@
+#ifndef SHARDLINE_CORE_DEVICE_KERNELS_H_
+#define SHARDLINE_CORE_DEVICE_KERNELS_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "core/device/stream.h"
+#include "core/kernels/jobs.h"
+#include "core/kernels/step_state.h"
+
+namespace shardline {
+
+// A device's multi-tensor kernels. Each call queues its work on `stream`; the memory must stay
+// valid until that work is done.
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  // Either side may be host memory. Unless that is pinned, the call may wait for the stream.
+  virtual void Copy(Stream& stream, const void* from, void* to, int64_t bytes) = 0;
+  virtual void Fill(Stream& stream, void* to, uint8_t byte, int64_t bytes) = 0;
+
+  virtual void Convert(Stream& stream, std::vector<ConvertJob> jobs) = 0;
+  virtual void Sum(Stream& stream, std::vector<SumJob> jobs) = 0;
+  virtual void Refresh(Stream& stream, RefreshJob job) = 0;
+
+  // Adds the squares of `values`, which start a block, to an exact sum: see exact_sum.h.
+  virtual void AddSquares(Stream& stream, const float* values, int64_t count, double* limbs) = 0;
+
+  // *total = values[0] + values[stride] + ..., in an order that depends only on `count`.
+  virtual void Total(Stream& stream, const double* values, int64_t count, int64_t stride,
+                     double* total) = 0;
+
+  // Runs DecideStep. A step is never applied after the stream has failed.
+  virtual void Decide(Stream& stream, const double* squares, StepRules rules, StepState* state) = 0;
+
+  // Changes nothing if `state` says that the step is skipped.
+  virtual void Update(Stream& stream, std::vector<UpdateJob> jobs, const StepState* state) = 0;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_CORE_DEVICE_KERNELS_H_

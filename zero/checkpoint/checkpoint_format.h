@@ -1,0 +1,63 @@
+#ifndef SHARDLINE_ZERO_CHECKPOINT_CHECKPOINT_FORMAT_H_
+#define SHARDLINE_ZERO_CHECKPOINT_CHECKPOINT_FORMAT_H_
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "core/kernels/dtype.h"
+#include "zero/checkpoint/checkpoint.pb.h"
+
+// The bytes of a checkpoint, as docs/checkpoint-format.md specifies them. No I/O.
+
+namespace shardline {
+
+constexpr int kCheckpointVersion = 1;
+constexpr int64_t kChecksumBlockBytes = int64_t{1} << 16;
+constexpr std::string_view kManifestName = "manifest.txtpb";
+constexpr std::string_view kLatestName = "latest";
+
+// What the keys of a parameter's arrays start with. The rest is its name.
+constexpr std::string_view kWeightPrefix = "weight/";
+// In the order of OptimizerState::Array.
+constexpr std::array<std::string_view, 3> kStatePrefixes = {"master/", "first_moment/",
+                                                            "second_moment/"};
+
+uint64_t ChecksumOf(std::span<const char> bytes);
+
+// A tag must be the name of a directory, and no path.
+absl::Status CheckTag(std::string_view tag);
+
+std::string_view StoredName(DType dtype);
+std::optional<DType> FindDType(std::string_view stored_name);
+
+// These need an array that CheckArray accepts.
+absl::Status CheckArray(const Manifest::Array& array, int files);
+int64_t ItemBytes(const Manifest::Array& array);
+int64_t ElementsOf(const Manifest::Array& array);
+// 0 if the file has no piece of it.
+int64_t PieceBytes(const Manifest::Array& array, int file);
+
+// Puts the widest elements first, which keeps every piece aligned.
+void SortArrays(Manifest& manifest);
+
+// Of all pieces in the file, and of their table of checksums.
+int64_t DataBytes(const Manifest& manifest, int file);
+int64_t TableBytes(int64_t data_bytes);
+
+// The file's safetensors header, in whole pages.
+std::string MakeHeader(const Manifest& manifest, int file, std::string_view name);
+
+std::string EncodeManifest(const Manifest& manifest);
+// 0 if it is no manifest.
+int VersionOf(std::string_view text);
+// Errors call it `path`.
+absl::StatusOr<Manifest> DecodeManifest(std::string_view text, const std::string& path);
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_CHECKPOINT_CHECKPOINT_FORMAT_H_

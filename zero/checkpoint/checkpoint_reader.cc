@@ -1,0 +1,267 @@
+#include "zero/checkpoint/checkpoint_reader.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
+#include <numeric>
+#include <system_error>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/memory/memory.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "aio/disk_error.h"
+#include "aio/pinned_memory.h"
+#include "core/base/math.h"
+#include "core/base/status_macros.h"
+#include "zero/checkpoint/checkpoint_format.h"
+
+namespace shardline {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kMostOpenFiles = 64;
+
+absl::StatusOr<std::string> ReadBytes(Io& io, std::shared_ptr<File> file, int64_t offset,
+                                      int64_t bytes) {
+  const auto text = std::make_shared<std::string>(bytes, '\0');
+  SHARDLINE_RETURN_IF_ERROR(
+      io.Read(std::move(file), offset, {text->data(), bytes, text})->Synchronize());
+  return std::move(*text);
+}
+
+absl::StatusOr<std::string> ReadText(Io& io, const std::string& path, int64_t most_bytes) {
+  SHARDLINE_ASSIGN_OR_RETURN(auto file, io.Open(path, File::Mode::kRead));
+  SHARDLINE_ASSIGN_OR_RETURN(const int64_t bytes, file->Size());
+  return ReadBytes(io, std::move(file), 0, std::min(bytes, most_bytes));
+}
+
+absl::StatusOr<std::string> ReadManifest(Io& io, const fs::path& home) {
+  auto text = ReadText(io, home / kManifestName, 1024 * kMiB);
+  std::error_code error;
+  if (ErrnoOf(text.status()) != ENOENT || !fs::is_directory(home, error)) return text;
+  return absl::NotFoundError(absl::StrCat(
+      text.status().message(),
+      ". If DeepSpeed wrote this checkpoint, convert it with `shardline checkpoint import`"));
+}
+
+// Empty if there is no such checkpoint.
+absl::StatusOr<std::string> ChooseTag(Io& io, const fs::path& directory,
+                                      const std::optional<std::string>& given) {
+  if (given.has_value()) {
+    std::error_code error;
+    const bool absent = fs::status(directory / *given, error).type() == fs::file_type::not_found;
+    return absent ? "" : *given;
+  }
+  const std::string path = directory / kLatestName;
+  const absl::StatusOr<std::string> text = ReadText(io, path, kPageBytes);
+  if (ErrnoOf(text.status()) == ENOENT) return "";
+  SHARDLINE_RETURN_IF_ERROR(text.status());
+  std::string tag(absl::StripAsciiWhitespace(*text));
+  if (const absl::Status status = CheckTag(tag); !status.ok()) {
+    return absl::DataLossError(absl::StrCat("'", path, "' is damaged: ", status.message()));
+  }
+  if (std::error_code error; !fs::exists(directory / tag, error) && !error) {
+    return absl::NotFoundError(absl::StrCat("'", path, "' names '", tag, "', which is missing"));
+  }
+  return tag;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<CheckpointReader>> CheckpointReader::Find(
+    const std::string& directory, const std::optional<std::string>& tag,
+    const CheckpointStorage& storage, Lockstep& ranks) {
+  auto reader = absl::WrapUnique(new CheckpointReader(storage));
+  const std::string asked = tag.has_value() ? absl::StrCat("'", *tag, "'") : "none";
+  SHARDLINE_ASSIGN_OR_RETURN(const std::string first, ranks.Broadcast(asked));
+  std::string chosen;
+  std::string text;
+  const auto look = [&]() -> absl::Status {
+    if (tag.has_value()) SHARDLINE_RETURN_IF_ERROR(CheckTag(*tag));
+    if (asked != first) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the tag is ", asked, ", but ", first, " on rank 0"));
+    }
+    SHARDLINE_ASSIGN_OR_RETURN(reader->io_, Io::Create(storage.io, storage.calls));
+    if (ranks.rank() != 0) return absl::OkStatus();  // Their caches may have an older one.
+    SHARDLINE_ASSIGN_OR_RETURN(chosen, ChooseTag(*reader->io_, directory, tag));
+    if (chosen.empty()) return absl::OkStatus();
+    SHARDLINE_ASSIGN_OR_RETURN(text, ReadManifest(*reader->io_, fs::path(directory) / chosen));
+    return absl::OkStatus();
+  };
+  SHARDLINE_RETURN_IF_ERROR(ranks.Agree(look()));
+  SHARDLINE_ASSIGN_OR_RETURN(chosen, ranks.Broadcast(chosen));
+  if (chosen.empty()) return nullptr;
+  SHARDLINE_ASSIGN_OR_RETURN(text, ranks.Broadcast(std::move(text)));
+  reader->path_ = fs::path(directory) / chosen;
+  SHARDLINE_RETURN_IF_ERROR(reader->Parse(text));
+  return reader;
+}
+
+absl::StatusOr<std::unique_ptr<CheckpointReader>> CheckpointReader::Open(
+    const std::string& path, const CheckpointStorage& storage) {
+  auto reader = absl::WrapUnique(new CheckpointReader(storage));
+  SHARDLINE_ASSIGN_OR_RETURN(reader->io_, Io::Create(storage.io, storage.calls));
+  SHARDLINE_ASSIGN_OR_RETURN(const std::string tag, ChooseTag(*reader->io_, path, std::nullopt));
+  reader->path_ = tag.empty() ? path : (fs::path(path) / tag).string();
+  SHARDLINE_ASSIGN_OR_RETURN(const std::string text, ReadManifest(*reader->io_, reader->path_));
+  SHARDLINE_RETURN_IF_ERROR(reader->Parse(text));
+  return reader;
+}
+
+absl::Status CheckpointReader::Parse(const std::string& text) {
+  SHARDLINE_ASSIGN_OR_RETURN(manifest_, DecodeManifest(text, fs::path(path_) / kManifestName));
+  version_ = VersionOf(text);
+  int64_t bytes = 1;
+  for (int place = 0; place < manifest_.arrays_size(); ++place) {
+    const Manifest::Array& array = manifest_.arrays(place);
+    places_[array.key()] = place;
+    bytes += ElementsOf(array) * ItemBytes(array);
+  }
+  window_bytes_ = RoundUp(std::clamp<int64_t>(window_bytes_, 1, bytes), kChecksumBlockBytes);
+  return absl::OkStatus();
+}
+
+const Manifest::Array* CheckpointReader::array(std::string_view key) const {
+  const auto found = places_.find(key);
+  return found == places_.end() ? nullptr : &manifest_.arrays(found->second);
+}
+
+std::string CheckpointReader::PathOf(int file) const {
+  return fs::path(path_) / manifest_.files(file).name();
+}
+
+absl::StatusOr<std::shared_ptr<File>> CheckpointReader::OpenFile(int file) {
+  if (const auto found = open_.find(file); found != open_.end()) return found->second;
+  if (open_.size() >= kMostOpenFiles) open_.erase(std::prev(open_.end()));
+  SHARDLINE_ASSIGN_OR_RETURN(auto opened, io_->Open(PathOf(file), File::Mode::kRead));
+  return open_[file] = opened;
+}
+
+absl::StatusOr<const CheckpointReader::Index*> CheckpointReader::IndexOf(int file) {
+  if (const auto found = indices_.find(file); found != indices_.end()) return &found->second;
+  const Manifest::File& expected = manifest_.files(file);
+  const auto damaged = [&](const auto&... why) {
+    return absl::DataLossError(absl::StrCat(
+        "'", PathOf(file), "' is damaged, or belongs to another checkpoint: ", why...));
+  };
+  Index index = {{0}, {}};
+  for (const Manifest::Array& array : manifest_.arrays()) {
+    index.starts.push_back(index.starts.back() + PieceBytes(array, file));
+  }
+  const int64_t table_start = expected.header_bytes() + index.starts.back();
+  const int64_t table_bytes = TableBytes(index.starts.back());
+  SHARDLINE_ASSIGN_OR_RETURN(const auto opened, OpenFile(file));
+  SHARDLINE_ASSIGN_OR_RETURN(const int64_t size, opened->Size());
+  if (size != table_start + table_bytes) {
+    return damaged("it has ", size, " bytes, not ", table_start + table_bytes);
+  }
+  SHARDLINE_ASSIGN_OR_RETURN(const std::string header,
+                             ReadBytes(*io_, opened, 0, expected.header_bytes()));
+  if (ChecksumOf(header) != expected.header_checksum()) return damaged("its header is wrong");
+  SHARDLINE_ASSIGN_OR_RETURN(const std::string table,
+                             ReadBytes(*io_, opened, table_start, table_bytes));
+  if (ChecksumOf(table) != expected.table_checksum()) return damaged("its checksums are wrong");
+  index.table.resize(table.size() / sizeof(uint64_t));
+  std::ranges::copy(table, reinterpret_cast<char*>(index.table.data()));
+  return &(indices_[file] = std::move(index));
+}
+
+absl::Status CheckpointReader::Stream(
+    int file, int64_t begin, int64_t end,
+    absl::FunctionRef<absl::Status(std::span<const char>)> visit) {
+  SHARDLINE_ASSIGN_OR_RETURN(const Index* index, IndexOf(file));
+  SHARDLINE_ASSIGN_OR_RETURN(const auto opened, OpenFile(file));
+  if (!windows_) {
+    SHARDLINE_ASSIGN_OR_RETURN(windows_,
+                               AllocateLocked(2 * window_bytes_, "a checkpoint's staging"));
+  }
+  const int64_t header = manifest_.files(file).header_bytes();
+  const int64_t first = begin / kChecksumBlockBytes * kChecksumBlockBytes;
+  const int64_t last = std::min(RoundUp(end, kChecksumBlockBytes), index->starts.back());
+  const auto window = [&](int64_t at) {
+    return windows_.Slice((at - first) % (2 * window_bytes_), std::min(window_bytes_, last - at));
+  };
+  const auto start = [&](int64_t at) {
+    return at < last ? io_->Read(opened, header + at, window(at)) : nullptr;
+  };
+  EventPtr next = start(first);
+  const absl::Cleanup settle = [&] {
+    if (next != nullptr) next->Synchronize().IgnoreError();
+  };
+  for (int64_t at = first; at < last; at += window_bytes_) {
+    SHARDLINE_RETURN_IF_ERROR(std::exchange(next, start(at + window_bytes_))->Synchronize());
+    const Buffer data = window(at);
+    for (int64_t within = 0; within < data.size(); within += kChecksumBlockBytes) {
+      const int64_t block = at + within;
+      const std::span<const char> bytes(data.data() + within,
+                                        std::min(kChecksumBlockBytes, last - block));
+      if (ChecksumOf(bytes) != index->table[block / kChecksumBlockBytes]) {
+        return absl::DataLossError(absl::StrCat("'", PathOf(file),
+                                                "' is damaged: the block at offset ",
+                                                header + block, " has the wrong checksum"));
+      }
+      const int64_t skipped = std::max<int64_t>(begin - block, 0);
+      SHARDLINE_RETURN_IF_ERROR(
+          visit(bytes.subspan(skipped, std::min(std::ssize(bytes), end - block) - skipped)));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckpointReader::Verify(int part, int parts, Lockstep& ranks) {
+  // Each file is cut into `parts` slots, and each part takes as many slots as there are files.
+  const int64_t files = manifest_.files_size();
+  for (int64_t slot = part * files; slot < (part + 1) * files;) {
+    const auto file = static_cast<int>(slot / parts);
+    const int64_t first = slot % parts;
+    const int64_t last = std::min<int64_t>(parts, first + (part + 1) * files - slot);
+    SHARDLINE_ASSIGN_OR_RETURN(const Index* index, IndexOf(file));
+    const int64_t bytes = index->starts.back();
+    const int64_t width = RoundUp(CeilDiv(bytes, parts), kChecksumBlockBytes);
+    SHARDLINE_RETURN_IF_ERROR(Stream(file, first * width, std::min(last * width, bytes),
+                                     [&](std::span<const char>) { return ranks.Tick(); }));
+    slot += last - first;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckpointReader::ForEachPiece(
+    const Manifest::Array& array, int64_t offset, int64_t bytes,
+    absl::FunctionRef<absl::Status(int, int64_t, int64_t)> visit) {
+  if (offset < 0 || bytes < 0 || bytes > ElementsOf(array) * ItemBytes(array) - offset) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("'", array.key(), "' has no ", bytes, " bytes at offset ", offset));
+  }
+  const int64_t piece_bytes = array.piece_elements() * ItemBytes(array);
+  for (const int64_t end = offset + bytes; offset < end;) {
+    const auto file = static_cast<int>(array.first_file() + offset / piece_bytes);
+    const int64_t count = std::min(end - offset, piece_bytes - offset % piece_bytes);
+    SHARDLINE_ASSIGN_OR_RETURN(const Index* index, IndexOf(file));
+    const int64_t begin = index->starts[places_.at(array.key())] + offset % piece_bytes;
+    SHARDLINE_RETURN_IF_ERROR(visit(file, begin, begin + count));
+    offset += count;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckpointReader::Reach(const Manifest::Array& array, int64_t offset, int64_t bytes) {
+  return ForEachPiece(array, offset, bytes, [](int, int64_t, int64_t) { return absl::OkStatus(); });
+}
+
+absl::Status CheckpointReader::Read(const Manifest::Array& array, int64_t offset,
+                                    std::span<char> to) {
+  char* next = to.data();
+  return ForEachPiece(array, offset, std::ssize(to), [&](int file, int64_t begin, int64_t end) {
+    return Stream(file, begin, end, [&](std::span<const char> bytes) {
+      next = std::ranges::copy(bytes, next).out;
+      return absl::OkStatus();
+    });
+  });
+}
+
+}  // namespace shardline

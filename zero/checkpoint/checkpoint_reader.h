@@ -1,0 +1,84 @@
+#ifndef SHARDLINE_ZERO_CHECKPOINT_CHECKPOINT_READER_H_
+#define SHARDLINE_ZERO_CHECKPOINT_CHECKPOINT_READER_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "aio/io.h"
+#include "comm/health/lockstep.h"
+#include "core/device/buffer.h"
+#include "zero/checkpoint/checkpoint.pb.h"
+#include "zero/checkpoint/checkpoint_storage.h"
+
+namespace shardline {
+
+// Reads any part of a checkpoint's arrays, and gives out no byte whose checksum it has not seen to
+// be right. Errors name the file. Not thread-safe.
+class CheckpointReader {
+ public:
+  // Collective. Opens the tag in `directory`, or the one that `latest` names on rank 0. Returns
+  // null if there is no such tag, or no `latest`.
+  static absl::StatusOr<std::unique_ptr<CheckpointReader>> Find(
+      const std::string& directory, const std::optional<std::string>& tag,
+      const CheckpointStorage& storage, Lockstep& ranks);
+  // For one rank. `path` is a tag's directory, or one with `latest`.
+  static absl::StatusOr<std::unique_ptr<CheckpointReader>> Open(const std::string& path,
+                                                                const CheckpointStorage& storage);
+
+  // Of the tag's directory.
+  const std::string& path() const { return path_; }
+  int version() const { return version_; }
+  const Manifest& manifest() const { return manifest_; }
+  // Null if there is none.
+  const Manifest::Array* array(std::string_view key) const;
+
+  // Checks one of `parts` equal parts of the data. Together they cover every byte of every file.
+  absl::Status Verify(int part, int parts, Lockstep& ranks);
+
+  // For one of the manifest's arrays, and bytes of its flattened whole. Reach only opens the files.
+  absl::Status Read(const Manifest::Array& array, int64_t offset, std::span<char> to);
+  absl::Status Reach(const Manifest::Array& array, int64_t offset, int64_t bytes);
+
+ private:
+  // Of a file that has been checked against the manifest.
+  struct Index {
+    std::vector<int64_t> starts;  // Of each array's piece in the data, and then the data's end.
+    std::vector<uint64_t> table;
+  };
+
+  explicit CheckpointReader(const CheckpointStorage& storage)
+      : window_bytes_(storage.staging_bytes / 4) {}
+
+  absl::Status Parse(const std::string& text);
+  std::string PathOf(int file) const;
+  absl::StatusOr<std::shared_ptr<File>> OpenFile(int file);
+  absl::StatusOr<const Index*> IndexOf(int file);
+  absl::Status ForEachPiece(
+      const Manifest::Array& array, int64_t offset, int64_t bytes,
+      absl::FunctionRef<absl::Status(int file, int64_t begin, int64_t end)> visit);
+  // Shows `visit` the file's data from `begin` to `end`, in order.
+  absl::Status Stream(int file, int64_t begin, int64_t end,
+                      absl::FunctionRef<absl::Status(std::span<const char>)> visit);
+
+  int64_t window_bytes_;
+  std::string path_;
+  int version_ = 0;
+  Manifest manifest_;
+  std::map<std::string_view, int> places_;
+  std::map<int, Index> indices_;
+  std::map<int, std::shared_ptr<File>> open_;
+  Buffer windows_;  // Two: one is read while the other is checked.
+  std::unique_ptr<Io> io_;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_CHECKPOINT_CHECKPOINT_READER_H_

@@ -1,0 +1,201 @@
+#include "zero/gradients/gradient_shards.h"
+
+#include <algorithm>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/memory/memory.h"
+#include "absl/strings/str_cat.h"
+#include "core/base/math.h"
+#include "core/base/status_macros.h"
+
+namespace shardline {
+namespace {
+
+BufferTable MakeTable(const Context& context) {
+  const bool whole = context.layout.shards_lie_in_sums();
+  return {context,
+          whole ? MemoryCategory::kWholeGradients : MemoryCategory::kGradientShards,
+          "gradients",
+          whole ? BufferTable::Extent::kWhole : BufferTable::Extent::kShard,
+          BufferTable::Precision::kFloat32,
+          MemoryKindOf(context.layout.state_tier(), /*pinned=*/true)};
+}
+
+}  // namespace
+
+GradientShards::GradientShards(const Context& context)
+    : context_(context),
+      shards_(MakeTable(context)),
+      saved_(context.layout.size()),
+      started_(context.layout.size()) {}
+
+absl::StatusOr<std::unique_ptr<GradientShards>> GradientShards::Create(const Context& context) {
+  auto shards = absl::WrapUnique(new GradientShards(context));
+  if (!context.layout.alone()) {
+    SHARDLINE_ASSIGN_OR_RETURN(shards->strategy_, MakeReduceStrategy(context));
+  }
+  const auto bytes = static_cast<int64_t>(context.layout.size() * sizeof(double));
+  SHARDLINE_ASSIGN_OR_RETURN(
+      shards->squares_,
+      context.ledger.Allocate(MemoryCategory::kGradientShards, bytes, "gradient norms"));
+  context.kernels.Fill(context.compute, shards->squares_.data(), 0, bytes);
+  if (context.layout.reproducible()) {
+    SHARDLINE_ASSIGN_OR_RETURN(
+        shards->exact_squares_,
+        context.ledger.Allocate(MemoryCategory::kGradientShards, kLimbs * bytes, "gradient norms"));
+    context.kernels.Fill(context.compute, shards->exact_squares_.data(), 0, kLimbs * bytes);
+  }
+  if (!shards->offloaded()) return shards;
+  for (Chunk& chunk : shards->chunks_) {
+    SHARDLINE_ASSIGN_OR_RETURN(
+        chunk.memory, context.ledger.Allocate(MemoryCategory::kStaging,
+                                              context.sizes.max_width * SizeOf(DType::kFloat32),
+                                              "gradients that are being offloaded"));
+  }
+  return shards;
+}
+
+void GradientShards::Reduce(const Round& round, bool widen,
+                            absl::FunctionRef<Elements(ParamId)> source) {
+  widen = (widen || context_.predivide_factor() != 1) && !context_.options.has_communication_type();
+  widen |= strategy_->sums_in_transit();
+  const DType dtype = widen ? DType::kFloat32 : round.dtype;
+  if (free_[next_] != nullptr) context_.compute.Wait(free_[next_]);
+  Pack(round, {strategy_->bucket(next_).data(), dtype}, source);
+
+  const std::string label = absl::StrCat("the reduction of ", Describe(context_.layout, round));
+  context_.reduce.WaitFor(context_.compute);
+  Accumulate(round, strategy_->Start(next_, dtype, round.width, label));
+  strategy_->Finish(label);
+  free_[next_] = context_.reduce.Record();
+  next_ = (next_ + 1) % ReduceStrategy::kBuckets;
+}
+
+void GradientShards::Pack(const Round& round, Elements bucket,
+                          absl::FunctionRef<Elements(ParamId)> source) {
+  const Layout& layout = context_.layout;
+  std::vector<ConvertJob> jobs;
+  for (const Segment& segment : round.segments) {
+    const Elements whole = source(segment.id);
+    for (int owner = 0; owner < layout.owners() && Filled(layout, segment, owner) > 0; ++owner) {
+      jobs.push_back({.from = whole + (owner * layout[segment.id].shard_numel + segment.begin),
+                      .to = bucket + (owner * round.width + segment.column),
+                      .count = Filled(layout, segment, owner),
+                      .scale = static_cast<float>(1 / context_.predivide_factor())});
+    }
+  }
+  context_.kernels.Convert(context_.compute, std::move(jobs));
+}
+
+void GradientShards::Accumulate(const Round& round, const ReduceStrategy::Rows& rows) {
+  const Layout& layout = context_.layout;
+  const auto scale = static_cast<float>(context_.predivide_factor() / layout.world_size());
+  std::vector<Sum> sums;
+  for (const Segment& segment : round.segments) {
+    sums.push_back({segment.id,
+                    segment.begin,
+                    {.first_row = rows.first + segment.column,
+                     .row_stride = rows.stride,
+                     .rows = rows.count,
+                     .count = Filled(layout, segment, layout.owner()),
+                     .scale = rows.averaged || layout.reproducible() ? 1 : scale,
+                     .add = started_.Has(segment.id),
+                     .squares = SquaresOf(segment.id),
+                     .add_squares = segment.begin > 0}});
+    if (IsLast(layout, segment)) started_.Add(segment.id);
+  }
+  Run(sums);
+}
+
+void GradientShards::Take(ParamId id, Elements whole, bool add) {
+  const Layout& layout = context_.layout;
+  const int64_t width = offloaded() ? context_.sizes.max_width : layout[id].shard_numel;
+  context_.reduce.WaitFor(context_.compute);
+  for (int64_t begin = 0; begin == 0 || begin < layout.Owned(id); begin += width) {
+    const Sum sum = {id,
+                     begin,
+                     {.first_row = layout.OwnPart(id, whole) + begin,
+                      .count = std::min(width, layout.Owned(id) - begin),
+                      .add = add && started_.Has(id),
+                      .squares = SquaresOf(id),
+                      .add_squares = begin > 0}};
+    Run({&sum, 1});
+  }
+  context_.compute.WaitFor(context_.reduce);
+  started_.Add(id);
+}
+
+void GradientShards::Run(std::span<const Sum> sums) {
+  std::vector<SumJob> jobs;
+  jobs.reserve(sums.size());
+  if (!offloaded()) {
+    for (const auto& [id, begin, job] : sums) {
+      jobs.emplace_back(job).to = reinterpret_cast<float*>(shards_.Locate(id).data) + begin;
+    }
+    Launch(sums, std::move(jobs));
+    return;
+  }
+
+  Chunk& chunk = chunks_[next_chunk_++ % chunks_.size()];
+  if (chunk.free != nullptr) context_.reduce.Wait(chunk.free);
+  std::vector<Mover::Move> loads;
+  std::vector<Mover::Move> saves;
+  auto* room = chunk.memory.as<float>();
+  for (const auto& [id, begin, job] : sums) {
+    jobs.emplace_back(job).to = room;
+    if (const Location rest = shards_.Locate(id); rest.tier == Tier::DEVICE) {
+      jobs.back().to = reinterpret_cast<float*>(rest.data) + begin;
+      continue;
+    }
+    if (job.count == 0) continue;
+    saves.push_back({shards_.Locate(id).Slice(begin * kFloatBytes, job.count * kFloatBytes),
+                     reinterpret_cast<char*>(room)});
+    room += RoundUp(job.count, kBlockElements);
+    if (!job.add) continue;
+    loads.push_back(saves.back());
+    if (begin == 0) context_.reduce.Wait(saved_[id]);
+  }
+  Mover& mover = *context_.tiers.state().mover;
+  mover.Load(context_.reduce, loads);
+  Launch(sums, std::move(jobs));
+  context_.copy.WaitFor(context_.reduce);
+  mover.Save(context_.copy, saves);
+  chunk.free = context_.copy.Record();
+  for (const Sum& sum : sums) saved_[sum.id] = chunk.free;
+}
+
+void GradientShards::Launch(std::span<const Sum> sums, std::vector<SumJob> jobs) {
+  if (!exact_squares_) return context_.kernels.Sum(context_.reduce, std::move(jobs));
+  for (SumJob& job : jobs) job.in_order = true;
+  context_.kernels.Sum(context_.reduce, jobs);
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    double* limbs = exact_squares_.as<double>() + kLimbs * static_cast<int64_t>(sums[i].id);
+    if (sums[i].begin == 0)
+      context_.kernels.Fill(context_.reduce, limbs, 0, kLimbs * sizeof(double));
+    context_.kernels.AddSquares(context_.reduce, jobs[i].to, jobs[i].count, limbs);
+  }
+}
+
+void GradientShards::Finish(Stream& stream) const {
+  stream.WaitFor(context_.reduce);
+  if (!offloaded()) return;
+  stream.WaitFor(context_.copy);
+  context_.tiers.state().mover->Finish(stream);
+}
+
+Buffer GradientShards::Room(ParamId id) const {
+  return context_.layout.shards_lie_in_sums() && !started_.Has(id) ? shards_[id] : Buffer();
+}
+
+void GradientShards::Clear() {
+  if (context_.layout.shards_lie_in_sums()) Finish(context_.compute);
+  context_.reduce.WaitFor(context_.compute);
+  for (const Buffer* squares : {&squares_, &exact_squares_}) {
+    context_.kernels.Fill(context_.reduce, squares->data(), 0, squares->size());
+  }
+  started_.Clear();
+}
+
+}  // namespace shardline

@@ -1,0 +1,101 @@
+#ifndef SHARDLINE_ZERO_GRADIENTS_GRADIENT_SHARDS_H_
+#define SHARDLINE_ZERO_GRADIENTS_GRADIENT_SHARDS_H_
+
+#include <array>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "core/kernels/exact_sum.h"
+#include "zero/gradients/reduce_strategy.h"
+#include "zero/layout/rounds.h"
+#include "zero/state/buffer_table.h"
+#include "zero/state/context.h"
+
+namespace shardline {
+
+// This rank's fp32 shards of the gradients of one accumulation window, averaged over the ranks
+// or in reproducible mode summed, with the sum of squares of each. Rounds add to them, on the
+// reduce stream.
+//
+// Offloaded shards pass through the device a round at a time: what is there is brought in, added
+// to and sent back. So the norm is summed on the device in any tier.
+class GradientShards {
+ public:
+  // Collective.
+  static absl::StatusOr<std::unique_ptr<GradientShards>> Create(const Context& context);
+
+  absl::Status Ensure(std::span<const ParamId> ids) { return shards_.Ensure(ids); }
+
+  absl::Status Move(ParamId id, Tier tier) { return shards_.Move(id, tier); }
+
+  // Whether Reduce could pack a bucket without waiting for an earlier round.
+  bool HasFreeBucket() const { return free_[next_] == nullptr || free_[next_]->Reached(); }
+
+  // Collective. Packs the whole gradients that `source` gives, with zeros for null ones, and adds
+  // their average. Only the compute stream reads them. `widen` sends them in fp32.
+  void Reduce(const Round& round, bool widen, absl::FunctionRef<Elements(ParamId)> source);
+
+  // Replaces a shard by this rank's part of `whole`, or adds that to it. No other rank takes part.
+  void Take(ParamId id, Elements whole, bool add);
+
+  // The whole fp32 array that the shard lies in, if it has one and holds nothing yet. The compute
+  // stream may use it until the parameter's first round, which may take it as its source.
+  Buffer Room(ParamId id) const;
+
+  // Starts a new window.
+  void Clear();
+
+  // Makes `stream` wait until all sums are at rest.
+  void Finish(Stream& stream) const;
+
+  Location operator[](ParamId id) const { return shards_.Locate(id); }
+  // For each parameter, `terms` doubles that add up to its sum of squares.
+  const double* squares() const {
+    return (exact_squares_ ? exact_squares_ : squares_).as<double>();
+  }
+  static int terms(const Layout& layout) { return layout.reproducible() ? kLimbs : 1; }
+
+ private:
+  // A sum into part of a shard, from its element `begin` on. `job.to` is yet to be set.
+  struct Sum {
+    ParamId id;
+    int64_t begin;
+    SumJob job;
+  };
+
+  struct Chunk {
+    Buffer memory;
+    EventPtr free;
+  };
+
+  explicit GradientShards(const Context& context);
+
+  bool offloaded() const { return context_.layout.state_tier() != Tier::DEVICE; }
+  // Together they must be no wider than a round.
+  void Run(std::span<const Sum> sums);
+  // `jobs` are those of `sums`, with their destinations.
+  void Launch(std::span<const Sum> sums, std::vector<SumJob> jobs);
+
+  void Pack(const Round& round, Elements bucket, absl::FunctionRef<Elements(ParamId)> source);
+  void Accumulate(const Round& round, const ReduceStrategy::Rows& rows);
+  double* SquaresOf(ParamId id) const { return squares_.as<double>() + static_cast<int>(id); }
+
+  const Context& context_;
+  std::unique_ptr<ReduceStrategy> strategy_;
+  std::array<EventPtr, ReduceStrategy::kBuckets> free_;
+  int next_ = 0;
+  BufferTable shards_;
+  std::array<Chunk, Sizes::kGradientChunks> chunks_;
+  size_t next_chunk_ = 0;
+  PerParam<EventPtr> saved_;
+  Buffer squares_;
+  Buffer exact_squares_;  // In reproducible mode.
+  ParamSet started_;      // The first round of a window overwrites, which saves a pass to zero.
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_GRADIENTS_GRADIENT_SHARDS_H_

@@ -1,0 +1,47 @@
+#ifndef SHARDLINE_ZERO_GRADIENTS_REDUCE_STRATEGY_H_
+#define SHARDLINE_ZERO_GRADIENTS_REDUCE_STRATEGY_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "core/device/buffer.h"
+#include "core/kernels/dtype.h"
+#include "zero/state/context.h"
+
+namespace shardline {
+
+// A strategy for bringing every rank's row of a bucket to the row's owner. It owns two buckets,
+// so that one can be packed while the other travels.
+class ReduceStrategy {
+ public:
+  static constexpr int kBuckets = Sizes::kBuckets;
+
+  // Rows whose sum is the sum over all ranks of this rank's row.
+  struct Rows {
+    Elements first;
+    int64_t stride;  // In elements.
+    int count;
+    bool averaged = false;  // The sum is divided by the number of ranks already.
+  };
+
+  virtual ~ReduceStrategy() = default;
+
+  virtual Buffer bucket(int index) const = 0;
+
+  // Whether the transport does the sum itself, which it must do in fp32.
+  virtual bool sums_in_transit() const = 0;
+
+  // Collective, on the reduce stream. The rows are valid until Finish.
+  virtual Rows Start(int index, DType dtype, int64_t width, const std::string& label) = 0;
+  // Collective, on the reduce stream. After it, the bucket may be packed again.
+  virtual void Finish(const std::string& label) = 0;
+};
+
+// Collective. Chooses the strategy from the options.
+absl::StatusOr<std::unique_ptr<ReduceStrategy>> MakeReduceStrategy(const Context& context);
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_GRADIENTS_REDUCE_STRATEGY_H_

@@ -1,0 +1,122 @@
+#ifndef SHARDLINE_ZERO_GRADIENTS_ROUND_SCHEDULER_H_
+#define SHARDLINE_ZERO_GRADIENTS_ROUND_SCHEDULER_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "core/device/buffer.h"
+#include "zero/gradients/gradient_shards.h"
+#include "zero/gradients/pacer.h"
+#include "zero/layout/rounds.h"
+#include "zero/state/buffer_table.h"
+#include "zero/state/context.h"
+
+namespace shardline {
+
+// Turns gradients that arrive in any order, twice or not at all, differently on each rank, into
+// rounds that all ranks run in one order.
+//
+// A gradient waits in a pool for its round. The next round goes when it is complete and a bucket
+// is free; or, when the pool is full or the pass ends, with zeros for what is missing. A gradient
+// whose round has gone is late. After the pass the ranks agree on extra rounds for those.
+// Where gathers and rounds need one order, a Pacer says when rounds go.
+class RoundScheduler {
+ public:
+  RoundScheduler(const Context& context, std::unique_ptr<GradientShards> shards);
+
+  // Sets the planned rounds, between windows. `deferred` gradients go only in a window's last pass.
+  absl::Status Follow(std::span<const ParamId> order, const ParamSet& deferred);
+  // Frees what Follow would, for the same `deferred`.
+  void Vacate(const ParamSet& deferred);
+  // Expects later passes to go as the last ones did, unless Follow has come since.
+  void Settle();
+
+  // `last` says that it is a window's last pass. Until then, stages 0 and 1 only add gradients up
+  // on this rank. A pass that reduces is collective. Within a pass it does nothing.
+  absl::Status BeginPass(bool last);
+  absl::Status Add(ParamId id, const Buffer& gradient);
+  // Collective. Follows each gather that takes the other ranks.
+  absl::Status AfterGather(ParamId id);
+  // Collective if the pass reduces. Outside a pass it does nothing.
+  absl::Status EndPass();
+
+  // Collective. Ends the pass and queues the reduction of all that this rank still has.
+  absl::Status Flush();
+  // Replaces a gradient by `whole`, in fp32, after Flush.
+  absl::Status Overwrite(ParamId id, const Buffer& whole);
+  // Starts a new window, between passes.
+  void Clear();
+
+  // After Flush: the parameters for which any rank had a gradient in this window, and whether any
+  // needed an extra round.
+  const ParamSet& present() const { return present_; }
+  bool had_extra_rounds() const { return had_extra_rounds_; }
+
+  GradientShards& shards() { return *shards_; }
+  bool in_pass() const { return in_pass_; }
+  // The most that waiting gradients, late ones included, have taken at once.
+  int64_t peak_waiting_bytes() const { return peak_bytes_; }
+
+ private:
+  struct Gradient {
+    Buffer buffer;
+    DType dtype = DType::kFloat32;
+    bool ours = false;  // The caller's may share memory with another parameter's.
+
+    Elements elements() const { return {buffer.data(), dtype}; }
+  };
+
+  struct Pool {
+    PerParam<Gradient> gradients;
+    int64_t bytes = 0;
+  };
+
+  struct Schedule {
+    std::vector<Round> rounds;
+    PerParam<ptrdiff_t> first_round;  // -1 if there is none.
+    Pacer pacer;
+  };
+
+  void Fill(Schedule& schedule, std::span<const ParamId> order) const;
+  const std::vector<Round>& rounds() const { return now_->rounds; }
+  bool IsOverfull(int64_t bytes) const;
+  Pacer::RoundDemand Demand() const;
+  absl::Status Hold(ParamId id, Gradient gradient);
+  Buffer LocalSum(ParamId id) const;
+  absl::Status HoldLocalSums(std::span<const ParamId> ids);
+  absl::Status RunPlannedRound();
+  void RunRound(const Round& round, bool widen, Pool& pool);
+  absl::Status RunExtraRounds(const char* label);
+
+  const Context& context_;
+  const std::unique_ptr<GradientShards> shards_;
+  const bool paced_;
+
+  Schedule last_;
+  Schedule earlier_;  // Without the deferred gradients. It is used only if there are some.
+  Schedule* now_ = &last_;
+  ParamSet deferred_;
+  std::vector<size_t> missing_;  // For each round, the gradients that have not arrived.
+  ptrdiff_t next_round_ = 0;
+  Pool planned_;
+  Pool late_;
+  int64_t peak_bytes_ = 0;
+
+  BufferTable local_sums_;  // For those that have no room around their shard.
+  ParamSet summed_locally_;
+
+  ParamSet arrived_;  // In this pass, if it reduces.
+  ParamSet present_;
+  bool in_pass_ = false;
+  bool reduces_ = false;
+  bool had_local_pass_ = false;  // On any rank, once a pass that reduces has begun.
+  bool had_extra_rounds_ = false;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_GRADIENTS_ROUND_SCHEDULER_H_

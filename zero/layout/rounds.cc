@@ -1,0 +1,48 @@
+#include "zero/layout/rounds.h"
+
+#include <algorithm>
+#include <iterator>
+#include <list>
+#include <map>
+
+#include "absl/strings/str_cat.h"
+
+namespace shardline {
+
+std::vector<Round> MakeRounds(const Layout& layout, std::span<const ParamId> order,
+                              int64_t max_width) {
+  std::list<Round> rounds;
+  std::map<DType, std::list<Round>::iterator> open;
+  for (const ParamId id : order) {
+    const Param& param = layout[id];
+    if (param.shard_numel > max_width) {
+      for (int64_t begin = 0; begin < param.shard_numel; begin += max_width) {
+        const int64_t length = std::min(max_width, param.shard_numel - begin);
+        rounds.push_back({param.round_dtype, length, {{id, begin, length, 0}}});
+      }
+      continue;
+    }
+    if (!open.contains(param.round_dtype) ||
+        open[param.round_dtype]->width + param.shard_numel > max_width) {
+      open[param.round_dtype] = rounds.insert(rounds.end(), {param.round_dtype, 0, {}});
+    }
+    const auto round = open[param.round_dtype];
+    round->segments.push_back({id, 0, param.shard_numel, round->width});
+    round->width += param.shard_numel;
+    rounds.splice(rounds.end(), rounds, round);
+  }
+  return {std::make_move_iterator(rounds.begin()), std::make_move_iterator(rounds.end())};
+}
+
+int64_t Filled(const Layout& layout, const Segment& segment, int owner) {
+  return std::clamp<int64_t>(layout.Owned(segment.id, owner) - segment.begin, 0, segment.length);
+}
+
+std::string Describe(const Layout& layout, const Round& round) {
+  std::string text = absl::StrCat("'", layout[round.segments.front().id].name, "'");
+  if (round.segments.size() > 1)
+    absl::StrAppend(&text, " and ", round.segments.size() - 1, " more");
+  return text;
+}
+
+}  // namespace shardline

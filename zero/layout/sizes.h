@@ -1,0 +1,52 @@
+#ifndef SHARDLINE_ZERO_LAYOUT_SIZES_H_
+#define SHARDLINE_ZERO_LAYOUT_SIZES_H_
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "aio/operation.h"
+#include "core/base/math.h"
+#include "core/kernels/dtype.h"
+#include "zero/layout/layout.h"
+
+namespace shardline {
+
+// The bytes of one fp32 element.
+inline constexpr int64_t kFloatBytes = SizeOf(DType::kFloat32);
+
+// The sizes of the buffers that trade memory for speed. They are the same on all ranks.
+struct Sizes {
+  // How many there are of each buffer.
+  static constexpr int kBuckets = 2;  // One is packed while the other travels.
+  // Room for an unfinished round of each of the three dtypes, and for one more out of order.
+  static constexpr int kPoolBuckets = 4;
+  static constexpr int kGradientChunks = 2;  // One is summed into while the other leaves.
+  static constexpr int kMoverChunks = 3;
+  static constexpr int kUpdateChunks = 4;  // Being read, updated and written, and one waiting.
+
+  // Small gathers travel together in a buffer of this size, where launches cannot be grouped.
+  static constexpr int64_t kFusedBytes = 2 * kMiB;
+
+  // So that a chunk has room for a block's worth of elements of all five arrays of an update.
+  static constexpr int64_t kChunkBlocks = 16;
+
+  int64_t max_width = 0;    // Of the widest round, in elements.
+  int64_t prefetch = 0;     // In elements.
+  int64_t chunk_bytes = 0;  // A power of two. State moves between tiers in pieces of this size.
+
+  // What one checksum covers. Rounds and chunks are cut between such blocks.
+  int64_t block_bytes() const {
+    const auto row = static_cast<int64_t>(std::bit_floor<uint64_t>(max_width * sizeof(float)));
+    return std::clamp(std::min(row, chunk_bytes / kChunkBlocks), kPageBytes, 16 * kPageBytes);
+  }
+
+  // Enough for the widest round in fp32.
+  int64_t bucket_bytes(const Layout& layout) const {
+    return max_width * layout.owners() * kFloatBytes;
+  }
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_LAYOUT_SIZES_H_

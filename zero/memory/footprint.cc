@@ -1,0 +1,178 @@
+#include "zero/memory/footprint.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/base/math.h"
+#include "core/kernels/exact_sum.h"
+#include "core/kernels/step_state.h"
+#include "zero/layout/arena_size.h"
+
+namespace shardline {
+namespace {
+
+class Predictor {
+ public:
+  Predictor(const EngineOptions& options, const Layout& layout, const Sizes& sizes, bool on_host,
+            const Placement& placement, const Trace* trace)
+      : options_(options),
+        layout_(layout),
+        sizes_(sizes),
+        placement_(placement),
+        trace_(trace),
+        device_(result_.memory.device),
+        host_(on_host ? device_ : result_.memory.host) {
+    AddWeights();
+    AddState();
+    AddReductions();
+    AddStaging();
+    AddActivations();
+  }
+
+  const Footprint& result() const { return result_; }
+
+ private:
+  void Rest(Tier tier, MemoryCategory category, int64_t bytes) {
+    if (tier != Tier::DISK) {
+      (tier == Tier::HOST ? host_ : device_)[category] += bytes;
+      return;
+    }
+    result_.disk[category] += RoundUp(bytes, kPageBytes);
+    host_[MemoryCategory::kStaging] +=
+        CeilDiv(bytes, sizes_.block_bytes()) * int64_t{sizeof(uint64_t)};
+  }
+
+  void Rest(Tier home, Tier tier, MemoryCategory category, int64_t bytes) {
+    Rest(home, category, bytes);
+    if (tier != home) Rest(tier, category, bytes);
+  }
+
+  void AddWeights() {
+    for (const ParamId id : layout_.ids()) {
+      if (!layout_[id].sharded) {
+        device_[MemoryCategory::kWholeWeights] += layout_.WholeBytes(id);
+        continue;
+      }
+      Rest(layout_.weight_tier(), placement_.weights[id], MemoryCategory::kWeightShards,
+           layout_[id].shard_bytes());
+      if (placement_.kept.Has(id))
+        device_[MemoryCategory::kGatheredWeights] += layout_.WholeBytes(id);
+    }
+    if (!layout_.gathers()) return;
+    const ArenaSize arena = options_.planner().fixed_arena()
+                                ? ArenaSize(layout_, sizes_.prefetch, ParamSet(layout_.size()))
+                                : ArenaSize(layout_, placement_.prefetch, placement_.kept);
+    device_[MemoryCategory::kGatheredWeights] += arena.bytes + arena.small();
+    if (options_.planner().prefetches() && layout_.owners() > 1) {
+      device_[MemoryCategory::kStaging] += std::min(
+          Sizes::kFusedBytes, ArenaSize(layout_, INT64_MAX, ParamSet(layout_.size())).bytes);
+    }
+  }
+
+  void AddState() {
+    const Tier home = layout_.state_tier();
+    for (const ParamId id : layout_.IdsWhere(&Param::trainable, true)) {
+      const int64_t bytes = layout_[id].shard_numel * kFloatBytes;
+      if (!layout_.shards_lie_in_sums()) {
+        Rest(home, placement_.state[id], MemoryCategory::kGradientShards, bytes);
+      }
+      if (layout_[id].has_master)
+        Rest(home, placement_.state[id], MemoryCategory::kOptimizerState, bytes);
+      for (int array = 0; array < options_.moments(); ++array) {
+        Rest(home, placement_.state[id], MemoryCategory::kOptimizerState,
+             layout_[id].moment_bytes());
+      }
+    }
+    // Norms, step counts and the step's state.
+    const auto counters = static_cast<int64_t>(layout_.size() * sizeof(double));
+    const int64_t terms = layout_.reproducible() ? kLimbs : 1;
+    device_[MemoryCategory::kGradientShards] +=
+        counters * (layout_.reproducible() ? kLimbs + 1 : 1);
+    device_[MemoryCategory::kOptimizerState] +=
+        counters + ((layout_.owners() + 1) * terms + 1) * int64_t{sizeof(double)} +
+        2 * int64_t{sizeof(StepState)};
+  }
+
+  void AddReductions() {
+    if (layout_.alone()) return;
+    const int64_t bucket = sizes_.bucket_bytes(layout_);
+    const bool shared = options_.share_memory() && options_.reduction() == EngineOptions::ORDERED;
+    // One more receives, unless owners read in place, and one carries small weights.
+    device_[MemoryCategory::kBuckets] =
+        bucket * (Sizes::kBuckets + (shared ? 0 : layout_.received_buckets()) +
+                  (layout_.owners() > 1 ? 1 : 0));
+
+    const bool sums_locally = options_.passes() > 1 && !layout_.reduces_every_pass();
+    int64_t all = 0;
+    int64_t largest = 0;
+    for (const ParamId id : layout_.IdsWhere(&Param::trainable, true)) {
+      all += layout_.WholeBytes(id);
+      largest = std::max(largest, layout_.WholeBytes(id));
+      if (sums_locally || placement_.deferred.Has(id)) {
+        device_[MemoryCategory::kWholeGradients] +=
+            layout_[id].shard_numel * layout_.owners() * kFloatBytes;
+      }
+    }
+    // The caller's gradients, which wait in the pool. A trace has seen the one that overfills it.
+    if (trace_ != nullptr) largest = 0;
+    device_[MemoryCategory::kWholeGradients] +=
+        std::min(all, Sizes::kPoolBuckets * bucket + largest);
+  }
+
+  void AddStaging() {
+    const auto chunks = [&](int count) { return count * sizes_.chunk_bytes + kPageBytes; };
+    for (const Tier tier : {layout_.weight_tier(), layout_.state_tier(),
+                            options_.planner().offload_activations().tier()}) {
+      if (tier == Tier::DISK) host_[MemoryCategory::kStaging] += chunks(Sizes::kMoverChunks);
+    }
+    if (!layout_.offloads()) return;
+    host_[MemoryCategory::kStaging] += chunks(Sizes::kUpdateChunks);
+    if (layout_.state_tier() == Tier::DEVICE) return;
+    device_[MemoryCategory::kStaging] += Sizes::kGradientChunks * sizes_.max_width * kFloatBytes;
+  }
+
+  void AddActivations() {
+    if (trace_ == nullptr) return;
+    const int64_t movable = trace_->movable_bytes();
+    device_[MemoryCategory::kActivations] +=
+        trace_->activation_bytes() + movable - std::min(placement_.offloaded_activations, movable);
+    // The rooms of the first steps, when all were offloaded, stay.
+    Rest(options_.planner().offload_activations().tier(), MemoryCategory::kActivations,
+         movable + movable / 8);
+  }
+
+  const EngineOptions& options_;
+  const Layout& layout_;
+  const Sizes& sizes_;
+  const Placement& placement_;
+  const Trace* const trace_;
+  Footprint result_;
+  MemoryUsage& device_;
+  MemoryUsage& host_;
+};
+
+}  // namespace
+
+std::vector<MemoryUse> Footprint::List() const {
+  std::vector<MemoryUse> uses;
+  for (const auto& [tier, usage] :
+       {std::pair(Tier::DEVICE, memory.device), std::pair(Tier::HOST, memory.host),
+        std::pair(Tier::DISK, disk)}) {
+    for (size_t i = 0; i < MemoryUsage::kCount; ++i) {
+      const auto category = static_cast<MemoryCategory>(i);
+      if (usage[category] == 0) continue;
+      MemoryUse& use = uses.emplace_back();
+      use.set_kind(MemoryUsage::Name(category));
+      use.set_tier(tier);
+      use.set_bytes(usage[category]);
+    }
+  }
+  return uses;
+}
+
+Footprint PredictFootprint(const EngineOptions& options, const Layout& layout, const Sizes& sizes,
+                           bool on_host, const Placement& placement, const Trace* trace) {
+  return Predictor(options, layout, sizes, on_host, placement, trace).result();
+}
+
+}  // namespace shardline

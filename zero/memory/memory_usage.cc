@@ -1,0 +1,71 @@
+#include "zero/memory/memory_usage.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "core/base/math.h"
+#include "zero/layout/format_bytes.h"
+
+namespace shardline {
+
+const char* MemoryUsage::Name(MemoryCategory category) {
+  // In the order of MemoryCategory.
+  constexpr std::array kNames = {
+      "whole weights",   "weight shards",   "gathered weights", "whole copies", "gradient shards",
+      "whole gradients", "optimizer state", "buckets",          "activations",  "staging buffers"};
+  static_assert(kNames.size() == kCount);
+  return kNames[static_cast<size_t>(category)];
+}
+
+std::string MemoryUsage::Describe() const {
+  std::vector<std::string> parts;
+  for (size_t i = 0; i < kCount; ++i) {
+    if (bytes_[i] > 0)
+      parts.push_back(
+          absl::StrCat(FormatBytes(bytes_[i]), " of ", Name(static_cast<MemoryCategory>(i))));
+  }
+  return absl::StrCat(FormatBytes(total()), parts.empty() ? "" : ": ", absl::StrJoin(parts, ", "));
+}
+
+const char* BestRemedy(const Layout& layout, const MemoryUsage& usage, Memory memory) {
+  const auto saved_by_sharding = [&](int64_t whole) { return whole - whole / layout.world_size(); };
+  const int64_t state =
+      usage[MemoryCategory::kGradientShards] + usage[MemoryCategory::kOptimizerState];
+  const int64_t whole = usage[MemoryCategory::kWholeWeights];
+  const int stage = layout.stage();
+  const bool to_disk = memory == Memory::kHost;
+  // Offload needs staging buffers, which may take more than a small model saves.
+  constexpr int64_t kWorthOffloading = 8 * kMiB;
+  const Tier far = to_disk ? Tier::DISK : Tier::HOST;
+  const auto offloadable = [&](Tier tier, int64_t bytes) {
+    return tier >= far || (to_disk && bytes < kWorthOffloading) ? 0 : bytes;
+  };
+  // A lone rank's weights are whole only because nothing is offloaded.
+  const int64_t shards =
+      usage[MemoryCategory::kWeightShards] + (layout.alone() && !layout.offloads() ? whole : 0);
+  const std::pair<int64_t, const char*> remedies[] = {
+      {1, "use more ranks or a smaller model"},
+      {stage == 0 ? saved_by_sharding(state) : 0, "raise zero_optimization.stage to 1 or more"},
+      {stage < 2 ? usage[MemoryCategory::kWholeGradients] : 0,
+       "raise zero_optimization.stage to 2 or 3"},
+      {saved_by_sharding(whole),
+       stage < 3 ? "raise zero_optimization.stage to 3"
+                 : "lower zero_optimization.stage3_param_persistence_threshold"},
+      {usage[MemoryCategory::kGatheredWeights] / 2,
+       "lower zero_optimization.stage3_prefetch_bucket_size"},
+      {usage[MemoryCategory::kBuckets] / 2, "lower zero_optimization.reduce_bucket_size"},
+      {usage[MemoryCategory::kCopies], "gather or read fewer parameters at a time"},
+      // These count for a third of what they save, because they cost time.
+      {offloadable(layout.state_tier(), state) / 3,
+       to_disk ? "set zero_optimization.offload_optimizer.device to \"nvme\""
+               : "use zero_optimization.offload_optimizer, at stage 1 or more"},
+      {offloadable(layout.weight_tier(), stage == 3 ? shards : whole) / 3,
+       to_disk ? "set zero_optimization.offload_param.device to \"nvme\""
+               : "use zero_optimization.offload_param, at stage 3"}};
+  return std::ranges::max(remedies, {}, &std::pair<int64_t, const char*>::first).second;
+}
+
+}  // namespace shardline

@@ -1,0 +1,174 @@
+#include "zero/optimizer/host_update.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/memory/memory.h"
+#include "core/base/math.h"
+#include "core/base/status_macros.h"
+#include "core/device/joint_event.h"
+
+namespace shardline {
+
+// What one turn of the pipeline does.
+struct HostUpdate::Chunk {
+  struct Copy {
+    char* device;
+    char* host;
+    int64_t bytes;
+  };
+
+  struct Traffic {
+    std::vector<SwapFile::Transfer> weights;
+    std::vector<SwapFile::Transfer> state;
+    std::vector<Copy> copies;
+
+    void Add(Array array, const Location& rest, const Buffer& memory) {
+      if (rest.tier != Tier::DISK) return copies.push_back({rest.data, memory.data(), rest.bytes});
+      (array == kWeight ? weights : state).push_back({rest.region, rest.begin, rest.bytes, memory});
+    }
+  };
+
+  Buffer room;
+  int64_t elements = 0;
+  Traffic in;
+  Traffic out;
+  std::vector<UpdateJob> jobs;
+  // The kernel counts a step for each job, and a parameter may take many. So each has a copy.
+  std::vector<int64_t> steps;
+  StepState state;
+};
+
+UpdateJob HostUpdate::Job::At(const Addresses& data, int64_t elements) const {
+  const auto floats = [&](Array array) { return reinterpret_cast<float*>(data[array]); };
+  return {.hyper = hyper,
+          .gradient = floats(kGradient),
+          .weight = {data[kWeight], dtype},
+          .master = floats(kMaster),
+          .first_moment = {data[kFirstMoment], moment_dtype},
+          .second_moment = {data[kSecondMoment], moment_dtype},
+          .count = elements};
+}
+
+absl::StatusOr<std::unique_ptr<HostUpdate>> HostUpdate::Create(const Context& context) {
+  auto update = absl::WrapUnique(new HostUpdate(context));
+  SHARDLINE_ASSIGN_OR_RETURN(
+      update->memory_, context.tiers.AllocateChunks(context.tiers.state(), Sizes::kUpdateChunks));
+  if (!context.device.is_host()) {
+    SHARDLINE_ASSIGN_OR_RETURN(update->copies_, context.device.CreateStream());
+  }
+  for (std::unique_ptr<Stream>* stream : {&update->reads_, &update->updates_, &update->writes_}) {
+    SHARDLINE_ASSIGN_OR_RETURN(*stream, context.tiers.host().CreateStream());
+  }
+  return update;
+}
+
+bool HostUpdate::IsStaged(const Location& array) const {
+  return array &&
+         (array.tier == Tier::DISK || (array.tier == Tier::DEVICE && !context_.device.is_host()));
+}
+
+int64_t HostUpdate::Fill(Chunk& chunk, const Job& job, int64_t begin) const {
+  const auto size_of = [&](int array) {
+    if (array == kFirstMoment || array == kSecondMoment) return SizeOf(job.moment_dtype);
+    return SizeOf(array == kWeight ? job.dtype : DType::kFloat32);
+  };
+  int64_t element_bytes = 0;
+  int64_t rest_bytes = 0;
+  int64_t count = job.count - begin;
+  for (int array = 0; array < kArrays; ++array) {
+    if (!IsStaged(job.arrays[array])) continue;
+    element_bytes += size_of(array);
+    rest_bytes += RoundUp(count * size_of(array), kPageBytes);
+  }
+  // Also where little is staged, a chunk ends soon enough for the forward pass to follow.
+  const int64_t most = context_.sizes.chunk_bytes / 2 - chunk.elements;
+  if (rest_bytes > chunk.room.size() || count > most) {
+    const int64_t unit = context_.sizes.block_bytes() / SizeOf(job.dtype);
+    const int64_t fitting = element_bytes == 0 ? most : chunk.room.size() / element_bytes;
+    count = std::min({count, most, fitting}) / unit * unit;
+    if (count == 0) return 0;
+  }
+
+  Addresses data = {};
+  for (int array = 0; array < kArrays; ++array) {
+    const Location rest = job.arrays[array].Slice(begin * size_of(array), count * size_of(array));
+    data[array] = rest.data;
+    if (!IsStaged(rest)) continue;
+    const int64_t pages = RoundUp(rest.bytes, kPageBytes);
+    const Buffer memory = chunk.room.Slice(0, pages);
+    chunk.room = chunk.room.Slice(pages, chunk.room.size() - pages);
+    data[array] = memory.data();
+    chunk.in.Add(static_cast<Array>(array), rest, memory);
+    if (array != kGradient) chunk.out.Add(static_cast<Array>(array), rest, memory);
+  }
+  chunk.jobs.push_back(job.At(data, count));
+  chunk.steps.push_back(job.steps);
+  chunk.elements += count;
+  return count;
+}
+
+std::vector<EventPtr> HostUpdate::Start(std::span<const Job> jobs, const StepState& state,
+                                        EventPtr start) {
+  if (copies_ != nullptr) copies_->Wait(start);
+  reads_->Wait(std::move(start));
+  std::vector<EventPtr> ends;
+  const auto empty_chunk = [&] { return Chunk{.room = memory_[next_]}; };
+  Chunk chunk = empty_chunk();
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    for (int64_t begin = 0; begin < jobs[i].count;) {
+      begin += Fill(chunk, jobs[i], begin);
+      if (begin == jobs[i].count) break;
+      ends.resize(i, Launch(std::move(chunk), state));
+      chunk = empty_chunk();
+    }
+  }
+  ends.resize(jobs.size(), Launch(std::move(chunk), state));
+  return ends;
+}
+
+EventPtr HostUpdate::Launch(Chunk filled, const StepState& state) {
+  const auto chunk = std::make_shared<Chunk>(std::move(filled));
+  chunk->state = state;
+  for (size_t i = 0; i < chunk->jobs.size(); ++i) chunk->jobs[i].steps = &chunk->steps[i];
+
+  EventPtr& free = free_[std::exchange(next_, (next_ + 1) % free_.size())];
+  if (free != nullptr) reads_->Wait(free);
+  reads_->Enqueue([this, chunk] { return Read(*chunk); });
+
+  updates_->WaitFor(*reads_);
+  context_.tiers.host().kernels().Update(*updates_, std::move(chunk->jobs), &chunk->state);
+  updates_->Enqueue([chunk] { return absl::OkStatus(); });  // Alive even if a write has failed.
+
+  const auto written = std::make_shared<JointEvent>();
+  writes_->WaitFor(*updates_);
+  writes_->Enqueue([this, chunk, written] { return Write(*chunk, written->device); });
+  written->host = writes_->Record();
+  return free = written;
+}
+
+absl::Status HostUpdate::Read(const Chunk& chunk) const {
+  if (cancelled_) return absl::CancelledError("the update was abandoned");
+  const auto& [weights, state, copies] = chunk.in;
+  for (const auto& [device, host, bytes] : copies) {
+    context_.kernels.Copy(*copies_, device, host, bytes);
+  }
+  const EventPtr copied = copies.empty() ? nullptr : copies_->Record();
+  absl::Status status;
+  if (!state.empty()) status = context_.tiers.state().disk->Read(state);
+  if (!weights.empty()) status.Update(context_.tiers.weights().disk->Read(weights));
+  if (copied != nullptr) status.Update(copied->Synchronize());
+  return status;
+}
+
+absl::Status HostUpdate::Write(const Chunk& chunk, EventPtr& copied) const {
+  const auto& [weights, state, copies] = chunk.out;
+  for (const auto& [device, host, bytes] : copies) {
+    context_.kernels.Copy(*copies_, host, device, bytes);
+  }
+  if (!copies.empty()) copied = copies_->Record();
+  if (!weights.empty()) SHARDLINE_RETURN_IF_ERROR(context_.tiers.weights().disk->Write(weights));
+  return state.empty() ? absl::OkStatus() : context_.tiers.state().disk->Write(state);
+}
+
+}  // namespace shardline

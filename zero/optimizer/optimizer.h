@@ -1,0 +1,86 @@
+#ifndef SHARDLINE_ZERO_OPTIMIZER_OPTIMIZER_H_
+#define SHARDLINE_ZERO_OPTIMIZER_OPTIMIZER_H_
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/kernels/jobs.h"
+#include "core/kernels/step_state.h"
+#include "zero/gradients/gradient_shards.h"
+#include "zero/optimizer/host_update.h"
+#include "zero/optimizer/optimizer_state.h"
+#include "zero/state/context.h"
+#include "zero/weights/weights.h"
+
+namespace shardline {
+
+// Parameters that are updated with the same settings.
+struct ParamGroup {
+  Hyperparameters hyper;
+  std::vector<ParamId> params;
+};
+
+// Decides on a step, and updates this rank's shards: on the device, or on the host for those
+// that are offloaded.
+class Optimizer {
+ public:
+  using State = OptimizerState::Array;
+
+  static absl::StatusOr<std::unique_ptr<Optimizer>> Create(const Context& context);
+
+  // Collective. Fails unless all ranks pass the same groups.
+  absl::Status CheckAgreement(std::span<const ParamGroup> groups) const;
+
+  // Collective. Updates the parameters in `present`, or none if a gradient is not finite, and
+  // publishes the weights. Waits for that decision, and not for the update. The host takes sharded
+  // weights in the order of `uses`, so that a forward pass can follow close behind.
+  absl::StatusOr<StepState> Step(std::span<const ParamGroup> groups, const ParamSet& present,
+                                 const GradientShards& gradients, Weights& weights,
+                                 std::span<const ParamId> uses);
+
+  // Collective. What Step will decide. Changes nothing.
+  absl::StatusOr<StepState> Preview(const GradientShards& gradients);
+
+  // Waits for an update on the host. It must come between Step and any use of gradients or state.
+  absl::Status Finish();
+  // Makes such an update end soon, and fail.
+  void Cancel();
+
+  OptimizerState& state() { return arrays_; }
+
+  // Between steps.
+  const StepState& step_state() const { return *host_state_.as<StepState>(); }
+  absl::Status SetStepState(const StepState& state);
+
+ private:
+  struct Update {
+    ParamId id;
+    const Hyperparameters* hyper;
+  };
+
+  explicit Optimizer(const Context& context) : context_(context), arrays_(context) {}
+
+  // Returns the event after which `on_host` has the decision.
+  EventPtr Decide(const GradientShards& gradients, const Buffer& state, const Buffer& on_host);
+  HostUpdate::Job MakeJob(const Update& update, const GradientShards& gradients,
+                          const Weights& weights) const;
+  // `steps` are the device's counts of all parameters.
+  void UpdateOnDevice(std::span<const Update> updates, const GradientShards& gradients,
+                      const Weights& weights, int64_t* steps);
+  void UpdateInTiers(std::vector<Update> updates, const GradientShards& gradients, Weights& weights,
+                     std::span<const ParamId> uses);
+
+  const Context& context_;
+  OptimizerState arrays_;
+  Buffer squares_;  // The terms of each owner, their sums, and the total.
+  Buffer state_;    // A StepState, and one for previews.
+  Buffer host_state_;
+  EventPtr unfinished_;
+  std::unique_ptr<HostUpdate> host_update_;  // Last, so that its work ends before the rest goes.
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_OPTIMIZER_OPTIMIZER_H_

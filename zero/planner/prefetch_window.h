@@ -1,0 +1,53 @@
+#ifndef SHARDLINE_ZERO_PLANNER_PREFETCH_WINDOW_H_
+#define SHARDLINE_ZERO_PLANNER_PREFETCH_WINDOW_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "zero/layout/layout.h"
+#include "zero/layout/param_id.h"
+
+namespace shardline {
+
+// Tracks the place in an expected order of uses, and the stretch just ahead of it whose weights
+// are worth having gathered. Real uses may leave the order at any point.
+class PrefetchWindow {
+ public:
+  explicit PrefetchWindow(const Layout& layout);
+
+  // The window must be empty. The weights in it, but for `free` ones, will never add up to more
+  // than `capacity` elements. If that is negative it stays empty.
+  void Follow(std::vector<ParamId> order, int64_t capacity, ParamSet free);
+
+  // Moves past the next expected use of `id`, or its first if none is left. Returns the weights
+  // that have left the window.
+  std::vector<ParamId> Use(ParamId id);
+  // Empties the window and goes back to the start. Returns the weights that were in it.
+  std::vector<ParamId> Rewind();
+
+  // The weight that Extend would take in, if it fits.
+  std::optional<ParamId> Next() const;
+  void Extend();
+
+  bool Wants(ParamId id) const { return uses_in_window_[id] > 0; }
+
+ private:
+  std::vector<ParamId> MoveTo(size_t position);
+  int64_t Size(ParamId id) const { return free_.Has(id) ? 0 : layout_[id].numel; }
+
+  const Layout& layout_;
+  int64_t capacity_ = 0;
+  ParamSet free_;
+  std::vector<ParamId> order_;
+  PerParam<std::vector<size_t>> positions_;
+  size_t begin_ = 0;
+  size_t end_ = 0;
+  PerParam<int> uses_in_window_;
+  int64_t elements_ = 0;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_PLANNER_PREFETCH_WINDOW_H_

@@ -1,0 +1,25 @@
+#ifndef SHARDLINE_ZERO_PROFILE_PROBE_H_
+#define SHARDLINE_ZERO_PROFILE_PROBE_H_
+
+#include "absl/status/statusor.h"
+#include "zero/layout/plan.pb.h"
+#include "zero/state/context.h"
+#include "zero/tiers/location.h"
+
+namespace shardline {
+
+// Figures of the usual size, for a machine that has not been measured.
+Machine AssumedMachine(bool on_host);
+
+// Collective, and needs idle streams. All ranks get the slowest rank's figures. The rates of the
+// other tiers come from reading `samples`, which are of the weights or else of the state. The
+// buffer that it takes is no larger than a gradient.
+struct TierSamples {
+  Location weights;
+  Location state;
+};
+absl::StatusOr<Machine> MeasureMachine(const Context& context, const TierSamples& samples);
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_PROFILE_PROBE_H_

@@ -1,0 +1,126 @@
+#include "zero/profile/replanner.h"
+
+#include <algorithm>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "comm/collective/exchange.h"
+#include "core/base/fingerprint.h"
+#include "core/base/math.h"
+#include "core/base/status_macros.h"
+#include "zero/planner/planner.h"
+
+namespace shardline {
+namespace {
+
+constexpr int kProfiledSteps = 2;
+constexpr int kMostProfiledSteps = 8;
+
+}  // namespace
+
+Replanner::Replanner(const Context& context, Tracer& tracer) : context_(context), tracer_(tracer) {
+  *request_.mutable_options() = context.options;
+  request_.set_world_size(context.layout.world_size());
+  Restart();
+}
+
+Placement Replanner::FirstPlacement(const Context& context) {
+  const EngineOptions& options = context.options;
+  if (!options.has_planner()) return {context.layout, context.sizes.prefetch};
+  if (!options.planner().prefetches()) return {context.layout, Placement::kNoPrefetch};
+  const bool tight = options.memory_budget().has_device() || options.memory_budget().has_host();
+  return {context.layout, tight ? 0 : context.sizes.prefetch};
+}
+
+void Replanner::Restart() {
+  tracer_.SetProfiling(true);
+  forecast_.reset();
+  profiled_steps_ = 0;
+}
+
+absl::StatusOr<Replanner::Report> Replanner::LargestOfAllRanks(const Report& own) {
+  SHARDLINE_ASSIGN_OR_RETURN(
+      const std::vector<Report> all,
+      Exchange<Report>(*context_.group.control, "the review of the plan", {&own, 1}));
+  Report most = own;
+  for (const auto field : {&Report::distrusted, &Report::untraced, &Report::activation_bytes,
+                           &Report::movable_bytes, &Report::held_bytes}) {
+    most.*field = std::ranges::max(all, {}, field).*field;
+  }
+  return most;
+}
+
+absl::Status Replanner::ShareTrace(const Trace& own) {
+  Channel& control = *context_.group.control;
+  std::string bytes = own.SerializeAsString();
+  const int64_t size = std::ssize(bytes);
+  SHARDLINE_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes,
+                             Exchange<int64_t>(control, "the size of the trace", {&size, 1}));
+  bytes.resize(sizes[0]);
+  SHARDLINE_RETURN_IF_ERROR(control.Run({.kind = Collective::Kind::kBroadcast,
+                                         .label = "the trace",
+                                         .receive = bytes.data(),
+                                         .bytes = sizes[0]}));
+  if (request_.mutable_trace()->ParseFromString(bytes)) return absl::OkStatus();
+  return absl::InternalError("rank 0's trace cannot be read");
+}
+
+absl::StatusOr<bool> Replanner::IsDue() {
+  const Trace own = tracer_.TakeTrace().value_or(Trace());
+  SHARDLINE_ASSIGN_OR_RETURN(
+      const Report most, LargestOfAllRanks({std::exchange(distrusted_, false) ? 1 : 0,
+                                            own.events().empty() ? 1 : 0, own.activation_bytes(),
+                                            tracer_.TakeMovableBytes(), tracer_.TakeHeldBytes()}));
+  Trace& trace = *request_.mutable_trace();
+  if (tracer_.profiling()) {
+    ++profiled_steps_;
+    const bool usable = most.untraced == 0;
+    const int wanted = usable && most.distrusted == 0 ? kProfiledSteps : kMostProfiledSteps;
+    tracer_.SetProfiling(profiled_steps_ < wanted);
+    if (!usable) return false;
+    SHARDLINE_RETURN_IF_ERROR(ShareTrace(own));
+    trace.set_activation_bytes(most.activation_bytes);
+    trace.set_movable_bytes(most.movable_bytes);
+    held_bytes_ = most.held_bytes;
+    return true;
+  }
+
+  if (!forecast_.has_value() || most.distrusted != 0) return false;
+  const int64_t quota = forecast_->plan().offloaded_activation_bytes();
+  const int64_t resident = std::max<int64_t>(most.movable_bytes - quota, 0);
+  const int64_t growth = std::max<int64_t>(most.held_bytes - resident - held_bytes_, 0);
+  const int64_t movable = std::max(most.movable_bytes, trace.movable_bytes());
+  const int64_t planned = held_bytes_ + trace.movable_bytes() - quota;
+  if (growth + movable - trace.movable_bytes() < planned / 10 + kMiB) return false;
+  trace.set_movable_bytes(movable);
+  trace.set_activation_bytes(trace.activation_bytes() + growth);
+  held_bytes_ += growth;
+  return true;
+}
+
+absl::StatusOr<Placement> Replanner::Decide(const TierSamples& samples) {
+  if (!request_.has_machine()) {
+    SHARDLINE_ASSIGN_OR_RETURN(*request_.mutable_machine(), MeasureMachine(context_, samples));
+  }
+  SHARDLINE_ASSIGN_OR_RETURN(Forecast forecast, MakePlan(request_, context_.sizes));
+  const std::string bytes = forecast.plan().SerializeAsString();
+  SHARDLINE_ASSIGN_OR_RETURN(const int dissenter,
+                             FirstDissenter(*context_.group.control, "the comparison of placements",
+                                            Fingerprint(std::as_bytes(std::span(bytes)))));
+  if (dissenter != 0) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("rank ", dissenter,
+                     " has made another plan than rank 0. Give all ranks the "
+                     "same budget and the same release of Shardline"));
+  }
+  Placement placement(context_.layout, forecast.plan());
+  // A trace measures the activations that cannot be offloaded.
+  if (!settled()) placement.offloaded_activations = INT64_MAX;
+  forecast_ = std::move(forecast);
+  return placement;
+}
+
+}  // namespace shardline

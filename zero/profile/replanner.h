@@ -1,0 +1,68 @@
+#ifndef SHARDLINE_ZERO_PROFILE_REPLANNER_H_
+#define SHARDLINE_ZERO_PROFILE_REPLANNER_H_
+
+#include <cstdint>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "zero/layout/placement.h"
+#include "zero/layout/plan.pb.h"
+#include "zero/profile/probe.h"
+#include "zero/profile/tracer.h"
+#include "zero/state/context.h"
+
+namespace shardline {
+
+// Decides when a running engine needs a new plan, and gets all ranks the same one.
+//
+// The first two steps are profiled, and each is followed by a plan: the first shows what memory is
+// needed, and the second how long things take once they are warm. Later plans come when a pass
+// holds more activations than the last plan left room for.
+class Replanner {
+ public:
+  Replanner(const Context& context, Tracer& tracer);
+
+  // What is safe before anything is known.
+  static Placement FirstPlacement(const Context& context);
+
+  // Forgets the trace, and profiles again.
+  void Restart();
+  // Says that this step's time and memory include something rare, such as compiling.
+  void DistrustStep() { distrusted_ = true; }
+
+  // Collective, after each step. Returns whether Decide must follow.
+  absl::StatusOr<bool> IsDue();
+  // Collective, and needs idle streams.
+  absl::StatusOr<Placement> Decide(const TierSamples& samples);
+
+  // Of the last plan.
+  const std::optional<Forecast>& forecast() const { return forecast_; }
+  const Machine& machine() const { return request_.machine(); }
+  // Whether no further plan is foreseen.
+  bool settled() const { return !tracer_.profiling(); }
+
+ private:
+  struct Report {
+    int64_t distrusted;
+    int64_t untraced;
+    int64_t activation_bytes;
+    int64_t movable_bytes;
+    int64_t held_bytes;
+  };
+
+  absl::StatusOr<Report> LargestOfAllRanks(const Report& own);
+  absl::Status ShareTrace(const Trace& own);
+
+  const Context& context_;
+  Tracer& tracer_;
+  PlanRequest request_;
+  std::optional<Forecast> forecast_;
+  int profiled_steps_ = 0;
+  bool distrusted_ = false;
+  // At the start of a backward pass, as far as the plan knows.
+  int64_t held_bytes_ = 0;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_PROFILE_REPLANNER_H_

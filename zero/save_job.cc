@@ -1,0 +1,153 @@
+#include "zero/save_job.h"
+
+#include <utility>
+
+#include "absl/memory/memory.h"
+#include "absl/strings/str_cat.h"
+#include "core/base/status_macros.h"
+#include "core/cpu/cpu_stream.h"
+#include "zero/checkpoint/checkpoint_format.h"
+#include "zero/state/buffer_table.h"
+
+namespace shardline {
+namespace {
+
+constexpr const char* kLabel = "the saving of a checkpoint";
+
+Manifest::Array ArrayOf(std::string key, std::string_view dtype,
+                        const std::vector<int64_t>& shape) {
+  Manifest::Array array;
+  array.set_key(std::move(key));
+  array.set_dtype(dtype);
+  array.mutable_shape()->Assign(shape.begin(), shape.end());
+  array.set_piece_elements(int64_t{1} << 56);
+  return array;
+}
+
+absl::Status CheckBytes(const Manifest::Array& array, int64_t bytes) {
+  SHARDLINE_RETURN_IF_ERROR(CheckArray(array, 1));
+  if (ElementsOf(array) * ItemBytes(array) == bytes) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("the shape of '", array.key(), "' does not fit its ", bytes, " bytes"));
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<SaveJob>> SaveJob::Begin(const Context& context, Weights& weights,
+                                                        Optimizer& optimizer, SaveRequest request) {
+  Lockstep ranks(context.group.control.get(), kLabel);
+  absl::StatusOr<HostAccess> access = HostAccess::Create(context);
+  SHARDLINE_RETURN_IF_ERROR(ranks.Agree(access.status()));
+  auto saving = absl::WrapUnique(new SaveJob(context, *std::move(access)));
+  absl::StatusOr<Manifest> common = saving->Describe(request, weights, optimizer);
+  absl::StatusOr<std::vector<Manifest::Array>> own = saving->Attach(request);
+  SHARDLINE_RETURN_IF_ERROR(ranks.Agree(common.ok() ? own.status() : common.status()));
+  SHARDLINE_ASSIGN_OR_RETURN(
+      saving->writer_,
+      CheckpointWriter::Begin(std::move(request.target), *std::move(common), *std::move(own),
+                              request.storage, &context.device, ranks));
+  return saving;
+}
+
+absl::StatusOr<Manifest> SaveJob::Describe(const SaveRequest& request, Weights& weights,
+                                           Optimizer& optimizer) {
+  Manifest manifest;
+  for (const SaveRequest::Param& saved : request.params) {
+    const Param& param = context_.layout[saved.id];
+    const auto add = [&](std::string_view prefix, DType dtype, const Location& location,
+                         const Tiers::TierPath& path) -> Manifest::Array& {
+      Manifest::Array& array = *manifest.add_arrays();
+      array = ArrayOf(absl::StrCat(prefix, saved.name), StoredName(dtype), saved.shape);
+      shards_[array.key()] = {location, path.disk.get()};
+      return array;
+    };
+    const int first = manifest.arrays_size();
+    Manifest::Array& weight =
+        add(kWeightPrefix, param.dtype, weights.Shard(saved.id), context_.tiers.weights());
+    SHARDLINE_RETURN_IF_ERROR(CheckBytes(weight, param.numel * SizeOf(param.dtype)));
+    SHARDLINE_ASSIGN_OR_RETURN(const int64_t steps, optimizer.state().ReadSteps(saved.id));
+    weight.set_steps(steps);
+    if (!param.sharded && context_.layout.rank() < context_.layout.owners()) {
+      whole_weights_.push_back(&shards_[weight.key()]);
+    }
+    for (const OptimizerState::Array kind : OptimizerState::kArrays) {
+      if (const Location location = optimizer.state().Find(saved.id, kind)) {
+        add(kStatePrefixes[static_cast<int>(kind)], optimizer.state().TypeOf(saved.id, kind),
+            location, context_.tiers.state());
+      }
+    }
+    for (int i = first; i < manifest.arrays_size(); ++i) {
+      manifest.mutable_arrays(i)->set_piece_elements(param.shard_numel);
+    }
+  }
+  if (context_.options.loss_scale().dynamic()) {
+    const StepState& state = optimizer.step_state();
+    Manifest::LossScale& scale = *manifest.mutable_loss_scale();
+    scale.set_scale(state.loss_scale);
+    scale.set_good_steps(state.good_steps);
+    scale.set_hysteresis(state.hysteresis);
+    scale.set_futile_skips(state.futile_skips);
+  }
+  return manifest;
+}
+
+absl::StatusOr<std::vector<Manifest::Array>> SaveJob::Attach(SaveRequest& request) {
+  attachments_ = std::move(request.attachments);
+  std::vector<Manifest::Array> arrays;
+  for (auto& [key, dtype, shape, bytes] : attachments_) {
+    SHARDLINE_RETURN_IF_ERROR(
+        CheckBytes(arrays.emplace_back(ArrayOf(key, dtype, shape)), bytes.size()));
+    shards_[key] = {{Tier::HOST, bytes.size(), bytes.data()}};
+  }
+  return arrays;
+}
+
+absl::Status SaveJob::Finish(Channel& channel) {
+  Lockstep ranks(&channel, kLabel);
+  const auto fill = [&](const Manifest::Array& array, int64_t offset, const Buffer& to) {
+    return access_.Read(shards_.at(array.key()), offset, to);
+  };
+  return writer_->Finish(fill, ranks);
+}
+
+absl::Status SaveJob::Run() {
+  const absl::Status status = Finish(*context_.group.control);
+  access_.Join(context_.compute);
+  return status;
+}
+
+bool SaveJob::CopyWholeWeights(int64_t room) {
+  int64_t bytes = 0;
+  for (const Shard* shard : whole_weights_) bytes += shard->location.bytes;
+  if (bytes == 0) return true;
+  if (bytes > room) return false;
+  copies_ = AllocateIn(BufferTable::MemoryKind::kHost, context_, MemoryCategory::kCopies, bytes,
+                       "the weights of a checkpoint")
+                .value_or(Buffer());
+  if (!copies_) return false;
+  bytes = 0;
+  for (Shard* shard : whole_weights_) {
+    const Buffer copy = copies_.Slice(bytes, shard->location.bytes);
+    if (!access_.Read(*shard, 0, copy).ok()) return false;  // The save will meet the error too.
+    shard->location = {Tier::HOST, copy.size(), copy.data()};
+    bytes += copy.size();
+  }
+  return true;
+}
+
+bool SaveJob::Start(int64_t room) {
+  const absl::Status own = CopyWholeWeights(room) ? absl::OkStatus() : absl::CancelledError();
+  const bool copied = Lockstep(context_.group.control.get(), kLabel).Agree(own).ok();
+  thread_ = MakeQueuedStream();
+  thread_->Enqueue([this] { return Finish(*context_.group.background); });
+  if (!copied) Wait().IgnoreError();
+  return copied;
+}
+
+absl::Status SaveJob::Wait() {
+  const absl::Status status = thread_->Synchronize();
+  access_.Join(context_.compute);
+  return status;
+}
+
+}  // namespace shardline

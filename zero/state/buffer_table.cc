@@ -1,0 +1,142 @@
+#include "zero/state/buffer_table.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "core/base/status_macros.h"
+#include "core/device/host_memory.h"
+
+namespace shardline {
+
+BufferTable::BufferTable(const Context& context, MemoryCategory category, std::string purpose,
+                         Extent extent, Precision precision, MemoryKind kind)
+    : context_(context),
+      category_(category),
+      purpose_(std::move(purpose)),
+      extent_(extent),
+      precision_(precision),
+      kind_(kind),
+      buffers_(context.layout.size()),
+      regions_(kind == MemoryKind::kDisk ? context.layout.size() : 0),
+      relocated_(context.layout.size()) {}
+
+Tiers::TierPath& BufferTable::path() const {
+  return category_ == MemoryCategory::kWeightShards ? context_.tiers.weights()
+                                                    : context_.tiers.state();
+}
+
+DType BufferTable::Type(ParamId id) const {
+  if (precision_ == Precision::kOfMoments) return context_.layout[id].moment_dtype;
+  return precision_ == Precision::kFloat32 ? DType::kFloat32 : context_.layout[id].dtype;
+}
+
+int64_t BufferTable::Bytes(ParamId id) const {
+  const int shards = extent_ == Extent::kWhole ? context_.layout.owners() : 1;
+  return shards * context_.layout[id].shard_numel * SizeOf(Type(id));
+}
+
+absl::Status BufferTable::Ensure(std::span<const ParamId> ids) {
+  if (kind_ == MemoryKind::kDisk) return EnsureOnDisk(ids);
+  std::vector<ParamId> missing;
+  int64_t bytes = 0;
+  for (const ParamId id : ids) {
+    if (buffers_[id]) continue;
+    missing.push_back(id);
+    bytes += Bytes(id);
+  }
+  if (missing.empty()) return absl::OkStatus();
+
+  SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory,
+                             AllocateIn(kind_, context_, category_, bytes, purpose_));
+  if (kind_ == MemoryKind::kDevice || kind_ == MemoryKind::kSymmetric) {
+    context_.kernels.Fill(context_.compute, memory.data(), 0, bytes);
+  }
+  int64_t offset = 0;
+  for (const ParamId id : missing) {
+    buffers_[id] = memory.Slice(offset, Bytes(id));
+    offset += Bytes(id);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status BufferTable::EnsureOnDisk(std::span<const ParamId> ids) {
+  Disk& disk = *path().disk;
+  for (const ParamId id : ids) {
+    if (regions_[id] != nullptr) continue;
+    SHARDLINE_ASSIGN_OR_RETURN(
+        regions_[id],
+        disk.Add(absl::StrCat("the ", purpose_, " of '", context_.layout[id].name, "'"),
+                 context_.layout.Owned(id) * SizeOf(Type(id))));
+  }
+  return absl::OkStatus();
+}
+
+void BufferTable::Clear() { std::ranges::fill(buffers_.all(), Buffer()); }
+
+absl::Status BufferTable::Move(ParamId id, Tier tier) {
+  if (const Location now = Locate(id); !now || now.tier == tier) return absl::OkStatus();
+  Stream& stream = context_.compute;
+  Mover& mover = *path().mover;
+  if (const RelocatedShard relocated = std::exchange(relocated_[id], {}); relocated.memory) {
+    const Mover::Move back = {Locate(id), relocated.memory.data()};
+    mover.Save(stream, {&back, 1});
+    mover.Finish(stream);
+    SHARDLINE_RETURN_IF_ERROR(stream.Synchronize());
+  }
+  if (Locate(id).tier == tier) return absl::OkStatus();
+  SHARDLINE_ASSIGN_OR_RETURN(
+      const Buffer memory,
+      AllocateIn(MemoryKindOf(tier, /*pinned=*/true), context_, category_, Bytes(id), purpose_));
+  const Mover::Move out = {Locate(id), memory.data()};
+  mover.Load(stream, {&out, 1});
+  relocated_[id] = {memory, tier};
+  return stream.Synchronize();
+}
+
+Location BufferTable::Locate(ParamId id) const {
+  const int64_t bytes = context_.layout.Owned(id) * SizeOf(Type(id));
+  if (const RelocatedShard& relocated = relocated_[id]; relocated.memory)
+    return {relocated.tier, bytes, relocated.memory.data()};
+  if (kind_ == MemoryKind::kDisk)
+    return {.tier = Tier::DISK, .bytes = bytes, .region = regions_[id].get()};
+  const Elements own =
+      extent_ == Extent::kWhole ? context_.layout.OwnPart(id, elements(id)) : elements(id);
+  return {kind_ == MemoryKind::kHost || kind_ == MemoryKind::kPinned ? Tier::HOST : Tier::DEVICE,
+          bytes, static_cast<char*>(own.data)};
+}
+
+BufferTable::MemoryKind MemoryKindOf(Tier tier, bool pinned) {
+  using MemoryKind = BufferTable::MemoryKind;
+  if (tier == Tier::HOST) return pinned ? MemoryKind::kPinned : MemoryKind::kHost;
+  return tier == Tier::DISK ? MemoryKind::kDisk : MemoryKind::kDevice;
+}
+
+absl::StatusOr<Buffer> AllocateIn(BufferTable::MemoryKind kind, const Context& context,
+                                  MemoryCategory category, int64_t bytes,
+                                  std::string_view purpose) {
+  using MemoryKind = BufferTable::MemoryKind;
+  const auto allocate = [&](int64_t size, std::string_view name) {
+    switch (kind) {
+      case MemoryKind::kShared:
+        return context.group.shared_memory->Allocate(size, name);
+      case MemoryKind::kSymmetric:
+        return context.group.symmetric_memory->Allocate(size, name);
+      case MemoryKind::kHost:
+        return MapZeros(size, name);
+      case MemoryKind::kPinned:
+        return context.device.AllocatePinned(size, name);
+      default:
+        return context.device.Allocate(size, name);
+    }
+  };
+  const bool on_host = kind == MemoryKind::kHost || kind == MemoryKind::kPinned;
+  return context.ledger.Allocate(
+      category, bytes, purpose,
+      {.allocate = allocate,
+       .memory = on_host ? Memory::kHost : Memory::kDevice,
+       .sharers = kind == MemoryKind::kShared ? context.layout.world_size() : 1});
+}
+
+}  // namespace shardline

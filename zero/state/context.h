@@ -1,0 +1,41 @@
+#ifndef SHARDLINE_ZERO_STATE_CONTEXT_H_
+#define SHARDLINE_ZERO_STATE_CONTEXT_H_
+
+#include <cstdint>
+
+#include "comm/collective/group.h"
+#include "core/device/device.h"
+#include "core/device/stream.h"
+#include "zero/layout/layout.h"
+#include "zero/layout/options.pb.h"
+#include "zero/layout/sizes.h"
+#include "zero/memory/ledger.h"
+#include "zero/tiers/tiers.h"
+
+namespace shardline {
+
+// What the parts of one engine share. The engine owns all of it.
+struct Context {
+  const EngineOptions& options;
+  const Layout& layout;
+  const Sizes& sizes;
+  Device& device;
+  Ledger& ledger;
+  Tiers& tiers;
+  Kernels& kernels;
+  Group& group;
+  Stream& compute;  // The caller's. Packs gradients.
+  Stream& gather;   // Runs group.gather.
+  Stream& reduce;   // Runs group.reduce, the sums and the update.
+  Stream& copy;     // Brings results and offloaded gradients to the host.
+
+  double predivide_factor() const {
+    return options.predivide_factor() > 0 ? options.predivide_factor() : 1;
+  }
+
+  int64_t bucket_bytes() const { return sizes.bucket_bytes(layout); }
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_STATE_CONTEXT_H_

@@ -1,0 +1,73 @@
+#ifndef SHARDLINE_ZERO_TIERS_MOVER_H_
+#define SHARDLINE_ZERO_TIERS_MOVER_H_
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "core/device/buffer.h"
+#include "core/device/kernels.h"
+#include "core/device/stream.h"
+#include "zero/tiers/disk.h"
+#include "zero/tiers/location.h"
+
+namespace shardline {
+
+// Copies between the device and the tier where an array rests.
+//
+// What is on disk passes through a ring of pinned chunks, so that copies overlap the I/O. Its reads
+// and writes happen in the order of the calls. In memory, ordering the streams is the caller's job.
+//
+// A chunk is free when the stream that used it has got that far. So streams that may wait for other
+// ranks in different orders, as those of gathers and reductions do, need different movers.
+class Mover {
+ public:
+  struct Move {
+    Location rest;
+    char* device;
+  };
+
+  // For memory alone.
+  explicit Mover(Kernels& kernels) : kernels_(kernels) {}
+  // `stream` is one of the host's, and does the I/O.
+  Mover(Kernels& kernels, const Disk& disk, std::unique_ptr<Stream> stream,
+        const std::vector<Buffer>& chunks, int64_t block_bytes);
+
+  // The device's memory is written or read on `stream`.
+  void Load(Stream& stream, std::span<const Move> moves);
+  void Save(Stream& stream, std::span<const Move> moves);
+
+  // Holds later reads and writes of the disk back until `event`.
+  void After(EventPtr event);
+  // Makes `stream` wait until all that was saved to disk is written.
+  void Finish(Stream& stream);
+  // Waits until its reads and writes have ended or failed.
+  void Synchronize();
+
+ private:
+  struct Chunk {
+    Buffer memory;
+    EventPtr free;
+  };
+
+  // What passes through one chunk.
+  struct Batch {
+    Chunk* chunk;
+    std::vector<SwapFile::Transfer> transfers;
+    std::vector<char*> device;  // For each transfer.
+  };
+
+  std::vector<Batch> Pack(std::span<const Move> moves);
+
+  Kernels& kernels_;
+  const Disk* const disk_ = nullptr;
+  const int64_t block_bytes_ = 0;
+  std::vector<Chunk> chunks_;
+  size_t next_ = 0;
+  const std::unique_ptr<Stream> stream_;  // Last, so that its work ends before the rest goes.
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_TIERS_MOVER_H_

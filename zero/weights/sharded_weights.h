@@ -1,0 +1,69 @@
+#ifndef SHARDLINE_ZERO_WEIGHTS_SHARDED_WEIGHTS_H_
+#define SHARDLINE_ZERO_WEIGHTS_SHARDED_WEIGHTS_H_
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/device/buffer.h"
+#include "zero/layout/param_id.h"
+#include "zero/layout/placement.h"
+#include "zero/state/context.h"
+#include "zero/tiers/location.h"
+
+namespace shardline {
+
+// Where sharded weights rest, and how a rank gets to read one whole.
+class ShardedWeights {
+ public:
+  virtual ~ShardedWeights() = default;
+
+  // This rank's shard.
+  virtual Location Shard(ParamId id) const = 0;
+  // Makes later gathers of the weight wait until `updated`.
+  virtual void Expect(ParamId id, EventPtr updated) = 0;
+
+  // Starts to bring the whole weight in, and holds it until the matching Release. With
+  // `prefetch` this counts as a use in the order, and the next ones are gathered too.
+  virtual absl::Status Gather(ParamId id, bool prefetch) = 0;
+  // Where a held weight is, for reading only, once Wait has ordered the compute stream after its
+  // gather.
+  virtual Buffer Destination(ParamId id) const = 0;
+  virtual void Wait(ParamId id) = 0;
+  // Work that is already queued on the compute stream may still read the weight.
+  virtual void Release(ParamId id) = 0;
+
+  // Sets the order of uses to prefetch along.
+  virtual void Follow(std::vector<ParamId> order) = 0;
+  // Gathers ahead from the place in the order.
+  virtual void Prefetch() = 0;
+  // Drops what was prefetched, and goes back to the start of the order.
+  virtual void Rewind() = 0;
+  // Drops any gathered copy of weights whose shards are about to change. None may be held.
+  virtual void Invalidate(std::span<const ParamId> ids) = 0;
+
+  // These need idle streams. Vacate frees the memory for gathers that `placement` does not need,
+  // and Arrange must follow to take the rest. No weight may be held.
+  virtual void Vacate(const Placement& placement) = 0;
+  virtual absl::Status Arrange(const Placement& placement) = 0;
+  // Takes an offloaded shard to `tier`.
+  virtual absl::Status Move(ParamId id, Tier tier) = 0;
+
+  // The most that gathered copies have taken at once.
+  virtual int64_t peak_gathered_bytes() const = 0;
+};
+
+// Collective. The weights lie whole in memory that all ranks share, or in a lone rank's own. A
+// gather copies nothing and needs no other rank, but a shard may be written only while no rank
+// reads.
+absl::StatusOr<std::unique_ptr<ShardedWeights>> MakeSharedWeights(const Context& context);
+
+// Each rank keeps its shards to itself, in any tier, and gathers into a window of fixed size.
+// Gathers are collective: all ranks must make the same calls in the same order.
+absl::StatusOr<std::unique_ptr<ShardedWeights>> MakeCopiedWeights(const Context& context);
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_WEIGHTS_SHARDED_WEIGHTS_H_

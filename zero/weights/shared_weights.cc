@@ -1,0 +1,58 @@
+#include <utility>
+
+#include "core/base/status_macros.h"
+#include "zero/state/buffer_table.h"
+#include "zero/weights/sharded_weights.h"
+
+namespace shardline {
+namespace {
+
+class SharedWeights final : public ShardedWeights {
+ public:
+  explicit SharedWeights(const Context& context)
+      : context_(context),
+        weights_(context, MemoryCategory::kWeightShards, "weights", BufferTable::Extent::kWhole,
+                 BufferTable::Precision::kOfParam,
+                 context.layout.shares_weights() ? BufferTable::MemoryKind::kShared
+                                                 : BufferTable::MemoryKind::kDevice),
+        updated_(context.layout.size()) {}
+
+  absl::Status Allocate() {
+    return weights_.Ensure(context_.layout.IdsWhere(&Param::sharded, true));
+  }
+
+  Location Shard(ParamId id) const override { return weights_.Locate(id); }
+  void Expect(ParamId id, EventPtr updated) override { updated_[id] = std::move(updated); }
+
+  Buffer Destination(ParamId id) const override { return weights_[id]; }
+  void Wait(ParamId id) override {
+    if (updated_[id] != nullptr) context_.compute.Wait(std::exchange(updated_[id], nullptr));
+  }
+
+  // Every weight is always in place.
+  absl::Status Gather(ParamId /*id*/, bool /*prefetch*/) override { return absl::OkStatus(); }
+  void Release(ParamId /*id*/) override {}
+  void Follow(std::vector<ParamId> /*order*/) override {}
+  void Rewind() override {}
+  void Prefetch() override {}
+  void Invalidate(std::span<const ParamId> /*ids*/) override {}
+  void Vacate(const Placement& /*placement*/) override {}
+  absl::Status Arrange(const Placement& /*placement*/) override { return absl::OkStatus(); }
+  absl::Status Move(ParamId /*id*/, Tier /*tier*/) override { return absl::OkStatus(); }
+  int64_t peak_gathered_bytes() const override { return 0; }
+
+ private:
+  const Context& context_;
+  BufferTable weights_;
+  PerParam<EventPtr> updated_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ShardedWeights>> MakeSharedWeights(const Context& context) {
+  auto weights = std::make_unique<SharedWeights>(context);
+  SHARDLINE_RETURN_IF_ERROR(weights->Allocate());
+  return weights;
+}
+
+}  // namespace shardline

@@ -1,0 +1,173 @@
+#include "zero/weights/weights.h"
+
+#include <algorithm>
+#include <bit>
+#include <iterator>
+#include <vector>
+
+#include "absl/memory/memory.h"
+#include "absl/strings/str_cat.h"
+#include "comm/collective/exchange.h"
+#include "core/base/status_macros.h"
+
+namespace shardline {
+
+absl::StatusOr<std::unique_ptr<Weights>> Weights::Create(const Context& context) {
+  auto weights = absl::WrapUnique(new Weights(context));
+  SHARDLINE_RETURN_IF_ERROR(weights->whole_.Allocate());
+  SHARDLINE_ASSIGN_OR_RETURN(weights->sharded_, context.layout.gathers()
+                                                    ? MakeCopiedWeights(context)
+                                                    : MakeSharedWeights(context));
+  return weights;
+}
+
+bool Weights::NeedsGather(ParamId id) const {
+  return context_.layout[id].sharded && !copies_.contains(id);
+}
+
+absl::Status Weights::Gather(ParamId id) {
+  return NeedsGather(id) ? sharded_->Gather(id, /*prefetch=*/true) : absl::OkStatus();
+}
+
+Buffer Weights::Destination(ParamId id) {
+  if (NeedsGather(id)) return sharded_->Destination(id);
+  return context_.layout[id].sharded ? copies_[id].buffer : whole_[id];
+}
+
+void Weights::Release(ParamId id) {
+  if (NeedsGather(id)) sharded_->Release(id);
+}
+
+absl::StatusOr<Buffer> Weights::BeginWrite(ParamId id) {
+  if (!context_.layout[id].sharded) return whole_[id];
+  if (!copies_.contains(id)) {
+    SHARDLINE_ASSIGN_OR_RETURN(
+        const Buffer copy,
+        context_.ledger.Allocate(MemoryCategory::kCopies, context_.layout.WholeBytes(id),
+                                 absl::StrCat("a copy of '", context_.layout[id].name, "'")));
+    // From here one rank may run a forward pass alone, whose Rewind must then change nothing.
+    sharded_->Rewind();
+    SHARDLINE_RETURN_IF_ERROR(sharded_->Gather(id, /*prefetch=*/false));
+    sharded_->Wait(id);
+    context_.kernels.Copy(context_.compute, sharded_->Destination(id).data(), copy.data(),
+                          copy.size());
+    sharded_->Release(id);
+    copies_[id].buffer = copy;
+  }
+  ++copies_[id].pins;
+  return copies_[id].buffer;
+}
+
+void Weights::EndWrite(ParamId id, bool written) {
+  const auto entry = copies_.find(id);
+  if (entry == copies_.end()) return;
+  PrivateCopy& copy = entry->second;
+  copy.written |= written;
+  if (written) written_.Add(id);
+  if (--copy.pins > 0 || (copy.written && context_.layout.shares_weights())) return;
+  if (copy.written) {
+    sharded_->Invalidate({&id, 1});
+    StoreShard(context_.compute, id, copy.buffer);
+  }
+  copies_.erase(entry);
+}
+
+void Weights::StoreShard(Stream& stream, ParamId id, const Buffer& whole) {
+  const Layout& layout = context_.layout;
+  const Elements own = layout.OwnPart(id, {whole.data(), layout[id].dtype});
+  const Mover::Move move = {Shard(id), static_cast<char*>(own.data)};
+  context_.tiers.weights().mover->Save(stream, {&move, 1});
+}
+
+void Weights::SetInitialValue(ParamId id, const Buffer& whole) {
+  if (context_.layout[id].sharded) {
+    StoreShard(context_.compute, id, whole);
+  } else {
+    context_.kernels.Copy(context_.compute, whole.data(), whole_[id].data(), whole.size());
+  }
+}
+
+Location Weights::Shard(ParamId id) const {
+  return context_.layout[id].sharded ? sharded_->Shard(id) : whole_.Shard(id);
+}
+
+absl::StatusOr<Buffer> Weights::WrittenShard(ParamId id) {
+  const Layout& layout = context_.layout;
+  SHARDLINE_ASSIGN_OR_RETURN(
+      Buffer shard, context_.ledger.Allocate(MemoryCategory::kCopies, layout[id].shard_bytes(),
+                                             absl::StrCat("a shard of '", layout[id].name, "'")));
+  Mover::Move move = {Shard(id), shard.data()};
+  if (const auto copy = copies_.find(id); copy != copies_.end()) {
+    const Elements own = layout.OwnPart(id, {copy->second.buffer.data(), layout[id].dtype});
+    move.rest = {Tier::DEVICE, move.rest.bytes, static_cast<char*>(own.data)};
+  }
+  context_.tiers.weights().mover->Load(context_.compute, {&move, 1});
+  return shard;
+}
+
+std::optional<ParamId> Weights::AnyPinned() const {
+  for (const auto& [id, copy] : copies_) {
+    if (copy.pins > 0) return id;
+  }
+  return std::nullopt;
+}
+
+absl::Status Weights::CheckWrites() {
+  const size_t words = written_.words().size();
+  SHARDLINE_ASSIGN_OR_RETURN(
+      const std::vector<uint64_t> all,
+      Exchange<uint64_t>(*context_.group.control, "the commit of writes", written_.words()));
+  for (size_t i = words; i < all.size(); ++i) {
+    const uint64_t differing = all[i] ^ all[i % words];
+    if (differing == 0) continue;
+    const int bit = std::countr_zero(differing);
+    const bool first_wrote = ((all[i % words] >> bit) & 1) != 0;
+    return absl::FailedPreconditionError(absl::StrCat(
+        "'", context_.layout[static_cast<ParamId>(i % words * 64 + bit)].name,
+        "' was written on rank ", first_wrote ? 0 : i / words, " but not on rank ",
+        first_wrote ? i / words : 0,
+        ". Write it on every rank, or inside GatheredParameters with a modifier_rank"));
+  }
+  return absl::OkStatus();
+}
+
+void Weights::CommitWrites() {
+  for (const auto& [id, copy] : copies_) StoreShard(context_.reduce, id, copy.buffer);
+  context_.tiers.weights().mover->Finish(context_.reduce);
+}
+
+void Weights::Publish(std::span<const ParamId> updated) {
+  std::vector<ParamId> whole;
+  std::ranges::copy_if(updated, std::back_inserter(whole),
+                       [&](ParamId id) { return !context_.layout[id].sharded; });
+  whole_.Publish(whole);
+  if (context_.layout.shares_weights()) {
+    context_.group.reduce->Launch(context_.reduce, {.label = "the end of the update"});
+  }
+  context_.compute.WaitFor(context_.reduce);
+  copies_.clear();
+  written_.Clear();
+}
+
+EventPtr Weights::PublishLater(std::span<const ParamId> ids, std::span<const EventPtr> updated) {
+  EventPtr readable;
+  int64_t bytes = 0;
+  for (size_t i = 0, first = 0; i < ids.size(); ++i) {
+    readable = updated[i];
+    if (context_.layout.shares_weights()) {
+      // Readers need every owner's shard. Where the barriers go must not depend on the rank.
+      bytes += context_.layout[ids[i]].shard_bytes();
+      if (bytes < context_.sizes.chunk_bytes / 4 && i + 1 < ids.size()) continue;
+      bytes = 0;
+      context_.reduce.Wait(updated[i]);
+      context_.group.reduce->Launch(
+          context_.reduce,
+          {.label = absl::StrCat("the update of '", context_.layout[ids[i]].name, "'")});
+      readable = context_.reduce.Record();
+    }
+    for (; first <= i; ++first) sharded_->Expect(ids[first], readable);
+  }
+  return readable;
+}
+
+}  // namespace shardline

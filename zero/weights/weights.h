@@ -1,0 +1,81 @@
+#ifndef SHARDLINE_ZERO_WEIGHTS_WEIGHTS_H_
+#define SHARDLINE_ZERO_WEIGHTS_WEIGHTS_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "core/device/buffer.h"
+#include "zero/state/context.h"
+#include "zero/weights/sharded_weights.h"
+#include "zero/weights/whole_weights.h"
+
+namespace shardline {
+
+// All weights of a model, and the caller's writes to them.
+//
+// A whole weight is written in place. A sharded one is written through a private copy, from which
+// each owner then takes its shard. Where shards are in shared memory that has to wait for the
+// next step, since a slower rank may have yet to read the old value.
+class Weights {
+ public:
+  static absl::StatusOr<std::unique_ptr<Weights>> Create(const Context& context);
+
+  // Whether reading it takes the other ranks, or their shared memory.
+  bool NeedsGather(ParamId id) const;
+
+  // These have the meanings of Engine's methods of the same names.
+  absl::Status Gather(ParamId id);
+  Buffer Destination(ParamId id);
+  void Release(ParamId id);
+  absl::StatusOr<Buffer> BeginWrite(ParamId id);
+  void EndWrite(ParamId id, bool written);
+
+  // Stores this rank's part of `whole` as the first value, on the compute stream.
+  void SetInitialValue(ParamId id, const Buffer& whole);
+
+  // This rank's shard, where the update writes it.
+  Location Shard(ParamId id) const;
+  // Its values on the device, for the compute stream, with the writes that are not yet committed.
+  absl::StatusOr<Buffer> WrittenShard(ParamId id);
+
+  std::optional<ParamId> AnyPinned() const;
+  // Collective. Fails if a sharded weight is written on some ranks but not on all.
+  absl::Status CheckWrites();
+  // Queues the waiting writes on the reduce stream, which must be past every rank's last read.
+  void CommitWrites();
+  // Collective. After the update on the reduce stream, shows every rank the new values, and
+  // orders the compute stream after that.
+  void Publish(std::span<const ParamId> updated);
+
+  // Collective. The same for sharded weights that the host is still updating, each until its event
+  // in `updated`. Only reading one waits for it. Returns the event after which all can be read.
+  EventPtr PublishLater(std::span<const ParamId> ids, std::span<const EventPtr> updated);
+
+  ShardedWeights& sharded() { return *sharded_; }
+
+ private:
+  struct PrivateCopy {
+    Buffer buffer;
+    int pins = 0;
+    bool written = false;
+  };
+
+  explicit Weights(const Context& context)
+      : context_(context), whole_(context), written_(context.layout.size()) {}
+
+  void StoreShard(Stream& stream, ParamId id, const Buffer& whole);
+
+  const Context& context_;
+  WholeWeights whole_;
+  std::unique_ptr<ShardedWeights> sharded_;
+  std::map<ParamId, PrivateCopy> copies_;
+  ParamSet written_;  // Since the last Publish.
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_WEIGHTS_WEIGHTS_H_

@@ -1,0 +1,70 @@
+#include "zero/weights/whole_weights.h"
+
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "core/base/status_macros.h"
+
+namespace shardline {
+
+WholeWeights::WholeWeights(const Context& context)
+    : context_(context),
+      weights_(context, MemoryCategory::kWholeWeights, "weights", BufferTable::Extent::kWhole,
+               BufferTable::Precision::kOfParam) {}
+
+absl::Status WholeWeights::Allocate() {
+  if (context_.layout.owners() > 1) {
+    SHARDLINE_ASSIGN_OR_RETURN(
+        staging_, context_.ledger.Allocate(MemoryCategory::kBuckets, context_.bucket_bytes(),
+                                           "small weights"));
+  }
+  return weights_.Ensure(context_.layout.IdsWhere(&Param::sharded, false));
+}
+
+void WholeWeights::Publish(std::span<const ParamId> ids) {
+  if (context_.layout.owners() == 1) return;
+  std::vector<Collective> in_place;
+  for (const Round& round : MakeRounds(context_.layout, ids, context_.sizes.max_width)) {
+    const Segment& first = round.segments.front();
+    if (round.segments.size() > 1) {
+      PublishTogether(round);
+    } else if (first.begin == 0) {  // A weight that travels alone goes in place, all at once.
+      in_place.push_back(
+          AllGather(round, weights_[first.id].data(), context_.layout[first.id].shard_bytes()));
+    }
+  }
+  context_.group.reduce->LaunchTogether(context_.reduce, std::move(in_place));
+}
+
+void WholeWeights::PublishTogether(const Round& round) {
+  const Layout& layout = context_.layout;
+  const Elements rows{staging_.data(), round.dtype};
+  std::vector<ConvertJob> pack;
+  std::vector<ConvertJob> unpack;
+  for (const Segment& segment : round.segments) {
+    for (int owner = 0; owner < layout.owners(); ++owner) {
+      const Elements shard = weights_.elements(segment.id) + owner * segment.length;
+      const Elements packed = rows + (owner * round.width + segment.column);
+      if (owner == layout.owner()) {
+        pack.push_back({.from = shard, .to = packed, .count = segment.length});
+      } else {
+        unpack.push_back({.from = packed, .to = shard, .count = segment.length});
+      }
+    }
+  }
+  context_.kernels.Convert(context_.reduce, std::move(pack));
+  context_.group.reduce->Launch(
+      context_.reduce, AllGather(round, staging_.data(), round.width * SizeOf(round.dtype)));
+  context_.kernels.Convert(context_.reduce, std::move(unpack));
+}
+
+Collective WholeWeights::AllGather(const Round& round, char* rows, int64_t row_bytes) const {
+  return {.kind = Collective::Kind::kAllGather,
+          .label = absl::StrCat("the update of ", Describe(context_.layout, round)),
+          .send = rows + context_.layout.owner() * row_bytes,
+          .receive = rows,
+          .bytes = row_bytes};
+}
+
+}  // namespace shardline
