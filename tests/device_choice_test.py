@@ -35,7 +35,7 @@ def choose(monkeypatch, *, cards=4, current=0, on=None, ranks=2, variables=None,
     weight = types.SimpleNamespace(is_cuda=on is not None, device=torch.device("cuda", on or 0))
     model = types.SimpleNamespace(named_parameters=lambda: [("w", weight)], named_buffers=list)
     config = Config({"train_micro_batch_size_per_gpu": 1, "shardline": settings}, ranks)
-    return gpu.choose_gpu(model, config)
+    return gpu.choose_gpu(model, config.options)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Shardline trains PyTorch models with ZeRO sharding, behind DeepSpeed's interface."""
 
 import importlib as _importlib
+import sys as _sys
 from typing import Any as _Any
 
 from shardline._util import torch_version as _torch_version  # noqa: F401
@@ -15,6 +16,7 @@ from shardline._deepspeed.engine import DeepSpeedEngine
 from shardline._deepspeed.initialize import add_config_arguments, initialize
 from shardline._job.distributed import init_distributed
 from shardline._util import exit as _exit
+from shardline._util import public as _public
 from shardline._version import __version__
 
 __all__ = [
@@ -33,7 +35,8 @@ __all__ = [
 
 _c10d.register()
 _exit.install()
-_paths.install()
+_public.claim_classes(_sys.modules[__name__], aio, utils, zero)
+_paths.install(utils, zero)
 
 
 def __getattr__(name: str) -> _Any:

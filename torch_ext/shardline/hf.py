@@ -8,10 +8,13 @@ For another pair, such as TRL's, put the mixins first:
 
 # mypy: allow-subclassing-any
 
+import sys
+
 import transformers
 
 from shardline._hf.arguments import ArgumentsMixin
 from shardline._hf.trainer import TrainerMixin
+from shardline._util.public import claim_classes
 
 __all__ = [
     "ArgumentsMixin",
@@ -37,3 +40,6 @@ class Seq2SeqTrainingArguments(ArgumentsMixin, transformers.Seq2SeqTrainingArgum
 
 class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
     pass
+
+
+claim_classes(sys.modules[__name__])

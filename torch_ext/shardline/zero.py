@@ -1,10 +1,15 @@
 """DeepSpeed's `zero` namespace, and a loader for weights that do not fit in memory."""
 
+import os
+
+from torch import nn
+
 from shardline._deepspeed.compat.helpers import register_external_parameter
-from shardline._init.zero_init import DeepSpeedTensorOverride, Init
+from shardline._deepspeed.engine import DeepSpeedEngine
+from shardline._deepspeed.zero_init import DeepSpeedTensorOverride, Init
 from shardline._params.gathered import GatheredParameters
 from shardline._params.status import ZeroParamStatus
-from shardline._session.pretrained import load_safetensors
+from shardline._session import pretrained
 
 __all__ = [
     "DeepSpeedTensorOverride",
@@ -14,3 +19,19 @@ __all__ = [
     "load_safetensors",
     "register_external_parameter",
 ]
+
+
+def load_safetensors(
+    model: nn.Module, path: str | os.PathLike[str], strict: bool = True
+) -> pretrained.IncompatibleKeys:
+    """Loads parameters and buffers from a file, or from a directory as `save_pretrained` writes it.
+
+    For an engine, its model or a model from `zero.Init`, every rank calls it and only rank 0 reads.
+    Values are converted to the model's dtypes. A tied weight needs one of its names, and the names
+    may have or lack the model's `base_model_prefix`.
+
+    A damaged file, a wrong shape or, if `strict`, a missing or unexpected name raises ValueError on
+    every rank, with the model unchanged.
+    """
+    module = model.module if isinstance(model, DeepSpeedEngine) else model
+    return pretrained.load_safetensors(module, path, strict)

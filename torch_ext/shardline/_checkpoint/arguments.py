@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from shardline._config.config import Config
+from shardline._options import Options
 from shardline._util.bridge import text_proto
 
 
@@ -24,5 +24,5 @@ def tag_of(tag: Any) -> bytes:
     return str(tag).encode()
 
 
-def io_options(config: Config) -> str:
-    return text_proto({"timeout_s": config["shardline.timeout_s"]})
+def io_options(options: Options) -> str:
+    return text_proto({"timeout_s": options.timeout_s})

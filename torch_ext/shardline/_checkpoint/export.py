@@ -5,19 +5,17 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from shardline._checkpoint.arguments import directory_of
 from shardline._checkpoint.model_state import ModelState, generation_config, transformers_config
 from shardline._checkpoint.open_checkpoint import CHUNK_ELEMENTS, Array, OpenCheckpoint
+from shardline._checkpoint.source import CheckpointSource
 from shardline._checkpoint.weights_file import replacing, weights_file
 from shardline._util.fail_together import together
 from shardline._util.logging import logger
-
-if TYPE_CHECKING:
-    from shardline._deepspeed.engine import DeepSpeedEngine
 
 _LABEL = "save_16bit_model"
 
@@ -73,16 +71,15 @@ def _write_configs(
 
 
 def export_live(
-    engine: "DeepSpeedEngine", save_dir: Any, file_name: Any, exclude_frozen: bool
+    source: CheckpointSource, save_dir: Any, file_name: Any, exclude_frozen: bool
 ) -> None:
     """Collective. One weight is whole at a time, and rank 0 writes it."""
-    session = engine._session
-    native, writes = session.runtime.native, engine.global_rank == 0
+    native, writes = source.runtime.native, source.runtime.rank == 0
     with contextlib.ExitStack() as stack:
         with together(native, _LABEL):
             path = Path(os.fsdecode(directory_of(save_dir, "save_dir")), file_name)
-            session.write_guard.check()
-            model = ModelState.of(engine.module, session.handles)
+            source.write_guard.check()
+            model = ModelState.of(source.model, source.handles)
             model = model.without_frozen() if exclude_frozen else model
             sources = model.handles | model.buffers
             arrays = {name: Array(item.dtype, list(item.shape)) for name, item in sources.items()}
@@ -102,7 +99,7 @@ def export_live(
         with together(native, _LABEL):
             stack.close()
             if writes and not (path.parent / "config.json").exists():
-                configs = transformers_config(engine.module), generation_config(engine.module)
+                configs = transformers_config(source.model), generation_config(source.model)
                 _write_configs(path.parent, *configs, arrays)
             if writes and path.suffix == ".bin":
                 for stale in path.parent.glob("model.safetensors*"):

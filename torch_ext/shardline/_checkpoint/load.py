@@ -1,20 +1,18 @@
-"""`engine.load_checkpoint`. All that can be refused is refused before anything changes."""
+"""Loads a checkpoint. All that can be refused is refused before anything changes."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardline._checkpoint import random_state, torch_state, training_state
 from shardline._checkpoint.arguments import directory_of, io_options, tag_of
 from shardline._checkpoint.model_state import ModelState
 from shardline._checkpoint.open_checkpoint import WEIGHT, OpenCheckpoint
+from shardline._checkpoint.source import CheckpointSource, Stateful
 from shardline._checkpoint.training_state import Parts
 from shardline._util.fail_together import together
 from shardline._util.logging import logger
-
-if TYPE_CHECKING:
-    from shardline._deepspeed.engine import DeepSpeedEngine
 
 _LABEL = "the start of load_checkpoint"
 _MOST_LISTED = 20
@@ -22,33 +20,34 @@ _MANIFEST = "manifest.txtpb"  # Also in zero/checkpoint_format.h.
 
 
 def load(
-    engine: "DeepSpeedEngine",
+    source: CheckpointSource,
+    scheduler: Any,
+    progress: Stateful,
     load_dir: Any,
     tag: Any,
     parts: Parts,
     custom: Callable[..., Any] | None,
 ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-    """Collective."""
-    session = engine._session
-    native = session.runtime.native
+    """Collective. Returns the checkpoint's path and its client state, if there is one."""
+    native = source.runtime.native
     with together(native, _LABEL):
         directory = directory_of(load_dir, "load_dir")
         name = None if tag is None else tag_of(tag)
-        session.write_guard.check()
-        model = ModelState.of(engine.module, session.handles)
+        source.write_guard.check()
+        model = ModelState.of(source.model, source.handles)
     label = f"{_LABEL}, with {parts} and {'a' if custom else 'no'} custom_load_fn"
-    reader = native.find_checkpoint(directory, name, io_options(engine._config))
+    reader = native.find_checkpoint(directory, name, io_options(source.runtime.options))
     if reader is None:
         with together(native, _LABEL):
-            if engine.global_rank == 0:
+            if source.runtime.rank == 0:
                 _report_absence(Path(os.fsdecode(directory)), tag)
         return None, None
 
     with together(native, label):
         checkpoint = OpenCheckpoint(reader)
         sources = _match(checkpoint, model, parts.strict, lenient=custom is not None)
-        training_state.check(engine, checkpoint, model, parts)
-        mine = checkpoint.of_rank(engine.global_rank)
+        training_state.check(source, scheduler, checkpoint, model, parts)
+        mine = checkpoint.of_rank(source.runtime.rank)
         own = mine or {
             key: value for key, value in checkpoint.of_rank(0).items() if key != "random"
         }
@@ -56,32 +55,34 @@ def load(
             key: checkpoint.read(WEIGHT + sources[key]) for key in model.buffers if key in sources
         }
         rest |= {k: v for k, v in own.get("model", {}).items() if k in rest or k in model.others}
-        session.hook_new_groups()
+        source.hook_new_groups()
         names = {handle: sources[key] for key, handle in model.handles.items() if key in sources}
-        trained = {s: name for s, name in names.items() if parts.optimizer and session.trains(s)}
-        update = session.torch_update
+        trained = {h: name for h, name in names.items() if parts.optimizer and source.trains(h)}
+        update = source.torch_update
         state = torch_state.read(update, checkpoint, trained) if update else {}
 
     # With a custom function, only the optimizer's state brings its weights along.
     params = [(h.index, n, h in trained) for h, n in (trained if custom else names).items()]
-    session.settle_weights()
+    source.settle_weights()
     native.restore(reader, params, parts.progress)
-    session.after_restore()
+    source.after_restore()
     try:
         with together(native, _LABEL):
             if update is not None:
                 for handle in trained:
                     update.optimizer.state.pop(update.parts[handle].stand_in, None)
                 update.optimizer.state.update(state)
-            training_state.restore(engine, checkpoint.common, parts)
+            training_state.restore(source, scheduler, checkpoint.common, parts)
+            if parts.progress:
+                progress.load_state_dict(checkpoint.common)
             if custom is None:
-                model.load_rest(engine.module, rest)
+                model.load_rest(source.model, rest)
             else:
                 weights = {key: checkpoint.read(WEIGHT + key) for key in checkpoint.weights}
                 weights |= {key: weights[first] for key, first in checkpoint.ties.items()}
-                custom(src=weights | own.get("model", {}), dst=engine.module)
+                custom(src=weights | own.get("model", {}), dst=source.model)
             if parts.progress:
-                random_state.restore(own.get("random", {}), engine.device)
+                random_state.restore(own.get("random", {}), source.runtime.device)
     except Exception as error:
         error.add_note(f"{checkpoint.path!r} is loaded only in part. Load again before you go on.")
         raise

@@ -1,48 +1,49 @@
-"""`engine.save_checkpoint`."""
+"""Saves a checkpoint of a session and of its adapter's state."""
 
 import zlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from torch import nn
 
 from shardline._checkpoint import document, random_state, torch_state, training_state
 from shardline._checkpoint.arguments import directory_of, io_options, tag_of
 from shardline._checkpoint.model_state import ModelState, generation_config, transformers_config
 from shardline._checkpoint.open_checkpoint import COMMON, DTYPE_NAMES, WEIGHT, as_array, rank_key
+from shardline._checkpoint.source import CheckpointSource, Stateful
 from shardline._util.bridge import to_capsule
 from shardline._util.fail_together import together
 from shardline._util.logging import logger
-
-if TYPE_CHECKING:
-    from shardline._deepspeed.engine import DeepSpeedEngine
 
 _LABEL = "the start of save_checkpoint"
 
 
 def save(
-    engine: "DeepSpeedEngine",
+    source: CheckpointSource,
+    scheduler: Any,
+    progress: Stateful,
     save_dir: Any,
     tag: Any,
     client_state: Any,
     save_latest: bool,
     exclude_frozen: bool,
-    in_background: bool,
 ) -> None:
-    """Collective."""
-    session = engine._session
-    native, first = session.runtime.native, engine.global_rank == 0
+    """Collective. `scheduler` is saved if it has a `state_dict`."""
+    options, rank = source.runtime.options, source.runtime.rank
+    in_background = options.async_save
+    native, first = source.runtime.native, rank == 0
     native.finish_save()
     with together(native, _LABEL):
         directory = directory_of(save_dir, "save_dir")
-        name = tag_of(f"global_step{engine.global_steps}" if tag is None else tag)
+        name = tag_of(tag)
         if not isinstance(client_state, Mapping | None):
             raise ValueError(f"`client_state` must be a dict, not {type(client_state).__name__}")
-        session.write_guard.check()
-        whole = ModelState.of(engine.module, session.handles)
+        source.write_guard.check()
+        whole = ModelState.of(source.model, source.handles)
         model = whole.without_frozen() if exclude_frozen else whole
         sums = [zlib.crc32(document.bytes_of(value.clone())) for value in model.buffers.values()]
-    session.settle_weights()
+    source.settle_weights()
 
     # Rank 0's buffers are the model's. Another rank stores only those in which it differs.
     sums_of_first = native.exchange(sums, "the comparison of buffers") if sums else []
@@ -50,23 +51,22 @@ def save(
     with together(native, _LABEL):
         own = {
             "client_state": dict(client_state or {}),
-            "random": random_state.capture(engine.device),
+            "random": random_state.capture(source.runtime.device),
             "model": model.others | {key: model.buffers[key] for key in differing},
         }
-        arrays = {rank_key(engine.global_rank): as_array(own)}
+        arrays = {rank_key(rank): as_array(own)}
         if first:
-            arrays[COMMON] = as_array(_common(engine, whole, model))
+            common = progress.state_dict() | training_state.describe(source, scheduler, whole)
+            arrays[COMMON] = as_array(common | _describe_model(source.model, whole, model))
             for key, value in model.buffers.items():  # The next forward pass may change them.
                 arrays[WEIGHT + key] = value.detach().to("cpu", copy=in_background)
-        if session.torch_update is not None:
-            arrays.update(
-                torch_state.arrays(session.torch_update, model.handles, engine.global_rank)
-            )
+        if source.torch_update is not None:
+            arrays.update(torch_state.arrays(source.torch_update, model.handles, rank))
         attachments = [
             (key, DTYPE_NAMES[value.dtype], list(value.shape), _raw(value))
             for key, value in arrays.items()
         ]
-    if first and session.has_gradients:
+    if first and source.has_gradients:
         logger.warning(
             "a checkpoint holds no gradients, so this one resumes at the start of the accumulation "
             "window. Save after a step for which is_gradient_accumulation_boundary() was true"
@@ -74,11 +74,12 @@ def save(
 
     params = [(handle.index, key, list(handle.shape)) for key, handle in model.handles.items()]
     target = (directory, name, bool(save_latest))
-    goes_on = native.save(target, params, attachments, io_options(engine._config), in_background)
+    goes_on = native.save(target, params, attachments, io_options(options), in_background)
     if in_background and not goes_on and first:
         logger.warning(
-            "the save was not asynchronous: shardline.memory_budget has no room for a copy of "
-            "each rank's share of the weights that are not sharded"
+            "the save was not asynchronous: %s has no room for a copy of each rank's share of "
+            "the weights that are not sharded",
+            options.name("memory_budget"),
         )
 
 
@@ -87,13 +88,13 @@ def _raw(tensor: torch.Tensor) -> Any:
     return to_capsule(flat.as_strided(flat.shape, (1,)).view(torch.uint8))
 
 
-def _common(engine: "DeepSpeedEngine", whole: ModelState, saved: ModelState) -> dict[str, Any]:
-    return training_state.describe(engine, whole) | {
+def _describe_model(model: nn.Module, whole: ModelState, saved: ModelState) -> dict[str, Any]:
+    return {
         "ties": saved.ties,
         "frozen": [
             name for name, handle in saved.handles.items() if not handle.param.requires_grad
         ],
         "excluded": sorted(whole.shapes().keys() - saved.shapes().keys()),
-        "transformers_config": transformers_config(engine.module),
-        "generation_config": generation_config(engine.module),
+        "transformers_config": transformers_config(model),
+        "generation_config": generation_config(model),
     }

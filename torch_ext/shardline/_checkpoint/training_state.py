@@ -1,20 +1,16 @@
-"""What a checkpoint holds of the optimizer's groups, the scheduler and the counters."""
+"""What a checkpoint holds of the optimizer's groups and the scheduler."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from shardline._checkpoint.model_state import ModelState
 from shardline._checkpoint.open_checkpoint import OpenCheckpoint
+from shardline._checkpoint.source import CheckpointSource
 from shardline._optim.optimizers import is_fused, state_keys
 from shardline._util.logging import logger
-
-if TYPE_CHECKING:
-    from shardline._deepspeed.engine import DeepSpeedEngine
-
-_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,17 +23,13 @@ class Parts:
     progress: bool  # The counters, the data position, the loss scale and the random state.
 
 
-def describe(engine: "DeepSpeedEngine", model: ModelState) -> dict[str, Any]:
-    window = engine.gradient_accumulation_steps()
-    common: dict[str, Any] = {name: getattr(engine, name) for name in _COUNTERS}
-    common |= {
-        "world_size": engine.world_size,
-        "stage": engine.zero_optimization_stage(),
-        "micro_steps": engine.micro_steps - engine.micro_steps % window,
-        "accumulation_steps": window,
-        "arithmetic": _arithmetic(engine),
+def describe(source: CheckpointSource, scheduler: Any, model: ModelState) -> dict[str, Any]:
+    common: dict[str, Any] = {
+        "world_size": source.runtime.ranks,
+        "stage": source.runtime.options.stage,
+        "arithmetic": _arithmetic(source.runtime.device),
     }
-    if (optimizer := engine._session.optimizer) is not None:
+    if (optimizer := source.optimizer) is not None:
         common["optimizer"] = {
             "type": _type(optimizer),
             "state": list(state_keys(optimizer)),
@@ -47,16 +39,14 @@ def describe(engine: "DeepSpeedEngine", model: ModelState) -> dict[str, Any]:
                 for group in optimizer.param_groups
             ],
         }
-    if hasattr(scheduler := engine.lr_scheduler, "state_dict"):
+    if hasattr(scheduler, "state_dict"):
         common["scheduler"] = {"type": type(scheduler).__name__, "state": scheduler.state_dict()}
-    if (loader := engine.training_dataloader) is not None:
-        common["data"] = loader._position(unfinished_batches=engine.micro_steps % window)
     return common
 
 
-def _arithmetic(engine: "DeepSpeedEngine") -> str:
-    threads = f" with {torch.get_num_threads()} thread(s)" * (engine.device.type == "cpu")
-    return f"{engine.device.type}{threads}"
+def _arithmetic(device: torch.device) -> str:
+    threads = f" with {torch.get_num_threads()} thread(s)" * (device.type == "cpu")
+    return f"{device.type}{threads}"
 
 
 def _type(optimizer: Optimizer) -> str | None:
@@ -70,9 +60,13 @@ def _members(optimizer: Optimizer, model: ModelState) -> list[list[str]]:
 
 
 def check(
-    engine: "DeepSpeedEngine", checkpoint: OpenCheckpoint, model: ModelState, parts: Parts
+    source: CheckpointSource,
+    scheduler: Any,
+    checkpoint: OpenCheckpoint,
+    model: ModelState,
+    parts: Parts,
 ) -> None:
-    optimizer, scheduler = engine._session.optimizer, engine.lr_scheduler
+    optimizer, first = source.optimizer, source.runtime.rank == 0
 
     def refuse(what: str, argument: str) -> ValueError:
         return ValueError(
@@ -84,7 +78,7 @@ def check(
         raise refuse(what, "load_optimizer_states")
     if parts.scheduler and hasattr(scheduler, "state_dict"):
         if (saved := checkpoint.common.get("scheduler")) is None:
-            if engine.global_rank == 0:
+            if first:
                 logger.warning(
                     "%r has no scheduler's state, so this one starts anew", checkpoint.path
                 )
@@ -93,12 +87,12 @@ def check(
         ):
             what = f"the state of {saved['type'] or 'another scheduler'}, not of {kind}"
             raise refuse(what, "load_lr_scheduler_states")
-    elif parts.scheduler and "scheduler" in checkpoint.common and engine.global_rank == 0:
+    elif parts.scheduler and "scheduler" in checkpoint.common and first:
         logger.warning(
             "%r has a scheduler's state, but the engine has no scheduler", checkpoint.path
         )
-    before = checkpoint.common.get("arithmetic", now := _arithmetic(engine))
-    if engine._config["shardline.reproducible"] and before != now and engine.global_rank == 0:
+    before = checkpoint.common.get("arithmetic", now := _arithmetic(source.runtime.device))
+    if source.runtime.options.reproducible and before != now and first:
         logger.warning("the bits may differ: the run was on %s, and is on %s", before, now)
 
 
@@ -120,23 +114,14 @@ def _difference(optimizer: Optimizer, saved: dict[str, Any], model: ModelState) 
     return ""
 
 
-def restore(engine: "DeepSpeedEngine", common: dict[str, Any], parts: Parts) -> None:
-    session = engine._session
+def restore(source: CheckpointSource, scheduler: Any, common: dict[str, Any], parts: Parts) -> None:
     scheduled = parts.scheduler and "scheduler" in common
-    if scheduled := scheduled and hasattr(engine.lr_scheduler, "state_dict"):
-        engine.lr_scheduler.load_state_dict(common["scheduler"]["state"])
-    if session.optimizer is not None and "optimizer" in common:
-        groups, saved_groups = session.optimizer.param_groups, common["optimizer"]["groups"]
+    if scheduled := scheduled and hasattr(scheduler, "state_dict"):
+        scheduler.load_state_dict(common["scheduler"]["state"])
+    if source.optimizer is not None and "optimizer" in common:
+        groups, saved_groups = source.optimizer.param_groups, common["optimizer"]["groups"]
         for group, saved in zip(groups, saved_groups, strict=False):
             if parts.optimizer:
                 group.update(saved)
             elif scheduled and len(groups) == len(saved_groups):
                 group["lr"] = saved["lr"]  # Most of torch's schedulers go on from the group's.
-    if parts.progress and "global_steps" in common:
-        for name in _COUNTERS:
-            setattr(engine, name, common[name])
-        window = session.accumulation_steps
-        same = common.get("accumulation_steps") == window
-        session.micro_steps = common["micro_steps"] if same else window * engine.global_steps
-    if parts.progress and engine.training_dataloader is not None and "data" in common:
-        engine.training_dataloader._resume(**common["data"])

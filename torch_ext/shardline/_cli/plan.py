@@ -10,9 +10,10 @@ import torch
 from shardline import _native
 from shardline._cli import hardware, picture
 from shardline._config.config import Config
+from shardline._config.options import DEVICES
 from shardline._config.schema import KEYS
+from shardline._options import Tier
 from shardline._runtime.engine_options import engine_options
-from shardline._runtime.offload import Tier
 from shardline._util import report
 from shardline._util.bridge import text_proto
 
@@ -125,7 +126,7 @@ def _options(
     }
     farthest = Tier.DISK if args.nvme_path else Tier.HOST if auto else Tier.DEVICE
     flags = ("prefetches", "keeps", "defers", "moves_state", "moves_weights")
-    return engine_options(Config(config, args.world_size), args.world_size, not profile.on_host) | {
+    return engine_options(Config(config, args.world_size).options, not profile.on_host) | {
         "moments": 2,
         "share_memory": profile.on_host and args.world_size <= profile.ranks_per_host,
         "offload_state": {"tier": farthest},
@@ -145,7 +146,7 @@ def _config(
     ):
         if (tier := Tier[forecast[field]]) is not Tier.DEVICE:
             path = {"nvme_path": args.nvme_path} if tier is Tier.DISK else {}
-            zero[section] = {"device": tier.value} | path
+            zero[section] = {"device": DEVICES[tier]} | path
             movable[flag] = True
     return {
         "train_micro_batch_size_per_gpu": args.micro_batch_size,

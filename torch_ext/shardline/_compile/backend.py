@@ -9,7 +9,7 @@ import torch._inductor
 from torch import fx
 
 from shardline._compile.passes import Partitioner, PostGradPasses, UserPass
-from shardline._config.schema import GRAPH_PASSES
+from shardline._options import GRAPH_PASSES
 from shardline._params.handle import find_handle
 from shardline._params.tied_rows import only_we_watch
 from shardline._runtime.runtime import Runtime
@@ -42,16 +42,11 @@ class InductorBackend:
 
     __name__ = "shardline"
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        options: dict[str, Any],
-        disabled: tuple[str, ...],
-        added: list[UserPass],
-    ) -> None:
+    def __init__(self, runtime: Runtime, options: dict[str, Any], added: list[UserPass]) -> None:
         self._runtime = weakref.ref(runtime)
         self._options = options
         # The others change no graph, so they must not change a key of Inductor's caches.
+        disabled = runtime.options.disabled_passes
         self._disabled = tuple(name for name in disabled if name in (*GRAPH_PASSES, "prefetch"))
         self._added = added
         self._offload = (
@@ -63,7 +58,7 @@ class InductorBackend:
             i: handle for i, given in enumerate(inputs) if (handle := find_handle(id(given)))
         }
         whole = [i for i, handle in handles.items() if not handle.sharded]
-        reduced = [i for i, handle in handles.items() if handle.session() and only_we_watch(handle)]
+        reduced = [i for i, handle in handles.items() if handle.owner() and only_we_watch(handle)]
         offload = self._offload if self._runtime() is not None else None
         options = self._options | {
             "custom_partitioner_fn": Partitioner(self._disabled, whole, reduced, offload),

@@ -34,8 +34,8 @@ def _deliver(handles: _Handles, index: int, capsule: object) -> None:
     if torch._C._current_graph_task_id() != -1:
         if not _is_wanted(handle):
             return
-        if (session := handle.session()) is not None:
-            session.end_with_graph()
+        if (owner := handle.owner()) is not None:
+            owner.end_with_graph()
     torch.autograd.backward(handle.param, from_capsule(capsule, handle.dtype).view(handle.shape))
 
 
@@ -45,12 +45,13 @@ def _is_wanted(handle: ParamHandle) -> bool:
     try:
         return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:
+        disabled = handle.runtime.options.name("disabled_passes")
         raise RuntimeError(
             f"torch.autograd.grad cannot return the gradient of {handle.name!r}, which the "
-            "compiled graph reduces. Add \"reduce\" to config key 'shardline.disabled_passes'"
+            f'compiled graph reduces. Add "reduce" to {disabled}'
         ) from None
 
 
 def _end_pass(handles: _Handles) -> None:
-    if (handle := handles[0]()) is not None and (session := handle.session()) is not None:
-        session.end_pass()
+    if (handle := handles[0]()) is not None and (owner := handle.owner()) is not None:
+        owner.end_pass()

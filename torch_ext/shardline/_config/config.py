@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-
 from shardline._config import file as config_file
 from shardline._config import keys as config_keys
-from shardline._config.schema import GRAPH_PASSES, KEYS, MOVABLE, OFFLOADS, key_at
+from shardline._config.options import DEVICES, to_options
+from shardline._config.schema import KEYS, MOVABLE, OFFLOADS, key_at
+from shardline._options import GRAPH_PASSES, Options, Tier
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -29,9 +29,9 @@ class Config:
         # Until it is settled, it counts as the stage that needs the least memory.
         self.auto_stage = self[_STAGE] == "auto"
         self.values[_STAGE] = 3 if self.auto_stage else self[_STAGE]
-        self._settled: dict[str, str] = {}
         self.values.update(zip(_BATCH_KEYS, self._batch_sizes(world_size), strict=True))
         self._check_combinations()
+        self.options = to_options(self.values, self.given, self.auto_stage, world_size)
 
     def __getitem__(self, path: str) -> Any:
         return self.values[path]
@@ -43,41 +43,20 @@ class Config:
 
     def offload_device(self, name: str) -> str:
         """`none`, `cpu` or `nvme`, for a section in OFFLOADS."""
-        if name in self._settled:
-            return self._settled[name]
-        if self[_STAGE] < OFFLOADS[name]:
-            return "none"
-        device = str(self[f"zero_optimization.{name}.device"])
-        return "cpu" if device == "none" and (self.auto_stage or self[MOVABLE[name]]) else device
+        offloads = (self.options.offload_state, self.options.offload_weights)
+        return DEVICES[dict(zip(OFFLOADS, offloads, strict=True))[name].tier]
 
-    def settle_stage(self, stage: int, state_device: str, weight_device: str) -> None:
-        self.values[_STAGE] = stage
-        self._settled = dict(zip(OFFLOADS, (state_device, weight_device), strict=True))
+    def settle(self, options: Options) -> None:
+        """Takes the engine's options, in which the planner has settled the stage "auto"."""
+        self.options, self.values[_STAGE] = options, options.stage
 
-    def autocast_dtype(self, on_gpu: bool) -> torch.dtype | None:
-        if not self["torch_autocast.enabled"]:
-            return None
-        return self["torch_autocast.dtype"] or (torch.float16 if on_gpu else torch.bfloat16)
-
-    def scales_loss(self, on_gpu: bool) -> bool:
-        return bool(self["fp16.enabled"]) or self.autocast_dtype(on_gpu) == torch.float16
-
-    def plans(self) -> bool:
-        """Whether the planner spends memory on speed."""
-        flags = ("compile.deepcompile", *MOVABLE.values())
-        given = bool(self.section("shardline.memory_budget"))
-        return given or self.auto_stage or any(self[flag] for flag in flags)
-
-    def activation_tier(self, on_gpu: bool) -> tuple[str, str]:
-        """The device that activations may be offloaded to, and its directory."""
-        if not (self["compile.deepcompile"] and self["compile.offload_activation"]):
-            return "none", ""
-        paths = (self[f"zero_optimization.{name}.nvme_path"] for name in OFFLOADS)
-        directory = next(filter(None, paths), "")
-        return ("cpu", "") if on_gpu else ("nvme" if directory else "none", directory)
-
-    def uses_disk(self) -> bool:
-        return "nvme" in (*map(self.offload_device, OFFLOADS), self.activation_tier(False)[0])
+    def facts(self) -> dict[str, str]:
+        """What must be the same on all ranks."""
+        return {
+            f"config key {path!r}": repr(value)
+            for path, value in self.values.items()
+            if not key_at(path).for_each_rank
+        } | {"whether the stage is 'auto'": str(self.auto_stage)}
 
     def without_effect(self, on_gpu: bool) -> dict[str, str]:
         """The given keys that change nothing, each with the reason."""
@@ -109,11 +88,12 @@ class Config:
                     yield flag, f"on the CPU it needs the device nvme in {name}"
                 elif self["shardline.reproducible"] and on_gpu:
                     yield flag, "reproducible mode offloads all, so that one device updates it"
-        if self["compile.offload_activation"] and self.activation_tier(on_gpu)[0] == "none":
+        stay = self.options.activation_offload(on_gpu).tier is Tier.DEVICE
+        if self["compile.offload_activation"] and stay:
             needs = "an nvme_path on the CPU" if self["compile.deepcompile"] else "deepcompile"
             yield "compile.offload_activation", f"it needs {needs}"
         for name in self["shardline.disabled_passes"]:
-            if not (self["compile.deepcompile"] if name in GRAPH_PASSES else self.plans()):
+            if not (self["compile.deepcompile"] if name in GRAPH_PASSES else self.options.plans()):
                 yield "shardline.disabled_passes", f"the pass {name!r} would not run anyway"
 
     def _idle_sections(self, on_gpu: bool) -> Iterator[tuple[str, str]]:
@@ -129,7 +109,7 @@ class Config:
                 yield section, "the model trains on the CPU, so its state is there already"
             elif device == "cpu" and self[f"{section}.nvme_path"]:
                 yield f"{section}.nvme_path", "the device is not nvme"
-        if self.section("aio") and not self.uses_disk() and not self.auto_stage:
+        if self.section("aio") and not self.options.uses_disk() and not self.auto_stage:
             yield "aio", "nothing is offloaded to nvme"
 
     def _batch_sizes(self, world_size: int) -> tuple[int, int, int]:
@@ -156,13 +136,3 @@ class Config:
         for name in ("optimizer", "scheduler"):
             if self.section(name) and self[f"{name}.type"] is None:
                 raise ValueError(f"config key '{name}.type' is missing")
-        for name in OFFLOADS:
-            path = f"zero_optimization.{name}.nvme_path"
-            if self.offload_device(name) == "nvme" and self[path] is None:
-                raise ValueError(f"config key {path!r} is missing, and the device 'nvme' needs it")
-        transport = self["shardline.transport"]
-        if self["shardline.share_memory"] and transport in ("gloo", "nccl"):
-            raise ValueError(
-                "config key 'shardline.share_memory' is true, which needs the shm transport, but "
-                f"'shardline.transport' is {transport!r}"
-            )

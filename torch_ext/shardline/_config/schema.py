@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from shardline._config import value_types as r
+from shardline._options import GRAPH_PASSES, PLANNER_PASSES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,10 +55,6 @@ _QUANTISED = "quantised traffic and weights would change the result, and are not
 _NO_LOG = "use tensorboard or csv_monitor"
 _REPORT = "engine.memory_report() and record_timeline() show memory and time"
 _OWN_SAVE = "Shardline has its own checkpoints; see shardline.async_save"
-
-# The passes that only deepcompile runs, and those of the planner.
-GRAPH_PASSES = ("recompute", "reduce", "order", "gather")
-PLANNER_PASSES = ("prefetch", "keep", "defer")
 
 # The offload sections of zero_optimization, each with the first stage that it applies to.
 OFFLOADS = {"offload_optimizer": 1, "offload_param": 3}

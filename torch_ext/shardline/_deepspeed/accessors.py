@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from shardline._config.config import Config
-from shardline._params.inventory import configured_dtype
 
 
 class Accessors:
@@ -77,11 +76,11 @@ class Accessors:
         return bool(self._config["torch_autocast.enabled"])
 
     def torch_autocast_dtype(self) -> torch.dtype | None:
-        return self._config.autocast_dtype(self.device.type == "cuda")
+        return self._config.options.autocast_to(self.device.type == "cuda")
 
     def get_data_types(self) -> tuple[torch.dtype, torch.dtype]:
         """Those of the parameters and of the sums of gradients."""
-        return configured_dtype(self._config) or torch.float32, torch.float32
+        return self._config.options.param_dtype or torch.float32, torch.float32
 
     @property
     def communication_data_type(self) -> torch.dtype:
@@ -92,7 +91,8 @@ class Accessors:
         return float(self._config["fp16.loss_scale"])
 
     def dynamic_loss_scale(self) -> bool:
-        return self._config.scales_loss(self.device.type == "cuda") and self.loss_scale() == 0
+        options = self._config.options
+        return options.scales_loss(self.device.type == "cuda") and options.loss_scale.dynamic
 
     def steps_per_print(self) -> int | None:
         return self._config["steps_per_print"] or None

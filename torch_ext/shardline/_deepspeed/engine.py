@@ -1,7 +1,6 @@
-"""The engine that `initialize` returns: DeepSpeed's training methods over the C++ engine."""
+"""The engine that `initialize` returns: DeepSpeed's training methods over a session."""
 
 import contextlib
-import functools
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,15 +21,12 @@ from shardline._deepspeed.accessors import Accessors
 from shardline._deepspeed.data_loader import DeepSpeedDataLoader, check_dataset
 from shardline._deepspeed.engine_optimizer import EngineOptimizer
 from shardline._deepspeed.metrics import MetricsWriter
+from shardline._deepspeed.progress import MicroSteps, Progress
 from shardline._deepspeed.step_log import StepLog
-from shardline._native import OutOfMemoryError
-from shardline._optim.step_hooks import call_step_hooks
+from shardline._optim.step_hooks import step_hooks
 from shardline._session.session import Session
 from shardline._util import report as _report
 from shardline._util.logging import logger
-
-# Skipped steps in a row, with no smaller loss scale left to try, that end the run.
-_MAX_FUTILE_SKIPS = 10
 
 
 class DeepSpeedEngine(Accessors, nn.Module):
@@ -39,12 +35,13 @@ class DeepSpeedEngine(Accessors, nn.Module):
     def __init__(
         self,
         model: nn.Module,
-        session: Session,
+        trainer: Session[MicroSteps],
         config: Config,
         scheduler: Any,
         monitor: MetricsWriter,
     ) -> None:
         super().__init__()
+        session = trainer  # The argument's name is part of the public signature.
         self.module = model
         self.training = model.training
         self.optimizer = session.optimizer and EngineOptimizer(
@@ -65,10 +62,9 @@ class DeepSpeedEngine(Accessors, nn.Module):
         self.global_samples = 0
         self.skipped_steps = 0
         self._config = config
-        self._live_session: Session | None = session
+        self._live_session: Session[MicroSteps] | None = session
         self._grad_norm: float | None = None
         self._step_applied = False
-        self._autocast = self.torch_autocast_dtype()
         self._log = StepLog(config, monitor, self.device, self.global_rank)
         self._wrapper: Callable[..., Any] | None = None
         self._preemption: Preemption | None = None
@@ -83,7 +79,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
             return getattr(self.module, name)
 
     @property
-    def _session(self) -> Session:
+    def _session(self) -> Session[MicroSteps]:
         if self._live_session is None:
             raise RuntimeError("the engine has been destroyed")
         return self._live_session
@@ -91,31 +87,14 @@ class DeepSpeedEngine(Accessors, nn.Module):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self._config["fp16.enabled"] and self._config["fp16.auto_cast"]:
             inputs, kwargs = pytree.tree_map_only(torch.Tensor, _to_half, (inputs, kwargs))
-        with self._precision() if torch.compiler.is_compiling() else self._forward_pass():
+        compiling = torch.compiler.is_compiling()
+        with self._session.precision() if compiling else self._forward_pass():
             return (self._wrapper or self.module)(*inputs, **kwargs)
-
-    def _precision(self) -> contextlib.AbstractContextManager[Any]:
-        if self._autocast is None:
-            return contextlib.nullcontext()
-        return torch.autocast(self.device.type, self._autocast)
 
     @contextlib.contextmanager
     def _forward_pass(self) -> Iterator[None]:
-        self._session.begin_forward()
-        try:
-            with self._log.timed("forward"), self._precision():
-                yield
-        except torch.OutOfMemoryError as error:
-            self._explain(error, "forward")
-            raise
-
-    def _explain(self, error: BaseException, direction: str) -> None:
-        if not isinstance(error, OutOfMemoryError):  # The engine's own has said it all.
-            error.add_note(
-                f"The {direction} pass ran out of memory. For fewer activations, lower "
-                "train_micro_batch_size_per_gpu or use activation checkpointing. "
-                + self._session.runtime.native.describe_memory()
-            )
+        with self._session.forward_pass(), self._log.timed("forward"):
+            yield
 
     def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
@@ -123,12 +102,8 @@ class DeepSpeedEngine(Accessors, nn.Module):
         """Adds the gradient of `loss`, divided by the accumulation steps. Returns that loss."""
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise ValueError("`loss` must be a tensor of one element")
-        try:
-            with self._log.timed("backward"):
-                counted = self._session.backward(loss, retain_graph, scale_wrt_gas)
-        except torch.OutOfMemoryError as error:
-            self._explain(error, "backward")
-            raise
+        with self._log.timed("backward"):
+            counted = self._session.backward(loss, retain_graph, scale_wrt_gas)
         self._log.add_loss(counted)
         return counted
 
@@ -138,13 +113,13 @@ class DeepSpeedEngine(Accessors, nn.Module):
 
     def _step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """With None, the scheduler is the caller's to step."""
-        session = self._session
-        if not session.syncs:
+        session, micro_steps = self._session, self._session.window
+        if not micro_steps.syncs:
             raise RuntimeError("engine.step() cannot be called inside no_sync()")
         self._step_applied = False
-        if not session.is_boundary():
-            session.end_pass()
-            session.end_micro_step()
+        if not micro_steps.is_boundary():
+            session.end_micro_batch()
+            micro_steps.count += 1
             return
 
         try:
@@ -158,27 +133,18 @@ class DeepSpeedEngine(Accessors, nn.Module):
 
     def _update(self, lr_kwargs: dict[str, Any] | None) -> None:
         session = self._session
-        had_gradients = session.has_gradients
-        # torch calls the hooks of those whose own `step` runs.
-        hooked = [self.optimizer] * (lr_kwargs is not None) + [session.optimizer] * (
-            not session.torch_update
-        )
-        call_step_hooks(filter(None, hooked), "pre")
-        with self._log.timed("step"):
+        # Where the script has called the optimizer's `step`, torch calls its hooks.
+        hooked = self.optimizer if lr_kwargs is not None else None
+        with step_hooks(hooked), self._log.timed("step"):
             state = session.update()
-        call_step_hooks(filter(None, hooked), "post")
-        if not had_gradients and state.gradient_norm == 0:
-            logger.warning("engine.step() changed nothing: there were no gradients")
-        session.end_micro_step()
-        if self.global_steps < 2:  # A file system may refuse only a transfer.
-            session.runtime.report_fallbacks()
-        session.budget.after_step()
+        session.window.count += 1
         self._grad_norm = state.gradient_norm
         self._step_applied = not state.skipped
         self.global_steps += 1
         self.global_samples += self.train_batch_size()
         if state.skipped:
-            self._report_skip(state.futile_skips)
+            self.skipped_steps += 1
+            session.report_skip(self.global_steps, state.futile_skips)
         else:
             self._schedule(lr_kwargs)
         scale = session.loss_scale if session.scales_loss else None
@@ -194,19 +160,6 @@ class DeepSpeedEngine(Accessors, nn.Module):
         if self.lr_scheduler is not None and lr_kwargs is not None and not waits_for_metric:
             self.lr_scheduler.step(**lr_kwargs)
 
-    def _report_skip(self, futile_skips: int) -> None:
-        self.skipped_steps += 1
-        scale = f"; the loss scale is now {self._session.loss_scale:g}" * self._session.scales_loss
-        logger.warning(
-            "rank %d skipped step %d: a gradient is not finite%s",
-            *(self.global_rank, self.global_steps, scale),
-        )
-        if futile_skips >= _MAX_FUTILE_SKIPS:
-            raise RuntimeError(
-                f"the gradient was not finite in {futile_skips} steps in a row{scale}. "
-                "Check the data and the learning rate"
-            )
-
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Between `backward` and `step`, on every rank: drops the window's gradients.
 
@@ -217,12 +170,12 @@ class DeepSpeedEngine(Accessors, nn.Module):
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """At stages 0 and 1, keeps the gradients of passes inside it on this rank for now."""
-        session = self._session
-        before, session.syncs = session.syncs, False
+        window = self._session.window
+        before, window.syncs = window.syncs, False
         try:
             yield
         finally:
-            session.syncs = before
+            window.syncs = before
 
     def deepspeed_io(
         self,
@@ -267,24 +220,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
                 "To add a pass, use register_compile_pass"
             )
         arguments = {"backend": backend, **compile_kwargs}
-        if self._config["compile.deepcompile"]:
-            from shardline._compile.backend import InductorBackend, inductor_options
-
-            if arguments["backend"] != "inductor":
-                raise ValueError("config key 'compile.deepcompile' needs the backend 'inductor'")
-            options = inductor_options(arguments.pop("mode", None), arguments.pop("options", None))
-            disabled, passes = (
-                self._config["shardline.disabled_passes"],
-                list(self._passes.values()),
-            )
-            arguments["backend"] = InductorBackend(self._session.runtime, options, disabled, passes)
-            self._session.compiled = True
-        if type(self.module).forward.__module__.startswith("torch."):
-            # Dynamo starts a graph in torch's own code, as in nn.Sequential, only if it wraps it.
-            # `partial` keeps the wrapper from becoming a submodule.
-            self._wrapper = functools.partial(torch.compile(self.module, **arguments))
-        else:
-            self.module.compile(**arguments)
+        self._wrapper = self._session.compile(arguments, list(self._passes.values()))
 
     def register_compile_pass(
         self, pass_name: str, pass_fn: Callable[[torch.fx.Graph, str], None]
@@ -311,8 +247,11 @@ class DeepSpeedEngine(Accessors, nn.Module):
         It is durable on return or, with `shardline.async_save`, once `wait_for_checkpoint` or the
         next update returns. A failure raises on all ranks, and training can go on.
         """
-        options = (save_latest, exclude_frozen_parameters, self._config["shardline.async_save"])
-        save.save(self, save_dir, tag, client_state, *options)
+        tag = f"global_step{self.global_steps}" if tag is None else tag
+        arguments = (save_dir, tag, client_state, save_latest, exclude_frozen_parameters)
+        save.save(
+            self._session, self.lr_scheduler, Progress(self, self._session.window), *arguments
+        )
         return True
 
     def wait_for_checkpoint(self) -> None:
@@ -340,7 +279,10 @@ class DeepSpeedEngine(Accessors, nn.Module):
             scheduler=bool(load_lr_scheduler_states and not load_module_only),
             progress=not load_module_only,
         )
-        return load.load(self, load_dir, tag, parts, custom_load_fn)
+        progress = Progress(self, self._session.window)
+        return load.load(
+            self._session, self.lr_scheduler, progress, load_dir, tag, parts, custom_load_fn
+        )
 
     def save_16bit_model(
         self,
@@ -352,7 +294,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
 
         The file is for `torch.load`, unless its name ends in `.safetensors`.
         """
-        export.export_live(self, save_dir, save_filename, exclude_frozen_parameters)
+        export.export_live(self._session, save_dir, save_filename, exclude_frozen_parameters)
         return True
 
     def save_fp16_model(
@@ -423,20 +365,17 @@ class DeepSpeedEngine(Accessors, nn.Module):
         if self._live_session is not None:
             session, self._live_session, self.optimizer = self._live_session, None, None
             session.close()
-            if session.torch_update is not None:
-                session.torch_update.close()
             self.monitor.close()
-            session.runtime.native.stop_training()
             self._end_preemption()
             session.runtime.native.finish_save()
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step` will update the weights."""
-        return self._session.is_boundary()
+        return self._session.window.is_boundary()
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         """Overrides the count of micro-steps until it is called again. None ends the override."""
-        self._session.forced_boundary = is_boundary
+        self._session.window.forced_boundary = is_boundary
 
     def get_global_grad_norm(self) -> float | None:
         """The last update's norm over all ranks, before clipping."""
@@ -454,7 +393,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
 
     @property
     def micro_steps(self) -> int:
-        return self._session.micro_steps
+        return self._session.window.count
 
 
 def _to_half(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,13 +6,16 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from shardline._deepspeed.progress import MicroSteps
 from shardline._session.session import Session, refuse_state_dict, refuse_step
 
 
 class EngineOptimizer(Optimizer):
     """Shares its parameter groups with `optimizer`, so a scheduler may hold either."""
 
-    def __init__(self, optimizer: Optimizer, session: Session, step: Callable[[], None]) -> None:
+    def __init__(
+        self, optimizer: Optimizer, session: Session[MicroSteps], step: Callable[[], None]
+    ) -> None:
         super().__init__([{"params": []}], optimizer.defaults)
         self.optimizer = optimizer
         self.param_groups = optimizer.param_groups
@@ -39,6 +42,6 @@ class EngineOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> None:  # type: ignore[override]
         """After the window's last backward pass: the engine's `step`, without the scheduler."""
         step, session = self._step(), self._session
-        if step is None or closure or not (session.saw_backward and session.is_boundary()):
+        if step is None or closure or not (session.saw_backward and session.window.is_boundary()):
             refuse_step()
         step()

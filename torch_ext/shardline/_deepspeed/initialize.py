@@ -7,32 +7,26 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from shardline._config.announce import announce
 from shardline._config.config import Config, ConfigSource
-from shardline._config.schema import KEYS, key_at
+from shardline._config.schema import KEYS
 from shardline._deepspeed.data_loader import DeepSpeedDataLoader, check_dataset
 from shardline._deepspeed.engine import DeepSpeedEngine
 from shardline._deepspeed.metrics import MetricsWriter
+from shardline._deepspeed.optimizers import OptimizerSource, make_optimizer
+from shardline._deepspeed.progress import MicroSteps
 from shardline._deepspeed.schedulers import make_scheduler
 from shardline._job.agreement import agree
 from shardline._job.distributed import DEFAULT_PORT, init_distributed
-from shardline._job.gpu import choose_gpu
 from shardline._job.rendezvous import Rendezvous
-from shardline._optim import optimizers
-from shardline._params.adoption import adopt
-from shardline._params.generation import keep_in_step
-from shardline._params.inventory import Inventory, survey
-from shardline._params.sharded_tensor import init_handle
-from shardline._params.status import mark_whole_parameters
-from shardline._runtime.runtime import Runtime
-from shardline._session.announce import announce
+from shardline._session.inputs import Inputs
 from shardline._session.session import Session
-from shardline._util.bridge import ParamType
 
 
 def initialize(
     args: Any = None,
     model: nn.Module | None = None,
-    optimizer: optimizers.OptimizerSource = None,
+    optimizer: OptimizerSource = None,
     model_parameters: Iterable[Any] | None = None,
     training_data: Any = None,
     lr_scheduler: Any = None,
@@ -64,17 +58,9 @@ def initialize(
         _refuse(mpu=mpu, mesh_param=mesh_param)
         if not isinstance(model, nn.Module):
             raise ValueError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
-        gpu = choose_gpu(model, settings)
-        inventory = survey(model, settings)
-        basic = optimizers.make_optimizer(optimizer, model_parameters, model, settings)
-        facts = {
-            f"config key {path!r}": repr(value)
-            for path, value in settings.values.items()
-            if not key_at(path).for_each_rank
-        }
-        facts["whether the stage is 'auto'"] = str(settings.auto_stage)
-        facts["the device"] = "a GPU" if gpu else "the CPU"
-        facts |= inventory.facts | optimizers.describe(basic, model)
+        basic = make_optimizer(optimizer, model_parameters, model, settings)
+        inputs = Inputs(model, basic, settings.options)
+        facts = settings.facts() | inputs.facts
         if training_data is not None:
             check_dataset(training_data)
             facts["the length of `training_data`"] = str(len(training_data))
@@ -85,19 +71,13 @@ def initialize(
         raise
     agree(rendezvous, facts, timeout_s)
 
-    specs = _param_specs(inventory, basic, gpu is not None)
-    training = {"params": specs, "moments": optimizers.count_moments(basic)}
-    gpu_bytes = sum(p.nbytes for p in model.parameters() if p.is_cuda and not init_handle(p))
-    runtime = Runtime(rendezvous, settings, gpu, training, gpu_bytes)
+    runtime = inputs.start(rendezvous)
+    settings.settle(runtime.options)
     if rendezvous.rank == 0:
         given = {"optimizer": optimizer, "scheduler": lr_scheduler}
         overridden = [k for k, v in given.items() if v is not None and settings[f"{k}.type"]]
-        announce(settings, runtime, specs, basic, overridden)
-    handles = adopt(model, inventory, runtime)
-    runtime.report_fallbacks()
-    mark_whole_parameters(handles, settings["zero_optimization.stage"])
-    keep_in_step(model, needed=rendezvous.size > 1 and not runtime.shares_memory)
-    session = Session(runtime, handles, model, basic, settings)
+        announce(settings, runtime, inputs.param_specs(), basic, overridden)
+    session = Session(inputs, runtime, MicroSteps(settings.options.passes))
     engine = DeepSpeedEngine(model, session, settings, scheduler, monitor)
     engine.collate_fn = collate_fn
     if training_data is not None:
@@ -131,20 +111,3 @@ def _refuse(**arguments: Any) -> None:
     for name, value in arguments.items():
         if value is not None:
             raise ValueError(f"`{name}` is for model parallelism, which is not supported")
-
-
-def _param_specs(
-    inventory: Inventory, optimizer: Optimizer | None, on_gpu: bool
-) -> list[dict[str, Any]]:
-    groups = optimizer.param_groups if optimizer else []
-    optimized = {id(param) for group in groups for param in group["params"]}
-    return [
-        {
-            "name": entry.name,
-            "type": ParamType(entry.dtype),
-            "numel": entry.param.numel(),
-            "trainable": entry.param.requires_grad and id(entry.param) in optimized,
-            "whole": on_gpu and entry.recurrent,  # cuDNN looks at their addresses.
-        }
-        for entry in inventory.entries
-    ]

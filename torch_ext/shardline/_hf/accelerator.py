@@ -64,7 +64,7 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
     def autocast(self, autocast_handler: Any = None) -> Iterator[None]:
         """As the config's `torch_autocast` says."""
         engine = next(iter(self.engines.values()), None)
-        with contextlib.nullcontext() if engine is None else engine._precision():
+        with contextlib.nullcontext() if engine is None else engine._session.precision():
             yield
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from typing import Any
 
-from shardline._init.zero_init import Init
+from shardline._deepspeed.zero_init import Init
 
 
 class _Thread(threading.local):

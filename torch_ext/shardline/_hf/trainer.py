@@ -12,12 +12,12 @@ from torch import nn
 from shardline._deepspeed.engine import DeepSpeedEngine
 from shardline._deepspeed.engine_optimizer import EngineOptimizer
 from shardline._deepspeed.initialize import initialize
+from shardline._deepspeed.zero_init import Init
 from shardline._hf import loading
 from shardline._hf.accelerator import EngineAccelerator
 from shardline._hf.arguments import ArgumentsMixin
 from shardline._hf.config import TrainerConfig, nested
 from shardline._hf.saving import SavingMixin
-from shardline._init.zero_init import Init
 
 
 class TrainerMixin(SavingMixin):

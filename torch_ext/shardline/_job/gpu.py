@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.dlpack import to_dlpack
 
 from shardline import _native
-from shardline._config.config import Config
+from shardline._options import Options
 
 
 class Gpu:
@@ -56,16 +56,15 @@ def require_gpu(index: int, reason: str, remedy: str) -> None:
         raise ValueError(f"{reason}, but {'; and '.join(missing)}. {remedy}")
 
 
-def choose_gpu(model: nn.Module, config: Config) -> Gpu | None:
+def choose_gpu(model: nn.Module, options: Options) -> Gpu | None:
     """As in DeepSpeed, a GPU is used wherever there is one, unless the settings say otherwise."""
     tensors = (*model.named_parameters(), *model.named_buffers())
     name, placed = next(((n, t.device) for n, t in tensors if t.is_cuda), ("", None))
-    transport = config["shardline.transport"]
+    transport = options.transport
+    by_transport = {"auto": None, "nccl": "cuda"}.get(transport, "cpu")
     wishes = {
-        f"config key 'shardline.transport' is {transport!r}": {"auto": None, "nccl": "cuda"}.get(
-            transport, "cpu"
-        ),
-        "config key 'shardline.share_memory' is true": config["shardline.share_memory"] and "cpu",
+        f"{options.name('transport')} is {transport!r}": by_transport,
+        f"{options.name('share_memory')} is true": options.share_memory and "cpu",
         f"DS_ACCELERATOR is {_accelerator()!r}": _accelerator(),
         f"{name!r} is on {placed}": placed and "cuda",
     }

@@ -1,17 +1,12 @@
 """Finds out how an optimizer can run. The engine's fused update takes the place of some."""
 
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Optimizer
 
-from shardline._config.classes import build, classes_of, find_class
-from shardline._config.config import Config
 from shardline._native import Algorithm, Hyperparameters, State
-
-OptimizerSource = Optimizer | Callable[..., Optimizer] | None
 
 # What an optimizer must see to give its own numbers, by the class that defines its `step`.
 _NEEDS = {
@@ -22,17 +17,8 @@ _NEEDS = {
 _IMPOSSIBLE = {"LBFGS": "evaluates the model itself", "SparseAdam": "needs sparse gradients"}
 
 
-def make_optimizer(
-    given: OptimizerSource, params: Iterable[Any] | None, model: nn.Module, config: Config
-) -> Optimizer | None:
-    params = list(model.parameters() if params is None else params)
-    if given is None and not config["optimizer.type"]:
-        return None
-    optimizer: object = given(params) if callable(given) else given
-    if given is None:
-        optimizer = _from_config(params, config)
-    if not isinstance(optimizer, Optimizer):
-        raise ValueError(f"the optimizer is a {type(optimizer).__name__}, and no torch Optimizer")
+def _check(optimizer: Optimizer) -> None:
+    """Raises ValueError for one that the engine cannot take over."""
     if why := _IMPOSSIBLE.get(_stepper(optimizer)):
         raise ValueError(f"the optimizer {type(optimizer).__name__} {why}, which is not supported")
     if any(group.get("differentiable") for group in optimizer.param_groups):
@@ -45,46 +31,6 @@ def make_optimizer(
             "the optimizer has state, which the engine cannot take over. Pass a new one, and "
             "restore its state with engine.load_checkpoint or utils.safe_set_full_optimizer_state"
         )
-    return optimizer
-
-
-def _from_config(params: list[Any], config: Config) -> Any:
-    classes = classes_of(torch.optim, Optimizer) | {"FusedAdam": Adam, "DeepSpeedCPUAdam": Adam}
-    remedy = "pass any other to initialize as `optimizer`"
-    kind = find_class("optimizer", config["optimizer.type"], classes, remedy)
-    if kind.__name__ == "Muon":
-        raise ValueError(
-            "config key 'optimizer.type' is Muon, which in DeepSpeed leaves some weights to Adam "
-            "and in torch does not. Pass the optimizer that you mean to initialize as `optimizer`"
-        )
-    settings = config.section("optimizer.params")
-    for idle in ("fp32_optimizer_states", "set_grad_none"):
-        settings.pop(idle, None)
-    if kind not in (Adam, AdamW):
-        return build("optimizer", kind, params, settings, config.auto)
-
-    decoupled = settings.pop("adam_w_mode", True) or kind is AdamW
-    if not settings.pop("torch_adam", False):
-        settings.setdefault("weight_decay", 0.0)  # DeepSpeed's default. torch's AdamW has 0.01.
-    bias_correction = settings.pop("bias_correction", True)
-    optimizer = build("optimizer", AdamW if decoupled else Adam, params, settings, config.auto)
-    set_bias_correction(optimizer, bias_correction)
-    return optimizer
-
-
-def set_bias_correction(optimizer: Optimizer, value: bool) -> None:
-    """A setting of DeepSpeed's Adam, which torch's own `step` knows nothing of."""
-    optimizer.defaults["bias_correction"] = value
-    for group in optimizer.param_groups:
-        group.setdefault("bias_correction", value)
-    if not value:
-        if any(group["amsgrad"] for group in optimizer.param_groups):
-            raise ValueError("the optimizer option 'amsgrad' needs 'bias_correction'")
-        optimizer.register_step_pre_hook(_refuse_plain_step)
-
-
-def _refuse_plain_step(*_: Any) -> None:
-    raise RuntimeError("an optimizer without 'bias_correction' steps only through engine.step()")
 
 
 def _stepper(optimizer: Optimizer) -> str:
@@ -156,6 +102,7 @@ def describe(optimizer: Optimizer | None, model: nn.Module) -> dict[str, str]:
     facts = {"the optimizer": type(optimizer).__name__}
     if optimizer is None:
         return facts
+    _check(optimizer)
     names = {id(param): name for name, param in model.named_parameters()}
     for number, group in enumerate(optimizer.param_groups):
         for key in optimizer.defaults:

@@ -1,21 +1,20 @@
 """Calls the user's hooks on an optimizer whose own `step` does not run."""
 
-import itertools
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Iterator
 
 from torch.optim import Optimizer
 
 
-def call_step_hooks(optimizers: Iterable[Optimizer], when: str) -> None:
-    """`when` is "pre" or "post"."""
-    for optimizer in optimizers:
-        for hook in itertools.filterfalse(_is_ours, _hooks_of(optimizer, when)):
+@contextlib.contextmanager
+def step_hooks(optimizer: Optimizer | None) -> Iterator[None]:
+    """Calls them around the block, which stands for the step."""
+    _call(optimizer, "_optimizer_step_pre_hooks")
+    yield
+    _call(optimizer, "_optimizer_step_post_hooks")
+
+
+def _call(optimizer: Optimizer | None, hooks: str) -> None:
+    for hook in list(getattr(optimizer, hooks).values()) if optimizer else ():
+        if not getattr(getattr(hook, "func", hook), "__module__", "").startswith("shardline."):
             hook(optimizer, (optimizer,), {})
-
-
-def _hooks_of(optimizer: Optimizer, when: str) -> list[Callable[..., object]]:
-    return list(getattr(optimizer, f"_optimizer_step_{when}_hooks").values())
-
-
-def _is_ours(hook: object) -> bool:
-    return getattr(getattr(hook, "func", hook), "__module__", "").startswith("shardline.")

@@ -13,8 +13,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardline import _native
-from shardline._config.config import Config
 from shardline._optim.optimizers import known_needs
+from shardline._options import Tier
 from shardline._params.handle import ParamHandle
 from shardline._runtime.runtime import Runtime
 from shardline._util.bridge import from_capsule, to_capsule
@@ -38,17 +38,18 @@ class Part:
 class TorchUpdate:
     """By its `needs`, a rank gets its shards, its share of whole tensors, or all of them."""
 
-    def __init__(self, optimizer: Optimizer, runtime: Runtime, config: Config) -> None:
+    def __init__(self, optimizer: Optimizer, runtime: Runtime) -> None:
         self.optimizer = optimizer
-        self.needs: str = config["shardline.optimizer_needs"] or known_needs(optimizer) or "model"
-        if self.needs == "elements" and config["shardline.reproducible"]:
+        options = runtime.options
+        self.needs: str = options.optimizer_needs or known_needs(optimizer) or "model"
+        if self.needs == "elements" and options.reproducible:
             self.needs = "tensors"  # torch's rounding may depend on where a tensor is cut.
-        offloads = config.offload_device("offload_optimizer") != "none"
+        offloads = options.offload_state.tier is not Tier.DEVICE
         self.device = torch.device("cpu") if offloads else runtime.device
         self.parts: dict[ParamHandle, Part] = {}
         self.stepping = False
         self._native = runtime.native
-        self._rank: int = runtime.connection.rendezvous.rank
+        self._rank = runtime.rank
         self._loads = [0] * runtime.ranks
 
     def add(self, handle: ParamHandle) -> None:

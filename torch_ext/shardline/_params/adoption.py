@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from shardline._compile.port import open_port
 from shardline._params.handle import ParamHandle
 from shardline._params.inventory import Inventory
 from shardline._params.sharded_tensor import ShardedTensor, init_handle, swap_in
@@ -30,7 +29,6 @@ def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[Para
             handle.register()
             handles.append(handle)
     runtime.native.commit_writes()
-    runtime.port = open_port(runtime.native, handles)
 
     for name, tensor in inventory.others.items():
         if isinstance(tensor, ShardedTensor):  # A buffer that was made from a sharded weight.

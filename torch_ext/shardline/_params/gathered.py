@@ -73,8 +73,8 @@ class GatheredParameters:
 
     def _share(self, handle: BaseHandle) -> None:
         assert self._modifier_rank is not None
-        if isinstance(handle, ParamHandle) and (session := handle.session()):
-            session.write_guard.check_handle(handle)
+        if isinstance(handle, ParamHandle) and (owner := handle.owner()):
+            owner.check(handle)
         whole = handle.pin()
         try:
             handle.broadcast(whole, self._modifier_rank, f"the new value of {handle.label}")
@@ -84,8 +84,8 @@ class GatheredParameters:
     @staticmethod
     def _leave(handle: BaseHandle) -> None:
         handle.contexts.pop()
-        if isinstance(handle, ParamHandle) and (session := handle.session()):
-            session.write_guard.suspect(handle)
+        if isinstance(handle, ParamHandle) and (owner := handle.owner()):
+            owner.suspect(handle)
         while handle.arrays and not handle.contexts:
             handle.arrays.pop().flags.writeable = False  # It is a snapshot from here on.
         handle.unpin(written=False)

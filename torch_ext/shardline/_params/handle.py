@@ -1,12 +1,13 @@
-"""The connection between one parameter and its place in the C++ engine."""
+"""The handle by which one parameter reaches its values in the C++ engine."""
 
 import abc
 import dataclasses
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import torch
+from torch import nn
 
 from shardline._job.connection import JobConnection
 from shardline._runtime.runtime import Runtime
@@ -14,9 +15,6 @@ from shardline._util.bridge import from_capsule, to_capsule
 
 if TYPE_CHECKING:
     import numpy
-
-    from shardline._params.inventory import Entry
-    from shardline._session.session import Session
 
 # By key, which for an engine's handle is id(parameter). DeepSpeed's helpers take a bare parameter
 # and compiled graphs a bare integer, so there has to be one index per process. It owns nothing.
@@ -118,8 +116,40 @@ class BaseHandle(abc.ABC):
         return self._new_binding()
 
 
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A parameter that the engine is to take, and the dtype that it will have there."""
+
+    name: str
+    param: nn.Parameter
+    dtype: torch.dtype
+    tied: bool  # The model has it under several names.
+    recurrent: bool  # It belongs to one of torch's recurrent layers.
+
+
+class Owner(Protocol):
+    """The session that a parameter belongs to, as far as the layers below it need it."""
+
+    def trains(self, handle: "ParamHandle") -> bool:
+        """Whether the parameter is in the optimizer."""
+
+    def check(self, handle: "ParamHandle") -> None:
+        """Takes in a new `.data` of the parameter, or raises if that does not fit."""
+
+    def suspect(self, handle: "ParamHandle") -> None:
+        """Notes that the ranks may have written different values to it."""
+
+    def end_pass(self) -> None:
+        """Collective. Ends the backward pass, unless it has ended."""
+
+    def end_with_graph(self) -> None:
+        """Within a backward pass of autograd: has the pass end when autograd is done."""
+
+
 class ParamHandle(BaseHandle):
-    def __init__(self, runtime: Runtime, index: int, entry: "Entry", sharded: bool) -> None:
+    """A parameter's place in an engine. It may outlive its owner, to which it refers weakly."""
+
+    def __init__(self, runtime: Runtime, index: int, entry: Entry, sharded: bool) -> None:
         key = id(entry.param)
         super().__init__(runtime.connection, index, entry.name, entry.dtype, runtime.device, key)
         self.runtime = runtime
@@ -129,7 +159,7 @@ class ParamHandle(BaseHandle):
         self.tied = entry.tied
         self.sharded = sharded
         self.reads_alone = runtime.shares_memory
-        self.session: Callable[[], Session | None] = lambda: None
+        self.owner: Callable[[], Owner | None] = lambda: None
         self._binding = Binding(self)
 
     @property

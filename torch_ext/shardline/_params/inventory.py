@@ -10,22 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardline._config.config import Config
-from shardline._params.handle import find_handle
+from shardline._options import Options
+from shardline._params.handle import Entry, find_handle
 from shardline._params.init_store import shared_memory_error
 from shardline._params.sharded_tensor import ShardedTensor, is_dense
 from shardline._util.bridge import ParamType
 
 _DTYPES = {member.value for member in ParamType}
-
-
-@dataclasses.dataclass(frozen=True)
-class Entry:
-    name: str
-    param: nn.Parameter
-    dtype: torch.dtype
-    tied: bool  # The model has it under several names.
-    recurrent: bool  # It belongs to one of torch's recurrent layers.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +28,8 @@ class Inventory:
     facts: dict[str, str]
 
 
-def survey(model: nn.Module, config: Config) -> Inventory:
-    cast = configured_dtype(config)
+def survey(model: nn.Module, options: Options) -> Inventory:
+    cast = options.param_dtype
     uncast = normalisation_params(model)
     layers = (module for module in model.modules() if isinstance(module, nn.RNNBase))
     recurrent = {id(param) for layer in layers for param in layer.parameters()}
@@ -53,7 +44,7 @@ def survey(model: nn.Module, config: Config) -> Inventory:
             continue
         _check_tensor(f"parameter {name!r}", param)
         _check_unclaimed(name, param)
-        if isinstance(param, ShardedTensor) or config["zero_optimization.stage"] == 3:
+        if isinstance(param, ShardedTensor) or options.stage == 3:
             _check_swappable(name, param)
         casts = param.is_floating_point() and id(param) not in uncast
         dtype = cast if cast and casts else param.dtype
@@ -76,12 +67,6 @@ def survey(model: nn.Module, config: Config) -> Inventory:
 
 def _describe(tensor: torch.Tensor) -> str:
     return f"{list(tensor.shape)} {tensor.dtype}"
-
-
-def configured_dtype(config: Config) -> torch.dtype | None:
-    if config["fp16.enabled"]:
-        return torch.float16
-    return torch.bfloat16 if config["bf16.enabled"] else None
 
 
 def normalisation_params(model: nn.Module) -> set[int]:
@@ -109,7 +94,7 @@ def _check_unclaimed(name: str, param: nn.Parameter) -> None:
 
     def claimed() -> bool:
         handle = find_handle(id(param))
-        return handle is not None and handle.session() is not None
+        return handle is not None and handle.owner() is not None
 
     if _even_without_garbage(claimed):
         raise ValueError(f"parameter {name!r} belongs to another engine; destroy() that first")

@@ -10,14 +10,12 @@ import torch
 
 from shardline import _native
 from shardline._backend.lifetime import exits_on_exception
-from shardline._config.config import Config
-from shardline._config.schema import OFFLOADS
 from shardline._job import trace
 from shardline._job.connection import LANES, JobConnection, RankIdentity, exchange_identities
 from shardline._job.gpu import Gpu
 from shardline._job.rendezvous import Rendezvous
+from shardline._options import Options, Tier
 from shardline._runtime.engine_options import engine_options
-from shardline._runtime.offload import io_options, offload_options
 from shardline._runtime.planning import choose_stage, planner_options
 from shardline._util.bridge import text_proto
 from shardline._util.logging import logger
@@ -26,13 +24,13 @@ from shardline._util.logging import logger
 class Runtime:
     """Owns the C++ engine. Sharded parameters need it, so it may outlive the Python engine."""
 
-    # `adopt` sets it.
+    # The session opens it.
     port: _native.GraphPort
 
     def __init__(
         self,
         rendezvous: Rendezvous,
-        config: Config,
+        options: Options,
         gpu: Gpu | None,
         model: dict[str, Any],
         gpu_bytes: int,
@@ -41,23 +39,24 @@ class Runtime:
 
         `gpu_bytes` is how much of them is on the GPU already.
         """
-        timeout_s = config["shardline.timeout_s"]
+        # With `auto_stage`, they are replaced by the planner's choice.
+        self.options = options
+        self.rank, self.ranks = rendezvous.rank, rendezvous.size
+        timeout_s = options.timeout_s
         identities = exchange_identities(rendezvous, timeout_s, gpu.identity() if gpu else "")
         try:
-            local = _is_local(config, identities)
+            local = _is_local(options, identities)
             _check_one_rank_for_each_gpu(identities)
         except ValueError:
             rendezvous.leave()
             raise
-        gloo_only = config["shardline.transport"] == "gloo"
-        lanes = [*LANES[:3], *["checkpoints"] * config["shardline.async_save"]]
+        gloo_only = options.transport == "gloo"
+        lanes = [*LANES[:3], "checkpoints"] if options.async_save else LANES[:3]
         self.connection = JobConnection(
             rendezvous, identities, lanes, timeout_s, gloo_only=gloo_only
         )
         try:
-            self._create(
-                config, gpu, self._options(config, gpu, model, gpu_bytes, identities, local)
-            )
+            self._create(gpu, self._engine_options(gpu, model, gpu_bytes, identities, local))
         except BaseException:
             self.connection.close()
             raise
@@ -65,9 +64,8 @@ class Runtime:
             self.connection.stall_reporter.engine_call = self.native.call_of
         weakref.finalize(self, _close, self.native, self.connection)
 
-    def _options(
+    def _engine_options(
         self,
-        config: Config,
         gpu: Gpu | None,
         model: dict[str, Any],
         gpu_bytes: int,
@@ -76,16 +74,17 @@ class Runtime:
     ) -> dict[str, Any]:
         """Collective. EngineOptions."""
         rendezvous, on_gpu = self.connection.rendezvous, gpu is not None
-        copies = config["shardline.share_memory"] is False or not local
+        options = self.options
+        copies = options.share_memory is False or not local
         neighbours = [
             r
             for r, identity in enumerate(identities)
             if identity.host == identities[rendezvous.rank].host
         ]
-        own = [config[f"zero_optimization.{name}.nvme_path"] for name in OFFLOADS]
+        own = [options.offload_state.directory, options.offload_weights.directory]
         paths = (
-            rendezvous.exchange("swap", own, config["shardline.timeout_s"])
-            if config.uses_disk()
+            rendezvous.exchange("swap", own, options.timeout_s)
+            if options.uses_disk()
             else [own] * rendezvous.size
         )
         self._reports_fallbacks = rendezvous.rank == next(r for r in neighbours if paths[r] == own)
@@ -94,44 +93,43 @@ class Runtime:
             "share_memory": not copies and not on_gpu,
             "force_collectives": copies,
         }
-        if config.plans():
-            fixed["planner"] = planner_options(config, rendezvous, gpu, len(neighbours), gpu_bytes)
+        if options.plans():
+            fixed["planner"] = planner_options(options, rendezvous, gpu, len(neighbours), gpu_bytes)
+        if options.auto_stage:
+            farthest = fixed | engine_options(options, on_gpu)
+            self.options = choose_stage(options, farthest, rendezvous.size, on_gpu)
+        return fixed | engine_options(self.options, on_gpu)
 
-        def complete() -> dict[str, Any]:
-            return fixed | engine_options(config, rendezvous.size, on_gpu) | offload_options(config)
-
-        if config.auto_stage:
-            choose_stage(config, complete(), rendezvous, on_gpu)
-        return complete()
-
-    def _create(self, config: Config, gpu: Gpu | None, options: dict[str, Any]) -> None:
+    def _create(self, gpu: Gpu | None, engine: dict[str, Any]) -> None:
         rendezvous, connection = self.connection.rendezvous, self.connection.native
+        options = self.options
         # Whether a rank can read a sharded weight by itself.
         self.shares_memory = (
-            options["share_memory"] and config.offload_device("offload_param") != "nvme"
+            engine["share_memory"] and options.offload_weights.tier is not Tier.DISK
         )
-        self.offloads_activations = config.activation_tier(gpu is not None)[0] != "none"
-        self.ranks = rendezvous.size
+        self.offloads_activations = (
+            options.activation_offload(gpu is not None).tier is not Tier.DEVICE
+        )
         self.on_gpu = gpu is not None
         self.device = gpu.device if gpu else torch.device("cpu")
-        self.names: list[str] = [param["name"] for param in options["params"]]
+        self.names: list[str] = [param["name"] for param in engine["params"]]
         # For Shardline's own tests: seeded delays and NaN in released buffers expose missing waits.
         seed = os.environ.get("_SHARDLINE_STRESS_SEED")
         text = text_proto(
-            options | {"poison_released": bool(seed), "chunk_bytes": 2**16 if seed else 0}
+            engine | {"poison_released": bool(seed), "chunk_bytes": 2**16 if seed else 0}
         )
-        io = text_proto(io_options(config)) if config.uses_disk() else None
+        io = text_proto(options.io_options()) if options.uses_disk() else None
         if gpu is None:
-            device = {"ranks_on_host": options["ranks_on_host"]}
+            device = {"ranks_on_host": engine["ranks_on_host"]}
             if seed:
                 device |= {"max_delay_us": 200, "delay_seed": int(seed) + 10 * rendezvous.rank}
             self.native = _native.Engine.on_cpu(text, connection, text_proto(device), io)
         else:
             nccl = {
-                "timeout_s": config["shardline.timeout_s"],
-                "symmetric_memory": config["compile.symmetric_memory"],
+                "timeout_s": options.timeout_s,
+                "symmetric_memory": options.symmetric_memory,
             }
-            uses_nccl = rendezvous.size > 1 or options["force_collectives"]
+            uses_nccl = rendezvous.size > 1 or engine["force_collectives"]
             self.native = _native.Engine.on_gpu(
                 text, connection, gpu, text_proto(nccl) if uses_nccl else None, io
             )
@@ -164,16 +162,16 @@ def _close(native: _native.Engine, connection: JobConnection) -> None:
         threading.Thread(target=close, daemon=False).start()
 
 
-def _is_local(config: Config, identities: list[RankIdentity]) -> bool:
+def _is_local(options: Options, identities: list[RankIdentity]) -> bool:
     """Whether all ranks talk through shared memory, and none through Gloo."""
     remote = [
         rank for rank, identity in enumerate(identities) if identity.memory != identities[0].memory
     ]
-    transport = config["shardline.transport"]
-    if remote and (transport == "shm" or config["shardline.share_memory"]):
+    transport = options.transport
+    if remote and (transport == "shm" or options.share_memory):
         key = "transport" if transport == "shm" else "share_memory"
         raise ValueError(
-            f"config key 'shardline.{key}' needs shared memory, but rank {remote[0]} does not "
+            f"{options.name(key)} needs shared memory, but rank {remote[0]} does not "
             "have the host, container and user of rank 0"
         )
     return not remote and transport != "gloo"

@@ -1,6 +1,5 @@
 """Watches what `memory_budget` covers beyond the engine's own memory: the activations."""
 
-from shardline._config.config import Config
 from shardline._runtime.runtime import Runtime
 from shardline._util import report as _report
 from shardline._util.freed_memory import Trimmer
@@ -15,9 +14,9 @@ class ActivationBudget:
     So on the CPU the gaps go back to the system, unless the plan has left room for that.
     """
 
-    def __init__(self, runtime: Runtime, config: Config) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        given = config.section("shardline.memory_budget")
+        given = runtime.options.memory_budget
         self._budget: int | None = given.get("host", given.get("device"))
         self._trimmer = Trimmer(_TRIM_BYTES)
         self.restart()
@@ -49,7 +48,7 @@ class ActivationBudget:
         worst = sum(memory["device"].values()) + memory["device"].get("activations", 0)
         self._tight = self._on_heap and worst > self._budget
         self._warned = overspends
-        if overspends and self._runtime.connection.rendezvous.rank == 0:
+        if overspends and self._runtime.rank == 0:
             _warn(memory)
 
 

@@ -3,6 +3,8 @@
 Every rank must make the same calls. A getter returns None for a tensor that belongs to no engine.
 """
 
+from typing import Any
+
 import torch
 
 from shardline._native import State
@@ -34,7 +36,7 @@ def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
 def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
     """The window's gradient so far: averaged, unscaled and unclipped. None if no rank has one."""
     handle = find_handle(id(param))
-    if handle is None or (session := handle.session()) is None or not session.trains(handle):
+    if handle is None or (session := _session_of(handle)) is None or not session.trains(handle):
         return param.grad
     capsule = handle.native.read_gradient(handle.index)
     return None if capsule is None else _whole(handle, capsule).div_(session.gradient_scale)
@@ -51,7 +53,7 @@ def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
 def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor | None:
     """`exp_avg`, `exp_avg_sq`, `momentum_buffer` or `step`. Zero before the first update."""
     handle = find_handle(id(param))
-    if handle is None or (session := handle.session()) is None or not session.trains(handle):
+    if handle is None or (session := _session_of(handle)) is None or not session.trains(handle):
         return None
     _require_fused(session)
     if optim_state_key == "step":
@@ -72,23 +74,28 @@ def safe_set_full_optimizer_state(
         handle.native.write_state(handle.index, state, to_capsule(_checked(handle, value)))
 
 
+def _session_of(handle: ParamHandle) -> Session[Any] | None:
+    owner = handle.owner()
+    return owner if isinstance(owner, Session) else None
+
+
 def _has_master(handle: ParamHandle) -> bool:
-    if (session := handle.session()) is None:
+    if (session := _session_of(handle)) is None:
         return False
-    session.write_guard.check_handle(handle)
+    session.check(handle)
     return handle.dtype != torch.float32 and session.trains(handle)
 
 
-def _require(param: torch.Tensor, trained: bool = False) -> tuple[ParamHandle, Session]:
+def _require(param: torch.Tensor, trained: bool = False) -> tuple[ParamHandle, Session[Any]]:
     handle = find_handle(id(param))
-    if handle is None or (session := handle.session()) is None:
+    if handle is None or (session := _session_of(handle)) is None:
         raise ValueError(f"the tensor of shape {list(param.shape)} is not a parameter of an engine")
     if trained and not session.trains(handle):
         raise ValueError(f"{handle.name!r} is not in the optimizer")
     return handle, session
 
 
-def _require_fused(session: Session) -> None:
+def _require_fused(session: Session[Any]) -> None:
     if session.torch_update is not None:
         raise ValueError(
             f"{type(session.optimizer).__name__} keeps its own state, in parts. Only that of Adam, "
@@ -104,7 +111,7 @@ def _checked(handle: ParamHandle, value: torch.Tensor) -> torch.Tensor:
     return value.detach().to(handle.device, torch.float32, copy=True)
 
 
-def _state(session: Session, key: str) -> State:
+def _state(session: Session[Any], key: str) -> State:
     assert session.optimizer is not None
     keys = state_keys(session.optimizer)
     if key not in keys:

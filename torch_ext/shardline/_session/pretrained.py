@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from shardline._deepspeed.engine import DeepSpeedEngine
 from shardline._job.agreement import agree
 from shardline._job.rendezvous import Rendezvous
 from shardline._params.gathered import handle_of
@@ -29,26 +28,16 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
-_Plan = tuple[
-    dict[str, TensorLocation], IncompatibleKeys
-]  # By the model's names, in the files' order.
+# The locations go by the model's names, in the files' order.
+_Plan = tuple[dict[str, TensorLocation], IncompatibleKeys]
 
 
 def load_safetensors(
-    model: nn.Module, path: str | os.PathLike[str], strict: bool = True
+    model: nn.Module, path: str | os.PathLike[str], strict: bool
 ) -> IncompatibleKeys:
-    """Loads parameters and buffers from a file, or from a directory as `save_pretrained` writes it.
-
-    For an engine, its model or a model from `zero.Init`, every rank calls it and only rank 0 reads.
-    Values are converted to the model's dtypes. A tied weight needs one of its names, and the names
-    may have or lack the model's `base_model_prefix`.
-
-    A damaged file, a wrong shape or, if `strict`, a missing or unexpected name raises ValueError on
-    every rank, with the model unchanged.
-    """
+    """What `zero.load_safetensors` does, and documents."""
     if not isinstance(model, nn.Module):
         raise ValueError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
-    model = model.module if isinstance(model, DeepSpeedEngine) else model
     # Any handle's connection reaches all ranks. A model without one is this process's own affair.
     carrier = next(filter(None, map(handle_of, model.parameters())), None)
     if carrier is None:
@@ -131,7 +120,7 @@ def _partly_loaded(name: str, problem: object) -> RuntimeError:
 def _write(target: torch.Tensor, location: TensorLocation, raw: torch.Tensor) -> None:
     value = raw.view(DTYPES[location.dtype]).view(location.shape)
     handle = handle_of(target)
-    if isinstance(handle, ParamHandle) and handle.dtype != torch.float32 and handle.session():
+    if isinstance(handle, ParamHandle) and handle.dtype != torch.float32 and handle.owner():
         # Or a master weight that rounds to the new value would stay.
         safe_set_full_fp32_param(target, value.to(handle.dtype))
         return

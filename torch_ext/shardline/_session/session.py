@@ -1,78 +1,120 @@
-"""Feeds autograd's gradients to the C++ engine, and asks it for updates."""
+"""Training on a sharded model: passes, updates and their state, in no framework's terms."""
 
+import contextlib
+import enum
 import functools
 import sys
 import weakref
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 import torch
-from torch import nn
-from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from shardline import _native
-from shardline._config.config import Config
+from shardline._compile.model import compile_model
+from shardline._compile.port import open_port
 from shardline._optim.optimizers import foreign_parameter, hyperparameters, is_fused
+from shardline._optim.step_hooks import step_hooks
 from shardline._optim.torch_update import TorchUpdate
 from shardline._optim.zero_grad import ZeroGrad
+from shardline._params.adoption import adopt
+from shardline._params.generation import keep_in_step
 from shardline._params.handle import ParamHandle
+from shardline._params.status import mark_whole_parameters
 from shardline._params.tied_rows import TiedRows, only_we_watch
 from shardline._params.write_guard import WriteGuard
-from shardline._runtime.engine_options import initial_loss_scale
 from shardline._runtime.runtime import Runtime
 from shardline._session.budget import ActivationBudget
+from shardline._session.inputs import Inputs
 from shardline._util.autograd_graph import after_each_node
 from shardline._util.bridge import to_capsule
+from shardline._util.logging import logger
+
+# Skipped steps in a row, with no smaller loss scale left to try, that end the run.
+_MAX_FUTILE_SKIPS = 10
 
 
-class Session:
-    """The training state of one engine. Parameters refer to it only weakly."""
+class Window(Protocol):
+    """The adapter's account of the micro-batches between two updates."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        handles: list[ParamHandle],
-        model: nn.Module,
-        optimizer: Optimizer | None,
-        config: Config,
-    ) -> None:
-        self.runtime = runtime
-        self.write_guard = WriteGuard(model, handles)
-        self.budget = ActivationBudget(runtime, config)
+    def is_last_pass(self) -> bool:
+        """Whether an update follows the present backward pass, which may then reduce it all."""
+
+    def restart(self) -> None:
+        """The window's gradients are gone, and it begins again."""
+
+
+_W = TypeVar("_W", bound=Window)
+
+
+class _Pass(enum.Enum):
+    """The backward pass of the present micro-batch."""
+
+    NONE = enum.auto()
+    OPEN = enum.auto()  # The engine takes gradients.
+    ENDED = enum.auto()  # A further gradient opens another.
+
+
+class Session(Generic[_W]):
+    """Trains one model. `Inputs` says how it starts, and parameters refer to it only weakly.
+
+    For each micro-batch an adapter runs the model in `forward_pass` and calls `backward`. Then it
+    calls `update` if the window is over, and else `end_micro_batch`. Each job has one owner:
+
+    | Job                          | Under DeepSpeed's engine | Under the Hugging Face Trainer |
+    |------------------------------|--------------------------|--------------------------------|
+    | Ending a window              | the engine's count       | the Trainer                    |
+    | Dividing by the window       | the session              | the Trainer                    |
+    | Averaging over the ranks     | the session              | the session                    |
+    | Scaling the loss, and skips  | the session              | the session                    |
+    | Clipping                     | the session              | the session, to `max_grad_norm`|
+    | Stepping the scheduler       | the engine               | the Trainer                    |
+    | Loading data, and its place  | the engine, if asked to  | the Trainer                    |
+    """
+
+    def __init__(self, inputs: Inputs, runtime: Runtime, window: _W) -> None:
+        """Collective. Moves the model's weights into the engine. Rank 0's values win."""
+        model, optimizer, options = inputs.model, inputs.optimizer, runtime.options
+        handles = adopt(model, inputs.inventory, runtime)
+        runtime.port = open_port(runtime.native, handles)
+        runtime.report_fallbacks()
+        mark_whole_parameters(handles, options.stage)
+        keep_in_step(model, needed=runtime.ranks > 1 and not runtime.shares_memory)
+
+        self.model = model
         self.optimizer = optimizer
-        self.loss_scale = initial_loss_scale(config, runtime.on_gpu)
+        self.options = options
+        self.runtime = runtime
+        self.window = window
+        self.handles = handles
+        self.write_guard = WriteGuard(model, handles)
+        self.budget = ActivationBudget(runtime)
+        self.scales_loss = options.scales_loss(runtime.on_gpu)
+        self.loss_scale = options.loss_scale.initial if self.scales_loss else 1.0
         self.torch_update = None
         if optimizer is not None and not is_fused(optimizer):
-            self.torch_update = TorchUpdate(optimizer, runtime, config)
-        self.accumulation_steps: int = config["gradient_accumulation_steps"]
-        # In reproducible mode the engine sums plain gradients, and divides only in the update.
-        self.divides_late: bool = config["shardline.reproducible"]
-        self.handles = handles
-        self.micro_steps = 0
-        self.forced_boundary: bool | None = None
-        self.syncs = True
-        self.skipped = False
+            self.torch_update = TorchUpdate(optimizer, runtime)
+        self.skipped = False  # The last update.
         self.has_gradients = False
         self.compiled = False  # With our passes.
-        self.scales_loss = config.scales_loss(runtime.on_gpu)
         self._native = runtime.native
+        self._autocast = options.autocast_to(runtime.on_gpu)
         self._handles = {id(handle.param): handle for handle in handles}
         self._hooks: dict[ParamHandle, RemovableHandle] = {}
         self._tied_rows = TiedRows([handle for handle in handles if handle.tied])
-        self._guards: list[RemovableHandle | ZeroGrad] = []
         self._group_count = 0
-        self._in_backward = False
+        self._pass = _Pass.NONE
+        self._in_backward = False  # In our `backward`, as opposed to a plain `loss.backward()`.
         self._callback_task = -1
         self._compiled_graphs = _count_compiled_graphs()
-        # Since the last call of end_micro_step.
-        self.saw_backward = False
-        self._pass_ended = False
+        self._updates = 0
 
         for handle in handles:
-            handle.session = weakref.ref(self)
+            handle.owner = weakref.ref(self)
+        guards: list[RemovableHandle | ZeroGrad] = []
         if optimizer is not None:
-            self._guards = [
+            guards = [
                 optimizer.register_step_pre_hook(functools.partial(_guard_step, weakref.ref(self))),
                 optimizer.register_state_dict_pre_hook(refuse_state_dict),
                 optimizer.register_load_state_dict_pre_hook(refuse_state_dict),
@@ -80,39 +122,80 @@ class Session:
                 ZeroGrad(model, self.discard_gradients),
             ]
             self._groups()
-        self.close = weakref.finalize(self, _detach, handles, self._hooks, self._guards)
+        self._detach = weakref.finalize(self, _detach, handles, self._hooks, guards)
 
-    def is_boundary(self) -> bool:
-        if self.forced_boundary is not None:
-            return self.forced_boundary
-        return (self.micro_steps + 1) % self.accumulation_steps == 0
+    @property
+    def saw_backward(self) -> bool:
+        """Whether the present micro-batch has had a backward pass."""
+        return self._pass is not _Pass.NONE
 
     @property
     def gradient_scale(self) -> float:
         """What the engine's gradients are, over the window's average."""
-        summed = self.accumulation_steps * self.runtime.ranks if self.divides_late else 1
+        summed = self.options.passes * self.runtime.ranks if self.options.reproducible else 1
         return self.loss_scale * summed
 
     def trains(self, handle: ParamHandle) -> bool:
         return handle in self._hooks
 
-    def begin_forward(self) -> None:
+    def check(self, handle: ParamHandle) -> None:
+        self.write_guard.check_handle(handle)
+
+    def suspect(self, handle: ParamHandle) -> None:
+        self.write_guard.suspect(handle)
+
+    def compile(
+        self, arguments: dict[str, Any], passes: list[Callable[[torch.fx.Graph, str], None]]
+    ) -> Callable[..., Any] | None:
+        """As `compile_model`."""
+        wrapper = compile_model(self.model, self.runtime, arguments, passes)
+        self.compiled = self.options.graph_passes
+        return wrapper
+
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        """The autocast that the options ask for. Dynamo can trace it."""
+        if self._autocast is None:
+            return contextlib.nullcontext()
+        return torch.autocast(self.runtime.device.type, self._autocast)
+
+    @contextlib.contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        """Goes around a call of the model, and includes `precision`."""
         self.hook_new_groups()
         self._release_leftovers()
         self._native.begin_forward()
+        try:
+            with self.precision():
+                yield
+        except torch.OutOfMemoryError as error:
+            self._explain(error, "forward")
+            raise
+
+    def _explain(self, error: BaseException, direction: str) -> None:
+        if not isinstance(error, _native.OutOfMemoryError):  # The engine's own has said it all.
+            error.add_note(
+                f"The {direction} pass ran out of memory. For fewer activations, lower "
+                f"{self.options.name('micro_batch_size')} or use activation checkpointing. "
+                + self._native.describe_memory()
+            )
 
     def _release_leftovers(self) -> None:
         if self.compiled:
             self.runtime.port.release_all()
 
     def backward(self, loss: torch.Tensor, retain_graph: bool, averaged: bool) -> torch.Tensor:
-        """Returns the loss as it counts: if `averaged`, divided by the accumulation steps."""
-        window = self.accumulation_steps
-        counted = loss / window if averaged and window > 1 else loss
-        if self.divides_late:
-            self._backward(loss if averaged else loss * window, retain_graph)
-        else:
-            self._backward(counted, retain_graph)
+        """Collective. Returns the loss as it counts: if `averaged`, over `options.passes`."""
+        passes = self.options.passes
+        counted = loss / passes if averaged and passes > 1 else loss
+        try:
+            # In reproducible mode the engine sums plain gradients, and divides only in the update.
+            if self.options.reproducible:
+                self._backward(loss if averaged else loss * passes, retain_graph)
+            else:
+                self._backward(counted, retain_graph)
+        except torch.OutOfMemoryError as error:
+            self._explain(error, "backward")
+            raise
         return counted
 
     def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
@@ -142,10 +225,10 @@ class Session:
 
     def end_pass(self) -> None:
         """Collective. Also ends a pass that `loss.backward()` began, or would have on this rank."""
-        if not self._pass_ended:
+        if self._pass is not _Pass.ENDED:
             self._begin_pass()
             self._native.end_backward()
-            self._pass_ended = True
+            self._pass = _Pass.ENDED
 
     def _end_window(self) -> None:
         self.write_guard.check()
@@ -154,8 +237,8 @@ class Session:
         for handle in self._hooks:
             if handle.param.grad is not None:  # The user assigned it.
                 self._begin_pass()
-                window = self.accumulation_steps if self.divides_late else 1
-                self._take_gradient(handle, self.loss_scale * window)
+                passes = self.options.passes if self.options.reproducible else 1
+                self._take_gradient(handle, self.loss_scale * passes)
         self.end_pass()
 
     def preview(self) -> _native.StepState:
@@ -164,7 +247,22 @@ class Session:
         return self._native.preview_step()
 
     def update(self) -> _native.StepState:
-        """Collective. No save may be under way."""
+        """Collective. Applies the window's gradients, or skips them if one is not finite.
+
+        No save may be under way.
+        """
+        had_gradients = self.has_gradients
+        with step_hooks(None if self.torch_update else self.optimizer):  # Else torch calls them.
+            state = self._update()
+        if not had_gradients and state.gradient_norm == 0:
+            logger.warning("engine.step() changed nothing: there were no gradients")
+        self._updates += 1
+        if self._updates <= 2:  # A file system may refuse only a transfer.
+            self.runtime.report_fallbacks()
+        self.budget.after_step()
+        return state
+
+    def _update(self) -> _native.StepState:
         members = self._groups()
         self._end_window()
         if self.runtime.ranks > 1:
@@ -175,7 +273,8 @@ class Session:
         else:
             settings = [self.torch_update.prepare(members)] * len(members)
         groups = [
-            (h, [s.index for s in handles]) for h, handles in zip(settings, members, strict=True)
+            (hyper, [h.index for h in handles])
+            for hyper, handles in zip(settings, members, strict=True)
         ]
         if (graphs := _count_compiled_graphs()) != self._compiled_graphs:
             self._compiled_graphs = graphs
@@ -187,8 +286,26 @@ class Session:
             params = [handle.param for handle in self._hooks if handle.param.requires_grad]
             torch.autograd.graph.increment_version(params)
         self.write_guard.accept_versions()
-        self.has_gradients = False
+        self.has_gradients, self._pass = False, _Pass.NONE
         return state
+
+    def report_skip(self, step: int, futile_skips: int) -> None:
+        """Logs the skip of the adapter's step number `step`, and raises if it is one too many."""
+        scale = f"; the loss scale is now {self.loss_scale:g}" if self.scales_loss else ""
+        rank = self.runtime.rank
+        logger.warning("rank %d skipped step %d: a gradient is not finite%s", rank, step, scale)
+        if futile_skips >= _MAX_FUTILE_SKIPS:
+            raise RuntimeError(
+                f"the gradient was not finite in {futile_skips} steps in a row{scale}. "
+                "Check the data and the learning rate"
+            )
+
+    def close(self) -> None:
+        """Frees gradients and optimizer state. The model keeps its weights."""
+        self._detach()
+        if self.torch_update is not None:
+            self.torch_update.close()
+        self._native.stop_training()
 
     def settle_weights(self) -> None:
         """Collective, before a checkpoint is saved or loaded."""
@@ -204,12 +321,14 @@ class Session:
         torch.autograd.graph.increment_version([handle.param for handle in self.handles])
         self.write_guard.accept_versions()
         self.loss_scale = self._native.loss_scale()
-        self.micro_steps -= self.micro_steps % self.accumulation_steps
-        self.has_gradients = self.skipped = self.saw_backward = self._pass_ended = False
+        self.window.restart()
+        self.has_gradients = self.skipped = False
+        self._pass = _Pass.NONE
 
-    def end_micro_step(self) -> None:
-        self.micro_steps += 1
-        self.saw_backward = self._pass_ended = False
+    def end_micro_batch(self) -> None:
+        """Collective. For a micro-batch that no update follows."""
+        self.end_pass()
+        self._pass = _Pass.NONE
 
     def discard_gradients(self) -> None:
         """Restarts the window, but not between its micro-steps, where scripts do it by habit."""
@@ -218,10 +337,11 @@ class Session:
         if self.saw_backward:
             self._native.discard_gradients()
             self.has_gradients = False
-            self.micro_steps -= self.micro_steps % self.accumulation_steps
-            self.saw_backward = self._pass_ended = False
+            self.window.restart()
+            self._pass = _Pass.NONE
 
     def hook_new_groups(self) -> None:
+        """Catches up with the optimizer's `add_param_group`."""
         if self.optimizer is not None and len(self.optimizer.param_groups) != self._group_count:
             self._groups()
 
@@ -257,8 +377,8 @@ class Session:
             self.torch_update.add(handle)
 
     def _begin_pass(self) -> None:
-        self._native.begin_backward(self.syncs and self.is_boundary())
-        self.saw_backward, self._pass_ended = True, False
+        self._native.begin_backward(self.window.is_last_pass())
+        self._pass = _Pass.OPEN
 
     def on_gradient(self, param: torch.Tensor) -> None:
         handle = self._handles[id(param)]
@@ -269,7 +389,7 @@ class Session:
             raise RuntimeError("fp16 needs engine.backward(loss), which applies the loss scale")
         else:
             self._begin_pass()
-            self._take_gradient(handle, 1 if self.divides_late else 1 / self.accumulation_steps)
+            self._take_gradient(handle, 1 if self.options.reproducible else 1 / self.options.passes)
             self.end_with_graph()
 
     def end_with_graph(self) -> None:
@@ -301,7 +421,7 @@ def _count_compiled_graphs() -> int:
     return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
 
 
-def _on_gradient(session: Callable[[], Session | None], param: torch.Tensor) -> None:
+def _on_gradient(session: Callable[[], Session[Any] | None], param: torch.Tensor) -> None:
     if (alive := session()) is not None:
         alive.on_gradient(param)
 
@@ -314,10 +434,10 @@ def _detach(
     for hook in (*hooks.values(), *guards):
         hook.remove()
     for handle in handles:
-        handle.session = lambda: None
+        handle.owner = lambda: None
 
 
-def _guard_step(session: Callable[[], Session | None], *_: Any) -> None:
+def _guard_step(session: Callable[[], Session[Any] | None], *_: Any) -> None:
     alive = session()
     if alive is None or alive.torch_update is None or not alive.torch_update.stepping:
         refuse_step()

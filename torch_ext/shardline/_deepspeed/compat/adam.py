@@ -5,7 +5,7 @@ from typing import Any
 from torch.optim import Adam
 
 from shardline._deepspeed.compat.helpers import no_effect
-from shardline._optim.optimizers import set_bias_correction
+from shardline._deepspeed.optimizers import set_bias_correction
 
 __all__ = ["DeepSpeedCPUAdam", "FusedAdam"]
 

@@ -1,12 +1,8 @@
-"""`zero.Init`: checks its arguments on all ranks, and finds an init store for the block."""
+"""`zero.Init`: checks DeepSpeed's arguments, and turns them into the settings of a block."""
 
 import contextlib
-import dataclasses
 import enum
-import json
-import threading
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import TracebackType
 from typing import Any
 
@@ -16,15 +12,9 @@ from torch import nn
 
 from shardline._config.config import Config, ConfigSource
 from shardline._config.schema import KEYS
+from shardline._init.block import Settings, block, say_once
 from shardline._init.construction import Construction
-from shardline._job.agreement import agree
-from shardline._job.distributed import init_distributed
-from shardline._job.rendezvous import Rendezvous
-from shardline._params.init_store import InitStore
-from shardline._params.inventory import configured_dtype
-from shardline._runtime.offload import io_options
 from shardline._util.bridge import ParamType
-from shardline._util.logging import logger
 
 
 class DeepSpeedTensorOverride(enum.Enum):
@@ -36,30 +26,6 @@ class DeepSpeedTensorOverride(enum.Enum):
 
 _OVERRIDES = [DeepSpeedTensorOverride.dtype, DeepSpeedTensorOverride.device]
 _OFFLOAD = "zero_optimization.offload_param"
-
-
-@dataclasses.dataclass(frozen=True)
-class _Settings:
-    dtype: torch.dtype | None
-    timeout_s: float
-    gloo_only: bool
-    directory: str | None
-    io: dict[str, Any]
-    engine_uses_disk: bool  # It will then report the fallbacks of the disk.
-
-
-class _Thread(threading.local):
-    """Blocks nest like `torch.no_grad`, and follow each other with nothing to pass between them."""
-
-    def __init__(self) -> None:
-        self.block: tuple[Construction, _Settings] | None = None
-        self.init_stores: weakref.WeakValueDictionary[str, InitStore] = (
-            weakref.WeakValueDictionary()
-        )
-        self.reported: set[str] = set()
-
-
-_thread = _Thread()
 
 
 class Init(contextlib.ContextDecorator):
@@ -134,45 +100,15 @@ class Init(contextlib.ContextDecorator):
     ) -> None:
         self._exits.pop().__exit__(kind, error, traceback)
 
-    @contextlib.contextmanager
-    def _block(self) -> Iterator[Construction]:
-        if _thread.block is not None:
-            construction, outer = _thread.block
-            given = self._configs or self._dtype or self._remote_device != "none"
-            if self._read_settings() != outer and given:
-                _say_once("a nested block's settings have no effect: the outermost block's hold")
-            yield construction
-            return
+    def _block(self) -> contextlib.AbstractContextManager[Construction]:
+        given = bool(self._configs or self._dtype or self._remote_device != "none")
+        return block(self._read_settings, given, KEYS["shardline.timeout_s"].default)
 
-        init_distributed(verbose=False)
-        rendezvous = Rendezvous.of_job("zero.Init")
-        try:
-            settings = self._read_settings()
-        except Exception as error:
-            agree(rendezvous, error, KEYS["shardline.timeout_s"].default)
-            raise
-        facts = {
-            "the dtype of zero.Init": str(settings.dtype),
-            "the tier of zero.Init": "the disk" if settings.directory else "host memory",
-            "the transport of zero.Init": "gloo" if settings.gloo_only else "the default",
-        }
-        agree(rendezvous, facts, settings.timeout_s)
-        init_store = _find_init_store(rendezvous, settings)
-        construction = Construction(init_store, settings.dtype)
-        _thread.block = construction, settings
-        try:
-            with construction.running():
-                yield construction
-        finally:
-            _thread.block = None
-        for notice in () if settings.engine_uses_disk else init_store.native.take_notices():
-            _say_once(notice)
-
-    def _read_settings(self) -> _Settings:
+    def _read_settings(self) -> Settings:
         self._check_arguments()
         source = self._configs[0] if self._configs else {"train_micro_batch_size_per_gpu": 1}
         config = Config(source, dist.get_world_size())
-        no_effect = dict(self._no_effect)
+        options, no_effect = config.options, dict(self._no_effect)
         on_disk = "nvme" in (self._remote_device, config[f"{_OFFLOAD}.device"])
         directory = config[f"{_OFFLOAD}.nvme_path"] if on_disk else None
         if on_disk and not directory:
@@ -183,17 +119,16 @@ class Init(contextlib.ContextDecorator):
             no_effect["remote_device"] = "the config keeps weights on the disk"
         elif self._remote_device.startswith("cuda"):
             no_effect["remote_device"] = "shards rest in host memory until initialize"
-        dtype = self._dtype or configured_dtype(config)
+        dtype = self._dtype or options.param_dtype
         if DeepSpeedTensorOverride.dtype not in self._overrides:
             dtype = None
             if self._dtype:
                 no_effect["dtype"] = "`tensor_overrides` leaves it out"
         for name, reason in no_effect.items():
-            _say_once(f"the argument `{name}` has no effect: {reason}")
-        gloo_only = config["shardline.transport"] == "gloo"
-        io = io_options(config) if on_disk else {}
-        timeout_s = config["shardline.timeout_s"]
-        return _Settings(dtype, timeout_s, gloo_only, directory, io, config.uses_disk())
+            say_once(f"the argument `{name}` has no effect: {reason}")
+        gloo_only = options.transport == "gloo"
+        io = options.io_options() if on_disk else {}
+        return Settings(dtype, options.timeout_s, gloo_only, directory, io, options.uses_disk())
 
     def _check_arguments(self) -> None:
         for name, given in self._unsupported.items():
@@ -221,21 +156,3 @@ class Init(contextlib.ContextDecorator):
         listed = isinstance(self._overrides, list | tuple | set)
         if not listed or any(override not in _OVERRIDES for override in self._overrides):
             raise ValueError("`tensor_overrides` must be a list of zero.DeepSpeedTensorOverride")
-
-
-def _find_init_store(rendezvous: Rendezvous, settings: _Settings) -> InitStore:
-    """Collective. Blocks share one while they can, since each has a thread, a file and buffers."""
-    needs = (settings.timeout_s, settings.gloo_only, settings.directory, settings.io)
-    key = json.dumps(needs, default=str)
-    init_store = _thread.init_stores.get(key)
-    own = init_store.state() if init_store else None
-    states = rendezvous.exchange("init store", own, settings.timeout_s)
-    if init_store is None or own is None or any(state != own for state in states):
-        init_store = _thread.init_stores[key] = InitStore(rendezvous, *needs)
-    return init_store
-
-
-def _say_once(text: str) -> None:
-    if dist.get_rank() == 0 and text not in _thread.reported:
-        _thread.reported.add(text)
-        logger.warning("zero.Init: %s", text)

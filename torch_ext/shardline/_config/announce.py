@@ -27,6 +27,10 @@ def announce(
     overridden: list[str],
 ) -> None:
     """`overridden` has the config's sections for which `initialize` got an argument."""
+    if config.auto_stage:
+        devices = {name: config.offload_device(name) for name in OFFLOADS}
+        text = "".join(f", {name} on {at}" for name, at in devices.items() if at != "none")
+        logger.info('the stage "auto" is %d%s', config.options.stage, text)
     reasons = config.without_effect(runtime.on_gpu) | _for_traffic(config, runtime)
     for name in overridden:
         reasons = {path: why for path, why in reasons.items() if not path.startswith(f"{name}.")}
@@ -90,7 +94,7 @@ def _warn_of_memory(config: Config, optimizer: Optimizer) -> None:
             "To shard its state, set config key 'shardline.optimizer_needs'",
             name,
         )
-    if "nvme" in map(config.offload_device, OFFLOADS) or config.plans():
+    if "nvme" in map(config.offload_device, OFFLOADS) or config.options.plans():
         logger.warning("%s keeps its own state in memory, outside the disk and the budget", name)
 
 

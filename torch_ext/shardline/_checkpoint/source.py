@@ -1,0 +1,35 @@
+"""What saving and loading need from the layers above them."""
+
+from typing import Any, Protocol
+
+from torch import nn
+from torch.optim import Optimizer
+
+from shardline._optim.torch_update import TorchUpdate
+from shardline._params.handle import ParamHandle
+from shardline._params.write_guard import WriteGuard
+from shardline._runtime.runtime import Runtime
+
+
+class CheckpointSource(Protocol):
+    """The model and its training state. `Session` is one, and documents the methods."""
+
+    model: nn.Module
+    handles: list[ParamHandle]
+    runtime: Runtime
+    optimizer: Optimizer | None
+    torch_update: TorchUpdate | None
+    write_guard: WriteGuard
+    has_gradients: bool
+
+    def trains(self, handle: ParamHandle) -> bool: ...
+    def hook_new_groups(self) -> None: ...
+    def settle_weights(self) -> None: ...
+    def after_restore(self) -> None: ...
+
+
+class Stateful(Protocol):
+    """State that an adapter owns, such as a scheduler or its counters."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> None: ...

@@ -1,0 +1,36 @@
+"""Applies `torch.compile` to a sharded model."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardline._runtime.runtime import Runtime
+
+
+def compile_model(
+    model: nn.Module,
+    runtime: Runtime,
+    arguments: dict[str, Any],
+    passes: list[Callable[[torch.fx.Graph, str], None]],
+) -> Callable[..., Any] | None:
+    """Takes `torch.compile`'s arguments, and the user's passes, which run after ours.
+
+    Returns what to call in the model's stead, or None if the model is compiled in place.
+    """
+    if runtime.options.graph_passes:
+        from shardline._compile.backend import InductorBackend, inductor_options  # A slow import.
+
+        if arguments["backend"] != "inductor":
+            raise ValueError(f"{runtime.options.name('graph_passes')} needs the backend 'inductor'")
+        arguments = dict(arguments)
+        options = inductor_options(arguments.pop("mode", None), arguments.pop("options", None))
+        arguments["backend"] = InductorBackend(runtime, options, passes)
+    if type(model).forward.__module__.startswith("torch."):
+        # Dynamo starts a graph in torch's own code, as in nn.Sequential, only if it wraps it.
+        # `partial` keeps the wrapper from becoming a submodule of whoever holds it.
+        return functools.partial(torch.compile(model, **arguments))
+    model.compile(**arguments)
+    return None

@@ -1,0 +1,93 @@
+"""Translates DeepSpeed's keys into a session's options. Nothing below this package knows them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from shardline._config.schema import MOVABLE, OFFLOADS
+from shardline._options import LossScale, Offload, Options, Tier
+
+# DeepSpeed's `device` for each tier.
+DEVICES = {Tier.DEVICE: "none", Tier.HOST: "cpu", Tier.DISK: "nvme"}
+
+_ZERO = "zero_optimization."
+# The fields that are one key's value.
+_KEYS = {
+    "stage": f"{_ZERO}stage",
+    "persistence_threshold": f"{_ZERO}stage3_param_persistence_threshold",
+    "persistence_total": f"{_ZERO}stage3_model_persistence_threshold",
+    "reduce_bucket_size": f"{_ZERO}reduce_bucket_size",
+    "passes": "gradient_accumulation_steps",
+    "max_norm": "gradient_clipping",
+    "reproducible": "shardline.reproducible",
+    "optimizer_needs": "shardline.optimizer_needs",
+    "communication_dtype": "communication_data_type",
+    "autocast": "torch_autocast.enabled",
+    "autocast_dtype": "torch_autocast.dtype",
+    "transport": "shardline.transport",
+    "share_memory": "shardline.share_memory",
+    "symmetric_memory": "compile.symmetric_memory",
+    "timeout_s": "shardline.timeout_s",
+    "graph_passes": "compile.deepcompile",
+    "disabled_passes": "shardline.disabled_passes",
+    "async_save": "shardline.async_save",
+}
+# The keys behind the other settings that messages mention.
+_MENTIONED = {
+    "offload_state.directory": f"{_ZERO}offload_optimizer.nvme_path",
+    "offload_weights.directory": f"{_ZERO}offload_param.nvme_path",
+    "memory_budget": "shardline.memory_budget",
+}
+_NAMES = {field: f"config key {path!r}" for field, path in (_KEYS | _MENTIONED).items()} | {
+    "micro_batch_size": "train_micro_batch_size_per_gpu"
+}
+_IO_KEYS = ("block_size", "queue_depth", "single_submit", "overlap_events", "intra_op_parallelism")
+
+
+def to_options(
+    values: Mapping[str, Any], given: Mapping[str, Any], auto_stage: bool, world_size: int
+) -> Options:
+    """`values` has every key by its dotted path, and `given` those that the user wrote."""
+
+    def offload(name: str) -> Offload:
+        tier = next(t for t in Tier if DEVICES[t] == values[f"{_ZERO}{name}.device"])
+        on_demand = auto_stage or values[MOVABLE[name]]
+        if values[f"{_ZERO}stage"] < OFFLOADS[name]:
+            tier = Tier.DEVICE
+        elif tier is Tier.DEVICE and on_demand:
+            tier = Tier.HOST
+        return Offload(tier, values[f"{_ZERO}{name}.nvme_path"] or "", on_demand)
+
+    def given_in(section: str, *keys: str) -> dict[str, Any]:
+        return {key: given[path] for key in keys if (path := f"{section}.{key}") in given}
+
+    bf16, fixed_scale = values["bf16.enabled"], values["fp16.loss_scale"]
+    return Options(
+        **{field: values[path] for field, path in _KEYS.items()},
+        auto_stage=auto_stage,
+        prefetch_size=min(
+            values[f"{_ZERO}stage3_prefetch_bucket_size"],
+            values[f"{_ZERO}stage3_max_live_parameters"],
+        ),
+        predivide_factor=(
+            world_size if values["prescale_gradients"] else values["gradient_predivide_factor"]
+        ),
+        param_dtype=torch.float16 if values["fp16.enabled"] else torch.bfloat16 if bf16 else None,
+        bf16_masters=bf16 and values["bf16.bf16_master_weights_and_grads"],
+        bf16_moments=bf16 and values["bf16.bf16_optimizer_states"],
+        loss_scale=LossScale(
+            initial=float(fixed_scale or 2 ** values["fp16.initial_scale_power"]),
+            dynamic=not fixed_scale,
+            minimum=values["fp16.min_loss_scale"],
+            window=values["fp16.loss_scale_window"],
+            hysteresis=values["fp16.hysteresis"],
+            consecutive_hysteresis=values["fp16.consecutive_hysteresis"],
+        ),
+        offload_state=offload("offload_optimizer"),
+        offload_weights=offload("offload_param"),
+        offload_activations=values["compile.deepcompile"] and values["compile.offload_activation"],
+        memory_budget=given_in("shardline.memory_budget", "device", "host"),
+        io=given_in("aio", *_IO_KEYS),
+        names=_NAMES,
+    )

@@ -1,0 +1,62 @@
+"""What a session starts from, checked by one rank before anything changes."""
+
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from shardline._job.gpu import choose_gpu
+from shardline._job.rendezvous import Rendezvous
+from shardline._optim import optimizers
+from shardline._options import Options
+from shardline._params.inventory import survey
+from shardline._params.sharded_tensor import init_handle
+from shardline._runtime.runtime import Runtime
+from shardline._util.bridge import ParamType
+
+
+class Inputs:
+    """Raises ValueError for a model or an optimizer that cannot train with `options`.
+
+    An adapter starts a session in four steps:
+
+    1. Each rank makes its `Inputs`, and checks whatever else its user has given.
+    2. The ranks `agree` on `facts` and the adapter's own, or on an error of step 1. So bad or
+       differing inputs raise on every rank, while the model is still unchanged.
+    3. `start` creates the engine, which can now tell how much memory it is going to take.
+    4. `Session` moves the model's weights into it.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer | None, options: Options) -> None:
+        self.model = model
+        self.optimizer = optimizer
+        self.options = options
+        self.gpu = choose_gpu(model, options)
+        self.inventory = survey(model, options)
+        # What must be the same on all ranks.
+        self.facts = {
+            "the device": "a GPU" if self.gpu else "the CPU",
+            **self.inventory.facts,
+            **optimizers.describe(optimizer, model),
+        }
+
+    def param_specs(self) -> list[dict[str, Any]]:
+        """Each is a ParamSpec of the engine's options.proto."""
+        groups = self.optimizer.param_groups if self.optimizer else []
+        optimized = {id(param) for group in groups for param in group["params"]}
+        return [
+            {
+                "name": entry.name,
+                "type": ParamType(entry.dtype),
+                "numel": entry.param.numel(),
+                "trainable": entry.param.requires_grad and id(entry.param) in optimized,
+                "whole": self.gpu is not None and entry.recurrent,  # cuDNN uses their addresses.
+            }
+            for entry in self.inventory.entries
+        ]
+
+    def start(self, rendezvous: Rendezvous) -> Runtime:
+        """Collective over the ranks of `rendezvous`, which will share the model."""
+        model = {"params": self.param_specs(), "moments": optimizers.count_moments(self.optimizer)}
+        on_gpu = (p for p in self.model.parameters() if p.is_cuda and not init_handle(p))
+        return Runtime(rendezvous, self.options, self.gpu, model, sum(p.nbytes for p in on_gpu))
