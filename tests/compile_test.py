@@ -44,7 +44,7 @@ def test_whole_graph_gathers_in_both_passes_and_saves_no_weight(setup):
 
 
 @setups(stages=[3], ranks=[2], paths=["copying"], tiers=False)
-def test_inductor(setup):
+def test_inductor(setup, warm_inductor):
     @on_ranks(setup.ranks, timeout_s=600)
     def _(rank):
         pair = Pair(setup.config(), Sliced)

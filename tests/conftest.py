@@ -1,9 +1,37 @@
-"""On GPUs, leaves out the cases that are about a CPU path."""
+"""Settings for every test's process. On GPUs, it leaves out the cases that are about a CPU path."""
 
+import contextlib
+import gc
 import os
+
+import pytest
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: not for GPUs")
     if os.environ.get("SHARDLINE_TEST_GPU"):
         config.option.markexpr = "not cpu_only"
+
+    # Gloo's network thread spins while another thread holds a connection's lock. With more ranks
+    # than cores it has often preempted that very thread, which this policy rules out. That halves
+    # the CPU time of a case over Gloo. Children inherit the policy, and some sandboxes refuse it.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+    # A child's garbage collector would write to, and so copy, every page of its parent's objects.
+    os.register_at_fork(after_in_child=gc.freeze)
+
+
+@pytest.fixture(scope="session")
+def warm_inductor():
+    """Starts Inductor once, so that the ranks forked from this process need not each do it."""
+    import torch._inductor.config
+
+    if torch.backends.cuda.is_built():  # Compiling would start CUDA, which does not survive a fork.
+        return
+    torch._inductor.config.cpp.vec_isa_ok = True  # Each probe would compile, and start a Python.
+    torch._inductor.config.compile_threads = 1  # No pool of threads survives a fork either.
+    torch.set_num_threads(1)
+    torch.compile(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh()))(torch.ones(2, 2))
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()

@@ -6,27 +6,18 @@ import re
 
 import pytest
 import torch
-import torch._inductor.compile_fx
 from parity import ADAMW, Pair, mlp, randint, randn, regression
 from ranks import Setup, on_ranks, setups
 from torch import nn
 from torch._dynamo.utils import counters
-from torch._inductor.fx_passes import joint_graph
 from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 from shardline._compile import activations
 
+pytestmark = pytest.mark.usefixtures("warm_inductor")
 slow = functools.partial(on_ranks, timeout_s=900)
 one_setup = setups(stages=[3], ranks=[2], paths=["copying"], tiers=False)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def warm_inductor():
-    """Once here is faster than in each rank."""
-    if not torch.backends.cuda.is_built():
-        torch._inductor.config.cpp.vec_isa_ok = True
-        joint_graph.lazy_init()
 
 
 def compiled(setup, make=mlp, passes=(), keys=None, extra=None, disabled=(), **compile_kwargs):

@@ -46,7 +46,7 @@ SMALLER = {"GPT2Config()": "GPT2Config(n_layer=1, n_embd=24)", "max_steps=100": 
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if samples(p, "python")], ids=str)
-def test_python_samples(page, tmp_path):
+def test_python_samples(page, tmp_path, warm_inductor):
     code = samples(page, "python")
     save_tiny_model(tmp_path / "distilgpt2")
     (tmp_path / "ds_config.json").write_text('{"zero_optimization": {"stage": 3}}')

@@ -152,6 +152,7 @@ def on_ranks(size, *, stress=True, may_die=(), timeout_s=240):
             finally:
                 for process in processes:
                     process.kill()
+                for process in processes:
                     process.join()
 
     return run
