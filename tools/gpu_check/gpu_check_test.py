@@ -31,9 +31,10 @@ def test_it_fits_through_a_small_upload():
     assert ARCHIVE.stat().st_size < 40 << 20
 
 
-def test_its_pytest_needs_no_installed_package(tmp_path):
+def test_its_pytest_and_hjson_need_no_installed_package(tmp_path):
     zipfile.ZipFile(ARCHIVE).extractall(tmp_path)
-    (tmp_path / "a_test.py").write_text("def test_sum(): assert 1 + 1 == 2")
+    source = "import hjson\ndef test_sum(): assert 1 + hjson.loads('{a: 1}')['a'] == 2"
+    (tmp_path / "a_test.py").write_text(source)
     command = [sys.executable, "-S", "-m", "pytest", "--junitxml=report", "a_test.py"]
     code = subprocess.call(command, cwd=tmp_path, env={"PYTHONPATH": "site"}, timeout=120)
     assert suite("", code, tmp_path / "report").result == "1 passed, 0 failed"

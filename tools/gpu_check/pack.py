@@ -6,8 +6,8 @@ import importlib.util
 import zipfile
 from pathlib import Path
 
-# pytest and what it needs, all pure Python, from the pinned environment.
-_DISTRIBUTIONS = ("pytest", "iniconfig", "packaging", "pluggy", "pygments")
+# What the wheel and pytest need beside torch, all pure Python, from the pinned environment.
+_DISTRIBUTIONS = ("hjson", "pytest", "iniconfig", "packaging", "pluggy", "pygments")
 _PACKAGES = (*_DISTRIBUTIONS, "_pytest", "py")
 _MAIN = "import sys\n\nimport main\n\nsys.exit(main.main())\n"
 
