@@ -73,9 +73,9 @@ def cc_proto(name, src, imports = {}, **kwargs):
         **kwargs
     )
 
-def pytest_test(name, more_tests = [], data = [], **kwargs):
-    """Runs NAME.py and the files in `more_tests` under pytest."""
-    tests = [name + ".py"] + more_tests
+def pytest_test(name, files = None, data = [], **kwargs):
+    """Runs `files`, or else NAME.py, under pytest. Several run at once, starting in that order."""
+    tests = files or [name + ".py"]
     main = Label("//tools/build:pytest_main.py")
     native.py_test(
         name = name,
