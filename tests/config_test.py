@@ -7,6 +7,7 @@ import torch.distributed as dist
 from parity import mlp, regression
 
 import shardline
+from shardline._config.file import loads
 
 # In the style of files in the wild: old names, computed sizes, sections that are off.
 WILD = """\ufeff{
@@ -57,6 +58,20 @@ def test_a_file_from_the_wild_trains(tmp_path, encoding, caplog):
     assert memory.startswith("1,710 parameters, of which 1,710 train with AdamW, on 1 rank(s)")
 
 
+def test_json_keeps_its_values_and_types():
+    text = """{"a": [1.0, 1e3, -0.0, 7, 1e999, NaN, -Infinity , 12345678901234567890], "b": 2.0
+    , "c": [true,null,false], "d": "x // y # z \\u00e9 '", "": {}}"""
+    assert repr(loads(text)) == repr(json.loads(text))
+
+
+def test_hjson_needs_no_quotes_or_commas():
+    text = "stage: 3 # all\nshardline: {\n  transport: gloo\n  host: 20 GiB\n  on: true\n}"
+    assert loads(text) == {
+        "stage": 3,
+        "shardline": {"transport": "gloo", "host": "20 GiB", "on": True},
+    }
+
+
 def test_the_announced_memory_is_what_training_holds(caplog):
     config = {"train_batch_size": 1, "optimizer": {"type": "Adam"}}
     engine = shardline.initialize(model=mlp(13, 2000, 2000, 3), config=config)[0]
@@ -105,6 +120,12 @@ def test_errors_name_the_key(extra, message):
         ("[" * 10**6, "nested past 32 levels"),
         ('{"a": 1 /* never closed', "line 1"),
         ('{\n// note\n"a": [,]}', "line 3"),
+        ('{"a": {"b": 1}\n', "a brace, a bracket or a comment still open: line 2"),
+        ("\n", "it is empty"),
+        ('{"a": 1}}', "Extra data: line 1 column 9"),
+        ('{"a": {"b": 1, "b": 1}}', "'b' appears twice"),
+        ('{\n"a": True,\n"b": 1\n}', "'True' is no number.* line 2 column 6"),
+        ("{\nnvme_path: /mnt/disk # fast\n}", "'/mnt/disk' is no .* needs quotes: line 2"),
     ],
     ids=lambda text: text[:20],
 )

@@ -23,8 +23,11 @@ will take.
   case.
 - [The Hugging Face Trainer](huggingface.md) fills in values that say `"auto"`. Without the Trainer,
   `"auto"` means the default.
-- A file may have comments, trailing commas, a byte-order mark and CRLF, and be UTF-8 or UTF-16. One
-  that is over 1 MiB or nested past 32 levels is refused.
+- A file is read as Hjson, as in DeepSpeed. It may have comments and trailing commas, and may leave
+  out quotes and the commas at the ends of lines. A string that a comma, a closing bracket or a
+  comment follows needs its quotes, since Hjson would make those part of it.
+- A file may have a byte-order mark and CRLF, and be UTF-8 or UTF-16. One that is over 1 MiB or
+  nested past 32 levels is refused.
 - A key that starts with `_comment`, `//` or `#` is a comment.
 - An unknown or duplicate key, a bad value or batch sizes that disagree are an error that names the
   key.

@@ -1,16 +1,19 @@
-"""Reads JSON as people write it: with comments and trailing commas, in any Unicode encoding."""
+"""Reads a config file with hjson, as DeepSpeed does: JSON with comments and looser punctuation."""
 
 import json
 import os
 import re
 from typing import Any
 
+import hjson.decoder
+
 MOST_BYTES = 1 << 20
 MOST_LEVELS = 32
 
-# Each alternative runs to its end or to the text's, so the scan takes linear time.
-_TOKEN = re.compile(
-    r'(?P<comment>(?://|#)[^\n]*|/\*.*?(?:\*/|\Z))|"(?:[^"\\]|\\.)*+"?|\S', re.DOTALL
+# What ends a value in JSON with comments, and a number as Python's `json` reads it.
+_END = re.compile(r"[,\]}#\r\n]|//|/\*")
+_NUMBER = re.compile(
+    rf"(NaN|-?Infinity|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?)(?=[ \t]*({_END.pattern}|$))", re.ASCII
 )
 
 
@@ -28,23 +31,40 @@ def load(path: Any) -> Any:
 
 
 def loads(text: str) -> Any:
-    """What JSON lacks becomes spaces, so that errors have the right line and column."""
-    plain, levels = list(text), 0
-    before, comma = "", None
-    for token in _TOKEN.finditer(text):
-        if token["comment"]:
-            if token[0].startswith("/*") and not token[0][2:].endswith("*/"):
-                break
-            plain[token.start() : token.end()] = re.sub(r"[^\n]", " ", token[0])
-            continue
-        levels += (token[0] in "[{") - (token[0] in "]}")
-        if levels > MOST_LEVELS:
-            raise ValueError(f"it is nested past {MOST_LEVELS} levels")
-        if token[0] in "]}" and comma is not None:
-            plain[comma] = " "
-        comma = token.start() if token[0] == "," and before not in "[{" else None
-        before = token[0]
-    return json.loads("".join(plain), object_pairs_hook=_without_duplicates)
+    """Raises ValueError with the cause and, for bad syntax, the line and the column."""
+    if not text.strip():
+        raise ValueError("it is empty")
+    decoder = hjson.HjsonDecoder(object_pairs_hook=_without_duplicates)
+    decoder.parse_tfnns = _unquoted_value
+    decoder.scan_once, decoder.scan_object_once = hjson.decoder.make_scanner(decoder)
+    try:
+        if _levels(config := decoder.decode(text)) <= MOST_LEVELS:
+            return config
+    except RecursionError:
+        pass
+    except (IndexError, hjson.HjsonDecodeError) as error:
+        if getattr(error, "pos", len(text)) < len(text):
+            raise
+        problem = "it ends with a brace, a bracket or a comment still open"
+        raise hjson.HjsonDecodeError(problem, text, len(text)) from None
+    raise ValueError(f"it is nested past {MOST_LEVELS} levels")
+
+
+def _unquoted_value(decoder: Any, text: str, start: int) -> tuple[Any, int]:
+    """hjson would make 1.0 an int, and would take the rest of a line into a word without quotes."""
+    if number := _NUMBER.match(text, start):
+        return json.loads(number[0]), number.end()
+    value, end = hjson.decoder.scantfnns(decoder, text, start)
+    if isinstance(value, str) and (mark := _END.search(value)):
+        word = value[: mark.start()].strip()
+        problem = f"{word!r} is no number, true, false or null, and as a string it needs quotes"
+        raise hjson.HjsonDecodeError(problem, text, start)
+    return value, end
+
+
+def _levels(value: Any) -> int:
+    items = list(value.values()) if isinstance(value, dict) else value
+    return 1 + max(map(_levels, items), default=0) if isinstance(items, list) else 0
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
