@@ -5,6 +5,7 @@ A line may change only by gaining optional arguments at its end.
 
 import argparse
 import inspect
+import pickle
 import re
 import subprocess
 import sys
@@ -84,3 +85,13 @@ def test_no_public_name_is_lost_and_each_is_recorded():
     recorded, now = set(RECORD.read_text().splitlines()), set(current())
     assert recorded <= now, "these are gone:\n" + "\n".join(sorted(recorded - now))
     assert now <= recorded, "record these, or hide them:\n" + "\n".join(sorted(now - recorded))
+
+
+def test_public_classes_pickle_under_their_public_names():
+    public = [m for path, m in sys.modules.items() if re.fullmatch(r"shardline(\.[a-z]\w*)*", path)]
+    things = {getattr(module, key) for module in public for key in module.__all__}
+    classes = [thing for thing in things if inspect.isclass(thing) and is_ours(thing)]
+    assert shardline.runtime.lr_schedules.WarmupLR in classes
+    for kind in classes:
+        assert b"shardline._" not in pickle.dumps(kind)
+        assert pickle.loads(pickle.dumps(kind)) is kind
