@@ -89,13 +89,9 @@ def export_live(
                 for name, buffer in model.buffers.items():
                     add(name, [buffer.clone()])
         for name, handle in model.handles.items():
-            whole = handle.acquire()
-            try:
-                with together(native, _LABEL):
-                    if writes:
-                        add(name, whole.split(CHUNK_ELEMENTS))
-            finally:
-                handle.release()
+            with handle.held() as whole, together(native, _LABEL):
+                if writes:
+                    add(name, whole.split(CHUNK_ELEMENTS))
         with together(native, _LABEL):
             stack.close()
             if writes and not (path.parent / "config.json").exists():

@@ -20,8 +20,8 @@ class Config:
     """The settings in force, by dotted path. Bad input is a ValueError that names the key."""
 
     def __init__(self, source: ConfigSource, world_size: int) -> None:
-        self.raw = source if isinstance(source, Mapping) else config_file.load(source)
-        found = config_keys.read(self.raw)
+        raw = source if isinstance(source, Mapping) else config_file.load(source)
+        found = config_keys.read(raw)
         # Only a Trainer knows their values. Here they count as absent.
         self.auto = [path for path, value in found.items() if value is config_keys.Auto]
         self.given = {path: value for path, value in found.items() if path not in self.auto}

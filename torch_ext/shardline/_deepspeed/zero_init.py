@@ -14,7 +14,7 @@ from shardline._config.config import Config, ConfigSource
 from shardline._config.schema import KEYS
 from shardline._init.block import Settings, block, say_once
 from shardline._init.construction import Construction
-from shardline._util.bridge import ParamType
+from shardline._util.bridge import PARAM_DTYPES
 
 
 class DeepSpeedTensorOverride(enum.Enum):
@@ -149,7 +149,7 @@ class Init(contextlib.ContextDecorator):
             raise ValueError(
                 f"`remote_device` must be 'cpu' or 'nvme', not {self._remote_device!r}"
             )
-        if self._dtype not in (None, *(member.value for member in ParamType)):
+        if self._dtype not in (None, *PARAM_DTYPES):
             raise ValueError(
                 f"`dtype` must be torch.float32, bfloat16 or float16, not {self._dtype!r}"
             )

@@ -15,12 +15,9 @@ def whole_state_dict(engine: DeepSpeedEngine) -> dict[str, Any]:
     copies: dict[int, Any] = {}
     for handle in engine._session.handles:
         if id(handle.param) not in left_out:
-            whole = handle.acquire()
-            try:
+            with handle.held() as whole:
                 if first:
                     copies[id(handle.param)] = whole.view(handle.shape).to("cpu", copy=True)
-            finally:
-                handle.release()
     kept = {name: value for name, value in entries.items() if first and id(value) not in left_out}
     return {name: copies.get(id(value), value) for name, value in kept.items()}
 

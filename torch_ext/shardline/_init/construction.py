@@ -15,7 +15,8 @@ from shardline._params.adoption import without_weak_references
 from shardline._params.handle import find_handle
 from shardline._params.init_store import InitHandle, InitStore
 from shardline._params.inventory import normalisation_params
-from shardline._params.sharded_tensor import ShardedTensor, fits_init_store, init_handle, swap_in
+from shardline._params.sharded_tensor import ShardedTensor, init_handle
+from shardline._params.tensors import fits_init_store, swap_in
 from shardline._util.freed_memory import return_freed_memory
 
 # Without it, the threads of transformers' loader convert a checkpoint faster than it is sharded.

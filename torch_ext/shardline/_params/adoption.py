@@ -8,7 +8,8 @@ from torch import nn
 
 from shardline._params.handle import ParamHandle
 from shardline._params.inventory import Inventory
-from shardline._params.sharded_tensor import ShardedTensor, init_handle, swap_in
+from shardline._params.sharded_tensor import ShardedTensor, init_handle
+from shardline._params.tensors import swap_in
 from shardline._runtime.runtime import Runtime
 from shardline._util.bridge import to_capsule
 from shardline._util.freed_memory import Trimmer, return_freed_memory
@@ -47,10 +48,8 @@ def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[Para
 
 def whole_weight(handle: ParamHandle) -> torch.Tensor:
     """The engine's memory for a parameter that is not sharded. It never moves."""
-    try:
-        return handle.acquire().view(handle.shape)
-    finally:
-        handle.release()
+    with handle.held() as whole:
+        return whole.view(handle.shape)
 
 
 def _copy(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:

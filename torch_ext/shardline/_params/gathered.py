@@ -36,9 +36,6 @@ class GatheredParameters:
         found = dict.fromkeys(handle_of(tensor) for tensor in tensors)
         # In the engine's order, since a set of parameters has another order on each rank.
         self._handles = sorted(filter(None, found), key=lambda handle: (handle.index, handle.label))
-        self._one_for_each_connection = list(
-            {handle.connection: handle for handle in self._handles}.values()
-        )
         self._modifier_rank = modifier_rank
         self._exits: list[contextlib.ExitStack] = []
         if self._handles and modifier_rank not in (None, *range(dist.get_world_size())):
@@ -67,7 +64,7 @@ class GatheredParameters:
             self._commit(BaseHandle if shares else InitHandle)
 
     def _commit(self, kind: type) -> None:
-        for handle in self._one_for_each_connection:
+        for handle in {handle.connection: handle for handle in self._handles}.values():
             if isinstance(handle, kind):
                 handle.commit_writes()
 

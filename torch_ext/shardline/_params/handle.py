@@ -1,9 +1,10 @@
 """The handle by which one parameter reaches its values in the C++ engine."""
 
 import abc
+import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Protocol
 
 import torch
@@ -102,10 +103,19 @@ class BaseHandle(abc.ABC):
         """If it saves a gather, has `fill` write all of a flat tensor that becomes the weight."""
         return False
 
+    @contextlib.contextmanager
+    def held(self) -> Iterator[torch.Tensor]:
+        """`acquire` and `release` around a block."""
+        whole = self.acquire()
+        try:
+            yield whole
+        finally:
+            self.release()
+
     def copy(self) -> torch.Tensor:
         """The whole weight, flat and the caller's own."""
         whole = self.acquire()
-        try:
+        try:  # Compiled graphs call this at every step, and `held` would cost them time.
             return whole.clone()
         finally:
             self.release()

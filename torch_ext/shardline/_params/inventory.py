@@ -13,10 +13,9 @@ from torch import nn
 from shardline._options import Options
 from shardline._params.handle import Entry, find_handle
 from shardline._params.init_store import shared_memory_error
-from shardline._params.sharded_tensor import ShardedTensor, is_dense
-from shardline._util.bridge import ParamType
-
-_DTYPES = {member.value for member in ParamType}
+from shardline._params.sharded_tensor import ShardedTensor
+from shardline._params.tensors import is_dense
+from shardline._util.bridge import PARAM_DTYPES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +47,7 @@ def survey(model: nn.Module, options: Options) -> Inventory:
             _check_swappable(name, param)
         casts = param.is_floating_point() and id(param) not in uncast
         dtype = cast if cast and casts else param.dtype
-        if dtype in _DTYPES and param.numel() > 0:
+        if dtype in PARAM_DTYPES and param.numel() > 0:
             tied = name_counts[id(param)] > 1
             inventory.entries.append(Entry(name, param, dtype, tied, id(param) in recurrent))
         elif param.requires_grad and param.numel() > 0:

@@ -1,7 +1,8 @@
-"""How torch's operators treat their first argument, and the one operator that we add."""
+"""How torch's operators treat their arguments, and the one operator that we add."""
 
 import enum
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -51,6 +52,31 @@ def classify(func: Any) -> Access:
     if name in _OVERWRITES:
         return Access.OVERWRITE
     return Access.SHAPE_ONLY if name in _SHAPE_ONLY else Access.VALUES
+
+
+def is_collective(func: Any) -> bool:
+    """These do not declare their writes, and finish later."""
+    return "c10d" in func.namespace
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Over an operator's argument or result. Unlike pytree, it leaves no reference cycles behind,
+    which would keep gathered weights alive."""
+    if isinstance(value, list | tuple):
+        return type(value)([map_leaves(function, item) for item in value])
+    return function(value)
+
+
+def written_leaves(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """What the call may write."""
+    schema, collective = func._schema, is_collective(func)
+    leaves: list[Any] = []
+    if schema.is_mutable or collective:
+        for position, argument in enumerate(schema.arguments):
+            if collective or (argument.alias_info and argument.alias_info.is_write):
+                given = args[position] if position < len(args) else kwargs.get(argument.name)
+                map_leaves(leaves.append, given)
+    return leaves
 
 
 def _read_param(

@@ -8,7 +8,7 @@ operation gathers the weight for just as long as it runs.
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -17,15 +17,20 @@ from torch.utils._python_dispatch import _disable_current_modes, return_and_corr
 from shardline._params.fake_pointer import Alignment
 from shardline._params.handle import BaseHandle, Binding, ParamHandle, find_by_key
 from shardline._params.init_store import InitHandle, InitStore
-from shardline._params.operators import Access, classify, read_param
+from shardline._params.operators import (
+    Access,
+    classify,
+    is_collective,
+    map_leaves,
+    read_param,
+    written_leaves,
+)
 from shardline._params.status import StatusAttributes
-from shardline._util.bridge import ParamType
+from shardline._params.tensors import SHARDED_ATTRIBUTES, fits_init_store, is_dense, swap_in
 
 _COPY_REMEDY = (
     "Take a copy with `.detach().clone()` on every rank, or use it inside zero.GatheredParameters"
 )
-_DTYPES = {member.value for member in ParamType}
-_OWN_ATTRIBUTES = ("_token", "_whole", "_binding")
 _TRANSPOSE = torch.ops.aten.t.default
 _trace_counter = itertools.count()
 
@@ -120,7 +125,7 @@ class ShardedTensor(StatusAttributes):
         # Autograd cannot make an inference tensor a view of an ordinary one.
         leave = torch.is_inference_mode_enabled() and not self.is_inference()
         with torch.inference_mode(False) if leave else contextlib.nullcontext():
-            return _map(
+            return map_leaves(
                 lambda meta: ShardedTensor(
                     self._token, self._whole, self._binding, _geometry(meta)
                 ),
@@ -154,11 +159,8 @@ class ShardedTensor(StatusAttributes):
         """The plain tensor behind this one, which exists inside GatheredParameters only."""
         if self._handle is None or not self._handle.contexts:
             self._refuse(f"{what} needs it whole in memory", _COPY_REMEDY)
-        whole = self._handle.acquire()
-        try:
+        with self._handle.held() as whole:
             return self._handle, self._within(whole if self._snapshot is None else self._snapshot)
-        finally:
-            self._handle.release()
 
     def _plain_copy(self) -> torch.Tensor:
         copy = self.detach().clone()
@@ -230,17 +232,14 @@ class ShardedTensor(StatusAttributes):
             )
 
     def _assign(self, value: torch.Tensor) -> None:
-        own = (
-            self is self._handle.param
-            if isinstance(self._handle, ParamHandle)
-            else self._is_whole()
-        )
-        if self._handle is None or not own:
+        handle = self._handle
+        own = self is handle.param if isinstance(handle, ParamHandle) else self._is_whole()
+        if handle is None or not own:
             self._refuse("only its own `.data` can be assigned, not a view's", "Use `copy_`")
         is_view = isinstance(value, ShardedTensor) and value._binding is self._binding
         if is_view and _geometry(value) == _geometry(self):
             return
-        self._binding = self._handle.rebind()
+        self._binding = handle.rebind()
         self.data.copy_(value)
 
     def _become(self, handle: InitHandle, value: torch.Tensor) -> None:
@@ -258,7 +257,7 @@ class ShardedTensor(StatusAttributes):
             if not handle.init_store.building:
                 handle.init_store.close_all()
         super().__setattr__("data", value)
-        vars(self).update({name: vars(value)[name] for name in _OWN_ATTRIBUTES})
+        vars(self).update({name: vars(value)[name] for name in SHARDED_ATTRIBUTES})
         return None
 
     def _become_plain(self, value: torch.Tensor) -> None:
@@ -303,79 +302,8 @@ def init_handle(tensor: object) -> InitHandle | None:
     return None
 
 
-def fits_init_store(tensor: torch.Tensor, recurrent: bool) -> bool:
-    """It takes what an engine could shard. cuDNN wants a recurrent layer's memory."""
-    return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and (tensor.is_cpu or (tensor.is_cuda and not recurrent))
-        and tensor.layout == torch.strided
-        and tensor.dtype in _DTYPES
-        and tensor.numel() > 0
-        and is_dense(tensor)
-    )
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its elements fill a range of memory, in any order."""
-    expected = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
-    return True
-
-
-def swap_in(tensor: torch.Tensor, data: torch.Tensor) -> None:
-    """Like assigning `.data`, but it may change between plain and sharded."""
-    if isinstance(tensor, torch.nn.Parameter):
-        new: torch.Tensor = torch.nn.Parameter(data, tensor.requires_grad)
-    else:
-        new = data.detach().requires_grad_(tensor.requires_grad)
-    own = (*_OWN_ATTRIBUTES, "_is_param")
-    vars(new).update({name: value for name, value in vars(tensor).items() if name not in own})
-    torch.utils.swap_tensors(tensor, new)
-    reattach_hooks(tensor)
-
-
-def reattach_hooks(param: torch.Tensor) -> None:
-    """swap_tensors leaves the hooks with the Python object, but their trigger with the tensor."""
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if (hooks := getattr(param, name)) is not None:
-            setattr(param, name, hooks)
-
-
 def _geometry(tensor: torch.Tensor) -> tuple[Sequence[int], Sequence[int], Any, torch.dtype]:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
-
-
-def _map(function: Callable[[Any], Any], value: Any) -> Any:
-    """Over an operator's argument or result. Unlike pytree, it leaves no reference cycles behind,
-    which would keep gathered weights alive."""
-    if isinstance(value, list | tuple):
-        return type(value)([_map(function, item) for item in value])
-    return function(value)
-
-
-def _leaves(value: Any) -> list[Any]:
-    leaves: list[Any] = []
-    _map(leaves.append, value)
-    return leaves
-
-
-def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[ShardedTensor]:
-    schema = func._schema
-    collective = "c10d" in func.namespace  # These do not declare their writes, and finish later.
-    if not schema.is_mutable and not collective:
-        return []
-    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
-    names = [
-        a.name for a in schema.arguments if collective or (a.alias_info and a.alias_info.is_write)
-    ]
-    leaves = _leaves([given.get(name) for name in names])
-    tensors = [t for t in leaves if isinstance(t, ShardedTensor) and t._snapshot is None]
-    for tensor in tensors if collective else ():
-        tensor._memory("torch.distributed")
-    return tensors
 
 
 def _run_gathered(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -405,14 +333,18 @@ def _run_gathered(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         return value
 
     try:
-        for tensor in _written(func, args, kwargs):
+        for tensor in written_leaves(func, args, kwargs):
+            if not isinstance(tensor, ShardedTensor) or tensor._snapshot is not None:
+                continue
+            if is_collective(func):
+                tensor._memory("torch.distributed")
             if tensor._handle is None:
                 tensor._refuse(f"{func} writes it in compiled code", "Write it outside the graph")
             tensor._handle.pin()
             pinned.append(tensor._handle)
-        plain_args = _map(unwrap, args)
-        plain_kwargs = {name: _map(unwrap, value) for name, value in kwargs.items()}
-        return _map(detach_from_weights, func(*plain_args, **plain_kwargs))
+        plain_args = map_leaves(unwrap, args)
+        plain_kwargs = {name: map_leaves(unwrap, value) for name, value in kwargs.items()}
+        return map_leaves(detach_from_weights, func(*plain_args, **plain_kwargs))
     finally:
         for handle in acquired:
             handle.release()

@@ -9,7 +9,8 @@ from torch import nn
 from shardline import _native
 from shardline._params.adoption import whole_weight
 from shardline._params.handle import ParamHandle
-from shardline._params.sharded_tensor import ShardedTensor, reattach_hooks
+from shardline._params.sharded_tensor import ShardedTensor
+from shardline._params.tensors import reattach_hooks
 
 
 class WriteGuard:

@@ -16,6 +16,9 @@ class ParamType(enum.Enum):
     FLOAT16 = torch.float16
 
 
+PARAM_DTYPES = tuple(member.value for member in ParamType)
+
+
 def to_capsule(tensor: torch.Tensor) -> Any:
     """Shares the memory of a contiguous tensor, and of a copy of any other."""
     return to_dlpack(tensor.detach().contiguous())

@@ -1,0 +1,49 @@
+"""Which tensors can be sharded, and how a parameter's tensor is exchanged for another."""
+
+import torch
+
+from shardline._util.bridge import PARAM_DTYPES
+
+# What a sharded tensor keeps in its `__dict__`. It belongs to the tensor, not to the parameter.
+SHARDED_ATTRIBUTES = ("_token", "_whole", "_binding")
+
+
+def fits_init_store(tensor: torch.Tensor, recurrent: bool) -> bool:
+    """It takes what an engine could shard. cuDNN wants a recurrent layer's memory."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and (tensor.is_cpu or (tensor.is_cuda and not recurrent))
+        and tensor.layout == torch.strided
+        and tensor.dtype in PARAM_DTYPES
+        and tensor.numel() > 0
+        and is_dense(tensor)
+    )
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill a range of memory, in any order."""
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def swap_in(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """Like assigning `.data`, but it may change between plain and sharded."""
+    if isinstance(tensor, torch.nn.Parameter):
+        new: torch.Tensor = torch.nn.Parameter(data, tensor.requires_grad)
+    else:
+        new = data.detach().requires_grad_(tensor.requires_grad)
+    own = (*SHARDED_ATTRIBUTES, "_is_param")
+    vars(new).update({name: value for name, value in vars(tensor).items() if name not in own})
+    torch.utils.swap_tensors(tensor, new)
+    reattach_hooks(tensor)
+
+
+def reattach_hooks(param: torch.Tensor) -> None:
+    """swap_tensors leaves the hooks with the Python object, but their trigger with the tensor."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(param, name)) is not None:
+            setattr(param, name, hooks)
