@@ -75,12 +75,12 @@ absl::Status SaveEngine(shardline::Engine& engine, const EngineOptions& options,
     request.attachments.push_back(
         {std::string(kCommonKey), "U8", {bytes}, {text->data(), bytes, text}});
   }
-  return engine.Save(std::move(request)).status();
+  return engine.checkpoints().Save(std::move(request)).status();
 }
 
 absl::StatusOr<Counters> LoadEngine(shardline::Engine& engine, const EngineOptions& options,
                                     const std::string& directory, const std::string& tag) {
-  const auto reader = engine.FindCheckpoint(
+  const auto reader = engine.checkpoints().Find(
       directory, tag.empty() ? std::nullopt : std::optional(tag), {In(options.io)});
   SHARDLINE_RETURN_IF_ERROR(MissingIsDamage(reader.status()));
   if (*reader == nullptr) {
@@ -90,8 +90,8 @@ absl::StatusOr<Counters> LoadEngine(shardline::Engine& engine, const EngineOptio
   Counters counters;
   const absl::StatusOr<RestoreRequest> request = Match(**reader, options, counters);
   SHARDLINE_RETURN_IF_ERROR(
-      MissingIsDamage(engine.Agree(request.status(), "the check of a model")));
-  SHARDLINE_RETURN_IF_ERROR(MissingIsDamage(engine.Restore(**reader, *request)));
+      MissingIsDamage(engine.group().Agree(request.status(), "the check of a model")));
+  SHARDLINE_RETURN_IF_ERROR(MissingIsDamage(engine.checkpoints().Restore(**reader, *request)));
   return counters;
 }
 

@@ -205,10 +205,10 @@ absl::StatusOr<StartedEngine> StartEngine(const Job& job, const EngineOptions& o
   for (const ParamId id : engine.layout().ids()) {
     shardline::Buffer whole;
     SHARDLINE_RETURN_IF_ERROR(
-        engine.Agree(FirstValue(engine, device, id, initializer, whole), "a first value"));
-    SHARDLINE_RETURN_IF_ERROR(engine.SetInitialValue(id, whole));
+        engine.group().Agree(FirstValue(engine, device, id, initializer, whole), "a first value"));
+    SHARDLINE_RETURN_IF_ERROR(engine.weights().SetInitialValue(id, whole));
   }
-  SHARDLINE_RETURN_IF_ERROR(engine.CommitWrites());
+  SHARDLINE_RETURN_IF_ERROR(engine.weights().CommitWrites());
   return started;
 }
 

@@ -79,17 +79,14 @@ class RunningEngine final : public Engine {
 
   Result<const void*> Gather(int parameter) override {
     return Run([&]() -> absl::StatusOr<const void*> {
-      const auto id = static_cast<ParamId>(parameter);
-      SHARDLINE_RETURN_IF_ERROR(engine_.Gather(id));
-      const absl::StatusOr<shardline::Buffer> whole = engine_.Wait(id);
-      if (whole.ok()) return whole->data();
-      engine_.Release(id).IgnoreError();
-      return whole.status();
+      SHARDLINE_ASSIGN_OR_RETURN(const shardline::Buffer whole,
+                                 engine_.weights().Acquire(static_cast<ParamId>(parameter)));
+      return whole.data();
     });
   }
 
   Status Release(int parameter) override {
-    return Run([&] { return engine_.Release(static_cast<ParamId>(parameter)); });
+    return Run([&] { return engine_.weights().Release(static_cast<ParamId>(parameter)); });
   }
 
   Status BeginBackward(bool last) override {

@@ -75,7 +75,7 @@ def test_activations_go_and_come_back(setup):
     def _(rank):
         pair = Pair(setup.config(compile={"deepcompile": True, "offload_activation": True}))
         port, value = pair.engine._session.runtime.port, randn(0, 70, 301).bfloat16()
-        ticket = ops.wait_offload(ops.offload_tensor(value, port.enrol()))
+        ticket = ops.wait_offload(ops.offload_tensor(value, port.register_port()))
         assert (ticket.shape, ticket.untyped_storage().nbytes()) == (value.shape, 8)
         back = ops.wait_reload(ops.reload_tensor(ticket, value.dtype, value.device), ticket)
         assert torch.equal(back, value)

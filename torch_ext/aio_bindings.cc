@@ -1,5 +1,3 @@
-#include "torch_ext/aio_bindings.h"
-
 #include <algorithm>
 #include <bit>
 #include <cerrno>
@@ -18,6 +16,7 @@
 #include "pybind11/stl.h"
 #include "torch_ext/aio_gpu.h"
 #include "torch_ext/aio_loans.h"
+#include "torch_ext/bindings.h"
 #include "torch_ext/dlpack.h"
 #include "torch_ext/handle.h"
 #include "torch_ext/python_errors.h"
@@ -177,7 +176,7 @@ void DefineAio(py::module_& module) {
     return self.file->identity();
   });
   py::class_<PythonRequest>(module, "IoRequest")
-      .def("nap",
+      .def("wait",
            [](const PythonRequest& self, double seconds) {
              const auto& future = dynamic_cast<const Future&>(*self.event);
              const absl::Duration nap = std::min(absl::Seconds(seconds), WaitHook::kNap);

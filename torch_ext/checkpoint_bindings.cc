@@ -1,5 +1,3 @@
-#include "torch_ext/checkpoint_bindings.h"
-
 #include <memory>
 #include <optional>
 #include <string>
@@ -8,6 +6,8 @@
 #include <vector>
 
 #include "pybind11/stl.h"
+#include "torch_ext/bindings.h"
+#include "torch_ext/engine_methods.h"
 #include "torch_ext/handle.h"
 #include "torch_ext/python_options.h"
 #include "zero/checkpoint/checkpoint_reader.h"
@@ -41,14 +41,14 @@ bool Save(EngineHandle& handle, const Target& target,
   for (const auto& [key, dtype, shape, bytes] : attachments) {
     request.attachments.push_back({key, dtype, shape, FromDlpack(bytes, kHostDevice)});
   }
-  return handle.Run([&](Engine& engine) { return engine.Save(std::move(request)); });
+  return handle.Run([&](Engine& engine) { return engine.checkpoints().Save(std::move(request)); });
 }
 
 std::optional<Reader> Find(EngineHandle& handle, const std::string& directory,
                            const std::optional<std::string>& tag, const std::string& io) {
   const CheckpointStorage storage = {Parse<IoOptions>(io)};
-  auto reader =
-      handle.Run([&](Engine& engine) { return engine.FindCheckpoint(directory, tag, storage); });
+  auto reader = handle.Run(
+      [&](Engine& engine) { return engine.checkpoints().Find(directory, tag, storage); });
   if (reader == nullptr) return std::nullopt;
   return Reader(std::move(reader));
 }
@@ -61,14 +61,7 @@ void RestoreFrom(EngineHandle& handle, const Reader& given,
     request.params.push_back({static_cast<ParamId>(index), name, with_state});
   }
   CheckpointReader& reader = *given.get();
-  handle.Run([&](Engine& engine) { return engine.Restore(reader, request); });
-}
-
-void Agree(EngineHandle& handle, const std::optional<std::string>& error, bool bad_input,
-           const std::string& label) {
-  const auto code = bad_input ? absl::StatusCode::kInvalidArgument : absl::StatusCode::kInternal;
-  const absl::Status own = error.has_value() ? absl::Status(code, *error) : absl::OkStatus();
-  handle.Run([&](Engine& engine) { return engine.Agree(own, label); });
+  handle.Run([&](Engine& engine) { return engine.checkpoints().Restore(reader, request); });
 }
 
 py::dict FactsOf(const Reader& reader) {
@@ -129,17 +122,9 @@ void DefineCheckpoints(py::module_& module, py::class_<EngineHandle>& engine) {
       .def("read", ReadArray);
   module.def("write_checkpoint", WriteCheckpoint);
   engine.def("save", Save)
-      .def("finish_save",
-           [](EngineHandle& handle) {
-             handle.Run([](Engine& given) { return given.FinishSave(); });
-           })
+      .def("finish_save", Bind(&Checkpoints::FinishSave))
       .def("find_checkpoint", Find)
-      .def("restore", RestoreFrom)
-      .def("loss_scale",
-           [](EngineHandle& handle) {
-             return handle.Ask([](Engine& given) { return given.loss_scale(); });
-           })
-      .def("agree", Agree);
+      .def("restore", RestoreFrom);
 }
 
 }  // namespace shardline

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <stdexcept>
+#include <type_traits>
 #include <utility>
 
 #include "absl/base/thread_annotations.h"
@@ -19,6 +20,20 @@
 #include "zero/engine.h"
 
 namespace shardline {
+
+// Returns call(object) as a Status or a StatusOr, whether or not it can fail.
+template <typename Call, typename Object>
+auto ResultOf(const Call& call, Object& object) {
+  using Result = decltype(call(object));
+  if constexpr (std::is_void_v<Result>) {
+    call(object);
+    return absl::OkStatus();
+  } else if constexpr (requires(const Result& result) { result.ok(); }) {
+    return call(object);
+  } else {
+    return absl::StatusOr<Result>(call(object));
+  }
+}
 
 // An Engine for Python. Calls may come from any thread, autograd's included, and run one at a
 // time without the GIL, which the engine's own threads may need meanwhile. On a GPU each call
@@ -34,7 +49,7 @@ class EngineHandle {
 
   DLDevice device() const { return gpu_ == nullptr ? kHostDevice : gpu_->tensor_device(); }
 
-  // Returns the value of call(engine), which is a Status or a StatusOr, or throws its error.
+  // Returns call(engine). Of a Status or a StatusOr it throws the error, and returns any value.
   template <typename Call>
   auto Run(const Call& call) {
     if (getpid() != pid_)
@@ -49,15 +64,9 @@ class EngineHandle {
     if (cuda_ != nullptr) cuda_->Join(stream);
     const auto inside = mark_.Enter(thread);
     Engine& engine = *engine_;
-    return Unwrap(
-        Interruptible(connection_, /*may_compute=*/true).Run([&] { return call(engine); }));
-  }
-
-  // The same for a query that cannot fail.
-  template <typename Query>
-  auto Ask(const Query& query) {
-    return Run(
-        [&](Engine& engine) { return absl::StatusOr<decltype(query(engine))>(query(engine)); });
+    return Unwrap(Interruptible(connection_, /*may_compute=*/true).Run([&] {
+      return ResultOf(call, engine);
+    }));
   }
 
   // The number of the call that this Python thread is in, or 0.

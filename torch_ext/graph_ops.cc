@@ -1,5 +1,3 @@
-#include "torch_ext/graph_ops.h"
-
 #include <exception>
 #include <memory>
 #include <string>
@@ -7,6 +5,7 @@
 #include <vector>
 
 #include "pybind11/stl.h"
+#include "torch_ext/bindings.h"
 #include "torch_ext/graph_port.h"
 #include "torch_ext/stable_abi.h"
 
@@ -144,7 +143,7 @@ void DefineGraphOps(py::module_& module) {
   py::class_<GraphPort, std::shared_ptr<GraphPort>>(module, "GraphPort")
       .def(py::init<py::object, py::object, py::object, py::object>())
       .def("register", &GraphPort::Register)
-      .def("enrol", &GraphPort::Enrol)
+      .def("register_port", &GraphPort::RegisterPort)
       .def("open_pass", &GraphPort::OpenPass)
       .def("close_pass", &GraphPort::ClosePass)
       .def("release_all", &GraphPort::ReleaseAll)

@@ -33,7 +33,7 @@ int64_t ValueIn(const stable::Tensor& tensor) {
 template <typename Call>
 auto WithActivations(EngineHandle& handle, const Call& call) {
   return handle.Run([&](Engine& engine) -> decltype(call(*engine.activations())) {
-    const Tracer::Call entered = engine.Enter("activations");
+    const Tracer::Call traced(engine.planning().tracer(), "activations");
     if (engine.activations() != nullptr) return call(*engine.activations());
     return absl::FailedPreconditionError("the engine has been destroyed");
   });
@@ -48,7 +48,7 @@ GraphPort::GraphPort(py::object engine, py::object on_gradient, py::object on_en
       on_gradient_(std::move(on_gradient)),
       on_end_(std::move(on_end)),
       keeps_graph_(std::move(keeps_graph)),
-      params_(engine_.Ask([](const Engine& given) { return given.layout().size(); })) {}
+      params_(engine_.Run([](const Engine& given) { return given.layout().size(); })) {}
 
 GraphPort::~GraphPort() {
   auto& params = TheIndex().params;
@@ -66,12 +66,12 @@ void GraphPort::Register(const std::shared_ptr<GraphPort>& port, int32_t index, 
     throw std::invalid_argument("there is no such parameter");
   const auto id = static_cast<ParamId>(index);
   port->params_[id].dtype = stable::CodeOf(
-      port->engine_.Ask([&](const Engine& engine) { return engine.layout()[id].dtype; }));
+      port->engine_.Run([&](const Engine& engine) { return engine.layout()[id].dtype; }));
   port->keys_.push_back(key);
   TheIndex().params[key] = {port, id};
 }
 
-int64_t GraphPort::Enrol(const std::shared_ptr<GraphPort>& port) {
+int64_t GraphPort::RegisterPort(const std::shared_ptr<GraphPort>& port) {
   port->number_ = std::ssize(TheIndex().ports);
   TheIndex().ports.push_back(port);
   return port->number_;
@@ -106,19 +106,19 @@ GraphPort::Tensor GraphPort::Gather(ParamId id, int64_t numel) {
       return absl::InvalidArgumentError(
           absl::StrCat("'", engine.layout()[id].name, "' does not have ", numel, " elements"));
     }
-    SHARDLINE_RETURN_IF_ERROR(engine.Gather(id));
-    return engine.Destination(id);
+    SHARDLINE_RETURN_IF_ERROR(engine.weights().Gather(id));
+    return engine.weights().Destination(id);
   });
   ++param.holds;
   return Tensor::Over(param.whole.data(), numel, param.dtype, engine_.device());
 }
 
 void GraphPort::Wait(ParamId id) {
-  engine_.Run([&](Engine& engine) { return engine.Wait(id).status(); });
+  engine_.Run([&](Engine& engine) { return engine.weights().Wait(id).status(); });
 }
 
 void GraphPort::EndHold(ParamId id) {
-  engine_.Run([&](Engine& engine) { return engine.Release(id); });
+  engine_.Run([&](Engine& engine) { return engine.weights().Release(id); });
   if (--params_[id].holds == 0) params_[id].whole = {};
 }
 
@@ -144,11 +144,11 @@ void GraphPort::ReleaseAll() {
 }
 
 void GraphPort::Prefetch(const std::vector<ParamId>& ids) {
-  engine_.Run([&](Engine& engine) { return engine.Prefetch(ids); });
+  engine_.Run([&](Engine& engine) { return engine.weights().Prefetch(ids); });
 }
 
 void GraphPort::MoveWeight(ParamId id, bool to_device) {
-  engine_.Run([&](Engine& engine) { return engine.MoveWeight(id, to_device); });
+  engine_.Run([&](Engine& engine) { return engine.planning().MoveWeight(id, to_device); });
 }
 
 void GraphPort::Reduce(ParamId id, const Tensor& gradient) {
@@ -216,7 +216,6 @@ void GraphPort::Drop(int64_t ticket) {
   if (node.empty() || !node.mapped().offloaded) return;
   engine_.Run([offloaded = *node.mapped().offloaded](Engine& engine) {
     if (engine.activations() != nullptr) engine.activations()->Free(offloaded);
-    return absl::OkStatus();
   });
 }
 

@@ -29,7 +29,7 @@ class GraphPort {
   // A sharded parameter is named by the value in its token, and a whole one by its address.
   static void Register(const std::shared_ptr<GraphPort>& port, int32_t index, int64_t key);
   // What offload_tensor takes.
-  static int64_t Enrol(const std::shared_ptr<GraphPort>& port);
+  static int64_t RegisterPort(const std::shared_ptr<GraphPort>& port);
 
   // These throw if there is none.
   static std::pair<std::shared_ptr<GraphPort>, ParamId> OfParam(const Tensor& param);

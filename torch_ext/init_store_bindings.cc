@@ -1,5 +1,3 @@
-#include "torch_ext/init_store_bindings.h"
-
 #include <memory>
 #include <optional>
 #include <stdexcept>
@@ -10,6 +8,7 @@
 #include "absl/synchronization/mutex.h"
 #include "comm/hosts/checked_channel.h"
 #include "pybind11/stl.h"
+#include "torch_ext/bindings.h"
 #include "torch_ext/call_mark.h"
 #include "torch_ext/dlpack.h"
 #include "torch_ext/handle.h"
@@ -138,7 +137,7 @@ std::pair<int64_t, int64_t> HeldBytes(const PyInitStore& self) {
 }  // namespace
 
 void DefineInitStore(py::module_& module) {
-  py::class_<PyInitStore>(module, "Nursery")
+  py::class_<PyInitStore>(module, "InitStore")
       .def(py::init(&Create))
       .def("write", Write)
       .def("read", Read)

@@ -1,5 +1,4 @@
-#include "torch_ext/plan_bindings.h"
-
+#include <array>
 #include <optional>
 #include <string>
 #include <utility>
@@ -8,6 +7,8 @@
 #include "core/base/usable_memory.h"
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/message.h"
+#include "torch_ext/bindings.h"
+#include "torch_ext/engine_methods.h"
 #include "torch_ext/python_options.h"
 #include "zero/planner/planner.h"
 #include "zero/profile/probe.h"
@@ -82,12 +83,13 @@ py::dict Report(EngineHandle& handle) {
     Machine machine;
     PerMemory<int64_t> peaks;
   };
-  const Facts facts = handle.Ask([](Engine& engine) {
-    Facts found = {.peaks = engine.ledger().peaks()};
-    *found.now.mutable_plan() = engine.plan();
-    for (MemoryUse& use : engine.CurrentFootprint().List())
+  const Facts facts = handle.Run([](Engine& engine) {
+    const Planning& planning = engine.planning();
+    Facts found = {.peaks = planning.ledger().peaks()};
+    *found.now.mutable_plan() = planning.plan();
+    for (MemoryUse& use : planning.CurrentFootprint().List())
       *found.now.add_memory() = std::move(use);
-    if (const Replanner* replanner = engine.replanner()) {
+    if (const Replanner* replanner = planning.replanner()) {
       found.forecast = replanner->forecast();
       found.machine = replanner->machine();
     }
@@ -103,15 +105,10 @@ py::dict Report(EngineHandle& handle) {
   return report;
 }
 
-bool Profiles(Engine& engine) {
-  return engine.replanner() != nullptr && !engine.replanner()->settled();
-}
-
-// Whether a settled plan exceeds its limits.
-bool Overspends(Engine& engine) {
-  const Replanner* replanner = engine.replanner();
-  return replanner != nullptr && replanner->settled() && replanner->forecast().has_value() &&
-         !replanner->forecast()->fits();
+// Returns the bytes that training will take without activations, for each Tier.
+std::array<int64_t, 3> PlannedBytes(EngineHandle& handle) {
+  const Footprint all = Bind(&Planning::PlannedFootprint)(handle);
+  return {all.memory.device.total(), all.memory.host.total(), all.disk.total()};
 }
 
 }  // namespace
@@ -122,30 +119,26 @@ void DefinePlans(py::module_& module, py::class_<EngineHandle>& engine) {
   module.def("usable_cpus", [] { return UsableCpus(); });
   module.def("usable_memory", [] { return UsableMemory(); });
 
-  const auto command = [](auto act) {
-    return [act](EngineHandle& handle) {
-      handle.Run([&](Engine& given) {
-        act(given);
-        return absl::OkStatus();
-      });
+  const auto with_planning = [](auto call) {
+    return [call](EngineHandle& handle) {
+      return handle.Run([call](Engine& given) { return call(given.planning()); });
     };
   };
   engine.def("report", Report)
-      .def("overspends", [](EngineHandle& handle) { return handle.Ask(Overspends); })
-      .def("profiles", [](EngineHandle& handle) { return handle.Ask(Profiles); })
-      .def("sample_memory", command([](Engine& given) { given.SampleMemory(); }))
-      .def("replan",
-           [](EngineHandle& handle) { handle.Run([](Engine& given) { return given.Replan(); }); })
-      .def("drop_gathered",
-           [](EngineHandle& handle) {
-             handle.Run([](Engine& given) { return given.DropGathered(); });
-           })
-      .def("distrust_step", command([](Engine& given) {
-             if (given.replanner() != nullptr) given.replanner()->DistrustStep();
+      .def("planned_footprint", PlannedBytes)
+      .def("exceeds_limits", Bind(&Planning::exceeds_limits))
+      .def("profiling", Bind(&Planning::profiling))
+      .def("replan", Bind(&Planning::Replan))
+      .def("drop_gathered", Bind(&Planning::DropGathered))
+      .def("mark_atypical_step", Bind(&Planning::MarkAtypicalStep))
+      .def("describe_memory", with_planning([](Planning& p) { return p.ledger().Describe(); }))
+      .def("peaks", with_planning([](Planning& p) {
+             return std::pair(p.peaks().gathered_bytes, p.peaks().waiting_gradient_bytes);
            }))
-      .def("start_timeline", command([](Engine& given) { given.timeline().Start(); }))
+      .def("sample_memory", with_planning([](Planning& p) { p.tracer().Sample(); }))
+      .def("start_timeline", with_planning([](Planning& p) { p.timeline().Start(); }))
       .def("stop_timeline", [](EngineHandle& handle) {
-        return ToDict(handle.Ask([](Engine& given) { return given.timeline().Stop(); }));
+        return ToDict(handle.Run([](Engine& given) { return given.planning().timeline().Stop(); }));
       });
 }
 

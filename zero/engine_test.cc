@@ -150,17 +150,17 @@ TEST(Engine, PlanLearnsTheOrderOfUsesAndGradients) {
   options.set_prefetch_size(512);
   RunRanks({2}, [&](Group group, TestDevice& test, int /*rank*/) {
     TestRank engine(options, std::move(group), test);
-    EXPECT_THAT(engine->plan().reduce_order(), testing::ElementsAre(3, 2, 1, 0));
+    EXPECT_THAT(engine->planning().plan().reduce_order(), testing::ElementsAre(3, 2, 1, 0));
     for (int step = 0; step < 2; ++step) {
       engine->BeginForward();
       for (const int index : {2, 0, 1}) engine.ExpectWeight(P(index), Floats(256, 1));
       ASSERT_OK(engine->BeginBackward(true));
       for (const int index : {1, 0, 2}) ASSERT_OK(engine.Reduce(P(index), Floats(256)));
       ASSERT_OK(engine.Sgd());
-      EXPECT_THAT(engine->plan().gather_order(), testing::ElementsAre(2, 0, 1));
-      EXPECT_THAT(engine->plan().reduce_order(), testing::ElementsAre(3, 1, 0, 2));
+      EXPECT_THAT(engine->planning().plan().gather_order(), testing::ElementsAre(2, 0, 1));
+      EXPECT_THAT(engine->planning().plan().reduce_order(), testing::ElementsAre(3, 1, 0, 2));
       // One weight at a time without a plan; with it, two more ahead.
-      EXPECT_EQ(engine->peaks().gathered_bytes, (step == 0 ? 1 : 3) * 256 * 4);
+      EXPECT_EQ(engine->planning().peaks().gathered_bytes, (step == 0 ? 1 : 3) * 256 * 4);
     }
   });
 }
@@ -175,7 +175,7 @@ TEST(Engine, AGradientThatComesTwiceWaitsOnlyIfThePoolHasRoom) {
       ASSERT_OK(engine.Reduce(P(index), Floats(options.params(index).numel())));
     }
     ASSERT_OK(engine.Sgd());
-    EXPECT_THAT(engine->plan().reduce_order(), testing::ElementsAre(0, 3, 2, 1));
+    EXPECT_THAT(engine->planning().plan().reduce_order(), testing::ElementsAre(0, 3, 2, 1));
   });
 }
 
@@ -197,11 +197,11 @@ TEST(Engine, RefusesMisuse) {
     EngineOptions options = TestOptions(3, {10});
     options.set_force_collectives(true);
     TestRank engine(options, std::move(group), test);
-    EXPECT_THAT(engine->Gather(P(1)), FailsWith("no parameter 1"));
-    EXPECT_THAT(engine->Wait(P(0)), FailsWith("'p0' is not gathered"));
+    EXPECT_THAT(engine->weights().Gather(P(1)), FailsWith("no parameter 1"));
+    EXPECT_THAT(engine->weights().Wait(P(0)), FailsWith("'p0' is not gathered"));
     EXPECT_THAT(engine.Reduce(P(0), Floats(9)), FailsWith("'p0' needs 40 bytes"));
     EXPECT_THAT(engine.Reduce(P(0), Floats(10)), FailsWith("no backward pass"));
-    ASSERT_OK(engine->BeginWrite(P(0)));
+    ASSERT_OK(engine->weights().BeginWrite(P(0)));
     EXPECT_THAT(engine.Sgd(), FailsWith("cannot update 'p0'"));
     ASSERT_OK(engine->StopTraining());
     EXPECT_THAT(engine->BeginBackward(true), FailsWith("destroyed"));

@@ -92,7 +92,7 @@ TEST(GpuEngine, RanksWithDifferentGradientsLaunchInOneOrder) {
     }
     engine.ExpectWeight(P(kLayers - 1), Floats(kSize, 1 - 5 * 2 / 3.0F));
     engine.ExpectWeight(P(0), Floats(kSize, -4));
-    EXPECT_LE(engine->peaks().waiting_gradient_bytes, 5 * kSize * 4);
+    EXPECT_LE(engine->planning().peaks().waiting_gradient_bytes, 5 * kSize * 4);
   });
 }
 
@@ -100,7 +100,7 @@ TEST(GpuEngine, RoundsGoDuringTheBackwardPassAndSmallGathersShareALaunch) {
   RunRanks({2, kSimulated}, [&](Group group, TestDevice& test, int /*rank*/) {
     TestRank engine(Layers(3), std::move(group), test);
     for (int step = 0; step < 4; ++step) ASSERT_OK(TrainStep(engine));
-    EXPECT_EQ(engine->peaks().waiting_gradient_bytes, kSize * 4);
+    EXPECT_EQ(engine->planning().peaks().waiting_gradient_bytes, kSize * 4);
     const int gathers = test.gpu().calls("ncclAllGather");
     const int launches = test.gpu().calls("ncclGroupEnd");
     engine->BeginForward();
@@ -152,9 +152,9 @@ TEST(GpuEngine, RemovingOneWaitIsARace) {
 TEST(GpuEngine, AFailedReductionNeverFeedsAnUpdate) {
   RunRanks({2, kSimulated, /*timeout_s=*/2}, [&](Group group, TestDevice& test, int /*rank*/) {
     TestRank engine(Layers(0), std::move(group), test);
-    ASSERT_OK(engine->Gather(P(0)));
-    const Buffer weight = *engine->Wait(P(0));
-    ASSERT_OK(engine->Release(P(0)));
+    ASSERT_OK(engine->weights().Gather(P(0)));
+    const Buffer weight = *engine->weights().Wait(P(0));
+    ASSERT_OK(engine->weights().Release(P(0)));
     ASSERT_OK(test.compute().Synchronize());
     test.gpu().FailCall("nccl kernel", 1, kLayers - 1);
     EXPECT_THAT(TrainStep(engine), FailsWith("waited 2 s in the reduction of 'p0'"));
@@ -168,7 +168,7 @@ TEST(GpuEngine, ARankThatEndsServesALateOneUnlessItGivesUp) {
     RunRanks({2, kSimulated}, [&](Group group, TestDevice& test, int rank) {
       TestRank engine(Layers(3), std::move(group), test);
       if (rank == 0) absl::SleepFor(absl::Seconds(gives_up ? 3.5 : 2.5));
-      const absl::StatusOr<Buffer> whole = engine->BeginWrite(P(0));
+      const absl::StatusOr<Buffer> whole = engine->weights().BeginWrite(P(0));
       if (rank == 1) {
         if (gives_up) engine->Abandon();
       } else if (gives_up) {
@@ -196,7 +196,8 @@ TEST(GpuEngine, RunningOutOfMemoryNamesTheAllocationTheUsageAndARemedy) {
       ASSERT_OK(engine->BeginBackward(true));
       const auto cached = test.device().Allocate(4 * kElements, "a test");
       test.gpu().FailCall("cuMemAlloc", CUDA_ERROR_OUT_OF_MEMORY);
-      const absl::Status status = engine->ReadState(P(0), Optimizer::State::kFirstMoment).status();
+      const absl::Status status =
+          engine->values().ReadState(P(0), Optimizer::State::kFirstMoment).status();
       EXPECT_TRUE(absl::IsResourceExhausted(status));
       EXPECT_THAT(status, AllOf(FailsWith(" MiB of first moments."),
                                 FailsWith("1.0 MiB of whole weights"), FailsWith(given.remedy)));

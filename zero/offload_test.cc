@@ -106,11 +106,11 @@ TEST_P(OffloadTest, ShardsLargerThanEveryBufferStreamInPieces) {
     TestRank engine(options, std::move(group), test);
     for (int step = 0; step < 2; ++step) ASSERT_OK(TrainStep(engine, step));
     for (int i = 0; i < std::ssize(sizes); ++i) engine.ExpectWeight(P(i), Expected(sizes[i], 2));
-    EXPECT_EQ(engine->ReadSteps(P(0)).value_or(-1), 2);
+    EXPECT_EQ(engine->values().ReadSteps(P(0)).value_or(-1), 2);
 
     const Floats values = Gradient(sizes[0], 5);
-    ASSERT_OK(engine->WriteState(P(0), State::kSecondMoment, test.Upload(values)));
-    const absl::StatusOr<Buffer> read = engine->ReadState(P(0), State::kSecondMoment);
+    ASSERT_OK(engine->values().WriteState(P(0), State::kSecondMoment, test.Upload(values)));
+    const absl::StatusOr<Buffer> read = engine->values().ReadState(P(0), State::kSecondMoment);
     ASSERT_OK(read);
     EXPECT_TRUE(test.Download<float>(*read) == values);
   });
@@ -127,14 +127,15 @@ TEST_P(OffloadTest, ASaveInTheBackgroundHoldsTheStateOfItsStart) {
   RunRanks({ranks, kind}, [&](Group group, TestDevice& test, int /*rank*/) {
     TestRank engine(options, std::move(group), test);
     ASSERT_OK(TrainStep(engine, 0));
-    ASSERT_OK(engine->Save({.target = {directory.path(), "one"},
-                            .params = {{P(0), "a", {sizes[0]}}, {P(1), "b", {sizes[1]}}},
-                            .in_background = true}));
+    ASSERT_OK(
+        engine->checkpoints().Save({.target = {directory.path(), "one"},
+                                    .params = {{P(0), "a", {sizes[0]}}, {P(1), "b", {sizes[1]}}},
+                                    .in_background = true}));
     engine.Halve(P(1));
     ASSERT_OK(TrainStep(engine, 7));
-    const auto reader = engine->FindCheckpoint(directory.path(), std::nullopt, {});
+    const auto reader = engine->checkpoints().Find(directory.path(), std::nullopt, {});
     ASSERT_OK(reader);
-    ASSERT_OK(engine->Restore(**reader, {{{P(0), "a"}, {P(1), "b"}}}));
+    ASSERT_OK(engine->checkpoints().Restore(**reader, {{{P(0), "a"}, {P(1), "b"}}}));
     ASSERT_OK(TrainStep(engine, 1));
     for (int i = 0; i < std::ssize(sizes); ++i) engine.ExpectWeight(P(i), Expected(sizes[i], 2));
   });
@@ -158,24 +159,24 @@ TEST_P(OffloadTest, PlansComeAndGoAndChangeNoValue) {
     // From the fourth step on, the last rank's activations fill the device.
     int step = 0;
     int64_t allocated = 0;
-    engine->SetGauge(
+    engine->planning().tracer().SetGauge(
         [&](bool /*restart*/) { return allocated += step == 3 && rank == ranks - 1 ? kLimit : 0; });
     const auto at_home = [&] {
-      const Plan plan = engine->plan();
+      const Plan plan = engine->planning().plan();
       return plan.kept().empty() && plan.deferred().empty() &&
              (plan.state_tiers(0) == Tier::DEVICE) ==
                  (engine->layout().state_tier() == Tier::DEVICE);
     };
     for (; step < 3; ++step) ASSERT_OK(TrainStep(engine, step));
-    EXPECT_THAT(engine->plan().state_tiers(), testing::Each(Tier::DEVICE));
-    EXPECT_EQ(engine->plan().kept().empty(),
+    EXPECT_THAT(engine->planning().plan().state_tiers(), testing::Each(Tier::DEVICE));
+    EXPECT_EQ(engine->planning().plan().kept().empty(),
               ranks == 1 && engine->layout().weight_tier() == Tier::DEVICE);
     for (; step < 5; ++step) ASSERT_OK(TrainStep(engine, step));
     EXPECT_TRUE(at_home());
-    EXPECT_FALSE(engine->replanner()->forecast().value_or(Forecast()).fits());
-    ASSERT_OK(engine->Replan());
+    EXPECT_FALSE(engine->planning().replanner()->forecast().value_or(Forecast()).fits());
+    ASSERT_OK(engine->planning().Replan());
     for (; step < 7; ++step) ASSERT_OK(TrainStep(engine, step));
-    EXPECT_THAT(engine->plan().state_tiers(), testing::Each(Tier::DEVICE));
+    EXPECT_THAT(engine->planning().plan().state_tiers(), testing::Each(Tier::DEVICE));
     for (int i = 0; i < std::ssize(sizes); ++i) engine.ExpectWeight(P(i), Expected(sizes[i], 7));
   });
 }
@@ -209,7 +210,7 @@ TEST_P(OffloadTest, ActivationsComeBackInAnyOrderAndTheirRoomsAreReused) {
         EXPECT_THAT(store.Wait(ticket), FailsWith("freed"));
       }
     }
-    const PerMemory<MemoryUsage> held = engine->ledger().held();
+    const PerMemory<MemoryUsage> held = engine->planning().ledger().held();
     EXPECT_LT(held.host[MemoryCategory::kActivations] + held.device[MemoryCategory::kActivations],
               400000);
   });
@@ -236,10 +237,10 @@ TEST(Offload, TheFirstWeightIsReadWhileTheLastIsStillBeingUpdated) {
       const auto calls = std::make_shared<FaultySystemCalls>();
       TestRank engine(options, std::move(group), test, With(calls, IoOptions::THREADS));
       ASSERT_OK(TrainStep(engine, 0));
-      ASSERT_OK(engine->ReadSteps(P(0)));
+      ASSERT_OK(engine->values().ReadSteps(P(0)));
       const int64_t before = calls->count(Call::kWrite);
       ASSERT_OK(TrainStep(engine, 1));
-      ASSERT_OK(engine->ReadSteps(P(0)));
+      ASSERT_OK(engine->values().ReadSteps(P(0)));
       calls->Stall(Call::kWrite, calls->count(Call::kWrite) - before);  // The next step's last.
 
       ASSERT_OK(TrainStep(engine, 2));
@@ -389,8 +390,8 @@ TEST(Budget, TheSmallestThatIsNamedIsEnoughAndAllOfItIsNeeded) {
         TestRank engine(options, std::move(group), test);
         for (int step = 0; step < 2; ++step) ASSERT_OK(TrainStep(engine, step));
         engine.ExpectWeight(P(2), Expected(sizes[2], 2));
-        const PerMemory<int64_t> peaks = engine->ledger().peaks();
-        const int64_t held = peaks.device + engine->peaks().waiting_gradient_bytes;
+        const PerMemory<int64_t> peaks = engine->planning().ledger().peaks();
+        const int64_t held = peaks.device + engine->planning().peaks().waiting_gradient_bytes;
         EXPECT_LE(held, device);
         EXPECT_GT(held, device / 2);
         EXPECT_LE(peaks.host, host);

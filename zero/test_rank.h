@@ -40,10 +40,9 @@ class TestRank {
 
   // Reads on the compute stream, without waiting for it.
   absl::StatusOr<Buffer> Read(ParamId id) {
-    if (absl::Status status = engine_->Gather(id); !status.ok()) return status;
-    absl::StatusOr<Buffer> whole = engine_->Wait(id);
-    if (whole.ok()) whole = test_.Fetch(whole->data(), whole->size());
-    EXPECT_OK(engine_->Release(id));
+    SHARDLINE_ASSIGN_OR_RETURN(const Buffer held, engine_->weights().Acquire(id));
+    const Buffer whole = test_.Fetch(held.data(), held.size());
+    EXPECT_OK(engine_->weights().Release(id));
     return whole;
   }
 
@@ -59,11 +58,11 @@ class TestRank {
   }
 
   void Halve(ParamId id) {
-    const Buffer whole = *engine_->BeginWrite(id);
+    const Buffer whole = *engine_->weights().BeginWrite(id);
     const Elements elements{whole.data()};
     test_.device().kernels().Convert(test_.compute(),
                                      {{elements, elements, whole.size() / 4, 0.5}});
-    ASSERT_OK(engine_->EndWrite(id, /*written=*/true));
+    ASSERT_OK(engine_->weights().EndWrite(id, /*written=*/true));
   }
 
   absl::StatusOr<StepState> Sgd(double learning_rate = 1) {
@@ -77,10 +76,10 @@ class TestRank {
         engine_, Engine::Create(options, test_.Take(), std::move(group), std::move(resources)));
     const auto rank = static_cast<float>(engine_->layout().rank());
     for (const ParamId id : engine_->layout().ids()) {
-      SHARDLINE_RETURN_IF_ERROR(engine_->SetInitialValue(
+      SHARDLINE_RETURN_IF_ERROR(engine_->weights().SetInitialValue(
           id, test_.Upload(Floats(engine_->layout()[id].numel, 1 + rank))));
     }
-    return engine_->CommitWrites();
+    return engine_->weights().CommitWrites();
   }
 
   TestDevice& test_;

@@ -56,7 +56,7 @@ class Request:
             raise RuntimeError("a forked process cannot wait for its parent's request")
         deadline = time.monotonic() + seconds
         for event in self._events:
-            while not event.nap(deadline - time.monotonic()):
+            while not event.wait(deadline - time.monotonic()):
                 if time.monotonic() >= deadline:
                     return False
         with self._lock:

@@ -50,7 +50,7 @@ class InductorBackend:
         self._disabled = tuple(name for name in disabled if name in (*GRAPH_PASSES, "prefetch"))
         self._added = added
         self._offload = (
-            (runtime.port.enrol(), runtime.device) if runtime.offloads_activations else None
+            (runtime.port.register_port(), runtime.device) if runtime.offloads_activations else None
         )
 
     def __call__(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

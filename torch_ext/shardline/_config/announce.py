@@ -101,7 +101,7 @@ def _warn_of_memory(config: Config, optimizer: Optimizer) -> None:
 def _memory(runtime: Runtime, specs: list[dict[str, Any]], optimizer: Optimizer | None) -> str:
     total = sum(spec["numel"] for spec in specs)
     trained = sum(spec["numel"] for spec in specs if spec["trainable"])
-    device, host, disk = runtime.native.predict_memory()
+    device, host, disk = runtime.native.planned_footprint()
     tiers = {"on the GPU": device, "on the host": host, "on disk": disk}
     if not runtime.on_gpu:
         tiers = {"on the host": device + host, "on disk": disk}

@@ -108,9 +108,9 @@ class TorchUpdate:
 
     def _fill(self, handle: ParamHandle, scale: float) -> bool:
         part, whole = self.parts[handle], self.needs != "elements"
-        if (gradient := self._native.copy_gradient(handle.index, whole)) is None:
+        if (gradient := self._native.read_gradient(handle.index, whole)) is None:
             return False
-        master = self._native.copy_master(handle.index, whole)
+        master = self._native.read_master(handle.index, whole)
         if part.count:
             part.stand_in.data = _floats(master).view(part.shape).to(self.device)
             part.stand_in.grad = _floats(gradient).mul_(scale).view(part.shape).to(self.device)
@@ -139,7 +139,7 @@ class TorchUpdate:
             self._native.broadcast(to_capsule(new), part.owner, f"the update of {handle.label}")
         first, count = self._native.own_elements(handle.index)
         if count:
-            old = _floats(self._native.copy_master(handle.index, False))
+            old = _floats(self._native.read_master(handle.index, False))
             own = new if self.needs == "elements" else new[first : first + count]
             self._native.set_subtrahend(handle.index, to_capsule(old.sub_(own)))
 

@@ -23,7 +23,7 @@ def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[Para
             entry = inventory.entries[index]
             handle = ParamHandle(runtime, index, entry, sharded)
             first = _copy(entry.param, runtime.device, entry.dtype)
-            runtime.native.load(index, to_capsule(first))
+            runtime.native.set_initial_value(index, to_capsule(first))
             del first
             _replace(handle)
             trimmer.note(entry.param.nbytes)

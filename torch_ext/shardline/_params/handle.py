@@ -187,10 +187,10 @@ class ParamHandle(BaseHandle):
         self.native.release(self.index)
 
     def pin(self) -> torch.Tensor:
-        return self._fetch(self.native.pin)
+        return self._fetch(self.native.begin_write)
 
     def unpin(self, written: bool) -> None:
-        self.native.unpin(self.index, written)
+        self.native.end_write(self.index, written)
 
     def broadcast(self, tensor: torch.Tensor, root: int, label: str) -> None:
         self.native.broadcast(to_capsule(tensor), root, label)

@@ -138,7 +138,9 @@ class InitStore:
             rendezvous, identities, LANES[:1], timeout_s, gloo_only=gloo_only
         )
         try:
-            self.native = _native.Nursery(self.connection.native, directory, text_proto(io_options))
+            self.native = _native.InitStore(
+                self.connection.native, directory, text_proto(io_options)
+            )
         except BaseException:
             self.connection.close()
             raise

@@ -38,10 +38,10 @@ class ActivationBudget:
         if self._budget is None or self._warned:
             return
         native = self._runtime.native
-        overspends = native.overspends()
+        overspends = native.exceeds_limits()
         if not (overspends or self._profiled):
             return
-        self._profiled = native.profiles()
+        self._profiled = native.profiling()
         if not (forecast := native.report()["forecast"]):
             return
         memory = _report.by_tier(forecast["memory"])

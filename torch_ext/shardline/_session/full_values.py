@@ -38,7 +38,7 @@ def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
     handle = find_handle(id(param))
     if handle is None or (session := _session_of(handle)) is None or not session.trains(handle):
         return param.grad
-    capsule = handle.native.read_gradient(handle.index)
+    capsule = handle.native.read_gradient(handle.index, True)
     return None if capsule is None else _whole(handle, capsule).div_(session.gradient_scale)
 
 

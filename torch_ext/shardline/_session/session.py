@@ -210,7 +210,7 @@ class Session(Generic[_W]):
             self.runtime.port.open_pass(direct)
         try:
             scaled = loss.float() * self.loss_scale if self.scales_loss else loss
-            profiled = loss.grad_fn if self._native.profiles() else None
+            profiled = loss.grad_fn if self._native.profiling() else None
             with (
                 self._tied_rows.diverted(loss),
                 after_each_node(profiled, self._native.sample_memory),
@@ -278,7 +278,7 @@ class Session(Generic[_W]):
         ]
         if (graphs := _count_compiled_graphs()) != self._compiled_graphs:
             self._compiled_graphs = graphs
-            self._native.distrust_step()
+            self._native.mark_atypical_step()
         state = self._native.step(groups)
         self.loss_scale, self.skipped = state.loss_scale, bool(state.skipped)
         if not self.skipped:

@@ -1,0 +1,118 @@
+// Python's view of zero/engine.h, and of the facets for weights, values and the group.
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "torch_ext/bindings.h"
+#include "torch_ext/engine_methods.h"
+
+namespace shardline {
+namespace {
+
+namespace py = pybind11;
+
+std::vector<bool> ShardedFlags(EngineHandle& handle) {
+  return handle.Run([](const Engine& engine) {
+    std::vector<bool> flags;
+    for (const ParamId id : engine.layout().ids()) flags.push_back(engine.layout()[id].sharded);
+    return flags;
+  });
+}
+
+// Returns the first element that this rank owns, and their number.
+std::pair<int64_t, int64_t> OwnElements(EngineHandle& handle, int32_t index) {
+  return handle.Run([id = static_cast<ParamId>(index)](const Engine& engine) {
+    const Layout& layout = engine.layout();
+    return std::pair(layout.owner() * layout[id].shard_numel, layout.Owned(id));
+  });
+}
+
+StepState StepGroups(EngineHandle& handle,
+                     const std::vector<std::pair<Hyperparameters, std::vector<int32_t>>>& given) {
+  std::vector<ParamGroup> groups;
+  groups.reserve(given.size());
+  for (const auto& [hyper, indices] : given) groups.push_back({hyper, ToIds(indices)});
+  return handle.Run([&](Engine& engine) { return engine.Step(groups); });
+}
+
+void Agree(EngineHandle& handle, const std::optional<std::string>& error, bool bad_input,
+           const std::string& label) {
+  const auto code = bad_input ? absl::StatusCode::kInvalidArgument : absl::StatusCode::kInternal;
+  const absl::Status own = error.has_value() ? absl::Status(code, *error) : absl::OkStatus();
+  handle.Run([&](Engine& engine) { return engine.group().Agree(own, label); });
+}
+
+void DefineUpdate(py::module_& module) {
+  py::enum_<Algorithm>(module, "Algorithm")
+      .value("ADAM", Algorithm::kAdam)
+      .value("ADAMW", Algorithm::kAdamW)
+      .value("SGD", Algorithm::kSgd)
+      .value("SUBTRACT", Algorithm::kSubtract);
+  py::enum_<Optimizer::State>(module, "State")
+      .value("MASTER", Optimizer::State::kMaster)
+      .value("FIRST_MOMENT", Optimizer::State::kFirstMoment)
+      .value("SECOND_MOMENT", Optimizer::State::kSecondMoment);
+  py::class_<Hyperparameters>(module, "Hyperparameters")
+      .def(py::init<>())
+      .def_readwrite("algorithm", &Hyperparameters::algorithm)
+      .def_readwrite("learning_rate", &Hyperparameters::learning_rate)
+      .def_readwrite("weight_decay", &Hyperparameters::weight_decay)
+      .def_readwrite("maximize", &Hyperparameters::maximize)
+      .def_readwrite("beta1", &Hyperparameters::beta1)
+      .def_readwrite("beta2", &Hyperparameters::beta2)
+      .def_readwrite("epsilon", &Hyperparameters::epsilon)
+      .def_readwrite("bias_correction", &Hyperparameters::bias_correction)
+      .def_readwrite("momentum", &Hyperparameters::momentum)
+      .def_readwrite("dampening", &Hyperparameters::dampening)
+      .def_readwrite("nesterov", &Hyperparameters::nesterov);
+  py::class_<StepState>(module, "StepState")
+      .def_readonly("loss_scale", &StepState::loss_scale)
+      .def_readonly("gradient_norm", &StepState::gradient_norm)
+      .def_readonly("gradient_scale", &StepState::gradient_scale)
+      .def_readonly("skipped", &StepState::skipped)
+      .def_readonly("futile_skips", &StepState::futile_skips);
+}
+
+}  // namespace
+
+void DefineEngine(py::module_& module, py::class_<EngineHandle>& engine) {
+  DefineUpdate(module);
+  py::register_local_exception<OutOfMemory>(module, "OutOfMemoryError",
+                                            py::module_::import("torch").attr("OutOfMemoryError"));
+  engine.def("begin_forward", Bind(&Engine::BeginForward))
+      .def("begin_backward", Bind(&Engine::BeginBackward))
+      .def("reduce", Bind(&Engine::Reduce))
+      .def("end_backward", Bind(&Engine::EndBackward))
+      .def("step", StepGroups)
+      .def("discard_gradients", Bind(&Engine::DiscardGradients))
+      .def("stop_training", Bind(&Engine::StopTraining))
+      .def("abandon", Bind(&Engine::Abandon))
+      .def("take_notices", Bind(&Engine::TakeNotices))
+      .def("loss_scale", Bind(&Engine::loss_scale))
+      .def("sharded", ShardedFlags)
+      .def("own_elements", OwnElements)
+      .def("call_of", &EngineHandle::CallOf)
+      .def("close", &EngineHandle::Close);
+  engine.def("set_initial_value", Bind(&WeightAccess::SetInitialValue))
+      .def("acquire", Bind(&WeightAccess::Acquire))
+      .def("release", Bind(&WeightAccess::Release))
+      .def("begin_write", Bind(&WeightAccess::BeginWrite))
+      .def("end_write", Bind(&WeightAccess::EndWrite))
+      .def("commit_writes", Bind(&WeightAccess::CommitWrites));
+  engine.def("preview_step", Bind(&ValueAccess::PreviewStep))
+      .def("read_gradient", Bind(&ValueAccess::ReadGradient))
+      .def("write_gradient", Bind(&ValueAccess::WriteGradient))
+      .def("set_subtrahend", Bind(&ValueAccess::SetSubtrahend))
+      .def("read_master", Bind(&ValueAccess::ReadMaster))
+      .def("read_state", Bind(&ValueAccess::ReadState))
+      .def("write_state", Bind(&ValueAccess::WriteState))
+      .def("read_steps", Bind(&ValueAccess::ReadSteps))
+      .def("write_steps", Bind(&ValueAccess::WriteSteps));
+  engine.def("broadcast", Bind(&EngineGroup::Broadcast))
+      .def("exchange", Bind(&EngineGroup::Exchange))
+      .def("agree", Agree)
+      .def("symmetric_shortfall", Bind(&EngineGroup::symmetric_shortfall));
+}
+
+}  // namespace shardline

@@ -1,0 +1,88 @@
+#include "zero/checkpoints.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "comm/health/lockstep.h"
+#include "core/base/status_macros.h"
+
+namespace shardline {
+
+int64_t Checkpoints::StagingBytes(int64_t wanted) const {
+  return std::max(std::min(wanted, planning_.SpareHostBytes()),
+                  CheckpointStorage::kLeastStagingBytes);
+}
+
+absl::Status Checkpoints::SyncShards(const char* verb) {
+  SHARDLINE_RETURN_IF_ERROR(FinishSave());
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckTraining());
+  if (const std::optional<ParamId> open = parts_.weights->AnyPinned()) {
+    return absl::FailedPreconditionError(absl::StrCat("cannot ", verb, " a checkpoint while '",
+                                                      parts_.layout[*open].name,
+                                                      "' is in GatheredParameters"));
+  }
+  planning_.MarkAtypicalStep();
+  SHARDLINE_RETURN_IF_ERROR(weights_.CommitWrites());
+  parts_.weights->sharded().Rewind();
+  parts_.tiers.weights().mover->Finish(parts_.context.compute);
+  SHARDLINE_RETURN_IF_ERROR(weights_.CheckReleased(parts_.layout.ids()));
+  return parts_.AwaitIdle();
+}
+
+absl::StatusOr<bool> Checkpoints::Save(SaveRequest request) {
+  for (const SaveRequest::Param& param : request.params) {
+    SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(param.id));
+  }
+  const bool in_background = request.in_background;
+  if (in_background && parts_.group.background == nullptr) {
+    return absl::InvalidArgumentError("the group has no channel for a save in the background");
+  }
+  SHARDLINE_RETURN_IF_ERROR(SyncShards("save"));
+  const int64_t staging = request.storage.staging_bytes =
+      StagingBytes(request.storage.staging_bytes);
+  SHARDLINE_ASSIGN_OR_RETURN(
+      std::unique_ptr<SaveJob> job,
+      SaveJob::Begin(parts_.context, *parts_.weights, *parts_.optimizer, std::move(request)));
+  if (!in_background) {
+    SHARDLINE_RETURN_IF_ERROR(job->Run());
+    return false;
+  }
+  parts_.save = std::move(job);
+  return parts_.save->Start(planning_.SpareHostBytes() - staging);
+}
+
+absl::Status Checkpoints::FinishSave() {
+  parts_.AwaitSave();
+  absl::Status status = std::exchange(parts_.save_status, absl::OkStatus());
+  if (status.ok()) return status;
+  return {status.code(), absl::StrCat("the save in the background has failed: ", status.message())};
+}
+
+absl::StatusOr<std::unique_ptr<CheckpointReader>> Checkpoints::Find(
+    const std::string& directory, const std::optional<std::string>& tag,
+    CheckpointStorage storage) {
+  SHARDLINE_RETURN_IF_ERROR(FinishSave());
+  storage.staging_bytes = StagingBytes(storage.staging_bytes);
+  Lockstep ranks(parts_.group.control.get(), "the search for a checkpoint");
+  return CheckpointReader::Find(directory, tag, storage, ranks);
+}
+
+absl::Status Checkpoints::Restore(CheckpointReader& reader, const RestoreRequest& request) {
+  for (const RestoreRequest::Param& param : request.params) {
+    SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(param.id));
+  }
+  SHARDLINE_RETURN_IF_ERROR(weights_.CheckReleased(parts_.layout.ids()));
+  Lockstep ranks(parts_.group.control.get(), "the check of a checkpoint");
+  SHARDLINE_RETURN_IF_ERROR(ranks.Agree(reader.Verify(ranks.rank(), ranks.size(), ranks)));
+  SHARDLINE_RETURN_IF_ERROR(SyncShards("load"));
+  parts_.weights->sharded().Invalidate(parts_.layout.ids());
+  SHARDLINE_RETURN_IF_ERROR(shardline::Restore(parts_.context, *parts_.weights, *parts_.optimizer,
+                                               reader, request,
+                                               StagingBytes(CheckpointStorage().staging_bytes)));
+  SHARDLINE_RETURN_IF_ERROR(parts_.EndBackward());
+  parts_.scheduler->Clear();
+  return absl::OkStatus();
+}
+
+}  // namespace shardline

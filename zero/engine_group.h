@@ -1,0 +1,70 @@
+#ifndef SHARDLINE_ZERO_ENGINE_GROUP_H_
+#define SHARDLINE_ZERO_ENGINE_GROUP_H_
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "comm/collective/exchange.h"
+#include "comm/health/lockstep.h"
+#include "zero/state/context.h"
+
+namespace shardline {
+
+// The facet of an Engine for the caller's own collectives among the engine's ranks. They take their
+// turn among the engine's, so ranks that are out of step get an error. `label` says in errors what
+// a call is for, and must be the same on all ranks.
+class EngineGroup {
+ public:
+  explicit EngineGroup(const Context& context) : context_(context) {}
+
+  // Collective. Runs `collective` on device memory, on the gather stream. It follows the work that
+  // the compute stream has, and precedes what that gets later.
+  absl::Status Run(Collective collective) {
+    context_.gather.WaitFor(context_.compute);
+    context_.group.gather->Launch(context_.gather, std::move(collective));
+    context_.compute.WaitFor(context_.gather);
+    return context_.compute.status();
+  }
+
+  // Collective, and ordered as Run is. Replaces `buffer` by the root's.
+  absl::Status Broadcast(const Buffer& buffer, int root, const std::string& label) {
+    if (root < 0 || root >= context_.layout.world_size()) {
+      return absl::InvalidArgumentError(absl::StrCat("there is no rank ", root));
+    }
+    if (context_.layout.world_size() == 1) return absl::OkStatus();
+    return Run({.kind = Collective::Kind::kBroadcast,
+                .label = label,
+                .receive = buffer.data(),
+                .bytes = buffer.size(),
+                .root = root});
+  }
+
+  // Collective, and blocks. Returns every rank's `own`, which must have one length, in rank order.
+  absl::StatusOr<std::vector<int64_t>> Exchange(const std::vector<int64_t>& own,
+                                                const std::string& label) {
+    return shardline::Exchange<int64_t>(*context_.group.control, label, own);
+  }
+
+  // Collective, and blocks. Returns on all ranks the error of the first rank whose `own` is one.
+  // Such an error leaves the engine usable.
+  absl::Status Agree(const absl::Status& own, const std::string& label) {
+    return Lockstep(context_.group.control.get(), label).Agree(own);
+  }
+
+  // As SymmetricMemory::shortfall, and empty if none was asked for.
+  std::string symmetric_shortfall() const {
+    const SymmetricMemory* memory = context_.group.symmetric_memory.get();
+    return memory == nullptr ? "" : memory->shortfall();
+  }
+
+ private:
+  const Context& context_;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_ENGINE_GROUP_H_

@@ -1,0 +1,150 @@
+#include "zero/value_access.h"
+
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "core/base/status_macros.h"
+
+namespace shardline {
+
+absl::Status ValueAccess::Check(ParamId id) {
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckTraining());
+  return parts_.CheckId(id);
+}
+
+void ValueAccess::Load(const Location& from, const Buffer& to) {
+  const Mover::Move move = {from, to.data()};
+  parts_.tiers.state().mover->Load(context_.compute, {&move, 1});
+}
+
+void ValueAccess::Store(void* from, const Location& to) {
+  const Mover::Move move = {to, static_cast<char*>(from)};
+  parts_.tiers.state().mover->Save(context_.compute, {&move, 1});
+  parts_.tiers.state().mover->Finish(context_.compute);
+}
+
+absl::StatusOr<Buffer> ValueAccess::CopyOut(ParamId id, const char* what, bool whole,
+                                            absl::FunctionRef<absl::Status(const Buffer&)> fill) {
+  const int64_t count = whole ? layout_[id].numel : layout_.Owned(id);
+  if (count == 0) return Buffer();
+  const std::string label = absl::StrCat("the ", what, " of '", layout_[id].name, "'");
+  const int64_t bytes = layout_[id].shard_numel * SizeOf(DType::kFloat32);
+  const int shards = whole ? layout_.owners() : 1;
+  SHARDLINE_ASSIGN_OR_RETURN(
+      const Buffer copy, parts_.ledger.Allocate(MemoryCategory::kCopies, bytes * shards, label));
+  const Buffer own = copy.Slice(whole ? layout_.owner() * bytes : 0, bytes);
+  parts_.scheduler->shards().Finish(context_.compute);
+  SHARDLINE_RETURN_IF_ERROR(fill(own));
+  if (shards > 1) {
+    SHARDLINE_RETURN_IF_ERROR(group_.Run({.kind = Collective::Kind::kAllGather,
+                                          .label = label,
+                                          .send = own.data(),
+                                          .receive = copy.data(),
+                                          .bytes = bytes}));
+  }
+  SHARDLINE_RETURN_IF_ERROR(context_.compute.status());
+  return copy.Slice(0, count * SizeOf(DType::kFloat32));
+}
+
+absl::Status ValueAccess::LoadState(ParamId id, State state, const Buffer& to) {
+  SHARDLINE_ASSIGN_OR_RETURN(const Location shard, parts_.optimizer->state().Locate(id, state));
+  const DType dtype = parts_.optimizer->state().TypeOf(id, state);
+  if (dtype == DType::kFloat32) {
+    Load(shard, to);
+    return absl::OkStatus();
+  }
+  SHARDLINE_ASSIGN_OR_RETURN(
+      const Buffer stored,
+      parts_.ledger.Allocate(MemoryCategory::kCopies, layout_[id].moment_bytes(), "a moment"));
+  Load(shard, stored);
+  context_.kernels.Convert(context_.compute,
+                           {{{stored.data(), dtype}, {to.data()}, layout_.Owned(id)}});
+  return absl::OkStatus();
+}
+
+absl::StatusOr<StepState> ValueAccess::PreviewStep() {
+  const Tracer::Call call(parts_.tracer, "update");
+  SHARDLINE_RETURN_IF_ERROR(parts_.FlushGradients());
+  return parts_.optimizer->Preview(parts_.scheduler->shards());
+}
+
+absl::StatusOr<Buffer> ValueAccess::ReadGradient(ParamId id, bool whole) {
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(id));
+  SHARDLINE_RETURN_IF_ERROR(whole ? parts_.FlushGradients() : parts_.CheckTraining());
+  if (!parts_.scheduler->present().Has(id)) return Buffer();
+  return CopyOut(id, "gradient", whole, [&](const Buffer& own) {
+    Load(parts_.scheduler->shards()[id], own);
+    return absl::OkStatus();
+  });
+}
+
+absl::Status ValueAccess::WriteGradient(ParamId id, const Buffer& whole) {
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckSize(id, whole, DType::kFloat32));
+  SHARDLINE_RETURN_IF_ERROR(parts_.FlushGradients());
+  return parts_.scheduler->Overwrite(id, whole);
+}
+
+absl::Status ValueAccess::SetSubtrahend(ParamId id, const Buffer& own) {
+  SHARDLINE_RETURN_IF_ERROR(Check(id));
+  const Location shard = parts_.scheduler->shards()[id];
+  if (!parts_.scheduler->present().Has(id) || own.size() != shard.bytes) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("'", layout_[id].name, "' has no gradient of ", own.size(), " bytes here"));
+  }
+  Store(own.data(), shard);
+  return context_.compute.Synchronize();
+}
+
+absl::StatusOr<Buffer> ValueAccess::ReadMaster(ParamId id, bool whole) {
+  SHARDLINE_RETURN_IF_ERROR(Check(id));
+  return CopyOut(id, "master weight", whole, [&](const Buffer& own) -> absl::Status {
+    SHARDLINE_ASSIGN_OR_RETURN(const Buffer shard, parts_.weights->WrittenShard(id));
+    const Elements weight = {shard.data(), layout_[id].dtype};
+    if (!layout_[id].has_master) {
+      context_.kernels.Convert(context_.compute, {{weight, {own.data()}, layout_.Owned(id)}});
+      return absl::OkStatus();
+    }
+    SHARDLINE_RETURN_IF_ERROR(LoadState(id, State::kMaster, own));
+    context_.kernels.Refresh(context_.compute, {weight, own.as<float>(), layout_.Owned(id)});
+    return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<Buffer> ValueAccess::ReadState(ParamId id, State state) {
+  if (state == State::kMaster) return ReadMaster(id, /*whole=*/true);
+  SHARDLINE_RETURN_IF_ERROR(Check(id));
+  SHARDLINE_RETURN_IF_ERROR(parts_.optimizer->state().Locate(id, state).status());
+  return CopyOut(id, "optimizer state", /*whole=*/true,
+                 [&](const Buffer& own) { return LoadState(id, state, own); });
+}
+
+absl::Status ValueAccess::WriteState(ParamId id, State state, const Buffer& whole) {
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckTraining());
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckSize(id, whole, DType::kFloat32));
+  if (state == State::kMaster && !layout_[id].has_master) return absl::OkStatus();
+  SHARDLINE_ASSIGN_OR_RETURN(const Location shard, parts_.optimizer->state().Locate(id, state));
+  parts_.AwaitSave();
+  Elements own = layout_.OwnPart(id, {whole.data()});
+  Buffer rounded;
+  if (const DType dtype = parts_.optimizer->state().TypeOf(id, state); dtype != DType::kFloat32) {
+    SHARDLINE_ASSIGN_OR_RETURN(
+        rounded,
+        parts_.ledger.Allocate(MemoryCategory::kCopies, layout_[id].moment_bytes(), "a moment"));
+    context_.kernels.Convert(context_.compute, {{own, {rounded.data(), dtype}, layout_.Owned(id)}});
+    own = {rounded.data(), dtype};
+  }
+  Store(own.data, shard);
+  return context_.compute.status();
+}
+
+absl::StatusOr<int64_t> ValueAccess::ReadSteps(ParamId id) {
+  SHARDLINE_RETURN_IF_ERROR(Check(id));
+  return parts_.optimizer->state().ReadSteps(id);
+}
+
+absl::Status ValueAccess::WriteSteps(ParamId id, int64_t steps) {
+  SHARDLINE_RETURN_IF_ERROR(Check(id));
+  return parts_.optimizer->state().WriteSteps(id, steps);
+}
+
+}  // namespace shardline

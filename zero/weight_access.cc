@@ -1,0 +1,121 @@
+#include "zero/weight_access.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "core/base/status_macros.h"
+
+namespace shardline {
+
+absl::Status WeightAccess::CheckHeld(ParamId id, bool held) const {
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(id));
+  if ((holds_[id] > 0) == held) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("'", parts_.layout[id].name, held ? "' is not gathered" : "' is not released"));
+}
+
+absl::Status WeightAccess::CheckReleased(std::span<const ParamId> ids) const {
+  for (const ParamId id : ids) SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, false));
+  return absl::OkStatus();
+}
+
+Buffer WeightAccess::WithoutPadding(ParamId id, const Buffer& whole) const {
+  return whole.Slice(0, parts_.layout[id].numel * SizeOf(parts_.layout[id].dtype));
+}
+
+absl::Status WeightAccess::SetInitialValue(ParamId id, const Buffer& whole) {
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckSize(id, whole, std::nullopt));
+  parts_.AwaitSave();
+  SHARDLINE_RETURN_IF_ERROR(group_.Broadcast(
+      whole, 0, absl::StrCat("the first value of '", parts_.layout[id].name, "'")));
+  parts_.weights->SetInitialValue(id, whole);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Buffer> WeightAccess::Acquire(ParamId id) {
+  SHARDLINE_RETURN_IF_ERROR(Gather(id));
+  absl::StatusOr<Buffer> whole = Wait(id);
+  if (!whole.ok()) Release(id).IgnoreError();
+  return whole;
+}
+
+absl::Status WeightAccess::Gather(ParamId id) {
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(id));
+  const Tracer::Call call(parts_.tracer, "gather");
+  SHARDLINE_RETURN_IF_ERROR(parts_.weights->Gather(id));
+  if (parts_.scheduler != nullptr && parts_.weights->NeedsGather(id)) {
+    if (absl::Status status = parts_.scheduler->AfterGather(id); !status.ok()) {
+      parts_.weights->Release(id);
+      return status;
+    }
+  }
+  ++holds_[id];
+  if (parts_.layout[id].sharded && parts_.layout.gathers()) parts_.learner.RecordUse(id);
+  parts_.tracer.Record(Trace::Event::USE, id);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Buffer> WeightAccess::Wait(ParamId id) {
+  SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, true));
+  const Tracer::Call call(parts_.tracer, "wait");
+  if (parts_.weights->NeedsGather(id)) parts_.weights->sharded().Wait(id);
+  SHARDLINE_RETURN_IF_ERROR(parts_.context.compute.status());
+  return Destination(id);
+}
+
+absl::StatusOr<Buffer> WeightAccess::Destination(ParamId id) {
+  SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, true));
+  return WithoutPadding(id, parts_.weights->Destination(id));
+}
+
+absl::Status WeightAccess::Release(ParamId id) {
+  SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, true));
+  --holds_[id];
+  parts_.weights->Release(id);
+  return absl::OkStatus();
+}
+
+absl::Status WeightAccess::Prefetch(const std::vector<ParamId>& ids) {
+  for (const ParamId id : ids) SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(id));
+  Weights& weights = *parts_.weights;
+  // While a write is open, one rank may be running alone.
+  if (!parts_.learner.plan().gather_order().empty() || weights.AnyPinned()) return absl::OkStatus();
+  const Tracer::Call call(parts_.tracer, "prefetch");
+  std::vector<ParamId> order = ids;
+  std::erase_if(order, [&](ParamId id) { return !weights.NeedsGather(id); });
+  weights.sharded().Follow(std::move(order));
+  weights.sharded().Prefetch();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Buffer> WeightAccess::BeginWrite(ParamId id) {
+  SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, false));
+  SHARDLINE_ASSIGN_OR_RETURN(const Buffer whole, parts_.weights->BeginWrite(id));
+  SHARDLINE_RETURN_IF_ERROR(parts_.context.compute.status());
+  return WithoutPadding(id, whole);
+}
+
+absl::Status WeightAccess::EndWrite(ParamId id, bool written) {
+  SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, false));
+  if (written && parts_.layout[id].sharded) parts_.AwaitSave();
+  parts_.weights->EndWrite(id, written);
+  return parts_.context.compute.status();
+}
+
+absl::Status WeightAccess::CommitWrites() {
+  const Context& context = parts_.context;
+  Weights& weights = *parts_.weights;
+  if (weights.AnyPinned().has_value()) return absl::OkStatus();
+  parts_.AwaitSave();
+  SHARDLINE_RETURN_IF_ERROR(parts_.AwaitUpdate());
+  SHARDLINE_RETURN_IF_ERROR(weights.CheckWrites());
+  context.reduce.WaitFor(context.compute);
+  if (context.layout.shares_weights()) {
+    context.group.reduce->Launch(context.reduce, {.label = "the commit of writes"});
+  }
+  weights.CommitWrites();
+  weights.Publish({});
+  return context.compute.status();
+}
+
+}  // namespace shardline

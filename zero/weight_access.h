@@ -1,0 +1,66 @@
+#ifndef SHARDLINE_ZERO_WEIGHT_ACCESS_H_
+#define SHARDLINE_ZERO_WEIGHT_ACCESS_H_
+
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "zero/engine_group.h"
+#include "zero/engine_parts.h"
+
+namespace shardline {
+
+// The facet of an Engine that reads and writes whole weights, in their own dtypes.
+//
+// A weight is held from Gather or Acquire until the matching Release, and holds may nest. Reading a
+// sharded weight is collective, unless shards are in shared memory or the weight has an open write.
+// A weight that is not sharded needs no other rank, and its buffer never moves and may be written.
+class WeightAccess {
+ public:
+  WeightAccess(EngineParts& parts, EngineGroup& group)
+      : parts_(parts), group_(group), holds_(parts.layout.size()) {}
+
+  // Collective. Gives the weight the value of rank 0's `whole`, which also overwrites the other
+  // ranks' buffers. CommitWrites must follow the last one.
+  absl::Status SetInitialValue(ParamId id, const Buffer& whole);
+
+  // Gather and then Wait. A failure leaves no hold behind.
+  absl::StatusOr<Buffer> Acquire(ParamId id);
+  // Holds the weight, and starts its gather and those of the weights that are expected next.
+  absl::Status Gather(ParamId id);
+  // Orders the compute stream after the gather of a held weight, and returns the weight. A sharded
+  // one must not be written.
+  absl::StatusOr<Buffer> Wait(ParamId id);
+  // Returns the buffer that Wait will, without ordering anything.
+  absl::StatusOr<Buffer> Destination(ParamId id);
+  // Ends one hold. Work that the compute stream already has may still read the weight.
+  absl::Status Release(ParamId id);
+  // Fails with the name of the first of `ids` that is held.
+  absl::Status CheckReleased(std::span<const ParamId> ids) const;
+
+  // Collective where Gather is. Says that these uses come next, and starts their gathers. It does
+  // nothing once the engine has learned an order itself, nor while a write is open.
+  absl::Status Prefetch(const std::vector<ParamId>& ids);
+
+  // Collective where Gather is. Opens a write: returns the weight in a buffer that may be written,
+  // and that all reads use until the matching EndWrite. Writes may nest. It must not be held.
+  absl::StatusOr<Buffer> BeginWrite(ParamId id);
+  // Closes a write of a weight that is not held. With `written`, this rank's part of the buffer
+  // becomes its shard. So all ranks must write the same, and the next commit checks that all wrote.
+  absl::Status EndWrite(ParamId id, bool written);
+  // Collective. Stores the writes that still wait in private copies, and frees those, as each step
+  // does. It does nothing while a write is open. weights/weights.h has the protocol.
+  absl::Status CommitWrites();
+
+ private:
+  absl::Status CheckHeld(ParamId id, bool held) const;
+  Buffer WithoutPadding(ParamId id, const Buffer& whole) const;
+
+  EngineParts& parts_;
+  EngineGroup& group_;
+  PerParam<int> holds_;
+};
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_WEIGHT_ACCESS_H_
