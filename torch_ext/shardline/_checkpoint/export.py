@@ -14,7 +14,7 @@ from shardline._checkpoint.model_state import ModelState, generation_config, tra
 from shardline._checkpoint.open_checkpoint import CHUNK_ELEMENTS, Array, OpenCheckpoint
 from shardline._checkpoint.source import CheckpointSource
 from shardline._checkpoint.weights_file import replacing, weights_file
-from shardline._util.fail_together import together
+from shardline._util.fail_together import fail_together
 from shardline._util.logging import logger
 
 _LABEL = "save_16bit_model"
@@ -76,7 +76,7 @@ def export_live(
     """Collective. One weight is whole at a time, and rank 0 writes it."""
     native, writes = source.runtime.native, source.runtime.rank == 0
     with contextlib.ExitStack() as stack:
-        with together(native, _LABEL):
+        with fail_together(native, _LABEL):
             path = Path(os.fsdecode(directory_of(save_dir, "save_dir")), file_name)
             source.write_guard.check()
             model = ModelState.of(source.model, source.handles)
@@ -89,10 +89,10 @@ def export_live(
                 for name, buffer in model.buffers.items():
                     add(name, [buffer.clone()])
         for name, handle in model.handles.items():
-            with handle.held() as whole, together(native, _LABEL):
+            with handle.held() as whole, fail_together(native, _LABEL):
                 if writes:
                     add(name, whole.split(CHUNK_ELEMENTS))
-        with together(native, _LABEL):
+        with fail_together(native, _LABEL):
             stack.close()
             if writes and not (path.parent / "config.json").exists():
                 configs = transformers_config(source.model), generation_config(source.model)

@@ -11,7 +11,7 @@ from shardline._checkpoint.model_state import ModelState
 from shardline._checkpoint.open_checkpoint import WEIGHT, OpenCheckpoint
 from shardline._checkpoint.source import CheckpointSource, Stateful
 from shardline._checkpoint.training_state import Parts
-from shardline._util.fail_together import together
+from shardline._util.fail_together import fail_together
 from shardline._util.logging import logger
 
 _LABEL = "the start of load_checkpoint"
@@ -30,7 +30,7 @@ def load(
 ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
     """Collective. Returns the checkpoint's path and its client state, if there is one."""
     native = source.runtime.native
-    with together(native, _LABEL):
+    with fail_together(native, _LABEL):
         directory = directory_of(load_dir, "load_dir")
         name = None if tag is None else tag_of(tag)
         source.write_guard.check()
@@ -38,12 +38,12 @@ def load(
     label = f"{_LABEL}, with {parts} and {'a' if custom else 'no'} custom_load_fn"
     reader = native.find_checkpoint(directory, name, io_options(source.runtime.options))
     if reader is None:
-        with together(native, _LABEL):
+        with fail_together(native, _LABEL):
             if source.runtime.rank == 0:
                 _report_absence(Path(os.fsdecode(directory)), tag)
         return None, None
 
-    with together(native, label):
+    with fail_together(native, label):
         checkpoint = OpenCheckpoint(reader)
         sources = _match(checkpoint, model, parts.strict, lenient=custom is not None)
         training_state.check(source, scheduler, checkpoint, model, parts)
@@ -67,7 +67,7 @@ def load(
     native.restore(reader, params, parts.progress)
     source.after_restore()
     try:
-        with together(native, _LABEL):
+        with fail_together(native, _LABEL):
             if update is not None:
                 for handle in trained:
                     update.optimizer.state.pop(update.parts[handle].stand_in, None)

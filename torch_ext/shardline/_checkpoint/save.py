@@ -13,7 +13,7 @@ from shardline._checkpoint.model_state import ModelState, generation_config, tra
 from shardline._checkpoint.open_checkpoint import COMMON, DTYPE_NAMES, WEIGHT, as_array, rank_key
 from shardline._checkpoint.source import CheckpointSource, Stateful
 from shardline._util.bridge import to_capsule
-from shardline._util.fail_together import together
+from shardline._util.fail_together import fail_together
 from shardline._util.logging import logger
 
 _LABEL = "the start of save_checkpoint"
@@ -34,7 +34,7 @@ def save(
     in_background = options.async_save
     native, first = source.runtime.native, rank == 0
     native.finish_save()
-    with together(native, _LABEL):
+    with fail_together(native, _LABEL):
         directory = directory_of(save_dir, "save_dir")
         name = tag_of(tag)
         if not isinstance(client_state, Mapping | None):
@@ -48,7 +48,7 @@ def save(
     # Rank 0's buffers are the model's. Another rank stores only those in which it differs.
     sums_of_first = native.exchange(sums, "the comparison of buffers") if sums else []
     differing = [k for k, a, b in zip(model.buffers, sums, sums_of_first, strict=False) if a != b]
-    with together(native, _LABEL):
+    with fail_together(native, _LABEL):
         own = {
             "client_state": dict(client_state or {}),
             "random": random_state.capture(source.runtime.device),

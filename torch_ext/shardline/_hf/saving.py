@@ -11,7 +11,7 @@ from shardline._deepspeed.engine import DeepSpeedEngine
 from shardline._hf import checkpoints
 from shardline._hf.weights import is_peft
 from shardline._job.rendezvous import Rendezvous
-from shardline._util.fail_together import together
+from shardline._util.fail_together import fail_together
 
 if TYPE_CHECKING:
     _Trainer = Any
@@ -26,7 +26,7 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
     _staging: Path | None = None
 
     def _together(self) -> Any:
-        return together(self.accelerator.engine_of(self.model)._session.runtime.native, _LABEL)
+        return fail_together(self.accelerator.engine_of(self.model)._session.runtime.native, _LABEL)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self._shardline and resume_from_checkpoint:

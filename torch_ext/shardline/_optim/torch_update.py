@@ -18,7 +18,7 @@ from shardline._options import Tier
 from shardline._params.handle import ParamHandle
 from shardline._runtime.runtime import Runtime
 from shardline._util.bridge import from_capsule, to_capsule
-from shardline._util.fail_together import together
+from shardline._util.fail_together import fail_together
 
 _LABEL = "the optimizer's step"
 
@@ -89,7 +89,7 @@ class TorchUpdate:
                 present = [
                     handle for handle in handles if self._fill(handle, decision.gradient_scale)
                 ]
-                with together(self._native, _LABEL):
+                with fail_together(self._native, _LABEL):
                     self._step(groups)
                 for handle in present:
                     self._hand_over(handle)

@@ -45,7 +45,7 @@ class GatheredParameters:
         self._commit(InitHandle)  # So that every rank sees rank 0's values.
         with contextlib.ExitStack() as stack:
             for handle in self._handles:
-                handle.pin()
+                handle.begin_write()
                 handle.contexts.append(self._modifier_rank is not None)
                 stack.callback(self._leave, handle)
             self._exits.append(stack.pop_all())
@@ -72,11 +72,11 @@ class GatheredParameters:
         assert self._modifier_rank is not None
         if isinstance(handle, ParamHandle) and (owner := handle.owner()):
             owner.check(handle)
-        whole = handle.pin()
+        whole = handle.begin_write()
         try:
             handle.broadcast(whole, self._modifier_rank, f"the new value of {handle.label}")
         finally:
-            handle.unpin(written=True)
+            handle.end_write(written=True)
 
     @staticmethod
     def _leave(handle: BaseHandle) -> None:
@@ -85,7 +85,7 @@ class GatheredParameters:
             owner.suspect(handle)
         while handle.arrays and not handle.contexts:
             handle.arrays.pop().flags.writeable = False  # It is a snapshot from here on.
-        handle.unpin(written=False)
+        handle.end_write(written=False)
 
 
 def handle_of(tensor: object) -> BaseHandle | None:

@@ -85,11 +85,11 @@ class BaseHandle(abc.ABC):
     def release(self) -> None: ...
 
     @abc.abstractmethod
-    def pin(self) -> torch.Tensor:
-        """The whole weight, flat and writable, until `unpin`."""
+    def begin_write(self) -> torch.Tensor:
+        """The whole weight, flat and writable, until `end_write`."""
 
     @abc.abstractmethod
-    def unpin(self, written: bool) -> None: ...
+    def end_write(self, written: bool) -> None: ...
 
     @abc.abstractmethod
     def broadcast(self, tensor: torch.Tensor, root: int, label: str) -> None:
@@ -186,10 +186,10 @@ class ParamHandle(BaseHandle):
     def release(self) -> None:
         self.native.release(self.index)
 
-    def pin(self) -> torch.Tensor:
+    def begin_write(self) -> torch.Tensor:
         return self._fetch(self.native.begin_write)
 
-    def unpin(self, written: bool) -> None:
+    def end_write(self, written: bool) -> None:
         self.native.end_write(self.index, written)
 
     def broadcast(self, tensor: torch.Tensor, root: int, label: str) -> None:

@@ -73,12 +73,12 @@ class InitHandle(BaseHandle):
     def acquire(self) -> torch.Tensor:
         if self.written and not self.holds and not self.init_store.building:
             self.init_store.close_all()  # So that every rank reads rank 0's values.
-        return self.pin()
+        return self.begin_write()
 
     def release(self) -> None:
         self.holds -= 1
 
-    def pin(self) -> torch.Tensor:
+    def begin_write(self) -> torch.Tensor:
         if self.whole is None:
             self.init_store.make_room(self.name, self.nbytes)
             self.whole = self._gather()
@@ -86,7 +86,7 @@ class InitHandle(BaseHandle):
         self.holds += 1
         return self.whole
 
-    def unpin(self, written: bool) -> None:
+    def end_write(self, written: bool) -> None:
         self.holds -= 1
         self.written |= written
 

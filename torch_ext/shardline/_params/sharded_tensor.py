@@ -307,7 +307,7 @@ def _geometry(tensor: torch.Tensor) -> tuple[Sequence[int], Sequence[int], Any, 
 
 
 def _run_gathered(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    pinned: list[BaseHandle] = []
+    written: list[BaseHandle] = []
     acquired: list[BaseHandle] = []
     unwrapped: list[tuple[torch.Tensor, ShardedTensor]] = []
 
@@ -326,7 +326,7 @@ def _run_gathered(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     def detach_from_weights(value: Any) -> Any:
         """Some operators return their input, or a view of it that their schema does not admit."""
         for plain, sharded in unwrapped:
-            if value is plain and pinned:
+            if value is plain and written:
                 return sharded
             if type(value) is torch.Tensor and torch._C._is_alias_of(value, plain):  # type: ignore[attr-defined]
                 return value.clone()
@@ -340,16 +340,16 @@ def _run_gathered(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
                 tensor._memory("torch.distributed")
             if tensor._handle is None:
                 tensor._refuse(f"{func} writes it in compiled code", "Write it outside the graph")
-            tensor._handle.pin()
-            pinned.append(tensor._handle)
+            tensor._handle.begin_write()
+            written.append(tensor._handle)
         plain_args = map_leaves(unwrap, args)
         plain_kwargs = {name: map_leaves(unwrap, value) for name, value in kwargs.items()}
         return map_leaves(detach_from_weights, func(*plain_args, **plain_kwargs))
     finally:
         for handle in acquired:
             handle.release()
-        for handle in pinned:
-            handle.unpin(written=True)
+        for handle in written:
+            handle.end_write(written=True)
 
 
 def _hide_from_dynamo(function: Any) -> None:

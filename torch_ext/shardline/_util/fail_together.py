@@ -7,7 +7,7 @@ from shardline import _native
 
 
 @contextlib.contextmanager
-def together(native: _native.Engine, label: str) -> Iterator[None]:
+def fail_together(native: _native.Engine, label: str) -> Iterator[None]:
     """Collective. If the block fails on one rank, all raise."""
     try:
         yield
