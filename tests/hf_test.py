@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import pickle
 import runpy
 import sys
 
@@ -257,3 +258,19 @@ def test_bad_arguments(tmp_path):
             arguments(tmp_path, auto_config(STAGE3), auto_find_batch_size=True)
         with pytest.raises(ValueError, match="did you mean 'zero_optimization'"):
             arguments(tmp_path, '{"zero_optimisation": {}}')
+
+
+def test_stored_arguments_open(tmp_path):
+    # What an earlier version pickled into training_args.bin, for {"train_batch_size": "auto"}.
+    earlier = pickle.loads(
+        b"ccopy_reg\n_reconstructor\np0\n(cshardline._hf.config\nTrainerConfig\np1\nc_"
+        b"_builtin__\nobject\np2\nNtp3\nRp4\n(dp5\nVvalues\np6\n(dp7\nVtrain_batch_size\np"
+        b"8\ncshardline._config_keys\nAuto\np9\nssVhas_trainer\np10\nI01\nsb."
+    )
+
+    @on_ranks(1)
+    def _(rank):
+        args = arguments(tmp_path, {"train_batch_size": "auto"})
+        stored = pickle.dumps(args)
+        assert b"shardline._" not in stored
+        assert pickle.loads(stored)._shardline.values == earlier.values == args._shardline.values

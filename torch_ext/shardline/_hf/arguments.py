@@ -45,6 +45,17 @@ class ArgumentsMixin(_Arguments):  # type: ignore[misc]
     def deepspeed_plugin(self, plugin: Any) -> None:
         self.__dict__["deepspeed_plugin"] = plugin
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A checkpoint has them as `training_args.bin`, which must name no private class."""
+        config = self._shardline
+        return vars(self) | {"_shardline": config and (nested(config.values), config.has_trainer)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if isinstance(stored := state.get("_shardline"), tuple):
+            self._shardline = TrainerConfig(stored[0])
+            self._shardline.has_trainer = stored[1]
+
     def __post_init__(self) -> None:
         source = self.deepspeed  # type: ignore[has-type]
         if not source:

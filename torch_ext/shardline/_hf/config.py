@@ -1,5 +1,6 @@
 """Fills a config from the training arguments."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,9 @@ _OWN_DEFAULT = (
     "zero_optimization.stage3_param_persistence_threshold",
 )
 _FOR_TRAINING = ("optimizer.", "scheduler.", "tensorboard.", "csv_monitor.", "compile.")
+
+# Stored checkpoints must open, and the `training_args.bin` of older ones has `Auto` in this module.
+sys.modules["shardline._config_keys"] = config_keys
 
 
 class TrainerConfig:
