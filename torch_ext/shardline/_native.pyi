@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from shardline._job.gloo import Network
-from shardline._job.gpu import Gpu
-
 Capsule = Any
+# Python objects that the extension calls. python_network.h and python_gpu.h say how.
+Network = Any
+Gpu = Any
 
 # aio/io.h and device_io.h document these. A tensor is contiguous, and is kept until a `collect`
 # after its request has let go of it.
