@@ -26,10 +26,11 @@ std::optional<Backlog::Piece> Backlog::Take(bool can_bounce) {
   Piece piece = {waiting_.begin()};
   Entry& entry = *piece.entry;
   if (entry.status.ok() && !entry.request.future->finished()) {
-    const Request::Cut cut = entry.request.CutAt(entry.taken_bytes, block_bytes_, bounce_bytes_);
-    if (cut.bounced && !can_bounce) return std::nullopt;
-    entry.taken_bytes += cut.bytes;
-    piece.cut = cut;
+    const Request::Range range =
+        entry.request.RangeAt(entry.taken_bytes, block_bytes_, bounce_bytes_);
+    if (range.bounced && !can_bounce) return std::nullopt;
+    entry.taken_bytes += range.bytes;
+    piece.range = range;
   } else {
     entry.taken_bytes = entry.request.memory.size();
   }
@@ -55,10 +56,10 @@ void Backlog::Finish(const Piece& piece, const absl::Status& status) {
   future->Finish(result);
 }
 
-bool Backlog::HasNews() const { return HasPiece() || (closed_ && waiting_.empty()); }
+bool Backlog::ShouldWake() const { return HasPiece() || (closed_ && waiting_.empty()); }
 
 bool Backlog::AwaitWork() {
-  const absl::MutexLock lock(&mutex_, absl::Condition(this, &Backlog::HasNews));
+  const absl::MutexLock lock(&mutex_, absl::Condition(this, &Backlog::ShouldWake));
   return !waiting_.empty();
 }
 

@@ -30,7 +30,7 @@ class Backlog {
 
     Entries::iterator entry;
     // Missing for the rest of a request that has failed. Such a piece needs only Finish.
-    std::optional<Request::Cut> cut;
+    std::optional<Request::Range> range;
   };
 
   Backlog(int64_t block_bytes, int64_t bounce_bytes)
@@ -55,7 +55,7 @@ class Backlog {
 
  private:
   bool HasPiece() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
-  bool HasNews() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  bool ShouldWake() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   const int64_t block_bytes_;
   const int64_t bounce_bytes_;

@@ -43,7 +43,7 @@ CuFile::~CuFile() {
 absl::Status CuFile::Register(const Buffer& memory) {
   const absl::MutexLock lock(&mutex_);
   const auto holds = [&](const Buffer& known) {
-    return Holds(known, memory.data(), memory.size());
+    return Contains(known, memory.data(), memory.size());
   };
   if (memory.size() == 0 || std::ranges::any_of(registered_, holds)) return absl::OkStatus();
   SHARDLINE_RETURN_IF_ERROR(context_->Within([&] {
@@ -67,7 +67,7 @@ absl::StatusOr<bool> CuFile::Unregister(const void* data) {
 char* CuFile::BaseOf(const Buffer& memory) const {
   const absl::MutexLock lock(&mutex_);
   for (const Buffer& known : registered_) {
-    if (Holds(known, memory.data(), memory.size())) return known.data();
+    if (Contains(known, memory.data(), memory.size())) return known.data();
   }
   return memory.data();
 }

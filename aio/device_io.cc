@@ -20,7 +20,7 @@ DeviceIo::DeviceIo(Io& io, Device& device, CuFile* cufile, std::unique_ptr<Strea
       device_(device),
       cufile_(cufile),
       stream_(std::move(stream)),
-      thread_(StartQuietThread([this] { Run(); })) {}
+      thread_(StartThreadWithoutSignals([this] { Run(); })) {}
 
 DeviceIo::~DeviceIo() {
   {
@@ -48,28 +48,28 @@ EventPtr DeviceIo::Add(Operation::Kind kind, std::shared_ptr<File> file, int64_t
     return Future::Finished(range);
   }
   auto future = std::make_shared<Future>(file->Describe(kind, offset, memory.size()),
-                                         io_.settings().timeout, pulse_);
-  Order order = {{kind, std::move(file), offset, std::move(memory), future},
-                 device_.compute_stream().Record()};
+                                         io_.settings().timeout, progress_);
+  Submission submission = {{kind, std::move(file), offset, std::move(memory), future},
+                           device_.compute_stream().Record()};
   const absl::MutexLock lock(&mutex_);
-  orders_.push_back(std::move(order));
+  submissions_.push_back(std::move(submission));
   return future;
 }
 
 void DeviceIo::Run() {
   DevicePipeline pipeline(io_, device_, *stream_, cufile_, notices_);
   while (true) {
-    std::optional<Order> order;
+    std::optional<Submission> submission;
     {
       const absl::MutexLock lock(&mutex_);
-      if (pipeline.idle()) mutex_.Await(absl::Condition(this, &DeviceIo::HasNews));
-      if (!orders_.empty()) {
-        order = std::move(orders_.front());
-        orders_.pop_front();
+      if (pipeline.idle()) mutex_.Await(absl::Condition(this, &DeviceIo::ShouldWake));
+      if (!submissions_.empty()) {
+        submission = std::move(submissions_.front());
+        submissions_.pop_front();
       }
     }
-    if (order.has_value()) {
-      pipeline.Add(std::move(order->request), order->ready);
+    if (submission.has_value()) {
+      pipeline.Add(std::move(submission->request), submission->ready);
     } else if (pipeline.idle()) {
       return;
     } else {

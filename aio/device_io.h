@@ -42,7 +42,7 @@ class DeviceIo {
   std::vector<std::string> TakeNotices() { return notices_.Take(); }
 
  private:
-  struct Order {
+  struct Submission {
     Request request;
     EventPtr ready;
   };
@@ -50,17 +50,19 @@ class DeviceIo {
   DeviceIo(Io& io, Device& device, CuFile* cufile, std::unique_ptr<Stream> stream);
 
   EventPtr Add(Operation::Kind kind, std::shared_ptr<File> file, int64_t offset, Buffer memory);
-  bool HasNews() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return closed_ || !orders_.empty(); }
+  bool ShouldWake() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return closed_ || !submissions_.empty();
+  }
   void Run();
 
   Io& io_;
   Device& device_;
   CuFile* const cufile_;
   const std::unique_ptr<Stream> stream_;
-  const std::shared_ptr<Pulse> pulse_ = std::make_shared<Pulse>();
+  const std::shared_ptr<ProgressClock> progress_ = std::make_shared<ProgressClock>();
   Notices notices_;
   absl::Mutex mutex_;
-  std::deque<Order> orders_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Submission> submissions_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };

@@ -134,9 +134,9 @@ EventPtr DevicePipeline::Transfer(const Chunk& chunk) {
 
 void DevicePipeline::Step() {
   const bool advances = !first_.empty() && (second_.empty() || !second_.front().stage->Reached());
-  std::deque<Chunk>& line = advances ? first_ : second_;
-  Chunk chunk = std::move(line.front());
-  line.pop_front();
+  std::deque<Chunk>& chunks = advances ? first_ : second_;
+  Chunk chunk = std::move(chunks.front());
+  chunks.pop_front();
   Job& job = *chunk.job;
   job.status.Update(chunk.stage->Synchronize());
   job.request.future->Progress();

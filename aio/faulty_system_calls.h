@@ -51,7 +51,7 @@ class FaultySystemCalls final : public SystemCalls {
   void Shorten(int64_t bytes);
   // Flips one bit in the middle of what the n-th successful read returns.
   void FlipBit(int64_t n);
-  // Holds the n-th such call, and the thread that makes it, until Heal or for a minute.
+  // Contains the n-th such call, and the thread that makes it, until Heal or for a minute.
   void Stall(Call call, int64_t n);
   // Withdraws all of the above.
   void Heal();

@@ -115,7 +115,7 @@ absl::Status File::CheckRange(int64_t offset, int64_t bytes) const {
   return absl::InvalidArgumentError(Describe("there cannot be", offset, bytes));
 }
 
-void File::GiveUpDirect(int error) {
+void File::DisableDirect(int error) {
   is_direct_ = false;
   notices_->Add(absl::StrCat("O_DIRECT on ", parts_.status.st_dev),
                 absl::StrCat("O_DIRECT is refused for ", name(), " (", DescribeErrno(error),

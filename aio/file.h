@@ -64,7 +64,7 @@ class File {
   absl::Status CheckRange(int64_t offset, int64_t bytes) const;
 
   // Sends all later I/O through the page cache, with a notice.
-  void GiveUpDirect(int error);
+  void DisableDirect(int error);
 
   // Makes the file's name durable.
   absl::Status SyncName();

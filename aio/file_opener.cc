@@ -49,7 +49,7 @@ absl::StatusOr<std::shared_ptr<File>> Complete(const FileOpener& opener, File::P
     return DiskError(action, -direct);
   }
   auto file = std::make_shared<File>(std::move(parts), opener.calls, opener.notices);
-  if (direct < 0) file->GiveUpDirect(-direct);
+  if (direct < 0) file->DisableDirect(-direct);
   return file;
 }
 

@@ -8,8 +8,9 @@
 
 namespace shardline {
 
-Future::Future(std::string action, absl::Duration timeout, std::shared_ptr<Pulse> line)
-    : action_(std::move(action)), timeout_(timeout), line_(std::move(line)) {}
+Future::Future(std::string action, absl::Duration timeout,
+               std::shared_ptr<ProgressClock> queue_progress)
+    : action_(std::move(action)), timeout_(timeout), queue_progress_(std::move(queue_progress)) {}
 
 EventPtr Future::Finished(const absl::Status& status) {
   auto future = std::make_shared<Future>("", absl::ZeroDuration(), nullptr);
@@ -18,8 +19,8 @@ EventPtr Future::Finished(const absl::Status& status) {
 }
 
 void Future::Progress() {
-  own_.Beat();
-  line_->Beat();
+  own_.Touch();
+  queue_progress_->Touch();
   started_ = true;
 }
 
@@ -35,9 +36,9 @@ bool Future::finished() const {
 
 bool Future::Reached() const {
   if (finished()) return true;
-  const absl::Duration silence =
-      started_ ? own_.Silence() : std::min(own_.Silence(), line_->Silence());
-  if (silence < timeout_) return false;
+  const absl::Duration idle =
+      started_ ? own_.IdleTime() : std::min(own_.IdleTime(), queue_progress_->IdleTime());
+  if (idle < timeout_) return false;
   Finish(absl::DeadlineExceededError(
       absl::StrCat("cannot ", action_, ": no progress for ", absl::FormatDuration(timeout_))));
   return true;

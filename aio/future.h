@@ -15,10 +15,10 @@
 namespace shardline {
 
 // When something last moved. Thread-safe.
-class Pulse {
+class ProgressClock {
  public:
-  void Beat() { last_ = Clock::now(); }
-  absl::Duration Silence() const { return absl::FromChrono(Clock::now() - last_.load()); }
+  void Touch() { last_ = Clock::now(); }
+  absl::Duration IdleTime() const { return absl::FromChrono(Clock::now() - last_.load()); }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -30,7 +30,7 @@ class Pulse {
 class Future final : public Event {
  public:
   // `action` ends the sentence "cannot ...".
-  Future(std::string action, absl::Duration timeout, std::shared_ptr<Pulse> line);
+  Future(std::string action, absl::Duration timeout, std::shared_ptr<ProgressClock> queue_progress);
 
   static EventPtr Finished(const absl::Status& status);
 
@@ -51,8 +51,8 @@ class Future final : public Event {
  private:
   const std::string action_;
   const absl::Duration timeout_;
-  const std::shared_ptr<Pulse> line_;
-  Pulse own_;
+  const std::shared_ptr<ProgressClock> queue_progress_;
+  ProgressClock own_;
   std::atomic<bool> started_ = false;
   mutable absl::Mutex mutex_;
   mutable bool finished_ ABSL_GUARDED_BY(mutex_) = false;

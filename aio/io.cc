@@ -47,7 +47,7 @@ struct Io::State {
   IoSettings settings;
   FileOpener opener;
   std::shared_ptr<Backlog> backlog;
-  std::shared_ptr<Pulse> pulse = std::make_shared<Pulse>();
+  std::shared_ptr<ProgressClock> progress = std::make_shared<ProgressClock>();
   std::vector<RunningWorker> workers;
 };
 
@@ -62,7 +62,7 @@ absl::StatusOr<std::unique_ptr<Io>> Io::Create(const IoOptions& options,
   for (int index = 0; index < settings.workers; ++index) {
     SHARDLINE_ASSIGN_OR_RETURN(std::unique_ptr<Queue> queue, MakeQueue(settings, state.opener));
     RunningWorker running = {std::make_shared<Worker>(settings, state.backlog, std::move(queue))};
-    running.thread = StartQuietThread([worker = running.worker, ended = running.ended] {
+    running.thread = StartThreadWithoutSignals([worker = running.worker, ended = running.ended] {
       worker->Run();
       ended->Notify();
     });
@@ -75,11 +75,11 @@ Io::Io(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
 Io::~Io() {
   state_->backlog->Close();
-  Pulse awaited;
+  ProgressClock awaited;
   for (RunningWorker& running : state_->workers) {
     while (!running.ended->WaitForNotificationWithTimeout(absl::Milliseconds(10))) {
-      if (state_->backlog->IsAwaited()) awaited.Beat();
-      if (awaited.Silence() > kDrainTime) break;
+      if (state_->backlog->IsAwaited()) awaited.Touch();
+      if (awaited.IdleTime() > kDrainTime) break;
     }
     running.ended->HasBeenNotified() ? running.thread.join() : running.thread.detach();
   }
@@ -117,7 +117,7 @@ EventPtr Io::Add(Operation::Kind kind, std::shared_ptr<File> file, int64_t offse
     return Future::Finished(range);
   }
   auto future = std::make_shared<Future>(file->Describe(kind, offset, memory.size()),
-                                         state_->settings.timeout, state_->pulse);
+                                         state_->settings.timeout, state_->progress);
   if (state_->backlog->Add({kind, std::move(file), offset, std::move(memory), future})) {
     for (const RunningWorker& running : state_->workers) running.worker->queue().Wake();
   }

@@ -15,7 +15,7 @@ inline bool IsPageAligned(const void* data) {
 }
 
 // Whether the `bytes` at `data` lie within `memory`.
-inline bool Holds(const Buffer& memory, const char* data, int64_t bytes) {
+inline bool Contains(const Buffer& memory, const char* data, int64_t bytes) {
   const auto start = reinterpret_cast<intptr_t>(data) - reinterpret_cast<intptr_t>(memory.data());
   return start >= 0 && start + bytes <= memory.size();
 }

@@ -11,7 +11,8 @@ bool Overlap(int64_t a, int64_t a_bytes, int64_t b, int64_t b_bytes) {
 
 }  // namespace
 
-Request::Cut Request::CutAt(int64_t start, int64_t most_bytes, int64_t most_bounced_bytes) const {
+Request::Range Request::RangeAt(int64_t start, int64_t most_bytes,
+                                int64_t most_bounced_bytes) const {
   const int64_t left = memory.size() - start;
   if (kind == Operation::Kind::kSync || !file->is_direct()) {
     return {start, std::min(left, most_bytes)};

@@ -14,7 +14,7 @@ namespace shardline {
 // One Read, Write or Sync.
 struct Request {
   // A range of the request, which one operation moves unless it comes up short.
-  struct Cut {
+  struct Range {
     int64_t start = 0;
     int64_t bytes = 0;
     bool direct = false;
@@ -22,7 +22,7 @@ struct Request {
   };
 
   // The cut from `start`: up to the next page, or whole pages, or the rest.
-  Cut CutAt(int64_t start, int64_t most_bytes, int64_t most_bounced_bytes) const;
+  Range RangeAt(int64_t start, int64_t most_bytes, int64_t most_bounced_bytes) const;
 
   // Whether the result depends on this running after `earlier`.
   bool Follows(const Request& earlier) const;

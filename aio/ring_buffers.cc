@@ -48,7 +48,7 @@ void RingBuffers::Remove(const Buffer& memory) {
   const absl::MutexLock lock(&mutex_);
   for (int index = 0; index < std::ssize(entries_); ++index) {
     Buffer& entry = entries_[index];
-    if (entry.size() == 0 || !Holds(memory, entry.data(), entry.size())) continue;
+    if (entry.size() == 0 || !Contains(memory, entry.data(), entry.size())) continue;
     Set(index, {});  // If this fails, the pages stay pinned until the entry is used again.
     removed.push_back(std::exchange(entry, {}));
   }
@@ -57,7 +57,7 @@ void RingBuffers::Remove(const Buffer& memory) {
 int RingBuffers::Find(const Operation& operation) const {
   const absl::MutexLock lock(&mutex_);
   const auto found = std::ranges::find_if(entries_, [&](const Buffer& entry) {
-    return entry.size() > 0 && Holds(entry, operation.data, operation.bytes);
+    return entry.size() > 0 && Contains(entry, operation.data, operation.bytes);
   });
   return found == entries_.end() ? -1 : static_cast<int>(found - entries_.begin());
 }

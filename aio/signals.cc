@@ -9,7 +9,7 @@
 
 namespace shardline {
 
-std::thread StartQuietThread(absl::AnyInvocable<void()> body) {
+std::thread StartThreadWithoutSignals(absl::AnyInvocable<void()> body) {
   sigset_t blocked;
   sigset_t before;
   sigfillset(&blocked);

@@ -10,7 +10,7 @@ namespace shardline {
 
 // Starts a thread that takes no signal but those of its own crash. For it a write beyond
 // RLIMIT_FSIZE is only an error.
-std::thread StartQuietThread(absl::AnyInvocable<void()> body);
+std::thread StartThreadWithoutSignals(absl::AnyInvocable<void()> body);
 
 // While it lives, the same holds for this thread's writes.
 class FileSizeSignalBlock {

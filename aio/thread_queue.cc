@@ -43,7 +43,7 @@ class ThreadQueue final : public Queue {
 
   std::vector<Completion> Wait() override {
     Submit();
-    const absl::MutexLock lock(&mutex_, absl::Condition(this, &ThreadQueue::HasNews));
+    const absl::MutexLock lock(&mutex_, absl::Condition(this, &ThreadQueue::ShouldWake));
     woken_ = false;
     return std::exchange(completions_, {});
   }
@@ -63,7 +63,7 @@ class ThreadQueue final : public Queue {
     Operation operation;
   };
 
-  bool HasNews() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+  bool ShouldWake() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return woken_ || !completions_.empty();
   }
   bool HasOrders() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return closed_ || !jobs_.empty(); }
@@ -72,7 +72,7 @@ class ThreadQueue final : public Queue {
   int Grow() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (unfinished_ < threads_.size() || threads_.size() == kMostThreads) return 0;
     try {
-      threads_.push_back(StartQuietThread([this] { Serve(); }));
+      threads_.push_back(StartThreadWithoutSignals([this] { Serve(); }));
     } catch (const std::system_error& error) {
       return error.code().value();
     }

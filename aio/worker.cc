@@ -32,7 +32,7 @@ void Worker::Run() {
     if (settings_.overlap || idle()) Fill();
     if (idle()) continue;
     for (const auto [tag, result] : queue_->Wait()) {
-      const bool bounced = flights_[tag].cut.bounced;
+      const bool bounced = flights_[tag].range.bounced;
       Complete(tag, result);
       if (bounced && settings_.overlap) Fill();  // The disk works during the next copy.
     }
@@ -43,42 +43,42 @@ void Worker::Fill() {
   while (!free_tags_.empty()) {
     const std::optional<Backlog::Piece> piece = backlog_->Take(pool_.CanTake());
     if (!piece.has_value()) return;
-    const absl::Status status = piece->cut ? Start(*piece, *piece->cut) : absl::OkStatus();
-    if (!piece->cut || !status.ok()) backlog_->Finish(*piece, status);
+    const absl::Status status = piece->range ? Start(*piece, *piece->range) : absl::OkStatus();
+    if (!piece->range || !status.ok()) backlog_->Finish(*piece, status);
   }
 }
 
-absl::Status Worker::Start(const Backlog::Piece& piece, const Request::Cut& cut) {
+absl::Status Worker::Start(const Backlog::Piece& piece, const Request::Range& range) {
   const Request& request = piece.request();
   request.future->Progress();
-  if (request.kind == kWrite && cut.start == 0 && request.memory.size() > settings_.block_bytes) {
+  if (request.kind == kWrite && range.start == 0 && request.memory.size() > settings_.block_bytes) {
     request.file->Lengthen(request.offset, request.memory.size());
   }
-  char* data = request.memory.data() + cut.start;
-  if (cut.bounced) {
+  char* data = request.memory.data() + range.start;
+  if (range.bounced) {
     SHARDLINE_ASSIGN_OR_RETURN(char* slot, pool_.Take());
-    if (request.kind == kWrite) std::memcpy(slot, data, cut.bytes);
+    if (request.kind == kWrite) std::memcpy(slot, data, range.bytes);
     data = slot;
   }
   const int tag = free_tags_.back();
   free_tags_.pop_back();
-  flights_[tag] = {piece, cut, data};
+  flights_[tag] = {piece, range, data};
   Push(tag);
   return absl::OkStatus();
 }
 
 void Worker::Push(int tag) {
-  Flight& flight = flights_[tag];
+  InFlight& flight = flights_[tag];
   const Request& request = flight.piece.request();
-  flight.direct = flight.cut.direct && !flight.refused && flight.moved % kPageBytes == 0;
+  flight.direct = flight.range.direct && !flight.refused && flight.moved % kPageBytes == 0;
   queue_->Push(tag, {request.kind, request.file->fd(flight.direct),
-                     request.offset + flight.cut.start + flight.moved, flight.data + flight.moved,
-                     flight.cut.bytes - flight.moved});
-  if (settings_.single_submit || flight.cut.bounced) queue_->Submit();
+                     request.offset + flight.range.start + flight.moved, flight.data + flight.moved,
+                     flight.range.bytes - flight.moved});
+  if (settings_.single_submit || flight.range.bounced) queue_->Submit();
 }
 
 void Worker::Complete(int tag, int64_t result) {
-  Flight& flight = flights_[tag];
+  InFlight& flight = flights_[tag];
   const Request& request = flight.piece.request();
   File& file = *request.file;
   if (request.future->finished()) return End(tag, absl::OkStatus());  // It was given up.
@@ -92,7 +92,7 @@ void Worker::Complete(int tag, int64_t result) {
     return Push(tag);
   }
   if (result < 0 || (result == 0 && request.kind != kSync)) {
-    const int64_t at = request.offset + flight.cut.start + flight.moved;
+    const int64_t at = request.offset + flight.range.start + flight.moved;
     std::string action = request.future->action();
     if (result == 0 && request.kind == kRead) return End(tag, EndOfFileError(action, at));
     if (at != request.offset) absl::StrAppend(&action, ", from offset ", at, " on");
@@ -101,19 +101,19 @@ void Worker::Complete(int tag, int64_t result) {
 
   request.future->Progress();
   flight.moved += result;
-  if (flight.moved < flight.cut.bytes) return Push(tag);
+  if (flight.moved < flight.range.bytes) return Push(tag);
   // Only now is it clear that O_DIRECT was at fault. A file size limit within a page gives EINVAL
   // too.
-  if (flight.refused) file.GiveUpDirect(EINVAL);
-  if (flight.cut.bounced && request.kind == kRead) {
-    std::memcpy(request.memory.data() + flight.cut.start, flight.data, flight.cut.bytes);
+  if (flight.refused) file.DisableDirect(EINVAL);
+  if (flight.range.bounced && request.kind == kRead) {
+    std::memcpy(request.memory.data() + flight.range.start, flight.data, flight.range.bytes);
   }
   End(tag, request.kind == kSync ? file.SyncName() : absl::OkStatus());
 }
 
 void Worker::End(int tag, const absl::Status& status) {
-  const Flight& flight = flights_[tag];
-  if (flight.cut.bounced) pool_.Return(flight.data);
+  const InFlight& flight = flights_[tag];
+  if (flight.range.bounced) pool_.Return(flight.data);
   free_tags_.push_back(tag);
   backlog_->Finish(flight.piece, status);
 }

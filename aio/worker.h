@@ -26,9 +26,9 @@ class Worker {
 
  private:
   // A piece in flight.
-  struct Flight {
+  struct InFlight {
     Backlog::Piece piece;
-    Request::Cut cut;
+    Request::Range range;
     char* data = nullptr;  // The request's memory, or a slot of the pool.
     int64_t moved = 0;
     bool direct = false;   // Of the operation in flight.
@@ -36,7 +36,7 @@ class Worker {
   };
 
   void Fill();
-  absl::Status Start(const Backlog::Piece& piece, const Request::Cut& cut);
+  absl::Status Start(const Backlog::Piece& piece, const Request::Range& range);
   void Push(int tag);
   void Complete(int tag, int64_t result);
   void End(int tag, const absl::Status& status);
@@ -46,7 +46,7 @@ class Worker {
   const std::shared_ptr<Backlog> backlog_;
   const std::unique_ptr<Queue> queue_;
   BouncePool pool_;
-  std::vector<Flight> flights_;  // By tag.
+  std::vector<InFlight> flights_;  // By tag.
   std::vector<int> free_tags_;
 };
 

@@ -15,12 +15,12 @@
 #include "core/base/wait_hook.h"
 #include "pybind11/stl.h"
 #include "torch_ext/aio_gpu.h"
-#include "torch_ext/aio_loans.h"
 #include "torch_ext/bindings.h"
 #include "torch_ext/dlpack.h"
 #include "torch_ext/handle.h"
 #include "torch_ext/python_errors.h"
 #include "torch_ext/python_options.h"
+#include "torch_ext/tensor_keeper.h"
 
 namespace shardline {
 namespace {
@@ -67,10 +67,10 @@ T Check(absl::StatusOr<T> result) {
 
 // The loans outlive the threads that use them.
 template <typename T>
-struct Lender {
-  explicit Lender(std::shared_ptr<T> given) : object(std::move(given)) {}
+struct WithTensors {
+  explicit WithTensors(std::shared_ptr<T> given) : object(std::move(given)) {}
 
-  Loans loans;
+  TensorKeeper tensors;
   Handle<T> object;
 };
 
@@ -84,7 +84,7 @@ struct PythonRequest {
 
 File::Mode ModeOf(bool writes) { return writes ? File::Mode::kWrite : File::Mode::kRead; }
 
-py::capsule AllocateFor(const Lender<Io>& self, int64_t bytes, const Lender<GpuIo>* gpu) {
+py::capsule AllocateFor(const WithTensors<Io>& self, int64_t bytes, const WithTensors<GpuIo>* gpu) {
   const PinnedBuffers pinned(self.object.get());
   Device* device = gpu == nullptr ? nullptr : &gpu->object->device();
   return ToDlpack(
@@ -93,7 +93,7 @@ py::capsule AllocateFor(const Lender<Io>& self, int64_t bytes, const Lender<GpuI
 }
 
 void DefineIo(py::module_& module) {
-  using Self = Lender<Io>;
+  using Self = WithTensors<Io>;
   py::class_<Self>(module, "Io")
       .def(py::init([](const std::string& options) {
         return std::make_unique<Self>(Check(Io::Create(Parse<IoOptions>(options))));
@@ -113,26 +113,26 @@ void DefineIo(py::module_& module) {
               const py::object& tensor) {
              const auto method = writes ? &Io::Write : &Io::Read;
              Io& io = *self.object.get();
-             return PythonRequest{(io.*method)(file.file, offset, self.loans.Lend(tensor))};
+             return PythonRequest{(io.*method)(file.file, offset, self.tensors.Keep(tensor))};
            })
       .def("sync",
            [](const Self& self, const PythonFile& file) {
              return PythonRequest{self.object->Sync(file.file)};
            })
       .def("allocate", AllocateFor)
-      .def("collect", [](Self& self) { self.loans.Collect(); })
+      .def("collect", [](Self& self) { self.tensors.Collect(); })
       .def("take_notices", [](const Self& self) { return Texts(self.object->TakeNotices()); });
 }
 
 void DefineGpuIo(py::module_& module) {
-  using Self = Lender<GpuIo>;
+  using Self = WithTensors<GpuIo>;
   const auto after = [](const Self& self, uintptr_t stream, const auto& submit) {
     GpuIo& gpu = *self.object.get();
     return PythonRequest{
         WithoutGil([&] { return gpu.After(std::bit_cast<CUstream>(stream), submit); })};
   };
   py::class_<Self>(module, "GpuIo")
-      .def(py::init([](const Lender<Io>& host, const std::string& driver, int index,
+      .def(py::init([](const WithTensors<Io>& host, const std::string& driver, int index,
                        const std::optional<std::string>& cufile) {
         const std::shared_ptr<Io>& io = host.object.get();
         return std::make_unique<Self>(
@@ -142,7 +142,7 @@ void DefineGpuIo(py::module_& module) {
            [after](Self& self, bool writes, const PythonFile& file, int64_t offset,
                    const py::object& tensor, uintptr_t stream) {
              const auto method = writes ? &DeviceIo::Write : &DeviceIo::Read;
-             Buffer memory = self.loans.Lend(tensor);
+             Buffer memory = self.tensors.Keep(tensor);
              return after(self, stream, [&](DeviceIo& io) {
                return (io.*method)(file.file, offset, std::move(memory));
              });
@@ -155,7 +155,7 @@ void DefineGpuIo(py::module_& module) {
            [](Self& self, const py::object& tensor) {
              CuFile* cufile = self.object->cufile();
              if (cufile == nullptr) return false;
-             const Buffer memory = self.loans.Lend(tensor);
+             const Buffer memory = self.tensors.Keep(tensor);
              Unwrap(WithoutGil([&] { return cufile->Register(memory); }));
              return true;
            })
@@ -165,7 +165,7 @@ void DefineGpuIo(py::module_& module) {
              const auto unpin = [&] { return cufile->Unregister(std::bit_cast<void*>(address)); };
              return cufile != nullptr && Unwrap(WithoutGil(unpin));
            })
-      .def("collect", [](Self& self) { self.loans.Collect(); })
+      .def("collect", [](Self& self) { self.tensors.Collect(); })
       .def("take_notices", [](const Self& self) { return Texts(self.object->TakeNotices()); });
 }
 

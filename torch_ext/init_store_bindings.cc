@@ -37,7 +37,7 @@ class LockedInitStore {
     const py::gil_scoped_release no_gil;
     const absl::MutexLock lock(&mutex_);
     const auto inside = mark_.Enter(thread);
-    Sweep();
+    DropPending();
     InitStore& store = *store_;
     return Unwrap(
         Interruptible(*connection_, /*may_compute=*/true).Run([&] { return call(store); }));
@@ -52,7 +52,7 @@ class LockedInitStore {
       dropped_.push_back(number);
     }
     if (mutex_.TryLock()) {
-      Sweep();
+      DropPending();
       mutex_.Unlock();
     }
   }
@@ -61,7 +61,7 @@ class LockedInitStore {
   int64_t CallOf(uint64_t thread) const { return mark_.CallOf(thread); }
 
  private:
-  void Sweep() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  void DropPending() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     std::vector<int64_t> numbers;
     {
       const absl::MutexLock lock(&dropped_mutex_);

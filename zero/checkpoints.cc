@@ -17,7 +17,7 @@ int64_t Checkpoints::StagingBytes(int64_t wanted) const {
 absl::Status Checkpoints::SyncShards(const char* verb) {
   SHARDLINE_RETURN_IF_ERROR(FinishSave());
   SHARDLINE_RETURN_IF_ERROR(parts_.CheckTraining());
-  if (const std::optional<ParamId> open = parts_.weights->AnyPinned()) {
+  if (const std::optional<ParamId> open = parts_.weights->AnyOpenWrite()) {
     return absl::FailedPreconditionError(absl::StrCat("cannot ", verb, " a checkpoint while '",
                                                       parts_.layout[*open].name,
                                                       "' is in GatheredParameters"));

@@ -116,7 +116,7 @@ absl::StatusOr<StepState> Engine::Step(std::span<const ParamGroup> groups) {
       listed.Add(id);
     }
   }
-  if (const std::optional<ParamId> open = parts_->weights->AnyPinned()) {
+  if (const std::optional<ParamId> open = parts_->weights->AnyOpenWrite()) {
     return absl::FailedPreconditionError(
         absl::StrCat("cannot update '", layout()[*open].name, "' inside GatheredParameters"));
   }
@@ -130,7 +130,7 @@ absl::StatusOr<StepState> Engine::Step(std::span<const ParamGroup> groups) {
       const bool revised,
       parts_->learner.Revise(*parts_->group.control, scheduler.had_extra_rounds()));
   if (revised) SHARDLINE_RETURN_IF_ERROR(planning_.ApplyOrders());
-  scheduler.Settle();
+  scheduler.LearnPace();
   SHARDLINE_ASSIGN_OR_RETURN(
       const StepState state,
       parts_->optimizer->Step(groups, scheduler.present(), scheduler.shards(), *parts_->weights,

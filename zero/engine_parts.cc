@@ -170,7 +170,7 @@ absl::Status EngineParts::EndBackward() {
   const Tracer::Call call(tracer, "end backward");
   learner.EndBackward();
   const absl::Status status = scheduler->EndPass();
-  tracer.EndBackward(activations->Rewind());
+  tracer.EndBackward(activations->TakeOfferedBytes());
   return status;
 }
 
@@ -180,8 +180,8 @@ absl::Status EngineParts::FlushGradients() {
 }
 
 absl::Status EngineParts::ResizeGatherMemory(const Placement& placement) {
-  weights->sharded().Vacate(placement);
-  return weights->sharded().Arrange(placement);
+  weights->sharded().FreeUnneeded(placement);
+  return weights->sharded().AllocateNeeded(placement);
 }
 
 }  // namespace shardline

@@ -200,7 +200,7 @@ TEST_P(OffloadTest, ActivationsComeBackInAnyOrderAndTheirRoomsAreReused) {
         EXPECT_EQ(ticket->has_value(), tier != Tier::DEVICE && size != 5);
         if (*ticket) saved.emplace_back(values, **ticket);
       }
-      store.Rewind();
+      store.TakeOfferedBytes();
       for (const auto& [values, ticket] : std::views::reverse(saved)) {
         const Buffer back = test.Upload(Floats(values.size()));
         ASSERT_OK(store.Reload(ticket, back));

@@ -44,8 +44,8 @@ Footprint Planning::CurrentFootprint() const {
 Footprint Planning::PlannedFootprint() const { return Predict(placement_); }
 
 int64_t Planning::SpareHostBytes() const {
-  if (!parts_.device->is_host()) return parts_.ledger.Room(Memory::kHost);
-  const int64_t spare = parts_.ledger.Room(Memory::kDevice);
+  if (!parts_.device->is_host()) return parts_.ledger.Headroom(Memory::kHost);
+  const int64_t spare = parts_.ledger.Headroom(Memory::kDevice);
   if (replanner_ == nullptr) return spare;
   const std::optional<Forecast>& forecast = replanner_->forecast();
   if (!forecast.has_value()) return spare;
@@ -62,13 +62,13 @@ Planning::Peaks Planning::peaks() const {
 }
 
 void Planning::MarkAtypicalStep() {
-  if (replanner_ != nullptr) replanner_->DistrustStep();
+  if (replanner_ != nullptr) replanner_->MarkAtypicalStep();
 }
 
 absl::Status Planning::ApplyOrders() {
   const Plan& orders = parts_.learner.plan();
-  parts_.weights->sharded().Follow(ToIds(orders.gather_order()));
-  return parts_.scheduler->Follow(ToIds(orders.reduce_order()), placement_.deferred);
+  parts_.weights->sharded().SetOrder(ToIds(orders.gather_order()));
+  return parts_.scheduler->SetOrder(ToIds(orders.reduce_order()), placement_.deferred);
 }
 
 absl::Status Planning::DropGathered() {
@@ -151,11 +151,11 @@ absl::Status Planning::MoveShards(const Placement& placement) {
 // placement or the new. A failure fails the group, since the others cannot go on without this rank.
 absl::Status Planning::ApplyPlacement(Placement placement) {
   const auto apply = [&]() -> absl::Status {
-    parts_.weights->sharded().Vacate(placement);
-    parts_.scheduler->Vacate(placement.deferred);
+    parts_.weights->sharded().FreeUnneeded(placement);
+    parts_.scheduler->SetDeferred(placement.deferred);
     SHARDLINE_RETURN_IF_ERROR(MoveShards(placement));
     dropped_kept_ = false;
-    SHARDLINE_RETURN_IF_ERROR(parts_.weights->sharded().Arrange(placement));
+    SHARDLINE_RETURN_IF_ERROR(parts_.weights->sharded().AllocateNeeded(placement));
     parts_.activations->SetQuota(placement.offloaded_activations);
     placement_ = std::move(placement);
     return ApplyOrders();

@@ -32,10 +32,10 @@ struct Stored {
   }
 };
 
-class Restoring {
+class RestoreJob {
  public:
-  Restoring(const Context& context, Weights& weights, OptimizerState& state,
-            CheckpointReader& reader, Lockstep& ranks)
+  RestoreJob(const Context& context, Weights& weights, OptimizerState& state,
+             CheckpointReader& reader, Lockstep& ranks)
       : context_(context),
         layout_(context.layout),
         weights_(weights),
@@ -47,7 +47,7 @@ class Restoring {
   absl::Status Prepare(const RestoreRequest& request, int64_t staging_bytes) {
     int64_t largest = 1;
     for (const RestoreRequest::Param& param : request.params) {
-      SHARDLINE_ASSIGN_OR_RETURN(stored_.emplace_back(), Look(param));
+      SHARDLINE_ASSIGN_OR_RETURN(stored_.emplace_back(), FindArrays(param));
       SHARDLINE_RETURN_IF_ERROR(ranks_.Tick());
       largest = std::max(largest, layout_[param.id].shard_numel);
     }
@@ -95,7 +95,7 @@ class Restoring {
     return std::min(layout_.owner() * layout_[id].shard_numel, layout_[id].numel);
   }
 
-  absl::StatusOr<Stored> Look(const RestoreRequest::Param& param) {
+  absl::StatusOr<Stored> FindArrays(const RestoreRequest::Param& param) {
     Stored stored = {param, reader_.array(absl::StrCat(kWeightPrefix, param.name))};
     const auto unfit = [&](std::string_view key, std::string_view why) {
       return absl::InvalidArgumentError(
@@ -117,8 +117,8 @@ class Restoring {
       if (!type.has_value() || (array == stored[kMaster] && type != DType::kFloat32)) {
         return unfit(array->key(), "has the wrong dtype");
       }
-      SHARDLINE_RETURN_IF_ERROR(reader_.Reach(*array, First(param.id) * ItemBytes(*array),
-                                              layout_.Owned(param.id) * ItemBytes(*array)));
+      SHARDLINE_RETURN_IF_ERROR(reader_.OpenFilesOf(*array, First(param.id) * ItemBytes(*array),
+                                                    layout_.Owned(param.id) * ItemBytes(*array)));
     }
     return stored;
   }
@@ -208,13 +208,13 @@ absl::Status Restore(const Context& context, Weights& weights, Optimizer& optimi
                      CheckpointReader& reader, const RestoreRequest& request,
                      int64_t staging_bytes) {
   Lockstep ranks(context.group.control.get(), "the loading of a checkpoint");
-  Restoring restoring(context, weights, optimizer.state(), reader, ranks);
-  SHARDLINE_RETURN_IF_ERROR(ranks.Agree(restoring.Prepare(request, staging_bytes)));
-  SHARDLINE_RETURN_IF_ERROR(ranks.Agree(restoring.Allocate()));
+  RestoreJob job(context, weights, optimizer.state(), reader, ranks);
+  SHARDLINE_RETURN_IF_ERROR(ranks.Agree(job.Prepare(request, staging_bytes)));
+  SHARDLINE_RETURN_IF_ERROR(ranks.Agree(job.Allocate()));
   absl::StatusOr<HostAccess> access = HostAccess::Create(context);
   SHARDLINE_RETURN_IF_ERROR(ranks.Agree(access.status()));
 
-  if (const absl::Status status = ranks.Agree(restoring.Apply(*access)); !status.ok()) {
+  if (const absl::Status status = ranks.Agree(job.Apply(*access)); !status.ok()) {
     const absl::Status mixed = absl::DataLossError(absl::StrCat(
         status.message(), ". The checkpoint is loaded in part, so the engine cannot go on"));
     context.group.fail(mixed);

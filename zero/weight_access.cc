@@ -79,11 +79,12 @@ absl::Status WeightAccess::Prefetch(const std::vector<ParamId>& ids) {
   for (const ParamId id : ids) SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(id));
   Weights& weights = *parts_.weights;
   // While a write is open, one rank may be running alone.
-  if (!parts_.learner.plan().gather_order().empty() || weights.AnyPinned()) return absl::OkStatus();
+  if (!parts_.learner.plan().gather_order().empty() || weights.AnyOpenWrite())
+    return absl::OkStatus();
   const Tracer::Call call(parts_.tracer, "prefetch");
   std::vector<ParamId> order = ids;
   std::erase_if(order, [&](ParamId id) { return !weights.NeedsGather(id); });
-  weights.sharded().Follow(std::move(order));
+  weights.sharded().SetOrder(std::move(order));
   weights.sharded().Prefetch();
   return absl::OkStatus();
 }
@@ -105,7 +106,7 @@ absl::Status WeightAccess::EndWrite(ParamId id, bool written) {
 absl::Status WeightAccess::CommitWrites() {
   const Context& context = parts_.context;
   Weights& weights = *parts_.weights;
-  if (weights.AnyPinned().has_value()) return absl::OkStatus();
+  if (weights.AnyOpenWrite().has_value()) return absl::OkStatus();
   parts_.AwaitSave();
   SHARDLINE_RETURN_IF_ERROR(parts_.AwaitUpdate());
   SHARDLINE_RETURN_IF_ERROR(weights.CheckWrites());

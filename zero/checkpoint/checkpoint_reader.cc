@@ -249,7 +249,8 @@ absl::Status CheckpointReader::ForEachPiece(
   return absl::OkStatus();
 }
 
-absl::Status CheckpointReader::Reach(const Manifest::Array& array, int64_t offset, int64_t bytes) {
+absl::Status CheckpointReader::OpenFilesOf(const Manifest::Array& array, int64_t offset,
+                                           int64_t bytes) {
   return ForEachPiece(array, offset, bytes, [](int, int64_t, int64_t) { return absl::OkStatus(); });
 }
 

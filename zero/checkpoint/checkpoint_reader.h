@@ -43,9 +43,10 @@ class CheckpointReader {
   // Checks one of `parts` equal parts of the data. Together they cover every byte of every file.
   absl::Status Verify(int part, int parts, Lockstep& ranks);
 
-  // For one of the manifest's arrays, and bytes of its flattened whole. Reach only opens the files.
+  // For one of the manifest's arrays, and bytes of its flattened whole. OpenFilesOf only opens the
+  // files.
   absl::Status Read(const Manifest::Array& array, int64_t offset, std::span<char> to);
-  absl::Status Reach(const Manifest::Array& array, int64_t offset, int64_t bytes);
+  absl::Status OpenFilesOf(const Manifest::Array& array, int64_t offset, int64_t bytes);
 
  private:
   // Of a file that has been checked against the manifest.

@@ -12,7 +12,7 @@ absl::StatusOr<CheckpointSummary> Summarize(CheckpointReader& reader) {
   const Manifest::Array* array = reader.array(kCommonKey);
   if (array == nullptr) return summary;
   const int64_t bytes = ElementsOf(*array) * ItemBytes(*array);
-  SHARDLINE_RETURN_IF_ERROR(reader.Reach(*array, 0, bytes));  // The files do have that many.
+  SHARDLINE_RETURN_IF_ERROR(reader.OpenFilesOf(*array, 0, bytes));  // The files do have that many.
   std::string text(bytes, '\0');
   SHARDLINE_RETURN_IF_ERROR(reader.Read(*array, 0, text));
   const auto document = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);

@@ -75,13 +75,14 @@ std::string CheckpointWriter::Path(std::string_view name) const {
   return fs::path(target_.directory) / name;
 }
 
-std::string CheckpointWriter::Home(std::string_view name) const {
-  const fs::path home = Path(hidden_ ? absl::StrCat(".", target_.tag, ".partial") : target_.tag);
-  return name.empty() ? home : home / name;
+std::string CheckpointWriter::SaveDirectory(std::string_view name) const {
+  const fs::path directory =
+      Path(hidden_ ? absl::StrCat(".", target_.tag, ".partial") : target_.tag);
+  return name.empty() ? directory : directory / name;
 }
 
 std::string CheckpointWriter::FileOf(int rank) const {
-  return Home(absl::StrFormat("%s%s-%05d.safetensors", kIdPrefix, id_, rank));
+  return SaveDirectory(absl::StrFormat("%s%s-%05d.safetensors", kIdPrefix, id_, rank));
 }
 
 absl::StatusOr<std::unique_ptr<CheckpointWriter>> CheckpointWriter::Begin(
@@ -108,8 +109,8 @@ absl::StatusOr<std::unique_ptr<CheckpointWriter>> CheckpointWriter::Begin(
     SHARDLINE_RETURN_IF_ERROR(CheckArrays(all, ranks.size()));
     SHARDLINE_ASSIGN_OR_RETURN(writer->io_, Io::Create(storage.io, storage.calls));
     if (ranks.rank() != 0) return absl::OkStatus();
-    SHARDLINE_RETURN_IF_ERROR(writer->MakeHome());
-    if (writer->hidden_) writer->Sweep(/*this_save=*/false, ranks);
+    SHARDLINE_RETURN_IF_ERROR(writer->MakeSaveDirectory());
+    if (writer->hidden_) writer->RemoveFiles(/*this_save=*/false, ranks);
     return create();
   };
   const auto begin = [&]() -> absl::Status {
@@ -118,16 +119,16 @@ absl::StatusOr<std::unique_ptr<CheckpointWriter>> CheckpointWriter::Begin(
                                ranks.Broadcast(writer->id_ + (writer->hidden_ ? "." : "")));
     writer->id_ = place.substr(0, kIdLength);
     writer->hidden_ = place.size() > kIdLength;
-    SHARDLINE_RETURN_IF_ERROR(ranks.Agree(writer->FindHome()));
+    SHARDLINE_RETURN_IF_ERROR(ranks.Agree(writer->FindSaveDirectory()));
     return ranks.Agree(ranks.rank() == 0 ? absl::OkStatus() : create());
   };
   if (absl::Status status = begin(); !status.ok()) {
-    return writer->GiveUp(std::move(status), ranks.rank());
+    return writer->RollBack(std::move(status), ranks.rank());
   }
   return writer;
 }
 
-absl::Status CheckpointWriter::MakeHome() {
+absl::Status CheckpointWriter::MakeSaveDirectory() {
   std::random_device random;
   id_ = absl::StrFormat("%08x%08x", random(), random());
   std::error_code error;
@@ -136,11 +137,11 @@ absl::Status CheckpointWriter::MakeHome() {
     return DiskError(absl::StrCat("save a checkpoint in '", Path(target_.tag), "'"), ENOTDIR);
   }
   hidden_ = !fs::exists(found);
-  SHARDLINE_ASSIGN_OR_RETURN(new_directories_, MakeDirectories(*calls_, Home()));
+  SHARDLINE_ASSIGN_OR_RETURN(new_directories_, MakeDirectories(*calls_, SaveDirectory()));
   return absl::OkStatus();
 }
 
-absl::Status CheckpointWriter::FindHome() {
+absl::Status CheckpointWriter::FindSaveDirectory() {
   const absl::Time deadline = absl::Now() + absl::Seconds(2);
   for (std::error_code error; !fs::exists(FileOf(0), error);) {
     if (absl::Now() > deadline) {
@@ -150,7 +151,7 @@ absl::Status CheckpointWriter::FindHome() {
                        "that all ranks share"));
     }
     // Listing a directory makes an NFS client forget the names that it has found missing there.
-    for (fs::path path = Home(); path.has_relative_path(); path = path.parent_path()) {
+    for (fs::path path = SaveDirectory(); path.has_relative_path(); path = path.parent_path()) {
       const fs::directory_iterator listing(path, error);
     }
     absl::SleepFor(absl::Milliseconds(100));
@@ -169,7 +170,8 @@ absl::Status CheckpointWriter::Finish(FillPiece fill, Lockstep& ranks) {
     SHARDLINE_ASSIGN_OR_RETURN(const auto reports, ranks.Gather(own_.SerializeAsString()));
     return ranks.Agree(ranks.rank() == 0 ? WriteManifest(reports) : absl::OkStatus());
   };
-  if (absl::Status status = prepare(); !status.ok()) return GiveUp(std::move(status), ranks.rank());
+  if (absl::Status status = prepare(); !status.ok())
+    return RollBack(std::move(status), ranks.rank());
   return ranks.Agree(ranks.rank() == 0 ? Commit(ranks) : absl::OkStatus());
 }
 
@@ -187,14 +189,16 @@ absl::Status CheckpointWriter::WriteManifest(const std::vector<std::string>& rep
   }
   SortArrays(manifest);
   SHARDLINE_RETURN_IF_ERROR(CheckArrays(manifest, manifest.files_size()));
-  return WriteFile(Home(absl::StrCat(kIdPrefix, id_, kDraftSuffix)), EncodeManifest(manifest));
+  return WriteFile(SaveDirectory(absl::StrCat(kIdPrefix, id_, kDraftSuffix)),
+                   EncodeManifest(manifest));
 }
 
 absl::Status CheckpointWriter::Commit(Lockstep& ranks) {
-  SHARDLINE_RETURN_IF_ERROR(
-      Rename(*calls_, Home(absl::StrCat(kIdPrefix, id_, kDraftSuffix)), Home(kManifestName)));
-  SHARDLINE_RETURN_IF_ERROR(SyncDirectory(*calls_, Home()));
-  if (hidden_) SHARDLINE_RETURN_IF_ERROR(Rename(*calls_, Home(), Path(target_.tag)));
+  SHARDLINE_RETURN_IF_ERROR(Rename(*calls_,
+                                   SaveDirectory(absl::StrCat(kIdPrefix, id_, kDraftSuffix)),
+                                   SaveDirectory(kManifestName)));
+  SHARDLINE_RETURN_IF_ERROR(SyncDirectory(*calls_, SaveDirectory()));
+  if (hidden_) SHARDLINE_RETURN_IF_ERROR(Rename(*calls_, SaveDirectory(), Path(target_.tag)));
   hidden_ = false;
   SHARDLINE_RETURN_IF_ERROR(SyncDirectory(*calls_, target_.directory));
   if (!new_directories_.empty()) new_directories_.pop_back();  // The home.
@@ -207,25 +211,26 @@ absl::Status CheckpointWriter::Commit(Lockstep& ranks) {
     SHARDLINE_RETURN_IF_ERROR(Rename(*calls_, draft, Path(kLatestName)));
     SHARDLINE_RETURN_IF_ERROR(SyncDirectory(*calls_, target_.directory));
   }
-  Sweep(/*this_save=*/false, ranks);
+  RemoveFiles(/*this_save=*/false, ranks);
   return absl::OkStatus();
 }
 
-void CheckpointWriter::Sweep(bool this_save, Lockstep& ranks) {
-  for (const std::string& name : ListDirectory(Home()).value_or(std::vector<std::string>())) {
+void CheckpointWriter::RemoveFiles(bool this_save, Lockstep& ranks) {
+  for (const std::string& name :
+       ListDirectory(SaveDirectory()).value_or(std::vector<std::string>())) {
     const std::string_view id = IdOf(name);
     if (id.empty() ? hidden_ && name == kManifestName : (id == id_) == this_save) {
-      RemoveFile(*calls_, Home(name)).IgnoreError();
+      RemoveFile(*calls_, SaveDirectory(name)).IgnoreError();
       ranks.Tick().IgnoreError();  // Agree will return it.
     }
   }
 }
 
-absl::Status CheckpointWriter::GiveUp(absl::Status cause, int rank) {
+absl::Status CheckpointWriter::RollBack(absl::Status cause, int rank) {
   if (rank != 0 || id_.empty()) return cause;
   Lockstep alone;
-  Sweep(/*this_save=*/true, alone);
-  if (hidden_) calls_->RemoveDirectory(Home());
+  RemoveFiles(/*this_save=*/true, alone);
+  if (hidden_) calls_->RemoveDirectory(SaveDirectory());
   return cause;
 }
 

@@ -51,18 +51,18 @@ class CheckpointWriter {
       : target_(std::move(target)), calls_(std::move(calls)) {}
 
   std::string Path(std::string_view name) const;
-  std::string Home(std::string_view name = "") const;
+  std::string SaveDirectory(std::string_view name = "") const;
   std::string FileOf(int rank) const;
 
-  absl::Status MakeHome();
-  absl::Status FindHome();
+  absl::Status MakeSaveDirectory();
+  absl::Status FindSaveDirectory();
   absl::Status WriteFile(const std::string& path, std::string_view text);
   absl::Status WriteManifest(const std::vector<std::string>& reports);
   absl::Status Commit(Lockstep& ranks);
   // Removes the home's files of this save, or those of all others. What fails is left to the next.
-  void Sweep(bool this_save, Lockstep& ranks);
+  void RemoveFiles(bool this_save, Lockstep& ranks);
   // For rank 0, and only while it knows that nothing is committed.
-  absl::Status GiveUp(absl::Status cause, int rank);
+  absl::Status RollBack(absl::Status cause, int rank);
 
   const CheckpointTarget target_;
   const std::shared_ptr<SystemCalls> calls_;

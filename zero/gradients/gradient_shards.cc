@@ -109,7 +109,7 @@ void GradientShards::Accumulate(const Round& round, const ReduceStrategy::Rows& 
   Run(sums);
 }
 
-void GradientShards::Take(ParamId id, Elements whole, bool add) {
+void GradientShards::WriteLocally(ParamId id, Elements whole, bool add) {
   const Layout& layout = context_.layout;
   const int64_t width = offloaded() ? context_.sizes.max_width : layout[id].shard_numel;
   context_.reduce.WaitFor(context_.compute);
@@ -145,8 +145,8 @@ void GradientShards::Run(std::span<const Sum> sums) {
   auto* room = chunk.memory.as<float>();
   for (const auto& [id, begin, job] : sums) {
     jobs.emplace_back(job).to = room;
-    if (const Location rest = shards_.Locate(id); rest.tier == Tier::DEVICE) {
-      jobs.back().to = reinterpret_cast<float*>(rest.data) + begin;
+    if (const Location stored = shards_.Locate(id); stored.tier == Tier::DEVICE) {
+      jobs.back().to = reinterpret_cast<float*>(stored.data) + begin;
       continue;
     }
     if (job.count == 0) continue;
@@ -185,7 +185,7 @@ void GradientShards::Finish(Stream& stream) const {
   context_.tiers.state().mover->Finish(stream);
 }
 
-Buffer GradientShards::Room(ParamId id) const {
+Buffer GradientShards::WholeArray(ParamId id) const {
   return context_.layout.shards_lie_in_sums() && !started_.Has(id) ? shards_[id] : Buffer();
 }
 

@@ -39,11 +39,11 @@ class GradientShards {
   void Reduce(const Round& round, bool widen, absl::FunctionRef<Elements(ParamId)> source);
 
   // Replaces a shard by this rank's part of `whole`, or adds that to it. No other rank takes part.
-  void Take(ParamId id, Elements whole, bool add);
+  void WriteLocally(ParamId id, Elements whole, bool add);
 
   // The whole fp32 array that the shard lies in, if it has one and holds nothing yet. The compute
   // stream may use it until the parameter's first round, which may take it as its source.
-  Buffer Room(ParamId id) const;
+  Buffer WholeArray(ParamId id) const;
 
   // Starts a new window.
   void Clear();

@@ -29,7 +29,7 @@ absl::StatusOr<int64_t> Pacer::AfterGather(ParamId id, const std::string& name,
   return current_.back().rounds;
 }
 
-void Pacer::Forget() {
+void Pacer::Reset() {
   known_.clear();
   current_.clear();
 }

@@ -36,17 +36,17 @@ class Pacer {
   // Makes the last pass the one to repeat.
   void Learn() { known_ = current_; }
   // For when the rounds change.
-  void Forget();
+  void Reset();
 
  private:
-  struct Stop {
+  struct Decision {
     ParamId id;
     int64_t rounds;
   };
 
   Channel& control_;
-  std::vector<Stop> known_;
-  std::vector<Stop> current_;
+  std::vector<Decision> known_;
+  std::vector<Decision> current_;
   bool repeating_ = false;
 };
 

@@ -27,7 +27,7 @@ RoundScheduler::RoundScheduler(const Context& context, std::unique_ptr<GradientS
       present_(context.layout.size()) {}
 
 void RoundScheduler::Fill(Schedule& schedule, std::span<const ParamId> order) const {
-  schedule.pacer.Forget();
+  schedule.pacer.Reset();
   schedule.rounds = MakeRounds(context_.layout, order, context_.sizes.max_width);
   std::ranges::fill(schedule.first_round.all(), -1);
   for (ptrdiff_t round = 0; round < std::ssize(schedule.rounds); ++round) {
@@ -37,15 +37,15 @@ void RoundScheduler::Fill(Schedule& schedule, std::span<const ParamId> order) co
   }
 }
 
-void RoundScheduler::Vacate(const ParamSet& deferred) {
+void RoundScheduler::SetDeferred(const ParamSet& deferred) {
   if (deferred != deferred_) local_sums_.Clear();
   deferred_ = deferred;
 }
 
-absl::Status RoundScheduler::Follow(std::span<const ParamId> order, const ParamSet& deferred) {
+absl::Status RoundScheduler::SetOrder(std::span<const ParamId> order, const ParamSet& deferred) {
   SHARDLINE_RETURN_IF_ERROR(shards_->Ensure(order));
   if (context_.layout.alone()) return absl::OkStatus();
-  Vacate(deferred);
+  SetDeferred(deferred);
   std::vector<ParamId> prompt(order.begin(), order.end());
   std::erase_if(prompt, [&](ParamId id) { return deferred.Has(id); });
   Fill(last_, order);
@@ -55,7 +55,7 @@ absl::Status RoundScheduler::Follow(std::span<const ParamId> order, const ParamS
   return local_sums_.Ensure(deferred.Ids());
 }
 
-void RoundScheduler::Settle() {
+void RoundScheduler::LearnPace() {
   // A learned pace could send a round before a late gradient, and so change the order of a sum.
   if (context_.layout.reproducible()) return;
   last_.pacer.Learn();
@@ -101,9 +101,9 @@ absl::Status RoundScheduler::Add(ParamId id, const Buffer& gradient) {
   const bool goes_now = reduces_ && (now_ == &last_ || !deferred_.Has(id));
   if (context_.layout.alone()) {
     SHARDLINE_RETURN_IF_ERROR(shards_->Ensure({&id, 1}));
-    shards_->Take(id, {gradient.data(), param.dtype}, /*add=*/true);
+    shards_->WriteLocally(id, {gradient.data(), param.dtype}, /*add=*/true);
   } else if (goes_now && !summed_locally_.Has(id)) {
-    SHARDLINE_RETURN_IF_ERROR(Hold(id, {gradient, param.dtype}));
+    SHARDLINE_RETURN_IF_ERROR(AddToPool(id, {gradient, param.dtype}));
   } else {
     if (context_.layout.shards_lie_in_sums()) SHARDLINE_RETURN_IF_ERROR(shards_->Ensure({&id, 1}));
     if (!LocalSum(id)) SHARDLINE_RETURN_IF_ERROR(local_sums_.Ensure({&id, 1}));
@@ -112,7 +112,7 @@ absl::Status RoundScheduler::Add(ParamId id, const Buffer& gradient) {
                                                  .count = param.numel,
                                                  .add = summed_locally_.Has(id)}});
     summed_locally_.Add(id);
-    if (goes_now) SHARDLINE_RETURN_IF_ERROR(HoldLocalSums({&id, 1}));
+    if (goes_now) SHARDLINE_RETURN_IF_ERROR(AddLocalSumsToPool({&id, 1}));
   }
   present_.Add(id);
 
@@ -155,7 +155,7 @@ Pacer::RoundDemand RoundScheduler::Demand() const {
   return demand;
 }
 
-absl::Status RoundScheduler::Hold(ParamId id, Gradient gradient) {
+absl::Status RoundScheduler::AddToPool(ParamId id, Gradient gradient) {
   const bool in_time = now_->first_round[id] >= next_round_;
   Pool& pool = in_time ? planned_ : late_;
   Gradient& held = pool.gradients[id];
@@ -166,13 +166,13 @@ absl::Status RoundScheduler::Hold(ParamId id, Gradient gradient) {
     held = std::move(gradient);
     return absl::OkStatus();
   }
-  if (!held.ours) {
+  if (!held.owned) {
     SHARDLINE_ASSIGN_OR_RETURN(
         const Buffer copy,
         context_.ledger.Allocate(MemoryCategory::kWholeGradients, held.buffer.size(),
                                  "a gradient that came twice"));
     context_.kernels.Copy(context_.compute, held.buffer.data(), copy.data(), copy.size());
-    held = {copy, held.dtype, /*ours=*/true};
+    held = {copy, held.dtype, /*owned=*/true};
   }
   context_.kernels.Convert(context_.compute, {{.from = gradient.elements(),
                                                .to = held.elements(),
@@ -182,14 +182,14 @@ absl::Status RoundScheduler::Hold(ParamId id, Gradient gradient) {
 }
 
 Buffer RoundScheduler::LocalSum(ParamId id) const {
-  const Buffer room = shards_->Room(id);
+  const Buffer room = shards_->WholeArray(id);
   return room ? room : local_sums_[id];
 }
 
-absl::Status RoundScheduler::HoldLocalSums(std::span<const ParamId> ids) {
+absl::Status RoundScheduler::AddLocalSumsToPool(std::span<const ParamId> ids) {
   for (const ParamId id : ids) {
     summed_locally_.Remove(id);
-    SHARDLINE_RETURN_IF_ERROR(Hold(id, {LocalSum(id), DType::kFloat32, /*ours=*/true}));
+    SHARDLINE_RETURN_IF_ERROR(AddToPool(id, {LocalSum(id), DType::kFloat32, /*owned=*/true}));
   }
   return absl::OkStatus();
 }
@@ -198,8 +198,8 @@ absl::Status RoundScheduler::RunPlannedRound() {
   const Round& round = rounds()[next_round_];
   // The round writes its shards, so a sum around one cannot wait for its last gradient.
   for (const Segment& segment : round.segments) {
-    if (summed_locally_.Has(segment.id) && shards_->Room(segment.id)) {
-      SHARDLINE_RETURN_IF_ERROR(HoldLocalSums({&segment.id, 1}));
+    if (summed_locally_.Has(segment.id) && shards_->WholeArray(segment.id)) {
+      SHARDLINE_RETURN_IF_ERROR(AddLocalSumsToPool({&segment.id, 1}));
     }
   }
   ++next_round_;
@@ -218,14 +218,14 @@ void RoundScheduler::RunRound(const Round& round, bool widen, Pool& pool) {
 
 absl::Status RoundScheduler::EndPass() {
   if (!std::exchange(in_pass_, false) || !reduces_) return absl::OkStatus();
-  if (now_ == &last_) SHARDLINE_RETURN_IF_ERROR(HoldLocalSums(summed_locally_.Ids()));
+  if (now_ == &last_) SHARDLINE_RETURN_IF_ERROR(AddLocalSumsToPool(summed_locally_.Ids()));
   while (next_round_ < std::ssize(rounds())) SHARDLINE_RETURN_IF_ERROR(RunPlannedRound());
   return RunExtraRounds("the end of a backward pass");
 }
 
 absl::Status RoundScheduler::Flush() {
   SHARDLINE_RETURN_IF_ERROR(EndPass());
-  SHARDLINE_RETURN_IF_ERROR(HoldLocalSums(summed_locally_.Ids()));
+  SHARDLINE_RETURN_IF_ERROR(AddLocalSumsToPool(summed_locally_.Ids()));
   return RunExtraRounds("the end of an accumulation window");
 }
 
@@ -255,7 +255,7 @@ absl::Status RoundScheduler::RunExtraRounds(const char* label) {
 
 absl::Status RoundScheduler::Overwrite(ParamId id, const Buffer& whole) {
   SHARDLINE_RETURN_IF_ERROR(shards_->Ensure({&id, 1}));
-  shards_->Take(id, {whole.data(), DType::kFloat32}, /*add=*/false);
+  shards_->WriteLocally(id, {whole.data(), DType::kFloat32}, /*add=*/false);
   present_.Add(id);
   return absl::OkStatus();
 }

@@ -29,11 +29,11 @@ class RoundScheduler {
   RoundScheduler(const Context& context, std::unique_ptr<GradientShards> shards);
 
   // Sets the planned rounds, between windows. `deferred` gradients go only in a window's last pass.
-  absl::Status Follow(std::span<const ParamId> order, const ParamSet& deferred);
-  // Frees what Follow would, for the same `deferred`.
-  void Vacate(const ParamSet& deferred);
-  // Expects later passes to go as the last ones did, unless Follow has come since.
-  void Settle();
+  absl::Status SetOrder(std::span<const ParamId> order, const ParamSet& deferred);
+  // Frees what SetOrder would, for the same `deferred`.
+  void SetDeferred(const ParamSet& deferred);
+  // Expects later passes to go as the last ones did, unless SetOrder has come since.
+  void LearnPace();
 
   // `last` says that it is a window's last pass. Until then, stages 0 and 1 only add gradients up
   // on this rank. A pass that reduces is collective. Within a pass it does nothing.
@@ -65,7 +65,7 @@ class RoundScheduler {
   struct Gradient {
     Buffer buffer;
     DType dtype = DType::kFloat32;
-    bool ours = false;  // The caller's may share memory with another parameter's.
+    bool owned = false;  // The caller's may share memory with another parameter's.
 
     Elements elements() const { return {buffer.data(), dtype}; }
   };
@@ -85,9 +85,9 @@ class RoundScheduler {
   const std::vector<Round>& rounds() const { return now_->rounds; }
   bool IsOverfull(int64_t bytes) const;
   Pacer::RoundDemand Demand() const;
-  absl::Status Hold(ParamId id, Gradient gradient);
+  absl::Status AddToPool(ParamId id, Gradient gradient);
   Buffer LocalSum(ParamId id) const;
-  absl::Status HoldLocalSums(std::span<const ParamId> ids);
+  absl::Status AddLocalSumsToPool(std::span<const ParamId> ids);
   absl::Status RunPlannedRound();
   void RunRound(const Round& round, bool widen, Pool& pool);
   absl::Status RunExtraRounds(const char* label);

@@ -44,24 +44,24 @@ absl::StatusOr<Buffer> Ledger::Allocate(MemoryCategory category, int64_t bytes,
   }
   if (!buffer.ok()) return buffer;
   {
-    const absl::MutexLock lock(&book_->mutex);
-    book_->held[memory][category] += charge;
-    book_->peaks[memory] = std::max(book_->peaks[memory], Charged(book_->held[memory]));
+    const absl::MutexLock lock(&totals_->mutex);
+    totals_->held[memory][category] += charge;
+    totals_->peaks[memory] = std::max(totals_->peaks[memory], Charged(totals_->held[memory]));
   }
-  return buffer->OnRelease([book = book_, memory, category, charge](const Buffer& /*memory*/) {
-    const absl::MutexLock lock(&book->mutex);
-    book->held[memory][category] -= charge;
+  return buffer->OnRelease([totals = totals_, memory, category, charge](const Buffer& /*memory*/) {
+    const absl::MutexLock lock(&totals->mutex);
+    totals->held[memory][category] -= charge;
   });
 }
 
 PerMemory<int64_t> Ledger::peaks() const {
-  const absl::MutexLock lock(&book_->mutex);
-  return book_->peaks;
+  const absl::MutexLock lock(&totals_->mutex);
+  return totals_->peaks;
 }
 
 PerMemory<MemoryUsage> Ledger::held() const {
-  const absl::MutexLock lock(&book_->mutex);
-  return book_->held;
+  const absl::MutexLock lock(&totals_->mutex);
+  return totals_->held;
 }
 
 std::string Ledger::Describe(Memory memory, MemoryCategory wanted, int64_t wanted_bytes) const {

@@ -43,10 +43,10 @@ class Ledger {
   // The most that counted against the budget at once.
   PerMemory<int64_t> peaks() const;
   // The budget less that peak.
-  int64_t Room(Memory memory) const { return budget_[memory].bytes - peaks()[memory]; }
+  int64_t Headroom(Memory memory) const { return budget_[memory].bytes - peaks()[memory]; }
 
  private:
-  struct Book {
+  struct Totals {
     absl::Mutex mutex;
     PerMemory<MemoryUsage> held ABSL_GUARDED_BY(mutex);
     PerMemory<int64_t> peaks ABSL_GUARDED_BY(mutex);
@@ -57,7 +57,7 @@ class Ledger {
   const Layout& layout_;
   Device& device_;
   const Budget budget_;
-  const std::shared_ptr<Book> book_ = std::make_shared<Book>();
+  const std::shared_ptr<Totals> totals_ = std::make_shared<Totals>();
 };
 
 }  // namespace shardline

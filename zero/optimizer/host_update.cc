@@ -23,9 +23,11 @@ struct HostUpdate::Chunk {
     std::vector<SwapFile::Transfer> state;
     std::vector<Copy> copies;
 
-    void Add(Array array, const Location& rest, const Buffer& memory) {
-      if (rest.tier != Tier::DISK) return copies.push_back({rest.data, memory.data(), rest.bytes});
-      (array == kWeight ? weights : state).push_back({rest.region, rest.begin, rest.bytes, memory});
+    void Add(Array array, const Location& stored, const Buffer& memory) {
+      if (stored.tier != Tier::DISK)
+        return copies.push_back({stored.data, memory.data(), stored.bytes});
+      (array == kWeight ? weights : state)
+          .push_back({stored.region, stored.begin, stored.bytes, memory});
     }
   };
 
@@ -92,15 +94,15 @@ int64_t HostUpdate::Fill(Chunk& chunk, const Job& job, int64_t begin) const {
 
   Addresses data = {};
   for (int array = 0; array < kArrays; ++array) {
-    const Location rest = job.arrays[array].Slice(begin * size_of(array), count * size_of(array));
-    data[array] = rest.data;
-    if (!IsStaged(rest)) continue;
-    const int64_t pages = RoundUp(rest.bytes, kPageBytes);
+    const Location stored = job.arrays[array].Slice(begin * size_of(array), count * size_of(array));
+    data[array] = stored.data;
+    if (!IsStaged(stored)) continue;
+    const int64_t pages = RoundUp(stored.bytes, kPageBytes);
     const Buffer memory = chunk.room.Slice(0, pages);
     chunk.room = chunk.room.Slice(pages, chunk.room.size() - pages);
     data[array] = memory.data();
-    chunk.in.Add(static_cast<Array>(array), rest, memory);
-    if (array != kGradient) chunk.out.Add(static_cast<Array>(array), rest, memory);
+    chunk.in.Add(static_cast<Array>(array), stored, memory);
+    if (array != kGradient) chunk.out.Add(static_cast<Array>(array), stored, memory);
   }
   chunk.jobs.push_back(job.At(data, count));
   chunk.steps.push_back(job.steps);

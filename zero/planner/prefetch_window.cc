@@ -11,7 +11,7 @@ PrefetchWindow::PrefetchWindow(const Layout& layout)
       positions_(layout.size()),
       uses_in_window_(layout.size()) {}
 
-void PrefetchWindow::Follow(std::vector<ParamId> order, int64_t capacity, ParamSet free) {
+void PrefetchWindow::SetOrder(std::vector<ParamId> order, int64_t capacity, ParamSet free) {
   capacity_ = capacity;
   free_ = std::move(free);
   order_ = std::move(order);
@@ -49,7 +49,7 @@ std::vector<ParamId> PrefetchWindow::MoveTo(size_t position) {
 std::optional<ParamId> PrefetchWindow::Next() const {
   if (end_ == order_.size()) return std::nullopt;
   const ParamId id = order_[end_];
-  if (!Wants(id) && Size(id) > capacity_ - elements_) return std::nullopt;
+  if (!Contains(id) && Size(id) > capacity_ - elements_) return std::nullopt;
   return id;
 }
 

@@ -19,7 +19,7 @@ class PrefetchWindow {
 
   // The window must be empty. The weights in it, but for `free` ones, will never add up to more
   // than `capacity` elements. If that is negative it stays empty.
-  void Follow(std::vector<ParamId> order, int64_t capacity, ParamSet free);
+  void SetOrder(std::vector<ParamId> order, int64_t capacity, ParamSet free);
 
   // Moves past the next expected use of `id`, or its first if none is left. Returns the weights
   // that have left the window.
@@ -31,7 +31,7 @@ class PrefetchWindow {
   std::optional<ParamId> Next() const;
   void Extend();
 
-  bool Wants(ParamId id) const { return uses_in_window_[id] > 0; }
+  bool Contains(ParamId id) const { return uses_in_window_[id] > 0; }
 
  private:
   std::vector<ParamId> MoveTo(size_t position);

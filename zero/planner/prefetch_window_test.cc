@@ -15,7 +15,8 @@ using ::testing::IsEmpty;
 class PrefetchWindowTest : public testing::Test {
  protected:
   PrefetchWindowTest() {
-    window_.Follow({P(0), P(1), P(2), P(3), P(3), P(2), P(1), P(0)}, 25, ParamSet(layout_.size()));
+    window_.SetOrder({P(0), P(1), P(2), P(3), P(3), P(2), P(1), P(0)}, 25,
+                     ParamSet(layout_.size()));
   }
 
   std::vector<ParamId> Fill() {
@@ -37,7 +38,7 @@ TEST_F(PrefetchWindowTest, SlidesAndKeepsWhatIsSoonUsedAgain) {
   EXPECT_THAT(window_.Use(P(1)), ElementsAre(P(1)));
   EXPECT_THAT(Fill(), ElementsAre(P(3), P(3), P(2)));
   EXPECT_THAT(window_.Use(P(2)), IsEmpty());
-  EXPECT_TRUE(window_.Wants(P(2)));
+  EXPECT_TRUE(window_.Contains(P(2)));
 }
 
 TEST_F(PrefetchWindowTest, FindsItsPlaceAfterSkippedAndUnplannedUses) {

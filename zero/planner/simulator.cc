@@ -30,7 +30,7 @@ class Simulation {
       const auto id = static_cast<ParamId>(event.param());
       if (event.kind() == Trace::Event::USE && IsGathered(id)) order.push_back(id);
     }
-    window_.Follow(std::move(order), placement.prefetch, placement.kept);
+    window_.SetOrder(std::move(order), placement.prefetch, placement.kept);
   }
 
   Forecast Run() && {
@@ -107,7 +107,7 @@ class Simulation {
   }
 
   void Drop(ParamId id) {
-    if (!placement_.kept.Has(id) && !window_.Wants(id)) in_place_.Remove(id);
+    if (!placement_.kept.Has(id) && !window_.Contains(id)) in_place_.Remove(id);
   }
 
   void Use(ParamId id) {

@@ -46,7 +46,7 @@ absl::StatusOr<Replanner::Report> Replanner::LargestOfAllRanks(const Report& own
       const std::vector<Report> all,
       Exchange<Report>(*context_.group.control, "the review of the plan", {&own, 1}));
   Report most = own;
-  for (const auto field : {&Report::distrusted, &Report::untraced, &Report::activation_bytes,
+  for (const auto field : {&Report::atypical, &Report::untraced, &Report::activation_bytes,
                            &Report::movable_bytes, &Report::held_bytes}) {
     most.*field = std::ranges::max(all, {}, field).*field;
   }
@@ -71,14 +71,14 @@ absl::Status Replanner::ShareTrace(const Trace& own) {
 absl::StatusOr<bool> Replanner::IsDue() {
   const Trace own = tracer_.TakeTrace().value_or(Trace());
   SHARDLINE_ASSIGN_OR_RETURN(
-      const Report most, LargestOfAllRanks({std::exchange(distrusted_, false) ? 1 : 0,
+      const Report most, LargestOfAllRanks({std::exchange(atypical_, false) ? 1 : 0,
                                             own.events().empty() ? 1 : 0, own.activation_bytes(),
                                             tracer_.TakeMovableBytes(), tracer_.TakeHeldBytes()}));
   Trace& trace = *request_.mutable_trace();
   if (tracer_.profiling()) {
     ++profiled_steps_;
     const bool usable = most.untraced == 0;
-    const int wanted = usable && most.distrusted == 0 ? kProfiledSteps : kMostProfiledSteps;
+    const int wanted = usable && most.atypical == 0 ? kProfiledSteps : kMostProfiledSteps;
     tracer_.SetProfiling(profiled_steps_ < wanted);
     if (!usable) return false;
     SHARDLINE_RETURN_IF_ERROR(ShareTrace(own));
@@ -88,7 +88,7 @@ absl::StatusOr<bool> Replanner::IsDue() {
     return true;
   }
 
-  if (!forecast_.has_value() || most.distrusted != 0) return false;
+  if (!forecast_.has_value() || most.atypical != 0) return false;
   const int64_t quota = forecast_->plan().offloaded_activation_bytes();
   const int64_t resident = std::max<int64_t>(most.movable_bytes - quota, 0);
   const int64_t growth = std::max<int64_t>(most.held_bytes - resident - held_bytes_, 0);

@@ -28,7 +28,7 @@ class Replanner {
   // Forgets the trace, and profiles again.
   void Restart();
   // Says that this step's time and memory include something rare, such as compiling.
-  void DistrustStep() { distrusted_ = true; }
+  void MarkAtypicalStep() { atypical_ = true; }
 
   // Collective, after each step. Returns whether Decide must follow.
   absl::StatusOr<bool> IsDue();
@@ -43,7 +43,7 @@ class Replanner {
 
  private:
   struct Report {
-    int64_t distrusted;
+    int64_t atypical;
     int64_t untraced;
     int64_t activation_bytes;
     int64_t movable_bytes;
@@ -58,7 +58,7 @@ class Replanner {
   PlanRequest request_;
   std::optional<Forecast> forecast_;
   int profiled_steps_ = 0;
-  bool distrusted_ = false;
+  bool atypical_ = false;
   // At the start of a backward pass, as far as the plan knows.
   int64_t held_bytes_ = 0;
 };

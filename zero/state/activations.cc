@@ -27,44 +27,45 @@ Activations::~Activations() {
   context_.tiers.activations().mover->Synchronize();
 }
 
-int64_t Activations::Rewind() { return std::exchange(offered_, 0); }
+int64_t Activations::TakeOfferedBytes() { return std::exchange(offered_, 0); }
 
 // Sizes are rounded up by an eighth at most, so that rooms are reused when shapes vary.
-absl::StatusOr<Activations::Room> Activations::TakeRoom(int64_t bytes) {
+absl::StatusOr<Activations::Storage> Activations::TakeStorage(int64_t bytes) {
   const auto unit = static_cast<int64_t>(std::bit_floor<uint64_t>(bytes) / 8);
-  Room room = {RoundUp(bytes, std::max(unit, kPageBytes))};
-  if (const auto fit = free_.lower_bound(room.bytes); fit != free_.end()) {
+  Storage storage = {RoundUp(bytes, std::max(unit, kPageBytes))};
+  if (const auto fit = free_.lower_bound(storage.bytes); fit != free_.end()) {
     return std::move(free_.extract(fit).mapped());
   }
   if (!free_.empty()) {  // The new room replaces one that shapes have outgrown.
     SHARDLINE_RETURN_IF_ERROR(stream_->Synchronize());
     context_.tiers.activations().mover->Synchronize();
-    const Room old = std::move(free_.extract(std::prev(free_.end())).mapped());
+    const Storage old = std::move(free_.extract(std::prev(free_.end())).mapped());
     if (old.region != nullptr) {
       SHARDLINE_RETURN_IF_ERROR(context_.tiers.activations().disk->Discard(*old.region));
     }
   }
   if (tier() == Tier::DISK) {
-    SHARDLINE_ASSIGN_OR_RETURN(room.region,
-                               context_.tiers.activations().disk->Add("an activation", room.bytes));
+    SHARDLINE_ASSIGN_OR_RETURN(
+        storage.region, context_.tiers.activations().disk->Add("an activation", storage.bytes));
   } else {
-    SHARDLINE_ASSIGN_OR_RETURN(room.memory,
-                               AllocateIn(BufferTable::MemoryKind::kPinned, context_,
-                                          MemoryCategory::kActivations, room.bytes, "activations"));
+    SHARDLINE_ASSIGN_OR_RETURN(
+        storage.memory, AllocateIn(BufferTable::MemoryKind::kPinned, context_,
+                                   MemoryCategory::kActivations, storage.bytes, "activations"));
   }
-  return room;
+  return storage;
 }
 
 absl::StatusOr<std::optional<Activations::Ticket>> Activations::Offload(const Buffer& value) {
   if (stream_ == nullptr || value.size() == 0) return std::nullopt;
   if (std::exchange(offered_, offered_ + value.size()) >= quota_) return std::nullopt;
-  SHARDLINE_ASSIGN_OR_RETURN(Room room, TakeRoom(value.size()));
-  const Mover::Move move = {{tier(), value.size(), room.memory.data(), room.region.get()},
+  SHARDLINE_ASSIGN_OR_RETURN(Storage storage, TakeStorage(value.size()));
+  const Mover::Move move = {{tier(), value.size(), storage.memory.data(), storage.region.get()},
                             value.data()};
   stream_->WaitFor(context_.compute);
   context_.tiers.activations().mover->Save(*stream_, {&move, 1});
   const auto ticket = static_cast<Ticket>(++tickets_);
-  entries_[ticket] = {std::move(room), move.rest, context_.device.Adopt(value), stream_->Record()};
+  entries_[ticket] = {std::move(storage), move.stored, context_.device.Adopt(value),
+                      stream_->Record()};
   return ticket;
 }
 
@@ -74,18 +75,18 @@ absl::StatusOr<Activations::Entry*> Activations::Find(Ticket ticket) {
   return absl::FailedPreconditionError("the activation has been freed");
 }
 
-void Activations::Settle(Entry& entry) const {
+void Activations::FinishCopy(Entry& entry) const {
   if (entry.copied != nullptr) context_.compute.Wait(std::exchange(entry.copied, nullptr));
   entry.held = {};
 }
 
 absl::Status Activations::Reload(Ticket ticket, const Buffer& to) {
   SHARDLINE_ASSIGN_OR_RETURN(Entry* const entry, Find(ticket));
-  if (to.size() != entry->rest.bytes) {
+  if (to.size() != entry->stored.bytes) {
     return absl::InvalidArgumentError("an activation is reloaded with another size");
   }
-  Settle(*entry);
-  const Mover::Move move = {entry->rest, to.data()};
+  FinishCopy(*entry);
+  const Mover::Move move = {entry->stored, to.data()};
   stream_->WaitFor(context_.compute);
   context_.tiers.activations().mover->Load(*stream_, {&move, 1});
   entry->held = context_.device.Adopt(to);
@@ -95,15 +96,15 @@ absl::Status Activations::Reload(Ticket ticket, const Buffer& to) {
 
 absl::Status Activations::Wait(Ticket ticket) {
   SHARDLINE_ASSIGN_OR_RETURN(Entry* const entry, Find(ticket));
-  Settle(*entry);
+  FinishCopy(*entry);
   return context_.compute.status();
 }
 
 // The room's next user is behind this one on the stream.
 void Activations::Free(Ticket ticket) {
   if (auto node = entries_.extract(ticket)) {
-    Settle(node.mapped());
-    free_.emplace(node.mapped().room.bytes, std::move(node.mapped().room));
+    FinishCopy(node.mapped());
+    free_.emplace(node.mapped().storage.bytes, std::move(node.mapped().storage));
   }
 }
 

@@ -27,7 +27,7 @@ class Activations {
   void SetQuota(int64_t bytes) { quota_ = bytes; }
   // Starts the count of the next pass, and returns all that was offered in the last. Forward passes
   // that share a backward pass count together.
-  int64_t Rewind();
+  int64_t TakeOfferedBytes();
 
   // Starts to copy `value` out, and holds it until Wait. Returns nothing if it is to stay.
   absl::StatusOr<std::optional<Ticket>> Offload(const Buffer& value);
@@ -38,15 +38,15 @@ class Activations {
   void Free(Ticket ticket);
 
  private:
-  struct Room {
+  struct Storage {
     int64_t bytes = 0;
     Buffer memory;
     std::unique_ptr<SwapFile::Region> region;
   };
 
   struct Entry {
-    Room room;
-    Location rest;
+    Storage storage;
+    Location stored;
     Buffer held;
     EventPtr copied;
   };
@@ -54,16 +54,16 @@ class Activations {
   explicit Activations(const Context& context) : context_(context) {}
 
   Tier tier() const { return context_.options.planner().offload_activations().tier(); }
-  absl::StatusOr<Room> TakeRoom(int64_t bytes);
+  absl::StatusOr<Storage> TakeStorage(int64_t bytes);
   absl::StatusOr<Entry*> Find(Ticket ticket);
-  void Settle(Entry& entry) const;
+  void FinishCopy(Entry& entry) const;
 
   const Context& context_;
   int64_t quota_ = INT64_MAX;
   int64_t offered_ = 0;
   int64_t tickets_ = 0;
   absl::flat_hash_map<Ticket, Entry> entries_;
-  std::multimap<int64_t, Room> free_;
+  std::multimap<int64_t, Storage> free_;
   std::unique_ptr<Stream> stream_;  // Null if nothing may be offloaded.
 };
 

@@ -21,21 +21,23 @@ class Disk {
 
   absl::StatusOr<std::unique_ptr<SwapFile::Region>> Add(std::string label, int64_t bytes) {
     auto region = file_->Add(std::move(label), bytes);
-    Share(region.status()).IgnoreError();
+    FailGroupOnError(region.status()).IgnoreError();
     return region;
   }
 
-  absl::Status Discard(const SwapFile::Region& region) { return Share(file_->Discard(region)); }
+  absl::Status Discard(const SwapFile::Region& region) {
+    return FailGroupOnError(file_->Discard(region));
+  }
 
   absl::Status Read(std::span<const SwapFile::Transfer> transfers) const {
-    return Share(file_->Read(transfers));
+    return FailGroupOnError(file_->Read(transfers));
   }
   absl::Status Write(std::span<const SwapFile::Transfer> transfers) const {
-    return Share(file_->Write(transfers));
+    return FailGroupOnError(file_->Write(transfers));
   }
 
  private:
-  absl::Status Share(absl::Status status) const {
+  absl::Status FailGroupOnError(absl::Status status) const {
     if (!status.ok()) fail_(status);
     return status;
   }

@@ -18,9 +18,9 @@ Mover::Mover(Kernels& kernels, const Disk& disk, std::unique_ptr<Stream> stream,
 std::vector<Mover::Batch> Mover::Pack(std::span<const Move> moves) {
   std::vector<Batch> batches;
   Buffer room;
-  for (const auto& [rest, device] : moves) {
-    for (int64_t at = 0; rest.tier == Tier::DISK && at < rest.bytes;) {
-      const int64_t left = rest.bytes - at;
+  for (const auto& [stored, device] : moves) {
+    for (int64_t at = 0; stored.tier == Tier::DISK && at < stored.bytes;) {
+      const int64_t left = stored.bytes - at;
       const int64_t bytes = left <= room.size() ? left : room.size() / block_bytes_ * block_bytes_;
       if (bytes == 0) {
         batches.push_back({&chunks_[next_++ % chunks_.size()], {}, {}});
@@ -29,7 +29,7 @@ std::vector<Mover::Batch> Mover::Pack(std::span<const Move> moves) {
       }
       const int64_t pages = RoundUp(bytes, kPageBytes);
       batches.back().transfers.push_back(
-          {rest.region, rest.begin + at, bytes, room.Slice(0, pages)});
+          {stored.region, stored.begin + at, bytes, room.Slice(0, pages)});
       batches.back().device.push_back(device + at);
       room = room.Slice(pages, room.size() - pages);
       at += bytes;
@@ -39,8 +39,8 @@ std::vector<Mover::Batch> Mover::Pack(std::span<const Move> moves) {
 }
 
 void Mover::Load(Stream& stream, std::span<const Move> moves) {
-  for (const auto& [rest, device] : moves) {
-    if (rest.tier != Tier::DISK) kernels_.Copy(stream, rest.data, device, rest.bytes);
+  for (const auto& [stored, device] : moves) {
+    if (stored.tier != Tier::DISK) kernels_.Copy(stream, stored.data, device, stored.bytes);
   }
   const std::vector<Batch> batches = Pack(moves);
   std::vector<EventPtr> reads;
@@ -63,8 +63,8 @@ void Mover::Load(Stream& stream, std::span<const Move> moves) {
 }
 
 void Mover::Save(Stream& stream, std::span<const Move> moves) {
-  for (const auto& [rest, device] : moves) {
-    if (rest.tier != Tier::DISK) kernels_.Copy(stream, device, rest.data, rest.bytes);
+  for (const auto& [stored, device] : moves) {
+    if (stored.tier != Tier::DISK) kernels_.Copy(stream, device, stored.data, stored.bytes);
   }
   for (Batch& batch : Pack(moves)) {
     if (batch.chunk->free != nullptr) stream.Wait(batch.chunk->free);

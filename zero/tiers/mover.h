@@ -24,7 +24,7 @@ namespace shardline {
 class Mover {
  public:
   struct Move {
-    Location rest;
+    Location stored;
     char* device;
   };
 

@@ -34,7 +34,7 @@ class CopiedWeights final : public ShardedWeights {
     return shards_.Ensure(context_.layout.IdsWhere(&Param::sharded, true));
   }
 
-  void Vacate(const Placement& placement) override {
+  void FreeUnneeded(const Placement& placement) override {
     Rewind();
     context_.compute.WaitFor(context_.gather);
     for (const ParamId id : kept_.Ids()) {
@@ -45,11 +45,11 @@ class CopiedWeights final : public ShardedWeights {
     }
     kept_ = placement.kept;
     prefetch_ = placement.prefetch;
-    window_.Follow(order_, prefetch_, kept_);
+    window_.SetOrder(order_, prefetch_, kept_);
     if (Needed().bytes != memory_.size()) memory_ = {};
   }
 
-  absl::Status Arrange(const Placement& placement) override {
+  absl::Status AllocateNeeded(const Placement& placement) override {
     for (const ParamId id : placement.kept.Ids()) {
       if (copies_[id].own) continue;
       SHARDLINE_ASSIGN_OR_RETURN(copies_[id].own,
@@ -70,7 +70,9 @@ class CopiedWeights final : public ShardedWeights {
   absl::Status Move(ParamId id, Tier tier) override { return shards_.Move(id, tier); }
 
   Location Shard(ParamId id) const override { return shards_.Locate(id); }
-  void Expect(ParamId id, EventPtr updated) override { copies_[id].updated = std::move(updated); }
+  void SetUpdateEvent(ParamId id, EventPtr updated) override {
+    copies_[id].updated = std::move(updated);
+  }
 
   absl::Status Gather(ParamId id, bool prefetch) override {
     ++copies_[id].holds;
@@ -111,10 +113,10 @@ class CopiedWeights final : public ShardedWeights {
     DropUnneeded({id});
   }
 
-  void Follow(std::vector<ParamId> order) override {
+  void SetOrder(std::vector<ParamId> order) override {
     Rewind();
     order_ = std::move(order);
-    window_.Follow(order_, prefetch_, kept_);
+    window_.SetOrder(order_, prefetch_, kept_);
   }
 
   void Rewind() override { DropUnneeded(window_.Rewind()); }
@@ -194,7 +196,7 @@ class CopiedWeights final : public ShardedWeights {
 
   void DropUnneeded(const std::vector<ParamId>& ids) {
     for (const ParamId id : ids) {
-      if (copies_[id].holds == 0 && !window_.Wants(id) && !copies_[id].own) Drop(id);
+      if (copies_[id].holds == 0 && !window_.Contains(id) && !copies_[id].own) Drop(id);
     }
   }
 

@@ -33,7 +33,7 @@ absl::StatusOr<std::unique_ptr<InitStore>> InitStore::Create(std::unique_ptr<Cha
   auto store =
       absl::WrapUnique(new InitStore(std::move(channel), std::move(fail), std::move(disk.io)));
   if (store->io_ != nullptr) {
-    SHARDLINE_RETURN_IF_ERROR(store->Shared(store->OpenSwapFile(disk.directory)));
+    SHARDLINE_RETURN_IF_ERROR(store->FailGroupOnError(store->OpenSwapFile(disk.directory)));
   }
   SHARDLINE_RETURN_IF_ERROR(store->channel_->Run({.label = "the start of zero.Init"}));
   return store;
@@ -46,7 +46,7 @@ absl::Status InitStore::OpenSwapFile(const std::string& directory) {
   return absl::OkStatus();
 }
 
-absl::Status InitStore::Shared(absl::Status status) {
+absl::Status InitStore::FailGroupOnError(absl::Status status) {
   if (!status.ok()) fail_(status);
   return status;
 }
@@ -69,7 +69,7 @@ absl::Status InitStore::Write(int64_t number, const std::string& name, const Buf
   if (!weights_.contains(number)) {
     absl::StatusOr<Weight> placed =
         AllocateShard(absl::StrCat(name, ", weight ", number, " of zero.Init"), whole.size());
-    SHARDLINE_RETURN_IF_ERROR(Shared(placed.status()));
+    SHARDLINE_RETURN_IF_ERROR(FailGroupOnError(placed.status()));
     weights_.emplace(number, *std::move(placed));
   }
   const Weight& weight = weights_.at(number);
@@ -103,7 +103,7 @@ absl::Status InitStore::ScatterToDisk(const Weight& weight, const Buffer& whole)
     SHARDLINE_RETURN_IF_ERROR(Scatter(weight, whole, begin, staging_.Slice(0, bytes)));
     if (bytes == 0) continue;
     const SwapFile::Transfer transfer = {weight.region.get(), begin, bytes, staging_};
-    SHARDLINE_RETURN_IF_ERROR(Shared(file_->Write({&transfer, 1})));
+    SHARDLINE_RETURN_IF_ERROR(FailGroupOnError(file_->Write({&transfer, 1})));
   }
   // So that no rank reports success when another's disk has failed.
   return channel_->Run({.label = absl::StrCat("the end of the storing of ", weight.label)});
@@ -129,12 +129,12 @@ absl::StatusOr<Buffer> InitStore::ReadOwnShard(const Weight& weight) {
 absl::StatusOr<Buffer> InitStore::Read(int64_t number) {
   const auto found = weights_.find(number);
   if (found == weights_.end()) {
-    return Shared(absl::NotFoundError(
+    return FailGroupOnError(absl::NotFoundError(
         absl::StrCat("rank ", channel_->rank(), " has no weight ", number, " of zero.Init")));
   }
   const Weight& weight = found->second;
   const absl::StatusOr<Buffer> whole = ReadOwnShard(weight);
-  SHARDLINE_RETURN_IF_ERROR(Shared(whole.status()));
+  SHARDLINE_RETURN_IF_ERROR(FailGroupOnError(whole.status()));
   SHARDLINE_RETURN_IF_ERROR(
       channel_->Run({.kind = Kind::kAllGather,
                      .label = absl::StrCat("the gather of ", weight.label),
@@ -147,7 +147,7 @@ absl::StatusOr<Buffer> InitStore::Read(int64_t number) {
 absl::Status InitStore::Drop(int64_t number) {
   const auto node = weights_.extract(number);
   if (node.empty() || node.mapped().region == nullptr) return absl::OkStatus();
-  return Shared(file_->Discard(*node.mapped().region));
+  return FailGroupOnError(file_->Discard(*node.mapped().region));
 }
 
 absl::Status InitStore::Broadcast(const Buffer& buffer, int root, const std::string& label) {

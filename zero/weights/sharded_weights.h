@@ -23,7 +23,7 @@ class ShardedWeights {
   // This rank's shard.
   virtual Location Shard(ParamId id) const = 0;
   // Makes later gathers of the weight wait until `updated`.
-  virtual void Expect(ParamId id, EventPtr updated) = 0;
+  virtual void SetUpdateEvent(ParamId id, EventPtr updated) = 0;
 
   // Starts to bring the whole weight in, and holds it until the matching Release. With
   // `prefetch` this counts as a use in the order, and the next ones are gathered too.
@@ -36,7 +36,7 @@ class ShardedWeights {
   virtual void Release(ParamId id) = 0;
 
   // Sets the order of uses to prefetch along.
-  virtual void Follow(std::vector<ParamId> order) = 0;
+  virtual void SetOrder(std::vector<ParamId> order) = 0;
   // Gathers ahead from the place in the order.
   virtual void Prefetch() = 0;
   // Drops what was prefetched, and goes back to the start of the order.
@@ -44,10 +44,10 @@ class ShardedWeights {
   // Drops any gathered copy of weights whose shards are about to change. None may be held.
   virtual void Invalidate(std::span<const ParamId> ids) = 0;
 
-  // These need idle streams. Vacate frees the memory for gathers that `placement` does not need,
-  // and Arrange must follow to take the rest. No weight may be held.
-  virtual void Vacate(const Placement& placement) = 0;
-  virtual absl::Status Arrange(const Placement& placement) = 0;
+  // These need idle streams. FreeUnneeded frees the memory for gathers that `placement` does not
+  // need, and AllocateNeeded must follow to take the rest. No weight may be held.
+  virtual void FreeUnneeded(const Placement& placement) = 0;
+  virtual absl::Status AllocateNeeded(const Placement& placement) = 0;
   // Takes an offloaded shard to `tier`.
   virtual absl::Status Move(ParamId id, Tier tier) = 0;
 

@@ -22,7 +22,7 @@ class SharedWeights final : public ShardedWeights {
   }
 
   Location Shard(ParamId id) const override { return weights_.Locate(id); }
-  void Expect(ParamId id, EventPtr updated) override { updated_[id] = std::move(updated); }
+  void SetUpdateEvent(ParamId id, EventPtr updated) override { updated_[id] = std::move(updated); }
 
   Buffer Destination(ParamId id) const override { return weights_[id]; }
   void Wait(ParamId id) override {
@@ -32,12 +32,12 @@ class SharedWeights final : public ShardedWeights {
   // Every weight is always in place.
   absl::Status Gather(ParamId /*id*/, bool /*prefetch*/) override { return absl::OkStatus(); }
   void Release(ParamId /*id*/) override {}
-  void Follow(std::vector<ParamId> /*order*/) override {}
+  void SetOrder(std::vector<ParamId> /*order*/) override {}
   void Rewind() override {}
   void Prefetch() override {}
   void Invalidate(std::span<const ParamId> /*ids*/) override {}
-  void Vacate(const Placement& /*placement*/) override {}
-  absl::Status Arrange(const Placement& /*placement*/) override { return absl::OkStatus(); }
+  void FreeUnneeded(const Placement& /*placement*/) override {}
+  absl::Status AllocateNeeded(const Placement& /*placement*/) override { return absl::OkStatus(); }
   absl::Status Move(ParamId /*id*/, Tier /*tier*/) override { return absl::OkStatus(); }
   int64_t peak_gathered_bytes() const override { return 0; }
 

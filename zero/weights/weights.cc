@@ -54,7 +54,7 @@ absl::StatusOr<Buffer> Weights::BeginWrite(ParamId id) {
     sharded_->Release(id);
     copies_[id].buffer = copy;
   }
-  ++copies_[id].pins;
+  ++copies_[id].open_writes;
   return copies_[id].buffer;
 }
 
@@ -64,7 +64,7 @@ void Weights::EndWrite(ParamId id, bool written) {
   PrivateCopy& copy = entry->second;
   copy.written |= written;
   if (written) written_.Add(id);
-  if (--copy.pins > 0 || (copy.written && context_.layout.shares_weights())) return;
+  if (--copy.open_writes > 0 || (copy.written && context_.layout.shares_weights())) return;
   if (copy.written) {
     sharded_->Invalidate({&id, 1});
     StoreShard(context_.compute, id, copy.buffer);
@@ -99,15 +99,15 @@ absl::StatusOr<Buffer> Weights::WrittenShard(ParamId id) {
   Mover::Move move = {Shard(id), shard.data()};
   if (const auto copy = copies_.find(id); copy != copies_.end()) {
     const Elements own = layout.OwnPart(id, {copy->second.buffer.data(), layout[id].dtype});
-    move.rest = {Tier::DEVICE, move.rest.bytes, static_cast<char*>(own.data)};
+    move.stored = {Tier::DEVICE, move.stored.bytes, static_cast<char*>(own.data)};
   }
   context_.tiers.weights().mover->Load(context_.compute, {&move, 1});
   return shard;
 }
 
-std::optional<ParamId> Weights::AnyPinned() const {
+std::optional<ParamId> Weights::AnyOpenWrite() const {
   for (const auto& [id, copy] : copies_) {
-    if (copy.pins > 0) return id;
+    if (copy.open_writes > 0) return id;
   }
   return std::nullopt;
 }
@@ -165,7 +165,7 @@ EventPtr Weights::PublishLater(std::span<const ParamId> ids, std::span<const Eve
           {.label = absl::StrCat("the update of '", context_.layout[ids[i]].name, "'")});
       readable = context_.reduce.Record();
     }
-    for (; first <= i; ++first) sharded_->Expect(ids[first], readable);
+    for (; first <= i; ++first) sharded_->SetUpdateEvent(ids[first], readable);
   }
   return readable;
 }

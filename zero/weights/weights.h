@@ -42,7 +42,7 @@ class Weights {
   // Its values on the device, for the compute stream, with the writes that are not yet committed.
   absl::StatusOr<Buffer> WrittenShard(ParamId id);
 
-  std::optional<ParamId> AnyPinned() const;
+  std::optional<ParamId> AnyOpenWrite() const;
   // Collective. Fails if a sharded weight is written on some ranks but not on all.
   absl::Status CheckWrites();
   // Queues the waiting writes on the reduce stream, which must be past every rank's last read.
@@ -60,7 +60,7 @@ class Weights {
  private:
   struct PrivateCopy {
     Buffer buffer;
-    int pins = 0;
+    int open_writes = 0;
     bool written = false;
   };
 
