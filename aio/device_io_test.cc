@@ -12,7 +12,7 @@
 #include "aio/cufile.h"
 #include "aio/fake_cufile.h"
 #include "aio/faulty_system_calls.h"
-#include "aio/pinned_buffers.h"
+#include "aio/pinned_memory.h"
 #include "aio/test_files.h"
 #include "core/base/poll.h"
 #include "core/testing/test_device.h"
@@ -118,9 +118,8 @@ TEST_P(DeviceIoTest, ADiskErrorFailsOnlyItsRequest) {
 }
 
 TEST_P(DeviceIoTest, PinnedBuffersAreAlignedAndFreedWithTheirLastUser) {
-  const PinnedBuffers pinned(io_);
   const int64_t before = calls_->count(Call::kRingRegister);
-  Buffer memory = pinned.Allocate(kSlot + 1, "a test", &test_->device()).value();
+  Buffer memory = AllocateRegistered(io_, &test_->device(), kSlot + 1, "a test").value();
   const int64_t registrations = calls_->count(Call::kRingRegister) - before;
   EXPECT_TRUE(IsPageAligned(memory.data()));
   EXPECT_EQ(memory.size(), kSlot + 1);
@@ -133,7 +132,8 @@ TEST_P(DeviceIoTest, PinnedBuffersAreAlignedAndFreedWithTheirLastUser) {
   if (calls_->operations().back().registered) {
     EXPECT_EQ(calls_->count(Call::kRingRegister) - before, 2 * registrations);
   }
-  EXPECT_THAT(pinned.Allocate(-1, "this", &test_->device()), FailsWith("this cannot have -1"));
+  EXPECT_THAT(AllocateRegistered(io_, &test_->device(), -1, "this"),
+              FailsWith("this cannot have -1"));
 }
 
 INSTANTIATE_TEST_SUITE_P(All, DeviceIoTest,

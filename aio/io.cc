@@ -10,10 +10,9 @@
 #include "aio/bounce_pool.h"
 #include "aio/file_opener.h"
 #include "aio/future.h"
+#include "aio/queue.h"
 #include "aio/settings.h"
 #include "aio/signals.h"
-#include "aio/thread_queue.h"
-#include "aio/uring_queue.h"
 #include "aio/worker.h"
 #include "core/base/status_macros.h"
 

@@ -1,6 +1,7 @@
 #include "aio/pinned_memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -38,6 +39,20 @@ absl::StatusOr<Buffer> AllocatePinned(Device* device, int64_t bytes, std::string
                              device->AllocatePinned(bytes + kPageBytes, purpose));
   const auto address = reinterpret_cast<intptr_t>(memory.data());
   return memory.Slice(RoundUp(address, kPageBytes) - address, bytes);
+}
+
+absl::StatusOr<Buffer> AllocateRegistered(const std::shared_ptr<Io>& io, Device* device,
+                                          int64_t bytes, std::string_view purpose) {
+  SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory, AllocatePinned(device, bytes, purpose));
+  io->Register(memory);
+  return memory.OnRelease([weak = std::weak_ptr(io), pid = getpid()](const Buffer& released) {
+    if (getpid() != pid) {
+      // A child shares its parent's rings, and must not call a GPU's driver.
+      [[maybe_unused]] const auto* abandoned = new Buffer(released);
+    } else if (const std::shared_ptr<Io> alive = weak.lock()) {
+      alive->Unregister(released);
+    }
+  });
 }
 
 }  // namespace shardline

@@ -2,9 +2,11 @@
 #define SHARDLINE_AIO_PINNED_MEMORY_H_
 
 #include <cstdint>
+#include <memory>
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "aio/io.h"
 #include "core/device/buffer.h"
 #include "core/device/device.h"
 
@@ -17,6 +19,11 @@ absl::StatusOr<Buffer> AllocateLocked(int64_t bytes, std::string_view purpose);
 // The same, unless `device` is a GPU. Then it is aligned, uninitialised memory that the GPU's
 // driver has pinned.
 absl::StatusOr<Buffer> AllocatePinned(Device* device, int64_t bytes, std::string_view purpose);
+
+// The same, registered with `io` until the last copy of the result is gone, which is the memory
+// that an Io moves fastest. It may outlive the Io, and a forked child may drop it.
+absl::StatusOr<Buffer> AllocateRegistered(const std::shared_ptr<Io>& io, Device* device,
+                                          int64_t bytes, std::string_view purpose);
 
 }  // namespace shardline
 

@@ -2,9 +2,12 @@
 #define SHARDLINE_AIO_QUEUE_H_
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "aio/operation.h"
+#include "aio/system_calls.h"
 #include "core/device/buffer.h"
 
 namespace shardline {
@@ -33,6 +36,12 @@ class Queue {
   virtual void Register(const Buffer& memory) = 0;
   virtual void Unregister(const Buffer& memory) = 0;
 };
+
+// A queue on io_uring, for `depth` operations. Fails where the kernel or a sandbox refuses that.
+absl::StatusOr<std::unique_ptr<Queue>> MakeUringQueue(int depth,
+                                                      std::shared_ptr<SystemCalls> calls);
+// A queue that makes blocking calls on a pool of threads, which grows to the number in flight.
+std::unique_ptr<Queue> MakeThreadQueue(std::shared_ptr<SystemCalls> calls);
 
 }  // namespace shardline
 

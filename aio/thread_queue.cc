@@ -1,5 +1,3 @@
-#include "aio/thread_queue.h"
-
 #include <deque>
 #include <system_error>
 #include <thread>
@@ -8,6 +6,7 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
+#include "aio/queue.h"
 #include "aio/signals.h"
 
 namespace shardline {

@@ -1,5 +1,3 @@
-#include "aio/uring_queue.h"
-
 #include <liburing.h>
 #include <poll.h>
 #include <sys/eventfd.h>
@@ -10,6 +8,7 @@
 
 #include "absl/time/clock.h"
 #include "aio/disk_error.h"
+#include "aio/queue.h"
 #include "aio/ring.h"
 #include "aio/ring_buffers.h"
 #include "core/base/file_descriptor.h"

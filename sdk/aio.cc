@@ -8,7 +8,7 @@
 
 #include "aio/future.h"
 #include "aio/io.h"
-#include "aio/pinned_buffers.h"
+#include "aio/pinned_memory.h"
 #include "core/base/status_macros.h"
 #include "sdk/border.h"
 #include "sdk/io_options.h"
@@ -86,7 +86,7 @@ class RunningIo final : public Io {
     return Guarded([&]() -> absl::StatusOr<Buffer> {
       if (bytes < 0) return absl::InvalidArgumentError("a buffer's size is negative");
       SHARDLINE_ASSIGN_OR_RETURN(const shardline::Buffer memory,
-                                 PinnedBuffers(io_).Allocate(bytes, "a pinned buffer"));
+                                 AllocateRegistered(io_, nullptr, bytes, "a pinned buffer"));
       return Buffer{memory.data(), bytes, std::make_shared<shardline::Buffer>(memory)};
     });
   }

@@ -11,7 +11,7 @@
 #include "aio/disk_error.h"
 #include "aio/future.h"
 #include "aio/io.h"
-#include "aio/pinned_buffers.h"
+#include "aio/pinned_memory.h"
 #include "core/base/wait_hook.h"
 #include "pybind11/stl.h"
 #include "torch_ext/aio_gpu.h"
@@ -85,10 +85,10 @@ struct PythonRequest {
 File::Mode ModeOf(bool writes) { return writes ? File::Mode::kWrite : File::Mode::kRead; }
 
 py::capsule AllocateFor(const WithTensors<Io>& self, int64_t bytes, const WithTensors<GpuIo>* gpu) {
-  const PinnedBuffers pinned(self.object.get());
+  const std::shared_ptr<Io>& io = self.object.get();
   Device* device = gpu == nullptr ? nullptr : &gpu->object->device();
   return ToDlpack(
-      Unwrap(WithoutGil([&] { return pinned.Allocate(bytes, "a locked tensor", device); })),
+      Unwrap(WithoutGil([&] { return AllocateRegistered(io, device, bytes, "a locked tensor"); })),
       kHostDevice);
 }
 

@@ -11,6 +11,7 @@
 #include "torch_ext/bindings.h"
 #include "torch_ext/call_mark.h"
 #include "torch_ext/dlpack.h"
+#include "torch_ext/engine_handle.h"
 #include "torch_ext/handle.h"
 #include "torch_ext/interruptible.h"
 #include "torch_ext/python_errors.h"
@@ -28,7 +29,7 @@ class LockedInitStore {
   LockedInitStore(std::shared_ptr<Connection> connection, std::unique_ptr<InitStore> store)
       : connection_(std::move(connection)), store_(std::move(store)) {}
 
-  // Returns the value of call(store), which is a Status or a StatusOr, or throws its error.
+  // As EngineHandle::Run.
   template <typename Call>
   auto Run(const Call& call) {
     const uint64_t thread = PyThread_get_thread_ident();
@@ -39,8 +40,9 @@ class LockedInitStore {
     const auto inside = mark_.Enter(thread);
     DropPending();
     InitStore& store = *store_;
-    return Unwrap(
-        Interruptible(*connection_, /*may_compute=*/true).Run([&] { return call(store); }));
+    return Unwrap(Interruptible(*connection_, /*may_compute=*/true).Run([&] {
+      return ResultOf(call, store);
+    }));
   }
 
   // The garbage collector calls it, perhaps on a thread that a call is waiting for. So it never
@@ -122,15 +124,12 @@ py::bytes ExchangeBytes(const PyInitStore& self, const std::string& own, const s
 }
 
 std::vector<std::string> TakeNotices(const PyInitStore& self) {
-  return self->Run([](InitStore& store) {
-    return absl::StatusOr<std::vector<std::string>>(store.TakeNotices());
-  });
+  return self->Run([](InitStore& store) { return store.TakeNotices(); });
 }
 
 std::pair<int64_t, int64_t> HeldBytes(const PyInitStore& self) {
   return self->Run([](const InitStore& store) {
-    return absl::StatusOr<std::pair<int64_t, int64_t>>(
-        std::pair(store.bytes_in_memory(), store.bytes_on_disk()));
+    return std::pair(store.bytes_in_memory(), store.bytes_on_disk());
   });
 }
 

@@ -12,17 +12,6 @@ absl::Status ValueAccess::Check(ParamId id) {
   return parts_.CheckId(id);
 }
 
-void ValueAccess::Load(const Location& from, const Buffer& to) {
-  const Mover::Move move = {from, to.data()};
-  parts_.tiers.state().mover->Load(context_.compute, {&move, 1});
-}
-
-void ValueAccess::Store(void* from, const Location& to) {
-  const Mover::Move move = {to, static_cast<char*>(from)};
-  parts_.tiers.state().mover->Save(context_.compute, {&move, 1});
-  parts_.tiers.state().mover->Finish(context_.compute);
-}
-
 absl::StatusOr<Buffer> ValueAccess::CopyOut(ParamId id, const char* what, bool whole,
                                             absl::FunctionRef<absl::Status(const Buffer&)> fill) {
   const int64_t count = whole ? layout_[id].numel : layout_.Owned(id);
@@ -50,13 +39,13 @@ absl::Status ValueAccess::LoadState(ParamId id, State state, const Buffer& to) {
   SHARDLINE_ASSIGN_OR_RETURN(const Location shard, parts_.optimizer->state().Locate(id, state));
   const DType dtype = parts_.optimizer->state().TypeOf(id, state);
   if (dtype == DType::kFloat32) {
-    Load(shard, to);
+    mover().Load(context_.compute, shard, to.data());
     return absl::OkStatus();
   }
   SHARDLINE_ASSIGN_OR_RETURN(
       const Buffer stored,
       parts_.ledger.Allocate(MemoryCategory::kCopies, layout_[id].moment_bytes(), "a moment"));
-  Load(shard, stored);
+  mover().Load(context_.compute, shard, stored.data());
   context_.kernels.Convert(context_.compute,
                            {{{stored.data(), dtype}, {to.data()}, layout_.Owned(id)}});
   return absl::OkStatus();
@@ -73,7 +62,7 @@ absl::StatusOr<Buffer> ValueAccess::ReadGradient(ParamId id, bool whole) {
   SHARDLINE_RETURN_IF_ERROR(whole ? parts_.FlushGradients() : parts_.CheckTraining());
   if (!parts_.scheduler->present().Has(id)) return Buffer();
   return CopyOut(id, "gradient", whole, [&](const Buffer& own) {
-    Load(parts_.scheduler->shards()[id], own);
+    mover().Load(context_.compute, parts_.scheduler->shards()[id], own.data());
     return absl::OkStatus();
   });
 }
@@ -91,7 +80,8 @@ absl::Status ValueAccess::SetSubtrahend(ParamId id, const Buffer& own) {
     return absl::InvalidArgumentError(
         absl::StrCat("'", layout_[id].name, "' has no gradient of ", own.size(), " bytes here"));
   }
-  Store(own.data(), shard);
+  mover().Save(context_.compute, own.data(), shard);
+  mover().Finish(context_.compute);
   return context_.compute.Synchronize();
 }
 
@@ -133,7 +123,8 @@ absl::Status ValueAccess::WriteState(ParamId id, State state, const Buffer& whol
     context_.kernels.Convert(context_.compute, {{own, {rounded.data(), dtype}, layout_.Owned(id)}});
     own = {rounded.data(), dtype};
   }
-  Store(own.data, shard);
+  mover().Save(context_.compute, own.data, shard);
+  mover().Finish(context_.compute);
   return context_.compute.status();
 }
 

@@ -57,9 +57,7 @@ class ValueAccess {
   absl::StatusOr<Buffer> CopyOut(ParamId id, const char* what, bool whole,
                                  absl::FunctionRef<absl::Status(const Buffer& own)> fill);
   absl::Status LoadState(ParamId id, State state, const Buffer& to);
-  // These copy between the device and the state's tier, on the compute stream.
-  void Load(const Location& from, const Buffer& to);
-  void Store(void* from, const Location& to);
+  Mover& mover() { return *parts_.tiers.state().mover; }
 
   EngineParts& parts_;
   EngineGroup& group_;

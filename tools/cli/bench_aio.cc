@@ -12,7 +12,7 @@
 
 #include "absl/strings/str_format.h"
 #include "aio/io.h"
-#include "aio/pinned_buffers.h"
+#include "aio/pinned_memory.h"
 #include "core/base/math.h"
 #include "core/base/status_macros.h"
 #include "tools/cli/profile.h"
@@ -50,8 +50,9 @@ absl::Status Measure(const std::shared_ptr<File>& file, int64_t bytes, Trial& tr
   options.set_queue_depth(trial.depth);
   options.set_intra_op_parallelism(trial.workers);
   SHARDLINE_ASSIGN_OR_RETURN(const std::shared_ptr<Io> io, Io::Create(options));
-  SHARDLINE_ASSIGN_OR_RETURN(const Buffer window,
-                             PinnedBuffers(io).Allocate(std::min(bytes, kWindowBytes), "the data"));
+  SHARDLINE_ASSIGN_OR_RETURN(
+      const Buffer window,
+      AllocateRegistered(io, nullptr, std::min(bytes, kWindowBytes), "the data"));
   // Random, since some drives compress.
   const std::span words(window.as<uint64_t>(), window.size() / 8);
   std::mt19937_64 source(trial.block + trial.depth + trial.workers);

@@ -56,9 +56,8 @@ absl::Status MeasureTier(const Context& context, Mover& mover, const Location& s
   const int64_t block = context.sizes.block_bytes();
   const int64_t bytes =
       sample.bytes <= buffer.size() ? sample.bytes : buffer.size() / block * block;
-  const Mover::Move move = {sample.Slice(0, bytes), buffer.data()};
   SHARDLINE_ASSIGN_OR_RETURN(const double seconds, Time(context.compute, [&] {
-                               mover.Load(context.compute, {&move, 1});
+                               mover.Load(context.compute, sample.Slice(0, bytes), buffer.data());
                              }));
   const double rate = static_cast<double>(bytes) / seconds;
   sample.tier == Tier::DISK ? machine.set_disk_rate(rate) : machine.set_host_link_rate(rate);

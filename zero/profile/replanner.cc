@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "comm/collective/exchange.h"
+#include "comm/health/lockstep.h"
 #include "core/base/fingerprint.h"
 #include "core/base/math.h"
 #include "core/base/status_macros.h"
@@ -54,16 +55,8 @@ absl::StatusOr<Replanner::Report> Replanner::LargestOfAllRanks(const Report& own
 }
 
 absl::Status Replanner::ShareTrace(const Trace& own) {
-  Channel& control = *context_.group.control;
-  std::string bytes = own.SerializeAsString();
-  const int64_t size = std::ssize(bytes);
-  SHARDLINE_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes,
-                             Exchange<int64_t>(control, "the size of the trace", {&size, 1}));
-  bytes.resize(sizes[0]);
-  SHARDLINE_RETURN_IF_ERROR(control.Run({.kind = Collective::Kind::kBroadcast,
-                                         .label = "the trace",
-                                         .receive = bytes.data(),
-                                         .bytes = sizes[0]}));
+  Lockstep ranks(context_.group.control.get(), "the trace");
+  SHARDLINE_ASSIGN_OR_RETURN(const std::string bytes, ranks.Broadcast(own.SerializeAsString()));
   if (request_.mutable_trace()->ParseFromString(bytes)) return absl::OkStatus();
   return absl::InternalError("rank 0's trace cannot be read");
 }

@@ -59,13 +59,11 @@ absl::StatusOr<std::optional<Activations::Ticket>> Activations::Offload(const Bu
   if (stream_ == nullptr || value.size() == 0) return std::nullopt;
   if (std::exchange(offered_, offered_ + value.size()) >= quota_) return std::nullopt;
   SHARDLINE_ASSIGN_OR_RETURN(Storage storage, TakeStorage(value.size()));
-  const Mover::Move move = {{tier(), value.size(), storage.memory.data(), storage.region.get()},
-                            value.data()};
+  const Location stored = {tier(), value.size(), storage.memory.data(), storage.region.get()};
   stream_->WaitFor(context_.compute);
-  context_.tiers.activations().mover->Save(*stream_, {&move, 1});
+  context_.tiers.activations().mover->Save(*stream_, value.data(), stored);
   const auto ticket = static_cast<Ticket>(++tickets_);
-  entries_[ticket] = {std::move(storage), move.stored, context_.device.Adopt(value),
-                      stream_->Record()};
+  entries_[ticket] = {std::move(storage), stored, context_.device.Adopt(value), stream_->Record()};
   return ticket;
 }
 
@@ -86,9 +84,8 @@ absl::Status Activations::Reload(Ticket ticket, const Buffer& to) {
     return absl::InvalidArgumentError("an activation is reloaded with another size");
   }
   FinishCopy(*entry);
-  const Mover::Move move = {entry->stored, to.data()};
   stream_->WaitFor(context_.compute);
-  context_.tiers.activations().mover->Load(*stream_, {&move, 1});
+  context_.tiers.activations().mover->Load(*stream_, entry->stored, to.data());
   entry->held = context_.device.Adopt(to);
   entry->copied = stream_->Record();
   return absl::OkStatus();

@@ -80,8 +80,7 @@ absl::Status BufferTable::Move(ParamId id, Tier tier) {
   Stream& stream = context_.compute;
   Mover& mover = *path().mover;
   if (const RelocatedShard relocated = std::exchange(relocated_[id], {}); relocated.memory) {
-    const Mover::Move back = {Locate(id), relocated.memory.data()};
-    mover.Save(stream, {&back, 1});
+    mover.Save(stream, relocated.memory.data(), Locate(id));
     mover.Finish(stream);
     SHARDLINE_RETURN_IF_ERROR(stream.Synchronize());
   }
@@ -89,8 +88,7 @@ absl::Status BufferTable::Move(ParamId id, Tier tier) {
   SHARDLINE_ASSIGN_OR_RETURN(
       const Buffer memory,
       AllocateIn(MemoryKindOf(tier, /*pinned=*/true), context_, category_, Bytes(id), purpose_));
-  const Mover::Move out = {Locate(id), memory.data()};
-  mover.Load(stream, {&out, 1});
+  mover.Load(stream, Locate(id), memory.data());
   relocated_[id] = {memory, tier};
   return stream.Synchronize();
 }

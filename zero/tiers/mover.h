@@ -1,6 +1,7 @@
 #ifndef SHARDLINE_ZERO_TIERS_MOVER_H_
 #define SHARDLINE_ZERO_TIERS_MOVER_H_
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -37,6 +38,12 @@ class Mover {
   // The device's memory is written or read on `stream`.
   void Load(Stream& stream, std::span<const Move> moves);
   void Save(Stream& stream, std::span<const Move> moves);
+  void Load(Stream& stream, const Location& from, void* to) {
+    Load(stream, std::array{Move{from, static_cast<char*>(to)}});
+  }
+  void Save(Stream& stream, void* from, const Location& to) {
+    Save(stream, std::array{Move{to, static_cast<char*>(from)}});
+  }
 
   // Holds later reads and writes of the disk back until `event`.
   void After(EventPtr event);

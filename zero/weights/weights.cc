@@ -75,8 +75,7 @@ void Weights::EndWrite(ParamId id, bool written) {
 void Weights::StoreShard(Stream& stream, ParamId id, const Buffer& whole) {
   const Layout& layout = context_.layout;
   const Elements own = layout.OwnPart(id, {whole.data(), layout[id].dtype});
-  const Mover::Move move = {Shard(id), static_cast<char*>(own.data)};
-  context_.tiers.weights().mover->Save(stream, {&move, 1});
+  context_.tiers.weights().mover->Save(stream, own.data, Shard(id));
 }
 
 void Weights::SetInitialValue(ParamId id, const Buffer& whole) {
@@ -96,12 +95,12 @@ absl::StatusOr<Buffer> Weights::WrittenShard(ParamId id) {
   SHARDLINE_ASSIGN_OR_RETURN(
       Buffer shard, context_.ledger.Allocate(MemoryCategory::kCopies, layout[id].shard_bytes(),
                                              absl::StrCat("a shard of '", layout[id].name, "'")));
-  Mover::Move move = {Shard(id), shard.data()};
+  Location from = Shard(id);
   if (const auto copy = copies_.find(id); copy != copies_.end()) {
     const Elements own = layout.OwnPart(id, {copy->second.buffer.data(), layout[id].dtype});
-    move.stored = {Tier::DEVICE, move.stored.bytes, static_cast<char*>(own.data)};
+    from = {Tier::DEVICE, from.bytes, static_cast<char*>(own.data)};
   }
-  context_.tiers.weights().mover->Load(context_.compute, {&move, 1});
+  context_.tiers.weights().mover->Load(context_.compute, from, shard.data());
   return shard;
 }
 
