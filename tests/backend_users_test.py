@@ -181,6 +181,6 @@ def compiled_code(rank, size):
 
 
 @suite.cases([one_host(3), one_host(4), two_hosts(0, 1, 0), two_hosts(0, 1, 1, 0)])
-def test_same_as_gloo(request, layout, check):
+def test_same_as_gloo(request, layout, check, warm_inductor):
     expected = suite.results(request, one_host(layout.size, "reference"), check, backend="gloo")
     torch.testing.assert_close(suite.results(request, layout, check), expected)

@@ -8,6 +8,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+pytestmark = pytest.mark.usefixtures("warm_inductor")
 READ = torch.ops._shardline.read_param.default
 
 
@@ -44,7 +45,7 @@ def test_whole_graph_gathers_in_both_passes_and_saves_no_weight(setup):
 
 
 @setups(stages=[3], ranks=[2], paths=["copying"], tiers=False)
-def test_inductor(setup, warm_inductor):
+def test_inductor(setup):
     @on_ranks(setup.ranks, timeout_s=600)
     def _(rank):
         pair = Pair(setup.config(), Sliced)

@@ -1,6 +1,7 @@
 """Runs a test's body on several forked ranks."""
 
 import dataclasses
+import itertools
 import multiprocessing
 import os
 import tempfile
@@ -20,7 +21,7 @@ PATHS = {
     "copying": {"transport": "shm", "share_memory": False},
     "gloo": {"transport": "gloo"},
 }
-# Otherwise each stage runs on each path, and below stage 3 the numbers of ranks take turns.
+# Each stage runs on each path at every size, and not only pairwise.
 EVERY_SETUP = bool(os.environ.get("SHARDLINE_EVERY_SETUP"))
 RESIDENT = ("none", "none")
 
@@ -84,24 +85,35 @@ def _offloaded(stages, ranks, paths):
     ]
 
 
+def _resident(stage, ranks, paths):
+    """A stage on each path, while the sizes take turns."""
+    if stage < 3:
+        return [
+            Setup(stage, ranks[turn % len(ranks)], path) for turn, path in enumerate(paths, stage)
+        ]
+    # Each path has its own way to hold a sharded weight, which a lone rank would not show.
+    several = sorted((size for size in ranks if size > 1), reverse=True)
+    cases = [(several[turn % len(several)], path) for turn, path in enumerate(paths) if several]
+    main = "copying" if "copying" in paths else next(iter(paths))
+    cases += [(size, main) for size in ranks if size not in dict(cases)]
+    return [Setup(stage, size, path) for size, path in cases]
+
+
 def setups(stages=range(4), ranks=(1, 2, 3), paths=PATHS, gpu=True, tiers=True):
-    """GPUs run what the copying path does. They start slowly, so only stage 3 gets every size."""
-    matrix = [
-        Setup(stage, size, path)
-        for stage in stages
-        for turn, path in enumerate(paths, stage)
-        for size in (ranks if EVERY_SETUP or stage == 3 else [ranks[turn % len(ranks)]])
-    ]
+    """Parametrizes a test by `setup`, so that each pair of stage, size, path and offload meets.
+
+    With `gpu`, GPUs run what the copying path does.
+    """
     if gpus.MODE:
         if not gpu or "copying" not in paths:
             return pytest.mark.cpu_only
-        matrix = [
-            Setup(stage, size, "gpu")
-            for stage in stages
-            for size in (ranks if stage == 3 else [ranks[stage % len(ranks)]])
-        ]
+        paths = ["gpu"]
+    if EVERY_SETUP:
+        matrix = [Setup(*values) for values in itertools.product(stages, ranks, paths)]
+    else:
+        matrix = [setup for stage in stages for setup in _resident(stage, ranks, paths)]
     if tiers:
-        matrix += _offloaded(stages, ranks, ["gpu"] if gpus.MODE else paths)
+        matrix += _offloaded(stages, ranks, paths)
     return pytest.mark.parametrize("setup", matrix, ids=str)
 
 
