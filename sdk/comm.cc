@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "comm/health/failure.h"
 #include "comm/hosts/checked_channel.h"
 #include "comm/start/launcher.h"
 #include "core/base/status_macros.h"
@@ -80,8 +81,7 @@ class ChannelCommunicator final : public Communicator {
     if (size() > 1 && !connection_->status().ok()) return connection_->Fail(connection_->status());
     absl::Status status = Try(call);
     if (size() == 1 || !absl::IsInvalidArgument(status)) return status;
-    const std::string cause = absl::StrCat("on rank ", rank(), ": ", status.message());
-    connection_->Fail(absl::AbortedError(cause)).IgnoreError();
+    connection_->Fail(OnRank(rank(), absl::AbortedError(status.message()))).IgnoreError();
     return status;
   }
 

@@ -81,8 +81,12 @@ def test_a_start_that_hangs_is_an_error(layout, fault):
         init()
         dist.barrier()
         dist.group.WORLD.set_timeout(SHORT if fault == "stall" else LONG)
-        message = {"death": "rank 1 exited", "error": "rank 1 could not start NCCL: out of memory"}
-        with pytest.raises(dist.DistBackendError, match=message.get(fault, "for NCCL to start")):
+        message = {
+            "death": "rank 1 exited",
+            "error": "on rank 1: NCCL could not start: out of memory",
+            "stall": "s in the start of NCCL: every rank has launched it",
+        }
+        with pytest.raises(dist.DistBackendError, match=message[fault]):
             dist.all_reduce(torch.ones(8))
 
 

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "comm/health/failure.h"
 #include "comm/hosts/checked_channel.h"
 #include "comm/hosts/mailbox.h"
 #include "pybind11/stl.h"
@@ -56,8 +57,8 @@ PyConnection Connect(const std::string& options, py::object network) {
 }
 
 auto RowOf(int job_rank, const Journal::Entry& entry) {
-  return std::tuple(job_rank, static_cast<int>(entry.lane), entry.number,
-                    py::bytes(entry.description), entry.begin_ns, entry.end_ns, entry.failed);
+  return std::tuple(job_rank, static_cast<int>(entry.lane), entry.number, entry.description,
+                    entry.begin_ns, entry.end_ns, entry.failed);
 }
 
 py::list Entries(const PyConnection& connection) {
@@ -99,8 +100,8 @@ void DefineConnection(py::module_& module) {
       .def(py::init(&Connect))
       .def(
           "fail",
-          [](const PyConnection& self, const std::string& cause) {
-            return std::string(self->Fail(absl::AbortedError(cause)).message());
+          [](const PyConnection& self, const std::string& failure) {
+            return std::string(self->Fail(ToStatus(Parse<Failure>(failure))).message());
           },
           NoGil())
       .def("failed", [](const PyConnection& self) { return !self->status().ok(); })
@@ -108,9 +109,9 @@ void DefineConnection(py::module_& module) {
           "close", [](const PyConnection& self) { self->Close(); }, NoGil())
       .def("set_timeout", [](const PyConnection& self, double s) { self->set_timeout_s(s); })
       .def("timeout", [](const PyConnection& self) { return self->timeout_s(); })
-      .def("set_whereabouts",
-           [](const PyConnection& self, const std::string& place) {
-             self->journal().SetWhereabouts(place);
+      .def("set_location",
+           [](const PyConnection& self, const std::string& location) {
+             self->journal().SetLocation(location);
            })
       .def("entries", Entries)
       .def("latest", Latest)
@@ -203,6 +204,7 @@ void DefineComm(py::module_& module) {
   for (const ScalarInfo& scalar : kScalars) scalars.push_back(scalar.name);
   module.attr("SCALARS") = scalars;
   module.attr("REDUCE_OPS") = kReduceOpNames;
+  module.def("name_ranks", [](const std::vector<int>& ranks) { return NameRanks(ranks); });
   DefineConnection(module);
   DefineChannel(module);
   DefineMailbox(module);

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "comm/health/failure.h"
 #include "pybind11/pybind11.h"
 
 namespace shardline {
@@ -22,8 +22,7 @@ void Interruptible::Look() {
   }
   const Topology& topology = connection_.topology();
   const int rank = topology.job_rank(topology.rank());
-  connection_.Fail(absl::CancelledError(absl::StrCat("rank ", rank, " was interrupted")))
-      .IgnoreError();
+  connection_.Fail(ToStatus(MakeFailure(Failure::INTERRUPT, rank))).IgnoreError();
 }
 
 bool Interruptible::WaitsForOthers() const {

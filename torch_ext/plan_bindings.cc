@@ -5,8 +5,6 @@
 
 #include "core/base/cpu_count.h"
 #include "core/base/usable_memory.h"
-#include "google/protobuf/descriptor.h"
-#include "google/protobuf/message.h"
 #include "torch_ext/bindings.h"
 #include "torch_ext/engine_methods.h"
 #include "torch_ext/python_options.h"
@@ -17,55 +15,6 @@ namespace shardline {
 namespace {
 
 namespace py = pybind11;
-using google::protobuf::FieldDescriptor;
-using google::protobuf::Message;
-
-py::dict ToDict(const Message& message);
-
-// `index` is -1 for a field that does not repeat. Enums become their names.
-py::object ToObject(const Message& message, const FieldDescriptor* field, int index) {
-  using Reflection = google::protobuf::Reflection;
-  const Reflection& reflection = *message.GetReflection();
-  const auto get = [&](auto one, auto repeated) -> decltype(auto) {
-    return index < 0 ? (reflection.*one)(message, field)
-                     : (reflection.*repeated)(message, field, index);
-  };
-  switch (field->cpp_type()) {
-    case FieldDescriptor::CPPTYPE_INT32:
-      return py::int_(get(&Reflection::GetInt32, &Reflection::GetRepeatedInt32));
-    case FieldDescriptor::CPPTYPE_INT64:
-      return py::int_(get(&Reflection::GetInt64, &Reflection::GetRepeatedInt64));
-    case FieldDescriptor::CPPTYPE_DOUBLE:
-      return py::float_(get(&Reflection::GetDouble, &Reflection::GetRepeatedDouble));
-    case FieldDescriptor::CPPTYPE_BOOL:
-      return py::bool_(get(&Reflection::GetBool, &Reflection::GetRepeatedBool));
-    case FieldDescriptor::CPPTYPE_STRING:
-      return py::str(get(&Reflection::GetString, &Reflection::GetRepeatedString));
-    case FieldDescriptor::CPPTYPE_ENUM:
-      return py::str(std::string(get(&Reflection::GetEnum, &Reflection::GetRepeatedEnum)->name()));
-    default:
-      return ToDict(index < 0 ? reflection.GetMessage(message, field)
-                              : reflection.GetRepeatedMessage(message, field, index));
-  }
-}
-
-py::dict ToDict(const Message& message) {
-  py::dict fields;
-  for (int number = 0; number < message.GetDescriptor()->field_count(); ++number) {
-    const FieldDescriptor* field = message.GetDescriptor()->field(number);
-    const py::str name(std::string(field->name()));
-    if (!field->is_repeated()) {
-      fields[name] = ToObject(message, field, -1);
-      continue;
-    }
-    py::list items;
-    for (int index = 0; index < message.GetReflection()->FieldSize(message, field); ++index) {
-      items.append(ToObject(message, field, index));
-    }
-    fields[name] = items;
-  }
-  return fields;
-}
 
 py::dict Forecasted(const std::string& text, bool choose_stage) {
   const auto request = Parse<PlanRequest>(text);

@@ -5,7 +5,9 @@
 #include <thread>
 #include <utility>
 
+#include "comm/health/failure.h"
 #include "pybind11/stl.h"
+#include "torch_ext/python_options.h"
 
 namespace shardline {
 namespace {
@@ -57,9 +59,8 @@ class PythonNetwork final : public Network {
     OnAnotherThread([&] {
       const py::gil_scoped_acquire gil;
       try {
-        const py::object text =
-            network_.attr("explain")(failure.message(), absl::IsDeadlineExceeded(failure));
-        cause = {failure.code(), text.cast<std::string>()};
+        const py::object text = network_.attr("explain")(ToDict(FailureOf(failure)));
+        cause = ToStatus(Parse<Failure>(text.cast<std::string>()));
       } catch (py::error_already_set& error) {
         error.discard_as_unraisable("explaining a failure");
       }
@@ -71,9 +72,9 @@ class PythonNetwork final : public Network {
   void HangUpHere() {
     const py::gil_scoped_acquire gil;
     try {
-      network_.attr("hang_up")();
+      network_.attr("disconnect")();
     } catch (py::error_already_set& error) {
-      error.discard_as_unraisable("hanging up Gloo");
+      error.discard_as_unraisable("disconnecting Gloo");
     }
   }
 

@@ -12,6 +12,7 @@ class Channel {
  public:
   virtual ~Channel() = default;
 
+  // This rank's number in the group, and how many ranks that has.
   virtual int rank() const = 0;
   virtual int size() const = 0;
 

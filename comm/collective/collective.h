@@ -60,8 +60,10 @@ struct Collective {
   // A rank's exit ends the wait only once no other rank of its host is missing.
   bool wait_for_all = false;
 
+  // Whether the kind uses `op`, and whether it uses `root`.
   bool reduces() const;
   bool has_root() const;
+  // The sizes of `send` and `receive` in a group of `ranks`, on the root if there is one.
   int64_t send_bytes(int ranks) const;
   int64_t receive_bytes(int ranks) const;
 };

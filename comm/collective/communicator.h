@@ -15,6 +15,7 @@ class Communicator {
  public:
   virtual ~Communicator() = default;
 
+  // This rank's number in the group, and how many ranks that has.
   virtual int rank() const = 0;
   virtual int size() const = 0;
 

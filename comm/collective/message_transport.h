@@ -14,7 +14,9 @@ class MessageTransport {
  public:
   virtual ~MessageTransport() = default;
 
+  // Queues a message for rank `to`.
   virtual absl::Status Send(int to, const std::string& topic, std::string bytes) = 0;
+  // Takes the next message of the topic from rank `from`, if one has come.
   virtual absl::StatusOr<std::optional<std::string>> Receive(int from,
                                                              const std::string& topic) = 0;
 };

@@ -13,6 +13,7 @@ namespace shardline {
 // Carries bytes between ranks on different hosts, such as through Gloo. Thread-safe.
 class Network {
  public:
+  // What goes to one rank, or comes from it.
   struct Parcel {
     int rank;
     Piece piece;  // Not empty.
@@ -23,9 +24,9 @@ class Network {
 
   virtual ~Network() = default;
 
-  // Sends and receives all at once, with at most one parcel to and one from each rank. Within a
-  // lane, parcels between two ranks keep their order. Returns a rank that could not be reached,
-  // if any; the other parcels may then move until HangUp. HangUp also ends the wait, as does
+  // Sends and receives all at once, with at most one piece to and one from each rank. Within a
+  // lane, pieces between two ranks keep their order. Returns a rank that could not be reached,
+  // if any; the other pieces may then move until HangUp. HangUp also ends the wait, as does
   // `timeout_s`, which may be infinite.
   virtual std::optional<int> Transfer(Lane lane, std::span<const Parcel> sends,
                                       std::span<const Parcel> receives, double timeout_s) = 0;
@@ -34,7 +35,8 @@ class Network {
   virtual void HangUp() = 0;
 
   // A rank sees only those that it waits for, which may be waiting themselves. So this tells the
-  // other hosts of its failure, and returns the group's true one. It takes a few seconds at most.
+  // other hosts of its failure, and returns the group's true one, with its Failure payload. It
+  // takes a few seconds at most.
   virtual absl::Status Explain(const absl::Status& failure) = 0;
 };
 

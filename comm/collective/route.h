@@ -13,6 +13,7 @@ namespace shardline {
 // What one rank sends to each rank and receives from each. Every collective is made of these.
 struct Route {
   enum class Pattern : uint8_t {
+    // Each rank may get a different piece.
     kExchange,
     // All of `sends` are the same piece.
     kSpread,
@@ -21,7 +22,9 @@ struct Route {
   };
   using Pieces = absl::InlinedVector<Piece, 8>;
 
+  // Moves no data, and so is a barrier.
   static Route Nothing(int ranks) { return {Pattern::kExchange, Pieces(ranks), Pieces(ranks)}; }
+  // Each rank's `own` becomes its piece of everyone's `all`.
   static Route Spread(Piece own, Pieces all) {
     Pieces sends(all.size(), own);
     return {Pattern::kSpread, std::move(sends), std::move(all)};
@@ -30,8 +33,10 @@ struct Route {
   static Route Broadcast(Piece piece, int root, int rank, int ranks);
 
   Pattern pattern;
+  // One for each rank. Either may be empty.
   Pieces sends;
   Pieces receives;
+  // For a reduction. An average is the sum divided by `divisor`.
   Scalar scalar = Scalar::kUntyped;
   ReduceOp op = ReduceOp::kSum;
   double divisor = 1;

@@ -10,12 +10,15 @@ namespace shardline {
 
 // A digest of one rank's call, or of several ranks' once they are merged.
 struct Stamp {
+  // Of all that the ranks must have in common, apart from sizes.
   uint64_t fingerprint = 0;
   // Each piece adds a hash of its size, sender and receiver where it is sent, and takes it away
   // where it is expected. So uneven sizes are compared without being exchanged.
   uint64_t balance = 0;
+  // Not 0 once two merged fingerprints were unequal.
   uint64_t differs = 0;
 
+  // The order of merges does not change what agreed() says.
   void Merge(const Stamp& other) {
     balance += other.balance;
     differs |= other.differs | (fingerprint ^ other.fingerprint);

@@ -14,21 +14,25 @@ class Topology {
   // The options must be valid.
   explicit Topology(const ConnectionOptions& options);
 
+  // This rank, and the numbers of ranks and of hosts.
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(positions_.size()); }
   int hosts() const { return static_cast<int>(members_.size()); }
 
+  // A rank's host, its index among that host's members, and the ranks of a host.
   int host_of(int rank) const { return positions_[rank].host; }
   int member_of(int rank) const { return positions_[rank].member; }
   const std::vector<int>& members(int host) const { return members_[host]; }
   // What errors call the rank.
   int job_rank(int rank) const { return positions_[rank].job_rank; }
 
+  // The same for this rank.
   int host() const { return host_of(rank_); }
   int member() const { return member_of(rank_); }
   const std::vector<int>& members() const { return members(host()); }
 
-  // The rank that deals with `rank` on behalf of `host`. On its own host, that is itself.
+  // The member of `host` through which `rank`'s data enters and leaves that host. On its own host,
+  // that is itself.
   int Agent(int rank, int host) const {
     return members_[host][member_of(rank) % members_[host].size()];
   }

@@ -36,7 +36,7 @@ struct Journal::Page {
 
   std::array<Ring, kLanes> lanes;
   std::atomic<int64_t> waited_ns;
-  ShmText<256> whereabouts;
+  ShmText<256> location;
 };
 
 int64_t Journal::Bytes(int members) { return static_cast<int64_t>(members * sizeof(Page)); }
@@ -56,7 +56,7 @@ int64_t Journal::Begin(Lane lane, std::string_view description) {
   slot.description.Set(description);
   slot.number.store(number, kRelease);
   ring.count.store(number, kRelease);
-  SetWhereabouts("");
+  SetLocation("");
   return number;
 }
 
@@ -67,7 +67,7 @@ void Journal::End(Lane lane, int64_t number, bool failed) {
   slot.end_ns.store(Now(), kRelease);
 }
 
-void Journal::SetWhereabouts(std::string_view place) { page(member_).whereabouts.Set(place); }
+void Journal::SetLocation(std::string_view location) { page(member_).location.Set(location); }
 
 void Journal::NoteWaiting() { page(member_).waited_ns = Now(); }
 
@@ -100,15 +100,16 @@ std::vector<Journal::Entry> Journal::Entries(int member) const {
   return entries;
 }
 
-std::string Journal::Activity(int member) const {
-  std::string text = page(member).whereabouts.Get();
-  if (!text.empty()) text = absl::StrCat("it is at ", text);
+RankState Journal::Activity(int member) const {
+  RankState state;
+  state.set_location(page(member).location.Get());
   for (int lane = 0; lane < kLanes; ++lane) {
     const std::optional<Entry> entry = Latest(member, static_cast<Lane>(lane));
     if (!entry.has_value() || entry->end_ns != 0) continue;
-    absl::StrAppend(&text, text.empty() ? "it is in " : ", and in ", entry->description);
+    absl::StrAppend(state.mutable_operation(), state.operation().empty() ? "" : " and ",
+                    entry->description);
   }
-  return text;
+  return state;
 }
 
 }  // namespace shardline

@@ -2,16 +2,16 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_cat.h"
 #include "comm/collective/exchange.h"
+#include "comm/health/failure.h"
 #include "core/base/status_macros.h"
 
 namespace shardline {
 
 absl::Status Lockstep::Tick() {
   constexpr absl::Duration kInterval = absl::Milliseconds(200);
-  if (size() > 1 && failure_.ok() && absl::AbsDuration(absl::Now() - met_) >= kInterval) {
-    failure_ = Meet(kWorking, absl::OkStatus()).status();
+  if (size() > 1 && failure_.ok() && absl::AbsDuration(absl::Now() - exchanged_) >= kInterval) {
+    failure_ = ExchangeStates(kWorking, absl::OkStatus()).status();
   }
   return failure_;
 }
@@ -20,23 +20,20 @@ absl::Status Lockstep::Agree(const absl::Status& own) {
   if (size() == 1) return own;
   SHARDLINE_RETURN_IF_ERROR(std::exchange(failure_, absl::OkStatus()));
   for (bool done = false; !done;) {
-    SHARDLINE_ASSIGN_OR_RETURN(done, Meet(own.ok() ? kDone : kFailed, own));
+    SHARDLINE_ASSIGN_OR_RETURN(done, ExchangeStates(own.ok() ? kDone : kFailed, own));
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Lockstep::Meet(State state, const absl::Status& own) {
+absl::StatusOr<bool> Lockstep::ExchangeStates(State state, const absl::Status& own) {
   SHARDLINE_ASSIGN_OR_RETURN(const std::vector<State> states,
                              Exchange<State>(*channel_, label_, {&state, 1}));
-  met_ = absl::Now();
+  exchanged_ = absl::Now();
   const auto failed = static_cast<int>(std::ranges::find(states, kFailed) - states.begin());
   if (failed == size()) return std::ranges::count(states, kDone) == size();
-  SHARDLINE_ASSIGN_OR_RETURN(
-      const std::string text,
-      Broadcast(static_cast<char>(own.code()) + std::string(own.message()), failed));
+  SHARDLINE_ASSIGN_OR_RETURN(const std::string bytes, Broadcast(SerializeFailure(own), failed));
   const bool everywhere = std::ranges::count(states, kFailed) == size();
-  return absl::Status(static_cast<absl::StatusCode>(text.front()),
-                      (everywhere ? "" : absl::StrCat("on rank ", failed, ": ")) + text.substr(1));
+  return everywhere ? ParseFailure(bytes) : OnRank(failed, ParseFailure(bytes));
 }
 
 absl::StatusOr<std::string> Lockstep::Broadcast(std::string text, int root) {

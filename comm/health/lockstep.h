@@ -14,8 +14,10 @@ namespace shardline {
 
 // Keeps ranks together through long work that each does by itself, and gives them one outcome.
 //
-// Ranks that work meet the others a few times a second, so the channel's deadline applies to a
-// pause in the work and not to its length. A failure of the work leaves the channel usable.
+// 1. A rank that works exchanges its state with the others a few times a second, so the channel's
+//    deadline applies to a pause in the work and not to its length.
+// 2. A rank that has ended goes on exchanging until all have, or one has failed.
+// 3. The first rank that has failed then broadcasts its failure. The channel stays usable.
 class Lockstep {
  public:
   // Without a channel the rank is alone.
@@ -39,11 +41,11 @@ class Lockstep {
   enum State : uint8_t { kWorking, kDone, kFailed };
 
   // Returns whether all are done.
-  absl::StatusOr<bool> Meet(State state, const absl::Status& own);
+  absl::StatusOr<bool> ExchangeStates(State state, const absl::Status& own);
 
   Channel* const channel_;
   const std::string label_;
-  absl::Time met_ = absl::Now();
+  absl::Time exchanged_ = absl::Now();
   absl::Status failure_;  // That Tick has found.
 };
 

@@ -6,9 +6,8 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "comm/collective/exchange.h"
+#include "comm/health/failure.h"
 #include "core/base/fingerprint.h"
 #include "core/base/status_macros.h"
 
@@ -17,16 +16,22 @@ namespace {
 
 constexpr const char* kLabel = "the heartbeat";
 
-// For the other ranks to answer a report or a farewell.
+// For the other ranks to answer a rank that has an error or is leaving.
 constexpr absl::Duration kAnswerTime = absl::Seconds(3);
 // For a call to finish that a departed rank has done its part of.
 constexpr absl::Duration kLastCallTime = absl::Seconds(1);
 
-using Text = std::array<char, 512>;
+// How many ranks' own errors a failure lists.
+constexpr int kMostErrors = 4;
+
+struct SerializedFailure {
+  size_t size;
+  std::array<char, 4096> bytes;
+};
 
 }  // namespace
 
-struct Watchdog::Pulse {
+struct Watchdog::Heartbeat {
   int64_t begun;
   int64_t finished;
   int32_t has_error;
@@ -96,14 +101,14 @@ void Watchdog::Run() {
       mutex_.AwaitWithTimeout(absl::Condition(&urgent), period_);
       if (!failure_.ok() || (leaving_ && !absence_.ok())) break;
     }
-    if (const absl::Status verdict = absence_.ok() ? Beat() : CheckAlone(); !verdict.ok()) {
-      Fail(verdict);
+    if (const absl::Status failure = absence_.ok() ? Beat() : CheckAlone(); !failure.ok()) {
+      Fail(failure);
     }
   }
   stopped_.Notify();
 }
 
-Watchdog::Pulse Watchdog::TakePulse() {
+Watchdog::Heartbeat Watchdog::OwnHeartbeat() {
   const absl::Status polled = hooks_.poll();
   const absl::MutexLock lock(&mutex_);
   error_.Update(polled);
@@ -120,7 +125,7 @@ Watchdog::Pulse Watchdog::TakePulse() {
 
 // Returns nothing once a rank is absent.
 template <typename T>
-std::vector<T> Watchdog::Meet(const T& own) {
+std::vector<T> Watchdog::AllGather(const T& own) {
   if (!absence_.ok()) return {};
   absl::StatusOr<std::vector<T>> all = Exchange<T>(*channel_, kLabel, {&own, 1});
   absence_ = all.status();
@@ -128,15 +133,16 @@ std::vector<T> Watchdog::Meet(const T& own) {
 }
 
 absl::Status Watchdog::Beat() {
-  const std::vector<Pulse> pulses = Meet(TakePulse());
-  if (pulses.empty()) return absl::OkStatus();
-  SHARDLINE_RETURN_IF_ERROR(Compare(std::ranges::min(pulses, {}, &Pulse::begun).begun));
-  if (std::ranges::any_of(pulses, [](const Pulse& p) { return p.has_error || p.overdue; })) {
-    return Explain(pulses);
+  const std::vector<Heartbeat> heartbeats = AllGather(OwnHeartbeat());
+  if (heartbeats.empty()) return absl::OkStatus();
+  SHARDLINE_RETURN_IF_ERROR(Compare(std::ranges::min(heartbeats, {}, &Heartbeat::begun).begun));
+  if (std::ranges::any_of(heartbeats,
+                          [](const Heartbeat& h) { return h.has_error || h.overdue; })) {
+    return AgreeOnFailure(heartbeats);
   }
-  if (const auto gone = std::ranges::find(pulses, 1, &Pulse::leaving); gone != pulses.end()) {
-    absence_ = absl::UnavailableError(
-        absl::StrCat("rank ", gone - pulses.begin(), " exited or closed its connection"));
+  if (const auto gone = std::ranges::find(heartbeats, 1, &Heartbeat::leaving);
+      gone != heartbeats.end()) {
+    absence_ = ToStatus(MakeFailure(Failure::EXIT, static_cast<int>(gone - heartbeats.begin())));
     idle_ = absl::ZeroDuration();
   }
   return absl::OkStatus();
@@ -149,7 +155,7 @@ absl::Status Watchdog::Compare(int64_t count) {
     return Call{call(number).description, call(number).history};
   };
   const auto agree = [&](int64_t calls) {
-    const std::vector<uint64_t> histories = Meet(copy(calls - 1).history);
+    const std::vector<uint64_t> histories = AllGather(copy(calls - 1).history);
     return std::ranges::all_of(histories, [&](uint64_t h) { return h == histories.front(); });
   };
   if (count == compared_ || agree(count)) {
@@ -165,44 +171,50 @@ absl::Status Watchdog::Compare(int64_t count) {
   return channel_->Run({.label = first.description, .history = first.history});
 }
 
-absl::Status Watchdog::Explain(const std::vector<Pulse>& pulses) {
-  Text own = {};
+absl::Status Watchdog::AgreeOnFailure(const std::vector<Heartbeat>& heartbeats) {
+  SerializedFailure own = {};
   {
     const absl::MutexLock lock(&mutex_);
-    std::string_view text = error_.message();
-    if (error_.ok() && finished_ < begun()) text = call(finished_).description;
-    text.copy(own.data(), own.size() - 1);
+    const bool late = heartbeats[channel_->rank()].overdue &&
+                      std::ranges::none_of(heartbeats, &Heartbeat::has_error);
+    own.size = SerializeFailure(late ? Timeout(heartbeats) : error_, own.bytes.size())
+                   .copy(own.bytes.data(), own.bytes.size());
   }
-  const std::vector<Text> texts = Meet(own);
-  if (texts.empty()) return absl::OkStatus();
+  const std::vector<SerializedFailure> all = AllGather(own);
+  absl::Status first;
+  Failure errors = MakeFailure(Failure::ERROR);
+  errors.set_code(static_cast<int>(absl::StatusCode::kInternal));
+  for (int rank = 0; rank < std::ssize(all) && errors.ranks_size() < kMostErrors; ++rank) {
+    const absl::Status status = ParseFailure({all[rank].bytes.data(), all[rank].size});
+    first.Update(status);
+    if (status.ok() || FailureOf(status).kind() != Failure::ERROR) continue;
+    (*errors.add_ranks() = StateOf(rank)).set_error(status.message());
+  }
+  return errors.ranks().empty() ? first : ToStatus(errors);
+}
 
-  std::vector<std::string> errors;
-  for (size_t rank = 0; rank < pulses.size() && errors.size() < 4; ++rank) {
-    if (pulses[rank].has_error)
-      errors.push_back(absl::StrCat("on rank ", rank, ": ", texts[rank].data()));
+// This rank's oldest unfinished call is overdue.
+absl::Status Watchdog::Timeout(const std::vector<Heartbeat>& heartbeats) const {
+  std::vector<int> absent;
+  for (int rank = 0; rank < std::ssize(heartbeats); ++rank) {
+    if (heartbeats[rank].begun <= finished_) absent.push_back(rank);
   }
-  if (!errors.empty()) return absl::InternalError(absl::StrJoin(errors, "; "));
-
-  const auto waiter = std::ranges::find(pulses, 1, &Pulse::overdue);
-  std::vector<size_t> absent;
-  for (size_t rank = 0; rank < pulses.size(); ++rank) {
-    if (pulses[rank].begun <= waiter->finished) absent.push_back(rank);
-  }
-  return absl::DeadlineExceededError(absl::StrCat(
-      "rank ", waiter - pulses.begin(), " waited ", absl::ToDoubleSeconds(timeout_), " s in ",
-      texts[waiter - pulses.begin()].data(), ": ",
-      absent.empty() ? "every rank has launched it, so a GPU or a link has stalled"
-                     : absl::StrCat("rank ", absl::StrJoin(absent, ", "), " did not arrive")));
+  Failure failure =
+      MakeFailure(absent.empty() ? Failure::DEVICE_TIMEOUT : Failure::TIMEOUT, absent);
+  *failure.mutable_waiter() = StateOf(channel_->rank(), call(finished_).description);
+  failure.set_timeout_s(absl::ToDoubleSeconds(timeout_));
+  return ToStatus(failure);
 }
 
 // A rank's absence is no failure until this one needs it.
 absl::Status Watchdog::CheckAlone() {
-  const Pulse pulse = TakePulse();
-  if (!pulse.has_error && idle_ <= kLastCallTime) return absl::OkStatus();
+  const Heartbeat heartbeat = OwnHeartbeat();
+  if (!heartbeat.has_error && idle_ <= kLastCallTime) return absl::OkStatus();
   const absl::MutexLock lock(&mutex_);
   if (finished_ == begun()) return error_;
-  return {absence_.code(), absl::StrCat(absence_.message(), "; rank ", channel_->rank(),
-                                        " needs it for ", call(finished_).description)};
+  Failure failure = FailureOf(absence_);
+  *failure.mutable_needed_by() = StateOf(channel_->rank(), call(finished_).description);
+  return ToStatus(failure);
 }
 
 }  // namespace shardline

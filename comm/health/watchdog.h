@@ -20,11 +20,23 @@ namespace shardline {
 
 // Guards a transport that can neither compare the ranks' calls nor notice a missing rank.
 //
-// Each rank logs its calls and goes on without waiting. On a thread of its own the watchdog meets
-// the other ranks' in a heartbeat, some ten times a second. There they compare their logs and
-// share their errors, so that all fail with the same cause. Thread-safe.
+// Each rank logs its calls and goes on without waiting, since a comparison before each call would
+// hold the host back. Some ten times a second, the ranks' watchdog threads have a heartbeat:
+//
+// 1. Each gathers every rank's counts of begun and finished calls, and whether that rank has an
+//    error, has missed the deadline or is leaving. All have the same data, so all take the same
+//    branches below and make the same collectives.
+// 2. They compare a digest of the calls that all have begun. If it differs, a bisection finds the
+//    first call that does, and the channel lists who called what.
+// 3. If a rank has an error or has missed the deadline, they gather each other's failures, and all
+//    fail with the same one. A rank's own error comes first, since it may have caused the rest.
+// 4. If a rank is leaving or gone, the heartbeat ends. That is no failure until a call of this
+//    rank's makes no progress without it.
+//
+// Thread-safe.
 class Watchdog {
  public:
+  // How the watchdog reaches the transport. Any thread may call them.
   struct Hooks {
     // Returns the transport's asynchronous error. Called before each heartbeat.
     absl::AnyInvocable<absl::Status()> poll;
@@ -32,6 +44,7 @@ class Watchdog {
     absl::AnyInvocable<void(const absl::Status&)> fail;
   };
 
+  // Identifies a logged call.
   struct Ticket {
     int64_t number;
     uint64_t history;  // A digest of all calls up to this one.
@@ -39,7 +52,7 @@ class Watchdog {
 
   // Collective. It has `channel` to itself. A call may go `timeout` without progress.
   Watchdog(std::unique_ptr<Channel> channel, absl::Duration timeout, Hooks hooks);
-  // Takes leave of the other ranks, whose later calls fail.
+  // Tells the other ranks that this one is leaving. Their later calls fail.
   ~Watchdog();
 
   // Logs a call before it is made.
@@ -52,6 +65,7 @@ class Watchdog {
   absl::Status Report(const absl::Status& error);
   // Fails this rank at once.
   void Fail(const absl::Status& cause);
+  // OK until the group has failed.
   absl::Status status() const;
 
  private:
@@ -61,18 +75,20 @@ class Watchdog {
     bool ended = false;
     EventPtr done;
   };
-  struct Pulse;
+  struct Heartbeat;
 
   void Run();
-  // Each returns the group's failure, or notes in `absence_` that the ranks can meet no more.
+  // Each returns the group's failure, or notes in `absence_` that the heartbeat has ended.
   absl::Status Beat();
   absl::Status Compare(int64_t count);
-  absl::Status Explain(const std::vector<Pulse>& pulses);
+  absl::Status AgreeOnFailure(const std::vector<Heartbeat>& heartbeats);
   absl::Status CheckAlone();
 
-  Pulse TakePulse();
+  absl::Status Timeout(const std::vector<Heartbeat>& heartbeats) const
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  Heartbeat OwnHeartbeat();
   template <typename T>
-  std::vector<T> Meet(const T& own);
+  std::vector<T> AllGather(const T& own);
   int64_t begun() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return first_ + std::ssize(log_); }
   const Call& call(int64_t number) const ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return log_[number - first_];

@@ -2,13 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
+#include "comm/health/failure.h"
 #include "comm/health/fixed_text.h"
 #include "comm/hosts/hosts_carrier.h"
 #include "comm/shm/shm_carrier.h"
@@ -82,16 +80,12 @@ class CheckedChannel final : public Channel {
     if (const auto carried = carrier_->Carry(route, nullptr, wait); !carried.ok()) {
       return connection_->Fail(carried.status());
     }
-    std::map<std::string, std::vector<int>> callers;
+    Failure mismatch = MakeFailure(Failure::MISMATCH);
+    mismatch.set_call_number(number);
     for (int rank = 0; rank < size(); ++rank) {
-      callers[texts[rank].data()].push_back(connection_->topology().job_rank(rank));
+      *mismatch.add_ranks() = StateOf(connection_->topology().job_rank(rank), texts[rank].data());
     }
-    std::string message =
-        absl::StrCat("the ranks called different operations, as their call ", number, ":");
-    for (const auto& [text, ranks] : callers) {
-      absl::StrAppend(&message, "\n  rank ", absl::StrJoin(ranks, ", "), ": ", text);
-    }
-    return absl::AbortedError(message);
+    return ToStatus(mismatch);
   }
 
   const std::shared_ptr<Connection> connection_;

@@ -53,6 +53,16 @@ double Headroom(const Route& route, const Topology& topology) {
   return static_cast<double>(std::bit_ceil(members));
 }
 
+// Each rank has a *relay* on every host, so that all members share the work on the network.
+// 1. If there is a stamp, each host merges its members'. The hosts' first members gather those, and
+//    each tells its own host the result. So all ranks stop together, before any data has moved.
+// 2. The data moves by the route's pattern:
+//    - An exchange goes straight to ranks on other hosts, and through shared memory to the rest.
+//    - In a spread, each rank sends its piece to its relays, who pass it on within their hosts.
+//    - In a fold, a rank's relays reduce their hosts' pieces for it and send it the results. It
+//      reduces those in the order of the hosts, so that the bits do not depend on timing.
+// 3. Every route ends with a barrier of the host. A member that is gone during a transfer has
+//    therefore not left in good order.
 class HostsCarrier final : public Carrier {
  public:
   HostsCarrier(Connection& connection, std::unique_ptr<Carrier> local)
@@ -137,7 +147,6 @@ class HostsCarrier final : public Carrier {
                    wait);
   }
 
-  // Each rank sends its piece to its agents, who pass it on within their hosts.
   absl::Status Spread(const Route& route, const Wait& wait) {
     const int rank = topology_.rank();
     Copy(route.sends[rank], route.receives[rank]);
@@ -171,7 +180,6 @@ class HostsCarrier final : public Carrier {
     return Locally(Route::Nothing(members_), wait);
   }
 
-  // A rank's agents reduce their hosts' pieces for it, and it reduces those in the hosts' order.
   absl::Status FoldStep(const Route& route, Piece result, int64_t stride, const Wait& wait) {
     const double headroom = Headroom(route, topology_);
     const bool folds_here = members_ > 1 || headroom > 1;

@@ -31,7 +31,7 @@ struct Mailbox::Header {
   Piece piece() { return {reinterpret_cast<char*>(this), sizeof(Header)}; }
 };
 
-struct Mailbox::Letter {
+struct Mailbox::Unexpected {
   int rank;
   Header header;
   Buffer contents;
@@ -56,8 +56,8 @@ Mailbox::Mailbox(std::shared_ptr<Connection> connection, Pipes pipes)
 
 Mailbox::~Mailbox() { Close(); }
 
-absl::StatusOr<Mailbox::MessagePtr> Mailbox::Draft(bool sends, int rank, int64_t tag, Scalar scalar,
-                                                   Buffer buffer) {
+absl::StatusOr<Mailbox::MessagePtr> Mailbox::NewMessage(bool sends, int rank, int64_t tag,
+                                                        Scalar scalar, Buffer buffer) {
   const Topology& topology = connection_->topology();
   const bool any = !sends && rank == kAnyRank;
   if (any ? topology.size() == 1 : rank < 0 || rank >= topology.size() || rank == topology.rank()) {
@@ -82,7 +82,8 @@ absl::StatusOr<Mailbox::MessagePtr> Mailbox::Draft(bool sends, int rank, int64_t
 
 absl::StatusOr<Mailbox::MessagePtr> Mailbox::Send(int rank, int64_t tag, Scalar scalar,
                                                   Buffer buffer) {
-  SHARDLINE_ASSIGN_OR_RETURN(MessagePtr send, Draft(true, rank, tag, scalar, std::move(buffer)));
+  SHARDLINE_ASSIGN_OR_RETURN(MessagePtr send,
+                             NewMessage(true, rank, tag, scalar, std::move(buffer)));
   const absl::MutexLock lock(&mutex_);
   if (closed_) return Closed();
   Peer& peer = peers_[rank];
@@ -95,17 +96,17 @@ absl::StatusOr<Mailbox::MessagePtr> Mailbox::Send(int rank, int64_t tag, Scalar 
 absl::StatusOr<Mailbox::MessagePtr> Mailbox::Receive(int rank, int64_t tag, Scalar scalar,
                                                      Buffer buffer) {
   SHARDLINE_ASSIGN_OR_RETURN(MessagePtr receive,
-                             Draft(false, rank, tag, scalar, std::move(buffer)));
-  std::list<Letter> found;
+                             NewMessage(false, rank, tag, scalar, std::move(buffer)));
+  std::list<Unexpected> found;
   {
     const absl::MutexLock lock(&mutex_);
     if (closed_) return Closed();
-    const auto letter = std::ranges::find_if(letters_, [&](const Letter& letter) {
-      return letter.header.tag == tag && (rank == kAnyRank || rank == letter.rank);
+    const auto arrival = std::ranges::find_if(unexpected_, [&](const Unexpected& arrival) {
+      return arrival.header.tag == tag && (rank == kAnyRank || rank == arrival.rank);
     });
-    if (letter != letters_.end()) {
-      found.splice(found.end(), letters_, letter);
-    } else if (!IsHopeless(*receive)) {
+    if (arrival != unexpected_.end()) {
+      found.splice(found.end(), unexpected_, arrival);
+    } else if (!IsUnmatchable(*receive)) {
       receives_.push_back(receive);
       for (int peer = 0; peer < std::ssize(peers_); ++peer) {
         if (peer == rank || (rank == kAnyRank && peer != connection_->topology().rank()))
@@ -115,7 +116,7 @@ absl::StatusOr<Mailbox::MessagePtr> Mailbox::Receive(int rank, int64_t tag, Scal
     }
   }
   if (found.empty()) {
-    Lose(*receive, rank);
+    FailMessage(*receive, rank);
   } else {
     Deliver(found.front(), *receive);
   }
@@ -128,10 +129,7 @@ absl::StatusOr<bool> Mailbox::Await(const Message& message, double limit_s) {
   const auto nap = [&] { return std::min(WaitHook::kNap, limit - absl::Now()); };
   for (Deadline deadline(connection_->journal(), wait.timeout_s);
        !message.done_.WaitForNotificationWithTimeout(nap());) {
-    if (deadline.HasPassed()) {
-      return connection_->Fail(absl::DeadlineExceededError(absl::StrCat(
-          connection_->board().DescribeDelay(wait), ": ", DescribeAbsence(message.rank_))));
-    }
+    if (deadline.HasPassed()) return connection_->Fail(Timeout(message.rank_, wait));
     if (!connection_->status().ok()) return connection_->Fail(connection_->status());
     if (absl::Now() >= limit) return false;
   }
@@ -140,24 +138,23 @@ absl::StatusOr<bool> Mailbox::Await(const Message& message, double limit_s) {
   return true;
 }
 
-std::string Mailbox::DescribeAbsence(int rank) {
+absl::Status Mailbox::Timeout(int rank, const Wait& wait) {
   const Topology& topology = connection_->topology();
-  if (rank != kAnyRank) {
-    std::string text = connection_->board().DescribeAbsence(rank);
-    const Journal& journal = connection_->journal();
-    if (topology.hosts() > 1 || !journal.IsWaiting(rank)) return text;
+  const Journal& journal = connection_->journal();
+  const ShmBoard& board = connection_->board();
+  std::vector<int> absent;
+  if (rank != kAnyRank) absent.push_back(rank);
+  if (rank != kAnyRank && topology.hosts() == 1 && journal.IsWaiting(rank)) {
     for (int peer = 0; peer < topology.size(); ++peer) {  // Those that may be holding it up.
-      if (journal.IsWaiting(peer) || connection_->board().IsGone(peer)) continue;
-      absl::StrAppend(&text, "; ", connection_->board().DescribeAbsence(peer));
+      if (!journal.IsWaiting(peer) && !board.IsGone(peer)) absent.push_back(peer);
     }
-    return text;
   }
-  std::string text = "no rank sent it";
+  Failure failure = board.FailureOfWait(Failure::MESSAGE_TIMEOUT, wait, absent);
   const absl::MutexLock lock(&mutex_);
-  for (int peer = 0; peer < topology.size(); ++peer) {
-    if (peers_[peer].gone) absl::StrAppend(&text, "; rank ", topology.job_rank(peer), " exited");
+  for (int peer = 0; rank == kAnyRank && peer < topology.size(); ++peer) {
+    if (peers_[peer].gone) failure.add_exited(topology.job_rank(peer));
   }
-  return text;
+  return ToStatus(failure);
 }
 
 void Mailbox::Finish(Message& message, const absl::Status& status) {
@@ -168,7 +165,7 @@ void Mailbox::Finish(Message& message, const absl::Status& status) {
   message.done_.Notify();
 }
 
-void Mailbox::Lose(Message& message, int rank) {
+void Mailbox::FailMessage(Message& message, int rank) {
   if (connection_->closed()) return Finish(message, Closed());
   // It stays unfinished until the failure is explained, or this rank would seem to be the idle one.
   if (const absl::Status status = connection_->status(); !status.ok()) {
@@ -178,7 +175,7 @@ void Mailbox::Lose(Message& message, int rank) {
   if (rank == kAnyRank) rank = topology.rank() == 0 ? 1 : 0;  // All the others are gone.
   // The connection fails only if someone waits for it.
   const Wait wait = {kSideLane, message.description_, 0};
-  Finish(message, absl::UnavailableError(connection_->board().DescribeExit(rank, wait)));
+  Finish(message, connection_->board().ExitOf(rank, wait));
 }
 
 void Mailbox::Write(int rank) {
@@ -197,7 +194,7 @@ void Mailbox::Write(int rank) {
         pipes_.Write(rank, PieceOf(send->buffer_), /*expected=*/true)) {
       Finish(*send, absl::OkStatus());
     } else {
-      Lose(*send, rank);
+      FailMessage(*send, rank);
     }
     const absl::MutexLock lock(&mutex_);
     peers_[rank].sends.pop_front();
@@ -221,43 +218,43 @@ void Mailbox::Read(int rank) {
     if (closed_) break;
   } while (ReadOne(rank));
 
-  std::vector<MessagePtr> hopeless;
+  std::vector<MessagePtr> unmatchable;
   {
     const absl::MutexLock lock(&mutex_);
     peers_[rank].gone = true;
     receives_.remove_if([&](const MessagePtr& receive) ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-      if (IsHopeless(*receive)) hopeless.push_back(receive);
-      return IsHopeless(*receive);
+      if (IsUnmatchable(*receive)) unmatchable.push_back(receive);
+      return IsUnmatchable(*receive);
     });
   }
-  for (const MessagePtr& receive : hopeless) Lose(*receive, rank);
+  for (const MessagePtr& receive : unmatchable) FailMessage(*receive, rank);
 }
 
 // Returns false if no more can be read.
 bool Mailbox::ReadOne(int rank) {
-  Letter letter = {.rank = rank};
-  if (!pipes_.Read(rank, letter.header.piece(), /*expected=*/false)) return false;
+  Unexpected arrival = {.rank = rank};
+  if (!pipes_.Read(rank, arrival.header.piece(), /*expected=*/false)) return false;
   MessagePtr receive;
   {
     const absl::MutexLock lock(&mutex_);
-    receive = TakeReceive(rank, letter.header.tag);
+    receive = TakeReceive(rank, arrival.header.tag);
   }
   if (receive != nullptr) {
-    if (!Fits(*receive, rank, letter.header)) return false;
+    if (!Fits(*receive, rank, arrival.header)) return false;
     const bool whole = pipes_.Read(rank, PieceOf(receive->buffer_), /*expected=*/true);
-    whole ? Finish(*receive, absl::OkStatus()) : Lose(*receive, rank);
+    whole ? Finish(*receive, absl::OkStatus()) : FailMessage(*receive, rank);
     return whole;
   }
-  absl::StatusOr<Buffer> contents = HostAllocator().Allocate(letter.header.bytes, "a message");
+  absl::StatusOr<Buffer> contents = HostAllocator().Allocate(arrival.header.bytes, "a message");
   if (!contents.ok()) return connection_->Fail(contents.status()).ok();
-  letter.contents = *std::move(contents);
-  if (!pipes_.Read(rank, PieceOf(letter.contents), /*expected=*/true)) return false;
+  arrival.contents = *std::move(contents);
+  if (!pipes_.Read(rank, PieceOf(arrival.contents), /*expected=*/true)) return false;
   {
     const absl::MutexLock lock(&mutex_);
-    receive = TakeReceive(rank, letter.header.tag);  // It may have been posted meanwhile.
-    if (receive == nullptr) letters_.push_back(letter);
+    receive = TakeReceive(rank, arrival.header.tag);  // It may have been posted meanwhile.
+    if (receive == nullptr) unexpected_.push_back(arrival);
   }
-  if (receive != nullptr) Deliver(letter, *receive);
+  if (receive != nullptr) Deliver(arrival, *receive);
   return true;
 }
 
@@ -271,7 +268,7 @@ Mailbox::MessagePtr Mailbox::TakeReceive(int rank, int64_t tag) {
   return receive;
 }
 
-bool Mailbox::IsHopeless(const Message& receive) const {
+bool Mailbox::IsUnmatchable(const Message& receive) const {
   if (receive.rank_ != kAnyRank) return peers_[receive.rank_].gone;
   return std::ranges::count_if(peers_, &Peer::gone) == std::ssize(peers_) - 1;
 }
@@ -283,16 +280,18 @@ bool Mailbox::Fits(Message& receive, int rank, const Header& header) {
   if (header.bytes == receive.buffer_.size() && scalar == receive.scalar_) return true;
   const Topology& topology = connection_->topology();
   const int own = topology.job_rank(topology.rank());
-  Finish(receive, connection_->Fail(absl::AbortedError(absl::StrCat(
-                      "the ranks called different operations:\n  rank ", topology.job_rank(rank),
-                      ": send of ", DescribeElements(header.bytes, scalar), " to rank ", own,
-                      " with tag ", header.tag, "\n  rank ", own, ": ", receive.description_))));
+  Failure mismatch = MakeFailure(Failure::MISMATCH);
+  *mismatch.add_ranks() = StateOf(topology.job_rank(rank),
+                                  absl::StrCat("send of ", DescribeElements(header.bytes, scalar),
+                                               " to rank ", own, " with tag ", header.tag));
+  *mismatch.add_ranks() = StateOf(own, receive.description_);
+  Finish(receive, connection_->Fail(ToStatus(mismatch)));
   return false;
 }
 
-void Mailbox::Deliver(const Letter& letter, Message& receive) {
-  if (!Fits(receive, letter.rank, letter.header)) return;
-  Copy(PieceOf(letter.contents), PieceOf(receive.buffer_));
+void Mailbox::Deliver(const Unexpected& arrival, Message& receive) {
+  if (!Fits(receive, arrival.rank, arrival.header)) return;
+  Copy(PieceOf(arrival.contents), PieceOf(receive.buffer_));
   Finish(receive, absl::OkStatus());
 }
 

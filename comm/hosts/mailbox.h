@@ -22,8 +22,16 @@ namespace shardline {
 // sender and tag arrive in order, and fill the receives that fit them in the order of posting.
 // Thread-safe.
 //
-// A rank reads another's messages only while it waits for that rank, which holds back a sender
-// that is far ahead.
+// Each pair of ranks has a pipe each way, and each end of a pipe has a thread:
+// 1. The writer takes the sends to its rank in order, and writes a header and then the data of
+// each.
+// 2. The reader reads only while a receive could match its rank, or a send to that rank is under
+//    way. The first holds back a sender that is far ahead. The second lets two ranks both send
+//    first.
+// 3. If a posted receive matches a header, the data goes straight into its buffer. Otherwise it is
+//    kept as an *unexpected message*, which a later receive takes.
+// 4. When a pipe ends, the receives that nothing can match any more fail. The connection fails only
+//    when someone waits for one of them.
 class Mailbox {
  public:
   static constexpr int kAnyRank = -1;
@@ -31,6 +39,7 @@ class Mailbox {
   // A send or a receive.
   class Message {
    public:
+    // Whether it has ended, well or not. Await tells which.
     bool done() const { return done_.HasBeenNotified(); }
     // The other rank. For a receive from any rank, it is known once that is done.
     int rank() const { return rank_; }
@@ -49,9 +58,11 @@ class Mailbox {
   };
   using MessagePtr = std::shared_ptr<Message>;
 
+  // Every member of a host must open it, and a connection can have only one.
   static absl::StatusOr<std::unique_ptr<Mailbox>> Open(std::shared_ptr<Connection> connection);
   ~Mailbox();
 
+  // These do not wait. `rank` is another rank of the group, or for a receive also kAnyRank.
   // The mailbox keeps `buffer` until the message is done. A receive must have the size and the
   // type of the message that it gets, or the connection fails.
   absl::StatusOr<MessagePtr> Send(int rank, int64_t tag, Scalar scalar, Buffer buffer);
@@ -66,14 +77,15 @@ class Mailbox {
 
  private:
   struct Header;
-  struct Letter;
+  struct Unexpected;
   struct Peer;
 
   Mailbox(std::shared_ptr<Connection> connection, Pipes pipes);
-  absl::StatusOr<MessagePtr> Draft(bool sends, int rank, int64_t tag, Scalar scalar, Buffer buffer);
+  absl::StatusOr<MessagePtr> NewMessage(bool sends, int rank, int64_t tag, Scalar scalar,
+                                        Buffer buffer);
   void Finish(Message& message, const absl::Status& status) ABSL_LOCKS_EXCLUDED(mutex_);
-  void Lose(Message& message, int rank) ABSL_LOCKS_EXCLUDED(mutex_);
-  std::string DescribeAbsence(int rank) ABSL_LOCKS_EXCLUDED(mutex_);
+  void FailMessage(Message& message, int rank) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status Timeout(int rank, const Wait& wait) ABSL_LOCKS_EXCLUDED(mutex_);
 
   // The threads, of which a rank gets one each way when it is first needed.
   void Write(int rank);
@@ -82,16 +94,16 @@ class Mailbox {
   bool ReadOne(int rank);
 
   MessagePtr TakeReceive(int rank, int64_t tag) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool IsHopeless(const Message& receive) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  bool IsUnmatchable(const Message& receive) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   bool Fits(Message& receive, int rank, const Header& header);
-  void Deliver(const Letter& letter, Message& receive);
+  void Deliver(const Unexpected& arrival, Message& receive);
 
   const std::shared_ptr<Connection> connection_;
   const Pipes pipes_;
   mutable absl::Mutex mutex_;
   std::vector<Peer> peers_ ABSL_GUARDED_BY(mutex_);
   std::list<MessagePtr> receives_ ABSL_GUARDED_BY(mutex_);  // Those that nothing has matched.
-  std::list<Letter> letters_ ABSL_GUARDED_BY(mutex_);       // What came before its receive.
+  std::list<Unexpected> unexpected_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

@@ -8,9 +8,9 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "absl/synchronization/mutex.h"
 #include "comm/collective/route.h"
+#include "comm/health/failure.h"
 #include "core/base/poll.h"
 
 namespace shardline {
@@ -19,7 +19,9 @@ namespace {
 // What stores commonly allow for a value.
 constexpr int64_t kMessageBytes = int64_t{1} << 20;
 
-// A rank's last message is its farewell, with the failure that it leaves for, if any.
+// A transport cannot close a connection. So Disconnect sends every other host's ranks a *close
+// message*, with this rank's failure if it has one. A rank that waits looks for that message too,
+// and takes the failure in it as its own.
 class MessageNetwork final : public Network {
  public:
   MessageNetwork(std::shared_ptr<MessageTransport> transport, std::string prefix,
@@ -53,7 +55,7 @@ class MessageNetwork final : public Network {
     const absl::MutexLock lock(&mutex_);
     for (const int rank : elsewhere_) {
       if (HasLeft(rank)) continue;
-      transport_->Send(rank, Farewells(), std::string(cause_.message())).IgnoreError();
+      transport_->Send(rank, CloseTopic(), SerializeFailure(cause_)).IgnoreError();
     }
   }
 
@@ -63,14 +65,14 @@ class MessageNetwork final : public Network {
     for (const int rank : awaited_) {
       if (rank > 0 && !HasLeft(rank - 1)) silent.insert(rank - 1);
     }
-    const bool late = absl::IsDeadlineExceeded(failure) && !silent.empty();
-    const std::string names = late ? "; nothing came from rank " + absl::StrJoin(silent, ", ") : "";
-    cause_.Update({failure.code(), absl::StrCat(failure.message(), names)});
+    Failure own = FailureOf(failure);
+    if (absl::IsDeadlineExceeded(failure)) own.mutable_unheard()->Add(silent.begin(), silent.end());
+    cause_.Update(ToStatus(own));
     return cause_;
   }
 
  private:
-  std::string Farewells() const { return prefix_ + "-end"; }
+  std::string CloseTopic() const { return prefix_ + "-end"; }
 
   bool Note(const absl::Status& status) {
     const absl::MutexLock lock(&mutex_);
@@ -81,9 +83,9 @@ class MessageNetwork final : public Network {
   bool HasLeft(int rank) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (left_.contains(rank)) return true;
     const std::optional<std::string> text =
-        transport_->Receive(rank, Farewells()).value_or(std::nullopt);
+        transport_->Receive(rank, CloseTopic()).value_or(std::nullopt);
     if (!text.has_value()) return false;
-    if (!text->empty()) cause_.Update(absl::UnavailableError(*text));
+    cause_.Update(ParseFailure(*text));
     left_.insert(rank);
     return true;
   }
@@ -91,7 +93,7 @@ class MessageNetwork final : public Network {
   bool Await(const Parcel& parcel, const std::string& topic, double timeout_s) {
     std::optional<std::string> bytes;
     const auto ended = [&] {
-      // Asked first, so that what a rank sent before its farewell is still found.
+      // Asked first, so that what a rank sent before its close message is still found.
       absl::ReleasableMutexLock lock(&mutex_);
       const bool left = HasLeft(parcel.rank);
       lock.Release();

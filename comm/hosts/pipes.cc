@@ -13,7 +13,6 @@ namespace shardline {
 namespace {
 
 constexpr uint32_t kRingBytes = 512 * 1024;
-// A quarter, so that the two ends copy at the same time.
 constexpr uint32_t kStepBytes = kRingBytes / 4;
 
 }  // namespace

@@ -13,6 +13,12 @@ namespace shardline {
 
 // An ordered stream of pieces from each rank to each other one: through a ring in shared memory
 // within a host, and through the network between hosts. One thread at a time may use each end.
+//
+// A ring has a count of the bytes written and one of the bytes read, and only one end changes each:
+// 1. An end waits until the other's count leaves it room, or gives it data.
+// 2. It copies at most a quarter of the ring, so that both ends copy at the same time.
+// 3. It adds to its own count, and wakes the other end.
+// A reader still gets what a rank wrote before it exited.
 class Pipes {
  public:
   // The connection must outlive it.

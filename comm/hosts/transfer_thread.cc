@@ -32,12 +32,12 @@ absl::Status TransferThread::Transfer(std::span<const Network::Parcel> sends,
   absl::Status status;
   for (Deadline deadline(connection_.journal(), wait.timeout_s);
        !done.WaitForNotificationWithTimeout(WaitHook::kNap);) {
-    if (!status.ok()) continue;  // The hang-up ends the transfer.
+    if (!status.ok()) continue;  // Fail has disconnected the network, which ends the transfer.
     status = Inspect(wait, deadline.HasPassed());
     if (!status.ok()) status = connection_.Fail(status);
   }
   if (!status.ok() || !lost.has_value()) return status;
-  return connection_.Fail(absl::UnavailableError(connection_.board().DescribeExit(*lost, wait)));
+  return connection_.Fail(connection_.board().ExitOf(*lost, wait));
 }
 
 // Every route ends with a barrier of the host, so no member can have left in good order.
@@ -46,10 +46,10 @@ absl::Status TransferThread::Inspect(const Wait& wait, bool late) const {
   const ShmBoard& board = connection_.board();
   for (const int rank : connection_.topology().members()) {
     if (board.IsGone(connection_.topology().member_of(rank))) {
-      return absl::UnavailableError(board.DescribeExit(rank, wait));
+      return board.ExitOf(rank, wait);
     }
   }
-  return late ? absl::DeadlineExceededError(board.DescribeDelay(wait)) : absl::OkStatus();
+  return late ? ToStatus(board.FailureOfWait(Failure::TIMEOUT, wait)) : absl::OkStatus();
 }
 
 }  // namespace shardline

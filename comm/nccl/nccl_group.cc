@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "comm/collective/exchange.h"
+#include "comm/health/failure.h"
 #include "comm/health/watchdog.h"
 #include "comm/nccl/nccl_session.h"
 #include "core/base/math.h"
@@ -103,10 +104,7 @@ class NcclCommunicator final : public Communicator {
   int rank() const override { return state_->control->rank(); }
   int size() const override { return state_->control->size(); }
 
-  void Abort() override {
-    state_->watchdog->Fail(
-        absl::CancelledError(absl::StrCat("rank ", rank(), " exited or closed its connection")));
-  }
+  void Abort() override { state_->watchdog->Fail(ToStatus(MakeFailure(Failure::EXIT, rank()))); }
 
   void LaunchTogether(Stream& stream, std::vector<Collective> calls) override {
     if (calls.empty()) return;

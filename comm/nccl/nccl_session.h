@@ -32,6 +32,7 @@ class NcclSession : public std::enable_shared_from_this<NcclSession> {
   enum Lane : uint8_t { kGather, kReduce };
   static constexpr std::array kLanes = {kGather, kReduce};
 
+  // It starts without communicators, and must be owned by a shared_ptr.
   NcclSession(const NcclApi& api, std::shared_ptr<CudaContext> context)
       : api_(api), context_(std::move(context)) {}
 

@@ -63,7 +63,7 @@ absl::Status Connection::Fail(const absl::Status& cause) {
   absl::call_once(explained_, [&] {
     failure_ = board_.Fail(cause);
     if (network_ == nullptr || closed_) return;
-    // In this order, so that a rank that sees the hang-up finds the reason.
+    // In this order, so that a rank that sees the connection close finds the reason.
     failure_ = network_->Explain(failure_);
     network_->HangUp();
   });
@@ -72,8 +72,7 @@ absl::Status Connection::Fail(const absl::Status& cause) {
 
 void Connection::Abort() {
   const int rank = topology_.job_rank(topology_.rank());
-  board_.Fail(absl::CancelledError(absl::StrCat("rank ", rank, " exited or closed its connection")))
-      .IgnoreError();
+  board_.Fail(ToStatus(MakeFailure(Failure::EXIT, rank))).IgnoreError();
   Close();
 }
 

@@ -27,27 +27,31 @@ class Connection {
   Connection& operator=(const Connection&) = delete;
   ~Connection() { Close(); }
 
+  // The parts, which live as long as the connection.
   const Topology& topology() const { return topology_; }
   Journal& journal() { return journal_; }
   ShmBoard& board() { return board_; }
   ShmFile& file() { return file_; }
-  Network* network() const { return network_.get(); }
+  Network* network() const { return network_.get(); }  // Null if there is one host.
   int64_t slot_bytes() const { return slot_bytes_; }
 
   // The rest is thread-safe.
 
+  // The deadline of a wait that has none of its own. A change applies to later waits.
   double timeout_s() const { return timeout_s_; }
   void set_timeout_s(double timeout_s) { timeout_s_ = timeout_s; }
 
   // Fails the group on all ranks, and returns its first failure, which may have a deeper cause.
-  // Across hosts it takes a few seconds at most.
+  // The board tells this host, the network's Explain settles the cause with the other hosts, and
+  // the network's Disconnect ends their waits. That takes a few seconds at most.
   absl::Status Fail(const absl::Status& cause);
   // The same at once, because this rank gives up.
   void Abort();
   // OK until this rank has heard of a failure. Fail then returns its cause.
   absl::Status status() const { return board_.status(); }
 
-  // Takes leave. That is no failure for the others until they need this rank.
+  // Tells the others that this rank makes no more calls. That is no failure for the others until
+  // they need this rank.
   void Close();
   bool closed() const { return closed_; }
 

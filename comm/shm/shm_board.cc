@@ -11,10 +11,7 @@
 #include <csignal>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "comm/health/deadline.h"
-#include "comm/health/fixed_text.h"
 #include "comm/shm/shm_counter.h"
 #include "core/base/status_macros.h"
 
@@ -30,8 +27,8 @@ constexpr int kPidfdOpen = 434;  // Newer than the sysroot.
 struct ShmBoard::Header {
   std::array<ShmCounter, kLanes> arrivals;  // Of all members, at all barriers so far.
   std::atomic<bool> failure_claimed;
-  std::atomic<absl::StatusCode> failure_code;  // Set after the message.
-  ShmText<8192> failure_message;
+  std::atomic<size_t> failure_bytes;
+  std::array<char, 1 << 20> failure;  // Its pages are taken only when they are written.
 };
 
 struct ShmBoard::Member {
@@ -83,15 +80,14 @@ absl::Status ShmBoard::Join(double timeout_s) {
 }
 
 absl::Status ShmBoard::status() const {
-  const absl::StatusCode code = header().failure_code;
-  if (code == absl::StatusCode::kOk) return absl::OkStatus();
-  return {code, header().failure_message.Get()};
+  const size_t bytes = header().failure_bytes;
+  return bytes == 0 ? absl::OkStatus() : ParseFailure({header().failure.data(), bytes});
 }
 
 absl::Status ShmBoard::Fail(const absl::Status& cause) {
   if (!header().failure_claimed.exchange(true)) {
-    header().failure_message.Set(cause.message());
-    header().failure_code = cause.code();
+    auto& room = header().failure;
+    header().failure_bytes = SerializeFailure(cause, room.size()).copy(room.data(), room.size());
   }
   absl::Status first = status();
   first.Update(cause);
@@ -113,32 +109,32 @@ absl::Status ShmBoard::Barrier(const Wait& wait) {
   if (all.Spin(complete, spin_time_)) return absl::OkStatus();
   for (Deadline deadline(journal_, wait.timeout_s); !all.Nap(complete);) {
     const bool late = deadline.HasPassed();
-    absl::Status verdict = status();
-    if (verdict.ok()) verdict = Inspect(wait, count, late);
+    absl::Status failure = status();
+    if (failure.ok()) failure = Inspect(wait, count, late);
     // A member may have arrived and left meanwhile.
-    if (!verdict.ok() && !all.Reached(complete)) return Fail(verdict);
+    if (!failure.ok() && !all.Reached(complete)) return Fail(failure);
   }
   return absl::OkStatus();
 }
 
 absl::Status ShmBoard::Inspect(const Wait& wait, uint32_t count, bool late) const {
-  std::vector<std::string> gone;
-  std::vector<std::string> absent;
+  std::vector<int> gone;
+  std::vector<int> absent;
   for (int peer = 0; peer < size(); ++peer) {
     const int rank = topology_.members()[peer];
     if (IsGone(peer)) {
-      gone.push_back(DescribeExit(rank, wait));
+      gone.push_back(rank);
     } else if (!member(peer).arrivals[wait.lane].Reached(count)) {
-      absent.push_back(late ? DescribeAbsence(rank) : "");
+      absent.push_back(rank);
     }
   }
   if (!gone.empty() && (!wait.for_all || absent.empty())) {
-    return absl::UnavailableError(absl::StrJoin(gone, "; "));
+    return ToStatus(FailureOfWait(Failure::EXIT, wait, gone));
   }
   if (!late) return absl::OkStatus();
-  absent.insert(absent.end(), gone.begin(), gone.end());
-  return absl::DeadlineExceededError(
-      absl::StrCat(DescribeDelay(wait), ": ", absl::StrJoin(absent, "; ")));
+  Failure timeout = FailureOfWait(Failure::TIMEOUT, wait, absent);
+  for (const int rank : gone) timeout.add_exited(topology_.job_rank(rank));
+  return ToStatus(timeout);
 }
 
 bool ShmBoard::IsGone(int index) const {
@@ -153,22 +149,19 @@ bool ShmBoard::IsGone(int index) const {
 
 bool ShmBoard::HasDied(int index) const { return IsGone(index) && !member(index).left; }
 
-std::string ShmBoard::DescribeAbsence(int rank) const {
-  const bool here = topology_.host_of(rank) == topology_.host();
-  const std::string activity = here ? journal_.Activity(topology_.member_of(rank)) : "";
-  return absl::StrCat("rank ", topology_.job_rank(rank), " did not arrive",
-                      activity.empty() ? "" : ": ", activity);
-}
-
-std::string ShmBoard::DescribeExit(int rank, const Wait& wait) const {
-  return absl::StrCat("rank ", topology_.job_rank(rank),
-                      " exited or closed its connection while rank ",
-                      topology_.job_rank(topology_.rank()), " waited in ", wait.what);
-}
-
-std::string ShmBoard::DescribeDelay(const Wait& wait) const {
-  return absl::StrCat("rank ", topology_.job_rank(topology_.rank()), " waited ", wait.timeout_s,
-                      " s in ", wait.what);
+Failure ShmBoard::FailureOfWait(Failure::Kind kind, const Wait& wait,
+                                std::span<const int> ranks) const {
+  Failure failure = MakeFailure(kind);
+  for (const int rank : ranks) {
+    RankState& state = *failure.add_ranks();
+    if (topology_.host_of(rank) == topology_.host()) {
+      state = journal_.Activity(topology_.member_of(rank));
+    }
+    state.set_rank(topology_.job_rank(rank));
+  }
+  *failure.mutable_waiter() = StateOf(topology_.job_rank(topology_.rank()), wait.what);
+  failure.set_timeout_s(wait.timeout_s);
+  return failure;
 }
 
 }  // namespace shardline

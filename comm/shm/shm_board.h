@@ -3,22 +3,36 @@
 
 #include <chrono>
 #include <cstdint>
-#include <string>
+#include <span>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "comm/collective/lane.h"
 #include "comm/collective/topology.h"
+#include "comm/health/failure.h"
 #include "comm/health/journal.h"
 #include "core/base/file_descriptor.h"
 #include "core/device/buffer.h"
 
 namespace shardline {
 
-// Where the members of one host meet: barriers and signs of life, in shared memory. The first
-// failure is posted here, so that every member reports the same cause.
+// The barriers of one host's members, their signs of life and their first failure, in shared
+// memory.
+//
+// A barrier has two counts for each lane, which only grow, so that nothing needs to be reset:
+// 1. A member adds one to the count of all arrivals, and then one to its own.
+// 2. Its n-th barrier is complete when the first count reaches n times the members. The member that
+//    completes it wakes the others.
+// 3. Between its naps, a member that waits looks for a failure, for members that are gone and at
+//    the deadline. The members' own counts then say who has not arrived.
+//
+// Every member reports the same failure, because only the first is kept:
+// 1. A member that has a failure sets a flag. If it was set already, the member writes nothing.
+// 2. Otherwise it writes the serialized Failure, and then its size.
+// 3. A reader that finds a size can read the bytes, which never change again.
 class ShmBoard {
  public:
+  // How much shared memory a host of `members` needs.
   static int64_t Bytes(int members);
 
   // `memory` is the same Bytes() of zeros for every member. The rest must outlive the board.
@@ -27,7 +41,7 @@ class ShmBoard {
   ShmBoard& operator=(const ShmBoard&) = delete;
   ~ShmBoard();
 
-  // Collective, and the first call.
+  // Collective, and the first call. Waits for all members, and starts to watch their processes.
   absl::Status Join(double timeout_s);
   // Tells the others that this member will make no more calls.
   void Leave();
@@ -37,19 +51,25 @@ class ShmBoard {
 
   // Fails the group, unless it has failed already. Returns the first failure. Thread-safe.
   absl::Status Fail(const absl::Status& cause);
+  // The first failure, or OK. Thread-safe.
   absl::Status status() const;
 
   // Whether the member at `index` has left or died. Thread-safe.
   bool IsGone(int index) const;
+  // Whether it is gone without having left.
   bool HasDied(int index) const;
 
   // How long a wait should spin: not at all if that takes a processor from another member.
   std::chrono::nanoseconds spin_time() const { return spin_time_; }
 
-  // Parts of errors.
-  std::string DescribeAbsence(int rank) const;
-  std::string DescribeExit(int rank, const Wait& wait) const;
-  std::string DescribeDelay(const Wait& wait) const;
+  // A failure of this rank's `wait`, with what this host knows of the `ranks` that caused it. Those
+  // are numbers in the group, and the failure has their numbers in the job.
+  Failure FailureOfWait(Failure::Kind kind, const Wait& wait,
+                        std::span<const int> ranks = {}) const;
+  // The same as an error, for one rank that is gone.
+  absl::Status ExitOf(int rank, const Wait& wait) const {
+    return ToStatus(FailureOfWait(Failure::EXIT, wait, {&rank, 1}));
+  }
 
  private:
   struct Header;

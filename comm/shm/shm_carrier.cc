@@ -15,13 +15,21 @@ using Pattern = Route::Pattern;
 constexpr int64_t kCacheLine = 64;
 
 // Comes before each slot, and is read in the first turn of a route.
-struct alignas(kCacheLine) Note {
+struct alignas(kCacheLine) SlotHeader {
   Stamp stamp;
   int64_t longest;  // Of the member's pieces.
 };
 
-// Each turn is: write the own slot, pass a barrier, read the others'. Turns alternate between two
-// sets of slots, so the next barrier also says that everyone has finished reading.
+// A route goes in turns, each of which moves as much as fits in a slot:
+// 1. Every member copies what it sends into its own slot. In the first turn it adds its call's
+//    stamp, so that the comparison needs no barrier of its own, and the size of its longest piece.
+// 2. All pass a barrier.
+// 3. In the first turn each merges the headers. If the stamps disagree, all stop before any buffer
+//    has changed. Otherwise the longest piece tells all how many turns follow.
+// 4. Every member copies or reduces what it receives from the others' slots.
+//
+// Turns alternate between two sets of slots. A member writes a set again only after the next turn's
+// barrier, which says that everyone has finished reading it.
 //
 // A slot has a part for each other member. A spread needs only one, and uses the whole slot.
 class ShmCarrier final : public Carrier {
@@ -30,7 +38,7 @@ class ShmCarrier final : public Carrier {
     return RoundUp(CeilDiv(slot_bytes, std::max(members - 1, 1)), kCacheLine);
   }
   static int64_t Pitch(int members, int64_t part_bytes) {
-    return int64_t{sizeof(Note)} + (members - 1) * part_bytes;
+    return int64_t{sizeof(SlotHeader)} + (members - 1) * part_bytes;
   }
 
   ShmCarrier(ShmBoard& board, int member, int members, int64_t part_bytes, Buffer staging)
@@ -52,10 +60,10 @@ class ShmCarrier final : public Carrier {
     int64_t offset = 0;
     do {
       turn_ ^= 1;
-      if (offset == 0) note(own_) = {stamp == nullptr ? Stamp() : *stamp, longest};
+      if (offset == 0) header(own_) = {stamp == nullptr ? Stamp() : *stamp, longest};
       Write(route, offset, stride);
       SHARDLINE_RETURN_IF_ERROR(board_.Barrier(wait));
-      if (offset == 0 && !ReadNotes(longest)) return false;
+      if (offset == 0 && !ReadHeaders(longest)) return false;
       Read(route, offset, stride);
       offset += stride;
     } while (offset < longest);
@@ -63,21 +71,21 @@ class ShmCarrier final : public Carrier {
   }
 
  private:
-  Note& note(int writer) const {
+  SlotHeader& header(int writer) const {
     const int64_t offset = (turn_ * size_ + writer) * Pitch(size_, part_bytes_);
-    return *reinterpret_cast<Note*>(staging_.data() + offset);
+    return *reinterpret_cast<SlotHeader*>(staging_.data() + offset);
   }
 
   char* part(Pattern pattern, int writer, int reader) const {
     const int index = pattern == Pattern::kSpread ? 0 : reader - (reader > writer ? 1 : 0);
-    return reinterpret_cast<char*>(&note(writer) + 1) + index * part_bytes_;
+    return reinterpret_cast<char*>(&header(writer) + 1) + index * part_bytes_;
   }
 
-  bool ReadNotes(int64_t& longest) const {
-    Stamp all = note(own_).stamp;
+  bool ReadHeaders(int64_t& longest) const {
+    Stamp all = header(own_).stamp;
     for (int peer = 0; peer < size_; ++peer) {
-      if (peer != own_) all.Merge(note(peer).stamp);
-      longest = std::max(longest, note(peer).longest);
+      if (peer != own_) all.Merge(header(peer).stamp);
+      longest = std::max(longest, header(peer).longest);
     }
     return all.agreed();
   }

@@ -16,12 +16,13 @@ class ShmFile {
  public:
   explicit ShmFile(FileDescriptor file) : file_(std::move(file)) {}
 
-  // Zeros, whose pages are taken when they are first touched.
+  // Maps the next `bytes`: zeros, whose pages are taken when they are first touched.
   absl::StatusOr<Buffer> Append(int64_t bytes, std::string_view purpose);
 
   // Takes the pages now, so that a lack of memory is an error and not a signal.
   absl::Status Reserve(int64_t offset, int64_t bytes, std::string_view purpose) const;
 
+  // The offset of the next piece.
   int64_t size() const { return size_; }
 
  private:

@@ -15,9 +15,9 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "comm/health/failure.h"
 #include "core/base/status_macros.h"
 
 namespace shardline {
@@ -26,6 +26,12 @@ namespace {
 absl::Status SystemError(std::string_view call) {
   const int error = errno;
   return absl::ErrnoToStatus(error, absl::StrCat("cannot set up shared memory: ", call));
+}
+
+absl::Status NotJoined(const std::vector<int>& ranks, const ConnectionOptions& options) {
+  Failure failure = MakeFailure(Failure::JOIN_TIMEOUT, ranks);
+  failure.set_timeout_s(options.timeout_s());
+  return ToStatus(failure);
 }
 
 struct Address {
@@ -38,7 +44,7 @@ struct Address {
 };
 
 // A message of one byte and one descriptor.
-struct Envelope {
+struct DescriptorMessage {
   char byte = 0;
   iovec data = {&byte, 1};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control = {};
@@ -67,13 +73,13 @@ bool PeerIsOwnUser(const FileDescriptor& socket) {
 }
 
 absl::Status SendFile(const FileDescriptor& socket, int file) {
-  Envelope envelope;
-  cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+  DescriptorMessage message;
+  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   rights->cmsg_len = CMSG_LEN(sizeof(file));
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
   std::memcpy(CMSG_DATA(rights), &file, sizeof(file));
-  if (sendmsg(socket.get(), &envelope.header, MSG_NOSIGNAL) != 1) return SystemError("sendmsg");
+  if (sendmsg(socket.get(), &message.header, MSG_NOSIGNAL) != 1) return SystemError("sendmsg");
   return absl::OkStatus();
 }
 
@@ -92,11 +98,8 @@ absl::StatusOr<FileDescriptor> Serve(const ConnectionOptions& options, const Top
   std::set<int32_t> missing;
   for (size_t i = 1; i < members.size(); ++i) missing.insert(topology.job_rank(members[i]));
   while (!missing.empty()) {
-    if (!AwaitInput(listener, deadline)) {
-      return absl::DeadlineExceededError(absl::StrCat("rank ", absl::StrJoin(missing, ", "),
-                                                      " did not join within ", options.timeout_s(),
-                                                      " s"));
-    }
+    if (!AwaitInput(listener, deadline))
+      return NotJoined({missing.begin(), missing.end()}, options);
     const FileDescriptor peer(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
     int32_t rank = 0;
     if (peer && PeerIsOwnUser(peer) && AwaitInput(peer, deadline) &&
@@ -110,30 +113,30 @@ absl::StatusOr<FileDescriptor> Serve(const ConnectionOptions& options, const Top
 
 absl::StatusOr<FileDescriptor> Join(const ConnectionOptions& options, const Topology& topology,
                                     absl::Time deadline) {
-  const std::string first = absl::StrCat("rank ", topology.job_rank(topology.members().front()));
-  absl::Status late = absl::DeadlineExceededError(
-      absl::StrCat(first, " did not join within ", options.timeout_s(), " s"));
+  const int first = topology.job_rank(topology.members().front());
   SHARDLINE_ASSIGN_OR_RETURN(const FileDescriptor server, OpenSocket());
   const Address address(options.name());
   while (connect(server.get(), address.get(), sizeof(address.value)) != 0) {
     if (errno != ECONNREFUSED && errno != EAGAIN && errno != EINTR) return SystemError("connect");
-    if (absl::Now() >= deadline) return late;
+    if (absl::Now() >= deadline) return NotJoined({first}, options);
     absl::SleepFor(absl::Milliseconds(1));
   }
   if (!PeerIsOwnUser(server)) {
-    return absl::PermissionDeniedError("another user's process answered in place of " + first);
+    return absl::PermissionDeniedError(
+        absl::StrCat("another user's process answered in place of rank ", first));
   }
   const int32_t rank = topology.job_rank(topology.rank());
   if (send(server.get(), &rank, sizeof(rank), MSG_NOSIGNAL) < 0) return SystemError("send");
-  if (!AwaitInput(server, deadline)) return late;
+  if (!AwaitInput(server, deadline)) return NotJoined({first}, options);
 
-  Envelope envelope;
-  if (recvmsg(server.get(), &envelope.header, MSG_CMSG_CLOEXEC) != 1 ||
-      CMSG_FIRSTHDR(&envelope.header) == nullptr) {
-    return absl::UnavailableError(absl::StrCat(first, " exited, or has another rank ", rank));
+  DescriptorMessage message;
+  if (recvmsg(server.get(), &message.header, MSG_CMSG_CLOEXEC) != 1 ||
+      CMSG_FIRSTHDR(&message.header) == nullptr) {
+    return absl::UnavailableError(
+        absl::StrCat("rank ", first, " exited, or has another rank ", rank));
   }
   int file = -1;
-  std::memcpy(&file, CMSG_DATA(CMSG_FIRSTHDR(&envelope.header)), sizeof(file));
+  std::memcpy(&file, CMSG_DATA(CMSG_FIRSTHDR(&message.header)), sizeof(file));
   return FileDescriptor(file);
 }
 

@@ -11,8 +11,11 @@ namespace shardline {
 // Collective. Gives every member of the host a descriptor of the same empty, nameless file in
 // memory.
 //
-// The first hands it out over an abstract Unix socket, to processes of its own user only. Neither
-// the file nor the socket has a path, so nothing outlives the processes however they end.
+// 1. The first member creates the file, and listens on an abstract Unix socket of the group's name.
+// 2. Each other member connects and sends its rank, so that the first can tell who is missing.
+// 3. The first answers with the descriptor. Both ends refuse a process of another user.
+//
+// Neither the file nor the socket has a path, so nothing outlives the processes however they end.
 absl::StatusOr<FileDescriptor> ShareMemoryFile(const ConnectionOptions& options,
                                                const Topology& topology);
 

@@ -203,7 +203,7 @@ class Backend(Group):
     def barrier(self, *given: Any, **named: Any) -> dist.Work:
         opts = _options(c10d.BarrierOptions, "timeout", given, named)
         self._gpu.synchronize(opts.device_ids)
-        return self._meet(opts.timeout.total_seconds(), waits=not opts.asyncOp)
+        return self._barrier(opts.timeout.total_seconds(), waits=not opts.asyncOp)
 
     def monitored_barrier(
         self, timeout: datetime.timedelta | None = None, wait_all_ranks: bool = False
@@ -211,7 +211,7 @@ class Backend(Group):
         """Every rank that has arrived gets the error, and not only rank 0."""
         # The channel takes 0 for the group's timeout.
         timeout_s = 0 if timeout is None else max(timeout.total_seconds(), 1e-3)
-        self._meet(timeout_s, True, "monitored_barrier", wait_all_ranks)
+        self._barrier(timeout_s, True, "monitored_barrier", wait_all_ranks)
 
     def _list_around(self, given: Any, own: Tensor, name: str) -> Sequence[Tensor]:
         pieces = one_for_each(given, own, self._ranks, name)

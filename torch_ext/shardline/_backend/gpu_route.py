@@ -13,8 +13,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardline import _native
 from shardline._backend.lifetime import GroupLifetime
-from shardline._job.health.failure_vote import TICK_S
+from shardline._job.health.failure import Failure, Kind, RankState
+from shardline._job.health.reports import TICK_S
 from shardline._job.rendezvous import Rendezvous
 from shardline._util.logging import logger
 
@@ -46,26 +48,24 @@ class GpuRoute:
                 opened.set_exception(error)
 
         threading.Thread(target=start, name="shardline NCCL", daemon=True).start()
-        waited_s = 0.0
+        waiter, waited_s = RankState(lifetime.job_rank, "the start of NCCL"), 0.0
         while concurrent.futures.wait([opened], TICK_S).not_done:
             waited_s += TICK_S
             if departed := connection.departed(range(connection.rendezvous.size)):
-                raise lifetime.fail(
-                    f"{connection.rendezvous.name(departed)} exited while NCCL started"
-                )
+                ranks = [RankState(connection.rendezvous.job_ranks[rank]) for rank in departed]
+                raise lifetime.fail(Failure(Kind.EXIT, ranks, waiter))
             if connection.native.failed() or waited_s >= timeout_s:
-                raise lifetime.fail(lifetime.own(f"waited {waited_s:g} s for NCCL to start"))
+                raise lifetime.fail(Failure(Kind.DEVICE_TIMEOUT, [], waiter, waited_s))
         if error := opened.exception():
-            raise lifetime.fail(lifetime.own(f"could not start NCCL: {error}")) from error
+            raise lifetime.fail_here(f"NCCL could not start: {error}") from error
         self._group = opened.result()
-        if connection.stall_reporter:
-            connection.stall_reporter.chore = self._report_deaths
+        connection.health.on_tick = self._report_deaths
 
     def launch(self, method: str, arguments: tuple[Any, ...], opts: Any) -> dist.Work | None:
         try:
             work: dist.Work | None = getattr(self._group, method)(*arguments, opts)
         except Exception as error:  # The other ranks have launched theirs.
-            raise self._lifetime.fail(self._lifetime.own(f"raised {error!r}")) from error
+            raise self._lifetime.fail(error) from error
         return work
 
     def synchronize(self, device_ids: list[int]) -> None:
@@ -87,13 +87,13 @@ class GpuRoute:
             self._group.shutdown()
 
     def _report_deaths(self) -> None:
-        """On the stall reporter's thread. A program that waits for its GPU cannot be told."""
+        """On the health service's thread. A program that waits for its GPU cannot be told."""
         if (dead := self._lifetime.connection.native.dead()) != self._dead:
             self._dead = dead
             logger.error(
-                "rank %s exited without closing its process group. If NCCL is waiting for it, "
+                "%s exited without closing its process group. If NCCL is waiting for it, "
                 "torch ends this process at the deadline",
-                ", ".join(map(str, dead)),
+                _native.name_ranks(dead),
             )
 
 

@@ -83,14 +83,14 @@ class Group(dist.ProcessGroup):
         results = results or [tensor for call in calls for tensor in tensors_of(call.receive)]
         return self._note(self._sequencer.post(run_all, results))
 
-    def _meet(
+    def _barrier(
         self, timeout_s: float, waits: bool, label: str = "", for_all: bool = False
     ) -> dist.Work:
         self._lifetime.check()
-        meet = functools.partial(self._host.barrier, timeout_s, label, for_all)
+        barrier = functools.partial(self._host.barrier, timeout_s, label, for_all)
         if not waits:
-            return self._note(self._sequencer.post(meet, ()))
-        self._sequencer.run(lambda *_: meet(), None, timeout_s)
+            return self._note(self._sequencer.post(barrier, ()))
+        self._sequencer.run(lambda *_: barrier(), None, timeout_s)
         return self._done
 
     def _post(self, sends: bool, tensor: Tensor, rank: int, tag: int) -> dist.Work:
@@ -134,7 +134,7 @@ class Group(dist.ProcessGroup):
 
     def abort(self) -> None:
         if self._close.alive:
-            self._lifetime.fail(self._lifetime.own("aborted the process group"))
+            self._lifetime.fail_here("the program aborted the process group")
             self._close()
 
     @property
@@ -179,9 +179,9 @@ def _close(lifetime: GroupLifetime, sequencer: Sequencer, gpu: GpuRoute) -> None
         return
     try:
         if sequencer.interrupts_a_call():
-            lifetime.fail(lifetime.own("was interrupted"))
+            lifetime.interrupt()
         elif exits_on_exception() and sequencer.is_busy():
-            lifetime.fail(lifetime.own("exited on an exception"))
+            lifetime.fail_here("the program exited on an exception")
         sequencer.drain()
     finally:
         sequencer.stop()

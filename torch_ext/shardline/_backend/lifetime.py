@@ -13,6 +13,7 @@ from shardline import _native
 from shardline._backend.host import Host
 from shardline._job import trace
 from shardline._job.connection import JobConnection, exchange_identities
+from shardline._job.health.failure import Failure, Kind, RankState
 from shardline._job.rendezvous import Rendezvous
 
 # Small enough that data is still in the cache when the next rank takes it.
@@ -34,6 +35,7 @@ class GroupLifetime:
         )
         self.host = Host(self.connection.native, rendezvous.rank, rendezvous.size)
         self.mailbox = _native.Mailbox(self.connection.native)
+        self.job_rank = rendezvous.job_ranks[rendezvous.rank]
         # Why the group takes no more work.
         self.refusal = ""
         # The threads that are in a native wait.
@@ -46,18 +48,28 @@ class GroupLifetime:
         if self.refusal:
             raise dist.DistBackendError(self.refusal)
 
-    def fail(self, cause: object) -> dist.DistBackendError:
-        """Fails the group on all ranks, and returns the error for its first failure."""
+    def fail(self, cause: Failure | Exception) -> dist.DistBackendError:
+        """Fails the group on all ranks, and returns the error for its first failure.
+
+        An exception counts as this rank's own error. One that comes from a failure of the
+        connection is never the first, so it is dropped.
+        """
+        if isinstance(cause, Exception):
+            return self.fail_here(f"{type(cause).__name__}: {cause}")
         with self._lock:
             if not self.refusal:
-                failure = self.connection.native.fail(str(cause))
+                message = self.connection.native.fail(cause.to_text_proto())
                 note = trace.write_if_asked(self.connection, f"group-{self._name}")
-                self.refusal = f"{failure}\n{note}" if note else failure
+                self.refusal = f"{message}\n{note}" if note else message
         return dist.DistBackendError(self.refusal)
 
-    def own(self, happening: str) -> str:
-        rendezvous = self.connection.rendezvous
-        return f"{rendezvous.name([rendezvous.rank])} {happening}"
+    def fail_here(self, error: str) -> dist.DistBackendError:
+        """As `fail`, for something that has gone wrong on this rank."""
+        return self.fail(Failure(Kind.ERROR, [RankState(self.job_rank, error=error)]))
+
+    def interrupt(self) -> None:
+        """Fails the group, because this rank has left an operation on Ctrl-C."""
+        self.fail(Failure(Kind.INTERRUPT, [RankState(self.job_rank)]))
 
     def spawn(self, task: Callable[[], None]) -> None:
         def run() -> None:

@@ -37,10 +37,7 @@ class Queued(Work):
         except ValueError as error:
             self._error = functools.partial(ValueError, *error.args)
         except Exception as error:
-            cause = (
-                error if type(error) is RuntimeError else self._lifetime.own(f"raised {error!r}")
-            )
-            self._error = functools.partial(dist.DistBackendError, *self._lifetime.fail(cause).args)
+            self._error = functools.partial(dist.DistBackendError, *self._lifetime.fail(error).args)
 
     def _finish(self, limit_s: float) -> bool:
         """The operation has a deadline of its own."""
@@ -48,7 +45,7 @@ class Queued(Work):
             ended = self.ended.wait(min(limit_s, threading.TIMEOUT_MAX))
         except KeyboardInterrupt:
             if not self.ended.wait(_GRACE_S):
-                self._lifetime.fail(self._lifetime.own("was interrupted"))
+                self._lifetime.interrupt()
             raise
         if ended and self._error:
             raise self._error()

@@ -146,5 +146,7 @@ def _load(path: Path) -> dict[str, Any]:
         with torch.serialization.safe_globals(list(stand_ins)):
             return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
     except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError) as error:
-        reason = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
+        # torch wraps its unpickler's error in advice on options that the user does not have here.
+        wrapped = isinstance(error.__context__, pickle.UnpicklingError)
+        reason = error.__context__ if wrapped else error
         raise ValueError(f"cannot read {path.name!r}: {reason}") from None

@@ -2,17 +2,17 @@
 
 import contextlib
 import datetime
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from shardline._job.health.failure_vote import FailureVote
+from shardline._job.health.failure import Failure
 from shardline._job.rendezvous import Rendezvous
 from shardline._util.logging import logger
 
-Parcels = list[tuple[int, memoryview]]
+PeerPieces = list[tuple[int, memoryview]]
 
 _DATA, _END, _RECEIPT, _UNUSED = range(4)  # Tags.
 _LARGE_BYTES = 16 * 1024
@@ -20,12 +20,12 @@ _FOREVER_S = 1e9
 
 
 class Network:
-    """comm/network.h, for torch_ext/python_network.h. Creating it is collective."""
+    """comm/collective/network.h, for torch_ext/python_network.h. Creating it is collective."""
 
     def __init__(
         self,
         rendezvous: Rendezvous,
-        failure_vote: FailureVote,
+        explain: Callable[[Failure], Failure],
         lanes: Iterable[int],
         timeout_s: float,
     ) -> None:
@@ -41,15 +41,15 @@ class Network:
         }
         self._token = [torch.zeros(1, dtype=torch.uint8, device="cpu")]
         self._abandoned: list[tuple[int, dist.Work]] = []
-        self.explain = failure_vote.explain
+        self._explain = explain
 
     def transfer(
-        self, lane: int, sends: Parcels, receives: Parcels, timeout_s: float
+        self, lane: int, sends: PeerPieces, receives: PeerPieces, timeout_s: float
     ) -> int | None:
         """Returns a rank that could not be reached, if any.
 
         When a connection breaks, Gloo ends only the waits whose data has not begun to move. So a
-        large parcel is followed by a token and answered by another, and the waits begin with those.
+        large piece is followed by a token and answered by another, and the waits begin with those.
         """
         group, token = self._groups[lane], self._token
         timeout = datetime.timedelta(seconds=min(timeout_s, _FOREVER_S))
@@ -72,13 +72,17 @@ class Network:
                 work.wait(timeout)
         except RuntimeError as error:
             logger.debug("Gloo lost its rank %d: %s", peer, error)
-            # Gloo hangs up on a rank whose data arrives for a work that has been dropped, and
+            # Gloo disconnects a rank whose data arrives for a work that has been dropped, and
             # that rank would blame this one.
             self._abandoned += ends + receipts + rest
             return peer
         return None
 
-    def has_hung_up(self, rank: int) -> bool:
+    def explain(self, failure: dict[str, Any]) -> str:
+        """Takes and returns a Failure, in the forms that the extension uses for messages."""
+        return self._explain(Failure.from_dict(failure)).to_text_proto()
+
+    def has_disconnected(self, rank: int) -> bool:
         """Gloo refuses a receive from a rank whose connection has closed."""
         try:
             next(iter(self._groups.values())).recv(self._token, rank, _UNUSED)
@@ -86,8 +90,8 @@ class Network:
             return True
         return False
 
-    def hang_up(self) -> None:
-        """Ends all waits, here and on the other ranks: Gloo hangs up when a receive times out."""
+    def disconnect(self) -> None:
+        """Ends all waits, here and on the other ranks, as Gloo does when a receive times out."""
         for group in self._groups.values():
             for peer in self._peers:
                 with contextlib.suppress(RuntimeError):

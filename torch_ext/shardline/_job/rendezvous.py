@@ -9,6 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardline import _native
+
 _LOOK_S = 0.5
 
 
@@ -34,7 +36,7 @@ class Rendezvous:
 
     def name(self, ranks: Iterable[int]) -> str:
         """As in "rank 1, 3"."""
-        return "rank " + ", ".join(str(self.job_ranks[rank]) for rank in ranks)
+        return _native.name_ranks([self.job_ranks[rank] for rank in ranks])
 
     def post(self, topic: str, value: Any) -> None:
         self.store.set(f"{topic}/{self.rank}", json.dumps(value))

@@ -7,12 +7,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from shardline._job.connection import LANES, JobConnection, Row
+from shardline._job.connection import LANES, JobConnection
+from shardline._job.health.service import JournalEntry
 
 
 def write(connection: JobConnection, path: str | os.PathLike[str]) -> None:
     """Replaces the file at once, so that several ranks may write the same one."""
-    text = json.dumps({"traceEvents": _events(connection.rows(), connection.rendezvous.job_ranks)})
+    events = _events(connection.health.journals(), connection.rendezvous.job_ranks)
+    text = json.dumps({"traceEvents": events})
     draft = Path(f"{os.fspath(path)}.{secrets.token_hex(4)}")
     try:
         draft.write_text(text)
@@ -37,10 +39,10 @@ def write_if_asked(connection: JobConnection, name: str) -> str:
     return f"The ranks' last operations are in {path}"
 
 
-def _events(rows: list[Row], ranks: list[int]) -> list[dict[str, Any]]:
+def _events(entries: list[JournalEntry], ranks: list[int]) -> list[dict[str, Any]]:
     now = time.time_ns()
-    start = min((row[4] for row in rows), default=now)
-    known = {row[0] for row in rows}
+    start = min((entry.begin_ns for entry in entries), default=now)
+    known = {entry.rank for entry in entries}
     events: list[dict[str, Any]] = [
         _title("process", rank, 0, f"rank {rank}" + ("" if rank in known else " (no record)"))
         for rank in ranks
@@ -48,7 +50,7 @@ def _events(rows: list[Row], ranks: list[int]) -> list[dict[str, Any]]:
     # Slices of one track must not overlap, and messages do. For each rank and lane, when each of
     # its tracks is free again.
     tracks: dict[tuple[int, int], list[int]] = {}
-    for rank, lane, number, description, begin, end, failed in rows:
+    for rank, lane, number, description, begin, end, failed in entries:
         ends = tracks.setdefault((rank, lane), [])
         index = next((i for i, free in enumerate(ends) if free <= begin), len(ends))
         thread = 1000 * (lane + 1) + index

@@ -144,8 +144,7 @@ class InitStore:
         except BaseException:
             self.connection.close()
             raise
-        if self.connection.stall_reporter:
-            self.connection.stall_reporter.engine_call = self.native.call_of
+        self.connection.health.engine_call = self.native.call_of
         self.open: dict[int, InitHandle] = {}
         # Inside a block of `zero.Init`, this takes the plain copy of a parameter, with the memo.
         self.building: Callable[[torch.Tensor, InitHandle, dict[int, Any]], None] | None = None

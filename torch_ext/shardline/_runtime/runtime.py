@@ -60,8 +60,7 @@ class Runtime:
         except BaseException:
             self.connection.close()
             raise
-        if self.connection.stall_reporter:
-            self.connection.stall_reporter.engine_call = self.native.call_of
+        self.connection.health.engine_call = self.native.call_of
         weakref.finalize(self, _close, self.native, self.connection)
 
     def _engine_options(

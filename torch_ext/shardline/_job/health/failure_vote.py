@@ -1,41 +1,31 @@
-"""Finds the true cause of a failure through the store, so that all hosts report the same one."""
+"""Makes all hosts report the same cause of a failure, and the true one.
+
+A rank sees only those that it waits for, which may be waiting themselves. So:
+
+1. A rank that has waited for a tick posts a Report in the job's store, at every tick.
+2. A rank whose deadline passes reads the reports twice, a second apart, to see who is absent.
+3. A rank that has a failure offers it to the store, which keeps the first. That is the result, and
+   the rank reports it in place of its own.
+4. Only then does it close its connections, so a rank that sees them close finds the result.
+5. Ranks that are still waiting look for a result at every tick.
+"""
 
 import contextlib
+import dataclasses
+import json
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypeVar
 
+from shardline._job.health.failure import Failure, Kind
+from shardline._job.health.reports import TICK_S, name_the_absent
 from shardline._job.rendezvous import Rendezvous
 
 T = TypeVar("T")
 
-TICK_S = 0.25
 _STORE_TIMEOUT_S = 3.0
-
-
-class Report(TypedDict):
-    """What a rank posts at each tick while it waits, and now and then while it is idle."""
-
-    tick: int
-    # Each lane's count of operations, and the last one's description if it has not ended.
-    lanes: dict[str, tuple[int, str]]
-    whereabouts: str
-    # Names the wait that the main thread is in, if it is in one that only other ranks can end.
-    blocked: str
-
-
-def calls_of(report: Report | None) -> str:
-    return " and ".join(call for _, call in report["lanes"].values() if call) if report else ""
-
-
-def list_calls(rendezvous: Rendezvous, reports: dict[int, Report]) -> str:
-    """A line for each set of ranks that do the same."""
-    callers: dict[str, list[int]] = {}
-    for rank, report in reports.items():
-        place = f", at {report['whereabouts']}" if report["whereabouts"] else ""
-        callers.setdefault(calls_of(report) + place, []).append(rank)
-    return "".join(f"\n  {rendezvous.name(ranks)}: {text}" for text, ranks in callers.items())
+_RESULT = "failure"  # Its key in the store.
 
 
 class SilentStoreError(RuntimeError):
@@ -43,71 +33,48 @@ class SilentStoreError(RuntimeError):
 
 
 class FailureVote:
-    """Thread-safe. Methods that use the store raise SilentStoreError if it is lost or slow."""
+    """Thread-safe. All but `decide` raise SilentStoreError if the store is lost or slow."""
 
     def __init__(self, rendezvous: Rendezvous) -> None:
-        self.rendezvous = rendezvous
-        self.after_failure: Callable[[], None] = lambda: None
+        # Called when this rank has voted.
+        self.after_vote: Callable[[], None] = lambda: None
+        self._rendezvous = rendezvous
         self._lost = False
         self._stuck: threading.Thread | None = None
 
     def post(self, topic: str, value: Any) -> None:
-        self._ask(lambda: self.rendezvous.post(topic, value))
+        self._ask(lambda: self._rendezvous.post(topic, value))
 
     def collect(self, topic: str, timeout_s: float = 0) -> dict[int, Any]:
-        return self._ask(lambda: self.rendezvous.collect(topic, timeout_s), timeout_s)
+        return self._ask(lambda: self._rendezvous.collect(topic, timeout_s), timeout_s)
 
-    def verdict(self) -> str:
-        """The group's failure, if a rank has published one."""
-        store = self.rendezvous.store
-        return self._ask(lambda: store.get("verdict") if store.check(["verdict"]) else b"").decode()
+    def result(self) -> Failure | None:
+        """The group's failure, if a rank has offered one."""
+        store = self._rendezvous.store
+        stored = self._ask(lambda: store.get(_RESULT) if store.check([_RESULT]) else b"")
+        return Failure.from_dict(json.loads(stored)) if stored else None
 
-    def explain(self, failure: str, late: bool) -> str:
-        """Network::Explain. `late` says that the failure is a missed deadline."""
+    def decide(self, own: Failure) -> Failure:
+        """Offers this rank's failure, and returns the group's. It takes a few seconds at most."""
         try:
-            if late:
-                failure = self.verdict() or self._name_the_absent(failure)
-            failure = self._ask(
-                lambda: self.rendezvous.store.compare_set("verdict", "", failure)
-            ).decode()
+            if own.kind in (Kind.TIMEOUT, Kind.MESSAGE_TIMEOUT):
+                own = self.result() or self._trace_timeout(own)
+            store = self._rendezvous.store
+            stored = self._ask(lambda: store.compare_set(_RESULT, "", own.to_json()))
         except SilentStoreError:
-            return (
-                f"{failure}. The job's store does not answer either, so rank 0, which hosts it "
-                "unless a launcher does, has exited or stalled"
-            )
+            return dataclasses.replace(own, store_lost=True)
         with contextlib.suppress(SilentStoreError):
-            self.after_failure()
-        return failure
+            self.after_vote()
+        return Failure.from_dict(json.loads(stored))
 
-    def _name_the_absent(self, failure: str) -> str:
-        """Those that wait for nothing, or have stopped ticking. Any other is held up by them."""
-        first: dict[int, Report] = self.collect("report")
+    def _trace_timeout(self, timeout: Failure) -> Failure:
+        earlier = self.collect("report")
         for _ in range(4):
             time.sleep(TICK_S)
-            if verdict := self.verdict():
-                return verdict
-        second: dict[int, Report] = self.collect("report")
-
-        def ticks(rank: int) -> bool:
-            return rank not in first or second[rank]["tick"] > first[rank]["tick"]
-
-        others = [rank for rank in range(self.rendezvous.size) if rank != self.rendezvous.rank]
-        absent = [rank for rank in others if not (calls_of(second.get(rank)) and ticks(rank))]
-        absent = absent or [rank for rank in others if not calls_of(first.get(rank))]
-        # comm/shm_board.cc and mailbox.cc word the failure.
-        wait, _, seen_here = failure.partition(": rank ")
-        if not absent:
-            return f"{wait}, and all ranks are waiting:{list_calls(self.rendezvous, second)}"
-        # For a message only the other end matters, unless that is held up itself.
-        suspects = [[rank] for rank in absent] if " with tag " in wait else [absent]
-        if any(f"rank {seen_here}".startswith(f"{self.rendezvous.name(s)} did") for s in suspects):
-            return failure
-        places = [
-            f"; {self.rendezvous.name([rank])} was last seen at {second[rank]['whereabouts']}"
-            for rank in absent[:8]
-            if rank in second and second[rank]["whereabouts"]
-        ]
-        return f"{wait}: {self.rendezvous.name(absent)} did not arrive{''.join(places)}"
+            if result := self.result():
+                return result
+        own, job_ranks = self._rendezvous.rank, self._rendezvous.job_ranks
+        return name_the_absent(timeout, earlier, self.collect("report"), own, job_ranks)
 
     def _ask(self, question: Callable[[], T], extra_s: float = 0) -> T:
         """On a thread, because a store whose host is stopped never answers."""

@@ -17,14 +17,14 @@ _UNDER_A_COLLECTIVE = (f"{_OWN}_backend{os.sep}", f"{_OWN}_job{os.sep}", threadi
 _COLLECTIVES = dist.distributed_c10d.__file__
 
 
-class Whereabouts(NamedTuple):
+class Location(NamedTuple):
     # The program's own innermost line, as in "train.py:12 in main".
     line: str = ""
     # As in "torch.distributed.barrier", if it is in a collective of the default group.
     collective: str = ""
 
 
-def locate() -> Whereabouts:
+def locate() -> Location:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame and frame.f_code.co_filename.startswith(_UNDER_A_COLLECTIVE):
         frame = frame.f_back
@@ -32,10 +32,10 @@ def locate() -> Whereabouts:
     while frame and _is_library(frame.f_code.co_filename):
         frame = frame.f_back
     if frame is None:
-        return Whereabouts(collective=collective)
+        return Location(collective=collective)
     code = frame.f_code
     line = f"{os.path.basename(code.co_filename)}:{frame.f_lineno} in {code.co_name}"
-    return Whereabouts(line.encode("ascii", "backslashreplace").decode(), collective)
+    return Location(line.encode("ascii", "backslashreplace").decode(), collective)
 
 
 def _is_library(path: str) -> bool:

@@ -1,0 +1,54 @@
+"""The messages of comm/health/failure.proto, which documents their fields."""
+
+import dataclasses
+import enum
+import json
+from typing import Any
+
+from shardline._util.bridge import text_proto
+
+Kind = enum.Enum(
+    "Kind",
+    "ERROR EXIT TIMEOUT MESSAGE_TIMEOUT DEVICE_TIMEOUT JOIN_TIMEOUT MISMATCH DEADLOCK INTERRUPT",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class RankState:
+    rank: int = 0
+    operation: str = ""
+    location: str = ""
+    last_seen: bool = False
+    error: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    kind: Kind
+    ranks: list[RankState] = dataclasses.field(default_factory=list)
+    waiter: RankState = RankState()
+    timeout_s: float = 0.0
+    call_number: int = 0
+    code: int = 0
+    error: str = ""
+    exited: list[int] = dataclasses.field(default_factory=list)
+    unheard: list[int] = dataclasses.field(default_factory=list)
+    waiting: list[RankState] = dataclasses.field(default_factory=list)
+    needed_by: RankState = RankState()
+    store_lost: bool = False
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Failure":
+        """Takes all fields, as the extension and `to_json` give them."""
+        typed: dict[str, Any] = {"kind": Kind[fields["kind"]]}
+        typed |= {name: RankState(**fields[name]) for name in ("waiter", "needed_by")}
+        typed |= {name: [RankState(**s) for s in fields[name]] for name in ("ranks", "waiting")}
+        return cls(**fields | typed)
+
+    def to_json(self) -> str:
+        """For the store."""
+        return json.dumps(dataclasses.asdict(self) | {"kind": self.kind.name})
+
+    def to_text_proto(self) -> str:
+        """For the extension."""
+        return text_proto(dataclasses.asdict(self))
