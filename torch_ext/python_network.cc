@@ -14,9 +14,9 @@ namespace {
 
 namespace py = pybind11;
 
-py::list ListOf(std::span<const Network::Parcel> parcels) {
+py::list ListOf(std::span<const Network::PeerPiece> pieces) {
   py::list list;
-  for (const auto& [rank, piece] : parcels) {
+  for (const auto& [rank, piece] : pieces) {
     list.append(py::make_tuple(rank, py::memoryview::from_memory(piece.data(), std::ssize(piece))));
   }
   return list;
@@ -36,8 +36,8 @@ class PythonNetwork final : public Network {
     PyGILState_Release(state);
   }
 
-  std::optional<int> Transfer(Lane lane, std::span<const Parcel> sends,
-                              std::span<const Parcel> receives, double timeout_s) override {
+  std::optional<int> Transfer(Lane lane, std::span<const PeerPiece> sends,
+                              std::span<const PeerPiece> receives, double timeout_s) override {
     const py::gil_scoped_acquire gil;
     try {
       return network_
@@ -45,13 +45,13 @@ class PythonNetwork final : public Network {
           .cast<std::optional<int>>();
     } catch (py::error_already_set& error) {
       error.discard_as_unraisable("a transfer over Gloo");
-      HangUpHere();  // The network may still hold the pieces.
+      DisconnectHere();  // The network may still hold the pieces.
       return (receives.empty() ? sends : receives).front().rank;
     }
   }
 
-  void HangUp() override {
-    OnAnotherThread([this] { HangUpHere(); });
+  void Disconnect() override {
+    OnAnotherThread([this] { DisconnectHere(); });
   }
 
   absl::Status Explain(const absl::Status& failure) override {
@@ -69,7 +69,7 @@ class PythonNetwork final : public Network {
   }
 
  private:
-  void HangUpHere() {
+  void DisconnectHere() {
     const py::gil_scoped_acquire gil;
     try {
       network_.attr("disconnect")();

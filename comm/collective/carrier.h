@@ -4,9 +4,9 @@
 #include <cstdint>
 
 #include "absl/status/statusor.h"
+#include "comm/collective/call_digest.h"
 #include "comm/collective/lane.h"
 #include "comm/collective/route.h"
-#include "comm/collective/stamp.h"
 
 namespace shardline {
 
@@ -15,9 +15,10 @@ class Carrier {
  public:
   virtual ~Carrier() = default;
 
-  // Collective. Returns false on every rank, with no buffer changed, if the stamps disagree.
-  // `stamp` may be null once an earlier one has shown that the routes fit.
-  virtual absl::StatusOr<bool> Carry(const Route& route, const Stamp* stamp, const Wait& wait) = 0;
+  // Collective. Returns false on every rank, with no buffer changed, if the digests disagree.
+  // `digest` may be null once an earlier one has shown that the routes fit.
+  virtual absl::StatusOr<bool> Carry(const Route& route, const CallDigest* digest,
+                                     const Wait& wait) = 0;
 
   // An all-reduce up to this size is fastest if every rank reduces the whole.
   virtual int64_t small_bytes() const = 0;

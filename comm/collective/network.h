@@ -14,7 +14,7 @@ namespace shardline {
 class Network {
  public:
   // What goes to one rank, or comes from it.
-  struct Parcel {
+  struct PeerPiece {
     int rank;
     Piece piece;  // Not empty.
   };
@@ -26,13 +26,13 @@ class Network {
 
   // Sends and receives all at once, with at most one piece to and one from each rank. Within a
   // lane, pieces between two ranks keep their order. Returns a rank that could not be reached,
-  // if any; the other pieces may then move until HangUp. HangUp also ends the wait, as does
+  // if any; the other pieces may then move until Disconnect. Disconnect also ends the wait, as does
   // `timeout_s`, which may be infinite.
-  virtual std::optional<int> Transfer(Lane lane, std::span<const Parcel> sends,
-                                      std::span<const Parcel> receives, double timeout_s) = 0;
+  virtual std::optional<int> Transfer(Lane lane, std::span<const PeerPiece> sends,
+                                      std::span<const PeerPiece> receives, double timeout_s) = 0;
 
   // Makes all transfers with this rank fail, here and on the other hosts.
-  virtual void HangUp() = 0;
+  virtual void Disconnect() = 0;
 
   // A rank sees only those that it waits for, which may be waiting themselves. So this tells the
   // other hosts of its failure, and returns the group's true one, with its Failure payload. It

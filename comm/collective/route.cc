@@ -28,9 +28,10 @@ Route Lay(const Collective& call, int rank, int ranks) {
     return given.empty() ? EvenPieces(start, call.bytes, ranks)
                          : Pieces(given.begin(), given.end());
   };
-  const auto fold = [&](Pieces sends, Piece result) {
-    return Route{Route::Pattern::kFold, std::move(sends), Pieces(ranks, result),
-                 call.scalar,           call.op,          static_cast<double>(ranks)};
+  const auto reduction = [&](Pieces sends, Piece result) {
+    return Route{
+        Route::Pattern::kReduce,   std::move(sends), Pieces(ranks, result), call.scalar, call.op,
+        static_cast<double>(ranks)};
   };
   const auto exchange = [](Pieces sends, Pieces receives) {
     return Route{Route::Pattern::kExchange, std::move(sends), std::move(receives)};
@@ -42,15 +43,15 @@ Route Lay(const Collective& call, int rank, int ranks) {
     case Kind::kBroadcast:
       return Route::Broadcast(receive, call.root, rank, ranks);
     case Kind::kAllGather:
-      return Route::Spread(send, each(call.receives, call.receive));
+      return Route::Multicast(send, each(call.receives, call.receive));
     case Kind::kAllToAll:
       return exchange(each(call.sends, call.send), each(call.receives, call.receive));
     case Kind::kReduceScatter:
-      return fold(each(call.sends, call.send), receive);
+      return reduction(each(call.sends, call.send), receive);
     case Kind::kAllReduce:
-      return fold(Pieces(ranks, receive), receive);
+      return reduction(Pieces(ranks, receive), receive);
     case Kind::kReduce:
-      return fold(OnlyFor(call.root, receive, ranks), root ? receive : Piece());
+      return reduction(OnlyFor(call.root, receive, ranks), root ? receive : Piece());
     case Kind::kGather:
       return exchange(OnlyFor(call.root, send, ranks),
                       root ? each(call.receives, call.receive) : Pieces(ranks));
@@ -64,7 +65,7 @@ Route Lay(const Collective& call, int rank, int ranks) {
 }  // namespace
 
 Route Route::Broadcast(Piece piece, int root, int rank, int ranks) {
-  return Spread(rank == root ? piece : Piece(), OnlyFor(root, piece, ranks));
+  return Multicast(rank == root ? piece : Piece(), OnlyFor(root, piece, ranks));
 }
 
 absl::StatusOr<Route> RouteOf(const Collective& call, int rank, int ranks) {

@@ -16,18 +16,18 @@ struct Route {
     // Each rank may get a different piece.
     kExchange,
     // All of `sends` are the same piece.
-    kSpread,
+    kMulticast,
     // All of `receives` are the same piece, which becomes the reduction of what arrives.
-    kFold,
+    kReduce,
   };
   using Pieces = absl::InlinedVector<Piece, 8>;
 
   // Moves no data, and so is a barrier.
   static Route Nothing(int ranks) { return {Pattern::kExchange, Pieces(ranks), Pieces(ranks)}; }
   // Each rank's `own` becomes its piece of everyone's `all`.
-  static Route Spread(Piece own, Pieces all) {
+  static Route Multicast(Piece own, Pieces all) {
     Pieces sends(all.size(), own);
-    return {Pattern::kSpread, std::move(sends), std::move(all)};
+    return {Pattern::kMulticast, std::move(sends), std::move(all)};
   }
   // Everyone's `piece` becomes the root's.
   static Route Broadcast(Piece piece, int root, int rank, int ranks);
@@ -42,8 +42,8 @@ struct Route {
   double divisor = 1;
 };
 
-// The route of `rank`, or what is wrong with the call. An all-reduce becomes a fold of the whole
-// on every rank.
+// The route of `rank`, or what is wrong with the call. An all-reduce becomes a reduction of the
+// whole on every rank.
 absl::StatusOr<Route> RouteOf(const Collective& call, int rank, int ranks);
 
 // Cuts `count` pieces of `bytes` from the memory at `start`.

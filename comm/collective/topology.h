@@ -33,7 +33,7 @@ class Topology {
 
   // The member of `host` through which `rank`'s data enters and leaves that host. On its own host,
   // that is itself.
-  int Agent(int rank, int host) const {
+  int Relay(int rank, int host) const {
     return members_[host][member_of(rank) % members_[host].size()];
   }
 

@@ -34,8 +34,8 @@ class CheckedChannel final : public Channel {
     const Wait wait = {lane_, description,
                        call.timeout_s > 0 ? call.timeout_s : connection_->timeout_s(),
                        call.wait_for_all};
-    const Stamp stamp = StampOf(call, route, rank(), number, connection_->slot_bytes());
-    const absl::StatusOr<bool> agreed = Carry(call, route, stamp, wait);
+    const CallDigest digest = DigestOf(call, route, rank(), number, connection_->slot_bytes());
+    const absl::StatusOr<bool> agreed = Carry(call, route, digest, wait);
     if (!agreed.ok()) {
       failure_ = connection_->Fail(agreed.status());
     } else if (!*agreed) {
@@ -46,27 +46,28 @@ class CheckedChannel final : public Channel {
   }
 
  private:
-  absl::StatusOr<bool> Carry(const Collective& call, const Route& route, const Stamp& stamp,
+  absl::StatusOr<bool> Carry(const Collective& call, const Route& route, const CallDigest& digest,
                              const Wait& wait) {
-    if (call.on_gpu) return carrier_->Carry(Route::Nothing(size()), &stamp, wait);
+    if (call.on_gpu) return carrier_->Carry(Route::Nothing(size()), &digest, wait);
     if (call.kind != Collective::Kind::kAllReduce || call.bytes <= carrier_->small_bytes()) {
-      return carrier_->Carry(route, &stamp, wait);
+      return carrier_->Carry(route, &digest, wait);
     }
     // Step by step, so that the second pass over the data finds it in the cache.
     const Piece whole = route.receives.front();
     const int64_t share =
         std::min(carrier_->share_bytes(), RoundUp(CeilDiv(call.bytes, size()), 64));
-    Route fold = route;
+    Route reduction = route;
     for (int64_t offset = 0; offset < call.bytes; offset += share * size()) {
       for (int peer = 0; peer < size(); ++peer) {
-        fold.sends[peer] = Window(whole, offset + peer * share, share);
+        reduction.sends[peer] = Window(whole, offset + peer * share, share);
       }
-      std::ranges::fill(fold.receives, fold.sends[rank()]);
+      std::ranges::fill(reduction.receives, reduction.sends[rank()]);
       SHARDLINE_ASSIGN_OR_RETURN(const bool agreed,
-                                 carrier_->Carry(fold, offset == 0 ? &stamp : nullptr, wait));
+                                 carrier_->Carry(reduction, offset == 0 ? &digest : nullptr, wait));
       if (!agreed) return false;
       SHARDLINE_RETURN_IF_ERROR(
-          carrier_->Carry(Route::Spread(fold.sends[rank()], fold.sends), nullptr, wait).status());
+          carrier_->Carry(Route::Multicast(reduction.sends[rank()], reduction.sends), nullptr, wait)
+              .status());
     }
     return true;
   }
@@ -76,7 +77,7 @@ class CheckedChannel final : public Channel {
     std::vector<Text> texts(size());
     CutToFit(wait.what, sizeof(Text) - 1).copy(texts[rank()].data(), sizeof(Text));
     const Route route =
-        Route::Spread(texts[rank()], EvenPieces(texts.data(), sizeof(Text), size()));
+        Route::Multicast(texts[rank()], EvenPieces(texts.data(), sizeof(Text), size()));
     if (const auto carried = carrier_->Carry(route, nullptr, wait); !carried.ok()) {
       return connection_->Fail(carried.status());
     }

@@ -13,7 +13,7 @@
 namespace shardline {
 namespace {
 
-using Parcels = std::vector<Network::Parcel>;
+using PeerPieces = std::vector<Network::PeerPiece>;
 using Pattern = Route::Pattern;
 
 constexpr int kNobody = -1;
@@ -23,23 +23,23 @@ Piece PieceOf(std::span<T> values) {
   return {reinterpret_cast<char*>(values.data()), values.size_bytes()};
 }
 
-void Add(Parcels& parcels, int rank, Piece piece) {
-  if (!piece.empty()) parcels.push_back({rank, piece});
+void Add(PeerPieces& list, int rank, Piece piece) {
+  if (!piece.empty()) list.push_back({rank, piece});
 }
 
-// In a *shift*, each member of this host is the agent of one rank, or of nobody. The shifts cover
-// all ranks, and the first is that of the members themselves.
-std::vector<std::vector<int>> Shifts(const Topology& topology) {
-  std::vector<std::vector<int>> shifts;
+// In an *assignment*, each member of this host is the relay of one rank, or of nobody. The
+// assignments cover all ranks, and the first is that of the members themselves.
+std::vector<std::vector<int>> Assignments(const Topology& topology) {
+  std::vector<std::vector<int>> assignments;
   const size_t members = topology.members().size();
   for (int distance = 0; distance < topology.hosts(); ++distance) {
     for (const int rank : topology.members((topology.host() + distance) % topology.hosts())) {
-      const size_t agent = topology.member_of(rank) % members;
-      if (agent == 0) shifts.emplace_back(members, kNobody);
-      shifts.back()[agent] = rank;
+      const size_t relay = topology.member_of(rank) % members;
+      if (relay == 0) assignments.emplace_back(members, kNobody);
+      assignments.back()[relay] = rank;
     }
   }
-  return shifts;
+  return assignments;
 }
 
 // A host's sum could overflow fp16 where the average does not. So hosts first divide by this
@@ -54,13 +54,13 @@ double Headroom(const Route& route, const Topology& topology) {
 }
 
 // Each rank has a *relay* on every host, so that all members share the work on the network.
-// 1. If there is a stamp, each host merges its members'. The hosts' first members gather those, and
-//    each tells its own host the result. So all ranks stop together, before any data has moved.
+// 1. If there is a digest, each host merges its members'. The hosts' first members gather those,
+//    and each tells its host the result. So all ranks stop together, before any data has moved.
 // 2. The data moves by the route's pattern:
 //    - An exchange goes straight to ranks on other hosts, and through shared memory to the rest.
-//    - In a spread, each rank sends its piece to its relays, who pass it on within their hosts.
-//    - In a fold, a rank's relays reduce their hosts' pieces for it and send it the results. It
-//      reduces those in the order of the hosts, so that the bits do not depend on timing.
+//    - In a multicast, each rank sends its piece to its relays, who pass it on within their hosts.
+//    - In a reduction, a rank's relays reduce their hosts' pieces for it and send it the results.
+//      It reduces those in the order of the hosts, so that the bits do not depend on timing.
 // 3. Every route ends with a barrier of the host. A member that is gone during a transfer has
 //    therefore not left in good order.
 class HostsCarrier final : public Carrier {
@@ -68,7 +68,7 @@ class HostsCarrier final : public Carrier {
   HostsCarrier(Connection& connection, std::unique_ptr<Carrier> local)
       : topology_(connection.topology()),
         members_(static_cast<int>(topology_.members().size())),
-        shifts_(Shifts(topology_)),
+        assignments_(Assignments(topology_)),
         share_bytes_(RoundUp(
             std::max(connection.slot_bytes() * 8 / topology_.hosts(), connection.slot_bytes() / 4),
             64)),
@@ -79,14 +79,15 @@ class HostsCarrier final : public Carrier {
   int64_t small_bytes() const override { return 256 * 1024 / topology_.size(); }
   int64_t share_bytes() const override { return share_bytes_; }
 
-  absl::StatusOr<bool> Carry(const Route& route, const Stamp* stamp, const Wait& wait) override {
-    if (stamp != nullptr) {
-      SHARDLINE_ASSIGN_OR_RETURN(const Stamp all, MergeStamps(*stamp, wait));
+  absl::StatusOr<bool> Carry(const Route& route, const CallDigest* digest,
+                             const Wait& wait) override {
+    if (digest != nullptr) {
+      SHARDLINE_ASSIGN_OR_RETURN(const CallDigest all, MergeDigests(*digest, wait));
       if (!all.agreed()) return false;
     }
-    SHARDLINE_RETURN_IF_ERROR(route.pattern == Pattern::kSpread ? Spread(route, wait)
-                              : route.pattern == Pattern::kFold ? Fold(route, wait)
-                                                                : Exchange(route, wait));
+    SHARDLINE_RETURN_IF_ERROR(route.pattern == Pattern::kMulticast ? Multicast(route, wait)
+                              : route.pattern == Pattern::kReduce  ? Reduce(route, wait)
+                                                                   : Exchange(route, wait));
     return true;
   }
 
@@ -101,31 +102,31 @@ class HostsCarrier final : public Carrier {
     return selected;
   }
 
-  static Stamp Merged(std::span<const Stamp> stamps) {
-    Stamp all = stamps.front();
-    for (const Stamp& stamp : stamps.subspan(1)) all.Merge(stamp);
+  static CallDigest Merged(std::span<const CallDigest> digests) {
+    CallDigest all = digests.front();
+    for (const CallDigest& digest : digests.subspan(1)) all.Merge(digest);
     return all;
   }
 
-  absl::StatusOr<Stamp> MergeStamps(Stamp own, const Wait& wait) {
-    std::vector<Stamp> stamps(members_);
+  absl::StatusOr<CallDigest> MergeDigests(CallDigest own, const Wait& wait) {
+    std::vector<CallDigest> digests(members_);
     const Piece piece = PieceOf(std::span(&own, 1));
-    SHARDLINE_RETURN_IF_ERROR(
-        Locally(Route::Spread(piece, EvenPieces(stamps.data(), sizeof(Stamp), members_)), wait));
+    SHARDLINE_RETURN_IF_ERROR(Locally(
+        Route::Multicast(piece, EvenPieces(digests.data(), sizeof(CallDigest), members_)), wait));
     if (topology_.member() == 0) {
       // The hosts' first members double what they know in each step. Entry i is of the i-th next.
       const int hosts = topology_.hosts();
-      stamps.assign(hosts, Merged(stamps));
+      digests.assign(hosts, Merged(digests));
       for (int known = 1; known < hosts; known *= 2) {
         const auto first = [&](int distance) {
           return topology_.members((topology_.host() + distance) % hosts).front();
         };
         const size_t count = std::min(known, hosts - known);
         SHARDLINE_RETURN_IF_ERROR(transfer_thread_.Transfer(
-            Parcels{{first(hosts - known), PieceOf(std::span(stamps).first(count))}},
-            Parcels{{first(known), PieceOf(std::span(stamps).subspan(known, count))}}, wait));
+            PeerPieces{{first(hosts - known), PieceOf(std::span(digests).first(count))}},
+            PeerPieces{{first(known), PieceOf(std::span(digests).subspan(known, count))}}, wait));
       }
-      own = Merged(stamps);
+      own = Merged(digests);
     }
     SHARDLINE_RETURN_IF_ERROR(
         Locally(Route::Broadcast(piece, 0, topology_.member(), members_), wait));
@@ -133,8 +134,8 @@ class HostsCarrier final : public Carrier {
   }
 
   absl::Status Exchange(const Route& route, const Wait& wait) {
-    Parcels sends;
-    Parcels receives;
+    PeerPieces sends;
+    PeerPieces receives;
     for (int distance = 1; distance < topology_.size(); ++distance) {
       const int peer = (topology_.rank() + distance) % topology_.size();
       if (topology_.host_of(peer) == topology_.host()) continue;
@@ -142,32 +143,33 @@ class HostsCarrier final : public Carrier {
       Add(receives, peer, route.receives[peer]);
     }
     SHARDLINE_RETURN_IF_ERROR(transfer_thread_.Transfer(sends, receives, wait));
-    return Locally({Pattern::kExchange, Select(route.sends, shifts_.front()),
-                    Select(route.receives, shifts_.front())},
+    return Locally({Pattern::kExchange, Select(route.sends, assignments_.front()),
+                    Select(route.receives, assignments_.front())},
                    wait);
   }
 
-  absl::Status Spread(const Route& route, const Wait& wait) {
+  absl::Status Multicast(const Route& route, const Wait& wait) {
     const int rank = topology_.rank();
     Copy(route.sends[rank], route.receives[rank]);
-    Parcels sends;
-    Parcels receives;
+    PeerPieces sends;
+    PeerPieces receives;
     for (int host = 0; host < topology_.hosts(); ++host) {
-      if (host != topology_.host()) Add(sends, topology_.Agent(rank, host), route.receives[rank]);
+      if (host != topology_.host()) Add(sends, topology_.Relay(rank, host), route.receives[rank]);
     }
-    for (const std::vector<int>& shift : shifts_) {
-      const int client = shift[topology_.member()];
-      if (client != kNobody && client != rank) Add(receives, client, route.receives[client]);
+    for (const std::vector<int>& assignment : assignments_) {
+      const int served = assignment[topology_.member()];
+      if (served != kNobody && served != rank) Add(receives, served, route.receives[served]);
     }
     SHARDLINE_RETURN_IF_ERROR(transfer_thread_.Transfer(sends, receives, wait));
-    for (const std::vector<int>& shift : shifts_) {
-      const Route::Pieces pieces = Select(route.receives, shift);
-      SHARDLINE_RETURN_IF_ERROR(Locally(Route::Spread(pieces[topology_.member()], pieces), wait));
+    for (const std::vector<int>& assignment : assignments_) {
+      const Route::Pieces pieces = Select(route.receives, assignment);
+      SHARDLINE_RETURN_IF_ERROR(
+          Locally(Route::Multicast(pieces[topology_.member()], pieces), wait));
     }
     return absl::OkStatus();
   }
 
-  absl::Status Fold(const Route& route, const Wait& wait) {
+  absl::Status Reduce(const Route& route, const Wait& wait) {
     int64_t longest = 0;
     for (const Piece piece : route.sends) longest = std::max(longest, std::ssize(piece));
     const int64_t stride = RoundUp(std::min(longest, share_bytes_), 64);
@@ -175,15 +177,15 @@ class HostsCarrier final : public Carrier {
       Route step = route;
       for (Piece& piece : step.sends) piece = Window(piece, offset, stride);
       const Piece result = Window(route.receives.front(), offset, stride);
-      SHARDLINE_RETURN_IF_ERROR(FoldStep(step, result, stride, wait));
+      SHARDLINE_RETURN_IF_ERROR(ReduceStep(step, result, stride, wait));
     }
     return Locally(Route::Nothing(members_), wait);
   }
 
-  absl::Status FoldStep(const Route& route, Piece result, int64_t stride, const Wait& wait) {
+  absl::Status ReduceStep(const Route& route, Piece result, int64_t stride, const Wait& wait) {
     const double headroom = Headroom(route, topology_);
-    const bool folds_here = members_ > 1 || headroom > 1;
-    const size_t rooms = topology_.hosts() + (folds_here ? shifts_.size() : 0);
+    const bool reduces_here = members_ > 1 || headroom > 1;
+    const size_t rooms = topology_.hosts() + (reduces_here ? assignments_.size() : 0);
     scratch_.resize(std::max(scratch_.size(), rooms * stride));
     char* room = scratch_.data();
     const auto take = [&](size_t bytes) {
@@ -191,32 +193,32 @@ class HostsCarrier final : public Carrier {
     };
 
     std::vector<const char*> rows(topology_.hosts());
-    Parcels sends;
-    for (const std::vector<int>& shift : shifts_) {
-      Route::Pieces pieces = Select(route.sends, shift);
+    PeerPieces sends;
+    for (const std::vector<int>& assignment : assignments_) {
+      Route::Pieces pieces = Select(route.sends, assignment);
       Piece partial = pieces[topology_.member()];
-      if (folds_here) {
+      if (reduces_here) {
         partial = take(partial.size());
         const ReduceOp op =
             route.op == ReduceOp::kAverage && headroom == 1 ? ReduceOp::kSum : route.op;
         SHARDLINE_RETURN_IF_ERROR(
-            Locally({Pattern::kFold, std::move(pieces), Route::Pieces(members_, partial),
+            Locally({Pattern::kReduce, std::move(pieces), Route::Pieces(members_, partial),
                      route.scalar, op, headroom},
                     wait));
       }
-      const int client = shift[topology_.member()];
-      if (client == topology_.rank()) {
+      const int served = assignment[topology_.member()];
+      if (served == topology_.rank()) {
         rows[topology_.host()] = partial.data();
       } else {
-        Add(sends, client, partial);
+        Add(sends, served, partial);
       }
     }
-    Parcels receives;
+    PeerPieces receives;
     for (int host = 0; host < topology_.hosts(); ++host) {
       if (host == topology_.host()) continue;
       const Piece partial = take(result.size());
       rows[host] = partial.data();
-      Add(receives, topology_.Agent(topology_.rank(), host), partial);
+      Add(receives, topology_.Relay(topology_.rank(), host), partial);
     }
     SHARDLINE_RETURN_IF_ERROR(transfer_thread_.Transfer(sends, receives, wait));
     combine_({route.scalar, route.op, rows, result.data(), std::ssize(result),
@@ -226,7 +228,7 @@ class HostsCarrier final : public Carrier {
 
   const Topology& topology_;
   const int members_;
-  const std::vector<std::vector<int>> shifts_;
+  const std::vector<std::vector<int>> assignments_;
   const int64_t share_bytes_;
   const std::unique_ptr<Carrier> local_;
   std::vector<char> scratch_;

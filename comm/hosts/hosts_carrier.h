@@ -8,7 +8,7 @@
 
 namespace shardline {
 
-// A carrier among all ranks of several hosts, whose members talk through `local`. A spread piece
+// A carrier among all ranks of several hosts, whose members talk through `local`. A multicast piece
 // crosses the network once for each host, and a host reduces its pieces before it sends them.
 // The connection must outlive it.
 std::unique_ptr<Carrier> MakeHostsCarrier(Connection& connection, std::unique_ptr<Carrier> local);

@@ -23,8 +23,7 @@ namespace shardline {
 // Thread-safe.
 //
 // Each pair of ranks has a pipe each way, and each end of a pipe has a thread:
-// 1. The writer takes the sends to its rank in order, and writes a header and then the data of
-// each.
+// 1. The writer takes the sends to its rank in order, and writes each one's header and data.
 // 2. The reader reads only while a receive could match its rank, or a send to that rank is under
 //    way. The first holds back a sender that is far ahead. The second lets two ranks both send
 //    first.

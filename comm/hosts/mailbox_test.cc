@@ -26,7 +26,7 @@ std::string TextOf(const Buffer& buffer) {
 }
 
 // Longer than a ring if `tag` is odd.
-std::string Letter(int from, int tag) {
+std::string Payload(int from, int tag) {
   std::string text(tag % 2 == 1 ? 700'001 : tag * 3, 0);
   for (size_t i = 0; i < text.size(); ++i) text[i] = static_cast<char>(i % 251 + from + tag);
   return text;
@@ -52,12 +52,13 @@ TEST_P(MailboxTest, TagsMayBeReceivedInAnyOrder) {
     const int previous = (rank + size() - 1) % size();
     std::vector<Mailbox::MessagePtr> sends;
     for (const int tag : {0, 1, 2, 3}) {
-      sends.push_back(*mailbox.Send((rank + 1) % size(), tag, kBytes, BufferOf(Letter(rank, tag))));
+      sends.push_back(
+          *mailbox.Send((rank + 1) % size(), tag, kBytes, BufferOf(Payload(rank, tag))));
     }
     for (const int tag : {3, 0, 2, 1}) {
-      const Buffer buffer = BufferOf(std::string(Letter(previous, tag).size(), 0));
+      const Buffer buffer = BufferOf(std::string(Payload(previous, tag).size(), 0));
       ASSERT_OK(Await(mailbox, mailbox.Receive(previous, tag, kBytes, buffer)));
-      EXPECT_TRUE(TextOf(buffer) == Letter(previous, tag)) << tag;
+      EXPECT_TRUE(TextOf(buffer) == Payload(previous, tag)) << tag;
     }
     for (const Mailbox::MessagePtr& send : sends) EXPECT_OK(Await(mailbox, send));
   });
@@ -66,15 +67,15 @@ TEST_P(MailboxTest, TagsMayBeReceivedInAnyOrder) {
 TEST_P(MailboxTest, AnyRankServesUntilAllHaveLeft) {
   Run([](Connection& /*connection*/, Mailbox& mailbox, int rank) {
     if (rank != 0) {
-      EXPECT_OK(Await(mailbox, mailbox.Send(0, 2, kBytes, BufferOf(Letter(rank, 2)))));
+      EXPECT_OK(Await(mailbox, mailbox.Send(0, 2, kBytes, BufferOf(Payload(rank, 2)))));
       return;
     }
-    const Buffer buffer = BufferOf(Letter(0, 2));
+    const Buffer buffer = BufferOf(Payload(0, 2));
     std::set<int> senders;
     for (int i = 1; i < size(); ++i) {
       const auto receive = mailbox.Receive(Mailbox::kAnyRank, 2, kBytes, buffer);
       ASSERT_OK(Await(mailbox, receive));
-      EXPECT_EQ(TextOf(buffer), Letter((*receive)->rank(), 2));
+      EXPECT_EQ(TextOf(buffer), Payload((*receive)->rank(), 2));
       senders.insert((*receive)->rank());
     }
     EXPECT_EQ(std::ssize(senders), size() - 1);

@@ -30,13 +30,13 @@ class MessageNetwork final : public Network {
         prefix_(std::move(prefix)),
         elsewhere_(std::move(elsewhere)) {}
 
-  std::optional<int> Transfer(Lane lane, std::span<const Parcel> sends,
-                              std::span<const Parcel> receives, double timeout_s) override {
+  std::optional<int> Transfer(Lane lane, std::span<const PeerPiece> sends,
+                              std::span<const PeerPiece> receives, double timeout_s) override {
     const std::string topic = absl::StrCat(prefix_, "-", static_cast<int>(lane));
     for (const auto& [rank, piece] : sends) {
       for (int64_t done = 0; done < std::ssize(piece); done += kMessageBytes) {
         const Piece part = Window(piece, done, kMessageBytes);
-        if (hung_up_ || !Note(transport_->Send(rank, topic, {part.data(), part.size()})))
+        if (disconnected_ || !Note(transport_->Send(rank, topic, {part.data(), part.size()})))
           return rank;
       }
     }
@@ -50,8 +50,8 @@ class MessageNetwork final : public Network {
     return std::nullopt;
   }
 
-  void HangUp() override {
-    if (hung_up_.exchange(true)) return;
+  void Disconnect() override {
+    if (disconnected_.exchange(true)) return;
     const absl::MutexLock lock(&mutex_);
     for (const int rank : elsewhere_) {
       if (HasLeft(rank)) continue;
@@ -90,33 +90,33 @@ class MessageNetwork final : public Network {
     return true;
   }
 
-  bool Await(const Parcel& parcel, const std::string& topic, double timeout_s) {
+  bool Await(const PeerPiece& transfer, const std::string& topic, double timeout_s) {
     std::optional<std::string> bytes;
     const auto ended = [&] {
       // Asked first, so that what a rank sent before its close message is still found.
       absl::ReleasableMutexLock lock(&mutex_);
-      const bool left = HasLeft(parcel.rank);
+      const bool left = HasLeft(transfer.rank);
       lock.Release();
-      absl::StatusOr<std::optional<std::string>> next = transport_->Receive(parcel.rank, topic);
+      absl::StatusOr<std::optional<std::string>> next = transport_->Receive(transfer.rank, topic);
       if (!Note(next.status())) return true;
       bytes = *std::move(next);
-      return bytes.has_value() || left || hung_up_;
+      return bytes.has_value() || left || disconnected_;
     };
     Poll(ended, absl::Seconds(timeout_s));
     if (!bytes.has_value()) return false;
-    if (bytes->size() != parcel.piece.size()) {
-      return Note(absl::DataLossError(absl::StrCat("a message from rank ", parcel.rank, " has ",
+    if (bytes->size() != transfer.piece.size()) {
+      return Note(absl::DataLossError(absl::StrCat("a message from rank ", transfer.rank, " has ",
                                                    bytes->size(), " bytes, and not ",
-                                                   parcel.piece.size())));
+                                                   transfer.piece.size())));
     }
-    std::memcpy(parcel.piece.data(), bytes->data(), bytes->size());
+    std::memcpy(transfer.piece.data(), bytes->data(), bytes->size());
     return true;
   }
 
   const std::shared_ptr<MessageTransport> transport_;
   const std::string prefix_;
   const std::vector<int> elsewhere_;
-  std::atomic<bool> hung_up_ = false;
+  std::atomic<bool> disconnected_ = false;
   // For each lane, one more than the rank that it waits for, or 0.
   std::array<std::atomic<int>, kLanes> awaited_ = {};
   absl::Mutex mutex_;

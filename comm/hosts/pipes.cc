@@ -48,9 +48,9 @@ bool Pipes::Move(int rank, Piece piece, bool writes, bool expected) const {
   if (topology.host_of(rank) == topology.host()) {
     return MoveThroughRing(topology.member_of(rank), piece, writes);
   }
-  const std::array<Network::Parcel, 1> parcel = {{{rank, piece}}};
-  const std::span<const Network::Parcel> one = parcel;
-  const std::span<const Network::Parcel> none;
+  const std::array<Network::PeerPiece, 1> transfer = {{{rank, piece}}};
+  const std::span<const Network::PeerPiece> one = transfer;
+  const std::span<const Network::PeerPiece> none;
   const double timeout_s = expected ? connection_->timeout_s() + Network::kLastResortS
                                     : std::numeric_limits<double>::infinity();
   return !connection_->network()

@@ -12,8 +12,9 @@ namespace shardline {
 TransferThread::TransferThread(Connection& connection)
     : connection_(connection), stream_(MakeQueuedStream()) {}
 
-absl::Status TransferThread::Transfer(std::span<const Network::Parcel> sends,
-                                      std::span<const Network::Parcel> receives, const Wait& wait) {
+absl::Status TransferThread::Transfer(std::span<const Network::PeerPiece> sends,
+                                      std::span<const Network::PeerPiece> receives,
+                                      const Wait& wait) {
   if (sends.empty() && receives.empty()) return absl::OkStatus();
   std::optional<int> lost;
   absl::Notification done;

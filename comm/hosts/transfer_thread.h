@@ -19,8 +19,8 @@ class TransferThread {
   explicit TransferThread(Connection& connection);
 
   // Returns when the pieces are free again. After an error, the connection has failed.
-  absl::Status Transfer(std::span<const Network::Parcel> sends,
-                        std::span<const Network::Parcel> receives, const Wait& wait);
+  absl::Status Transfer(std::span<const Network::PeerPiece> sends,
+                        std::span<const Network::PeerPiece> receives, const Wait& wait);
 
  private:
   absl::Status Inspect(const Wait& wait, bool late) const;

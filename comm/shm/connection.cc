@@ -65,7 +65,7 @@ absl::Status Connection::Fail(const absl::Status& cause) {
     if (network_ == nullptr || closed_) return;
     // In this order, so that a rank that sees the connection close finds the reason.
     failure_ = network_->Explain(failure_);
-    network_->HangUp();
+    network_->Disconnect();
   });
   return failure_;
 }
@@ -79,7 +79,7 @@ void Connection::Abort() {
 void Connection::Close() {
   if (closed_.exchange(true)) return;
   board_.Leave();
-  if (network_ != nullptr) network_->HangUp();
+  if (network_ != nullptr) network_->Disconnect();
 }
 
 }  // namespace shardline

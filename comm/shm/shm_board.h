@@ -16,8 +16,7 @@
 
 namespace shardline {
 
-// The barriers of one host's members, their signs of life and their first failure, in shared
-// memory.
+// The barriers of a host's members, their signs of life and their first failure, in shared memory.
 //
 // A barrier has two counts for each lane, which only grow, so that nothing needs to be reset:
 // 1. A member adds one to the count of all arrivals, and then one to its own.

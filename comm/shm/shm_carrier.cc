@@ -16,22 +16,22 @@ constexpr int64_t kCacheLine = 64;
 
 // Comes before each slot, and is read in the first turn of a route.
 struct alignas(kCacheLine) SlotHeader {
-  Stamp stamp;
+  CallDigest digest;
   int64_t longest;  // Of the member's pieces.
 };
 
 // A route goes in turns, each of which moves as much as fits in a slot:
 // 1. Every member copies what it sends into its own slot. In the first turn it adds its call's
-//    stamp, so that the comparison needs no barrier of its own, and the size of its longest piece.
+//    digest, so that the comparison needs no barrier of its own, and the size of its longest piece.
 // 2. All pass a barrier.
-// 3. In the first turn each merges the headers. If the stamps disagree, all stop before any buffer
+// 3. In the first turn each merges the headers. If the digests disagree, all stop before any buffer
 //    has changed. Otherwise the longest piece tells all how many turns follow.
 // 4. Every member copies or reduces what it receives from the others' slots.
 //
 // Turns alternate between two sets of slots. A member writes a set again only after the next turn's
 // barrier, which says that everyone has finished reading it.
 //
-// A slot has a part for each other member. A spread needs only one, and uses the whole slot.
+// A slot has a part for each other member. A multicast needs only one, and uses the whole slot.
 class ShmCarrier final : public Carrier {
  public:
   static int64_t PartBytes(int members, int64_t slot_bytes) {
@@ -52,15 +52,16 @@ class ShmCarrier final : public Carrier {
   int64_t small_bytes() const override { return 32 * 1024 / std::max(size_ - 1, 1); }
   int64_t share_bytes() const override { return part_bytes_; }
 
-  absl::StatusOr<bool> Carry(const Route& route, const Stamp* stamp, const Wait& wait) override {
+  absl::StatusOr<bool> Carry(const Route& route, const CallDigest* digest,
+                             const Wait& wait) override {
     int64_t longest = 0;
     for (const Piece piece : route.sends) longest = std::max(longest, std::ssize(piece));
     const int64_t stride =
-        size_ == 1 ? longest : part_bytes_ * (route.pattern == Pattern::kSpread ? size_ - 1 : 1);
+        size_ == 1 ? longest : part_bytes_ * (route.pattern == Pattern::kMulticast ? size_ - 1 : 1);
     int64_t offset = 0;
     do {
       turn_ ^= 1;
-      if (offset == 0) header(own_) = {stamp == nullptr ? Stamp() : *stamp, longest};
+      if (offset == 0) header(own_) = {digest == nullptr ? CallDigest() : *digest, longest};
       Write(route, offset, stride);
       SHARDLINE_RETURN_IF_ERROR(board_.Barrier(wait));
       if (offset == 0 && !ReadHeaders(longest)) return false;
@@ -77,14 +78,14 @@ class ShmCarrier final : public Carrier {
   }
 
   char* part(Pattern pattern, int writer, int reader) const {
-    const int index = pattern == Pattern::kSpread ? 0 : reader - (reader > writer ? 1 : 0);
+    const int index = pattern == Pattern::kMulticast ? 0 : reader - (reader > writer ? 1 : 0);
     return reinterpret_cast<char*>(&header(writer) + 1) + index * part_bytes_;
   }
 
   bool ReadHeaders(int64_t& longest) const {
-    Stamp all = header(own_).stamp;
+    CallDigest all = header(own_).digest;
     for (int peer = 0; peer < size_; ++peer) {
-      if (peer != own_) all.Merge(header(peer).stamp);
+      if (peer != own_) all.Merge(header(peer).digest);
       longest = std::max(longest, header(peer).longest);
     }
     return all.agreed();
@@ -95,14 +96,14 @@ class ShmCarrier final : public Carrier {
       if (peer == own_) continue;
       const Piece piece = Window(route.sends[peer], offset, stride);
       Copy(piece, {part(route.pattern, own_, peer), piece.size()});
-      if (route.pattern == Pattern::kSpread) break;
+      if (route.pattern == Pattern::kMulticast) break;
     }
   }
 
   void Read(const Route& route, int64_t offset, int64_t stride) const {
     const Piece own = Window(route.sends[own_], offset, stride);
     const Piece result = Window(route.receives[own_], offset, stride);
-    if (route.pattern == Pattern::kFold) {
+    if (route.pattern == Pattern::kReduce) {
       absl::InlinedVector<const char*, 8> rows(size_);
       for (int peer = 0; peer < size_; ++peer) {
         rows[peer] = peer == own_ ? own.data() : part(route.pattern, peer, own_);

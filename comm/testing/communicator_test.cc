@@ -74,7 +74,7 @@ TEST_P(CollectivesTest, MoveAndSumExactlyAloneAndTogether) {
   });
 }
 
-TEST_P(CollectivesTest, AverageGatherInPlaceAndMeet) {
+TEST_P(CollectivesTest, AverageGatherInPlaceAndBarrier) {
   const auto [kind_of_device, size] = GetParam();
   RunRanks({size, kind_of_device}, [size](Group group, TestDevice& test, int rank) {
     constexpr int64_t kCount = 16'704;  // A length whose end NCCL's one-rank average has missed.

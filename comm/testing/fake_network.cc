@@ -17,7 +17,7 @@ struct Switch {
   absl::Mutex mutex;
   // By lane, sender and receiver: the piece of whichever end came first.
   std::map<std::tuple<Lane, int, int>, std::pair<Piece, bool*>> waiting;
-  std::set<int> hung_up;
+  std::set<int> disconnected;
   absl::Status failure;
 };
 
@@ -25,8 +25,8 @@ class FakeNetwork final : public Network {
  public:
   FakeNetwork(std::shared_ptr<Switch> shared, int rank) : switch_(std::move(shared)), rank_(rank) {}
 
-  std::optional<int> Transfer(Lane lane, std::span<const Parcel> sends,
-                              std::span<const Parcel> receives, double /*timeout_s*/) override {
+  std::optional<int> Transfer(Lane lane, std::span<const PeerPiece> sends,
+                              std::span<const PeerPiece> receives, double /*timeout_s*/) override {
     struct Posted {
       std::tuple<Lane, int, int> key;
       int rank;
@@ -61,9 +61,9 @@ class FakeNetwork final : public Network {
     return first == all.end() ? std::nullopt : std::optional(first->rank);
   }
 
-  void HangUp() override {
+  void Disconnect() override {
     const absl::MutexLock lock(&switch_->mutex);
-    switch_->hung_up.insert(rank_);
+    switch_->disconnected.insert(rank_);
   }
 
   absl::Status Explain(const absl::Status& failure) override {
@@ -74,7 +74,7 @@ class FakeNetwork final : public Network {
 
  private:
   bool IsCut(int rank) const {
-    return switch_->hung_up.contains(rank) || switch_->hung_up.contains(rank_);
+    return switch_->disconnected.contains(rank) || switch_->disconnected.contains(rank_);
   }
 
   const std::shared_ptr<Switch> switch_;

@@ -1,4 +1,4 @@
-#include "comm/collective/stamp.h"
+#include "comm/collective/call_digest.h"
 
 #include <array>
 #include <span>
@@ -23,8 +23,8 @@ uint64_t HashOfPiece(uint64_t from, uint64_t to, Piece piece) {
 
 }  // namespace
 
-Stamp StampOf(const Collective& call, const Route& route, int rank, int64_t number,
-              int64_t slot_bytes) {
+CallDigest DigestOf(const Collective& call, const Route& route, int rank, int64_t number,
+                    int64_t slot_bytes) {
   const std::array<uint64_t, 8> fields = {static_cast<uint64_t>(number),
                                           static_cast<uint64_t>(call.kind),
                                           static_cast<uint64_t>(call.root),
@@ -33,13 +33,13 @@ Stamp StampOf(const Collective& call, const Route& route, int rank, int64_t numb
                                           call.on_gpu,
                                           call.history,
                                           static_cast<uint64_t>(slot_bytes)};
-  Stamp stamp = {.fingerprint = Fingerprint(std::as_bytes(std::span(call.label)))};
-  for (const uint64_t field : fields) stamp.fingerprint = Mix(stamp.fingerprint, field);
+  CallDigest digest = {.fingerprint = Fingerprint(std::as_bytes(std::span(call.label)))};
+  for (const uint64_t field : fields) digest.fingerprint = Mix(digest.fingerprint, field);
   for (size_t peer = 0; peer < route.sends.size(); ++peer) {
-    stamp.balance += HashOfPiece(rank, peer, route.sends[peer]);
-    stamp.balance -= HashOfPiece(peer, rank, route.receives[peer]);
+    digest.balance += HashOfPiece(rank, peer, route.sends[peer]);
+    digest.balance -= HashOfPiece(peer, rank, route.receives[peer]);
   }
-  return stamp;
+  return digest;
 }
 
 }  // namespace shardline
