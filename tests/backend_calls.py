@@ -310,3 +310,11 @@ def ring(s):
 
 
 POINT_TO_POINT = ["send", "ring"]
+
+
+PLAIN = [*ROOTED, "all_reduce", "all_gather", "all_gather_into_tensor", "reduce_scatter"]
+PLAIN += ["reduce_scatter_tensor", "all_to_all", "all_to_all_single", *POINT_TO_POINT]
+
+
+def possible(kinds, size):
+    return [kind for kind in kinds if size > 1 or kind not in POINT_TO_POINT]

@@ -88,6 +88,14 @@ def layouts(*chosen):
     return pytest.mark.parametrize("layout", chosen, ids=str)
 
 
+def several(layout):
+    return layout.size > 1
+
+
+def not_nccl(layout):
+    return not layout.nccl
+
+
 def named_segments():
     """Apart from those of torch's OpenMP, and of CUDA and NCCL in any process of the host."""
     foreign = ("__KMP", "cuda.", "nccl-")

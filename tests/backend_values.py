@@ -18,6 +18,9 @@ NOT_IN_NCCL = [torch.int16, torch.uint16, torch.uint32, torch.uint64, *FLOAT8]
 BITWISE = ["BAND", "BOR", "BXOR"]
 OPS = ["SUM", "PRODUCT", "MIN", "MAX", "AVG", *BITWISE, "PREMUL_SUM"]
 FACTOR = 0.5
+# Of float32: more than the largest slot from each rank, and a multiple of no slot or vector.
+LARGE = 300_007
+HUGE = 1_100_003
 
 _COMBINE = {
     "SUM": operator.add,
@@ -95,3 +98,15 @@ def assert_equal(actual, expected, *, rounded=False):
     elif actual.dtype in UNSIGNED:
         actual, expected = actual.long(), expected.long()
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
+
+
+def of_rank(rank, *shape):
+    return seeded(rank, torch.Size(shape).numel()).view(shape)
+
+
+def sum_of_ranks(size, *shape):
+    return reduced([of_rank(rank, *shape) for rank in range(size)])
+
+
+def zeros(count, dtype=torch.float32):
+    return place(torch.zeros(count, dtype=dtype))
