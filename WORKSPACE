@@ -19,5 +19,5 @@ shardline_repositories()
 
 register_toolchains(
     "@cc//:toolchain",
-    "@python//:toolchain",
+    "//third_party:python_toolchain",
 )

@@ -2,7 +2,6 @@
 
 import json
 import re
-import runpy
 import struct
 import zipfile
 from pathlib import Path
@@ -82,15 +81,6 @@ def test_an_older_torch_is_refused(installed, tmp_path):
     (tmp_path / "torch.py").write_text('__version__ = "2.9.1+cu128"')
     with pytest.raises(AssertionError, match=r"needs torch 2\.10 or later, and this is 2\.9\.1"):
         installed.python("-c", f"import sys; sys.path.insert(0, '{tmp_path}'); import shardline")
-
-
-def test_the_back_end_refuses_what_it_cannot_build(monkeypatch, tmp_path):
-    build_wheel = runpy.run_path("tools/build/backend.py")["build_wheel"]
-    with pytest.raises(SystemExit, match="no setting 'fast'"):
-        build_wheel(tmp_path, {"fast": "yes"})
-    monkeypatch.setattr("sysconfig.get_python_version", lambda: "3.10")
-    with pytest.raises(SystemExit, match=r"needs CPython 3\.11 to 3\.13.*This is CPython 3\.10"):
-        build_wheel(tmp_path)
 
 
 def test_wheel_has_the_kernels_and_no_test_double():

@@ -7,18 +7,6 @@ from pathlib import Path
 
 from wheel.wheelfile import WheelFile
 
-METADATA = """\
-Metadata-Version: 2.4
-Name: shardline
-Version: {version}
-Summary: ZeRO-sharded training of PyTorch models, behind DeepSpeed's interface
-License-Expression: Apache-2.0 AND BSD-2-Clause AND BSD-3-Clause AND MIT
-{licenses}Classifier: Typing :: Typed
-Requires-Python: >=3.11,<3.14
-Requires-Dist: hjson
-Requires-Dist: torch>=2.10
-"""
-
 WHEEL = """\
 Wheel-Version: 1.0
 Generator: shardline
@@ -38,6 +26,7 @@ shardline = shardline._backend.backend:register
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, required=True, help="named NAME-VERSION-TAG.whl")
+    parser.add_argument("--metadata", type=Path, required=True, help="METADATA.in")
     parser.add_argument("files", nargs="+", type=Path, help="licences, and the package's files")
     args = parser.parse_args()
 
@@ -55,7 +44,7 @@ def main() -> None:
             wheel.writestr(entry, path.read_bytes())
         notices = sorted(path.name for path in args.files if path.stem == "LICENSE")
         licenses = "".join(f"License-File: {notice}\n" for notice in notices)
-        metadata = METADATA.format(version=version, licenses=licenses)
+        metadata = args.metadata.read_text().format(version=version) + licenses
         wheel.writestr(f"{wheel.dist_info_path}/METADATA", metadata)
         wheel.writestr(f"{wheel.dist_info_path}/entry_points.txt", ENTRY_POINTS)
         wheel.writestr(f"{wheel.dist_info_path}/WHEEL", WHEEL.format(tag=tag))
