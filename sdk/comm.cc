@@ -105,7 +105,7 @@ class ChannelCommunicator final : public Communicator {
 Result<Job> JobFromEnvironment(const std::string& directory) {
   return Guarded([&]() -> absl::StatusOr<Job> {
     SHARDLINE_ASSIGN_OR_RETURN(const Launch launch, FindLaunch());
-    Job job = {launch.rank, launch.size, launch.local_rank, launch.name};
+    Job job = {launch.rank, launch.size, launch.local_rank.value_or(0), launch.name};
     if (launch.one_host) return job;
     if (directory.empty()) {
       return absl::InvalidArgumentError(
@@ -119,9 +119,9 @@ Result<Job> JobFromEnvironment(const std::string& directory) {
 
 Result<std::unique_ptr<Communicator>> Communicator::Create(const Job& job) {
   return Guarded([&]() -> absl::StatusOr<std::unique_ptr<Communicator>> {
-    SHARDLINE_ASSIGN_OR_RETURN(std::shared_ptr<Connection> connection, Connect(job));
-    SHARDLINE_ASSIGN_OR_RETURN(auto channel, OpenChannel(connection, kControlLane));
-    return std::make_unique<ChannelCommunicator>(std::move(connection), std::move(channel));
+    SHARDLINE_ASSIGN_OR_RETURN(const Membership member, Connect(job));
+    SHARDLINE_ASSIGN_OR_RETURN(auto channel, OpenChannel(member.connection, kControlLane));
+    return std::make_unique<ChannelCommunicator>(member.connection, std::move(channel));
   });
 }
 

@@ -5,11 +5,11 @@
 #include <span>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
-#include "comm/start/rendezvous.h"
 #include "core/base/fingerprint.h"
 #include "core/base/status_macros.h"
 #include "sdk/border.h"
@@ -97,19 +97,24 @@ absl::Status Validate(const Job& job) {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Connection>> Connect(const Job& job) {
+absl::StatusOr<Membership> Connect(const Job& job) {
   SHARDLINE_RETURN_IF_ERROR(Validate(job));
   ConnectionOptions options;
   options.set_rank(job.rank);
   options.set_size(job.size);
   options.set_timeout_s(job.timeout_s);
-  if (job.store != nullptr)
-    return Rendezvous(options, std::make_shared<StoreTransport>(job), OwnHostId());
-  if (job.network != nullptr) {
-    return Rendezvous(options, std::make_shared<NetworkTransport>(job), OwnHostId());
+  const std::string host_id = OwnHostId(HostName());
+  if (job.store != nullptr) {
+    return Rendezvous(options, std::make_shared<StoreTransport>(job), host_id);
   }
-  options.set_name(Digest(absl::StrCat(job.name, " ", job.size, " ", OwnHostId())));
-  return Connection::Create(options);
+  if (job.network != nullptr) {
+    return Rendezvous(options, std::make_shared<NetworkTransport>(job), host_id);
+  }
+  HostMap map = MapHosts(Digest(absl::StrCat(job.name, " ", job.size, " ", host_id)),
+                         std::vector(job.size, host_id), /*share_memory=*/true);
+  options.set_name(map.SegmentName(job.rank));
+  SHARDLINE_ASSIGN_OR_RETURN(auto connection, Connection::Create(options));
+  return Membership{std::move(connection), std::move(map)};
 }
 
 }  // namespace shardline::sdk

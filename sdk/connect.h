@@ -1,16 +1,15 @@
 #ifndef SHARDLINE_SDK_CONNECT_H_
 #define SHARDLINE_SDK_CONNECT_H_
 
-#include <memory>
-
 #include "absl/status/statusor.h"
-#include "comm/shm/connection.h"
+#include "comm/start/rendezvous.h"
 #include "shardline/comm.h"
 
 namespace shardline::sdk {
 
-// Collective.
-absl::StatusOr<std::shared_ptr<Connection>> Connect(const Job& job);
+// Collective. Checks `job`, and connects its ranks through its store or its network. With neither,
+// they find each other on their host by the job's name.
+absl::StatusOr<Membership> Connect(const Job& job);
 
 }  // namespace shardline::sdk
 

@@ -3,21 +3,12 @@
 #include <array>
 #include <cmath>
 #include <set>
-#include <span>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "comm/collective/exchange.h"
-#include "comm/health/lockstep.h"
-#include "comm/hosts/host_channels.h"
-#include "comm/nccl/nccl_group.h"
-#include "core/base/fingerprint.h"
-#include "core/base/shared_library.h"
 #include "core/base/status_macros.h"
-#include "core/cpu/cpu_device.h"
 #include "core/device/host_memory.h"
 #include "sdk/border.h"
 #include "sdk/connect.h"
@@ -73,8 +64,15 @@ absl::Status AddParameters(const EngineOptions& given, shardline::EngineOptions&
   return names.empty() ? absl::InvalidArgumentError("there are no parameters") : absl::OkStatus();
 }
 
-// Those that all ranks have in common.
-absl::StatusOr<shardline::EngineOptions> CommonOptions(const EngineOptions& given, bool one_host) {
+OffloadOptions OffloadOptionsOf(const Offload& given) {
+  OffloadOptions options;
+  options.set_tier(kTiers.at(static_cast<size_t>(given.device)));
+  options.set_directory(given.directory);
+  return options;
+}
+
+// Checks the caller's options, and turns them into the runtime's.
+absl::StatusOr<StartRequest> MakeRequest(const EngineOptions& given, const HostMap& map, int rank) {
   for (const float value : {given.gradient_clipping, given.initial_loss_scale}) {
     if (!std::isfinite(value) || value < 0) {
       return absl::InvalidArgumentError(
@@ -86,10 +84,20 @@ absl::StatusOr<shardline::EngineOptions> CommonOptions(const EngineOptions& give
       return absl::InvalidArgumentError("an offload has a directory if and only if it is to kNvme");
     }
   }
-  shardline::EngineOptions options;
+  StartRequest request = {
+      .engine = ChoosePath(map, rank, given.gpu.has_value(), /*always_copy=*/false),
+      .io = In(given.io)};
+  if (const std::optional<Gpu>& gpu = given.gpu) {
+    request.gpu = {.driver = gpu->driver,
+                   .nccl = gpu->nccl,
+                   .load_nccl = true,
+                   .ordinal = gpu->ordinal,
+                   .stream = static_cast<CUstream>(gpu->stream),
+                   .allocator = gpu->allocate ? std::make_shared<CallersAllocator>(*gpu) : nullptr};
+  }
+  shardline::EngineOptions& options = request.engine;
   SHARDLINE_RETURN_IF_ERROR(AddParameters(given, options));
   options.set_stage(given.stage);
-  options.set_share_memory(one_host && !given.gpu.has_value());
   options.set_persistence_threshold(given.persistence_threshold);
   options.set_persistence_total(kMostElements);
   options.set_prefetch_size(given.prefetch_size);
@@ -104,58 +112,11 @@ absl::StatusOr<shardline::EngineOptions> CommonOptions(const EngineOptions& give
   scale.set_minimum(1);
   scale.set_window(StepRules().growth_window);
   scale.set_hysteresis(StepRules().hysteresis);
-  options.mutable_offload_state()->set_tier(
-      kTiers.at(static_cast<size_t>(given.offload_optimizer.device)));
-  options.mutable_offload_weights()->set_tier(
-      kTiers.at(static_cast<size_t>(given.offload_param.device)));
+  *options.mutable_offload_state() = OffloadOptionsOf(given.offload_optimizer);
+  *options.mutable_offload_weights() = OffloadOptionsOf(given.offload_param);
   if (given.device_budget) options.mutable_memory_budget()->set_device(*given.device_budget);
   if (given.host_budget) options.mutable_memory_budget()->set_host(*given.host_budget);
-  return options;
-}
-
-absl::Status Compare(const shardline::EngineOptions& options, Channel& control) {
-  const std::string bytes = options.SerializeAsString();
-  SHARDLINE_ASSIGN_OR_RETURN(const int rank,
-                             FirstDissenter(control, "the comparison of options",
-                                            Fingerprint(std::as_bytes(std::span(bytes)))));
-  if (rank == 0) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat("the options or parameters of rank ", rank, " differ from those of rank 0"));
-}
-
-// What a rank can get ready by itself.
-struct Parts {
-  shardline::EngineOptions options;
-  std::unique_ptr<Device> device;
-  CudaDevice* cuda = nullptr;
-  std::optional<NcclApi> nccl;
-  OffloadResources resources;
-};
-
-absl::Status Prepare(const EngineOptions& given, const Topology& topology, Parts& parts) {
-  SHARDLINE_ASSIGN_OR_RETURN(parts.options, CommonOptions(given, topology.hosts() == 1));
-  if (!given.offload_optimizer.directory.empty() || !given.offload_param.directory.empty()) {
-    SHARDLINE_ASSIGN_OR_RETURN(parts.resources.io, shardline::Io::Create(In(given.io)));
-  }
-  if (!given.gpu.has_value()) {
-    CpuDeviceOptions cpu;
-    cpu.set_ranks_on_host(static_cast<int>(topology.members().size()));
-    parts.device = MakeCpuDevice(cpu);
-    return absl::OkStatus();
-  }
-  const Gpu& gpu = *given.gpu;
-  SHARDLINE_ASSIGN_OR_RETURN(const CudaApi api, LoadCudaApi(gpu.driver));
-  SHARDLINE_ASSIGN_OR_RETURN(
-      auto cuda,
-      CudaDevice::Create(api, gpu.ordinal, static_cast<CUstream>(gpu.stream),
-                         gpu.allocate ? std::make_shared<CallersAllocator>(gpu) : nullptr));
-  parts.cuda = cuda.get();
-  parts.device = std::move(cuda);
-  if (topology.size() > 1) {
-    SHARDLINE_RETURN_IF_ERROR(SharedLibrary::Open(gpu.nccl).status());
-    SHARDLINE_ASSIGN_OR_RETURN(parts.nccl, FindNcclApi(gpu.nccl));
-  }
-  return absl::OkStatus();
+  return request;
 }
 
 absl::Status FirstValue(shardline::Engine& engine, Device& device, ParamId id,
@@ -174,33 +135,15 @@ absl::Status FirstValue(shardline::Engine& engine, Device& device, ParamId id,
 
 }  // namespace
 
-absl::StatusOr<StartedEngine> StartEngine(const Job& job, const EngineOptions& options,
-                                          const Engine::Initializer& initializer) {
-  StartedEngine started;
-  SHARDLINE_ASSIGN_OR_RETURN(started.connection, Connect(job));
-  SHARDLINE_ASSIGN_OR_RETURN(HostChannels channels, OpenHostChannels(started.connection));
-  const Topology& topology = started.connection->topology();
-  Parts parts;
-  const absl::Status ready = job.rank == 0 && !initializer
-                                 ? absl::InvalidArgumentError("rank 0 needs an initializer")
-                                 : Caught([&] { return Prepare(options, topology, parts); });
-  SHARDLINE_RETURN_IF_ERROR(Lockstep(channels.control.get(), "the start").Agree(ready));
-  SHARDLINE_RETURN_IF_ERROR(Compare(parts.options, *channels.control));
-  parts.options.mutable_offload_state()->set_directory(options.offload_optimizer.directory);
-  parts.options.mutable_offload_weights()->set_directory(options.offload_param.directory);
-  parts.options.set_ranks_on_host(static_cast<int>(topology.members().size()));
-
-  NcclOptions nccl;
-  nccl.set_timeout_s(job.timeout_s);
-  SHARDLINE_ASSIGN_OR_RETURN(
-      Group group, parts.nccl.has_value()
-                       ? ConnectNcclGroup(nccl, *parts.nccl, *parts.cuda, std::move(channels))
-                       : MakeHostGroup(std::move(channels)));
-  Device& device = *parts.device;
-  started.cuda = parts.cuda;
-  SHARDLINE_ASSIGN_OR_RETURN(
-      started.engine, shardline::Engine::Create(std::move(parts.options), std::move(parts.device),
-                                                std::move(group), std::move(parts.resources)));
+absl::StatusOr<ConnectedEngine> ConnectAndStart(const Job& job, const EngineOptions& options,
+                                                const Engine::Initializer& initializer) {
+  SHARDLINE_ASSIGN_OR_RETURN(const Membership member, Connect(job));
+  const absl::StatusOr<StartRequest> request =
+      job.rank == 0 && !initializer
+          ? absl::InvalidArgumentError("rank 0 needs an initializer")
+          : Caught([&] { return MakeRequest(options, member.map, job.rank); });
+  SHARDLINE_ASSIGN_OR_RETURN(StartedEngine started, StartEngine(member.connection, request));
+  Device& device = *started.device;
   shardline::Engine& engine = *started.engine;
   for (const ParamId id : engine.layout().ids()) {
     shardline::Buffer whole;
@@ -209,7 +152,7 @@ absl::StatusOr<StartedEngine> StartEngine(const Job& job, const EngineOptions& o
     SHARDLINE_RETURN_IF_ERROR(engine.weights().SetInitialValue(id, whole));
   }
   SHARDLINE_RETURN_IF_ERROR(engine.weights().CommitWrites());
-  return started;
+  return ConnectedEngine{std::move(started), member.connection};
 }
 
 }  // namespace shardline::sdk

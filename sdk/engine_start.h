@@ -5,21 +5,19 @@
 
 #include "absl/status/statusor.h"
 #include "comm/shm/connection.h"
-#include "core/cuda/cuda_device.h"
 #include "shardline/zero.h"
-#include "zero/engine.h"
+#include "zero/start/start.h"
 
 namespace shardline::sdk {
 
-struct StartedEngine {
+// A started engine, and the connection under its group.
+struct ConnectedEngine : StartedEngine {
   std::shared_ptr<Connection> connection;
-  std::unique_ptr<shardline::Engine> engine;
-  CudaDevice* cuda = nullptr;  // The engine's device, if that is a GPU.
 };
 
-// Collective. Connects the ranks, compares their options, and gives the weights their first values.
-absl::StatusOr<StartedEngine> StartEngine(const Job& job, const EngineOptions& options,
-                                          const Engine::Initializer& initializer);
+// Collective. Connects the ranks, starts the engine, and gives the weights their first values.
+absl::StatusOr<ConnectedEngine> ConnectAndStart(const Job& job, const EngineOptions& options,
+                                                const Engine::Initializer& initializer);
 
 }  // namespace shardline::sdk
 

@@ -63,7 +63,7 @@ class RunningEngine final : public Engine {
   }
 
  public:
-  RunningEngine(StartedEngine started, EngineOptions options)
+  RunningEngine(ConnectedEngine started, EngineOptions options)
       : started_(std::move(started)), engine_(*started_.engine), options_(std::move(options)) {
     for (int index = 0; index < std::ssize(options_.parameters); ++index) {
       if (options_.parameters[index].trainable) trainable_.push_back(index);
@@ -157,7 +157,7 @@ class RunningEngine final : public Engine {
   void Abort() override { started_.connection->Abort(); }
 
  private:
-  const StartedEngine started_;
+  const ConnectedEngine started_;
   shardline::Engine& engine_;
   const EngineOptions options_;
   std::vector<int> trainable_;
@@ -170,7 +170,7 @@ class RunningEngine final : public Engine {
 Result<std::unique_ptr<Engine>> Engine::Create(const Job& job, const EngineOptions& options,
                                                const Initializer& initializer) {
   return Guarded([&]() -> absl::StatusOr<std::unique_ptr<Engine>> {
-    SHARDLINE_ASSIGN_OR_RETURN(StartedEngine started, StartEngine(job, options, initializer));
+    SHARDLINE_ASSIGN_OR_RETURN(ConnectedEngine started, ConnectAndStart(job, options, initializer));
     return std::make_unique<RunningEngine>(std::move(started), options);
   });
 }

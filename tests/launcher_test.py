@@ -16,8 +16,10 @@ import torch
 import torch.distributed as dist
 
 import shardline
+from shardline import _native
 from shardline._job import distributed as _distributed
 from shardline._job import launcher as _launcher
+from shardline._job.rendezvous import Rendezvous
 from shardline.utils import logger
 
 EXPORTED = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
@@ -76,6 +78,7 @@ def _task(pipe, variables, arguments):
         shardline.init_distributed("gloo", **arguments)
         steps = [None] * dist.get_world_size()
         dist.all_gather_object(steps, variables.get("SLURM_STEP_ID"))
+        Rendezvous.of_group(None, "the test").exchange("greeting", None, timeout_s=30)
         exported = {name: os.environ.get(name) for name in EXPORTED}
         pipe.send(exported | {"rank": dist.get_rank(), "steps": steps})
     except Exception as error:
@@ -160,6 +163,13 @@ def test_jobs_on_one_port_do_not_mix(start):
     assert "rank 1 came twice" in start(srun(1) | port)()
 
 
+def test_a_job_on_several_hosts_listens_beyond_the_loopback_address(start):
+    where = {"SLURM_STEP_NODELIST": "127.0.0.[2-3]", "MASTER_PORT": free_port()}
+    results = [start(srun(rank, hosts=2) | where) for rank in range(2)]
+    assert [result()["MASTER_ADDR"] for result in results] == ["127.0.0.2"] * 2
+    assert "belongs to another job" in start(srun(0, step=1, hosts=2) | where)()
+
+
 def test_a_store_of_another_program_is_refused():
     with socket.create_server(("127.0.0.1", 0)) as server:
         port, listener = server.getsockname()[1], server.detach()
@@ -169,6 +179,17 @@ def test_a_store_of_another_program_is_refused():
     with pytest.raises(RuntimeError, match="belongs to another job"):
         shardline.init_distributed(distributed_port=port, timeout=ONE_SECOND)
     assert store.num_keys() == keys
+
+
+def test_hosts_may_have_counted_their_restarts_differently(start):
+    """An agent counts a restart only if one of its own workers has failed."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port, listener = server.getsockname()[1], server.detach()
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    job |= {"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_MAX_RESTARTS": 3}
+    results = [start(job | {"RANK": rank, "TORCHELASTIC_RESTART_COUNT": rank}) for rank in range(2)]
+    _agents_store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener)
+    assert [result()["rank"] for result in results] == [0, 1]
 
 
 def test_a_missing_rank_is_named(start):
@@ -221,7 +242,7 @@ def test_a_lone_rank_warns_of_other_tasks(caplog, variables, arguments, sign):
 @pytest.mark.parametrize("variables", [{"SLURM_STEP_ID": 3}, {"SLURM_PROCID": 5}])
 def test_a_step_may_have_only_the_jobs_size(variables):
     export(BATCH | variables)
-    assert _launcher.find_job().size == 8
+    assert _native.find_tasks().size == 8
 
 
 @pytest.mark.parametrize(
@@ -241,6 +262,7 @@ def test_a_step_may_have_only_the_jobs_size(variables):
         (srun(0) | {"MASTER_PORT": 70000}, "MASTER_PORT must be"),
         (srun(0, hosts=2) | {"SLURM_STEP_NODELIST": "gpu[1-"}, "SLURM_STEP_NODELIST is not a"),
         (srun(0, hosts=2) | {"SLURM_STEP_NODELIST": ""}, "SLURM_STEP_NODELIST does not"),
+        (srun(0, hosts=2) | {"SLURM_STEP_NODELIST": "a,,b[x]"}, "SLURM_STEP_NODELIST is not a"),
         (open_mpi(1, hosts=2), "-x MASTER_ADDR=HOST"),
     ],
 )
@@ -261,13 +283,13 @@ def test_bad_variables_are_named(variables, message):
 )
 def test_first_host(hosts, first):
     export(srun(1, hosts=2) | {"SLURM_STEP_NODELIST": hosts, "SLURM_JOB_NODELIST": "other"})
-    assert _launcher.locate(_launcher.find_job())[1] == first
+    assert _launcher.locate(_native.find_tasks())[0] == first
 
 
 def test_mpirun_on_several_hosts(monkeypatch):
     export(srun(0) | open_mpi(0, hosts=2) | {"SLURM_JOB_NODELIST": "127.0.0.[3-4]"})
-    job = _launcher.find_job()
-    assert _launcher.locate(job) == (job, "127.0.0.3")
+    job = _native.find_tasks()
+    assert _launcher.locate(job) == ("127.0.0.3", job.name)
 
     monkeypatch.setattr(_launcher, "_is_this_host", lambda address: False)
     world = mock.Mock(Get_size=lambda: 1, allgather=lambda own: [(1, "a", "x"), own])
@@ -276,21 +298,22 @@ def test_mpirun_on_several_hosts(monkeypatch):
         _launcher.locate(job)
 
     world.Get_size = lambda: 2
-    named, address = _launcher.locate(job)
+    address, name = _launcher.locate(job)
     assert address == socket.gethostname()
-    assert named.name != job.name
+    assert name != job.name
 
 
 def test_hydras_job_is_named_through_a_wrapper():
     export(hydra(1))
-    code = f"import runpy; print(runpy.run_path({_launcher.__file__!r})['find_job']().name)"
-    command = ["/bin/sh", "-c", '"$@"; true', "sh", sys.executable, "-I", "-c", code]
+    export({"PYTHONPATH": os.pathsep.join(sys.path)})
+    code = "from shardline import _native; print(_native.find_tasks().name)"
+    command = ["/bin/sh", "-c", '"$@"; true', "sh", sys.executable, "-c", code]
     assert subprocess.check_output(command, text=True) == f"pid {os.getpid()}\n"
 
 
 def test_order_of_ports():
     export(srun(0))
-    job = _launcher.find_job()
+    job = _native.find_tasks()
     assert _distributed._port(job, 4000) == 4000
     export({"MASTER_PORT": 5000})
     assert _distributed._port(job, 4000) == 5000

@@ -12,6 +12,7 @@ class EngineHandle;
 void DefineAio(pybind11::module_& module);
 void DefineInitStore(pybind11::module_& module);
 void DefineGraphOps(pybind11::module_& module);
+void DefineStart(pybind11::module_& module);
 // These also add methods to Python's class Engine.
 void DefineEngine(pybind11::module_& module, pybind11::class_<EngineHandle>& engine);
 void DefinePlans(pybind11::module_& module, pybind11::class_<EngineHandle>& engine);

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <string>
 #include <utility>
 
-#include "core/base/status_macros.h"
 #include "torch_ext/dlpack.h"
 
 namespace shardline {
@@ -13,11 +13,8 @@ namespace py = pybind11;
 
 PythonGpu::PythonGpu(py::object gpu)
     : gpu_(std::move(gpu)),
-      driver_(gpu_.attr("driver").cast<std::string>()),
-      nccl_(gpu_.attr("nccl").cast<std::string>()),
-      index_(gpu_.attr("index").cast<int>()),
       tensor_device_(gpu_.attr("device").attr("type").cast<std::string>() == "cuda"
-                         ? DLDevice{kDLCUDA, index_}
+                         ? DLDevice{kDLCUDA, gpu_.attr("index").cast<int>()}
                          : kHostDevice) {}
 
 PythonGpu::~PythonGpu() {
@@ -26,9 +23,13 @@ PythonGpu::~PythonGpu() {
   PyGILState_Release(state);
 }
 
-absl::StatusOr<std::unique_ptr<CudaDevice>> PythonGpu::CreateDevice() {
-  SHARDLINE_ASSIGN_OR_RETURN(const CudaApi api, LoadCudaApi(driver_));
-  return CudaDevice::Create(api, index_, CurrentStream(), shared_from_this());
+GpuRequest PythonGpu::Request() {
+  return {.driver = gpu_.attr("driver").cast<std::string>(),
+          .nccl = gpu_.attr("nccl").cast<std::string>(),
+          .ordinal = gpu_.attr("index").cast<int>(),
+          .stream = CurrentStream(),
+          .allocator = shared_from_this(),
+          .identity = gpu_.attr("identity")().cast<std::string>()};
 }
 
 CUstream PythonGpu::CurrentStream() const {

@@ -3,15 +3,13 @@
 
 #include <cstdint>
 #include <memory>
-#include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "comm/nccl/nccl_api.h"
-#include "core/cuda/cuda_device.h"
 #include "core/device/allocator.h"
 #include "dlpack/dlpack.h"
 #include "pybind11/pybind11.h"
+#include "zero/start/start.h"
 
 namespace shardline {
 
@@ -23,8 +21,8 @@ class PythonGpu final : public Allocator, public std::enable_shared_from_this<Py
   ~PythonGpu() override;
 
   DLDevice tensor_device() const { return tensor_device_; }
-  absl::StatusOr<std::unique_ptr<CudaDevice>> CreateDevice();
-  absl::StatusOr<NcclApi> FindNccl() const { return FindNcclApi(nccl_); }
+  // Asks for this GPU, with torch's current stream and this allocator. It needs the GIL.
+  GpuRequest Request();
 
   // The calling thread's. Throws if torch does.
   CUstream CurrentStream() const;
@@ -34,9 +32,6 @@ class PythonGpu final : public Allocator, public std::enable_shared_from_this<Py
 
  private:
   pybind11::object gpu_;
-  const std::string driver_;
-  const std::string nccl_;
-  const int index_;
   const DLDevice tensor_device_;
 };
 

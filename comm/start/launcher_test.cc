@@ -23,7 +23,7 @@ std::string Found(const std::string& variables) {
   const absl::StatusOr<Launch> launch = FindLaunch();
   for (const auto& [name, value] : values) unsetenv(name.c_str());
   if (!launch.ok()) return std::string(launch.status().message());
-  return absl::StrCat(launch->rank, "/", launch->size, " local ", launch->local_rank,
+  return absl::StrCat(launch->rank, "/", launch->size, " local ", launch->local_rank.value_or(0),
                       launch->one_host ? " one " : " many ", launch->name);
 }
 // NOLINTEND(concurrency-mt-unsafe)
@@ -34,15 +34,15 @@ constexpr const char* kStep =
 
 TEST(LauncherTest, KnowsEachLauncher) {
   EXPECT_EQ(Found(""), "0/1 local 0 one ");
-  EXPECT_EQ(Found(kStep), "3/4 local 1 many 7 0 ");
-  EXPECT_EQ(Found(absl::StrCat("PMI_RANK=3 PMI_SIZE=4", kStep)), "3/4 local 1 many 7 0 ");
+  EXPECT_EQ(Found(kStep), "3/4 local 1 many 7 0");
+  EXPECT_EQ(Found(absl::StrCat("PMI_RANK=3 PMI_SIZE=4", kStep)), "3/4 local 1 many 7 0");
   EXPECT_EQ(Found(absl::StrCat("RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_PORT=9 "
                                "TORCHELASTIC_RESTART_COUNT=5",
                                kStep)),
-            "1/2 local 1 one 9 5 ");
+            "1/2 local 1 one 9 5");
   EXPECT_EQ(Found("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=1 "
                   "PMIX_NAMESPACE=x"),
-            "1/2 local 0 many x ");
+            "1/2 local 0 many x");
   EXPECT_THAT(Found("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2"),
               StartsWith("1/2 local 1 one pid "));
 }
@@ -52,10 +52,11 @@ TEST(LauncherTest, ABatchScriptIsALoneRank) {
 }
 
 TEST(LauncherTest, NamesTheVariableThatIsWrong) {
-  EXPECT_THAT(Found("WORLD_SIZE=2"), HasSubstr("RANK must be a number"));
-  EXPECT_THAT(Found("WORLD_SIZE=two RANK=0"), HasSubstr("WORLD_SIZE must be a number"));
+  EXPECT_THAT(Found("WORLD_SIZE=2"), HasSubstr("2 tasks, but RANK is not set"));
+  EXPECT_THAT(Found("WORLD_SIZE=two RANK=0"), HasSubstr("WORLD_SIZE must be an integer"));
   EXPECT_THAT(Found("WORLD_SIZE=2 RANK=2"), HasSubstr("RANK is 2, but WORLD_SIZE is 2"));
-  EXPECT_THAT(Found("PMIX_RANK=1"), HasSubstr("PMIX_RANK is set"));
+  EXPECT_THAT(Found("PMIX_RANK=1"), HasSubstr("PMIX_RANK is 1, but no variable gives"));
+  EXPECT_THAT(Found("RANK=0"), HasSubstr("RANK is 0, but no variable gives"));
 }
 
 }  // namespace

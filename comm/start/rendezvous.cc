@@ -1,10 +1,6 @@
 #include "comm/start/rendezvous.h"
 
-#include <unistd.h>
-
 #include <array>
-#include <filesystem>
-#include <fstream>
 #include <map>
 #include <random>
 #include <set>
@@ -20,14 +16,37 @@
 #include "core/base/poll.h"
 #include "core/base/status_macros.h"
 
-// 1. Each rank sends rank 0 a random name, the job's size and its place.
+// 1. Each rank sends rank 0 a random name, the job's size and its host id.
 // 2. Rank 0 answers under that name, so that no rank takes an answer that an earlier job has left.
-//    The answer is the group's secret and each rank's host, or an error after a "!".
+//    The answer is the host map, or an error after a "!".
 
 namespace shardline {
 namespace {
 
 constexpr const char* kGreetings = "hello";
+
+// Hex digits that no other call returns.
+std::string RandomName() {
+  std::random_device source;
+  return absl::StrFormat("%08x%08x%08x%08x", source(), source(), source(), source());
+}
+
+std::string FormatHostMap(const HostMap& map) {
+  return absl::StrCat(map.name, " ", absl::StrJoin(map.hosts, " "), " ",
+                      absl::StrJoin(map.machines, " "));
+}
+
+absl::StatusOr<HostMap> ParseHostMap(const std::string& text, int size) {
+  const std::vector<std::string> words = absl::StrSplit(text, ' ');
+  HostMap map = {.name = words[0]};
+  for (int i = 1; i < std::ssize(words); ++i) {
+    if (int rank = 0; absl::SimpleAtoi(words[i], &rank)) {
+      (i <= size ? map.hosts : map.machines).push_back(rank);
+    }
+  }
+  if (std::ssize(map.hosts) == size && std::ssize(map.machines) == size) return map;
+  return absl::DataLossError("rank 0's list of the hosts is damaged");
+}
 
 absl::Status Late(const std::string& ranks, double timeout_s) {
   return absl::DeadlineExceededError(
@@ -36,12 +55,11 @@ absl::Status Late(const std::string& ranks, double timeout_s) {
 }
 
 absl::StatusOr<std::string> Welcome(const ConnectionOptions& options, MessageTransport& transport,
-                                    const std::string& place) {
+                                    const std::string& host_id) {
   std::set<int> missing;
   for (int rank = 1; rank < options.size(); ++rank) missing.insert(rank);
   std::map<int, std::string> names;
-  std::map<std::string, int> numbers = {{place, 0}};
-  std::vector<int> hosts(options.size());
+  std::vector<std::string> host_ids(options.size(), host_id);
   absl::Status status;
   const auto arrived = [&](int rank) {
     const absl::StatusOr<std::optional<std::string>> next = transport.Receive(rank, kGreetings);
@@ -50,7 +68,7 @@ absl::StatusOr<std::string> Welcome(const ConnectionOptions& options, MessageTra
     if (!text.has_value()) return false;
     const std::array<std::string, 3> parts = absl::StrSplit(*text, absl::MaxSplits(' ', 2));
     names[rank] = parts[0];
-    hosts[rank] = numbers.try_emplace(parts[2], rank).first->second;
+    host_ids[rank] = parts[2];
     if (parts[1] != absl::StrCat(options.size())) {
       status.Update(absl::InvalidArgumentError(absl::StrCat(
           "the job has ", options.size(), " ranks on rank 0, and ", parts[1], " on rank ", rank)));
@@ -64,18 +82,19 @@ absl::StatusOr<std::string> Welcome(const ConnectionOptions& options, MessageTra
   if (!Poll(ended, absl::Seconds(options.timeout_s()))) {
     status = Late(absl::StrJoin(missing, ", "), options.timeout_s());
   }
-  std::string answer = status.ok() ? absl::StrCat(RandomName(), " ", absl::StrJoin(hosts, " "))
-                                   : absl::StrCat("!", status.message());
+  std::string answer = status.ok()
+                           ? FormatHostMap(MapHosts(RandomName(), host_ids, /*share_memory=*/true))
+                           : absl::StrCat("!", status.message());
   for (const auto& [rank, name] : names) status.Update(transport.Send(rank, name, answer));
   SHARDLINE_RETURN_IF_ERROR(status);
   return answer;
 }
 
 absl::StatusOr<std::string> Greet(const ConnectionOptions& options, MessageTransport& transport,
-                                  const std::string& place) {
+                                  const std::string& host_id) {
   const std::string name = RandomName();
   SHARDLINE_RETURN_IF_ERROR(
-      transport.Send(0, kGreetings, absl::StrCat(name, " ", options.size(), " ", place)));
+      transport.Send(0, kGreetings, absl::StrCat(name, " ", options.size(), " ", host_id)));
   absl::StatusOr<std::optional<std::string>> next;
   const auto ended = [&] {
     next = transport.Receive(0, name);
@@ -91,44 +110,21 @@ absl::StatusOr<std::string> Greet(const ConnectionOptions& options, MessageTrans
 
 }  // namespace
 
-std::string RandomName() {
-  std::random_device source;
-  return absl::StrFormat("%08x%08x%08x%08x", source(), source(), source(), source());
-}
-
-std::string OwnHostId() {
-  std::array<char, 256> host = {};
-  gethostname(host.data(), host.size() - 1);
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  std::string place = absl::StrCat(host.data(), " ", boot, " ", geteuid());
-  for (const char* space : {"/proc/self/ns/net", "/proc/self/ns/pid"}) {
-    std::error_code unknown;
-    absl::StrAppend(&place, " ", std::filesystem::read_symlink(space, unknown).string());
-  }
-  return place;
-}
-
-absl::StatusOr<std::shared_ptr<Connection>> Rendezvous(
-    ConnectionOptions options, const std::shared_ptr<MessageTransport>& transport,
-    const std::string& place) {
+absl::StatusOr<Membership> Rendezvous(ConnectionOptions options,
+                                      const std::shared_ptr<MessageTransport>& transport,
+                                      const std::string& host_id) {
   SHARDLINE_ASSIGN_OR_RETURN(const std::string answer,
-                             (options.rank() == 0 ? Welcome : Greet)(options, *transport, place));
-  const std::vector<std::string> words = absl::StrSplit(answer, ' ');
-  for (size_t i = 1; i < words.size(); ++i) {
-    if (int host = 0; absl::SimpleAtoi(words[i], &host)) options.add_hosts(host);
-  }
-  if (options.hosts_size() != options.size()) {
-    return absl::DataLossError("rank 0's list of the hosts is damaged");
-  }
-  const int own = options.hosts(options.rank());
+                             (options.rank() == 0 ? Welcome : Greet)(options, *transport, host_id));
+  SHARDLINE_ASSIGN_OR_RETURN(HostMap map, ParseHostMap(answer, options.size()));
+  options.set_name(map.SegmentName(options.rank()));
   std::vector<int> elsewhere;
   for (int rank = 0; rank < options.size(); ++rank) {
-    if (options.hosts(rank) != own) elsewhere.push_back(rank);
+    options.add_hosts(map.hosts[rank]);
+    if (map.hosts[rank] != map.hosts[options.rank()]) elsewhere.push_back(rank);
   }
-  options.set_name(absl::StrCat(words[0], "-", own));
-  return Connection::Create(
-      options, elsewhere.empty() ? nullptr : MakeMessageNetwork(transport, words[0], elsewhere));
+  auto network = elsewhere.empty() ? nullptr : MakeMessageNetwork(transport, map.name, elsewhere);
+  SHARDLINE_ASSIGN_OR_RETURN(auto connection, Connection::Create(options, std::move(network)));
+  return Membership{std::move(connection), std::move(map)};
 }
 
 }  // namespace shardline

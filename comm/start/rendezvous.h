@@ -8,20 +8,22 @@
 #include "comm/collective/message_transport.h"
 #include "comm/collective/options.pb.h"
 #include "comm/shm/connection.h"
+#include "comm/start/host_map.h"
 
 namespace shardline {
 
-// The same for processes that can share memory: it stands for the host, the container and the user.
-std::string OwnHostId();
+// A rank's connection to its group, and where the group's ranks are.
+struct Membership {
+  std::shared_ptr<Connection> connection;
+  HostMap map;
+};
 
-// Collective. Finds the ranks that have the same `place`, and connects all. Of `options` it needs
-// the rank, the size and the deadline.
-absl::StatusOr<std::shared_ptr<Connection>> Rendezvous(
-    ConnectionOptions options, const std::shared_ptr<MessageTransport>& transport,
-    const std::string& place);
-
-// Hex digits that no other call returns.
-std::string RandomName();
+// Collective. Maps the hosts by each rank's `host_id`, and connects all ranks. `transport` then
+// carries what goes between hosts. Of `options` it needs the rank, the size and the deadline, at
+// which it fails with the ranks that have not come.
+absl::StatusOr<Membership> Rendezvous(ConnectionOptions options,
+                                      const std::shared_ptr<MessageTransport>& transport,
+                                      const std::string& host_id);
 
 }  // namespace shardline
 

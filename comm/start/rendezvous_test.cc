@@ -19,8 +19,9 @@
 namespace shardline {
 namespace {
 
+using testing::ElementsAre;
 using testing::HasSubstr;
-using Joined = absl::StatusOr<std::shared_ptr<Connection>>;
+using Joined = absl::StatusOr<Membership>;
 
 struct Office {
   absl::Mutex mutex;
@@ -77,32 +78,45 @@ absl::Status Sum(const std::shared_ptr<Connection>& connection, std::vector<floa
                           .bytes = 4 * std::ssize(values)});
 }
 
+TEST(HostMapTest, TwoContainersOnOneMachineAreTwoHosts) {
+  const std::vector<std::string> ids = {OwnHostId("a"), OwnHostId("b|"), OwnHostId("a") + " other",
+                                        OwnHostId("a")};
+  const HostMap map = MapHosts("job", ids, /*share_memory=*/true);
+  EXPECT_THAT(map.hosts, ElementsAre(0, 1, 2, 0));
+  EXPECT_THAT(map.machines, ElementsAre(0, 1, 0, 0));
+  EXPECT_EQ(map.SegmentName(3), map.SegmentName(0));
+  EXPECT_NE(map.SegmentName(2), map.SegmentName(0));
+  EXPECT_THAT(MapHosts("job", ids, /*share_memory=*/false).hosts, ElementsAre(0, 1, 2, 3));
+}
+
 TEST(RendezvousTest, ConnectsRanksWithinAndBetweenHosts) {
   for (const std::string hosts : {"aaa", "abc", "aba"}) {
-    RunOn(hosts, 60, [&](int rank, const Joined& connection) {
-      ASSERT_OK(connection);
-      EXPECT_EQ((*connection)->topology().members().size(), std::ranges::count(hosts, hosts[rank]));
+    RunOn(hosts, 60, [&](int rank, const Joined& joined) {
+      ASSERT_OK(joined);
+      EXPECT_EQ(joined->connection->topology().members().size(),
+                std::ranges::count(hosts, hosts[rank]));
+      EXPECT_EQ(joined->map.machines[rank], hosts.find(hosts[rank]));
       std::vector<float> values(1'000'000, static_cast<float>(rank + 1));
-      EXPECT_OK(Sum(*connection, values));
+      EXPECT_OK(Sum(joined->connection, values));
       EXPECT_EQ(std::ranges::count(values, 6), values.size());
     });
   }
 }
 
 TEST(RendezvousTest, AllNameTheRankThatNeverCame) {
-  RunOn("a b", 1, [](int /*rank*/, const Joined& connection) {
-    EXPECT_THAT(connection.status().message(), HasSubstr("rank 1 did not join"));
+  RunOn("a b", 1, [](int /*rank*/, const Joined& joined) {
+    EXPECT_THAT(joined.status().message(), HasSubstr("rank 1 did not join"));
   });
 }
 
 TEST(RendezvousTest, NamesARankThatStallsOnAnotherHost) {
   absl::Notification failed;
-  RunOn("ab", 60, [&](int rank, const Joined& connection) {
-    ASSERT_OK(connection);
+  RunOn("ab", 60, [&](int rank, const Joined& joined) {
+    ASSERT_OK(joined);
     std::vector<float> values(8);
-    if (rank == 0) (*connection)->set_timeout_s(0.3);
+    if (rank == 0) joined->connection->set_timeout_s(0.3);
     if (rank == 1) failed.WaitForNotification();
-    const absl::Status status = Sum(*connection, values);
+    const absl::Status status = Sum(joined->connection, values);
     if (rank == 0) {
       EXPECT_THAT(status.message(), HasSubstr("nothing came from rank 1"));
       failed.Notify();
@@ -111,11 +125,12 @@ TEST(RendezvousTest, NamesARankThatStallsOnAnotherHost) {
 }
 
 TEST(RendezvousTest, ARankThatFailsGivesTheOthersItsReason) {
-  RunOn("abc", 60, [](int rank, const Joined& connection) {
-    ASSERT_OK(connection);
+  RunOn("abc", 60, [](int rank, const Joined& joined) {
+    ASSERT_OK(joined);
     std::vector<float> values(8);
-    const absl::Status status = rank == 2 ? (*connection)->Fail(absl::InternalError("a bad disk"))
-                                          : Sum(*connection, values);
+    const absl::Status status = rank == 2
+                                    ? joined->connection->Fail(absl::InternalError("a bad disk"))
+                                    : Sum(joined->connection, values);
     EXPECT_THAT(status.message(), HasSubstr("a bad disk"));
   });
 }

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from shardline import _native
 from shardline._backend.host import Host
 from shardline._job import trace
-from shardline._job.connection import JobConnection, exchange_identities
+from shardline._job.connection import JobConnection
 from shardline._job.health.failure import Failure, Kind, RankState
 from shardline._job.rendezvous import Rendezvous
 
@@ -24,11 +24,11 @@ _PART_BYTES = 64 * 1024
 class GroupLifetime:
     def __init__(self, rendezvous: Rendezvous, name: str, timeout_s: float) -> None:
         """Collective."""
-        identities = exchange_identities(rendezvous, timeout_s)
-        members = max(collections.Counter(identity.memory for identity in identities).values())
+        host_map = rendezvous.map_hosts(timeout_s)
+        members = max(collections.Counter(host_map.hosts).values())
         self.connection = JobConnection(
             rendezvous,
-            identities,
+            host_map,
             ("collectives", "messages"),
             timeout_s,
             slot_bytes=max(_SLOT_BYTES, members * _PART_BYTES),

@@ -50,7 +50,7 @@ def initialize(
     init_distributed(
         distributed_port=distributed_port, dist_init_required=dist_init_required, verbose=False
     )
-    rendezvous = Rendezvous.of_job("initialize")
+    rendezvous = Rendezvous.of_group(None, "initialize")
     timeout_s = KEYS["shardline.timeout_s"].default
     try:
         settings = Config(_config_source(args, config, config_params), rendezvous.size)

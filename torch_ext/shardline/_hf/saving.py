@@ -35,7 +35,7 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
 
     def _find_checkpoint(self, given: Any) -> str:
         """Rank 0 decides."""
-        rendezvous, weights_suffice = Rendezvous.of_job("resume"), self.args.save_only_model
+        rendezvous, weights_suffice = Rendezvous.of_group(None, "resume"), self.args.save_only_model
         found = problem = None
         try:
             if rendezvous.rank == 0 and given is True:

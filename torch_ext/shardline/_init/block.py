@@ -13,7 +13,6 @@ import torch.distributed as dist
 
 from shardline._init.construction import Construction
 from shardline._job.agreement import agree
-from shardline._job.distributed import init_distributed
 from shardline._job.rendezvous import Rendezvous
 from shardline._params.init_store import InitStore
 from shardline._util.logging import logger
@@ -37,6 +36,7 @@ class _Thread(threading.local):
         self.init_stores: weakref.WeakValueDictionary[str, InitStore] = (
             weakref.WeakValueDictionary()
         )
+        self.reports = False  # Whether this is the first rank of the block's group.
         self.reported: set[str] = set()
 
 
@@ -45,9 +45,12 @@ _thread = _Thread()
 
 @contextlib.contextmanager
 def block(
-    read_settings: Callable[[], Settings], given: bool, timeout_s: float
+    group: dist.ProcessGroup | None,
+    read_settings: Callable[[], Settings],
+    given: bool,
+    timeout_s: float,
 ) -> Iterator[Construction]:
-    """Collective. An error of `read_settings`, or settings that differ, raise on every rank.
+    """Collective over `group`. An error of `read_settings`, or settings that differ, raise on all.
 
     `given` says whether the user has asked for any setting, and `timeout_s` is the deadline of a
     rank whose own settings cannot be read.
@@ -59,8 +62,8 @@ def block(
         yield construction
         return
 
-    init_distributed(verbose=False)
-    rendezvous = Rendezvous.of_job("zero.Init")
+    rendezvous = Rendezvous.of_group(group, "zero.Init")
+    _thread.reports = rendezvous.rank == 0
     try:
         settings = read_settings()
     except Exception as error:
@@ -97,6 +100,6 @@ def _find_init_store(rendezvous: Rendezvous, settings: Settings) -> InitStore:
 
 
 def say_once(text: str) -> None:
-    if dist.get_rank() == 0 and text not in _thread.reported:
+    if _thread.reports and text not in _thread.reported:
         _thread.reported.add(text)
         logger.warning("zero.Init: %s", text)

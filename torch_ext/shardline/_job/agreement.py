@@ -22,22 +22,25 @@ def agree(rendezvous: Rendezvous, outcome: dict[str, str] | Exception, timeout_s
         for rank, report in enumerate(reports):
             if "error" in report:
                 cause = outcome if isinstance(outcome, Exception) else None
-                raise ValueError(f"on rank {rank}: {report['error']}") from cause
+                raise ValueError(f"on {rendezvous.name([rank])}: {report['error']}") from cause
         other = next(rank for rank, report in enumerate(reports) if report != reports[0])
         facts = rendezvous.exchange(
             "facts", outcome if rendezvous.rank in (0, other) else {}, timeout_s
         )
-        raise ValueError(_first_difference(facts[0], facts[other], other))
+        names = rendezvous.name([0]), rendezvous.name([other])
+        raise ValueError(_first_difference(facts[0], facts[other], *names))
     finally:
         rendezvous.leave()
 
 
-def _first_difference(first: dict[str, str], other: dict[str, str], rank: int) -> str:
+def _first_difference(
+    first: dict[str, str], other: dict[str, str], first_rank: str, other_rank: str
+) -> str:
     for name in first | other:
         if first.get(name) != other.get(name):
             return (
-                f"the ranks differ: {name} is {first.get(name, 'absent')} on rank 0 "
-                f"but {other.get(name, 'absent')} on rank {rank}"
+                f"the ranks differ: {name} is {first.get(name, 'absent')} on {first_rank} "
+                f"but {other.get(name, 'absent')} on {other_rank}"
             )
     one, two = next(pair for pair in zip(first, other, strict=True) if pair[0] != pair[1])
-    return f"the ranks differ in order: rank 0 has {one} where rank {rank} has {two}"
+    return f"the ranks differ in order: {first_rank} has {one} where {other_rank} has {two}"

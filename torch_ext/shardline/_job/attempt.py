@@ -9,6 +9,13 @@ import uuid
 
 import torch.distributed as dist
 
+_has_fresh_store = False
+
+
+def attempt_prefix() -> str:
+    """What sets this attempt's keys apart. Without a fresh store, torchrun's count must do."""
+    return "0" if _has_fresh_store else os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+
 
 def store_is_reused() -> bool:
     shared = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
@@ -17,6 +24,8 @@ def store_is_reused() -> bool:
 
 def fresh_store(store: dist.Store, rank: int, size: int, timeout_s: float) -> dist.Store:
     """Collective. Each rank asks under a random name, and rank 0 answers with its own."""
+    global _has_fresh_store  # noqa: PLW0603 (a process belongs to one attempt)
+    _has_fresh_store = True
     store = dist.PrefixStore("shardline/attempt", store)
     name = uuid.uuid4().hex
     if rank != 0:

@@ -1,11 +1,7 @@
 """Connects the ranks of a rendezvous: by shared memory within a host, and by Gloo between hosts."""
 
 import os
-import secrets
-import socket
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import NamedTuple
 
 from shardline import _native
 from shardline._job import gloo
@@ -17,59 +13,27 @@ from shardline._util.bridge import text_proto
 LANES = ("gathers", "reductions", "collectives", "messages", "checkpoints")
 
 
-class RankIdentity(NamedTuple):
-    host: str
-    # What else two processes need in common to share memory.
-    sandbox: str
-    secret: str
-    gpu: str
-
-    @property
-    def memory(self) -> tuple[str, str]:
-        """The same for ranks that can share memory."""
-        return self.host, self.sandbox
-
-
-def exchange_identities(
-    rendezvous: Rendezvous, timeout_s: float, gpu: str = ""
-) -> list[RankIdentity]:
-    """Collective."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        spaces = [os.readlink(f"/proc/self/ns/{name}") for name in ("net", "pid")]
-    except OSError:
-        boot, spaces = "", []
-    host, sandbox = f"{socket.gethostname()} {boot}", f"{os.geteuid()} {spaces}"
-    own = RankIdentity(host, sandbox, secrets.token_hex(16), gpu)
-    return [RankIdentity(*identity) for identity in rendezvous.exchange("places", own, timeout_s)]
-
-
 class JobConnection:
     """The native connection, with the network and the health service that serve it."""
 
     def __init__(
         self,
         rendezvous: Rendezvous,
-        identities: list[RankIdentity],
+        host_map: _native.HostMap,
         lanes: Sequence[str],
         timeout_s: float,
         *,
-        gloo_only: bool = False,
         slot_bytes: int = 0,
     ) -> None:
         """Collective."""
-        firsts: dict[tuple[str, str], int] = {}
-        hosts = [
-            rank if gloo_only else firsts.setdefault(identity.memory, rank)
-            for rank, identity in enumerate(identities)
-        ]
+        hosts = host_map.hosts
         self.rendezvous = rendezvous
         self.pid = os.getpid()
         self.remote = any(hosts)
         self.health = HealthService(rendezvous, self.remote)
         self._closed = False
         options = {
-            "name": identities[hosts[rendezvous.rank]].secret,
+            "name": host_map.segment_name(rendezvous.rank),
             "rank": rendezvous.rank,
             "size": rendezvous.size,
             "timeout_s": timeout_s,

@@ -1,8 +1,8 @@
 """Starts torch.distributed."""
 
 import contextlib
-import dataclasses
 import datetime
+import errno
 import os
 import socket
 import time
@@ -13,7 +13,8 @@ import torch.distributed as dist
 
 from shardline._job.attempt import fresh_store, store_is_reused
 from shardline._job.gpu import gpu_by_default, pick_gpu, require_gpu
-from shardline._job.launcher import LOOPBACK, Job, find_job, integer, locate, sign_of_other_tasks
+from shardline._job.launcher import LOOPBACK, locate
+from shardline._native import Launch, find_tasks, integer_variable, sign_of_other_tasks
 from shardline._util.logging import logger
 
 DEFAULT_PORT = 29500
@@ -21,7 +22,8 @@ DEFAULT_PORT = 29500
 # Below torchrun's ports, and those that Linux gives to outgoing connections.
 _JOB_PORTS = range(12000, 29000)
 _OWNER_KEY = "shardline/owner"
-_PATIENCE_S = 30.0
+# After this, rank 0 says who is missing, and the others give up on a store that is not signed.
+_LONG_WAIT_S = 30.0
 
 
 def init_distributed(
@@ -56,7 +58,7 @@ def init_distributed(
         require_gpu(
             0, f"`dist_backend` is {dist_backend!r}, which needs a GPU", "On the CPU, leave it out"
         )
-    size = world_size if world_size > 0 else integer("WORLD_SIZE")
+    size = world_size if world_size > 0 else integer_variable("WORLD_SIZE")
     if auto_mpi_discovery and (job := _discover(init_method, rank, size)):
         _start(job, backend, init_method, distributed_port, timeout)
     elif init_method is None and (size is None or size <= 1):
@@ -89,30 +91,31 @@ def init_distributed(
         logger.info("started torch.distributed: %d rank(s), %s", dist.get_world_size(), backend)
 
 
-def _discover(init_method: str | None, rank: int, size: int | None) -> Job | None:
+def _discover(init_method: str | None, rank: int, size: int | None) -> Launch | None:
     """The launcher's job, if it has to supply something that the user has not."""
     if (size is not None and size <= 1) or "rank=" in (init_method or ""):
         return None
     # Without a size, RANK may mean anything.
-    given = rank if rank >= 0 else integer("RANK") if size else None
+    given = rank if rank >= 0 else integer_variable("RANK") if size else None
     if init_method in (None, "env://"):
         complete = size and given is not None and bool(os.environ.get("MASTER_ADDR"))
     else:  # torch reads no variables for other methods.
         complete = size and rank >= 0
-    if complete or not (job := find_job()) or size not in (None, job.size):
+    if complete or (job := find_tasks()).size == 1 or size not in (None, job.size):
         return None
     if given is None:
         return job
     if not 0 <= given < job.size:
         name = "`rank`" if rank >= 0 else "RANK"
         raise ValueError(f"{name} is {given}, but the job has {job.size} tasks")
-    return dataclasses.replace(job, rank=given)
+    job.rank = given
+    return job
 
 
 def _check_variables(rank: int, size: int | None) -> None:
     """torch would wait for a rank that cannot exist, and does not name a bad port."""
-    integer("MASTER_PORT")
-    name, given = ("`rank`", rank) if rank >= 0 else ("RANK", integer("RANK"))
+    integer_variable("MASTER_PORT")
+    name, given = ("`rank`", rank) if rank >= 0 else ("RANK", integer_variable("RANK"))
     if size and given is not None and given >= size:
         raise ValueError(f"{name} is {given}, but the {size} ranks are counted from 0")
 
@@ -120,17 +123,17 @@ def _check_variables(rank: int, size: int | None) -> None:
 def _take_local_rank() -> None:
     """For scripts that export the other variables from the launcher's themselves."""
     with contextlib.suppress(ValueError):
-        job = find_job()
-        if job and job.size == dist.get_world_size() and job.local_rank is not None:
+        job = find_tasks()
+        if 1 < job.size == dist.get_world_size() and job.local_rank is not None:
             os.environ.setdefault("LOCAL_RANK", str(job.local_rank))
 
 
 def _start(
-    job: Job, backend: str, init_method: str | None, port: int, timeout: datetime.timedelta
+    job: Launch, backend: str, init_method: str | None, port: int, timeout: datetime.timedelta
 ) -> None:
     store: dist.Store
     if init_method is None or init_method == "env://":
-        job, address = locate(job)
+        address, job.name = locate(job)
         port = _port(job, port)
         store = _open_store(job, address, port, timeout)
         where = {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
@@ -139,7 +142,7 @@ def _start(
         store.set_timeout(timeout)
         where = {}
     store = dist.PrefixStore(f"job {job.name}", store)
-    local_rank = _call_roll(job, store, timeout)
+    local_rank = _await_tasks(job, store, timeout)
     os.environ.update(
         where, RANK=str(job.rank), WORLD_SIZE=str(job.size), LOCAL_RANK=str(local_rank)
     )
@@ -148,8 +151,8 @@ def _start(
     )
 
 
-def _port(job: Job, given: int) -> int:
-    name, port = "MASTER_PORT", integer("MASTER_PORT")
+def _port(job: Launch, given: int) -> int:
+    name, port = "MASTER_PORT", integer_variable("MASTER_PORT")
     if port is None:
         name, port = "`distributed_port`", given
         if given == DEFAULT_PORT and job.name:
@@ -159,37 +162,45 @@ def _port(job: Job, given: int) -> int:
     return port
 
 
-def _open_store(job: Job, address: str, port: int, timeout: datetime.timedelta) -> dist.Store:
+def _open_store(job: Launch, address: str, port: int, timeout: datetime.timedelta) -> dist.Store:
     """Rank 0 serves it and signs it, so that ranks of another job notice before they write."""
     taken = f"port {port} on {address} belongs to another job or program. Set another MASTER_PORT"
     signature = f"{job.name}/{job.size}".encode()
     if job.rank != 0:
         store = dist.TCPStore(address, port, timeout=timeout, wait_for_workers=False)
-        signed = _appear(store, [_OWNER_KEY], min(_PATIENCE_S, timeout.total_seconds()))
+        signed = _appear(store, [_OWNER_KEY], min(_LONG_WAIT_S, timeout.total_seconds()))
         if not signed or store.get(_OWNER_KEY) != signature:
             raise RuntimeError(taken)
         return store
     try:
-        # torch's own socket would listen on every interface.
-        listener = socket.create_server((address, port)).detach() if address == LOOPBACK else None
-        store = dist.TCPStore(
-            address,
-            port,
-            is_master=True,
-            timeout=timeout,
-            wait_for_workers=False,
-            multi_tenant=True,
-            master_listen_fd=listener,
-        )
-    except (OSError, dist.DistNetworkError) as error:
-        if "already in use" not in str(error):
+        listener = _listen(address, port)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
             raise
         raise RuntimeError(taken) from error
+    store = dist.TCPStore(
+        address,
+        port,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+    )
     store.set(_OWNER_KEY, signature.decode())
     return store
 
 
-def _call_roll(job: Job, store: dist.Store, timeout: datetime.timedelta) -> int:
+def _listen(address: str, port: int) -> socket.socket:
+    """A job on one host stays off the network. Any other listens on every interface."""
+    if address == LOOPBACK:
+        return socket.create_server((address, port))
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    return socket.create_server(("", port), family=family, dualstack_ipv6=both)
+
+
+def _await_tasks(job: Launch, store: dist.Store, timeout: datetime.timedelta) -> int:
     """Rank 0 waits for every rank. Returns the local rank."""
     if store.add(f"claims/{job.rank}", 1) > 1:
         raise RuntimeError(f"rank {job.rank} came twice. Give each job its own MASTER_PORT")
@@ -201,9 +212,9 @@ def _call_roll(job: Job, store: dist.Store, timeout: datetime.timedelta) -> int:
         return f"rank {ranks} of {job.size} tasks"
 
     seconds = timeout.total_seconds()
-    if job.rank == 0 and not _appear(store, keys, min(_PATIENCE_S, seconds)):
+    if job.rank == 0 and not _appear(store, keys, min(_LONG_WAIT_S, seconds)):
         logger.warning("waiting for %s. To run alone, set WORLD_SIZE=1", absent())
-        if not _appear(store, keys, seconds - _PATIENCE_S):
+        if not _appear(store, keys, seconds - _LONG_WAIT_S):
             raise RuntimeError(f"{absent()} did not reach init_distributed within {seconds:g} s")
     if job.local_rank is not None:
         return job.local_rank

@@ -105,7 +105,7 @@ def _index(placed: torch.device | None) -> int:
     if torch.cuda.is_initialized() and (chosen := torch.cuda.current_device()) != 0:
         return int(chosen)
     # A bare `model.cuda()` puts every rank's model on GPU 0, so the launcher's word counts more.
-    if dist.get_world_size() > 1 and "LOCAL_RANK" in os.environ:
+    if dist.get_world_size() > 1 and (local := _native.integer_variable("LOCAL_RANK")) is not None:
         # Some launchers show each rank only its own GPU.
-        return 0 if torch.cuda.device_count() == 1 else int(os.environ["LOCAL_RANK"])
+        return 0 if torch.cuda.device_count() == 1 else local
     return placed.index if placed else 0

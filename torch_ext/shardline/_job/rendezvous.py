@@ -2,22 +2,26 @@
 
 import contextlib
 import json
-import os
+import socket
 import time
+import uuid
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
 from shardline import _native
+from shardline._job.attempt import attempt_prefix
 
 _LOOK_S = 0.5
 
 
 class Rendezvous:
-    """The part of a store that belongs to one engine or one process group.
+    """A group of ranks, and the part of its store that belongs to one collective `call`.
 
-    Ranks are the group's own, from 0. Errors call them by `job_ranks`.
+    Start-up hands it down, and all below knows the group only through it. Ranks are the group's
+    own, from 0. Errors call them by `job_ranks`. A group's ranks must make their rendezvous in the
+    same order, since each finds its part of the store by counting its own.
     """
 
     def __init__(self, store: dist.Store, rank: int, job_ranks: Sequence[int], call: str) -> None:
@@ -25,14 +29,21 @@ class Rendezvous:
         self.size = len(job_ranks)
         self.job_ranks = list(job_ranks)
         self._call = call
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"shardline/{attempt}", store)
+        self._group_store = store
+        store = dist.PrefixStore(f"shardline/{attempt_prefix()}", store)
         self.store = dist.PrefixStore(str(store.add(f"calls/{rank}", 1)), store)
 
     @classmethod
-    def of_job(cls, call: str) -> "Rendezvous":
-        store = dist.distributed_c10d._get_default_store()
-        return cls(store, dist.get_rank(), range(dist.get_world_size()), call)
+    def of_group(cls, group: dist.ProcessGroup | None, call: str) -> "Rendezvous":
+        """For a process group that has this rank. As in torch, None stands for the default one."""
+        if group is None:
+            group = dist.distributed_c10d._get_default_group()
+        store = dist.distributed_c10d._get_process_group_store(group)
+        return cls(store, dist.get_rank(group), dist.get_process_group_ranks(group), call)
+
+    def again(self, call: str) -> "Rendezvous":
+        """The same group, for another call."""
+        return Rendezvous(self._group_store, self.rank, self.job_ranks, call)
 
     def name(self, ranks: Iterable[int]) -> str:
         """As in "rank 1, 3"."""
@@ -78,6 +89,12 @@ class Rendezvous:
             )
         return list(values.values())
 
+    def map_hosts(self, timeout_s: float, *, gloo_only: bool = False) -> _native.HostMap:
+        """Collective. Which ranks share memory. With `gloo_only` none do."""
+        own = uuid.uuid4().hex, _native.own_host_id(socket.gethostname())
+        names, host_ids = zip(*self.exchange("hosts", own, timeout_s), strict=True)
+        return _native.HostMap(names[0], host_ids, not gloo_only)
+
     def leave(self) -> None:
         """Before raising on all ranks: rank 0 may host the store, which the others still read."""
         with contextlib.suppress(RuntimeError):
@@ -86,7 +103,7 @@ class Rendezvous:
                 self.collect("left", timeout_s=2)
 
     def _departed(self, ranks: list[int]) -> list[int]:
-        """Only a default group of Shardline's knows."""
+        """Those of `ranks` that have exited. Only a default group on Shardline's backend knows."""
         if (connection := getattr(dist.group.WORLD, "_connection", None)) is None:
             return []
         departed = connection.departed([self.job_ranks[rank] for rank in ranks])

@@ -6,7 +6,6 @@ from types import TracebackType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from shardline._params.handle import BaseHandle, ParamHandle, find_handle
 from shardline._params.init_store import InitHandle
@@ -38,7 +37,8 @@ class GatheredParameters:
         self._handles = sorted(filter(None, found), key=lambda handle: (handle.index, handle.label))
         self._modifier_rank = modifier_rank
         self._exits: list[contextlib.ExitStack] = []
-        if self._handles and modifier_rank not in (None, *range(dist.get_world_size())):
+        sizes = {handle.connection.rendezvous.size for handle in self._handles}
+        if sizes and modifier_rank not in (None, *range(min(sizes))):
             raise ValueError(f"modifier_rank is {modifier_rank}, but there is no such rank")
 
     def __enter__(self) -> None:

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from shardline import _native
-from shardline._job.connection import LANES, JobConnection, exchange_identities
+from shardline._job.connection import LANES, JobConnection
 from shardline._job.rendezvous import Rendezvous
 from shardline._params.handle import BaseHandle, Binding
 from shardline._util.bridge import from_capsule, text_proto, to_capsule
@@ -132,11 +132,9 @@ class InitStore:
         io_options: dict[str, Any],
     ) -> None:
         """Collective. With a `directory`, the shards go to a swap file there."""
-        identities = exchange_identities(rendezvous, timeout_s)
-        self._name = identities[0].secret
-        self.connection = JobConnection(
-            rendezvous, identities, LANES[:1], timeout_s, gloo_only=gloo_only
-        )
+        host_map = rendezvous.map_hosts(timeout_s, gloo_only=gloo_only)
+        self._name = host_map.name
+        self.connection = JobConnection(rendezvous, host_map, LANES[:1], timeout_s)
         try:
             self.native = _native.InitStore(
                 self.connection.native, directory, text_proto(io_options)

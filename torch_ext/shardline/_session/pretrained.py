@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from shardline._job.agreement import agree
-from shardline._job.rendezvous import Rendezvous
 from shardline._params.gathered import handle_of
 from shardline._params.handle import BaseHandle, ParamHandle
 from shardline._session.full_values import safe_set_full_fp32_param
@@ -65,7 +64,7 @@ def load_safetensors(
 
 class _Ranks:
     def __init__(self, carrier: BaseHandle) -> None:
-        self.rendezvous = Rendezvous.of_job("load_safetensors")
+        self.rendezvous = carrier.connection.rendezvous.again("load_safetensors")
         self.timeout_s = carrier.connection.native.timeout()
         self.reads = self.rendezvous.rank == 0
         self._carrier = carrier
