@@ -116,6 +116,17 @@ absl::StatusOr<StartRequest> MakeRequest(const EngineOptions& given, const HostM
   *options.mutable_offload_weights() = OffloadOptionsOf(given.offload_param);
   if (given.device_budget) options.mutable_memory_budget()->set_device(*given.device_budget);
   if (given.host_budget) options.mutable_memory_budget()->set_host(*given.host_budget);
+  for (const auto& [field, name] : {std::pair{"offload_state", "offload_optimizer"},
+                                    {"offload_state.tier", "offload_optimizer.device"},
+                                    {"offload_weights", "offload_param"},
+                                    {"offload_weights.tier", "offload_param.device"},
+                                    {"memory_budget.device", "device_budget"},
+                                    {"memory_budget.host", "host_budget"},
+                                    {"DISK", "kNvme"}}) {
+    SettingName& setting = *options.add_names();
+    setting.set_field(field);
+    setting.set_name(name);
+  }
   return request;
 }
 

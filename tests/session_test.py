@@ -29,7 +29,7 @@ def test_the_adapter_decides_how_many_passes_an_update_sums():
         options = dataclasses.replace(DEFAULTS, stage=3, persistence_threshold=0, max_norm=0)
         inputs = Inputs(model, ours, options)
         window = types.SimpleNamespace(is_last_pass=lambda: left == 0)
-        session = Session(inputs, inputs.start(Rendezvous.of_job("the test")), window)
+        session = Session(inputs, inputs.start(Rendezvous.of_group(None, "the test")), window)
         for passes in (3, 1, 2):
             theirs.zero_grad()
             for left in reversed(range(passes)):

@@ -188,9 +188,8 @@ TEST(GpuEngine, RunningOutOfMemoryNamesTheAllocationTheUsageAndARemedy) {
     int ranks;
     const char* remedy;
   };
-  for (const Case& given : {Case{0, 2, "raise zero_optimization.stage to 1"},
-                            Case{2, 3, "raise zero_optimization.stage to 3"},
-                            Case{3, 1, "use zero_optimization.offload_"}}) {
+  for (const Case& given : {Case{0, 2, "raise stage to 1"}, Case{2, 3, "raise stage to 3"},
+                            Case{3, 1, "use offload_"}}) {
     RunRanks({given.ranks, kSimulated}, [&](Group group, TestDevice& test, int /*rank*/) {
       TestRank engine(TestOptions(given.stage, {kElements}), std::move(group), test);
       ASSERT_OK(engine->BeginBackward(true));

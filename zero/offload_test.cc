@@ -407,7 +407,7 @@ TEST(Budget, StateThatWasNotForeseenCannotExceedIt) {
   RunRanks({1}, [&](Group group, TestDevice& test, int /*rank*/) {
     TestRank engine(options, std::move(group), test);
     EXPECT_THAT(TrainStep(engine, 0),
-                AllOf(FailsWith("of first moments"), FailsWith("shardline.memory_budget.host")));
+                AllOf(FailsWith("of first moments"), FailsWith("memory_budget.host")));
   });
 }
 

@@ -81,10 +81,9 @@ absl::Status Planning::MoveWeight(ParamId id, bool to_device) {
   SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(id));
   if (!layout_[id].sharded || layout_.weight_tier() == Tier::DEVICE) {
     if (to_device) return absl::OkStatus();
-    return absl::InvalidArgumentError(
-        absl::StrCat("'", layout_[id].name,
-                     "' has no place outside the device: it needs offload_param, and a "
-                     "size above the persistence threshold"));
+    return absl::InvalidArgumentError(absl::StrCat(
+        "'", layout_[id].name, "' has no place outside the device: it needs ",
+        layout_.NameOf("offload_weights"), ", and a size above the persistence threshold"));
   }
   parts_.AwaitSave();
   SHARDLINE_RETURN_IF_ERROR(parts_.AwaitUpdate());

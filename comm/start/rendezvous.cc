@@ -25,12 +25,6 @@ namespace {
 
 constexpr const char* kGreetings = "hello";
 
-// Hex digits that no other call returns.
-std::string RandomName() {
-  std::random_device source;
-  return absl::StrFormat("%08x%08x%08x%08x", source(), source(), source(), source());
-}
-
 std::string FormatHostMap(const HostMap& map) {
   return absl::StrCat(map.name, " ", absl::StrJoin(map.hosts, " "), " ",
                       absl::StrJoin(map.machines, " "));
@@ -109,6 +103,11 @@ absl::StatusOr<std::string> Greet(const ConnectionOptions& options, MessageTrans
 }
 
 }  // namespace
+
+std::string RandomName() {
+  std::random_device source;
+  return absl::StrFormat("%08x%08x%08x%08x", source(), source(), source(), source());
+}
 
 absl::StatusOr<Membership> Rendezvous(ConnectionOptions options,
                                       const std::shared_ptr<MessageTransport>& transport,

@@ -12,6 +12,9 @@
 
 namespace shardline {
 
+// Hex digits that no other call returns.
+std::string RandomName();
+
 // A rank's connection to its group, and where the group's ranks are.
 struct Membership {
   std::shared_ptr<Connection> connection;

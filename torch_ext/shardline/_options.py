@@ -103,7 +103,7 @@ class Options:
 
     def name(self, field: str) -> str:
         """How every message refers to a setting, so that it tells the user what to change."""
-        return self.names.get(field, f"`{field}`")
+        return f"config key {self.names[field]!r}" if field in self.names else f"`{field}`"
 
     def autocast_to(self, on_gpu: bool) -> torch.dtype | None:
         """None without autocast."""

@@ -94,8 +94,9 @@ absl::Status RoundScheduler::Add(ParamId id, const Buffer& gradient) {
     return absl::FailedPreconditionError(
         absl::StrCat("'", param.name,
                      "' got two gradients in one backward pass, which reproducible mode cannot "
-                     "order. For activation checkpointing pass use_reentrant=False. With "
-                     "deepcompile, add \"reduce\" to shardline.disabled_passes"));
+                     "order. For activation checkpointing pass use_reentrant=False. With ",
+                     context_.layout.NameOf("graph_passes"), ", add \"reduce\" to ",
+                     context_.layout.NameOf("disabled_passes")));
   }
   arrived_.Add(id);
   const bool goes_now = reduces_ && (now_ == &last_ || !deferred_.Has(id));

@@ -25,7 +25,8 @@ Layout::Layout(const EngineOptions& options, int rank, int world_size)
       state_tier_(options.offload_state().tier()),
       weight_tier_(options.offload_weights().tier()),
       shares_weights_(options.share_memory() && !alone_ && weight_tier_ == Tier::DEVICE),
-      params_(options.params_size()) {
+      params_(options.params_size()),
+      names_(options.names().begin(), options.names().end()) {
   const bool shards_weights = stage_ == 3 && (!alone_ || offloads());
   int64_t persistent = 0;
   for (const ParamSpec& spec : options.params()) {
@@ -47,6 +48,11 @@ Layout::Layout(const EngineOptions& options, int rank, int world_size)
         .round_dtype =
             options.has_communication_type() ? ToDType(options.communication_type()) : dtype};
   }
+}
+
+std::string Layout::NameOf(const std::string& field) const {
+  const auto found = std::ranges::find(names_, field, &SettingName::field);
+  return found == names_.end() ? field : found->name();
 }
 
 std::vector<ParamId> Layout::IdsWhere(bool Param::* flag, bool value) const {

@@ -41,6 +41,9 @@ class Layout {
   size_t size() const { return ids_.size(); }
   std::vector<ParamId> IdsWhere(bool Param::* flag, bool value) const;
 
+  // What users call the setting `field` of EngineOptions, for messages.
+  std::string NameOf(const std::string& field) const;
+
   int stage() const { return stage_; }
   int rank() const { return rank_; }
   int world_size() const { return world_size_; }
@@ -101,6 +104,7 @@ class Layout {
   bool shares_weights_;
   PerParam<Param> params_;
   std::vector<ParamId> ids_;
+  std::vector<SettingName> names_;
 };
 
 }  // namespace shardline

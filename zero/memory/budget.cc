@@ -79,8 +79,8 @@ absl::Status Refusal(const Layout& layout, const Footprint& least, const Budget&
     parts.push_back(absl::StrCat(budget[memory].source, " is ", FormatBytes(budget[memory].bytes),
                                  ", but the smallest budget that can be met is ", needed.total(),
                                  " bytes. That is ", needed.Describe(), ". To need less, "));
-    needed[MemoryCategory::kGatheredWeights] = needed[MemoryCategory::kBuckets] =
-        0;  // They shrink no further.
+    // These shrink no further.
+    needed[MemoryCategory::kGatheredWeights] = needed[MemoryCategory::kBuckets] = 0;
     absl::StrAppend(&parts.back(), BestRemedy(layout, needed, on_host ? Memory::kHost : memory));
   }
   return absl::InvalidArgumentError(absl::StrJoin(parts, ". Also, "));
@@ -92,16 +92,17 @@ absl::StatusOr<Budget> AgreeOnBudget(const EngineOptions& options, const Layout&
                                      const Device& device, Channel& control) {
   const MemoryBudget& given = options.memory_budget();
   Budget budget;
-  if (given.has_device()) budget.device = {given.device(), "shardline.memory_budget.device"};
+  if (given.has_device()) budget.device = {given.device(), layout.NameOf("memory_budget.device")};
   Limit& host = device.is_host() ? budget.device : budget.host;
+  const std::string host_name = layout.NameOf("memory_budget.host");
   if (given.has_host()) {
-    host = {given.host(), "shardline.memory_budget.host"};
+    host = {given.host(), host_name};
   } else if (layout.offloads() && host.source.empty()) {
     const int64_t share = UsableMemory() / std::max(options.ranks_on_host(), 1);
     SHARDLINE_ASSIGN_OR_RETURN(const std::vector<int64_t> shares,
                                Exchange<int64_t>(control, "the memory budget", {&share, 1}));
     host = {std::ranges::min(shares),
-            "a rank's share of host memory, the default for shardline.memory_budget.host,"};
+            "a rank's share of host memory, the default for " + host_name + ","};
   }
   return budget;
 }

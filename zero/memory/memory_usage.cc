@@ -30,7 +30,7 @@ std::string MemoryUsage::Describe() const {
   return absl::StrCat(FormatBytes(total()), parts.empty() ? "" : ": ", absl::StrJoin(parts, ", "));
 }
 
-const char* BestRemedy(const Layout& layout, const MemoryUsage& usage, Memory memory) {
+std::string BestRemedy(const Layout& layout, const MemoryUsage& usage, Memory memory) {
   const auto saved_by_sharding = [&](int64_t whole) { return whole - whole / layout.world_size(); };
   const int64_t state =
       usage[MemoryCategory::kGradientShards] + usage[MemoryCategory::kOptimizerState];
@@ -46,26 +46,25 @@ const char* BestRemedy(const Layout& layout, const MemoryUsage& usage, Memory me
   // A lone rank's weights are whole only because nothing is offloaded.
   const int64_t shards =
       usage[MemoryCategory::kWeightShards] + (layout.alone() && !layout.offloads() ? whole : 0);
-  const std::pair<int64_t, const char*> remedies[] = {
+  const auto lower = [&](const std::string& field) { return "lower " + layout.NameOf(field); };
+  const auto offload = [&](const std::string& field, const std::string& stages) {
+    return to_disk ? "set " + layout.NameOf(field + ".tier") + " to " + layout.NameOf("DISK")
+                   : "use " + layout.NameOf(field) + ", at stage " + stages;
+  };
+  const std::string raise = "raise " + layout.NameOf("stage") + " to ";
+  const std::pair<int64_t, std::string> remedies[] = {
       {1, "use more ranks or a smaller model"},
-      {stage == 0 ? saved_by_sharding(state) : 0, "raise zero_optimization.stage to 1 or more"},
-      {stage < 2 ? usage[MemoryCategory::kWholeGradients] : 0,
-       "raise zero_optimization.stage to 2 or 3"},
-      {saved_by_sharding(whole),
-       stage < 3 ? "raise zero_optimization.stage to 3"
-                 : "lower zero_optimization.stage3_param_persistence_threshold"},
-      {usage[MemoryCategory::kGatheredWeights] / 2,
-       "lower zero_optimization.stage3_prefetch_bucket_size"},
-      {usage[MemoryCategory::kBuckets] / 2, "lower zero_optimization.reduce_bucket_size"},
+      {stage == 0 ? saved_by_sharding(state) : 0, raise + "1 or more"},
+      {stage < 2 ? usage[MemoryCategory::kWholeGradients] : 0, raise + "2 or 3"},
+      {saved_by_sharding(whole), stage < 3 ? raise + "3" : lower("persistence_threshold")},
+      {usage[MemoryCategory::kGatheredWeights] / 2, lower("prefetch_size")},
+      {usage[MemoryCategory::kBuckets] / 2, lower("reduce_bucket_size")},
       {usage[MemoryCategory::kCopies], "gather or read fewer parameters at a time"},
       // These count for a third of what they save, because they cost time.
-      {offloadable(layout.state_tier(), state) / 3,
-       to_disk ? "set zero_optimization.offload_optimizer.device to \"nvme\""
-               : "use zero_optimization.offload_optimizer, at stage 1 or more"},
+      {offloadable(layout.state_tier(), state) / 3, offload("offload_state", "1 or more")},
       {offloadable(layout.weight_tier(), stage == 3 ? shards : whole) / 3,
-       to_disk ? "set zero_optimization.offload_param.device to \"nvme\""
-               : "use zero_optimization.offload_param, at stage 3"}};
-  return std::ranges::max(remedies, {}, &std::pair<int64_t, const char*>::first).second;
+       offload("offload_weights", "3")}};
+  return std::ranges::max(remedies, {}, &std::pair<int64_t, std::string>::first).second;
 }
 
 }  // namespace shardline

@@ -57,7 +57,7 @@ struct PerMemory {
 };
 
 // The setting that would save the most of `usage`, which are in `memory`.
-const char* BestRemedy(const Layout& layout, const MemoryUsage& usage, Memory memory);
+std::string BestRemedy(const Layout& layout, const MemoryUsage& usage, Memory memory);
 
 }  // namespace shardline
 

@@ -45,7 +45,7 @@ SwapFile::SwapFile(Io& io, std::shared_ptr<File> file, int rank, int64_t block_b
 absl::StatusOr<std::unique_ptr<SwapFile>> SwapFile::Create(Io& io, const std::string& directory,
                                                            int rank, int64_t block_bytes) {
   absl::StatusOr<std::shared_ptr<File>> file = io.CreateNameless(directory, "the swap file");
-  if (!file.ok()) return Failure(rank, "use its nvme_path", file.status());
+  if (!file.ok()) return Failure(rank, "use its directory for offload", file.status());
   return absl::WrapUnique(new SwapFile(io, *std::move(file), rank, block_bytes));
 }
 

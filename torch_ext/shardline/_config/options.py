@@ -33,14 +33,20 @@ _KEYS = {
     "disabled_passes": "shardline.disabled_passes",
     "async_save": "shardline.async_save",
 }
-# The keys behind the other settings that messages mention.
-_MENTIONED = {
+# With them, the other settings and values that messages mention.
+_NAMES = _KEYS | {
+    "micro_batch_size": "train_micro_batch_size_per_gpu",
+    "prefetch_size": f"{_ZERO}stage3_prefetch_bucket_size",
+    "offload_state": f"{_ZERO}offload_optimizer",
+    "offload_state.tier": f"{_ZERO}offload_optimizer.device",
     "offload_state.directory": f"{_ZERO}offload_optimizer.nvme_path",
+    "offload_weights": f"{_ZERO}offload_param",
+    "offload_weights.tier": f"{_ZERO}offload_param.device",
     "offload_weights.directory": f"{_ZERO}offload_param.nvme_path",
     "memory_budget": "shardline.memory_budget",
-}
-_NAMES = {field: f"config key {path!r}" for field, path in (_KEYS | _MENTIONED).items()} | {
-    "micro_batch_size": "train_micro_batch_size_per_gpu"
+    "memory_budget.device": "shardline.memory_budget.device",
+    "memory_budget.host": "shardline.memory_budget.host",
+    "DISK": '"nvme"',
 }
 _IO_KEYS = ("block_size", "queue_depth", "single_submit", "overlap_events", "intra_op_parallelism")
 

@@ -42,6 +42,7 @@ def engine_options(options: Options, on_gpu: bool) -> dict[str, Any]:
         "offload_state": offload_options(options.offload_state),
         "offload_weights": offload_options(options.offload_weights),
         "memory_budget": options.memory_budget,
+        "names": [{"field": field, "name": name} for field, name in options.names.items()],
     }
 
 
