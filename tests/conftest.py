@@ -1,8 +1,10 @@
-"""Settings for every test's process. On GPUs, it leaves out the cases that are about a CPU path."""
+"""Settings for every test's process, and the choice of cases for GPUs and for short suites."""
 
+import collections
 import contextlib
 import gc
 import os
+import re
 
 import pytest
 
@@ -20,6 +22,24 @@ def pytest_configure(config):
 
     # A child's garbage collector would write to, and so copy, every page of its parent's objects.
     os.register_at_fork(after_in_child=gc.freeze)
+
+
+def pytest_collection_modifyitems(config, items):
+    """With SHARDLINE_TEST_SAMPLE, each case keeps only one of its set-ups, and these take turns."""
+    if not os.environ.get("SHARDLINE_TEST_SAMPLE"):
+        return
+    cases = collections.defaultdict(list)
+    for item in items:
+        params = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+        setup = params.pop("setup", None) or params.pop("layout", None)
+        cases[item.originalname, repr(params)].append((item, str(setup)))
+    kept = set()
+    for turn, choices in enumerate(cases.values()):
+        # These reach the most code.
+        best = [pair for pair in choices if re.match("stage3-[^1]|hosts", pair[1])] or choices
+        kept.add(best[turn % len(best)][0])
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 @pytest.fixture(scope="session")

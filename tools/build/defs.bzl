@@ -73,7 +73,7 @@ def cc_proto(name, src, imports = {}, **kwargs):
         **kwargs
     )
 
-def pytest_test(name, files = None, data = [], **kwargs):
+def pytest_test(name, files = None, data = [], tags = [], **kwargs):
     """Runs `files`, or else NAME.py, under pytest. Several run at once, starting in that order."""
     tests = files or [name + ".py"]
     main = Label("//tools/build:pytest_main.py")
@@ -83,5 +83,6 @@ def pytest_test(name, files = None, data = [], **kwargs):
         main = main,
         args = ["$(location %s)" % test for test in tests],
         data = data + ["@python//:packages"],
+        tags = tags if "asan" in tags else tags + ["no-sanitizer"],
         **kwargs
     )
