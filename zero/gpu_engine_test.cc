@@ -69,6 +69,7 @@ class CountingChannel final : public Channel {
       : channel_(std::move(channel)), calls_(calls) {}
   int rank() const override { return channel_->rank(); }
   int size() const override { return channel_->size(); }
+  int job_rank(int rank) const override { return channel_->job_rank(rank); }
   void Abort() override { channel_->Abort(); }
   absl::Status Run(const Collective& collective) override {
     if (collective.label.starts_with("the backward pass at")) ++calls_;

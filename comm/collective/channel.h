@@ -15,6 +15,8 @@ class Channel {
   // This rank's number in the group, and how many ranks that has.
   virtual int rank() const = 0;
   virtual int size() const = 0;
+  // The number in the whole job of the group's `rank`. Errors call ranks by that number.
+  virtual int job_rank(int rank) const = 0;
 
   // Returns when this rank's part is done and its buffers are free again. If ranks disagree, die
   // or miss the deadline, it returns an error that names them, as do all later calls.

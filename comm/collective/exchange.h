@@ -26,8 +26,8 @@ absl::StatusOr<std::vector<T>> Exchange(Channel& control, const std::string& lab
 }
 
 // Collective. Returns the first rank whose `value` is not rank 0's, or 0 if all agree.
-inline absl::StatusOr<int> FirstDissenter(Channel& control, const std::string& label,
-                                          uint64_t value) {
+inline absl::StatusOr<int> FirstDifferingRank(Channel& control, const std::string& label,
+                                              uint64_t value) {
   SHARDLINE_ASSIGN_OR_RETURN(const std::vector<uint64_t> values,
                              Exchange<uint64_t>(control, label, {&value, 1}));
   for (int rank = 1; rank < control.size(); ++rank) {

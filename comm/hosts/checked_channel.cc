@@ -24,12 +24,13 @@ class CheckedChannel final : public Channel {
 
   int rank() const override { return connection_->topology().rank(); }
   int size() const override { return connection_->topology().size(); }
+  int job_rank(int rank) const override { return connection_->topology().job_rank(rank); }
   void Abort() override { connection_->Abort(); }
 
   absl::Status Run(const Collective& call) override {
     SHARDLINE_RETURN_IF_ERROR(failure_);
     SHARDLINE_ASSIGN_OR_RETURN(const Route route, RouteOf(call, rank(), size()));
-    const std::string description = Describe(call, connection_->topology().job_rank(call.root));
+    const std::string description = Describe(call, job_rank(call.root));
     const int64_t number = connection_->journal().Begin(lane_, description);
     const Wait wait = {lane_, description,
                        call.timeout_s > 0 ? call.timeout_s : connection_->timeout_s(),
@@ -84,7 +85,7 @@ class CheckedChannel final : public Channel {
     Failure mismatch = MakeFailure(Failure::MISMATCH);
     mismatch.set_call_number(number);
     for (int rank = 0; rank < size(); ++rank) {
-      *mismatch.add_ranks() = StateOf(connection_->topology().job_rank(rank), texts[rank].data());
+      *mismatch.add_ranks() = StateOf(job_rank(rank), texts[rank].data());
     }
     return ToStatus(mismatch);
   }

@@ -79,6 +79,7 @@ class WatchedChannel final : public Channel {
 
   int rank() const override { return state_->control->rank(); }
   int size() const override { return state_->control->size(); }
+  int job_rank(int rank) const override { return state_->control->job_rank(rank); }
   void Abort() override { state_->control->Abort(); }
 
   absl::Status Run(const Collective& collective) override {

@@ -71,7 +71,7 @@ absl::Status Optimizer::CheckAgreement(std::span<const ParamGroup> groups) const
     for (const ParamId id : params) AppendAll(values, id);
   }
   SHARDLINE_ASSIGN_OR_RETURN(const int dissenter,
-                             FirstDissenter(*context_.group.control, "the comparison of optimizers",
+                             FirstDifferingRank(*context_.group.control, "the comparison of optimizers",
                                             Fingerprint(std::as_bytes(std::span(values)))));
   if (dissenter == 0) return absl::OkStatus();
   return absl::FailedPreconditionError(

@@ -47,7 +47,7 @@ void OrderLearner::EndBackward() {
 
 absl::StatusOr<bool> OrderLearner::Revise(Channel& control, bool mispredicted) {
   SHARDLINE_ASSIGN_OR_RETURN(const int dissenter,
-                             FirstDissenter(control, "the comparison of plans",
+                             FirstDifferingRank(control, "the comparison of plans",
                                             Fingerprint(std::as_bytes(std::span(last_uses_)))));
   if (dissenter != 0) last_uses_.clear();
   const bool uses_changed = !std::ranges::equal(last_uses_, plan_.gather_order());

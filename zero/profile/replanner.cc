@@ -101,7 +101,7 @@ absl::StatusOr<Placement> Replanner::Decide(const TierSamples& samples) {
   SHARDLINE_ASSIGN_OR_RETURN(Forecast forecast, MakePlan(request_, context_.sizes));
   const std::string bytes = forecast.plan().SerializeAsString();
   SHARDLINE_ASSIGN_OR_RETURN(const int dissenter,
-                             FirstDissenter(*context_.group.control, "the comparison of placements",
+                             FirstDifferingRank(*context_.group.control, "the comparison of placements",
                                             Fingerprint(std::as_bytes(std::span(bytes)))));
   if (dissenter != 0) {
     return absl::FailedPreconditionError(
