@@ -25,6 +25,7 @@ class Backlog {
   using Entries = std::list<Entry>;
 
  public:
+  // A part of a request, for one worker. It is valid until it is given to Finish.
   struct Piece {
     const Request& request() const { return entry->request; }
 
@@ -33,12 +34,14 @@ class Backlog {
     std::optional<Request::Range> range;
   };
 
+  // A piece has at most `block_bytes`, or `bounce_bytes` if its memory needs a bounce slot.
   Backlog(int64_t block_bytes, int64_t bounce_bytes)
       : block_bytes_(block_bytes), bounce_bytes_(bounce_bytes) {}
 
-  // Returns whether it is the next to start.
+  // Queues the request, and returns whether it is the next to start.
   bool Add(Request request);
 
+  // The next piece, unless none may start, or it needs a bounce slot and `can_bounce` is false.
   // Does not block.
   std::optional<Piece> Take(bool can_bounce);
   // After its last piece, a request lets go of its file and memory, and then its future finishes.
@@ -46,6 +49,7 @@ class Backlog {
 
   // Sleeps until there is a piece to take. Returns false when there will be none again.
   bool AwaitWork();
+  // Says that no request will be added. Those that it has still run.
   void Close();
 
   // Finishes all futures with `cause`, at once.

@@ -24,10 +24,14 @@ class BouncePool {
     return std::min(settings.block_bytes, kMostBytes / 4);
   }
 
+  // It registers its memory with `queue`, which must outlive it.
   BouncePool(const IoSettings& settings, Queue& queue);
 
+  // Whether a slot is free, or the pool is still to be allocated.
   bool CanTake() const { return !memory_ || !free_.empty(); }
+  // A slot of SlotBytes. CanTake must be true. It fails only if the pool cannot be allocated.
   absl::StatusOr<char*> Take();
+  // Frees a slot from Take. No operation may be using it.
   void Return(char* slot) { free_.push_back(slot); }
 
  private:

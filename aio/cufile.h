@@ -22,6 +22,7 @@ class CuFile {
   // cuFile's driver stays open for the life of the process, which may have other users of it.
   static absl::StatusOr<std::unique_ptr<CuFile>> Open(const CuFileApi& api,
                                                       std::shared_ptr<CudaContext> context);
+  // Unregisters all memory. No transfer may be in flight.
   ~CuFile();
 
   // Lets the disk reach `memory` without cuFile's own staging, and holds it until Unregister.

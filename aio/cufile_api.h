@@ -38,6 +38,7 @@ struct CuFileApi {
                          off_t base_offset) = nullptr;
 };
 
+// Loads cuFile and binds its functions, without opening its driver. Fails if any is missing.
 absl::StatusOr<CuFileApi> LoadCuFileApi(const std::string& library = "libcufile.so.0");
 
 }  // namespace shardline

@@ -34,6 +34,8 @@ class DeviceIo {
   // Waits for its requests. Like a stream's destructor, it waits for the device in any case.
   ~DeviceIo();
 
+  // As Io's methods of these names, for device memory. They return at once and hold the file and
+  // the memory until the request ends. Every error, a bad range included, comes through the event.
   EventPtr Read(std::shared_ptr<File> file, int64_t offset, Buffer to);
   EventPtr Write(std::shared_ptr<File> file, int64_t offset, Buffer from);
   EventPtr Sync(std::shared_ptr<File> file);

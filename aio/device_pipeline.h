@@ -25,11 +25,13 @@ class DevicePipeline {
 
   // All must outlive it. `cufile` may be null.
   DevicePipeline(Io& io, Device& device, Stream& stream, CuFile* cufile, Notices& notices);
+  // Waits for the chunks in flight.
   ~DevicePipeline();
 
   // Returns when the last chunk has begun. None touches the memory before `ready`.
   void Add(Request request, const EventPtr& ready);
 
+  // Whether no chunk is in flight.
   bool idle() const { return first_.empty() && second_.empty(); }
   // Waits for one stage of one chunk. It must not be idle.
   void Step();

@@ -24,6 +24,7 @@ absl::Status Rename(SystemCalls& calls, const std::string& from, const std::stri
 // A file that is missing counts as removed.
 absl::Status RemoveFile(SystemCalls& calls, const std::string& path);
 
+// Makes the changes to the names in `path` durable.
 absl::Status SyncDirectory(SystemCalls& calls, const std::string& path);
 
 }  // namespace shardline

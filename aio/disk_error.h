@@ -9,6 +9,7 @@
 
 namespace shardline {
 
+// The system's words for an errno. Unlike strerror it is thread-safe.
 std::string DescribeErrno(int error);
 
 // "cannot <action>: <cause>". The code is never one that blames memory or an argument.

@@ -34,11 +34,13 @@ class File {
     struct stat status = {};
   };
 
+  // For FileOpener. A fallback to the page cache is reported in `notices`.
   File(Parts parts, std::shared_ptr<SystemCalls> calls, std::shared_ptr<Notices> notices);
 
   // For errors: the path in quotes, or a description.
   const std::string& name() const { return parts_.name; }
 
+  // The present length in bytes.
   absl::StatusOr<int64_t> Size() const;
 
   // Takes disk space for the range, and lengthens the file to hold it. Its bytes stay as they are,
@@ -57,10 +59,13 @@ class File {
   // The rest is for this module.
 
   int fd(bool direct) const { return direct ? parts_.direct.get() : parts_.cached.get(); }
+  // Equal for two Files exactly if they are the same file.
   std::pair<dev_t, ino_t> identity() const { return {parts_.status.st_dev, parts_.status.st_ino}; }
 
   // Such as "write 8 bytes at offset 0 of 'x'".
   std::string Describe(Operation::Kind kind, int64_t offset, int64_t bytes) const;
+  // Fails with kInvalidArgument if either is negative or their sum overflows. It ignores the
+  // length.
   absl::Status CheckRange(int64_t offset, int64_t bytes) const;
 
   // Sends all later I/O through the page cache, with a notice.

@@ -17,7 +17,9 @@ namespace shardline {
 // When something last moved. Thread-safe.
 class ProgressClock {
  public:
+  // Says that something has moved now.
   void Touch() { last_ = Clock::now(); }
+  // The time since the last Touch, or else since construction.
   absl::Duration IdleTime() const { return absl::FromChrono(Clock::now() - last_.load()); }
 
  private:
@@ -26,16 +28,19 @@ class ProgressClock {
 };
 
 // The event of one request. It fails when it is looked at after `timeout` without progress. Until
-// the request starts, progress of those ahead of it counts, which `line` shows. Thread-safe.
+// the request starts, progress of those ahead of it counts, which `queue_progress` shows.
+// Thread-safe.
 class Future final : public Event {
  public:
   // `action` ends the sentence "cannot ...".
   Future(std::string action, absl::Duration timeout, std::shared_ptr<ProgressClock> queue_progress);
 
+  // An event that is reached already, with `status`.
   static EventPtr Finished(const absl::Status& status);
 
   const std::string& action() const { return action_; }
 
+  // Marks the request as started, and restarts its deadline and those of the requests that wait.
   void Progress();
   // Only the first call counts.
   void Finish(const absl::Status& status) const;

@@ -27,6 +27,8 @@ namespace shardline {
 // Synchronize calls WaitHook between naps. One request's failure does not affect the others.
 class Io {
  public:
+  // Starts the workers. Fails for options that are out of range, or a back end that was asked for
+  // by name and cannot be had.
   static absl::StatusOr<std::unique_ptr<Io>> Create(
       const IoOptions& options, std::shared_ptr<SystemCalls> calls = RealSystemCalls());
 
@@ -63,6 +65,7 @@ class Io {
   // Fails the unfinished requests with `cause`. Later ones run as usual.
   void Cancel(const absl::Status& cause);
 
+  // The options in force, with their defaults filled in.
   const IoSettings& settings() const;
 
   // A sentence for each fallback from io_uring or O_DIRECT that no earlier call has returned.

@@ -20,6 +20,7 @@ class Notices {
     if (topics_.insert(topic).second) texts_.push_back(std::move(text));
   }
 
+  // The texts since the last call, oldest first. Their topics stay known.
   std::vector<std::string> Take() {
     const absl::MutexLock lock(&mutex_);
     return std::exchange(texts_, {});

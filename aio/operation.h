@@ -10,6 +10,7 @@ namespace shardline {
 // Direct I/O is used only where address, offset and size are multiples of this.
 constexpr int64_t kPageBytes = 4096;
 
+// Whether direct I/O can use memory that starts at `data`.
 inline bool IsPageAligned(const void* data) {
   return reinterpret_cast<uintptr_t>(data) % kPageBytes == 0;
 }

@@ -16,6 +16,7 @@ namespace shardline {
 // call the rest. It must be empty when it is destroyed.
 class Queue {
  public:
+  // The tag that an operation was pushed with, and its result: bytes, or minus an errno.
   struct Completion {
     int tag;
     int64_t result;

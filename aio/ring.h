@@ -23,6 +23,7 @@ class Ring {
   static absl::StatusOr<std::unique_ptr<Ring>> Create(int entries,
                                                       std::shared_ptr<SystemCalls> calls);
 
+  // For liburing's inline functions only. It lives as long as this object.
   io_uring* get() { return &ring_; }
   int fd() const { return fd_.get(); }
 

@@ -19,7 +19,10 @@ class RingBuffers {
   // The ring must be idle, and must outlive all calls.
   RingBuffers(int ring, std::shared_ptr<SystemCalls> calls);
 
+  // Registers `memory` and holds it until Remove. From the first part that the kernel refuses, or
+  // that the table has no room for, the rest stays unregistered.
   void Add(const Buffer& memory);
+  // Unregisters and lets go of every entry within `memory`. No operation may be using one.
   void Remove(const Buffer& memory);
 
   // The index of the entry that holds the operation's memory, or -1.

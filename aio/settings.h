@@ -11,6 +11,7 @@ namespace shardline {
 
 // IoOptions, checked and with the defaults filled in.
 struct IoSettings {
+  // Fails with kInvalidArgument, naming the option. The block size is rounded up to whole pages.
   static absl::StatusOr<IoSettings> From(const IoOptions& options);
 
   int64_t block_bytes;

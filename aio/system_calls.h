@@ -19,6 +19,7 @@ class SystemCalls {
  public:
   virtual ~SystemCalls() = default;
 
+  // These are open, fstat, mkdir, unlink, rmdir, rename, fallocate and posix_fadvise.
   virtual int Open(const std::string& path, int flags, mode_t mode) = 0;
   virtual int Stat(int fd, struct stat& status) = 0;
   virtual int MakeDirectory(const std::string& path, mode_t mode) = 0;
@@ -30,6 +31,7 @@ class SystemCalls {
   // Blocks until the operation has ended.
   virtual int64_t Run(const Operation& operation) = 0;
 
+  // These are io_uring_setup, the mmap of a ring, io_uring_register and io_uring_enter.
   virtual int RingSetup(unsigned entries, io_uring_params& params) = 0;
   virtual int RingMap(int ring, int64_t offset, int64_t bytes, void*& address) = 0;
   virtual int RingRegister(int ring, unsigned opcode, const void* argument, unsigned size) = 0;
@@ -42,6 +44,7 @@ class SystemCalls {
   virtual int64_t RingFinish(const Operation& operation, int64_t result) = 0;
 };
 
+// The calls of the running kernel.
 std::shared_ptr<SystemCalls> RealSystemCalls();
 
 }  // namespace shardline

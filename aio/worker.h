@@ -16,12 +16,14 @@ namespace shardline {
 // Keeps one queue full of the backlog's pieces, and checks every completion.
 class Worker {
  public:
+  // `queue` must have room for `settings.depth` operations. Nothing runs before Run.
   Worker(const IoSettings& settings, std::shared_ptr<Backlog> backlog,
          std::unique_ptr<Queue> queue);
 
   // The body of its thread. Returns when the backlog is closed and has nothing left.
   void Run();
 
+  // Other threads may use it to wake the worker, and to register memory.
   Queue& queue() { return *queue_; }
 
  private:

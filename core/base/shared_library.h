@@ -10,6 +10,7 @@ namespace shardline {
 // A vendor's library, opened at run time. It stays loaded for the life of the process.
 class SharedLibrary {
  public:
+  // Loads `name`, a path or a file name that the dynamic loader searches for.
   static absl::StatusOr<SharedLibrary> Open(const std::string& name);
   // Fails unless the process has loaded it already.
   static absl::StatusOr<SharedLibrary> Find(const std::string& name);

@@ -6,6 +6,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
+// Evaluates an absl::Status, and returns it unless it is OK.
 #define SHARDLINE_RETURN_IF_ERROR(expression)                 \
   do {                                                        \
     if (absl::Status status_ = (expression); !status_.ok()) { \

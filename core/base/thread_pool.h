@@ -16,6 +16,7 @@ namespace shardline {
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);
+  // Joins the threads. No loop may be running.
   ~ThreadPool();
 
   // Calls body(0) to body(count - 1) and returns when all are done. If the pool is busy with

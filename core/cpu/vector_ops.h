@@ -11,6 +11,7 @@ namespace shardline {
 
 // The single-threaded loops of the CPU kernels, compiled for one instruction set.
 struct VectorOps {
+  // Each function does all of its job within the call, as the job's type describes it.
   const char* instruction_set;
   void (*convert)(const ConvertJob& job);
   // Returns the sum of squares, and leaves `job.squares` alone.

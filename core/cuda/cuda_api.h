@@ -53,6 +53,7 @@ struct CudaApi {
   absl::Status Check(CUresult result, std::string_view what) const;
 };
 
+// Loads the driver and binds its functions. The code is kNotFound if `library` cannot be loaded.
 absl::StatusOr<CudaApi> LoadCudaApi(const std::string& library = "libcuda.so.1");
 
 // Fails with what is missing unless the kernels can run on GPU `ordinal`.

@@ -35,17 +35,20 @@ SHARDLINE_HOST_DEVICE float IfThenElse(bool is, float yes, float no) { return is
 #include "core/kernels/update_rules.inc"
 #undef SHARDLINE_RULE
 
+// The part of one job that one block works on.
 struct Tile {
   int job;
   int64_t begin;  // In the job's elements.
   int64_t end;
 };
 
+// The index in the launch of the first tile of `job`.
 template <typename Job>
 SHARDLINE_HOST_DEVICE int32_t FirstTile(const JobTable<Job>& table, int job) {
   return job == 0 ? 0 : table.end_tile[job - 1];
 }
 
+// The tile of block `index`, which must be below `table.tiles()`.
 template <typename Job>
 SHARDLINE_HOST_DEVICE Tile FindTile(const JobTable<Job>& table, int32_t index) {
   int job = 0;
@@ -104,6 +107,7 @@ SHARDLINE_HOST_DEVICE void ConvertTile(const Block& block, const ConvertLaunch& 
   });
 }
 
+// Leaves the sum of the tile's squares in `tile_squares`, for FinishSum.
 template <typename Block>
 SHARDLINE_HOST_DEVICE void SumTile(const Block& block, const SumLaunch& launch) {
   const Tile tile = FindTile(launch.table, block.index());
@@ -138,6 +142,7 @@ SHARDLINE_HOST_DEVICE void SumTile(const Block& block, const SumLaunch& launch) 
   block.Sum(thread_squares, [&](double squares) { launch.tile_squares[block.index()] = squares; });
 }
 
+// Calls use(values[0] + values[stride] + ...) once, for `count` values.
 template <typename Block, typename Use>
 SHARDLINE_HOST_DEVICE void AddUp(const Block& block, const double* values, int64_t count,
                                  int64_t stride, Use use) {
@@ -191,6 +196,8 @@ SHARDLINE_HOST_DEVICE void DecideOnce(const Block& block, const DecideLaunch& la
   });
 }
 
+// The master weights at `i` as a RefreshJob would leave them, or the weights if they have no
+// master.
 template <typename T, typename Count>
 SHARDLINE_HOST_DEVICE Quad LoadMaster(const T* weight, const float* master, int64_t i, Count n) {
   Quad value = Load(weight + i, n);
@@ -287,6 +294,7 @@ SHARDLINE_HOST_DEVICE void UpdateTileAs(const Block& block, const UpdateJob& job
   });
 }
 
+// Needs the coefficients that PrepareUpdate has left for the same launch.
 template <typename Block>
 SHARDLINE_HOST_DEVICE void UpdateTile(const Block& block, const UpdateLaunch& launch) {
   if (launch.state->skipped != 0) return;

@@ -21,6 +21,8 @@ namespace shardline {
 // device that is built on it. Events and buffers keep it alive. Thread-safe.
 class CudaContext final : public Allocator, public std::enable_shared_from_this<CudaContext> {
  public:
+  // Retains the primary context of GPU `ordinal`, without making it current. It fails if FindGpu
+  // does, or if the driver refuses.
   static absl::StatusOr<std::shared_ptr<CudaContext>> Open(const CudaApi& api, int ordinal);
   ~CudaContext() override;
 
@@ -36,6 +38,7 @@ class CudaContext final : public Allocator, public std::enable_shared_from_this<
 
   // Keeps the first error. Makes no call of the driver.
   void Fail(const absl::Status& cause);
+  // The first error so far. Makes no call of the driver.
   absl::Status status() const;
   // Nonzero after a failure, where kernels that are already queued can read it.
   const int32_t* failed() const { return failed_; }
@@ -43,10 +46,12 @@ class CudaContext final : public Allocator, public std::enable_shared_from_this<
   // Events are reused and not destroyed, since that can block while a collective is stuck, and a
   // watchdog must not. TakeEvent returns null after an error.
   CUevent TakeEvent();
+  // Keeps an event from TakeEvent for reuse. The caller must not use it again.
   void ReturnEvent(CUevent event);
 
   // The driver's own memory. Freeing it waits for the whole GPU.
   absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view purpose) override;
+  // Uninitialised, page-locked host memory, which kernels reach at the same address.
   absl::StatusOr<Buffer> AllocatePinned(int64_t bytes, std::string_view purpose);
 
  private:
@@ -65,6 +70,7 @@ class CudaContext final : public Allocator, public std::enable_shared_from_this<
   std::vector<CUevent> spare_events_ ABSL_GUARDED_BY(mutex_);
 };
 
+// The same address, in the type that the driver takes.
 inline CUdeviceptr DevicePointer(const void* data) { return reinterpret_cast<CUdeviceptr>(data); }
 
 }  // namespace shardline

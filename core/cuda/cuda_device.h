@@ -27,6 +27,7 @@ class CudaDevice final : public Device {
   // stream's work so far. Every stream that was joined must outlive the device.
   void Join(CUstream stream) { compute_->MoveTo(stream); }
 
+  // The context that all its streams share, and with it their first error.
   const std::shared_ptr<CudaContext>& context() const { return context_; }
 
   bool is_host() const override { return false; }

@@ -20,6 +20,7 @@ constexpr int kQuadsPerThread = 4;
 constexpr int64_t kTileElements = int64_t{kBlockThreads} * kQuadsPerThread * kQuad;
 constexpr int64_t kMaxArgumentBytes = 4096;
 
+// The jobs of one launch, and the tiles that each has.
 template <typename Job>
 struct JobTable {
   // Leaves room for the rest of a launch's arguments.
@@ -36,6 +37,7 @@ struct JobTable {
 constexpr int32_t kMaxSumTiles = 1 << 15;
 constexpr int64_t kScratchBytes = kMaxSumTiles * sizeof(double);
 
+// The arguments for the methods of Kernels, which state what each does.
 struct ConvertLaunch {
   JobTable<ConvertJob> table;
 };

@@ -22,11 +22,13 @@ using Quad = std::array<float, kQuad>;
 // moves them.
 struct WholeQuad {};
 
+// A quad as it lies in memory.
 template <typename T>
 struct alignas(kQuad * sizeof(T)) Packed {
   T elements[kQuad];
 };
 
+// Whether `pointer` may be used with WholeQuad. Null may.
 template <typename T>
 SHARDLINE_HOST_DEVICE bool IsAligned(const T* pointer) {
   return reinterpret_cast<uintptr_t>(pointer) % sizeof(Packed<T>) == 0;
@@ -44,6 +46,7 @@ SHARDLINE_HOST_DEVICE T Narrow(float value) {
   }
 }
 
+// Converts to fp32, which is exact.
 SHARDLINE_HOST_DEVICE float Widen(float value) { return value; }
 SHARDLINE_HOST_DEVICE float Widen(__half value) { return __half2float(value); }
 SHARDLINE_HOST_DEVICE float Widen(__nv_bfloat16 value) { return __bfloat162float(value); }
@@ -71,6 +74,7 @@ SHARDLINE_HOST_DEVICE void Store(const Quad& quad, T* to, WholeQuad /*count*/) {
   *reinterpret_cast<Packed<T>*>(to) = packed;
 }
 
+// Writes only the first `count`.
 template <typename T>
 SHARDLINE_HOST_DEVICE void Store(const Quad& quad, T* to, int64_t count) {
   for (int k = 0; k < kQuad; ++k) {
@@ -78,6 +82,7 @@ SHARDLINE_HOST_DEVICE void Store(const Quad& quad, T* to, int64_t count) {
   }
 }
 
+// Returns body(pointer), where the pointer has the elements' own type.
 template <typename Body>
 SHARDLINE_HOST_DEVICE auto WithPointer(Elements elements, Body body) {
   if (elements.dtype == DType::kFloat32) return body(static_cast<float*>(elements.data));

@@ -12,12 +12,14 @@
 
 namespace shardline {
 
+// A Stream on a GPU. Its errors are those of its context.
 class CudaStream final : public Stream {
  public:
   // A stream of high priority that does not synchronise with the default stream.
   static absl::StatusOr<std::unique_ptr<CudaStream>> Create(std::shared_ptr<CudaContext> context);
   // One that stands for a stream of the caller's, at first `handle`.
   CudaStream(std::shared_ptr<CudaContext> context, CUstream handle);
+  // Waits for its work. A stream of the caller's is not destroyed.
   ~CudaStream() override;
 
   // `stream` must come from a CUDA device.
@@ -28,6 +30,7 @@ class CudaStream final : public Stream {
   void Wait(EventPtr event) override;
   absl::Status status() const override { return context_->status(); }
 
+  // The driver's stream, until the next MoveTo.
   CUstream handle() const { return handle_; }
   // Goes on in another of the caller's streams, after the work so far.
   void MoveTo(CUstream next);

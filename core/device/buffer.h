@@ -12,18 +12,22 @@ namespace shardline {
 class Buffer {
  public:
   Buffer() = default;
+  // `size` counts bytes, and `owner` keeps them alive.
   Buffer(void* data, int64_t size, std::shared_ptr<void> owner)
       : data_(static_cast<char*>(data)), size_(size), owner_(std::move(owner)) {}
 
   char* data() const { return data_; }
   int64_t size() const { return size_; }
+  // Whether it has an owner. One of no bytes may have.
   explicit operator bool() const { return owner_ != nullptr; }
 
+  // The start, as an array of T. The alignment is not checked.
   template <typename T>
   T* as() const {
     return reinterpret_cast<T*>(data_);
   }
 
+  // A part that shares ownership. The range must lie within this buffer, and is not checked.
   Buffer Slice(int64_t offset, int64_t size) const { return {data_ + offset, size, owner_}; }
 
   // The same memory. When the last copy of the result is gone, `hook` is called with this buffer.

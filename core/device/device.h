@@ -22,6 +22,7 @@ class Device {
 
   // The stream on which the caller's own computation runs.
   virtual Stream& compute_stream() = 0;
+  // A further stream, whose work may overlap with that of the others.
   virtual absl::StatusOr<std::unique_ptr<Stream>> CreateStream() = 0;
 
   // Returns uninitialised memory whose life is ordered with the compute stream: work queued
@@ -36,6 +37,7 @@ class Device {
   // outlive the work that uses it.
   virtual absl::StatusOr<Buffer> AllocatePinned(int64_t bytes, std::string_view purpose) = 0;
 
+  // They live as long as the device, and take only its streams.
   virtual Kernels& kernels() = 0;
 };
 

@@ -11,6 +11,7 @@
 
 namespace shardline {
 
+// The size of a transparent huge page where ordinary pages have 4 KiB.
 constexpr int64_t kHugePageBytes = 2 * kMiB;
 
 // Maps `bytes` of the file `fd` from `offset`, shared, or private zeros if `fd` is -1. The

@@ -26,6 +26,7 @@ struct JointEvent final : Event {
   EventPtr device;
 };
 
+// An event that is reached when both are. `device` may be null. The host's error comes first.
 inline EventPtr Both(EventPtr host, EventPtr device) {
   auto event = std::make_shared<JointEvent>();
   event->host = std::move(host);

@@ -18,10 +18,14 @@ class Kernels {
 
   // Either side may be host memory. Unless that is pinned, the call may wait for the stream.
   virtual void Copy(Stream& stream, const void* from, void* to, int64_t bytes) = 0;
+  // Sets each of the `bytes` bytes of device memory at `to` to `byte`.
   virtual void Fill(Stream& stream, void* to, uint8_t byte, int64_t bytes) = 0;
 
+  // Copies, scales or adds arrays, in any pair of types, as ConvertJob describes.
   virtual void Convert(Stream& stream, std::vector<ConvertJob> jobs) = 0;
+  // Adds rows into fp32, and sums the result's squares, as SumJob describes.
   virtual void Sum(Stream& stream, std::vector<SumJob> jobs) = 0;
+  // Takes writes to a 16-bit weight into its master, as RefreshJob describes.
   virtual void Refresh(Stream& stream, RefreshJob job) = 0;
 
   // Adds the squares of `values`, which start a block, to an exact sum: see exact_sum.h.

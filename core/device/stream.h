@@ -13,6 +13,7 @@ class Event {
  public:
   virtual ~Event() = default;
 
+  // Does not block. Once it is true, Synchronize tells whether the work succeeded.
   virtual bool Reached() const = 0;
 
   // Blocks until the event is reached, and returns its stream's first error. It has no deadline
@@ -34,6 +35,7 @@ class Stream {
   // Queues a function for the host to run. Neither it nor its destructor may call the device.
   virtual void Enqueue(absl::AnyInvocable<absl::Status()> task) = 0;
 
+  // An event for the work that is queued so far. It is never null, even after a failure.
   virtual EventPtr Record() = 0;
 
   // Holds later work back until `event` is reached. A GPU cannot wait for an event of the host, so
@@ -43,9 +45,11 @@ class Stream {
   // The first error so far. Does not block.
   virtual absl::Status status() const = 0;
 
+  // Holds later work back until the work that `other` has now is done.
   void WaitFor(Stream& other) {
     if (&other != this) Wait(other.Record());
   }
+  // Blocks until the work so far is done, and returns the first error.
   absl::Status Synchronize() { return Record()->Synchronize(); }
 };
 

@@ -26,6 +26,7 @@ enum class Scalar : uint8_t {
   kFloat64,
 };
 
+// The name and size of one element of a Scalar.
 struct ScalarInfo {
   std::string_view name;  // As in torch.
   int64_t bytes;
@@ -58,6 +59,8 @@ inline constexpr auto kReduceOpNames = std::to_array<std::string_view>(
 
 constexpr std::string_view NameOf(ReduceOp op) { return kReduceOpNames[static_cast<int>(op)]; }
 
+// Whether `op` is defined for `scalar`. Bitwise ones need integers or bool, and bool has no
+// average.
 constexpr bool CanReduce(ReduceOp op, Scalar scalar) {
   if (op >= ReduceOp::kAnd) return scalar != Scalar::kUntyped && scalar < Scalar::kFloat16;
   return op != ReduceOp::kAverage || scalar != Scalar::kBool;

@@ -48,6 +48,7 @@ struct RefreshJob {
   int64_t count = 0;
 };
 
+// The rule by which an UpdateJob changes a weight.
 enum class Algorithm : uint8_t {
   kAdam,
   kAdamW,
