@@ -30,6 +30,7 @@ class GpuIo {
 
   Device& device() { return *device_; }
   CuFile* cufile() { return cufile_.get(); }  // Null where it is not used.
+  // Returns the notices since the last call.
   std::vector<std::string> TakeNotices();
 
  private:

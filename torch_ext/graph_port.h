@@ -31,23 +31,37 @@ class GraphPort {
   // What offload_tensor takes.
   static int64_t RegisterPort(const std::shared_ptr<GraphPort>& port);
 
-  // These throw if there is none.
+  // These find the port of a registered parameter, of RegisterPort's number, and of a ticket. They
+  // throw if there is none.
   static std::pair<std::shared_ptr<GraphPort>, ParamId> OfParam(const Tensor& param);
   static std::shared_ptr<GraphPort> OfNumber(int64_t number);
   static std::shared_ptr<GraphPort> OfTicket(const Tensor& ticket);
 
+  // Starts the gather and takes a hold. Returns a flat view of the engine's memory, which may be
+  // read from Wait until the hold ends. Throws unless the weight has `numel` elements.
   Tensor Gather(ParamId id, int64_t numel);
+  // Orders the compute stream after the gather of a held weight.
   void Wait(ParamId id);
+  // Says that one of a hold's `users` is done. The last one ends the hold. Throws if `result`, that
+  // user's output, lies in the gathered weight.
   void Release(ParamId id, const Tensor& result, int64_t users);
+  // As WeightAccess::Prefetch and Planning::MoveWeight.
   void Prefetch(const std::vector<ParamId>& ids);
   void MoveWeight(ParamId id, bool to_device);
+  // Hands a gradient of the parameter's dtype to the engine if OpenPass named the parameter, and
+  // otherwise to on_gradient.
   void Reduce(ParamId id, const Tensor& gradient);
+  // Calls on_end.
   void EndBackward() { on_end_(); }
 
+  // Starts to offload `value`, or keeps it on the device if the engine declines. Returns a ticket:
+  // a tensor on the CPU with the same shape, whose elements all are the ticket's number.
   Tensor Offload(const Tensor& value);
+  // Returns the value, which may be read after Await. Throws if the ticket has been freed.
   Tensor Reload(const Tensor& ticket);
+  // Orders the compute stream after the ticket's last copy, out or in.
   void Await(const Tensor& ticket);
-  // Unless the graph is being kept.
+  // Frees the activation, unless autograd retains the graph.
   void Free(const Tensor& ticket);
 
   // During the engine's own backward pass, the gradients of `direct` go straight to it.

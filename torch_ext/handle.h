@@ -31,6 +31,7 @@ class Handle {
     PyEval_RestoreThread(state);
   }
 
+  // Throws in a forked child.
   const std::shared_ptr<T>& get() const {
     if (getpid() != pid_)
       throw std::runtime_error("a forked process cannot use its parent's group");

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
+#include "comm/collective/exchange.h"
 #include "comm/hosts/checked_channel.h"
 #include "pybind11/stl.h"
 #include "torch_ext/bindings.h"
@@ -23,7 +24,7 @@ namespace {
 
 namespace py = pybind11;
 
-// A InitStore for any of Python's threads. Calls run one at a time, without the GIL.
+// An InitStore for any of Python's threads. Calls run one at a time, without the GIL.
 class LockedInitStore {
  public:
   LockedInitStore(std::shared_ptr<Connection> connection, std::unique_ptr<InitStore> store)
@@ -116,11 +117,20 @@ py::capsule Read(const PyInitStore& self, int64_t number) {
 void Broadcast(const PyInitStore& self, const py::capsule& capsule, int root,
                const std::string& label) {
   const Buffer buffer = FromDlpack(capsule, kHostDevice);
-  self->Run([&](InitStore& store) { return store.Broadcast(buffer, root, label); });
+  self->Run([&](InitStore& store) {
+    return store.channel().Run({.kind = Collective::Kind::kBroadcast,
+                                .label = label,
+                                .receive = buffer.data(),
+                                .bytes = buffer.size(),
+                                .root = root});
+  });
 }
 
+// Collective. Returns every rank's `own`, which must have one length, joined in rank order.
 py::bytes ExchangeBytes(const PyInitStore& self, const std::string& own, const std::string& label) {
-  return self->Run([&](InitStore& store) { return store.ExchangeBytes(own, label); });
+  const std::vector<char> all =
+      self->Run([&](InitStore& store) { return Exchange<char>(store.channel(), label, own); });
+  return py::bytes(all.data(), all.size());
 }
 
 std::vector<std::string> TakeNotices(const PyInitStore& self) {

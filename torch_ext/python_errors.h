@@ -21,6 +21,7 @@ inline void Unwrap(const absl::Status& status) {
   throw std::runtime_error(std::string(status.message()));
 }
 
+// Returns the value, or throws as above.
 template <typename T>
 T Unwrap(absl::StatusOr<T> result) {
   Unwrap(result.status());

@@ -22,6 +22,7 @@ using Kernel = void (*)(Value* stack, uint64_t arguments, uint64_t results);
 // torch's code for one of the types that parameters have.
 int32_t CodeOf(DType dtype);
 
+// A shared reference to one of torch's tensors, or to none.
 class Tensor {
  public:
   Tensor() = default;
@@ -29,6 +30,7 @@ class Tensor {
   explicit Tensor(Value value);
   static std::vector<Tensor> ListOf(Value value);
 
+  // A new tensor from torch's allocator, with undefined values. `dtype` is torch's code.
   static Tensor Empty(std::span<const int64_t> sizes, int32_t dtype, DLDevice device);
   // Flat, and does not own `data`.
   static Tensor Over(void* data, int64_t numel, int32_t dtype, DLDevice device);
@@ -39,6 +41,7 @@ class Tensor {
   // For a result.
   Value Share() const;
 
+  // These read the tensor's properties, so there must be a tensor.
   char* data() const;
   int64_t numel() const;
   std::vector<int64_t> sizes() const;

@@ -66,7 +66,7 @@ EngineParts::EngineParts(EngineOptions given_options, std::unique_ptr<Device> gi
       layout(std::move(given_layout)),
       sizes(given_sizes),
       streams(std::move(given_streams)),
-      ledger(layout, *device, std::move(budget)),
+      ledger(layout, *device, std::move(budget), group.control->job_rank(layout.rank())),
       tiers(*device, ledger, sizes, std::move(resources)),
       context{.options = options,
               .layout = layout,

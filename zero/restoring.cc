@@ -204,6 +204,15 @@ class RestoreJob {
 
 }  // namespace
 
+// Each of the first three steps ends with all ranks agreeing on its outcome, so that no rank
+// overwrites a shard while another may still refuse the checkpoint.
+// 1. Find and check every array, open its files, and allocate the staging buffer.
+// 2. Create the optimizer's arrays that will be filled, and the stream for the copies.
+// 3. Each rank reads its own shards, a window at a time, and writes them where they rest. An error
+//    here leaves old and new values mixed, so it fails the group.
+// 4. The compute stream waits for the copies, and the reduce stream for that. Weights::Publish then
+//    gives every rank the other owners' parts.
+// 5. Restore the loss scale.
 absl::Status Restore(const Context& context, Weights& weights, Optimizer& optimizer,
                      CheckpointReader& reader, const RestoreRequest& request,
                      int64_t staging_bytes) {

@@ -33,6 +33,11 @@ absl::Status CheckBytes(const Manifest::Array& array, int64_t bytes) {
 
 }  // namespace
 
+// 1. Create the HostAccess, whose copies follow the compute stream's work so far.
+// 2. List the arrays and where their shards rest. Nothing is copied yet.
+// 3. CheckpointWriter::Begin compares the ranks' requests and creates the files.
+// The ranks agree after each step, so that none waits in the next for one that has failed. Run or
+// Start then writes the shards, and Run or Wait orders the compute stream after their reads.
 absl::StatusOr<std::unique_ptr<SaveJob>> SaveJob::Begin(const Context& context, Weights& weights,
                                                         Optimizer& optimizer, SaveRequest request) {
   Lockstep ranks(context.group.control.get(), kLabel);
@@ -135,6 +140,11 @@ bool SaveJob::CopyWholeWeights(int64_t room) {
   return true;
 }
 
+// 1. Copy this rank's shards of whole weights, which the caller may write in place at any time. All
+//    other shards change only in calls that wait for the save first.
+// 2. Agree on whether every rank could, so that all block or none does.
+// 3. Write on a thread. It uses the background channel, because training goes on using the control
+//    channel, and two threads' collectives have no common order.
 bool SaveJob::Start(int64_t room) {
   const absl::Status own = CopyWholeWeights(room) ? absl::OkStatus() : absl::CancelledError();
   const bool copied = Lockstep(context_.group.control.get(), kLabel).Agree(own).ok();

@@ -103,6 +103,9 @@ absl::Status WeightAccess::EndWrite(ParamId id, bool written) {
   return parts_.context.compute.status();
 }
 
+// Follows the steps in weights/weights.h, once no save is reading the shards and no update on the
+// host is writing them. In a step, the exchange of the gradient norm serves as the barrier. Here
+// there is no such exchange, so shared memory needs a barrier of its own.
 absl::Status WeightAccess::CommitWrites() {
   const Context& context = parts_.context;
   Weights& weights = *parts_.weights;

@@ -27,16 +27,21 @@ constexpr std::string_view kWeightPrefix = "weight/";
 constexpr std::array<std::string_view, 3> kStatePrefixes = {"master/", "first_moment/",
                                                             "second_moment/"};
 
+// The 64-bit XXH3 hash of `bytes`.
 uint64_t ChecksumOf(std::span<const char> bytes);
 
 // A tag must be the name of a directory, and no path.
 absl::Status CheckTag(std::string_view tag);
 
+// Convert to and from safetensors' names. FindDType knows only fp32, bf16 and fp16.
 std::string_view StoredName(DType dtype);
 std::optional<DType> FindDType(std::string_view stored_name);
 
-// These need an array that CheckArray accepts.
+// Returns InvalidArgument unless the key, dtype, shape and step count are valid and all pieces lie
+// within `files` files.
 absl::Status CheckArray(const Manifest::Array& array, int files);
+// These three need an array that CheckArray accepts. They give the size of an element, the number
+// of elements, and the size of the array's piece in `file`.
 int64_t ItemBytes(const Manifest::Array& array);
 int64_t ElementsOf(const Manifest::Array& array);
 // 0 if the file has no piece of it.
@@ -45,17 +50,18 @@ int64_t PieceBytes(const Manifest::Array& array, int file);
 // Puts the widest elements first, which keeps every piece aligned.
 void SortArrays(Manifest& manifest);
 
-// Of all pieces in the file, and of their table of checksums.
+// The size of all pieces in the file, and that of the table of checksums for so much data.
 int64_t DataBytes(const Manifest& manifest, int file);
 int64_t TableBytes(int64_t data_bytes);
 
 // The file's safetensors header, in whole pages.
 std::string MakeHeader(const Manifest& manifest, int file, std::string_view name);
 
+// The text of the manifest's file, whose first line has the version and a checksum of the rest.
 std::string EncodeManifest(const Manifest& manifest);
-// 0 if it is no manifest.
+// The version in that first line, or 0 if `text` is no manifest.
 int VersionOf(std::string_view text);
-// Errors call it `path`.
+// Parses and checks what EncodeManifest wrote. Errors call it `path`.
 absl::StatusOr<Manifest> DecodeManifest(std::string_view text, const std::string& path);
 
 }  // namespace shardline

@@ -84,7 +84,7 @@ absl::StatusOr<std::unique_ptr<CheckpointReader>> CheckpointReader::Find(
     if (tag.has_value()) SHARDLINE_RETURN_IF_ERROR(CheckTag(*tag));
     if (asked != first) {
       return absl::InvalidArgumentError(
-          absl::StrCat("the tag is ", asked, ", but ", first, " on rank 0"));
+          absl::StrCat("the tag is ", asked, ", but ", first, " on rank ", ranks.job_rank(0)));
     }
     SHARDLINE_ASSIGN_OR_RETURN(reader->io_, Io::Create(storage.io, storage.calls));
     if (ranks.rank() != 0) return absl::OkStatus();  // Their caches may have an older one.

@@ -61,10 +61,11 @@ absl::Status CheckAlike(const CheckpointTarget& target, const Manifest& common, 
   SHARDLINE_ASSIGN_OR_RETURN(const std::string first, ranks.Broadcast(digest));
   absl::Status status = CheckTarget(target);
   if (tag != target.tag) {
-    status.Update(absl::InvalidArgumentError(
-        absl::StrCat("the tag is '", target.tag, "', but '", tag, "' on rank 0")));
+    status.Update(absl::InvalidArgumentError(absl::StrCat("the tag is '", target.tag, "', but '",
+                                                          tag, "' on rank ", ranks.job_rank(0))));
   } else if (digest != first) {
-    status.Update(absl::InvalidArgumentError("the parameters to save are not those of rank 0"));
+    status.Update(absl::InvalidArgumentError(
+        absl::StrCat("the parameters to save are not those of rank ", ranks.job_rank(0))));
   }
   return ranks.Agree(status);
 }
@@ -119,7 +120,7 @@ absl::StatusOr<std::unique_ptr<CheckpointWriter>> CheckpointWriter::Begin(
                                ranks.Broadcast(writer->id_ + (writer->hidden_ ? "." : "")));
     writer->id_ = place.substr(0, kIdLength);
     writer->hidden_ = place.size() > kIdLength;
-    SHARDLINE_RETURN_IF_ERROR(ranks.Agree(writer->FindSaveDirectory()));
+    SHARDLINE_RETURN_IF_ERROR(ranks.Agree(writer->FindSaveDirectory(ranks)));
     return ranks.Agree(ranks.rank() == 0 ? absl::OkStatus() : create());
   };
   if (absl::Status status = begin(); !status.ok()) {
@@ -141,14 +142,13 @@ absl::Status CheckpointWriter::MakeSaveDirectory() {
   return absl::OkStatus();
 }
 
-absl::Status CheckpointWriter::FindSaveDirectory() {
+absl::Status CheckpointWriter::FindSaveDirectory(const Lockstep& ranks) {
   const absl::Time deadline = absl::Now() + absl::Seconds(2);
   for (std::error_code error; !fs::exists(FileOf(0), error);) {
     if (absl::Now() > deadline) {
-      return absl::FailedPreconditionError(
-          absl::StrCat("'", target_.directory,
-                       "' is not the directory that rank 0 has. Save checkpoints on a file system "
-                       "that all ranks share"));
+      return absl::FailedPreconditionError(absl::StrCat(
+          "'", target_.directory, "' is not the directory that rank ", ranks.job_rank(0),
+          " has. Save checkpoints on a file system that all ranks share"));
     }
     // Listing a directory makes an NFS client forget the names that it has found missing there.
     for (fs::path path = SaveDirectory(); path.has_relative_path(); path = path.parent_path()) {

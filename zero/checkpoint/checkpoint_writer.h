@@ -55,7 +55,7 @@ class CheckpointWriter {
   std::string FileOf(int rank) const;
 
   absl::Status MakeSaveDirectory();
-  absl::Status FindSaveDirectory();
+  absl::Status FindSaveDirectory(const Lockstep& ranks);
   absl::Status WriteFile(const std::string& path, std::string_view text);
   absl::Status WriteManifest(const std::vector<std::string>& reports);
   absl::Status Commit(Lockstep& ranks);

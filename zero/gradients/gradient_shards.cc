@@ -57,6 +57,12 @@ absl::StatusOr<std::unique_ptr<GradientShards>> GradientShards::Create(const Con
   return shards;
 }
 
+// The buckets take turns, so that the backward pass packs one while another travels:
+// 1. The compute stream waits until the bucket's last round has ended, and packs it. The caller's
+//    gradients are not read after that.
+// 2. The reduce stream waits for the packing, brings the rows to their owners, and adds this rank's
+//    to its shards.
+// 3. After ReduceStrategy::Finish no rank reads the bucket, which `free_` records for step 1.
 void GradientShards::Reduce(const Round& round, bool widen,
                             absl::FunctionRef<Elements(ParamId)> source) {
   widen = (widen || context_.predivide_factor() != 1) && !context_.options.has_communication_type();
@@ -109,6 +115,8 @@ void GradientShards::Accumulate(const Round& round, const ReduceStrategy::Rows& 
   Run(sums);
 }
 
+// The sums run on the reduce stream, in order with the rounds. That waits for the compute stream to
+// produce `whole`, and the compute stream then waits for it, so that the caller may free `whole`.
 void GradientShards::WriteLocally(ParamId id, Elements whole, bool add) {
   const Layout& layout = context_.layout;
   const int64_t width = offloaded() ? context_.sizes.max_width : layout[id].shard_numel;
@@ -127,6 +135,13 @@ void GradientShards::WriteLocally(ParamId id, Elements whole, bool add) {
   started_.Add(id);
 }
 
+// Shards on the device are summed in place. Offloaded ones pass through a ring of chunks:
+// 1. The reduce stream waits until the chunk's last contents have been saved.
+// 2. It loads the shards that are added to, each after its own last save. That save ran on the copy
+//    stream, perhaps from another chunk, so step 1 does not cover it.
+// 3. It runs the sums.
+// 4. The copy stream waits for the sums and saves them, while the reduce stream goes on to the next
+//    round. Its event serves steps 1 and 2 of later rounds.
 void GradientShards::Run(std::span<const Sum> sums) {
   std::vector<SumJob> jobs;
   jobs.reserve(sums.size());
@@ -189,6 +204,8 @@ Buffer GradientShards::WholeArray(ParamId id) const {
   return context_.layout.shards_lie_in_sums() && !started_.Has(id) ? shards_[id] : Buffer();
 }
 
+// The reduce stream zeroes the norms after the compute stream's work so far. Where shards lie in
+// whole arrays, the compute stream writes those next, so it first waits for the last sums.
 void GradientShards::Clear() {
   if (context_.layout.shards_lie_in_sums()) Finish(context_.compute);
   context_.reduce.WaitFor(context_.compute);

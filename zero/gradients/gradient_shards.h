@@ -24,11 +24,14 @@ namespace shardline {
 // to and sent back. So the norm is summed on the device in any tier.
 class GradientShards {
  public:
-  // Collective.
+  // Collective. Allocates the buckets and the norms, but no shard. `context` must outlive the
+  // result.
   static absl::StatusOr<std::unique_ptr<GradientShards>> Create(const Context& context);
 
+  // Creates the shards that `ids` lack. A shard must exist before anything is added to it.
   absl::Status Ensure(std::span<const ParamId> ids) { return shards_.Ensure(ids); }
 
+  // Takes the shard, if it exists, to `tier`, and waits for the copy. Needs idle streams.
   absl::Status Move(ParamId id, Tier tier) { return shards_.Move(id, tier); }
 
   // Whether Reduce could pack a bucket without waiting for an earlier round.
@@ -51,6 +54,7 @@ class GradientShards {
   // Makes `stream` wait until all sums are at rest.
   void Finish(Stream& stream) const;
 
+  // Where the shard rests, or empty if it does not exist. Read it after Finish.
   Location operator[](ParamId id) const { return shards_.Locate(id); }
   // For each parameter, `terms` doubles that add up to its sum of squares.
   const double* squares() const {

@@ -13,6 +13,8 @@ void Pacer::BeginPass() {
   repeating_ = true;
 }
 
+// The answer is as many rounds as the neediest rank must run to have room, or as many as are
+// complete on every rank if that is more. All ranks compute it from the same exchange.
 absl::StatusOr<int64_t> Pacer::AfterGather(ParamId id, const std::string& name,
                                            absl::FunctionRef<RoundDemand()> demand) {
   const size_t index = current_.size();

@@ -28,6 +28,7 @@ class Pacer {
 
   explicit Pacer(Channel& control) : control_(control) {}
 
+  // Starts the record of a pass, which repeats the learned one for as long as its gathers match.
   void BeginPass();
   // Collective. Returns how many rounds must have gone after the gather of `id`.
   absl::StatusOr<int64_t> AfterGather(ParamId id, const std::string& name,
@@ -35,7 +36,7 @@ class Pacer {
 
   // Makes the last pass the one to repeat.
   void Learn() { known_ = current_; }
-  // For when the rounds change.
+  // Forgets all passes. Call it when the rounds change.
   void Reset();
 
  private:

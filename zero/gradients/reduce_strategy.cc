@@ -10,7 +10,11 @@ namespace {
 
 using Kind = Collective::Kind;
 
-// The buckets of all ranks lie in shared memory, and owners read their rows where they are.
+// The buckets of all ranks lie in shared memory, and owners read their rows where they are. So a
+// round has two barriers, both on the reduce stream:
+// 1. Start waits until every rank has packed its bucket. Otherwise an owner could sum stale rows.
+// 2. Finish waits until every owner has summed. Otherwise a fast rank could pack its bucket again
+//    while a slow one is still reading it.
 class SharedStrategy final : public ReduceStrategy {
  public:
   SharedStrategy(const Context& context, Buffer memory)
@@ -70,6 +74,7 @@ class CopiedStrategy final : public ReduceStrategy {
         {received, dtype}, width, sums_in_transit() ? 1 : context_.layout.world_size(), average};
   }
 
+  // No other rank reads this rank's bucket once the collective has ended here.
   void Finish(const std::string& /*label*/) override {}
 
  private:

@@ -28,6 +28,7 @@ class ReduceStrategy {
 
   virtual ~ReduceStrategy() = default;
 
+  // This rank's bucket `index`, below kBuckets. It is packed with one row for each owner.
   virtual Buffer bucket(int index) const = 0;
 
   // Whether the transport does the sum itself, which it must do in fp32.

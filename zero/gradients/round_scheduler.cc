@@ -73,9 +73,10 @@ absl::Status RoundScheduler::BeginPass(bool last) {
   if (!context_.layout.reduces_every_pass() && std::ranges::any_of(rounds(), narrow)) {
     // Local sums travel in fp32, and ranks may have run different numbers of passes.
     SHARDLINE_ASSIGN_OR_RETURN(
-        const int dissenter, FirstDifferingRank(*context_.group.control, "the start of a backward pass",
-                                            had_local_pass_ ? 1 : 0));
-    had_local_pass_ |= dissenter != 0;
+        const int differing,
+        FirstDifferingRank(*context_.group.control, "the start of a backward pass",
+                           had_local_pass_ ? 1 : 0));
+    had_local_pass_ |= differing != 0;
   }
   arrived_.Clear();
   now_->pacer.BeginPass();

@@ -38,6 +38,8 @@ class RoundScheduler {
   // `last` says that it is a window's last pass. Until then, stages 0 and 1 only add gradients up
   // on this rank. A pass that reduces is collective. Within a pass it does nothing.
   absl::Status BeginPass(bool last);
+  // Takes one whole gradient of the current pass, in its parameter's type, and may run rounds. In
+  // reproducible mode a second one for the same parameter is an error.
   absl::Status Add(ParamId id, const Buffer& gradient);
   // Collective. Follows each gather that takes the other ranks.
   absl::Status AfterGather(ParamId id);
@@ -56,7 +58,9 @@ class RoundScheduler {
   const ParamSet& present() const { return present_; }
   bool had_extra_rounds() const { return had_extra_rounds_; }
 
+  // The sums that the rounds add to.
   GradientShards& shards() { return *shards_; }
+  // Whether a pass has begun and not ended.
   bool in_pass() const { return in_pass_; }
   // The most that waiting gradients, late ones included, have taken at once.
   int64_t peak_waiting_bytes() const { return peak_bytes_; }

@@ -39,6 +39,7 @@ class Layout {
   const Param& operator[](ParamId id) const { return params_[id]; }
   const std::vector<ParamId>& ids() const { return ids_; }
   size_t size() const { return ids_.size(); }
+  // The parameters whose `flag` equals `value`.
   std::vector<ParamId> IdsWhere(bool Param::* flag, bool value) const;
 
   // What users call the setting `field` of EngineOptions, for messages.

@@ -12,6 +12,7 @@ namespace shardline {
 // A parameter's index in EngineOptions.params.
 enum class ParamId : int32_t {};
 
+// Converts indices, as Protobuf and Python have them, without checking their range.
 template <typename Indices>
 std::vector<ParamId> ToIds(const Indices& indices) {
   std::vector<ParamId> ids;

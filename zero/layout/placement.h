@@ -18,6 +18,7 @@ struct Placement {
   Placement(const Layout& layout, int64_t prefetch);
   Placement(const Layout& layout, const Plan& plan);
 
+  // Adds the placement to `plan`, which must not have one yet.
   void WriteTo(const Layout& layout, Plan& plan) const;
 
   // How far ahead weights are gathered, in elements. Kept ones do not count.

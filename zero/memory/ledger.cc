@@ -14,9 +14,6 @@ int64_t Charged(const MemoryUsage& held) { return held.total() - held[MemoryCate
 
 }  // namespace
 
-Ledger::Ledger(const Layout& layout, Device& device, Budget budget)
-    : layout_(layout), device_(device), budget_(std::move(budget)) {}
-
 absl::StatusOr<Buffer> Ledger::Allocate(MemoryCategory category, int64_t bytes,
                                         std::string_view purpose) {
   const auto allocate = [&](int64_t size, std::string_view name) {
@@ -68,7 +65,7 @@ std::string Ledger::Describe(Memory memory, MemoryCategory wanted, int64_t wante
   const MemoryUsage usage = held()[memory];
   MemoryUsage needed = usage;
   needed[wanted] += wanted_bytes;
-  return absl::StrCat("On rank ", layout_.rank(), memory == Memory::kHost ? "'s host" : "",
+  return absl::StrCat("On rank ", job_rank_, memory == Memory::kHost ? "'s host" : "",
                       " Shardline holds ", usage.Describe(), ". To hold less, ",
                       BestRemedy(layout_, needed, device_.is_host() ? Memory::kHost : memory), ".");
 }

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/functional/function_ref.h"
@@ -29,7 +30,9 @@ class Ledger {
     int sharers = 1;  // The ranks that all get the same memory, of which each is charged its part.
   };
 
-  Ledger(const Layout& layout, Device& device, Budget budget);
+  // Messages name this rank by `job_rank`, its number in the job.
+  Ledger(const Layout& layout, Device& device, Budget budget, int job_rank)
+      : layout_(layout), device_(device), budget_(std::move(budget)), job_rank_(job_rank) {}
 
   // An error for lack of memory ends with Describe().
   absl::StatusOr<Buffer> Allocate(MemoryCategory category, int64_t bytes, std::string_view purpose);
@@ -57,6 +60,7 @@ class Ledger {
   const Layout& layout_;
   Device& device_;
   const Budget budget_;
+  const int job_rank_;
   const std::shared_ptr<Totals> totals_ = std::make_shared<Totals>();
 };
 

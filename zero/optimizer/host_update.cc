@@ -110,6 +110,8 @@ int64_t HostUpdate::Fill(Chunk& chunk, const Job& job, int64_t begin) const {
   return count;
 }
 
+// Cuts the jobs into chunks. A job ends with the chunk that has its last element. All later stages
+// follow a chunk's read, so holding back the reads and the device's copies holds back everything.
 std::vector<EventPtr> HostUpdate::Start(std::span<const Job> jobs, const StepState& state,
                                         EventPtr start) {
   if (copies_ != nullptr) copies_->Wait(start);
@@ -129,6 +131,13 @@ std::vector<EventPtr> HostUpdate::Start(std::span<const Job> jobs, const StepSta
   return ends;
 }
 
+// Queues one chunk on the three threads:
+// 1. `reads_` waits until the last chunk in the same memory has been written out, and then fills
+//    it. It blocks on the copies from the device, because the host's kernel reads their result.
+// 2. `updates_` waits for that read, and runs the kernel.
+// 3. `writes_` waits for the kernel, writes to the disk, and only queues the copies to the device.
+//    So the chunk's event has two parts, the thread's and the device's, and is reached when both
+//    are.
 EventPtr HostUpdate::Launch(Chunk filled, const StepState& state) {
   const auto chunk = std::make_shared<Chunk>(std::move(filled));
   chunk->state = state;

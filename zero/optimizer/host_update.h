@@ -38,6 +38,7 @@ class HostUpdate {
     UpdateJob At(const Addresses& data, int64_t elements) const;
   };
 
+  // Allocates the ring and starts the threads. `context` must outlive the result.
   static absl::StatusOr<std::unique_ptr<HostUpdate>> Create(const Context& context);
 
   // Queues the jobs, in their order and after `start`, an event of the device. Returns for each the

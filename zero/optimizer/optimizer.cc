@@ -70,15 +70,22 @@ absl::Status Optimizer::CheckAgreement(std::span<const ParamGroup> groups) const
               h.epsilon, h.bias_correction, h.momentum, h.dampening, h.nesterov, params.size());
     for (const ParamId id : params) AppendAll(values, id);
   }
-  SHARDLINE_ASSIGN_OR_RETURN(const int dissenter,
-                             FirstDifferingRank(*context_.group.control, "the comparison of optimizers",
-                                            Fingerprint(std::as_bytes(std::span(values)))));
-  if (dissenter == 0) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      absl::StrCat("the learning rate, another optimizer setting or the parameter groups of rank ",
-                   dissenter, " differ from those of rank 0"));
+  Channel& control = *context_.group.control;
+  SHARDLINE_ASSIGN_OR_RETURN(const int differing,
+                             FirstDifferingRank(control, "the comparison of optimizers",
+                                                Fingerprint(std::as_bytes(std::span(values)))));
+  if (differing == 0) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "the learning rate, another optimizer setting or the parameter groups of rank ",
+      control.job_rank(differing), " differ from those of rank ", control.job_rank(0)));
 }
 
+// 1. The reduce stream waits until all gradient sums are at rest, and adds up this rank's squares.
+// 2. The owners all-gather their sums. Every rank adds the same numbers in the same order, so all
+//    reach the same decision without a broadcast.
+// 3. A kernel turns the total into the decision, in `state`.
+// 4. The copy stream takes that to the host, so that an update on the reduce stream need not queue
+//    behind the copy.
 EventPtr Optimizer::Decide(const GradientShards& gradients, const Buffer& state,
                            const Buffer& on_host) {
   gradients.Finish(context_.reduce);
@@ -122,6 +129,18 @@ absl::StatusOr<StepState> Optimizer::Preview(const GradientShards& gradients) {
   return *second(host_state_).as<StepState>();
 }
 
+// 1. Create the state that the updated parameters lack, and drop the gathered copies of their
+//    weights, which are about to be stale.
+// 2. The reduce stream waits for the compute and gather streams, which may still be reading
+//    weights.
+// 3. Decide, on the reduce stream. Its all-gather is also a barrier: every owner enters it after
+//    step 2, so once it ends no rank is reading a weight, and shards in shared memory may change.
+// 4. Store the caller's waiting writes, so that the update starts from the written values.
+// 5. Without offload, queue the update and Weights::Publish before the host knows the decision. The
+//    kernel reads the decision on the device, so the device does not idle while it travels.
+// 6. The host waits for the decision alone. It can queue the next forward pass during the update,
+//    because Publish has ordered the compute stream after that.
+// 7. With offload, the host's kernels need the decision, so UpdateInTiers can start only now.
 absl::StatusOr<StepState> Optimizer::Step(std::span<const ParamGroup> groups,
                                           const ParamSet& present, const GradientShards& gradients,
                                           Weights& weights, std::span<const ParamId> uses) {
@@ -135,14 +154,12 @@ absl::StatusOr<StepState> Optimizer::Step(std::span<const ParamGroup> groups,
     updated.insert(updated.end(), ids.begin(), ids.end());
   }
 
-  // Once the norm is exchanged, no rank is reading any weight.
   weights.sharded().Rewind();
   weights.sharded().Invalidate(updated);
   context_.reduce.WaitFor(context_.compute);
   context_.reduce.WaitFor(context_.gather);
   const EventPtr decided = Decide(gradients, state_, host_state_);
   weights.CommitWrites();
-  // The host goes on to the next forward pass while a GPU is still updating.
   if (host_update_ == nullptr) {
     UpdateOnDevice(updates, gradients, weights, arrays_.steps({}));
     weights.Publish(updated);
@@ -179,6 +196,13 @@ void Optimizer::UpdateOnDevice(std::span<const Update> updates, const GradientSh
   context_.kernels.Update(context_.reduce, std::move(jobs), state_.as<StepState>());
 }
 
+// 1. Order the updates: whole weights first, then sharded ones by their first use. A skipped step
+//    has none, but still publishes, for the sake of the caller's writes.
+// 2. Start the host's jobs after the reduce stream's work so far, which includes the barrier and
+//    the writes of Step. Parameters with all arrays on the device are updated there meanwhile.
+// 3. The reduce stream waits for the host's last whole weight, and publishes those and the
+//    device's.
+// 4. The host's sharded weights are published later: each gather waits for its own weight's update.
 void Optimizer::UpdateInTiers(std::vector<Update> updates, const GradientShards& gradients,
                               Weights& weights, std::span<const ParamId> uses) {
   const Layout& layout = context_.layout;

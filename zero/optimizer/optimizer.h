@@ -28,6 +28,8 @@ class Optimizer {
  public:
   using State = OptimizerState::Array;
 
+  // Allocates the counters and, for offload, the staging buffers, and sets the first loss scale.
+  // Masters and moments come with their first use. `context` must outlive the result.
   static absl::StatusOr<std::unique_ptr<Optimizer>> Create(const Context& context);
 
   // Collective. Fails unless all ranks pass the same groups.
@@ -48,10 +50,12 @@ class Optimizer {
   // Makes such an update end soon, and fail.
   void Cancel();
 
+  // The masters, moments and step counts. Call Finish before using them.
   OptimizerState& state() { return arrays_; }
 
-  // Between steps.
+  // The last decision and the loss scale. It is valid between steps.
   const StepState& step_state() const { return *host_state_.as<StepState>(); }
+  // Replaces that on the host and the device, between steps. Waits for the compute stream.
   absl::Status SetStepState(const StepState& state);
 
  private:

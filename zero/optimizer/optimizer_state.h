@@ -21,6 +21,7 @@ class OptimizerState {
   static constexpr std::array kArrays = {Array::kMaster, Array::kFirstMoment, Array::kSecondMoment};
 
   explicit OptimizerState(const Context& context);
+  // Allocates the step counts, which start at zero. It must come before any other call.
   absl::Status Allocate();
 
   // Gives `ids` what an update with `hyper` needs.
@@ -37,8 +38,10 @@ class OptimizerState {
   }
   Location Find(ParamId id, Array array) { return TableOf(array).Locate(id); }
 
+  // The type of the array's elements, whether or not it has been created.
   DType TypeOf(ParamId id, Array array) { return TableOf(array).Type(id); }
 
+  // Takes those of the parameter's arrays that exist to `tier`, and waits for the copies.
   absl::Status Move(ParamId id, Tier tier);
 
   // How often the parameter's moments have been updated. It is where the update runs: on the host

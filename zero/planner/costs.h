@@ -13,35 +13,42 @@ namespace shardline {
 // The bytes and seconds of each thing that the engine does for one parameter, on one rank.
 class Costs {
  public:
+  // Keeps references to all three arguments. Results of type double are seconds.
   Costs(const PlanRequest& request, const Layout& layout, const Sizes& sizes);
 
-  // At least 1.
+  // The backward passes in a step, at least 1.
   int passes() const { return passes_; }
+  // The time of a collective that carries next to nothing.
   double latency() const { return machine_.link_latency_seconds(); }
 
+  // What this rank receives in one gather of the weight, and how long that takes.
   int64_t GatherBytes(ParamId id) const;
   double Gather(ParamId id) const;
+  // What this rank sends in one reduction of the gradient, and how long that takes with its sum.
   // `wide` says that the gradient is in fp32, whatever its parameter's type.
   int64_t ReduceBytes(ParamId id, bool wide) const;
   double Reduce(ParamId id, bool wide) const;
   // How far reductions may lag before the backward pass waits.
   double Backlog() const;
 
-  // On the compute stream.
+  // The compute stream's time to copy a gradient into a bucket, and to add it to a local sum.
   double Pack(ParamId id) const;
   double AddLocally(ParamId id) const;
 
-  // Between the device and `tier`.
+  // The time to copy `bytes` between the device and `tier`.
   double Move(int64_t bytes, Tier tier) const;
+  // The size of this rank's fp32 shard of the gradient.
   int64_t GradientBytes(ParamId id) const { return layout_[id].shard_numel * kFloatBytes; }
-  // With the moments and the master.
+  // The same with the moments and the master.
   int64_t StateBytes(ParamId id) const;
 
+  // The time of an update, and the bytes that cross the link to the host and to the disk.
   struct Update {
     double seconds = 0;
     int64_t host_bytes = 0;
     int64_t disk_bytes = 0;
   };
+  // The cost of updating the shard with its state and its weight in these tiers.
   Update UpdateIn(ParamId id, Tier state, Tier weights) const;
 
  private:

@@ -46,10 +46,10 @@ void OrderLearner::EndBackward() {
 }
 
 absl::StatusOr<bool> OrderLearner::Revise(Channel& control, bool mispredicted) {
-  SHARDLINE_ASSIGN_OR_RETURN(const int dissenter,
+  SHARDLINE_ASSIGN_OR_RETURN(const int differing,
                              FirstDifferingRank(control, "the comparison of plans",
-                                            Fingerprint(std::as_bytes(std::span(last_uses_)))));
-  if (dissenter != 0) last_uses_.clear();
+                                                Fingerprint(std::as_bytes(std::span(last_uses_)))));
+  if (differing != 0) last_uses_.clear();
   const bool uses_changed = !std::ranges::equal(last_uses_, plan_.gather_order());
   if (uses_changed) plan_.mutable_gather_order()->Assign(last_uses_.begin(), last_uses_.end());
 

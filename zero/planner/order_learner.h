@@ -19,9 +19,12 @@ class OrderLearner {
   // `pool_bytes` is how much may wait for its round.
   OrderLearner(const Layout& layout, int64_t pool_bytes);
 
+  // Forgets the uses so far, so that a forward pass without a backward pass teaches nothing.
   void BeginForward() { uses_.clear(); }
+  // These note a gather of a weight and the arrival of a gradient, in the caller's order.
   void RecordUse(ParamId id);
   void RecordGradient(ParamId id) { arrivals_.push_back(id); }
+  // Makes the pass the one that Revise learns from.
   void EndBackward();
 
   // Collective. Returns whether the plan changed. Ranks that used weights in different orders
@@ -29,6 +32,7 @@ class OrderLearner {
   // `mispredicted`, which must be the same on all ranks.
   absl::StatusOr<bool> Revise(Channel& control, bool mispredicted);
 
+  // The orders of gathers and reductions. Only Revise changes them.
   const Plan& plan() const { return plan_; }
 
  private:

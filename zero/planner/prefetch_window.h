@@ -29,8 +29,10 @@ class PrefetchWindow {
 
   // The weight that Extend would take in, if it fits.
   std::optional<ParamId> Next() const;
+  // Takes that weight in. Next must have returned one.
   void Extend();
 
+  // Whether a use of the weight lies in the window.
   bool Contains(ParamId id) const { return uses_in_window_[id] > 0; }
 
  private:

@@ -97,6 +97,13 @@ Machine AssumedMachine(bool on_host) {
   return machine;
 }
 
+// One thing runs at a time, and the host waits for each, so no measurement disturbs another:
+// 1. Time a copy within the device's memory.
+// 2. Time a small and a large all-gather, for the latency and the rate. They run on the gather
+//    stream, which takes the buffer over from the compute stream and hands it back.
+// 3. Time a load from each tier that has a sample. The others keep their assumed rates.
+// 4. Take the worst of each figure over the ranks. Each rank plans by itself, and the plans must be
+//    equal.
 absl::StatusOr<Machine> MeasureMachine(const Context& context, const TierSamples& samples) {
   const Layout& layout = context.layout;
   int64_t largest = 0;

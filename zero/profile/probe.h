@@ -11,13 +11,15 @@ namespace shardline {
 // Figures of the usual size, for a machine that has not been measured.
 Machine AssumedMachine(bool on_host);
 
-// Collective, and needs idle streams. All ranks get the slowest rank's figures. The rates of the
-// other tiers come from reading `samples`, which are of the weights or else of the state. The
-// buffer that it takes is no larger than a gradient.
+// Shards outside the device whose reading can be timed. Either may be empty.
 struct TierSamples {
   Location weights;
   Location state;
 };
+
+// Collective, and needs idle streams. All ranks get the slowest rank's figures. The rates of the
+// other tiers come from reading `samples`, which are of the weights or else of the state. The
+// buffer that it takes is no larger than a gradient.
 absl::StatusOr<Machine> MeasureMachine(const Context& context, const TierSamples& samples);
 
 }  // namespace shardline

@@ -58,7 +58,7 @@ absl::Status Replanner::ShareTrace(const Trace& own) {
   Lockstep ranks(context_.group.control.get(), "the trace");
   SHARDLINE_ASSIGN_OR_RETURN(const std::string bytes, ranks.Broadcast(own.SerializeAsString()));
   if (request_.mutable_trace()->ParseFromString(bytes)) return absl::OkStatus();
-  return absl::InternalError("rank 0's trace cannot be read");
+  return absl::InternalError("the first rank's trace cannot be read");
 }
 
 absl::StatusOr<bool> Replanner::IsDue() {
@@ -100,14 +100,14 @@ absl::StatusOr<Placement> Replanner::Decide(const TierSamples& samples) {
   }
   SHARDLINE_ASSIGN_OR_RETURN(Forecast forecast, MakePlan(request_, context_.sizes));
   const std::string bytes = forecast.plan().SerializeAsString();
-  SHARDLINE_ASSIGN_OR_RETURN(const int dissenter,
-                             FirstDifferingRank(*context_.group.control, "the comparison of placements",
-                                            Fingerprint(std::as_bytes(std::span(bytes)))));
-  if (dissenter != 0) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("rank ", dissenter,
-                     " has made another plan than rank 0. Give all ranks the "
-                     "same budget and the same release of Shardline"));
+  Channel& control = *context_.group.control;
+  SHARDLINE_ASSIGN_OR_RETURN(const int differing,
+                             FirstDifferingRank(control, "the comparison of placements",
+                                                Fingerprint(std::as_bytes(std::span(bytes)))));
+  if (differing != 0) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "rank ", control.job_rank(differing), " has made another plan than rank ",
+        control.job_rank(0), ". Give all ranks the same budget and the same release of Shardline"));
   }
   Placement placement(context_.layout, forecast.plan());
   // A trace measures the activations that cannot be offloaded.

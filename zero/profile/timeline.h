@@ -19,7 +19,9 @@ double NowSeconds();
 // Collects what really happens, between Start and Stop. Thread-safe.
 class TimelineRecorder {
  public:
+  // Begins a timeline, whose times count from now.
   void Start();
+  // Ends the recording, and returns its spans.
   Timeline Stop();
   bool recording() const { return recording_; }
 

@@ -44,16 +44,21 @@ class Tracer {
   // Without one, activations count as nothing.
   void SetGauge(MemoryGauge gauge) { gauge_ = std::move(gauge); }
 
+  // Turns profiling on or off, and drops the traces so far.
   void SetProfiling(bool on);
   bool profiling() const { return profiling_; }
 
   // While it profiles: looks at the memory now too. Otherwise it sees only that of the events.
   void Sample();
 
-  // These come within a Call.
+  // These four come within a Call. BeginForward starts the pass's events anew, and notes the memory
+  // above which activations are counted.
   void BeginForward();
+  // While it profiles, adds an event with the caller's time since the last one.
   void Record(Trace::Event::Kind kind, ParamId id);
+  // Notes how much memory the forward pass has left allocated.
   void BeginBackward();
+  // Completes the pass's trace. `movable_bytes` is what the pass offered for offload.
   void EndBackward(int64_t movable_bytes);
 
   // Since the last call: the fastest of the passes that were like the last, if one was profiled.

@@ -55,6 +55,13 @@ absl::StatusOr<Activations::Storage> Activations::TakeStorage(int64_t bytes) {
   return storage;
 }
 
+// Offload and Reload order their copies alike:
+// 1. `stream_` waits for the compute stream, which produces the value, or may still be using the
+//    memory that a reload fills.
+// 2. `stream_` copies while the compute stream goes on. The entry holds the device's buffer, so
+//    that the caller's allocator cannot reuse it meanwhile.
+// 3. FinishCopy makes the compute stream wait for the copy, and only then lets go of the buffer.
+// All copies are on one stream, so a reload follows its offload without an event.
 absl::StatusOr<std::optional<Activations::Ticket>> Activations::Offload(const Buffer& value) {
   if (stream_ == nullptr || value.size() == 0) return std::nullopt;
   if (std::exchange(offered_, offered_ + value.size()) >= quota_) return std::nullopt;

@@ -20,7 +20,9 @@ class Activations {
  public:
   enum class Ticket : int64_t {};
 
+  // Takes no memory until the first Offload. `context` must outlive the result.
   static absl::StatusOr<std::unique_ptr<Activations>> Create(const Context& context);
+  // Waits for the copies that are under way.
   ~Activations();
 
   // How much of each forward pass's is to go.
@@ -35,6 +37,8 @@ class Activations {
   absl::Status Reload(Ticket ticket, const Buffer& to);
   // Orders the compute stream after the last copy.
   absl::Status Wait(Ticket ticket);
+  // Ends the ticket, and keeps its storage for later activations. Reload and Wait then fail for it.
+  // An unknown ticket is ignored.
   void Free(Ticket ticket);
 
  private:

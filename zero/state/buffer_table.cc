@@ -62,7 +62,7 @@ absl::Status BufferTable::Ensure(std::span<const ParamId> ids) {
 }
 
 absl::Status BufferTable::EnsureOnDisk(std::span<const ParamId> ids) {
-  Disk& disk = *path().disk;
+  SwapFile& disk = *path().disk;
   for (const ParamId id : ids) {
     if (regions_[id] != nullptr) continue;
     SHARDLINE_ASSIGN_OR_RETURN(

@@ -29,10 +29,12 @@ struct Context {
   Stream& reduce;   // Runs group.reduce, the sums and the update.
   Stream& copy;     // Brings results and offloaded gradients to the host.
 
+  // What gradients are divided by before they travel. It is 1 unless set.
   double predivide_factor() const {
     return options.predivide_factor() > 0 ? options.predivide_factor() : 1;
   }
 
+  // The size of one bucket of gradients.
   int64_t bucket_bytes() const { return sizes.bucket_bytes(layout); }
 };
 

@@ -9,15 +9,15 @@
 #include "core/base/status_macros.h"
 #include "core/device/buffer.h"
 #include "zero/state/context.h"
-#include "zero/tiers/disk.h"
 #include "zero/tiers/location.h"
+#include "zero/tiers/swap_file.h"
 
 namespace shardline {
 
 // A rank's shard of one array, and the swap file that it is in if it is on disk.
 struct Shard {
   Location location;
-  const Disk* disk = nullptr;
+  const SwapFile* disk = nullptr;
 };
 
 // Blocking copies between the host and shards in any tier, for any one thread. Nothing else may
@@ -35,6 +35,7 @@ class HostAccess {
     return access;
   }
 
+  // Fills `to` from the shard, starting at byte `offset`.
   absl::Status Read(const Shard& shard, int64_t offset, const Buffer& to) {
     const Location from = shard.location.Slice(offset, to.size());
     if (from.tier != Tier::DISK) return Copy(from.tier, from.data, to.data(), to.size());
@@ -42,6 +43,7 @@ class HostAccess {
     return shard.disk->Read({&transfer, 1});
   }
 
+  // Stores `from` in the shard, starting at byte `offset`.
   absl::Status Write(const Shard& shard, int64_t offset, const Buffer& from) {
     const Location to = shard.location.Slice(offset, from.size());
     if (to.tier != Tier::DISK) return Copy(to.tier, from.data(), to.data, from.size());

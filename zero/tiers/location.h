@@ -18,6 +18,7 @@ struct Location {
 
   explicit operator bool() const { return data != nullptr || region != nullptr; }
 
+  // The `size` bytes from `offset` on. The range is not checked.
   Location Slice(int64_t offset, int64_t size) const {
     return {tier, size, data == nullptr ? nullptr : data + offset, region, begin + offset};
   }

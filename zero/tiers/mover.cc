@@ -8,7 +8,7 @@
 
 namespace shardline {
 
-Mover::Mover(Kernels& kernels, const Disk& disk, std::unique_ptr<Stream> stream,
+Mover::Mover(Kernels& kernels, const SwapFile& disk, std::unique_ptr<Stream> stream,
              const std::vector<Buffer>& chunks, int64_t block_bytes)
     : kernels_(kernels), disk_(&disk), block_bytes_(block_bytes), stream_(std::move(stream)) {
   chunks_.reserve(chunks.size());

@@ -10,8 +10,8 @@
 #include "core/device/buffer.h"
 #include "core/device/kernels.h"
 #include "core/device/stream.h"
-#include "zero/tiers/disk.h"
 #include "zero/tiers/location.h"
+#include "zero/tiers/swap_file.h"
 
 namespace shardline {
 
@@ -32,7 +32,7 @@ class Mover {
   // For memory alone.
   explicit Mover(Kernels& kernels) : kernels_(kernels) {}
   // `stream` is one of the host's, and does the I/O.
-  Mover(Kernels& kernels, const Disk& disk, std::unique_ptr<Stream> stream,
+  Mover(Kernels& kernels, const SwapFile& disk, std::unique_ptr<Stream> stream,
         const std::vector<Buffer>& chunks, int64_t block_bytes);
 
   // The device's memory is written or read on `stream`.
@@ -68,7 +68,7 @@ class Mover {
   std::vector<Batch> Pack(std::span<const Move> moves);
 
   Kernels& kernels_;
-  const Disk* const disk_ = nullptr;
+  const SwapFile* const disk_ = nullptr;
   const int64_t block_bytes_ = 0;
   std::vector<Chunk> chunks_;
   size_t next_ = 0;

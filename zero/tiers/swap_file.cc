@@ -15,9 +15,9 @@ namespace {
 
 constexpr uint64_t kNeverWritten = 0;
 
-absl::Status Failure(int rank, std::string_view task, const absl::Status& cause) {
-  if (cause.ok()) return cause;
-  return absl::DataLossError(absl::StrCat("rank ", rank, " cannot ", task, ": ", cause.message()));
+absl::Status SwapError(int job_rank, std::string_view task, const absl::Status& cause) {
+  return absl::DataLossError(
+      absl::StrCat("rank ", job_rank, " cannot ", task, ": ", cause.message()));
 }
 
 // Calls visit(memory, checksum) for each block.
@@ -39,21 +39,35 @@ Buffer Pages(const SwapFile::Transfer& transfer) {
 
 }  // namespace
 
-SwapFile::SwapFile(Io& io, std::shared_ptr<File> file, int rank, int64_t block_bytes)
-    : io_(io), file_(std::move(file)), rank_(rank), block_bytes_(block_bytes) {}
+SwapFile::SwapFile(Io& io, std::shared_ptr<File> file, int job_rank, int64_t block_bytes,
+                   FailGroup fail)
+    : io_(io),
+      file_(std::move(file)),
+      job_rank_(job_rank),
+      block_bytes_(block_bytes),
+      fail_(std::move(fail)) {}
 
 absl::StatusOr<std::unique_ptr<SwapFile>> SwapFile::Create(Io& io, const std::string& directory,
-                                                           int rank, int64_t block_bytes) {
+                                                           int job_rank, int64_t block_bytes,
+                                                           FailGroup fail) {
   absl::StatusOr<std::shared_ptr<File>> file = io.CreateNameless(directory, "the swap file");
-  if (!file.ok()) return Failure(rank, "use its directory for offload", file.status());
-  return absl::WrapUnique(new SwapFile(io, *std::move(file), rank, block_bytes));
+  if (!file.ok()) return SwapError(job_rank, "use its directory for offload", file.status());
+  return absl::WrapUnique(
+      new SwapFile(io, *std::move(file), job_rank, block_bytes, std::move(fail)));
+}
+
+absl::Status SwapFile::FailGroupOnError(std::string_view task, const absl::Status& cause) const {
+  if (cause.ok()) return cause;
+  absl::Status error = SwapError(job_rank_, task, cause);
+  fail_(error);
+  return error;
 }
 
 absl::Status SwapFile::Reserve(int64_t bytes) {
   const int64_t lacking = used_ + bytes - reserved_;
   if (lacking <= 0) return absl::OkStatus();
-  SHARDLINE_RETURN_IF_ERROR(Failure(rank_, absl::StrCat("take ", FormatBytes(lacking), " of disk"),
-                                    file_->Reserve(reserved_, lacking)));
+  SHARDLINE_RETURN_IF_ERROR(FailGroupOnError(
+      absl::StrCat("take ", FormatBytes(lacking), " of disk"), file_->Reserve(reserved_, lacking)));
   reserved_ += lacking;
   return absl::OkStatus();
 }
@@ -68,8 +82,8 @@ absl::StatusOr<std::unique_ptr<SwapFile::Region>> SwapFile::Add(std::string labe
 
 absl::Status SwapFile::Discard(const Region& region) {
   if (region.bytes == 0) return absl::OkStatus();
-  return Failure(rank_, absl::StrCat("free ", region.label),
-                 file_->Discard(region.offset, RoundUp(region.bytes, kPageBytes)));
+  return FailGroupOnError(absl::StrCat("free ", region.label),
+                          file_->Discard(region.offset, RoundUp(region.bytes, kPageBytes)));
 }
 
 absl::Status SwapFile::Read(std::span<const Transfer> transfers) const {
@@ -88,7 +102,7 @@ absl::Status SwapFile::Read(std::span<const Transfer> transfers) const {
     absl::Status status = reads[i] == nullptr ? absl::OkStatus() : reads[i]->Synchronize();
     if (status.ok()) status = Verify(transfers[i]);
     if (!status.ok()) {
-      first.Update(Failure(rank_, absl::StrCat("read ", transfers[i].region->label), status));
+      first.Update(FailGroupOnError(absl::StrCat("read ", transfers[i].region->label), status));
     }
   }
   return first;
@@ -120,7 +134,7 @@ absl::Status SwapFile::Write(std::span<const Transfer> transfers) const {
   absl::Status first;
   for (size_t i = 0; i < transfers.size(); ++i) {
     if (const absl::Status status = writes[i]->Synchronize(); !status.ok()) {
-      first.Update(Failure(rank_, absl::StrCat("write ", transfers[i].region->label), status));
+      first.Update(FailGroupOnError(absl::StrCat("write ", transfers[i].region->label), status));
     }
   }
   return first;

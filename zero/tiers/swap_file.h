@@ -5,18 +5,23 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "aio/file.h"
 #include "aio/io.h"
 #include "aio/operation.h"
+#include "comm/collective/group.h"
 #include "core/device/buffer.h"
 
 namespace shardline {
 
 // A nameless file of checksummed regions. It goes when the process does, however that ends.
 // Regions start at a page, and so should memory, for the disk to reach it directly.
+//
+// The other ranks cannot go on without this one's file, so every error after Create also fails the
+// group.
 class SwapFile {
  public:
   // One array's place in the file. It reads as zeros until it is written.
@@ -37,8 +42,10 @@ class SwapFile {
   };
 
   // Creates `directory` if need be. `block_bytes` is a multiple of a page. `io` must outlive it.
+  // Errors name this rank by `job_rank`, its number in the job.
   static absl::StatusOr<std::unique_ptr<SwapFile>> Create(Io& io, const std::string& directory,
-                                                          int rank, int64_t block_bytes);
+                                                          int job_rank, int64_t block_bytes,
+                                                          FailGroup fail);
 
   // Takes disk space now, for regions of `bytes` in all. Each takes whole pages.
   absl::Status Reserve(int64_t bytes);
@@ -53,14 +60,16 @@ class SwapFile {
   absl::Status Write(std::span<const Transfer> transfers) const;
 
  private:
-  SwapFile(Io& io, std::shared_ptr<File> file, int rank, int64_t block_bytes);
+  SwapFile(Io& io, std::shared_ptr<File> file, int job_rank, int64_t block_bytes, FailGroup fail);
 
+  absl::Status FailGroupOnError(std::string_view task, const absl::Status& cause) const;
   absl::Status Verify(const Transfer& transfer) const;
 
   Io& io_;
   const std::shared_ptr<File> file_;
-  const int rank_;
+  const int job_rank_;
   const int64_t block_bytes_;
+  const FailGroup fail_;
   int64_t used_ = 0;
   int64_t reserved_ = 0;
 };

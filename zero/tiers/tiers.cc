@@ -33,7 +33,7 @@ absl::Status Tiers::Open(const EngineOptions& options, const Layout& layout, Gro
   absl::Status status;
   const auto open = [&](TierPath& path, const OffloadOptions& offload, int64_t bytes) {
     if (!status.ok() || offload.tier() != Tier::DISK) return;
-    status = OpenDisk(path, offload.directory(), bytes, layout.rank(), group.fail);
+    status = OpenDisk(path, offload.directory(), bytes, group);
   };
   open(weights_, options.offload_weights(), weights);
   open(state_, options.offload_state(), needed.total() - weights);
@@ -43,15 +43,15 @@ absl::Status Tiers::Open(const EngineOptions& options, const Layout& layout, Gro
   return status;
 }
 
-absl::Status Tiers::OpenDisk(TierPath& path, const std::string& directory, int64_t bytes, int rank,
-                             const FailGroup& fail) {
+absl::Status Tiers::OpenDisk(TierPath& path, const std::string& directory, int64_t bytes,
+                             const Group& group) {
   if (resources_.io == nullptr) {
     SHARDLINE_ASSIGN_OR_RETURN(resources_.io, Io::Create({}));
   }
-  SHARDLINE_ASSIGN_OR_RETURN(
-      auto file, SwapFile::Create(*resources_.io, directory, rank, sizes_.block_bytes()));
-  SHARDLINE_RETURN_IF_ERROR(file->Reserve(bytes));
-  path.disk = std::make_unique<Disk>(std::move(file), fail);
+  const int job_rank = group.control->job_rank(group.control->rank());
+  SHARDLINE_ASSIGN_OR_RETURN(path.disk, SwapFile::Create(*resources_.io, directory, job_rank,
+                                                         sizes_.block_bytes(), group.fail));
+  SHARDLINE_RETURN_IF_ERROR(path.disk->Reserve(bytes));
   SHARDLINE_ASSIGN_OR_RETURN(auto stream, host().CreateStream());
   SHARDLINE_ASSIGN_OR_RETURN(const auto chunks, AllocateChunks(path, Sizes::kMoverChunks));
   path.mover = std::make_unique<Mover>(device_.kernels(), *path.disk, std::move(stream), chunks,

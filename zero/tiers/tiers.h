@@ -13,8 +13,8 @@
 #include "zero/layout/options.pb.h"
 #include "zero/layout/sizes.h"
 #include "zero/memory/ledger.h"
-#include "zero/tiers/disk.h"
 #include "zero/tiers/mover.h"
+#include "zero/tiers/swap_file.h"
 
 namespace shardline {
 
@@ -29,7 +29,7 @@ struct OffloadResources {
 class Tiers {
  public:
   struct TierPath {
-    std::unique_ptr<Disk> disk;  // Null unless the tier is the disk.
+    std::unique_ptr<SwapFile> disk;  // Null unless the tier is the disk.
     std::unique_ptr<Mover> mover;
     std::vector<Buffer> registered;
   };
@@ -56,8 +56,8 @@ class Tiers {
   std::vector<std::string> TakeNotices();
 
  private:
-  absl::Status OpenDisk(TierPath& path, const std::string& directory, int64_t bytes, int rank,
-                        const FailGroup& fail);
+  absl::Status OpenDisk(TierPath& path, const std::string& directory, int64_t bytes,
+                        const Group& group);
 
   Device& device_;
   Ledger& ledger_;

@@ -15,6 +15,17 @@
 namespace shardline {
 namespace {
 
+// A gathered weight lies in its own buffer if the plan keeps it, or else in a range of the arena,
+// or in an extra buffer if the arena is full. The streams share those as follows:
+// 1. Before a gather, the gather stream waits for the compute stream, which may still be reading
+//    the buffer's last weight or writing the shard.
+// 2. If the host is still updating the shard, the gather stream and the mover wait for that update.
+// 3. The gather stream loads an offloaded shard into its place in the buffer, runs the all-gather,
+//    and records `ready`.
+// 4. The compute stream waits for `ready` only in Wait, so a prefetch overlaps the computation.
+// 5. A range goes back to the arena at once, with no wait: step 1 orders its next gather after its
+//    readers, and the gather stream after an unfinished gather. An extra buffer is freed instead,
+//    so the compute stream first waits for its gather.
 class CopiedWeights final : public ShardedWeights {
  public:
   explicit CopiedWeights(const Context& context)
@@ -78,8 +89,8 @@ class CopiedWeights final : public ShardedWeights {
     ++copies_[id].holds;
     if (prefetch) DropUnneeded(window_.Use(id));
     if (!copies_[id].buffer) {
-      if (!ReserveBuffer(
-              id)) {  // An operation that reads more weights at once than the arena holds.
+      if (!ReserveBuffer(id)) {
+        // An operation reads more weights at once than the arena holds.
         const absl::StatusOr<Buffer> extra = AllocateWhole(id, MemoryCategory::kCopies);
         if (!extra.ok()) {
           --copies_[id].holds;
@@ -173,9 +184,8 @@ class CopiedWeights final : public ShardedWeights {
     return static_cast<bool>(copy.buffer);
   }
 
-  // Gathers weights that have their buffers.
+  // Gathers weights that have their buffers: steps 1 to 3.
   void Start(std::span<const ParamId> ids) {
-    // The compute stream may still be reading what was in the buffers, or writing the shards.
     context_.gather.WaitFor(context_.compute);
     while (!ids.empty()) {
       const std::span<const ParamId> group = ids.first(launcher_.CountTogether(ids));
@@ -200,7 +210,7 @@ class CopiedWeights final : public ShardedWeights {
     }
   }
 
-  // The gather may still be running. The next one into the same range is queued behind it.
+  // Gives up the gathered copy, whose gather may still be running: step 5.
   void Drop(ParamId id) {
     Copy& copy = copies_[id];
     if (!copy.buffer) return;

@@ -22,11 +22,13 @@ class GatherLauncher {
   };
 
   explicit GatherLauncher(const Context& context) : context_(context) {}
+  // Allocates the buffer for packed gathers, if any will be packed. It must come first.
   absl::Status Allocate();
 
   // How many from the start of `ids` should share a launch. At least 1.
   size_t CountTogether(std::span<const ParamId> ids) const;
-  // Collective.
+  // Collective. Queues the gather of each `shard` into its `whole`, for as many parts as
+  // CountTogether allows. The caller orders the gather stream with the others.
   void Launch(std::span<const Part> parts) const;
 
  private:

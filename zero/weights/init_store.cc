@@ -7,7 +7,6 @@
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
-#include "comm/collective/exchange.h"
 #include "core/base/math.h"
 #include "core/base/status_macros.h"
 
@@ -40,8 +39,9 @@ absl::StatusOr<std::unique_ptr<InitStore>> InitStore::Create(std::unique_ptr<Cha
 }
 
 absl::Status InitStore::OpenSwapFile(const std::string& directory) {
-  SHARDLINE_ASSIGN_OR_RETURN(file_,
-                             SwapFile::Create(*io_, directory, channel_->rank(), kBlockBytes));
+  SHARDLINE_ASSIGN_OR_RETURN(
+      file_,
+      SwapFile::Create(*io_, directory, channel_->job_rank(channel_->rank()), kBlockBytes, fail_));
   SHARDLINE_ASSIGN_OR_RETURN(staging_, allocator_.Allocate(kStagingBytes, "writes to the disk"));
   return absl::OkStatus();
 }
@@ -103,7 +103,7 @@ absl::Status InitStore::ScatterToDisk(const Weight& weight, const Buffer& whole)
     SHARDLINE_RETURN_IF_ERROR(Scatter(weight, whole, begin, staging_.Slice(0, bytes)));
     if (bytes == 0) continue;
     const SwapFile::Transfer transfer = {weight.region.get(), begin, bytes, staging_};
-    SHARDLINE_RETURN_IF_ERROR(FailGroupOnError(file_->Write({&transfer, 1})));
+    SHARDLINE_RETURN_IF_ERROR(file_->Write({&transfer, 1}));
   }
   // So that no rank reports success when another's disk has failed.
   return channel_->Run({.label = absl::StrCat("the end of the storing of ", weight.label)});
@@ -129,8 +129,9 @@ absl::StatusOr<Buffer> InitStore::ReadOwnShard(const Weight& weight) {
 absl::StatusOr<Buffer> InitStore::Read(int64_t number) {
   const auto found = weights_.find(number);
   if (found == weights_.end()) {
-    return FailGroupOnError(absl::NotFoundError(
-        absl::StrCat("rank ", channel_->rank(), " has no weight ", number, " of zero.Init")));
+    return FailGroupOnError(
+        absl::NotFoundError(absl::StrCat("rank ", channel_->job_rank(channel_->rank()),
+                                         " has no weight ", number, " of zero.Init")));
   }
   const Weight& weight = found->second;
   const absl::StatusOr<Buffer> whole = ReadOwnShard(weight);
@@ -147,21 +148,7 @@ absl::StatusOr<Buffer> InitStore::Read(int64_t number) {
 absl::Status InitStore::Drop(int64_t number) {
   const auto node = weights_.extract(number);
   if (node.empty() || node.mapped().region == nullptr) return absl::OkStatus();
-  return FailGroupOnError(file_->Discard(*node.mapped().region));
-}
-
-absl::Status InitStore::Broadcast(const Buffer& buffer, int root, const std::string& label) {
-  return channel_->Run({.kind = Kind::kBroadcast,
-                        .label = label,
-                        .receive = buffer.data(),
-                        .bytes = buffer.size(),
-                        .root = root});
-}
-
-absl::StatusOr<std::string> InitStore::ExchangeBytes(const std::string& own,
-                                                     const std::string& label) {
-  SHARDLINE_ASSIGN_OR_RETURN(const std::vector<char> all, Exchange<char>(*channel_, label, own));
-  return std::string(all.begin(), all.end());
+  return file_->Discard(*node.mapped().region);
 }
 
 std::vector<std::string> InitStore::TakeNotices() {

@@ -42,10 +42,8 @@ class InitStore {
   // Frees this rank's shard, if there is one. Each rank may do so in its own time.
   absl::Status Drop(int64_t number);
 
-  // Collective. Replaces `buffer` by the root's.
-  absl::Status Broadcast(const Buffer& buffer, int root, const std::string& label);
-  // Collective. Returns every rank's `own`, which must have one length, joined in rank order.
-  absl::StatusOr<std::string> ExchangeBytes(const std::string& own, const std::string& label);
+  // For the caller's own collectives, which take their turn among the store's.
+  Channel& channel() { return *channel_; }
 
   // As Io::TakeNotices.
   std::vector<std::string> TakeNotices();

@@ -121,10 +121,12 @@ absl::Status Weights::CheckWrites() {
     if (differing == 0) continue;
     const int bit = std::countr_zero(differing);
     const bool first_wrote = ((all[i % words] >> bit) & 1) != 0;
+    const int first = context_.group.control->job_rank(0);
+    const int other = context_.group.control->job_rank(static_cast<int>(i / words));
     return absl::FailedPreconditionError(absl::StrCat(
         "'", context_.layout[static_cast<ParamId>(i % words * 64 + bit)].name,
-        "' was written on rank ", first_wrote ? 0 : i / words, " but not on rank ",
-        first_wrote ? i / words : 0,
+        "' was written on rank ", first_wrote ? first : other, " but not on rank ",
+        first_wrote ? other : first,
         ". Write it on every rank, or inside GatheredParameters with a modifier_rank"));
   }
   return absl::OkStatus();
@@ -135,6 +137,11 @@ void Weights::CommitWrites() {
   context_.tiers.weights().mover->Finish(context_.reduce);
 }
 
+// 1. The owners all-gather the updated whole weights, behind the update on the reduce stream.
+// 2. Readers of shared memory see other ranks' shards directly, so a barrier waits until every
+//    owner has updated. Copied shards need none: an owner joins their gather only after its update.
+// 3. The compute stream waits for the reduce stream. Gathers follow the compute stream, so they
+//    wait too. The private copies can then go, since the compute stream is past their last read.
 void Weights::Publish(std::span<const ParamId> updated) {
   std::vector<ParamId> whole;
   std::ranges::copy_if(updated, std::back_inserter(whole),
@@ -148,6 +155,12 @@ void Weights::Publish(std::span<const ParamId> updated) {
   written_.Clear();
 }
 
+// Gives each weight the event that its next read waits for. For a copied shard that is this rank's
+// own update, since the gather waits for the other owners. In shared memory there is no such
+// gather:
+// 1. The reduce stream waits for this rank's update of a run of weights. Runs save barriers.
+// 2. A barrier waits for the other owners' updates of that run.
+// 3. The event after the barrier makes the whole run readable.
 EventPtr Weights::PublishLater(std::span<const ParamId> ids, std::span<const EventPtr> updated) {
   EventPtr readable;
   int64_t bytes = 0;

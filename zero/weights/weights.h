@@ -19,15 +19,24 @@ namespace shardline {
 //
 // A whole weight is written in place. A sharded one is written through a private copy, from which
 // each owner then takes its shard. Where shards are in shared memory that has to wait for the
-// next step, since a slower rank may have yet to read the old value.
+// next commit, since a slower rank may have yet to read the old value.
+//
+// A commit is part of each step, and WeightAccess::CommitWrites makes one without an update:
+// 1. CheckWrites makes sure that all ranks wrote the same weights.
+// 2. The caller makes the reduce stream wait for the compute stream and, with shared memory, pass
+//    a collective. After that no rank is reading the old values.
+// 3. CommitWrites stores this rank's part of each private copy, on the reduce stream.
+// 4. Publish lets the compute stream go on once all owners have stored, and frees the copies.
 class Weights {
  public:
+  // Collective. Allocates the weights, which SetInitialValue then fills. `context` must outlive
+  // them.
   static absl::StatusOr<std::unique_ptr<Weights>> Create(const Context& context);
 
   // Whether reading it takes the other ranks, or their shared memory.
   bool NeedsGather(ParamId id) const;
 
-  // These have the meanings of Engine's methods of the same names.
+  // These have the meanings of WeightAccess's methods of the same names.
   absl::Status Gather(ParamId id);
   Buffer Destination(ParamId id);
   void Release(ParamId id);
@@ -42,6 +51,7 @@ class Weights {
   // Its values on the device, for the compute stream, with the writes that are not yet committed.
   absl::StatusOr<Buffer> WrittenShard(ParamId id);
 
+  // A sharded weight that is between BeginWrite and EndWrite, if there is one.
   std::optional<ParamId> AnyOpenWrite() const;
   // Collective. Fails if a sharded weight is written on some ranks but not on all.
   absl::Status CheckWrites();
@@ -55,6 +65,7 @@ class Weights {
   // in `updated`. Only reading one waits for it. Returns the event after which all can be read.
   EventPtr PublishLater(std::span<const ParamId> ids, std::span<const EventPtr> updated);
 
+  // The sharded weights' storage and prefetch. Reads through it do not see private copies.
   ShardedWeights& sharded() { return *sharded_; }
 
  private:

@@ -15,8 +15,10 @@ namespace shardline {
 class WholeWeights {
  public:
   explicit WholeWeights(const Context& context);
+  // Allocates the weights, and the buffer in which small ones are published. It must come first.
   absl::Status Allocate();
 
+  // The whole of a weight that is not sharded, and this rank's part of it.
   const Buffer& operator[](ParamId id) const { return weights_[id]; }
   Location Shard(ParamId id) const { return weights_.Locate(id); }
 
