@@ -1,5 +1,3 @@
-#include "sdk/engine_checkpoints.h"
-
 #include <algorithm>
 #include <memory>
 #include <optional>
@@ -9,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "core/base/status_macros.h"
+#include "sdk/engine_parts.h"
 #include "sdk/io_options.h"
 #include "zero/checkpoint/checkpoint_format.h"
 #include "zero/checkpoint/checkpoint_summary.h"

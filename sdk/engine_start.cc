@@ -1,5 +1,3 @@
-#include "sdk/engine_start.h"
-
 #include <array>
 #include <cmath>
 #include <set>
@@ -12,6 +10,7 @@
 #include "core/device/host_memory.h"
 #include "sdk/border.h"
 #include "sdk/connect.h"
+#include "sdk/engine_parts.h"
 #include "sdk/io_options.h"
 
 namespace shardline::sdk {

@@ -22,21 +22,21 @@
 namespace shardline::sdk {
 namespace {
 
-absl::Status Failure(const char* verb, const std::string& path) {
+absl::Status StoreError(const char* verb, const std::string& path) {
   const std::string cause = std::generic_category().message(errno);
   return absl::InternalError(absl::StrCat("the store cannot ", verb, " '", path, "': ", cause));
 }
 
 absl::Status WriteAll(const std::string& path, std::string_view rest) {
   const FileDescriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
-  if (!file) return Failure("create", path);
+  if (!file) return StoreError("create", path);
   while (!rest.empty()) {
     const ssize_t count = write(file.get(), rest.data(), rest.size());
-    if (count < 0 && errno != EINTR) return Failure("write", path);
+    if (count < 0 && errno != EINTR) return StoreError("write", path);
     if (count > 0) rest.remove_prefix(count);
   }
   // NFS reports a failed write when any descriptor of the file is closed.
-  return close(dup(file.get())) == 0 ? absl::OkStatus() : Failure("write", path);
+  return close(dup(file.get())) == 0 ? absl::OkStatus() : StoreError("write", path);
 }
 
 class FileStore final : public Store {
@@ -50,7 +50,7 @@ class FileStore final : public Store {
       const std::string partial = *path + "_partial";
       absl::Status status = WriteAll(partial, value);
       if (status.ok() && rename(partial.c_str(), path->c_str()) != 0) {
-        status = Failure("rename", partial);
+        status = StoreError("rename", partial);
       }
       if (!status.ok()) unlink(partial.c_str());
       return status;
@@ -62,18 +62,18 @@ class FileStore final : public Store {
       SHARDLINE_ASSIGN_OR_RETURN(const std::string path, PathOf(key));
       // Opening the directory makes NFS forget that a name was missing.
       if (!FileDescriptor(open(directory_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC))) {
-        return Failure("open", directory_);
+        return StoreError("open", directory_);
       }
       const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
       if (!file && errno == ENOENT) return std::nullopt;
-      if (!file) return Failure("open", path);
+      if (!file) return StoreError("open", path);
       std::string value;
       std::array<char, 1 << 16> block;
       while (const ssize_t count = read(file.get(), block.data(), block.size())) {
-        if (count < 0 && errno != EINTR) return Failure("read", path);
+        if (count < 0 && errno != EINTR) return StoreError("read", path);
         if (count > 0) value.append(block.data(), count);
       }
-      if (unlink(path.c_str()) != 0) return Failure("remove", path);
+      if (unlink(path.c_str()) != 0) return StoreError("remove", path);
       return value;
     });
   }

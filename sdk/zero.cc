@@ -13,8 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/base/status_macros.h"
 #include "sdk/border.h"
-#include "sdk/engine_checkpoints.h"
-#include "sdk/engine_start.h"
+#include "sdk/engine_parts.h"
 
 namespace shardline::sdk {
 namespace {

@@ -193,7 +193,7 @@ def test_hosts_may_have_counted_their_restarts_differently(start):
 
 
 def test_a_missing_rank_is_named(start):
-    assert "rank 1 of 2 tasks did not reach" in start(srun(0), timeout=ONE_SECOND)()
+    assert "rank 1 did not reach init_distributed" in start(srun(0), timeout=ONE_SECOND)()
 
 
 @pytest.mark.parametrize(

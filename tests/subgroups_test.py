@@ -1,5 +1,6 @@
 """Sessions on disjoint groups of one job. Nothing below start-up may assume the whole world."""
 
+import contextlib
 import time
 
 import pytest
@@ -18,6 +19,7 @@ from shardline._job.agreement import agree
 from shardline._job.rendezvous import Rendezvous
 from shardline._session.inputs import Inputs
 from shardline._session.session import Session
+from shardline._util.fail_together import fail_together
 
 pytestmark = pytest.mark.cpu_only
 
@@ -95,3 +97,14 @@ def test_errors_name_ranks_as_the_job_does():
         elif rank == 0:
             with pytest.raises(dist.DistBackendError, match="rank 2 did not reach the start"):
                 Rendezvous.of_group(group, "the start").map_hosts(timeout_s=0.2)
+
+
+def test_a_rank_that_fails_alone_is_named_as_in_the_job():
+    @on_ranks(4)
+    def _(rank):
+        session = start(own_group(rank), mlp(), "shared")
+        native = session.runtime.native
+        expected = pytest.raises(RuntimeError, match="on rank 3: the disk is full")
+        with expected if rank % 2 else contextlib.nullcontext(), fail_together(native, "a write"):
+            if rank == 3:
+                raise OSError("the disk is full")

@@ -10,6 +10,7 @@ class EngineHandle;
 // Each adds to the extension module what the file of its name binds, as aio_bindings.cc for
 // DefineAio. shardline/_native.pyi declares the result. They run once, at import, with the GIL.
 void DefineAio(pybind11::module_& module);
+void DefineComm(pybind11::module_& module);
 void DefineInitStore(pybind11::module_& module);
 void DefineGraphOps(pybind11::module_& module);
 void DefineStart(pybind11::module_& module);

@@ -1,4 +1,4 @@
-#include "torch_ext/comm_bindings.h"
+// Binds Connection, Channel and Mailbox, and the wording of failures.
 
 #include <memory>
 #include <optional>
@@ -11,6 +11,7 @@
 #include "comm/hosts/checked_channel.h"
 #include "comm/hosts/mailbox.h"
 #include "pybind11/stl.h"
+#include "torch_ext/bindings.h"
 #include "torch_ext/dlpack.h"
 #include "torch_ext/handle.h"
 #include "torch_ext/interruptible.h"
@@ -89,7 +90,7 @@ std::vector<int> RanksThat(const PyConnection& connection) {
   const Topology& topology = connection->topology();
   std::vector<int> ranks;
   for (const int rank : topology.members()) {
-    if ((connection->board().*kTest)(topology.member_of(rank)))
+    if ((connection->control_block().*kTest)(topology.member_of(rank)))
       ranks.push_back(topology.job_rank(rank));
   }
   return ranks;
@@ -115,8 +116,8 @@ void DefineConnection(py::module_& module) {
            })
       .def("entries", Entries)
       .def("latest", Latest)
-      .def("departed", RanksThat<&ShmBoard::IsGone>)
-      .def("dead", RanksThat<&ShmBoard::HasDied>);
+      .def("departed", RanksThat<&ControlBlock::IsGone>)
+      .def("dead", RanksThat<&ControlBlock::HasDied>);
 }
 
 Collective CallOf(int kind, uintptr_t send, uintptr_t receive, int64_t bytes, int scalar, int op,
@@ -205,6 +206,8 @@ void DefineComm(py::module_& module) {
   module.attr("SCALARS") = scalars;
   module.attr("REDUCE_OPS") = kReduceOpNames;
   module.def("name_ranks", [](const std::vector<int>& ranks) { return NameRanks(ranks); });
+  module.def("describe_failure",
+             [](const std::string& text) { return Describe(Parse<Failure>(text)); });
   DefineConnection(module);
   DefineChannel(module);
   DefineMailbox(module);

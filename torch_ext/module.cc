@@ -2,7 +2,6 @@
 
 #include "pybind11/pybind11.h"
 #include "torch_ext/bindings.h"
-#include "torch_ext/comm_bindings.h"
 #include "torch_ext/engine_handle.h"
 
 PYBIND11_MODULE(_native, module) {

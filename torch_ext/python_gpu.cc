@@ -29,7 +29,8 @@ GpuRequest PythonGpu::Request() {
           .ordinal = gpu_.attr("index").cast<int>(),
           .stream = CurrentStream(),
           .allocator = shared_from_this(),
-          .identity = gpu_.attr("identity")().cast<std::string>()};
+          .identity = gpu_.attr("identity")().cast<std::string>(),
+          .cpu_remedy = gpu_.attr("cpu_remedy").cast<std::string>()};
 }
 
 CUstream PythonGpu::CurrentStream() const {

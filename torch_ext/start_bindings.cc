@@ -34,8 +34,7 @@ void DefineLauncher(py::module_& module) {
   module.def("find_tasks", [] { return Unwrap(FindTasks()); });
   module.def("sign_of_other_tasks", SignOfOtherTasks);
   module.def("first_slurm_host", [](bool of_step) { return Unwrap(FirstSlurmHost(of_step)); });
-  module.def("integer_variable",
-             [](const std::string& name) { return Unwrap(IntegerVariable(name)); });
+  module.def("integer_variable", [](const char* name) { return Unwrap(IntegerVariable(name)); });
 }
 
 void DefineHostMap(py::module_& module) {

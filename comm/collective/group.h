@@ -1,16 +1,41 @@
 #ifndef SHARDLINE_COMM_COLLECTIVE_GROUP_H_
 #define SHARDLINE_COMM_COLLECTIVE_GROUP_H_
 
+#include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
+#include <string_view>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "comm/collective/channel.h"
 #include "comm/collective/communicator.h"
-#include "comm/collective/shared_memory.h"
-#include "comm/collective/symmetric_memory.h"
+#include "core/device/buffer.h"
 
 namespace shardline {
+
+// Memory that all ranks of a group can address.
+class SharedMemory {
+ public:
+  virtual ~SharedMemory() = default;
+
+  // Collective. Returns the same zeroed memory on every rank. It goes back to the system when
+  // every rank has dropped the group and all its buffers.
+  virtual absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view purpose) = 0;
+};
+
+// Device memory that gathers can reach without the transport's own staging buffers.
+class SymmetricMemory {
+ public:
+  virtual ~SymmetricMemory() = default;
+
+  // Collective. Returns uninitialised memory, which lives at least as long as the group. Where
+  // it cannot be registered it still works, as ordinary memory.
+  virtual absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view purpose) = 0;
+
+  // Why the memory so far is not mapped by the peers, and what it is instead. Empty if it is.
+  virtual std::string shortfall() const = 0;
+};
 
 // Fails a group on all ranks, for a cause that only this rank has seen. Any thread may call it.
 using FailGroup = std::function<void(const absl::Status& cause)>;

@@ -99,7 +99,10 @@ std::string DescribeCause(const Failure& failure) {
     case Failure::DEVICE_TIMEOUT:
       return DescribeTimeout(failure);
     case Failure::JOIN_TIMEOUT:
-      return absl::StrCat(NamesOf(ranks), " did not join within ", failure.timeout_s(), " s");
+      return absl::StrCat(NamesOf(ranks),
+                          waiter.operation().empty() ? " did not join" : " did not reach ",
+                          waiter.operation(), " within ", failure.timeout_s(), " s",
+                          failure.error().empty() ? "" : ". ", failure.error());
     case Failure::MISMATCH:
       return absl::StrCat(
           kDifferent,

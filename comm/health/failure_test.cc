@@ -49,6 +49,8 @@ constexpr Wording kWordings[] = {
      "rank 0 waited 2 s in a round: every rank has launched it, so a GPU or a link has stalled"},
     {"kind: JOIN_TIMEOUT ranks {rank: 1} ranks {rank: 2} timeout_s: 3", Code::kDeadlineExceeded,
      "rank 1, 2 did not join within 3 s"},
+    {"kind: JOIN_TIMEOUT ranks {rank: 1} waiter {operation: 'A'} timeout_s: 3 error: 'Call it'",
+     Code::kDeadlineExceeded, "rank 1 did not reach A within 3 s. Call it"},
     {"kind: MISMATCH call_number: 12 ranks {operation: 'sum'} ranks {rank: 1 operation: 'max'} "
      "ranks {rank: 2 operation: 'sum'}",
      Code::kAborted,

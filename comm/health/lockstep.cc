@@ -33,7 +33,7 @@ absl::StatusOr<bool> Lockstep::ExchangeStates(State state, const absl::Status& o
   if (failed == size()) return std::ranges::count(states, kDone) == size();
   SHARDLINE_ASSIGN_OR_RETURN(const std::string bytes, Broadcast(SerializeFailure(own), failed));
   const bool everywhere = std::ranges::count(states, kFailed) == size();
-  return everywhere ? ParseFailure(bytes) : OnRank(failed, ParseFailure(bytes));
+  return everywhere ? ParseFailure(bytes) : OnRank(job_rank(failed), ParseFailure(bytes));
 }
 
 absl::StatusOr<std::string> Lockstep::Broadcast(std::string text, int root) {

@@ -26,6 +26,7 @@ class Lockstep {
 
   int rank() const { return channel_ == nullptr ? 0 : channel_->rank(); }
   int size() const { return channel_ == nullptr ? 1 : channel_->size(); }
+  int job_rank(int rank) const { return channel_ == nullptr ? rank : channel_->job_rank(rank); }
 
   // Call it after each piece of work. It fails once another rank has, and Agree must still follow.
   absl::Status Tick();

@@ -142,7 +142,8 @@ absl::Status Watchdog::Beat() {
   }
   if (const auto gone = std::ranges::find(heartbeats, 1, &Heartbeat::leaving);
       gone != heartbeats.end()) {
-    absence_ = ToStatus(MakeFailure(Failure::EXIT, static_cast<int>(gone - heartbeats.begin())));
+    const int rank = channel_->job_rank(static_cast<int>(gone - heartbeats.begin()));
+    absence_ = ToStatus(MakeFailure(Failure::EXIT, rank));
     idle_ = absl::ZeroDuration();
   }
   return absl::OkStatus();
@@ -188,7 +189,7 @@ absl::Status Watchdog::AgreeOnFailure(const std::vector<Heartbeat>& heartbeats) 
     const absl::Status status = ParseFailure({all[rank].bytes.data(), all[rank].size});
     first.Update(status);
     if (status.ok() || FailureOf(status).kind() != Failure::ERROR) continue;
-    (*errors.add_ranks() = StateOf(rank)).set_error(status.message());
+    (*errors.add_ranks() = StateOf(channel_->job_rank(rank))).set_error(status.message());
   }
   return errors.ranks().empty() ? first : ToStatus(errors);
 }
@@ -197,11 +198,12 @@ absl::Status Watchdog::AgreeOnFailure(const std::vector<Heartbeat>& heartbeats) 
 absl::Status Watchdog::Timeout(const std::vector<Heartbeat>& heartbeats) const {
   std::vector<int> absent;
   for (int rank = 0; rank < std::ssize(heartbeats); ++rank) {
-    if (heartbeats[rank].begun <= finished_) absent.push_back(rank);
+    if (heartbeats[rank].begun <= finished_) absent.push_back(channel_->job_rank(rank));
   }
   Failure failure =
       MakeFailure(absent.empty() ? Failure::DEVICE_TIMEOUT : Failure::TIMEOUT, absent);
-  *failure.mutable_waiter() = StateOf(channel_->rank(), call(finished_).description);
+  *failure.mutable_waiter() =
+      StateOf(channel_->job_rank(channel_->rank()), call(finished_).description);
   failure.set_timeout_s(absl::ToDoubleSeconds(timeout_));
   return ToStatus(failure);
 }
@@ -213,7 +215,8 @@ absl::Status Watchdog::CheckAlone() {
   const absl::MutexLock lock(&mutex_);
   if (finished_ == begun()) return error_;
   Failure failure = FailureOf(absence_);
-  *failure.mutable_needed_by() = StateOf(channel_->rank(), call(finished_).description);
+  *failure.mutable_needed_by() =
+      StateOf(channel_->job_rank(channel_->rank()), call(finished_).description);
   return ToStatus(failure);
 }
 

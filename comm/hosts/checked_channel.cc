@@ -8,8 +8,7 @@
 
 #include "comm/health/failure.h"
 #include "comm/health/fixed_text.h"
-#include "comm/hosts/hosts_carrier.h"
-#include "comm/shm/shm_carrier.h"
+#include "comm/shm/shm_transport.h"
 #include "core/base/math.h"
 #include "core/base/status_macros.h"
 
@@ -19,8 +18,8 @@ namespace {
 class CheckedChannel final : public Channel {
  public:
   CheckedChannel(std::shared_ptr<Connection> connection, Lane lane,
-                 std::unique_ptr<Carrier> carrier)
-      : connection_(std::move(connection)), lane_(lane), carrier_(std::move(carrier)) {}
+                 std::unique_ptr<LaneTransport> transport)
+      : connection_(std::move(connection)), lane_(lane), transport_(std::move(transport)) {}
 
   int rank() const override { return connection_->topology().rank(); }
   int size() const override { return connection_->topology().size(); }
@@ -36,7 +35,7 @@ class CheckedChannel final : public Channel {
                        call.timeout_s > 0 ? call.timeout_s : connection_->timeout_s(),
                        call.wait_for_all};
     const CallDigest digest = DigestOf(call, route, rank(), number, connection_->slot_bytes());
-    const absl::StatusOr<bool> agreed = Carry(call, route, digest, wait);
+    const absl::StatusOr<bool> agreed = Transfer(call, route, digest, wait);
     if (!agreed.ok()) {
       failure_ = connection_->Fail(agreed.status());
     } else if (!*agreed) {
@@ -47,27 +46,29 @@ class CheckedChannel final : public Channel {
   }
 
  private:
-  absl::StatusOr<bool> Carry(const Collective& call, const Route& route, const CallDigest& digest,
-                             const Wait& wait) {
-    if (call.on_gpu) return carrier_->Carry(Route::Nothing(size()), &digest, wait);
-    if (call.kind != Collective::Kind::kAllReduce || call.bytes <= carrier_->small_bytes()) {
-      return carrier_->Carry(route, &digest, wait);
+  absl::StatusOr<bool> Transfer(const Collective& call, const Route& route,
+                                const CallDigest& digest, const Wait& wait) {
+    if (call.on_gpu) return transport_->Transfer(Route::Nothing(size()), &digest, wait);
+    if (call.kind != Collective::Kind::kAllReduce || call.bytes <= transport_->small_bytes()) {
+      return transport_->Transfer(route, &digest, wait);
     }
     // Step by step, so that the second pass over the data finds it in the cache.
     const Piece whole = route.receives.front();
     const int64_t share =
-        std::min(carrier_->share_bytes(), RoundUp(CeilDiv(call.bytes, size()), 64));
+        std::min(transport_->share_bytes(), RoundUp(CeilDiv(call.bytes, size()), 64));
     Route reduction = route;
     for (int64_t offset = 0; offset < call.bytes; offset += share * size()) {
       for (int peer = 0; peer < size(); ++peer) {
         reduction.sends[peer] = Window(whole, offset + peer * share, share);
       }
       std::ranges::fill(reduction.receives, reduction.sends[rank()]);
-      SHARDLINE_ASSIGN_OR_RETURN(const bool agreed,
-                                 carrier_->Carry(reduction, offset == 0 ? &digest : nullptr, wait));
+      SHARDLINE_ASSIGN_OR_RETURN(
+          const bool agreed,
+          transport_->Transfer(reduction, offset == 0 ? &digest : nullptr, wait));
       if (!agreed) return false;
       SHARDLINE_RETURN_IF_ERROR(
-          carrier_->Carry(Route::Multicast(reduction.sends[rank()], reduction.sends), nullptr, wait)
+          transport_
+              ->Transfer(Route::Multicast(reduction.sends[rank()], reduction.sends), nullptr, wait)
               .status());
     }
     return true;
@@ -79,8 +80,8 @@ class CheckedChannel final : public Channel {
     CutToFit(wait.what, sizeof(Text) - 1).copy(texts[rank()].data(), sizeof(Text));
     const Route route =
         Route::Multicast(texts[rank()], EvenPieces(texts.data(), sizeof(Text), size()));
-    if (const auto carried = carrier_->Carry(route, nullptr, wait); !carried.ok()) {
-      return connection_->Fail(carried.status());
+    if (const auto moved = transport_->Transfer(route, nullptr, wait); !moved.ok()) {
+      return connection_->Fail(moved.status());
     }
     Failure mismatch = MakeFailure(Failure::MISMATCH);
     mismatch.set_call_number(number);
@@ -92,7 +93,7 @@ class CheckedChannel final : public Channel {
 
   const std::shared_ptr<Connection> connection_;
   const Lane lane_;
-  const std::unique_ptr<Carrier> carrier_;
+  const std::unique_ptr<LaneTransport> transport_;
   absl::Status failure_;
 };
 
@@ -100,9 +101,11 @@ class CheckedChannel final : public Channel {
 
 absl::StatusOr<std::unique_ptr<Channel>> OpenChannel(std::shared_ptr<Connection> connection,
                                                      Lane lane) {
-  SHARDLINE_ASSIGN_OR_RETURN(std::unique_ptr<Carrier> carrier, MakeShmCarrier(*connection));
-  if (connection->network() != nullptr) carrier = MakeHostsCarrier(*connection, std::move(carrier));
-  return std::make_unique<CheckedChannel>(std::move(connection), lane, std::move(carrier));
+  SHARDLINE_ASSIGN_OR_RETURN(std::unique_ptr<LaneTransport> transport,
+                             MakeShmTransport(*connection));
+  if (connection->network() != nullptr)
+    transport = MakeHostsTransport(*connection, std::move(transport));
+  return std::make_unique<CheckedChannel>(std::move(connection), lane, std::move(transport));
 }
 
 }  // namespace shardline

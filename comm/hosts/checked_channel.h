@@ -5,6 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "comm/collective/channel.h"
+#include "comm/collective/lane_transport.h"
 #include "comm/shm/connection.h"
 
 namespace shardline {
@@ -16,6 +17,12 @@ namespace shardline {
 // argument, and leaves the channel as it was.
 absl::StatusOr<std::unique_ptr<Channel>> OpenChannel(std::shared_ptr<Connection> connection,
                                                      Lane lane);
+
+// A transport among all ranks of several hosts, whose members talk through `local`. A multicast
+// piece crosses the network once for each host, and a host reduces its pieces before it sends them.
+// The connection must outlive it.
+std::unique_ptr<LaneTransport> MakeHostsTransport(Connection& connection,
+                                                  std::unique_ptr<LaneTransport> local);
 
 }  // namespace shardline
 

@@ -25,7 +25,7 @@ class ShmMemory final : public SharedMemory {
     if (!buffer.ok()) return connection_->Fail(buffer.status());
     const std::string what = absl::StrCat("the allocation of ", purpose);
     SHARDLINE_RETURN_IF_ERROR(
-        connection_->board().Barrier({kSideLane, what, connection_->timeout_s()}));
+        connection_->control_block().Barrier({kSideLane, what, connection_->timeout_s()}));
     Collapse(*buffer, 0, bytes);
     return buffer->Slice(0, bytes);
   }

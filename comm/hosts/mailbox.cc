@@ -141,15 +141,15 @@ absl::StatusOr<bool> Mailbox::Await(const Message& message, double limit_s) {
 absl::Status Mailbox::Timeout(int rank, const Wait& wait) {
   const Topology& topology = connection_->topology();
   const Journal& journal = connection_->journal();
-  const ShmBoard& board = connection_->board();
+  const ControlBlock& control_block = connection_->control_block();
   std::vector<int> absent;
   if (rank != kAnyRank) absent.push_back(rank);
   if (rank != kAnyRank && topology.hosts() == 1 && journal.IsWaiting(rank)) {
     for (int peer = 0; peer < topology.size(); ++peer) {  // Those that may be holding it up.
-      if (!journal.IsWaiting(peer) && !board.IsGone(peer)) absent.push_back(peer);
+      if (!journal.IsWaiting(peer) && !control_block.IsGone(peer)) absent.push_back(peer);
     }
   }
-  Failure failure = board.FailureOfWait(Failure::MESSAGE_TIMEOUT, wait, absent);
+  Failure failure = control_block.FailureOfWait(Failure::MESSAGE_TIMEOUT, wait, absent);
   const absl::MutexLock lock(&mutex_);
   for (int peer = 0; rank == kAnyRank && peer < topology.size(); ++peer) {
     if (peers_[peer].gone) failure.add_exited(topology.job_rank(peer));
@@ -175,7 +175,7 @@ void Mailbox::FailMessage(Message& message, int rank) {
   if (rank == kAnyRank) rank = topology.rank() == 0 ? 1 : 0;  // All the others are gone.
   // The connection fails only if someone waits for it.
   const Wait wait = {kSideLane, message.description_, 0};
-  Finish(message, connection_->board().ExitOf(rank, wait));
+  Finish(message, connection_->control_block().ExitOf(rank, wait));
 }
 
 void Mailbox::Write(int rank) {

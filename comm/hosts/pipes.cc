@@ -65,14 +65,14 @@ bool Pipes::MoveThroughRing(int member, Piece piece, bool writes) const {
   ShmCounter& mine = writes ? ring.written : ring.read;
   ShmCounter& theirs = writes ? ring.read : ring.written;
   const uint32_t lead = writes ? kRingBytes : 0;  // How far this end may be ahead of the other.
-  const ShmBoard& board = connection_->board();
-  if (writes && board.IsGone(member)) return false;
+  const ControlBlock& control_block = connection_->control_block();
+  if (writes && control_block.IsGone(member)) return false;
   while (!piece.empty()) {
     const uint32_t position = mine.value();
     const uint32_t needed = position - lead + 1;
-    while (!theirs.Spin(needed, board.spin_time() / 10) && !theirs.Nap(needed)) {
+    while (!theirs.Spin(needed, control_block.spin_time() / 10) && !theirs.Nap(needed)) {
       if (connection_->closed() || !connection_->status().ok()) return false;
-      if (board.IsGone(member) && !theirs.Reached(needed)) return false;
+      if (control_block.IsGone(member) && !theirs.Reached(needed)) return false;
     }
     const Piece step = Window(piece, 0,
                               std::min({theirs.value() + lead - position, kStepBytes,

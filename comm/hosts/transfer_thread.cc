@@ -38,19 +38,19 @@ absl::Status TransferThread::Transfer(std::span<const Network::PeerPiece> sends,
     if (!status.ok()) status = connection_.Fail(status);
   }
   if (!status.ok() || !lost.has_value()) return status;
-  return connection_.Fail(connection_.board().ExitOf(*lost, wait));
+  return connection_.Fail(connection_.control_block().ExitOf(*lost, wait));
 }
 
 // Every route ends with a barrier of the host, so no member can have left in good order.
 absl::Status TransferThread::Inspect(const Wait& wait, bool late) const {
   SHARDLINE_RETURN_IF_ERROR(connection_.status());
-  const ShmBoard& board = connection_.board();
+  const ControlBlock& control_block = connection_.control_block();
   for (const int rank : connection_.topology().members()) {
-    if (board.IsGone(connection_.topology().member_of(rank))) {
-      return board.ExitOf(rank, wait);
+    if (control_block.IsGone(connection_.topology().member_of(rank))) {
+      return control_block.ExitOf(rank, wait);
     }
   }
-  return late ? ToStatus(board.FailureOfWait(Failure::TIMEOUT, wait)) : absl::OkStatus();
+  return late ? ToStatus(control_block.FailureOfWait(Failure::TIMEOUT, wait)) : absl::OkStatus();
 }
 
 }  // namespace shardline

@@ -105,7 +105,9 @@ class NcclCommunicator final : public Communicator {
   int rank() const override { return state_->control->rank(); }
   int size() const override { return state_->control->size(); }
 
-  void Abort() override { state_->watchdog->Fail(ToStatus(MakeFailure(Failure::EXIT, rank()))); }
+  void Abort() override {
+    state_->watchdog->Fail(ToStatus(MakeFailure(Failure::EXIT, state_->control->job_rank(rank()))));
+  }
 
   void LaunchTogether(Stream& stream, std::vector<Collective> calls) override {
     if (calls.empty()) return;
@@ -234,12 +236,14 @@ absl::StatusOr<int> AgreedVersion(const NcclSession& session, Channel& control) 
       session.Call("telling its version", [&] { return session.api().ncclGetVersion(&version); }));
   SHARDLINE_ASSIGN_OR_RETURN(const std::vector<int> all,
                              Exchange<int>(control, "the comparison of NCCLs", {&version, 1}));
-  for (size_t rank = 0; rank < all.size(); ++rank) {
+  for (int rank = 0; rank < control.size(); ++rank) {
     if (all[rank] == all[0] && all[rank] >= kOldestVersion) continue;
     return absl::FailedPreconditionError(absl::StrCat(
-        "rank ", rank, " has NCCL ", VersionText(all[rank]), ", and Shardline needs ",
+        "rank ", control.job_rank(rank), " has NCCL ", VersionText(all[rank]),
+        ", and Shardline needs ",
         all[rank] == all[0] ? VersionText(kOldestVersion) + " or later"
-                            : "the same on all ranks: rank 0 has " + VersionText(all[0])));
+                            : absl::StrCat("the same on all ranks: rank ", control.job_rank(0),
+                                           " has ", VersionText(all[0]))));
   }
   return version;
 }
@@ -260,6 +264,11 @@ absl::Status Connect(const NcclState& state, Channel& control, Lane lane) {
 
 }  // namespace
 
+// 1. Start the watchdog on the host's gather channel, which is free because NCCL does the gathers.
+//    It comes first so that the calls below have a deadline, and one rank's error reaches all.
+// 2. Compare the ranks' versions of NCCL, before any rank waits inside it.
+// 3. For each lane, rank 0 chooses an address and broadcasts it, and all ranks connect to it.
+// 4. Wait for the barriers' tokens to be zeroed, since the lanes use them on other streams.
 absl::StatusOr<Group> ConnectNcclGroup(const NcclOptions& options, const NcclApi& api,
                                        CudaDevice& device, HostChannels channels) {
   if (!(options.timeout_s() > 0)) return absl::InvalidArgumentError("timeout_s must be positive");

@@ -42,26 +42,27 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Create(const ConnectionO
   SHARDLINE_ASSIGN_OR_RETURN(FileDescriptor descriptor, ShareMemoryFile(options, topology));
   ShmFile file(std::move(descriptor));
   SHARDLINE_ASSIGN_OR_RETURN(Buffer journal, file.Append(Journal::Bytes(members), "the journal"));
-  SHARDLINE_ASSIGN_OR_RETURN(Buffer board, file.Append(ShmBoard::Bytes(members), "barriers"));
+  SHARDLINE_ASSIGN_OR_RETURN(Buffer control_block,
+                             file.Append(ControlBlock::Bytes(members), "barriers"));
   std::shared_ptr<Connection> connection(new Connection(
-      options, std::move(network), std::move(file), std::move(journal), std::move(board)));
-  SHARDLINE_RETURN_IF_ERROR(connection->board_.Join(options.timeout_s()));
+      options, std::move(network), std::move(file), std::move(journal), std::move(control_block)));
+  SHARDLINE_RETURN_IF_ERROR(connection->control_block_.Join(options.timeout_s()));
   return connection;
 }
 
 Connection::Connection(const ConnectionOptions& options, std::unique_ptr<Network> network,
-                       ShmFile file, Buffer journal, Buffer board)
+                       ShmFile file, Buffer journal, Buffer control_block)
     : topology_(options),
       slot_bytes_(options.slot_bytes() > 0 ? options.slot_bytes() : 2 * kMiB),
       network_(std::move(network)),
       file_(std::move(file)),
       journal_(topology_.member(), std::move(journal)),
-      board_(topology_, journal_, std::move(board)),
+      control_block_(topology_, journal_, std::move(control_block)),
       timeout_s_(options.timeout_s()) {}
 
 absl::Status Connection::Fail(const absl::Status& cause) {
   absl::call_once(explained_, [&] {
-    failure_ = board_.Fail(cause);
+    failure_ = control_block_.Fail(cause);
     if (network_ == nullptr || closed_) return;
     // In this order, so that a rank that sees the connection close finds the reason.
     failure_ = network_->Explain(failure_);
@@ -72,13 +73,13 @@ absl::Status Connection::Fail(const absl::Status& cause) {
 
 void Connection::Abort() {
   const int rank = topology_.job_rank(topology_.rank());
-  board_.Fail(ToStatus(MakeFailure(Failure::EXIT, rank))).IgnoreError();
+  control_block_.Fail(ToStatus(MakeFailure(Failure::EXIT, rank))).IgnoreError();
   Close();
 }
 
 void Connection::Close() {
   if (closed_.exchange(true)) return;
-  board_.Leave();
+  control_block_.Leave();
   if (network_ != nullptr) network_->Disconnect();
 }
 

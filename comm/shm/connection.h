@@ -10,7 +10,7 @@
 #include "comm/collective/options.pb.h"
 #include "comm/collective/topology.h"
 #include "comm/health/journal.h"
-#include "comm/shm/shm_board.h"
+#include "comm/shm/control_block.h"
 #include "comm/shm/shm_file.h"
 
 namespace shardline {
@@ -30,7 +30,7 @@ class Connection {
   // The parts, which live as long as the connection.
   const Topology& topology() const { return topology_; }
   Journal& journal() { return journal_; }
-  ShmBoard& board() { return board_; }
+  ControlBlock& control_block() { return control_block_; }
   ShmFile& file() { return file_; }
   Network* network() const { return network_.get(); }  // Null if there is one host.
   int64_t slot_bytes() const { return slot_bytes_; }
@@ -42,13 +42,13 @@ class Connection {
   void set_timeout_s(double timeout_s) { timeout_s_ = timeout_s; }
 
   // Fails the group on all ranks, and returns its first failure, which may have a deeper cause.
-  // The board tells this host, the network's Explain settles the cause with the other hosts, and
-  // the network's Disconnect ends their waits. That takes a few seconds at most.
+  // The control block tells this host, the network's Explain settles the cause with the other
+  // hosts, and the network's Disconnect ends their waits. That takes a few seconds at most.
   absl::Status Fail(const absl::Status& cause);
   // The same at once, because this rank gives up.
   void Abort();
   // OK until this rank has heard of a failure. Fail then returns its cause.
-  absl::Status status() const { return board_.status(); }
+  absl::Status status() const { return control_block_.status(); }
 
   // Tells the others that this rank makes no more calls. That is no failure for the others until
   // they need this rank.
@@ -57,14 +57,14 @@ class Connection {
 
  private:
   Connection(const ConnectionOptions& options, std::unique_ptr<Network> network, ShmFile file,
-             Buffer journal, Buffer board);
+             Buffer journal, Buffer control_block);
 
   const Topology topology_;
   const int64_t slot_bytes_;
   const std::unique_ptr<Network> network_;
   ShmFile file_;
   Journal journal_;
-  ShmBoard board_;
+  ControlBlock control_block_;
   std::atomic<double> timeout_s_;
   std::atomic<bool> closed_ = false;
   absl::once_flag explained_;

@@ -21,7 +21,6 @@ std::string HostName() {
   return name.data();
 }
 
-// What stands before the last '|' identifies the machine.
 std::string OwnHostId(const std::string& host_name) {
   std::string boot;  // It tells two machines of the same name apart.
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;

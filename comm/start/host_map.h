@@ -30,8 +30,9 @@ std::string HostName();
 // the user, and the namespaces of network and process ids.
 std::string OwnHostId(const std::string& host_name);
 
-// Takes the group's name, and the OwnHostId of each rank. Without `share_memory`, each rank is a
-// host of its own.
+// Takes the group's name, and the OwnHostId of each rank. Equal ids are one host, and ids that are
+// equal up to their last '|' are one machine. Without `share_memory`, each rank is a host of its
+// own.
 HostMap MapHosts(std::string name, const std::vector<std::string>& host_ids, bool share_memory);
 
 }  // namespace shardline

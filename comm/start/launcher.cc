@@ -69,11 +69,8 @@ absl::Status BadVariable(const auto&... text) {
   return absl::InvalidArgumentError(absl::StrCat(text...));
 }
 
-absl::StatusOr<std::optional<int>> IntegerOf(const char* name) {
-  const std::string text = TextOf(name);
-  if (text.empty()) return std::nullopt;
-  if (int number = 0; absl::SimpleAtoi(text, &number)) return number;
-  return BadVariable(name, " must be an integer, not '", absl::CHexEscape(text), "'");
+absl::Status NotAnInteger(const char* name) {
+  return BadVariable(name, " must be an integer, not '", absl::CHexEscape(TextOf(name)), "'");
 }
 
 absl::Status RankWithoutSize(const char* name) {
@@ -110,12 +107,16 @@ pid_t LauncherProcess(const Variables& names) {
 
 // `hosts` is their number, if the launcher gives that and not the number of ranks on this one.
 absl::StatusOr<Launch> ReadLaunch(const Variables& names, std::optional<int> hosts = {}) {
-  SHARDLINE_ASSIGN_OR_RETURN(const std::optional<int> rank, IntegerOf(names.rank));
-  SHARDLINE_ASSIGN_OR_RETURN(const std::optional<int> size, IntegerOf(names.size));
-  SHARDLINE_ASSIGN_OR_RETURN(const std::optional<int> local_rank, IntegerOf(names.local_rank));
-  SHARDLINE_ASSIGN_OR_RETURN(const std::optional<int> local_size, IntegerOf(names.local_size));
+  SHARDLINE_ASSIGN_OR_RETURN(const std::optional<int> rank, IntegerVariable(names.rank));
+  SHARDLINE_ASSIGN_OR_RETURN(const std::optional<int> size, IntegerVariable(names.size));
+  SHARDLINE_ASSIGN_OR_RETURN(const std::optional<int> local_rank,
+                             IntegerVariable(names.local_rank));
+  SHARDLINE_ASSIGN_OR_RETURN(const std::optional<int> local_size,
+                             IntegerVariable(names.local_size));
   if (!size) return BadVariable(names.rank, " is set, but ", names.size, " is not");
   if (*size < 1) return BadVariable(names.size, " must be at least 1, not ", *size);
+  // A launcher's only task is rank 0, whatever its other variables say.
+  if (*size == 1 && &names != &kTorchrun) return Launch();
   if (!rank && *size > 1) {
     return BadVariable(names.size, " says that there are ", *size, " tasks, but ", names.rank,
                        " is not set");
@@ -165,13 +166,15 @@ const char* AnyLaunchersSize() {
 absl::StatusOr<Launch> ReadSlurmStep() {
   if (!InSlurmStep()) return Launch();
   const char* size = SlurmStepSize();
-  SHARDLINE_ASSIGN_OR_RETURN(const std::optional<int> task, IntegerOf("SLURM_PROCID"));
+  SHARDLINE_ASSIGN_OR_RETURN(const std::optional<int> task, IntegerVariable("SLURM_PROCID"));
   if (size == nullptr && task.value_or(0) == 0) return Launch();
-  for (const char* id : {SlurmJobId(), SlurmStepId()}) {
-    SHARDLINE_RETURN_IF_ERROR(IntegerOf(id).status());
+  for (const char* name : {SlurmJobId(), SlurmStepId()}) {
+    // Slurm's ids are unsigned, and need not fit in an int.
+    if (int64_t id = 0; name != nullptr && !absl::SimpleAtoi(TextOf(name), &id))
+      return NotAnInteger(name);
   }
   SHARDLINE_ASSIGN_OR_RETURN(const std::optional<int> hosts,
-                             IntegerOf(FirstSet({"SLURM_STEP_NUM_NODES", "SLURM_NNODES"})));
+                             IntegerVariable(FirstSet({"SLURM_STEP_NUM_NODES", "SLURM_NNODES"})));
   const Variables names = {"SLURM_PROCID",
                            size == nullptr ? "SLURM_STEP_NUM_TASKS" : size,
                            "SLURM_LOCALID",
@@ -222,7 +225,7 @@ absl::StatusOr<Launch> FindTasks() {
   SHARDLINE_ASSIGN_OR_RETURN(Launch step, ReadSlurmStep());
   if (step.size > 1) return step;
   for (const char* name : kBareRanks) {
-    SHARDLINE_ASSIGN_OR_RETURN(const std::optional<int> rank, IntegerOf(name));
+    SHARDLINE_ASSIGN_OR_RETURN(const std::optional<int> rank, IntegerVariable(name));
     if (rank.value_or(0) != 0) return RankWithoutSize(name);
   }
   return step;
@@ -256,8 +259,10 @@ absl::StatusOr<std::optional<std::string>> FirstSlurmHost(bool of_step) {
                      "'. Set MASTER_ADDR");
 }
 
-absl::StatusOr<std::optional<int>> IntegerVariable(const std::string& name) {
-  return IntegerOf(name.c_str());
+absl::StatusOr<std::optional<int>> IntegerVariable(const char* name) {
+  if (TextOf(name).empty()) return std::nullopt;
+  if (int number = 0; absl::SimpleAtoi(TextOf(name), &number)) return number;
+  return NotAnInteger(name);
 }
 
 }  // namespace shardline

@@ -40,8 +40,8 @@ std::optional<std::string> SignOfOtherTasks();
 // The first host of the Slurm job, if this is one, or with `of_step` that of srun's step.
 absl::StatusOr<std::optional<std::string>> FirstSlurmHost(bool of_step);
 
-// The value of the variable `name`, if it is set.
-absl::StatusOr<std::optional<int>> IntegerVariable(const std::string& name);
+// The value of the variable `name`, if it is set. A null name counts as unset.
+absl::StatusOr<std::optional<int>> IntegerVariable(const char* name);
 
 }  // namespace shardline
 

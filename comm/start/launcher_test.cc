@@ -51,6 +51,15 @@ TEST(LauncherTest, ABatchScriptIsALoneRank) {
   EXPECT_EQ(Found("SLURM_PROCID=0 SLURM_NTASKS=4"), "0/1 local 0 one ");
 }
 
+TEST(LauncherTest, TakesSlurmIdsBeyondAnInt) {
+  EXPECT_EQ(Found("SLURM_PROCID=1 SLURM_NTASKS=2 SLURM_JOB_ID=4000000000 SLURM_STEP_ID=0"),
+            "1/2 local 0 many 4000000000 0");
+}
+
+TEST(LauncherTest, IgnoresTheRankOfAnOnlyTask) {
+  EXPECT_EQ(Found("PMI_RANK=3 PMI_SIZE=1"), "0/1 local 0 one ");
+}
+
 TEST(LauncherTest, NamesTheVariableThatIsWrong) {
   EXPECT_THAT(Found("WORLD_SIZE=2"), HasSubstr("2 tasks, but RANK is not set"));
   EXPECT_THAT(Found("WORLD_SIZE=two RANK=0"), HasSubstr("WORLD_SIZE must be an integer"));

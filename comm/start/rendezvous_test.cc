@@ -23,24 +23,24 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using Joined = absl::StatusOr<Membership>;
 
-struct Office {
+struct Queues {
   absl::Mutex mutex;
   std::map<std::tuple<int, int, std::string>, std::deque<std::string>> queues;
 };
 
 class LocalTransport final : public MessageTransport {
  public:
-  LocalTransport(Office& office, int rank) : office_(office), rank_(rank) {}
+  LocalTransport(Queues& shared, int rank) : shared_(shared), rank_(rank) {}
 
   absl::Status Send(int to, const std::string& topic, std::string bytes) override {
-    const absl::MutexLock lock(&office_.mutex);
-    office_.queues[{rank_, to, topic}].push_back(std::move(bytes));
+    const absl::MutexLock lock(&shared_.mutex);
+    shared_.queues[{rank_, to, topic}].push_back(std::move(bytes));
     return absl::OkStatus();
   }
 
   absl::StatusOr<std::optional<std::string>> Receive(int from, const std::string& topic) override {
-    const absl::MutexLock lock(&office_.mutex);
-    std::deque<std::string>& queue = office_.queues[{from, rank_, topic}];
+    const absl::MutexLock lock(&shared_.mutex);
+    std::deque<std::string>& queue = shared_.queues[{from, rank_, topic}];
     if (queue.empty()) return std::nullopt;
     std::string next = queue.front();
     queue.pop_front();
@@ -48,14 +48,14 @@ class LocalTransport final : public MessageTransport {
   }
 
  private:
-  Office& office_;
+  Queues& shared_;
   const int rank_;
 };
 
 // Each letter is a rank's host, and a space is a rank that never comes.
 void RunOn(const std::string& hosts, double timeout_s,
            const std::function<void(int rank, const Joined&)>& body) {
-  Office office;
+  Queues shared;
   std::vector<std::jthread> threads;
   for (int rank = 0; rank < std::ssize(hosts); ++rank) {
     if (hosts[rank] == ' ') continue;
@@ -64,7 +64,7 @@ void RunOn(const std::string& hosts, double timeout_s,
       options.set_rank(rank);
       options.set_size(static_cast<int>(hosts.size()));
       options.set_timeout_s(timeout_s);
-      body(rank, Rendezvous(options, std::make_shared<LocalTransport>(office, rank),
+      body(rank, Rendezvous(options, std::make_shared<LocalTransport>(shared, rank),
                             hosts.substr(rank, 1)));
     });
   }
@@ -106,6 +106,7 @@ TEST(RendezvousTest, ConnectsRanksWithinAndBetweenHosts) {
 TEST(RendezvousTest, AllNameTheRankThatNeverCame) {
   RunOn("a b", 1, [](int /*rank*/, const Joined& joined) {
     EXPECT_THAT(joined.status().message(), HasSubstr("rank 1 did not join"));
+    EXPECT_EQ(joined.status().code(), absl::StatusCode::kDeadlineExceeded);
   });
 }
 

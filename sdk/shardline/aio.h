@@ -27,9 +27,10 @@ class Request {
  public:
   virtual ~Request() = default;
 
+  // Whether it has ended, with or without an error. It does not wait.
   virtual bool Done() const = 0;
-  // An error names the file, the offset and the cause. After a missed deadline the kernel may still
-  // touch the memory, whose owner is kept until then.
+  // Waits for its end. An error names the file, the offset and the cause. After a missed deadline
+  // the kernel may still touch the memory, whose owner is kept until then.
   virtual Status Wait() const = 0;
 };
 
@@ -42,8 +43,10 @@ class File {
 
   virtual ~File() = default;
 
+  // The file's length in bytes.
   virtual Result<int64_t> Size() const = 0;
-  // Reading past the end is an error.
+  // Each starts to move the whole buffer, which must stay valid until the request is done. All
+  // errors come from Request::Wait. Reading past the end is one.
   virtual std::unique_ptr<Request> Read(int64_t offset, Buffer to) = 0;
   virtual std::unique_ptr<Request> Write(int64_t offset, Buffer from) = 0;
   // Makes the earlier writes durable, and the file's name.
@@ -53,6 +56,7 @@ class File {
 // Its threads end when it and its files are gone, which waits for their requests. Thread-safe.
 class SHARDLINE_API Io {
  public:
+  // Starts the workers.
   static Result<std::unique_ptr<Io>> Create(const IoOptions& options = {});
   virtual ~Io() = default;
 

@@ -78,10 +78,13 @@ class SHARDLINE_API Communicator {
   // Waits for no other rank.
   virtual ~Communicator() = default;
 
+  // Those of the job.
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
+  // Returns when all ranks have called it.
   virtual Status Barrier() = 0;
+  // Copies the `data` of rank `root` to that of the others.
   virtual Status Broadcast(void* data, int64_t bytes, int root) = 0;
   // `receive` has `bytes` for each rank.
   virtual Status AllGather(const void* send, void* receive, int64_t bytes) = 0;

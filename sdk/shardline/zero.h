@@ -107,6 +107,7 @@ class SHARDLINE_API Engine {
   virtual Status BeginForward() = 0;
   // The whole weight, to be read until the matching Release.
   virtual Result<const void*> Gather(int parameter) = 0;
+  // Ends one Gather of the parameter.
   virtual Status Release(int parameter) = 0;
 
   // `last` says that Step follows this pass. The gradients of a step's passes are added up, and
@@ -115,6 +116,7 @@ class SHARDLINE_API Engine {
   // The gradient must stay unchanged until the engine drops its owner. Without an owner it must
   // stay alive and unchanged until Step has succeeded, or the engine is gone.
   virtual Status Reduce(int parameter, Buffer gradient) = 0;
+  // Ends the pass that BeginBackward began, after its last Reduce.
   virtual Status EndBackward() = 0;
   // Updates each parameter that got a gradient on any rank. Every trainable one must be in one
   // group, and none may be gathered.
@@ -124,6 +126,7 @@ class SHARDLINE_API Engine {
   virtual Status status() const = 0;
   // The steps so far, skipped and loaded ones included.
   virtual int64_t steps() const = 0;
+  // What to multiply the next loss by.
   virtual float loss_scale() const = 0;
 
   // NOLINTBEGIN(google-default-arguments): nothing outside the SDK derives from Engine.

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <exception>
 #include <map>
+#include <new>
 #include <span>
 #include <utility>
 #include <vector>
@@ -29,7 +31,8 @@ struct LocalParts {
   std::optional<NcclApi> nccl;  // Only if the rank makes collectives on its GPU.
 };
 
-absl::StatusOr<LocalParts> PrepareAlone(const StartRequest& request, int ranks) {
+// Returns an exception as an error, so that the rank still takes part in the agreement.
+absl::StatusOr<LocalParts> PrepareAlone(const StartRequest& request, int ranks) try {
   const EngineOptions& options = request.engine;
   LocalParts parts;
   // An engine that uses no disk starts no thread for it.
@@ -55,6 +58,10 @@ absl::StatusOr<LocalParts> PrepareAlone(const StartRequest& request, int ranks) 
     SHARDLINE_ASSIGN_OR_RETURN(parts.nccl, FindNcclApi(gpu.nccl));
   }
   return parts;
+} catch (const std::bad_alloc&) {
+  return absl::ResourceExhaustedError("the host is out of memory");
+} catch (const std::exception& error) {
+  return absl::InternalError(error.what());
 }
 
 // Leaves out the fields that may differ between ranks.
@@ -68,8 +75,7 @@ std::string CommonOptions(EngineOptions options) {
 }
 
 // Collective. All ranks return the same status.
-absl::Status CompareRequests(const StartRequest& request, const Topology& topology,
-                             Channel& control) {
+absl::Status CompareRequests(const StartRequest& request, Channel& control) {
   struct Fingerprints {
     uint64_t options;
     uint64_t gpu;
@@ -77,25 +83,25 @@ absl::Status CompareRequests(const StartRequest& request, const Topology& topolo
   const auto of = [](const std::string& text) {
     return Fingerprint(std::as_bytes(std::span(text)));
   };
-  const Fingerprints own = {of(CommonOptions(request.engine)),
-                            of(request.gpu.has_value() ? request.gpu->identity : "")};
+  const GpuRequest gpu = request.gpu.value_or(GpuRequest());
+  const Fingerprints own = {of(CommonOptions(request.engine)), of(gpu.identity)};
   SHARDLINE_ASSIGN_OR_RETURN(
       const std::vector<Fingerprints> all,
       Exchange<Fingerprints>(control, "the comparison of options", {&own, 1}));
   std::map<uint64_t, int> owners;
-  for (int rank = 0; rank < topology.size(); ++rank) {
-    const int job_rank = topology.job_rank(rank);
+  for (int rank = 0; rank < control.size(); ++rank) {
+    const int job_rank = control.job_rank(rank);
     if (all[rank].options != all[0].options) {
       return absl::InvalidArgumentError(absl::StrCat("the options or parameters of rank ", job_rank,
                                                      " differ from those of rank ",
-                                                     topology.job_rank(0)));
+                                                     control.job_rank(0)));
     }
     const int owner = owners.try_emplace(all[rank].gpu, job_rank).first->second;
     if (owner != job_rank && all[rank].gpu != of("")) {
       return absl::InvalidArgumentError(
           absl::StrCat("ranks ", owner, " and ", job_rank,
-                       " have the same GPU. Start one rank for each GPU, with LOCAL_RANK set, or "
-                       "train on the CPU with DS_ACCELERATOR=cpu"));
+                       " have the same GPU. Start one rank for each GPU, with LOCAL_RANK set. ",
+                       gpu.cpu_remedy));
     }
   }
   return absl::OkStatus();
@@ -115,12 +121,11 @@ EngineOptions ChoosePath(const HostMap& map, int rank, bool on_gpu, bool always_
 
 absl::StatusOr<StartedEngine> StartEngine(const std::shared_ptr<Connection>& connection,
                                           const absl::StatusOr<StartRequest>& request) {
-  const Topology& topology = connection->topology();
   SHARDLINE_ASSIGN_OR_RETURN(HostChannels channels, OpenHostChannels(connection));
   absl::StatusOr<LocalParts> parts =
-      request.ok() ? PrepareAlone(*request, topology.size()) : request.status();
+      request.ok() ? PrepareAlone(*request, connection->topology().size()) : request.status();
   SHARDLINE_RETURN_IF_ERROR(Lockstep(channels.control.get(), "the start").Agree(parts.status()));
-  SHARDLINE_RETURN_IF_ERROR(CompareRequests(*request, topology, *channels.control));
+  SHARDLINE_RETURN_IF_ERROR(CompareRequests(*request, *channels.control));
 
   NcclOptions nccl;
   nccl.set_timeout_s(connection->timeout_s());

@@ -60,6 +60,8 @@ struct GpuRequest {
   std::shared_ptr<Allocator> allocator;
   // Ranks with the same one are refused. If it is empty, that check is left to NCCL.
   std::string identity;
+  // Ends that refusal. It tells the front end's users how to train on the CPU instead.
+  std::string cpu_remedy;
 };
 
 // All that a front end says about a rank's engine.

@@ -12,7 +12,7 @@ from shardline import _native
 
 
 class Kind(enum.IntEnum):
-    """Collective::Kind in comm/collective.h."""
+    """Collective::Kind in comm/collective/collective.h."""
 
     BARRIER = 0
     BROADCAST = 1
@@ -35,7 +35,7 @@ Side = Tensor | Sequence[Tensor] | None
 
 
 class Call(NamedTuple):
-    """As in comm/collective.h. `size` is that of one piece, in bytes."""
+    """As in comm/collective/collective.h. `size` is that of one piece, in bytes."""
 
     kind: Kind
     send: Side

@@ -13,7 +13,7 @@ from shardline import _native
 from shardline._backend.host import Host
 from shardline._job import trace
 from shardline._job.connection import JobConnection
-from shardline._job.health.failure import Failure, Kind, RankState
+from shardline._job.health.failure import Failure, Kind, RankState, error_on
 from shardline._job.rendezvous import Rendezvous
 
 # Small enough that data is still in the cache when the next rank takes it.
@@ -65,7 +65,7 @@ class GroupLifetime:
 
     def fail_here(self, error: str) -> dist.DistBackendError:
         """As `fail`, for something that has gone wrong on this rank."""
-        return self.fail(Failure(Kind.ERROR, [RankState(self.job_rank, error=error)]))
+        return self.fail(error_on(self.job_rank, error))
 
     def interrupt(self) -> None:
         """Fails the group, because this rank has left an operation on Ctrl-C."""

@@ -3,6 +3,7 @@
 import hashlib
 import json
 
+from shardline._job.health.failure import error_on
 from shardline._job.rendezvous import Rendezvous
 
 
@@ -21,8 +22,9 @@ def agree(rendezvous: Rendezvous, outcome: dict[str, str] | Exception, timeout_s
             raise outcome
         for rank, report in enumerate(reports):
             if "error" in report:
+                failure = error_on(rendezvous.job_ranks[rank], report["error"])
                 cause = outcome if isinstance(outcome, Exception) else None
-                raise ValueError(f"on {rendezvous.name([rank])}: {report['error']}") from cause
+                raise ValueError(failure.describe()) from cause
         other = next(rank for rank, report in enumerate(reports) if report != reports[0])
         facts = rendezvous.exchange(
             "facts", outcome if rendezvous.rank in (0, other) else {}, timeout_s

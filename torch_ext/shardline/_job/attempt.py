@@ -9,6 +9,8 @@ import uuid
 
 import torch.distributed as dist
 
+from shardline._job.health.failure import RankState, not_reached
+
 _has_fresh_store = False
 
 
@@ -36,9 +38,8 @@ def fresh_store(store: dist.Store, rank: int, size: int, timeout_s: float) -> di
     waiting, deadline = list(range(1, size)), time.monotonic() + timeout_s
     while waiting := [r for r in waiting if not store.check([f"{name}/heard/{r}"])]:
         if time.monotonic() > deadline:
-            raise RuntimeError(
-                f"rank {waiting[0]} did not reach init_distributed within {timeout_s:g} s"
-            )
+            failure = not_reached(waiting, RankState(0, "init_distributed"), timeout_s)
+            raise RuntimeError(failure.describe())
         for key in (f"asks/{r}" for r in waiting):
             if store.check([key]):
                 store.set(f"answer/{store.get(key).decode()}", name)

@@ -13,8 +13,9 @@ import torch.distributed as dist
 
 from shardline._job.attempt import fresh_store, store_is_reused
 from shardline._job.gpu import gpu_by_default, pick_gpu, require_gpu
+from shardline._job.health.failure import RankState, not_reached
 from shardline._job.launcher import LOOPBACK, locate
-from shardline._native import Launch, find_tasks, integer_variable, sign_of_other_tasks
+from shardline._native import Launch, find_tasks, integer_variable, name_ranks, sign_of_other_tasks
 from shardline._util.logging import logger
 
 DEFAULT_PORT = 29500
@@ -172,32 +173,34 @@ def _open_store(job: Launch, address: str, port: int, timeout: datetime.timedelt
         if not signed or store.get(_OWNER_KEY) != signature:
             raise RuntimeError(taken)
         return store
+    local = address == LOOPBACK
     try:
-        listener = _listen(address, port)
-    except OSError as error:
-        if error.errno != errno.EADDRINUSE:
+        # torch's own socket listens on every interface, which a job on one host does not need.
+        # Only with that socket does torch share a store that this process has on the port already.
+        store = dist.TCPStore(
+            address,
+            port,
+            is_master=True,
+            timeout=timeout,
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=socket.create_server((address, port)).detach() if local else None,
+        )
+    except (OSError, dist.DistNetworkError) as error:
+        if not _in_use(address if local else "", port):
             raise
         raise RuntimeError(taken) from error
-    store = dist.TCPStore(
-        address,
-        port,
-        is_master=True,
-        timeout=timeout,
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=listener.detach(),
-    )
     store.set(_OWNER_KEY, signature.decode())
     return store
 
 
-def _listen(address: str, port: int) -> socket.socket:
-    """A job on one host stays off the network. Any other listens on every interface."""
-    if address == LOOPBACK:
-        return socket.create_server((address, port))
-    both = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
-    return socket.create_server(("", port), family=family, dualstack_ipv6=both)
+def _in_use(address: str, port: int) -> bool:
+    """Tries the port, because torch's error has no errno."""
+    try:
+        socket.create_server((address, port)).close()
+    except OSError as error:
+        return error.errno == errno.EADDRINUSE
+    return False
 
 
 def _await_tasks(job: Launch, store: dist.Store, timeout: datetime.timedelta) -> int:
@@ -207,15 +210,16 @@ def _await_tasks(job: Launch, store: dist.Store, timeout: datetime.timedelta) ->
     keys = [f"hosts/{rank}" for rank in range(job.size)]
     store.set(keys[job.rank], socket.gethostname())
 
-    def absent() -> str:
-        ranks = ", ".join(str(rank) for rank, key in enumerate(keys) if not store.check([key]))
-        return f"rank {ranks} of {job.size} tasks"
+    def absent() -> list[int]:
+        return [rank for rank, key in enumerate(keys) if not store.check([key])]
 
     seconds = timeout.total_seconds()
     if job.rank == 0 and not _appear(store, keys, min(_LONG_WAIT_S, seconds)):
-        logger.warning("waiting for %s. To run alone, set WORLD_SIZE=1", absent())
+        late = name_ranks(absent())
+        logger.warning("waiting for %s of %d tasks. To run alone, set WORLD_SIZE=1", late, job.size)
         if not _appear(store, keys, seconds - _LONG_WAIT_S):
-            raise RuntimeError(f"{absent()} did not reach init_distributed within {seconds:g} s")
+            failure = not_reached(absent(), RankState(0, "init_distributed"), seconds)
+            raise RuntimeError(failure.describe())
     if job.local_rank is not None:
         return job.local_rank
     *earlier, own = store.multi_get(keys[: job.rank + 1])

@@ -18,9 +18,10 @@ class Gpu:
 
     driver = "libcuda.so.1"
     nccl = "libnccl.so.2"
+    cpu_remedy = "To train on the CPU, ask for no GPU and set DS_ACCELERATOR=cpu"
 
     def __init__(self, index: int, reason: str) -> None:
-        require_gpu(index, reason, "To train on the CPU, ask for no GPU and set DS_ACCELERATOR=cpu")
+        require_gpu(index, reason, self.cpu_remedy)
         self.index = index
         self.device = torch.device("cuda", index)
         torch.cuda.set_device(index)
@@ -62,14 +63,14 @@ def choose_gpu(model: nn.Module, options: Options) -> Gpu | None:
     name, placed = next(((n, t.device) for n, t in tensors if t.is_cuda), ("", None))
     transport = options.transport
     by_transport = {"auto": None, "nccl": "cuda"}.get(transport, "cpu")
-    wishes = {
+    requests = {
         f"{options.name('transport')} is {transport!r}": by_transport,
         f"{options.name('share_memory')} is true": options.share_memory and "cpu",
         f"DS_ACCELERATOR is {_accelerator()!r}": _accelerator(),
         f"{name!r} is on {placed}": placed and "cuda",
     }
     for_cpu, for_gpu = (
-        next((reason for reason, wish in wishes.items() if wish == kind), None)
+        next((reason for reason, wanted in requests.items() if wanted == kind), None)
         for kind in ("cpu", "cuda")
     )
     if for_cpu and for_gpu:
@@ -104,7 +105,7 @@ def _accelerator() -> str | None:
 def _index(placed: torch.device | None) -> int:
     if torch.cuda.is_initialized() and (chosen := torch.cuda.current_device()) != 0:
         return int(chosen)
-    # A bare `model.cuda()` puts every rank's model on GPU 0, so the launcher's word counts more.
+    # A bare `model.cuda()` puts every rank's model on GPU 0, so LOCAL_RANK takes precedence.
     if dist.get_world_size() > 1 and (local := _native.integer_variable("LOCAL_RANK")) is not None:
         # Some launchers show each rank only its own GPU.
         return 0 if torch.cuda.device_count() == 1 else local

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from shardline import _native
 from shardline._job.attempt import attempt_prefix
+from shardline._job.health.failure import Failure, Kind, RankState, not_reached
 
 _LOOK_S = 0.5
 
@@ -53,11 +54,11 @@ class Rendezvous:
         self.store.set(f"{topic}/{self.rank}", json.dumps(value))
 
     def collect(
-        self, topic: str, timeout_s: float, hopeless: Callable[[list[int]], object] | None = None
+        self, topic: str, timeout_s: float, give_up: Callable[[list[int]], object] | None = None
     ) -> dict[int, Any]:
         """What each rank has posted, once all have or the time is up.
 
-        Now and then `hopeless` gets the missing ranks, and may end the wait.
+        Now and then `give_up` gets the missing ranks, and may end the wait.
         """
         keys = [f"{topic}/{rank}" for rank in range(self.size)]
         missing = list(range(self.size))
@@ -66,7 +67,7 @@ class Rendezvous:
         while not self.store.check(keys):
             if (now := time.monotonic()) >= min(deadline, next_look):
                 missing = [rank for rank in missing if not self.store.check([keys[rank]])]
-                if now >= deadline or (hopeless and hopeless(missing)):
+                if now >= deadline or (give_up and give_up(missing)):
                     break
                 next_look = time.monotonic() + _LOOK_S
             time.sleep(pause)
@@ -81,13 +82,15 @@ class Rendezvous:
         """Every rank's value, in rank order."""
         self.post(topic, value)
         values = self.collect(topic, timeout_s, self._departed)
-        if missing := [rank for rank in range(self.size) if rank not in values]:
-            if departed := self._departed(missing):
-                raise dist.DistBackendError(f"{self.name(departed)} exited before {self._call}")
-            raise dist.DistBackendError(
-                f"{self.name(missing)} did not reach {self._call} within {timeout_s:g} s"
-            )
-        return list(values.values())
+        if len(values) == self.size:
+            return list(values.values())
+        missing = [rank for rank in range(self.size) if rank not in values]
+        waiter = RankState(self.job_ranks[self.rank], self._call)
+        if departed := self._departed(missing):
+            failure = Failure(Kind.EXIT, [RankState(rank) for rank in departed], waiter)
+        else:
+            failure = not_reached((self.job_ranks[rank] for rank in missing), waiter, timeout_s)
+        raise dist.DistBackendError(failure.describe())
 
     def map_hosts(self, timeout_s: float, *, gloo_only: bool = False) -> _native.HostMap:
         """Collective. Which ranks share memory. With `gloo_only` none do."""
@@ -103,8 +106,7 @@ class Rendezvous:
                 self.collect("left", timeout_s=2)
 
     def _departed(self, ranks: list[int]) -> list[int]:
-        """Those of `ranks` that have exited. Only a default group on Shardline's backend knows."""
+        """The job's numbers of those that have exited, if the default group is Shardline's."""
         if (connection := getattr(dist.group.WORLD, "_connection", None)) is None:
             return []
-        departed = connection.departed([self.job_ranks[rank] for rank in ranks])
-        return [rank for rank in ranks if self.job_ranks[rank] in departed]
+        return list(connection.departed(self.job_ranks[rank] for rank in ranks))

@@ -3,8 +3,10 @@
 import dataclasses
 import enum
 import json
+from collections.abc import Iterable
 from typing import Any
 
+from shardline import _native
 from shardline._util.bridge import text_proto
 
 Kind = enum.Enum(
@@ -52,3 +54,18 @@ class Failure:
     def to_text_proto(self) -> str:
         """For the extension."""
         return text_proto(dataclasses.asdict(self))
+
+    def describe(self) -> str:
+        """The message that the user gets."""
+        return _native.describe_failure(self.to_text_proto())
+
+
+def error_on(rank: int, error: str) -> Failure:
+    """A rank's own error. Lone surrogates, as from a path that is not UTF-8, are escaped."""
+    escaped = error.encode(errors="backslashreplace").decode()
+    return Failure(Kind.ERROR, [RankState(rank, error=escaped)])
+
+
+def not_reached(ranks: Iterable[int], waiter: RankState, timeout_s: float) -> Failure:
+    """`ranks` have not come to the step of start-up that `waiter` is in."""
+    return Failure(Kind.JOIN_TIMEOUT, [RankState(rank) for rank in ranks], waiter, timeout_s)

@@ -81,7 +81,7 @@ class DeadlockFinder:
 
     def look(self, reports: Reports) -> Failure | None:
         """Returns the deadlock, once every rank has gone on reporting its part in it."""
-        if len(reports) < len(self._job_ranks) or not _all_wait_in_vain(reports):
+        if len(reports) < len(self._job_ranks) or not _all_are_blocked(reports):
             self._since = {}
             return None
         if not self._since or any(_waits(self._since[r]) != _waits(reports[r]) for r in reports):
@@ -106,7 +106,7 @@ def _waits(report: Report) -> object:
     return report["blocked"], report["lanes"]
 
 
-def _all_wait_in_vain(reports: Reports) -> bool:
+def _all_are_blocked(reports: Reports) -> bool:
     """Whether each rank is blocked, and has under way only what another rank has not begun."""
     lanes = {lane for report in reports.values() for lane in report["lanes"]}
     begun_by_all = {
@@ -114,9 +114,9 @@ def _all_wait_in_vain(reports: Reports) -> bool:
         for lane in lanes
     }
     for report in reports.values():
-        vain = [
+        ahead = [
             count > begun_by_all[lane] for lane, (count, call) in report["lanes"].items() if call
         ]
-        if not (report["blocked"] and vain and all(vain)):
+        if not (report["blocked"] and ahead and all(ahead)):
             return False
     return True

@@ -1,5 +1,5 @@
-#ifndef SHARDLINE_COMM_COLLECTIVE_CARRIER_H_
-#define SHARDLINE_COMM_COLLECTIVE_CARRIER_H_
+#ifndef SHARDLINE_COMM_COLLECTIVE_LANE_TRANSPORT_H_
+#define SHARDLINE_COMM_COLLECTIVE_LANE_TRANSPORT_H_
 
 #include <cstdint>
 
@@ -11,14 +11,14 @@
 namespace shardline {
 
 // Moves the data of one lane's collectives. One thread at a time may call it.
-class Carrier {
+class LaneTransport {
  public:
-  virtual ~Carrier() = default;
+  virtual ~LaneTransport() = default;
 
   // Collective. Returns false on every rank, with no buffer changed, if the digests disagree.
   // `digest` may be null once an earlier one has shown that the routes fit.
-  virtual absl::StatusOr<bool> Carry(const Route& route, const CallDigest* digest,
-                                     const Wait& wait) = 0;
+  virtual absl::StatusOr<bool> Transfer(const Route& route, const CallDigest* digest,
+                                        const Wait& wait) = 0;
 
   // An all-reduce up to this size is fastest if every rank reduces the whole.
   virtual int64_t small_bytes() const = 0;
@@ -28,4 +28,4 @@ class Carrier {
 
 }  // namespace shardline
 
-#endif  // SHARDLINE_COMM_COLLECTIVE_CARRIER_H_
+#endif  // SHARDLINE_COMM_COLLECTIVE_LANE_TRANSPORT_H_

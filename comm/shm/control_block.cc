@@ -1,4 +1,4 @@
-#include "comm/shm/shm_board.h"
+#include "comm/shm/control_block.h"
 
 #include <poll.h>
 #include <sched.h>
@@ -24,25 +24,25 @@ constexpr int kPidfdOpen = 434;  // Newer than the sysroot.
 
 }  // namespace
 
-struct ShmBoard::Header {
+struct ControlBlock::Header {
   std::array<ShmCounter, kLanes> arrivals;  // Of all members, at all barriers so far.
   std::atomic<bool> failure_claimed;
   std::atomic<size_t> failure_bytes;
   std::array<char, 1 << 20> failure;  // Its pages are taken only when they are written.
 };
 
-struct ShmBoard::Member {
+struct ControlBlock::Member {
   std::array<ShmCounter, kLanes> arrivals;
   std::atomic<pid_t> pid;
   std::atomic<bool> left;
   cpu_set_t processors;
 };
 
-int64_t ShmBoard::Bytes(int members) {
+int64_t ControlBlock::Bytes(int members) {
   return static_cast<int64_t>(sizeof(Header) + members * sizeof(Member));
 }
 
-ShmBoard::ShmBoard(const Topology& topology, Journal& journal, Buffer memory)
+ControlBlock::ControlBlock(const Topology& topology, Journal& journal, Buffer memory)
     : topology_(topology),
       journal_(journal),
       memory_(std::move(memory)),
@@ -54,20 +54,20 @@ ShmBoard::ShmBoard(const Topology& topology, Journal& journal, Buffer memory)
   own.pid = getpid();
 }
 
-ShmBoard::~ShmBoard() { Leave(); }
+ControlBlock::~ControlBlock() { Leave(); }
 
-void ShmBoard::Leave() {
+void ControlBlock::Leave() {
   Member& own = member(topology_.member());
   if (own.pid == getpid()) own.left = true;  // Not in a forked child.
 }
 
-ShmBoard::Header& ShmBoard::header() const { return *memory_.as<Header>(); }
+ControlBlock::Header& ControlBlock::header() const { return *memory_.as<Header>(); }
 
-ShmBoard::Member& ShmBoard::member(int index) const {
+ControlBlock::Member& ControlBlock::member(int index) const {
   return reinterpret_cast<Member*>(memory_.data() + sizeof(Header))[index];
 }
 
-absl::Status ShmBoard::Join(double timeout_s) {
+absl::Status ControlBlock::Join(double timeout_s) {
   SHARDLINE_RETURN_IF_ERROR(Barrier({kSideLane, "the start", timeout_s}));
   cpu_set_t all = {};  // A launcher may have bound each member to its own.
   for (int peer = 0; peer < size(); ++peer) {
@@ -79,12 +79,12 @@ absl::Status ShmBoard::Join(double timeout_s) {
   return absl::OkStatus();
 }
 
-absl::Status ShmBoard::status() const {
+absl::Status ControlBlock::status() const {
   const size_t bytes = header().failure_bytes;
   return bytes == 0 ? absl::OkStatus() : ParseFailure({header().failure.data(), bytes});
 }
 
-absl::Status ShmBoard::Fail(const absl::Status& cause) {
+absl::Status ControlBlock::Fail(const absl::Status& cause) {
   if (!header().failure_claimed.exchange(true)) {
     auto& room = header().failure;
     header().failure_bytes = SerializeFailure(cause, room.size()).copy(room.data(), room.size());
@@ -94,7 +94,7 @@ absl::Status ShmBoard::Fail(const absl::Status& cause) {
   return first;
 }
 
-absl::Status ShmBoard::Barrier(const Wait& wait) {
+absl::Status ControlBlock::Barrier(const Wait& wait) {
   SHARDLINE_RETURN_IF_ERROR(status());
   ShmCounter& all = header().arrivals[wait.lane];
   ShmCounter& own = member(topology_.member()).arrivals[wait.lane];
@@ -117,7 +117,7 @@ absl::Status ShmBoard::Barrier(const Wait& wait) {
   return absl::OkStatus();
 }
 
-absl::Status ShmBoard::Inspect(const Wait& wait, uint32_t count, bool late) const {
+absl::Status ControlBlock::Inspect(const Wait& wait, uint32_t count, bool late) const {
   std::vector<int> gone;
   std::vector<int> absent;
   for (int peer = 0; peer < size(); ++peer) {
@@ -137,7 +137,7 @@ absl::Status ShmBoard::Inspect(const Wait& wait, uint32_t count, bool late) cons
   return ToStatus(timeout);
 }
 
-bool ShmBoard::IsGone(int index) const {
+bool ControlBlock::IsGone(int index) const {
   if (member(index).left) return true;
   if (processes_[index]) {
     pollfd exit = {processes_[index].get(), POLLIN, 0};
@@ -147,10 +147,10 @@ bool ShmBoard::IsGone(int index) const {
   return pid != 0 && kill(pid, 0) != 0 && errno == ESRCH;
 }
 
-bool ShmBoard::HasDied(int index) const { return IsGone(index) && !member(index).left; }
+bool ControlBlock::HasDied(int index) const { return IsGone(index) && !member(index).left; }
 
-Failure ShmBoard::FailureOfWait(Failure::Kind kind, const Wait& wait,
-                                std::span<const int> ranks) const {
+Failure ControlBlock::FailureOfWait(Failure::Kind kind, const Wait& wait,
+                                    std::span<const int> ranks) const {
   Failure failure = MakeFailure(kind);
   for (const int rank : ranks) {
     RankState& state = *failure.add_ranks();

@@ -1,10 +1,9 @@
-#include "comm/hosts/hosts_carrier.h"
-
 #include <algorithm>
 #include <bit>
 #include <utility>
 #include <vector>
 
+#include "comm/hosts/checked_channel.h"
 #include "comm/hosts/transfer_thread.h"
 #include "core/base/math.h"
 #include "core/base/status_macros.h"
@@ -63,9 +62,9 @@ double Headroom(const Route& route, const Topology& topology) {
 //      It reduces those in the order of the hosts, so that the bits do not depend on timing.
 // 3. Every route ends with a barrier of the host. A member that is gone during a transfer has
 //    therefore not left in good order.
-class HostsCarrier final : public Carrier {
+class HostsTransport final : public LaneTransport {
  public:
-  HostsCarrier(Connection& connection, std::unique_ptr<Carrier> local)
+  HostsTransport(Connection& connection, std::unique_ptr<LaneTransport> local)
       : topology_(connection.topology()),
         members_(static_cast<int>(topology_.members().size())),
         assignments_(Assignments(topology_)),
@@ -79,8 +78,8 @@ class HostsCarrier final : public Carrier {
   int64_t small_bytes() const override { return 256 * 1024 / topology_.size(); }
   int64_t share_bytes() const override { return share_bytes_; }
 
-  absl::StatusOr<bool> Carry(const Route& route, const CallDigest* digest,
-                             const Wait& wait) override {
+  absl::StatusOr<bool> Transfer(const Route& route, const CallDigest* digest,
+                                const Wait& wait) override {
     if (digest != nullptr) {
       SHARDLINE_ASSIGN_OR_RETURN(const CallDigest all, MergeDigests(*digest, wait));
       if (!all.agreed()) return false;
@@ -93,7 +92,7 @@ class HostsCarrier final : public Carrier {
 
  private:
   absl::Status Locally(const Route& route, const Wait& wait) const {
-    return local_->Carry(route, nullptr, wait).status();
+    return local_->Transfer(route, nullptr, wait).status();
   }
 
   Route::Pieces Select(const Route::Pieces& pieces, const std::vector<int>& ranks) const {
@@ -230,7 +229,7 @@ class HostsCarrier final : public Carrier {
   const int members_;
   const std::vector<std::vector<int>> assignments_;
   const int64_t share_bytes_;
-  const std::unique_ptr<Carrier> local_;
+  const std::unique_ptr<LaneTransport> local_;
   std::vector<char> scratch_;
   TransferThread transfer_thread_;
   void (*const combine_)(const CombineJob&);
@@ -238,8 +237,9 @@ class HostsCarrier final : public Carrier {
 
 }  // namespace
 
-std::unique_ptr<Carrier> MakeHostsCarrier(Connection& connection, std::unique_ptr<Carrier> local) {
-  return std::make_unique<HostsCarrier>(connection, std::move(local));
+std::unique_ptr<LaneTransport> MakeHostsTransport(Connection& connection,
+                                                  std::unique_ptr<LaneTransport> local) {
+  return std::make_unique<HostsTransport>(connection, std::move(local));
 }
 
 }  // namespace shardline

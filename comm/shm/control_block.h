@@ -1,5 +1,5 @@
-#ifndef SHARDLINE_COMM_SHM_SHM_BOARD_H_
-#define SHARDLINE_COMM_SHM_SHM_BOARD_H_
+#ifndef SHARDLINE_COMM_SHM_CONTROL_BLOCK_H_
+#define SHARDLINE_COMM_SHM_CONTROL_BLOCK_H_
 
 #include <chrono>
 #include <cstdint>
@@ -29,16 +29,17 @@ namespace shardline {
 // 1. A member that has a failure sets a flag. If it was set already, the member writes nothing.
 // 2. Otherwise it writes the serialized Failure, and then its size.
 // 3. A reader that finds a size can read the bytes, which never change again.
-class ShmBoard {
+class ControlBlock {
  public:
   // How much shared memory a host of `members` needs.
   static int64_t Bytes(int members);
 
-  // `memory` is the same Bytes() of zeros for every member. The rest must outlive the board.
-  ShmBoard(const Topology& topology, Journal& journal, Buffer memory);
-  ShmBoard(const ShmBoard&) = delete;
-  ShmBoard& operator=(const ShmBoard&) = delete;
-  ~ShmBoard();
+  // `memory` is the same Bytes() of zeros for every member. The rest must outlive the control
+  // block.
+  ControlBlock(const Topology& topology, Journal& journal, Buffer memory);
+  ControlBlock(const ControlBlock&) = delete;
+  ControlBlock& operator=(const ControlBlock&) = delete;
+  ~ControlBlock();
 
   // Collective, and the first call. Waits for all members, and starts to watch their processes.
   absl::Status Join(double timeout_s);
@@ -88,4 +89,4 @@ class ShmBoard {
 
 }  // namespace shardline
 
-#endif  // SHARDLINE_COMM_SHM_SHM_BOARD_H_
+#endif  // SHARDLINE_COMM_SHM_CONTROL_BLOCK_H_

@@ -1,4 +1,4 @@
-#include "comm/shm/shm_carrier.h"
+#include "comm/shm/shm_transport.h"
 
 #include <algorithm>
 #include <utility>
@@ -32,7 +32,7 @@ struct alignas(kCacheLine) SlotHeader {
 // barrier, which says that everyone has finished reading it.
 //
 // A slot has a part for each other member. A multicast needs only one, and uses the whole slot.
-class ShmCarrier final : public Carrier {
+class ShmTransport final : public LaneTransport {
  public:
   static int64_t PartBytes(int members, int64_t slot_bytes) {
     return RoundUp(CeilDiv(slot_bytes, std::max(members - 1, 1)), kCacheLine);
@@ -41,8 +41,9 @@ class ShmCarrier final : public Carrier {
     return int64_t{sizeof(SlotHeader)} + (members - 1) * part_bytes;
   }
 
-  ShmCarrier(ShmBoard& board, int member, int members, int64_t part_bytes, Buffer staging)
-      : board_(board),
+  ShmTransport(ControlBlock& control_block, int member, int members, int64_t part_bytes,
+               Buffer staging)
+      : control_block_(control_block),
         own_(member),
         size_(members),
         part_bytes_(part_bytes),
@@ -52,8 +53,8 @@ class ShmCarrier final : public Carrier {
   int64_t small_bytes() const override { return 32 * 1024 / std::max(size_ - 1, 1); }
   int64_t share_bytes() const override { return part_bytes_; }
 
-  absl::StatusOr<bool> Carry(const Route& route, const CallDigest* digest,
-                             const Wait& wait) override {
+  absl::StatusOr<bool> Transfer(const Route& route, const CallDigest* digest,
+                                const Wait& wait) override {
     int64_t longest = 0;
     for (const Piece piece : route.sends) longest = std::max(longest, std::ssize(piece));
     const int64_t stride =
@@ -63,7 +64,7 @@ class ShmCarrier final : public Carrier {
       turn_ ^= 1;
       if (offset == 0) header(own_) = {digest == nullptr ? CallDigest() : *digest, longest};
       Write(route, offset, stride);
-      SHARDLINE_RETURN_IF_ERROR(board_.Barrier(wait));
+      SHARDLINE_RETURN_IF_ERROR(control_block_.Barrier(wait));
       if (offset == 0 && !ReadHeaders(longest)) return false;
       Read(route, offset, stride);
       offset += stride;
@@ -118,7 +119,7 @@ class ShmCarrier final : public Carrier {
     }
   }
 
-  ShmBoard& board_;
+  ControlBlock& control_block_;
   const int own_;
   const int size_;
   const int64_t part_bytes_;
@@ -129,15 +130,15 @@ class ShmCarrier final : public Carrier {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Carrier>> MakeShmCarrier(Connection& connection) {
+absl::StatusOr<std::unique_ptr<LaneTransport>> MakeShmTransport(Connection& connection) {
   const Topology& topology = connection.topology();
   const int members = static_cast<int>(topology.members().size());
-  const int64_t part = ShmCarrier::PartBytes(members, connection.slot_bytes());
+  const int64_t part = ShmTransport::PartBytes(members, connection.slot_bytes());
   SHARDLINE_ASSIGN_OR_RETURN(
       Buffer staging,
-      connection.file().Append(ShmCarrier::Pitch(members, part) * members * 2, "staging"));
-  return std::make_unique<ShmCarrier>(connection.board(), topology.member(), members, part,
-                                      std::move(staging));
+      connection.file().Append(ShmTransport::Pitch(members, part) * members * 2, "staging"));
+  return std::make_unique<ShmTransport>(connection.control_block(), topology.member(), members,
+                                        part, std::move(staging));
 }
 
 }  // namespace shardline
