@@ -5,7 +5,6 @@
 #include "absl/memory/memory.h"
 #include "core/base/math.h"
 #include "core/base/status_macros.h"
-#include "core/cuda/cuda_kernels.h"
 #include "core/cuda/cuda_launches.h"
 
 namespace shardline {

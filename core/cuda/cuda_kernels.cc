@@ -1,7 +1,8 @@
-#include "core/cuda/cuda_kernels.h"
+// MakeCudaKernels, which cuda_stream.h declares.
 
 #include <algorithm>
 #include <limits>
+#include <memory>
 #include <utility>
 #include <vector>
 

@@ -8,6 +8,7 @@
 #include "absl/synchronization/mutex.h"
 #include "core/cuda/cuda_context.h"
 #include "core/device/buffer.h"
+#include "core/device/kernels.h"
 #include "core/device/stream.h"
 
 namespace shardline {
@@ -48,6 +49,9 @@ class CudaStream final : public Stream {
   std::atomic<CUstream> handle_;
   bool owned_ = false;
 };
+
+// Loads the kernels onto the GPU. They take CudaStreams with kScratchBytes of scratch memory.
+absl::StatusOr<std::unique_ptr<Kernels>> MakeCudaKernels(std::shared_ptr<CudaContext> context);
 
 }  // namespace shardline
 

@@ -1,7 +1,5 @@
 // Sequential writes and reads of a nameless file, in the terms of fio.
 
-#include "tools/cli/bench_aio.h"
-
 #include <algorithm>
 #include <array>
 #include <filesystem>
@@ -15,6 +13,7 @@
 #include "aio/pinned_memory.h"
 #include "core/base/math.h"
 #include "core/base/status_macros.h"
+#include "tools/cli/commands.h"
 #include "tools/cli/profile.h"
 
 namespace shardline::cli {

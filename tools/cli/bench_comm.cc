@@ -1,7 +1,5 @@
 // Collectives through this host's shared memory, in the terms of nccl-tests.
 
-#include "tools/cli/bench_comm.h"
-
 #include <algorithm>
 #include <array>
 #include <span>
@@ -14,6 +12,7 @@
 #include "core/base/status_macros.h"
 #include "core/base/usable_memory.h"
 #include "core/device/host_memory.h"
+#include "tools/cli/commands.h"
 #include "tools/cli/profile.h"
 
 namespace shardline::cli {

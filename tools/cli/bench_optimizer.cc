@@ -1,7 +1,5 @@
 // The engine's fused update: unscale, clip, AdamW and, for bf16, the down-cast.
 
-#include "tools/cli/bench_optimizer.h"
-
 #include <algorithm>
 #include <array>
 #include <memory>
@@ -11,6 +9,7 @@
 #include "core/base/usable_memory.h"
 #include "core/cpu/cpu_device.h"
 #include "core/cuda/cuda_device.h"
+#include "tools/cli/commands.h"
 #include "tools/cli/profile.h"
 
 namespace shardline::cli {

@@ -1,11 +1,10 @@
-#include "tools/cli/checkpoint.h"
-
 #include <map>
 #include <string_view>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "core/base/status_macros.h"
+#include "tools/cli/commands.h"
 #include "zero/checkpoint/checkpoint_format.h"
 #include "zero/checkpoint/checkpoint_reader.h"
 #include "zero/checkpoint/checkpoint_summary.h"

@@ -1,5 +1,3 @@
-#include "tools/cli/doctor.h"
-
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -24,6 +22,7 @@
 #include "core/cpu/vector_ops.h"
 #include "core/cuda/cuda_device.h"
 #include "core/device/host_memory.h"
+#include "tools/cli/commands.h"
 #include "zero/layout/format_bytes.h"
 
 namespace shardline::cli {

@@ -9,11 +9,7 @@
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
-#include "tools/cli/bench_aio.h"
-#include "tools/cli/bench_comm.h"
-#include "tools/cli/bench_optimizer.h"
-#include "tools/cli/checkpoint.h"
-#include "tools/cli/doctor.h"
+#include "tools/cli/commands.h"
 
 namespace shardline::cli {
 namespace {
