@@ -3,8 +3,6 @@
 docs/performance.md has the method.
 """
 
-import argparse
-import json
 import statistics
 import sys
 import tempfile
@@ -40,14 +38,10 @@ def _saves(runs: dict[str, list[dict[str, Any]]]) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    peers.add_arguments(parser)
-    peers.add_swap_argument(parser)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser = peers.make_parser(__doc__, swap=True)
+    parser.add_argument("--rounds", type=peers.positive, default=3)
     parser.add_argument("--exports", nargs="*", choices=EXPORTS, default=EXPORTS)
     args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be positive")
     python = peers.prepare(args.environment, args.wheel)
     args.swap.mkdir(parents=True, exist_ok=True)
 
@@ -65,8 +59,7 @@ def main() -> int:
     for size, export in exports.items():
         peak, largest = export["peak"] / 2**20, export["largest"] / 2**20
         print(f"Exporting {size} takes {peak:.0f} MiB, {peak / largest:.2f} of its largest tensor.")
-    if args.json:
-        args.json.write_text(json.dumps({"saves": runs, "exports": exports}, indent=1))
+    peers.save_json(args.json, {"saves": runs, "exports": exports})
     return 0
 
 

@@ -1,8 +1,6 @@
 """One rank of the checkpoint benchmark. Rank 0 leaves its results in a directory."""
 
-import argparse
 import collections
-import json
 import math
 import os
 import time
@@ -10,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import each_rank
 import torch
 import torch.distributed as dist
 from measure import kib
@@ -89,14 +88,7 @@ def export(target: Path) -> dict[str, int]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task")
-    parser.add_argument("target", type=Path)
-    parser.add_argument("directory", type=Path)
-    args = parser.parse_args()
-
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo")
+    args = each_rank.start(task=str, target=Path)
     result: dict[str, Any] = {}
     if args.task == "export":
         result = export(args.target)
@@ -104,10 +96,7 @@ def main() -> None:
         _engine(shardline, args.task.removeprefix("make-")).save_checkpoint(args.target)
     else:
         result = saves(args.task, args.target)
-    if dist.get_rank() == 0:
-        (args.directory / "result.json").write_text(json.dumps(result))
-    dist.barrier()
-    os._exit(0)  # The peers take seconds to shut down.
+    each_rank.finish(args.directory, result)
 
 
 if __name__ == "__main__":

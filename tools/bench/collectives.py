@@ -3,8 +3,6 @@
 docs/performance.md has the method. Leave the machine idle while it runs.
 """
 
-import argparse
-import json
 import statistics
 
 import launch
@@ -40,19 +38,15 @@ def table(rounds: list[dict[str, float]]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    peers.add_arguments(parser)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser = peers.make_parser(__doc__)
+    parser.add_argument("--rounds", type=peers.positive, default=5)
     args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be positive")
 
     python = peers.prepare(args.environment, args.wheel)
     rounds = [
         launch.run(python, "collectives_rank.py", [*SIZES.values()]) for _ in range(args.rounds)
     ]
-    if args.json:
-        args.json.write_text(json.dumps(rounds, indent=1))
+    peers.save_json(args.json, rounds)
     print(table(rounds))
 
 

@@ -3,7 +3,6 @@
 docs/performance.md has the method. It needs fio, and for DeepSpeed a compiler and libaio's headers.
 """
 
-import argparse
 import json
 import os
 import shutil
@@ -74,14 +73,10 @@ def table(runs: dict[str, list[Speeds]]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    peers.add_arguments(parser)
-    peers.add_swap_argument(parser)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--mib", type=int, default=2048, help="the file's size")
+    parser = peers.make_parser(__doc__, swap=True)
+    parser.add_argument("--rounds", type=peers.positive, default=3)
+    parser.add_argument("--mib", type=peers.positive, default=2048, help="the file's size")
     args = parser.parse_args()
-    if min(args.rounds, args.mib) < 1:
-        parser.error("--rounds and --mib must be positive")
     if not shutil.which("fio"):
         parser.error("fio is not on the PATH")
 
@@ -99,8 +94,7 @@ def main() -> None:
                     speeds = launch.run(python, "disk_run.py", arguments, ranks=1)
                     done.append(dict(zip(CASES, speeds, strict=True)))
             time.sleep(1)  # The file system frees the file in the background.
-    if args.json:
-        args.json.write_text(json.dumps(runs, indent=1))
+    peers.save_json(args.json, runs)
     print(table(runs))
 
 

@@ -1,13 +1,11 @@
 """One rank of a long run with saves and evaluations. Rank 0 leaves samples of what it holds."""
 
-import json
 import os
 import statistics
-import sys
 import time
-from pathlib import Path
 from typing import Any
 
+import each_rank
 import measure
 import systems
 import torch
@@ -42,9 +40,7 @@ def _sample(step: int, times: list[tuple[float, float]]) -> dict[str, float]:
 
 
 def main() -> None:
-    directory = Path(sys.argv[1])
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo")
+    args = each_rank.start()
     torch.manual_seed(dist.get_rank())
     config = {
         "train_micro_batch_size_per_gpu": 1,
@@ -70,15 +66,12 @@ def main() -> None:
                 engine.eval()(tokens, labels=tokens)
             engine.train()
         if step % SAVE_EVERY == 0:
-            engine.save_checkpoint(directory / "checkpoints")
+            engine.save_checkpoint(args.directory / "checkpoints")
         if step % SAMPLE_EVERY == 0:
             samples.append(_sample(step, times))
             times = []
 
-    if dist.get_rank() == 0:
-        (directory / "result.json").write_text(json.dumps(samples))
-    dist.barrier()
-    os._exit(0)
+    each_rank.finish(args.directory, samples)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 docs/performance.md has the method. Plain PyTorch then checks the losses, in 14 GiB.
 """
 
-import argparse
 import json
 import sys
 import time
@@ -23,9 +22,7 @@ def _cached_mib() -> float:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    peers.add_arguments(parser)
-    peers.add_swap_argument(parser)
+    parser = peers.make_parser(__doc__, swap=True)
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--no-check", action="store_true", help="skip the plain PyTorch run")
     args = parser.parse_args()
@@ -51,9 +48,8 @@ def main() -> int:
         plain = launch.run(python, "large_rank.py", ["plain", args.steps, args.swap])["losses"]
         gap = max(abs(a / b - 1) for a, b in zip(ours["losses"], plain, strict=True))
         result["relative_loss_difference"] = gap
-    print(text := json.dumps(result, indent=1))
-    if args.json:
-        args.json.write_text(text)
+    print(json.dumps(result, indent=1))
+    peers.save_json(args.json, result)
     held = max(peaks.values()) + max(result["page_cache_growth_mib"], 0)
     return 0 if held <= LIMIT_MIB and gap <= LOSS_TOLERANCE else 1
 

@@ -1,6 +1,8 @@
 """The environment in which all systems are measured."""
 
 import argparse
+import dataclasses
+import json
 import os
 import subprocess
 import sys
@@ -20,16 +22,29 @@ def default_swap() -> Path:
     return _cache() / "swap"
 
 
-def add_swap_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--swap", type=user_path, default=default_swap(), help="a directory on the disk to use"
-    )
+def positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError("must be positive")
+    return number
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def make_parser(description: str | None, swap: bool = False) -> argparse.ArgumentParser:
+    """With the arguments that every benchmark has, and `--swap` for one that uses a disk."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--wheel", type=Path, required=True, help="set by Bazel")
     parser.add_argument("--environment", type=user_path, default=_cache() / "peers", help="a venv")
     parser.add_argument("--json", type=user_path, help="a file for every measurement")
+    if swap:
+        parser.add_argument(
+            "--swap", type=user_path, default=default_swap(), help="a directory on the disk to use"
+        )
+    return parser
+
+
+def save_json(path: Path | None, measurements: object) -> None:
+    """For `--json`, which may be absent."""
+    if path:
+        path.write_text(json.dumps(measurements, default=dataclasses.asdict, indent=1))
 
 
 def prepare(environment: Path, wheel: Path) -> Path:

@@ -3,8 +3,6 @@
 docs/performance.md has the method. It needs `ip`, `tc`, a C++ compiler and user namespaces.
 """
 
-import argparse
-import json
 import statistics
 import sys
 from collections.abc import Callable
@@ -85,14 +83,11 @@ def _tables(runs: Runs, parts: list[str]) -> list[str]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    peers.add_arguments(parser)
+    parser = peers.make_parser(__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=1, help="timed steps in each round")
+    parser.add_argument("--rounds", type=peers.positive, default=3)
+    parser.add_argument("--steps", type=peers.positive, default=1, help="timed steps in each round")
     args = parser.parse_args()
-    if min(args.rounds, args.steps) < 1:
-        parser.error("--rounds and --steps must be positive")
 
     python = peers.prepare(args.environment, args.wheel)
     link = SlowLink()
@@ -102,8 +97,7 @@ def main() -> int:
     for _ in range(args.rounds):
         for system, done in runs.items():
             done.append(_measure(python, link, system, args.steps))
-            if args.json:
-                args.json.write_text(json.dumps(runs, indent=1))
+            peers.save_json(args.json, runs)
 
     print(f"The floor is {floor:.2f} s, and the link {UNPLANNED_BYTES / floor / 1e6:.0f} MB/s.")
     print("", *_tables(runs, args.parts), sep="\n\n")

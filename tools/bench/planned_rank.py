@@ -1,18 +1,16 @@
 """One rank of one system on the slow link. Rank 0 leaves its results in a directory."""
 
-import argparse
 import contextlib
-import json
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import each_rank
 import torch
 import torch.distributed as dist
 from measure import kib
-from systems import CLIP, adamw
+from systems import CLIP, Step, adamw, engine_step, floor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -30,16 +28,8 @@ def _model() -> Any:
     return GPT2LMHeadModel(GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False))
 
 
-def floor() -> Pass:
-    model = _model()
-
-    def run(tokens: torch.Tensor, last: bool) -> torch.Tensor:
-        loss: torch.Tensor = model(tokens, labels=tokens).loss
-        torch.autograd.backward(loss)
-        model.zero_grad()
-        return loss
-
-    return run
+def _every_pass(step: Step) -> Pass:
+    return lambda tokens, last: step(tokens)
 
 
 def fsdp2(tuned: bool) -> Pass:
@@ -104,16 +94,6 @@ def ours(system: str) -> Any:
     return engine
 
 
-def _with_engine(engine: Any) -> Pass:
-    def run(tokens: torch.Tensor, last: bool) -> torch.Tensor:
-        loss: torch.Tensor = engine(tokens, labels=tokens).loss
-        engine.backward(loss)
-        engine.step()
-        return loss
-
-    return run
-
-
 def _idle_bytes() -> int:
     """After a tiny model has brought torch's code into memory. The peak starts from here."""
     tokens = torch.zeros(1, 8, dtype=torch.int64)
@@ -125,22 +105,15 @@ def _idle_bytes() -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("system")
-    parser.add_argument("steps", type=int)
-    parser.add_argument("directory", type=Path)
-    args = parser.parse_args()
-
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo")
+    args = each_rank.start(system=str, steps=int)
     idle, engine, tuned = _idle_bytes(), None, args.system.endswith("tuned")
     if args.system == "floor":
-        run = floor()
+        run = _every_pass(floor(_model()))
     elif args.system.startswith("fsdp2"):
         run = fsdp2(tuned)
     else:
         engine = deepspeed(tuned) if args.system.startswith("deepspeed") else ours(args.system)
-        run = _with_engine(engine)
+        run = _every_pass(engine_step(engine))
     generator = torch.Generator().manual_seed(dist.get_rank())
     batches = torch.randint(50257, (PASSES, 1, TOKENS), generator=generator)
 
@@ -162,10 +135,7 @@ def main() -> None:
         result["predicted_bytes"] = sum(prediction["memory"]["device"].values())
         result["predicted_activations"] = prediction["memory"]["device"]["activations"]
         result["predicted_seconds"] = prediction["step_seconds"]
-    if dist.get_rank() == 0:
-        (args.directory / "result.json").write_text(json.dumps(result | {"peak": peak.item()}))
-    dist.barrier()
-    os._exit(0)  # The peers take seconds to shut down.
+    each_rank.finish(args.directory, result | {"peak": peak.item()})
 
 
 if __name__ == "__main__":

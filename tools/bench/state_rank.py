@@ -2,11 +2,8 @@
 
 import ctypes
 import gc
-import json
-import os
-import sys
-from pathlib import Path
 
+import each_rank
 import measure
 import systems
 import torch
@@ -51,14 +48,10 @@ def _bytes_a_parameter(stage: int, layers: int) -> dict[str, float]:
 
 
 def main() -> None:
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo")
+    args = each_rank.start()
     _bytes_a_parameter(3, layers=1)  # Imports what the others need.
     result = [_bytes_a_parameter(stage, LAYERS) for stage in range(4)]
-    if dist.get_rank() == 0:
-        Path(sys.argv[1], "result.json").write_text(json.dumps(result))
-    dist.barrier()
-    os._exit(0)
+    each_rank.finish(args.directory, result)
 
 
 if __name__ == "__main__":

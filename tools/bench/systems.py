@@ -62,8 +62,10 @@ def _with_engine(library: Any, model: Any, stage: int, **extra: Any) -> Step:
         "zero_optimization": {"stage": stage, **extra.pop("zero", {})},
         **extra,
     }
-    engine = library.initialize(model=model, optimizer=adamw(model), config=config)[0]
+    return engine_step(library.initialize(model=model, optimizer=adamw(model), config=config)[0])
 
+
+def engine_step(engine: Any) -> Step:
     def step(tokens: torch.Tensor) -> torch.Tensor:
         loss: torch.Tensor = engine(tokens, labels=tokens).loss
         engine.backward(loss)

@@ -3,9 +3,6 @@
 docs/performance.md has the methods. Leave the machine idle while it runs.
 """
 
-import argparse
-import dataclasses
-import json
 import os
 from pathlib import Path
 
@@ -50,18 +47,19 @@ def _write(outcome: Outcome) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    peers.add_arguments(parser)
+    parser = peers.make_parser(__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help=_PARTS_HELP)
-    parser.add_argument("--rounds", type=int, default=3, help="the manual's figures are of 3")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps of GPT-2 in each round")
+    parser.add_argument(
+        "--rounds", type=peers.positive, default=3, help="the manual's figures are of 3"
+    )
+    parser.add_argument(
+        "--steps", type=peers.positive, default=3, help="timed steps of GPT-2 in each round"
+    )
     parser.add_argument(
         "--tcmalloc", type=peers.user_path, default=_DEBIAN_TCMALLOC, help="the library to preload"
     )
     parser.add_argument("--write", action="store_true", help="into docs/")
     args = parser.parse_args()
-    if min(args.rounds, args.steps) < 1:
-        parser.error("--rounds and --steps must be positive")
     if "tcmalloc" in args.parts and not args.tcmalloc.is_file():
         parser.error(f"{args.tcmalloc} does not exist; Debian's libtcmalloc-minimal4 has tcmalloc")
 
@@ -71,8 +69,7 @@ def main() -> None:
     for name in args.parts:
         outcomes[name] = outcome = PARTS[name](trial)
         print(f"{outcome.heading}\n\n{outcome.table}\n", flush=True)
-        if args.json:
-            args.json.write_text(json.dumps(outcomes, default=dataclasses.asdict, indent=1))
+        peers.save_json(args.json, outcomes)
         if args.write:
             _write(outcome)
     print(_summary(list(outcomes.values())))

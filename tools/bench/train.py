@@ -3,10 +3,6 @@
 docs/performance.md has the method. Leave the machine idle while it runs.
 """
 
-import argparse
-import dataclasses
-import json
-
 import peers
 import report
 from measure import Setup, compare
@@ -23,19 +19,17 @@ SYSTEMS = [
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    peers.add_arguments(parser)
-    peers.add_swap_argument(parser)
+    parser = peers.make_parser(__doc__, swap=True)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS, metavar="SYSTEM")
     parser.add_argument("--tokens", type=int, default=128, help="for each rank")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=3, help="timed steps in each round")
+    parser.add_argument("--rounds", type=peers.positive, default=3)
+    parser.add_argument("--steps", type=peers.positive, default=3, help="timed steps in each round")
     parser.add_argument(
         "--tcmalloc", type=peers.user_path, help="a library to preload for all systems"
     )
     args = parser.parse_args()
-    if min(args.rounds, args.steps) < 1 or not 2 <= args.tokens <= 1024:
-        parser.error("--rounds and --steps must be positive, and --tokens from 2 to 1024")
+    if not 2 <= args.tokens <= 1024:
+        parser.error("--tokens must be from 2 to 1024")
     if args.tcmalloc and not args.tcmalloc.is_file():
         parser.error(f"{args.tcmalloc} does not exist")
 
@@ -47,8 +41,7 @@ def main() -> None:
         args.swap,
     )
     runs = compare(args.systems, setup, args.rounds)
-    if args.json:
-        args.json.write_text(json.dumps(runs, default=dataclasses.asdict, indent=1))
+    peers.save_json(args.json, runs)
 
     print(report.table(runs))
     report.check_losses(runs)

@@ -1,12 +1,10 @@
 """One rank of one system in the training benchmark. Rank 0 leaves its results in a directory."""
 
-import argparse
-import json
-import os
 import shutil
 import time
 from pathlib import Path
 
+import each_rank
 import systems
 import torch
 import torch.distributed as dist
@@ -16,16 +14,7 @@ WARM_UP_STEPS = 2
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("system")
-    parser.add_argument("tokens", type=int)
-    parser.add_argument("steps", type=int)
-    parser.add_argument("swap", type=Path)
-    parser.add_argument("directory", type=Path)
-    args = parser.parse_args()
-
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo")
+    args = each_rank.start(system=str, tokens=int, steps=int, swap=Path)
     torch.manual_seed(0)
     config = GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
     swap = args.swap / args.directory.name
@@ -47,11 +36,8 @@ def main() -> None:
     step(tokens)
     dist.barrier()
     if dist.get_rank() == 0:
-        result = {"seconds": seconds[WARM_UP_STEPS:], "losses": losses}
-        (args.directory / "result.json").write_text(json.dumps(result))
         shutil.rmtree(swap, ignore_errors=True)  # DeepSpeed leaves its files.
-    dist.barrier()
-    os._exit(0)  # The peers take seconds to shut down.
+    each_rank.finish(args.directory, {"seconds": seconds[WARM_UP_STEPS:], "losses": losses})
 
 
 if __name__ == "__main__":
