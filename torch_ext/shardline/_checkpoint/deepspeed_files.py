@@ -142,8 +142,8 @@ def _chain(lists: Iterable[list[torch.Tensor]]) -> list[torch.Tensor]:
 def _load(path: Path) -> dict[str, Any]:
     try:
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        stand_ins = [(type(name, (Inert,), {}), name) for name in names]
-        with torch.serialization.safe_globals(list(stand_ins)):
+        stubs = [(type(name, (Inert,), {}), name) for name in names]
+        with torch.serialization.safe_globals(list(stubs)):
             return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
     except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError) as error:
         # torch wraps its unpickler's error in advice on options that the user does not have here.

@@ -16,7 +16,7 @@ from shardline._util.logging import logger
 
 _LABEL = "the start of load_checkpoint"
 _MOST_LISTED = 20
-_MANIFEST = "manifest.txtpb"  # Also in zero/checkpoint_format.h.
+_MANIFEST = "manifest.txtpb"  # Also in zero/checkpoint/checkpoint_format.h.
 
 
 def load(
@@ -70,7 +70,7 @@ def load(
         with fail_together(native, _LABEL):
             if update is not None:
                 for handle in trained:
-                    update.optimizer.state.pop(update.parts[handle].stand_in, None)
+                    update.optimizer.state.pop(update.parts[handle].proxy, None)
                 update.optimizer.state.update(state)
             training_state.restore(source, scheduler, checkpoint.common, parts)
             if parts.progress:

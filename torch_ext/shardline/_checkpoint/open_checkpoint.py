@@ -14,7 +14,7 @@ from shardline._checkpoint import document
 from shardline._util.bridge import to_capsule
 from shardline._util.safetensors import DTYPES
 
-# Keys, or how they start. Also in zero/checkpoint_format.h.
+# Keys, or how they start. Also in zero/checkpoint/checkpoint_format.h.
 WEIGHT, MASTER, MOMENTS = "weight/", "master/", ("first_moment/", "second_moment/")
 COMMON = "state/common"
 
@@ -107,6 +107,6 @@ class OpenCheckpoint:
             weight = self.read(WEIGHT + name, begin, CHUNK_ELEMENTS)
             if dtype != array.dtype and MASTER + name in self.arrays:
                 master = self.read(MASTER + name, begin, CHUNK_ELEMENTS)
-                # The rule of RefreshJob in core/jobs.h.
+                # The rule of RefreshJob in core/kernels/jobs.h.
                 weight = torch.where(master.to(array.dtype) == weight, master, weight)
             yield weight.to(dtype)

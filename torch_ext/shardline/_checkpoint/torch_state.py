@@ -23,7 +23,7 @@ def arrays(
         if part is None or part.owner != rank or not part.count:
             continue
         described: dict[str, Any] = {"shapes": {}, "values": {}, "on_device": []}
-        for key, value in update.optimizer.state.get(part.stand_in, {}).items():
+        for key, value in update.optimizer.state.get(part.proxy, {}).items():
             if _is_array(value) and (update.needs != "elements" or value.numel() == part.count):
                 whole = handle.shape if update.needs == "elements" else value.shape
                 described["shapes"][key] = list(whole)
@@ -63,7 +63,7 @@ def read(
     for handle, name in names.items():
         part = update.parts[handle]
         if part.count and (described := checkpoint.document(_DOCUMENT + name)):
-            state = found[part.stand_in] = described["values"]
+            state = found[part.proxy] = described["values"]
             state |= {key: state[key].to(update.device) for key in described["on_device"]}
             state |= {k: join(f"{k}/{name}", s, part) for k, s in described["shapes"].items()}
     return found

@@ -33,7 +33,7 @@ class Hardware:
     network_latency_seconds: float
 
     def machine(self, world_size: int) -> dict[str, Any]:
-        """Machine in zero/plan.proto."""
+        """Machine in zero/layout/plan.proto."""
         fields = {name: getattr(self, name) for name in _native.assumed_machine(self.on_host)}
         if world_size > self.ranks_per_host:
             hops = math.ceil(math.log2(world_size / self.ranks_per_host))

@@ -27,7 +27,7 @@ _POSITIONS = ("wpe", "position_embeddings", "embed_positions")
 
 
 class _Kind(enum.Enum):
-    """Trace.Event.Kind in zero/plan.proto."""
+    """Trace.Event.Kind in zero/layout/plan.proto."""
 
     USE = enum.auto()
     GRADIENT = enum.auto()

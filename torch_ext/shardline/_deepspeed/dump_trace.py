@@ -5,7 +5,7 @@ import os
 import torch.distributed as dist
 
 from shardline._backend.group import NAME, Group
-from shardline._deepspeed.engine import DeepSpeedEngine
+from shardline._deepspeed.engine import DeepSpeedEngine, session_of
 from shardline._job import trace
 
 
@@ -20,7 +20,7 @@ def dump_trace(
     """
     group = dist.group.WORLD if group is None else group
     if isinstance(group, DeepSpeedEngine):
-        trace.write(group._session.runtime.connection, path)
+        trace.write(session_of(group).runtime.connection, path)
     elif isinstance(group, Group):
         trace.write(group._connection, path)
     else:

@@ -88,13 +88,8 @@ class DeepSpeedEngine(Accessors, nn.Module):
         if self._config["fp16.enabled"] and self._config["fp16.auto_cast"]:
             inputs, kwargs = pytree.tree_map_only(torch.Tensor, _to_half, (inputs, kwargs))
         compiling = torch.compiler.is_compiling()
-        with self._session.precision() if compiling else self._forward_pass():
+        with self._session.precision() if compiling else timed_forward_pass(self):
             return (self._wrapper or self.module)(*inputs, **kwargs)
-
-    @contextlib.contextmanager
-    def _forward_pass(self) -> Iterator[None]:
-        with self._session.forward_pass(), self._log.timed("forward"):
-            yield
 
     def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
@@ -394,6 +389,18 @@ class DeepSpeedEngine(Accessors, nn.Module):
     @property
     def micro_steps(self) -> int:
         return self._session.window.count
+
+
+def session_of(engine: DeepSpeedEngine) -> Session[MicroSteps]:
+    """For the package's other modules. It is no method, since the engine's methods are public."""
+    return engine._session
+
+
+@contextlib.contextmanager
+def timed_forward_pass(engine: DeepSpeedEngine) -> Iterator[None]:
+    """The session's `forward_pass`, timed if the config has `wall_clock_breakdown`."""
+    with engine._session.forward_pass(), engine._log.timed("forward"):
+        yield
 
 
 def _to_half(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ import accelerate
 import torch
 from torch import nn
 
-from shardline._deepspeed.engine import DeepSpeedEngine
+from shardline._deepspeed.engine import DeepSpeedEngine, session_of
 from shardline._deepspeed.initialize import initialize
 from shardline._hf.weights import whole_state_dict
 
@@ -64,14 +64,15 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
     def autocast(self, autocast_handler: Any = None) -> Iterator[None]:
         """As the config's `torch_autocast` says."""
         engine = next(iter(self.engines.values()), None)
-        with contextlib.nullcontext() if engine is None else engine._session.precision():
+        with contextlib.nullcontext() if engine is None else session_of(engine).precision():
             yield
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         """Only tells the norm. The update clips."""
-        if norm_type != 2 or max_norm not in (self._engine.gradient_clipping(), float("inf")):
+        session = session_of(self._engine)
+        if norm_type != 2 or max_norm not in (session.options.max_norm, float("inf")):
             raise ValueError("the engine clips the 2-norm to max_grad_norm, and in no other way")
-        return torch.tensor(self._engine._session.preview().gradient_norm)
+        return torch.tensor(session.preview().gradient_norm)
 
     @property
     def optimizer_step_was_skipped(self) -> bool:
@@ -79,4 +80,4 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """Collective. It is empty on all ranks but the first."""
-        return whole_state_dict(self.engine_of(model))
+        return whole_state_dict(session_of(self.engine_of(model)))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import rotate_checkpoints
 
-from shardline._deepspeed.engine import DeepSpeedEngine
+from shardline._deepspeed.engine import DeepSpeedEngine, session_of
 from shardline._hf import checkpoints
 from shardline._hf.weights import is_peft
 from shardline._job.rendezvous import Rendezvous
@@ -18,15 +18,14 @@ if TYPE_CHECKING:
 else:
     _Trainer = object
 
-_LABEL = "the Trainer's save"
-
 
 class SavingMixin(_Trainer):  # type: ignore[misc]
     # Where transformers writes, while a checkpoint is being saved.
     _staging: Path | None = None
 
     def _together(self) -> Any:
-        return fail_together(self.accelerator.engine_of(self.model)._session.runtime.native, _LABEL)
+        session = session_of(self.accelerator.engine_of(self.model))
+        return fail_together(session.runtime.native, "the Trainer's save")
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self._shardline and resume_from_checkpoint:

@@ -1,4 +1,8 @@
-"""Has a Trainer train, evaluate and save through the engine."""
+"""Has a Trainer train, evaluate and save with a session.
+
+DeepSpeed's engine is in the path only where `trainer.engine` or the config promises something: its
+counters, timers, logs, checkpoints and compile passes. All else goes to the session directly.
+"""
 
 import contextlib
 import functools
@@ -9,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardline._deepspeed.engine import DeepSpeedEngine
+from shardline._deepspeed.engine import DeepSpeedEngine, timed_forward_pass
 from shardline._deepspeed.engine_optimizer import EngineOptimizer
 from shardline._deepspeed.initialize import initialize
 from shardline._deepspeed.zero_init import Init
@@ -121,7 +125,7 @@ class TrainerMixin(SavingMixin):
         engine = self.engine
         with (
             super().compute_loss_context_manager(),
-            contextlib.nullcontext() if engine is None else engine._forward_pass(),
+            contextlib.nullcontext() if engine is None else timed_forward_pass(engine),
         ):
             yield
 

@@ -4,16 +4,16 @@ from typing import Any
 
 from torch import nn
 
-from shardline._deepspeed.engine import DeepSpeedEngine
+from shardline._session.session import Session
 
 
-def whole_state_dict(engine: DeepSpeedEngine) -> dict[str, Any]:
+def whole_state_dict(session: Session[Any]) -> dict[str, Any]:
     """Collective. Rank 0 gets it in host memory. Of a PEFT model it has only what PEFT may save."""
-    model, first = engine.module, engine.global_rank == 0
+    model, first = session.model, session.runtime.rank == 0
     entries = model.state_dict(keep_vars=True)
     left_out = _frozen_base(model, entries)
     copies: dict[int, Any] = {}
-    for handle in engine._session.handles:
+    for handle in session.handles:
         if id(handle.param) not in left_out:
             with handle.held() as whole:
                 if first:

@@ -1,4 +1,4 @@
-"""Runs an optimizer that has no fused update, on fp32 stand-ins for the parameters.
+"""Runs an optimizer that has no fused update, on fp32 proxies for the parameters.
 
 The engine still sums, clips and publishes. The optimizer's own `step` sees this rank's part of each
 master weight and gradient, and the engine subtracts the change that it made.
@@ -27,11 +27,11 @@ _LABEL = "the optimizer's step"
 class Part:
     """What this rank's optimizer has of one parameter."""
 
-    stand_in: nn.Parameter  # It has elements only during a step.
+    proxy: nn.Parameter  # It has elements only during a step.
     first: int
     count: int
     shape: list[int]
-    # Of the ranks that have these elements, the one that speaks for them.
+    # Of the ranks that have these elements, the one whose values count.
     owner: int
 
 
@@ -49,6 +49,7 @@ class TorchUpdate:
         self.parts: dict[ParamHandle, Part] = {}
         self.stepping = False
         self._native = runtime.native
+        self._rendezvous = runtime.connection.rendezvous
         self._rank = runtime.rank
         self._loads = [0] * runtime.ranks
 
@@ -61,14 +62,12 @@ class TorchUpdate:
             owner = self._loads.index(min(self._loads))
             self._loads[owner] += numel
             first, count = 0, numel if self.needs == "model" or owner == self._rank else 0
-        stand_in = nn.Parameter(self._nothing())
+        proxy = nn.Parameter(self._nothing())
         # Some optimizers go by the user's marks on a parameter.
-        vars(stand_in).update({k: v for k, v in vars(handle.param).items() if k[0] != "_"})
-        part = self.parts[handle] = Part(stand_in, first, count, shape, owner)
+        vars(proxy).update({k: v for k, v in vars(handle.param).items() if k[0] != "_"})
+        part = self.parts[handle] = Part(proxy, first, count, shape, owner)
         if (state := self.optimizer.state.pop(handle.param, None)) and count:  # As Adagrad's.
-            self.optimizer.state[stand_in] = {
-                k: self._cut(handle, part, v) for k, v in state.items()
-            }
+            self.optimizer.state[proxy] = {k: self._cut(handle, part, v) for k, v in state.items()}
 
     def _cut(self, handle: ParamHandle, part: Part, value: Any) -> Any:
         if not torch.is_tensor(value) or value.shape != handle.shape:
@@ -104,7 +103,8 @@ class TorchUpdate:
         rates = repr([group.get("lr") for group in self.optimizer.param_groups])
         sums = self._native.exchange([zlib.crc32(rates.encode())], "the comparison of optimizers")
         if ranks := [rank for rank, value in enumerate(sums) if value != sums[0]]:
-            raise RuntimeError(f"the learning rates of rank {ranks[0]} differ from those of rank 0")
+            other, first = self._rendezvous.name(ranks[:1]), self._rendezvous.name([0])
+            raise RuntimeError(f"the learning rates of {other} differ from those of {first}")
 
     def _fill(self, handle: ParamHandle, scale: float) -> bool:
         part, whole = self.parts[handle], self.needs != "elements"
@@ -112,8 +112,8 @@ class TorchUpdate:
             return False
         master = self._native.read_master(handle.index, whole)
         if part.count:
-            part.stand_in.data = _floats(master).view(part.shape).to(self.device)
-            part.stand_in.grad = _floats(gradient).mul_(scale).view(part.shape).to(self.device)
+            part.proxy.data = _floats(master).view(part.shape).to(self.device)
+            part.proxy.grad = _floats(gradient).mul_(scale).view(part.shape).to(self.device)
         return True
 
     def _step(self, groups: list[list[ParamHandle]]) -> None:
@@ -122,8 +122,8 @@ class TorchUpdate:
         try:
             self.stepping = True
             for group, handles in zip(settings, groups, strict=True):
-                stand_ins = (self.parts[handle].stand_in for handle in handles)
-                group["params"] = [stand_in for stand_in in stand_ins if stand_in.grad is not None]
+                proxies = (self.parts[handle].proxy for handle in handles)
+                group["params"] = [proxy for proxy in proxies if proxy.grad is not None]
             self.optimizer.step()
         finally:
             self.stepping = False
@@ -132,7 +132,7 @@ class TorchUpdate:
 
     def _hand_over(self, handle: ParamHandle) -> None:
         part = self.parts[handle]
-        new = part.stand_in.data.reshape(-1).to(handle.device)
+        new = part.proxy.data.reshape(-1).to(handle.device)
         self._empty(handle)
         if self.needs == "tensors":
             new = new if part.count else new.new_empty(handle.shape.numel())
@@ -144,12 +144,12 @@ class TorchUpdate:
             self._native.set_subtrahend(handle.index, to_capsule(old.sub_(own)))
 
     def _empty(self, handle: ParamHandle) -> None:
-        stand_in = self.parts[handle].stand_in
-        stand_in.grad, stand_in.data = None, self._nothing()
+        proxy = self.parts[handle].proxy
+        proxy.grad, proxy.data = None, self._nothing()
 
     def close(self) -> None:
         for part in self.parts.values():
-            self.optimizer.state.pop(part.stand_in, None)
+            self.optimizer.state.pop(part.proxy, None)
 
 
 def _floats(capsule: Any) -> torch.Tensor:

@@ -102,10 +102,10 @@ class ShardedTensor(StatusAttributes):
                     view if first._handle else return_and_correct_aliasing(func, args, kwargs, view)
                 )
             if access is Access.SHAPE_ONLY:
-                stand_in = torch.empty_strided(
+                proxy = torch.empty_strided(
                     first.shape, first.stride(), dtype=first.dtype, device=first.device
                 )
-                return func(stand_in, *args[1:], **kwargs)
+                return func(proxy, *args[1:], **kwargs)
             if access is Access.RESHAPE_IN_PLACE:
                 first._refuse(f"{func} would change its shape or storage", "Use a new view instead")
             if access is Access.OVERWRITE and first._overwrite(func, args[1:], kwargs):

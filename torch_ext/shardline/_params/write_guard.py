@@ -6,11 +6,11 @@ import zlib
 import torch
 from torch import nn
 
-from shardline import _native
 from shardline._params.adoption import whole_weight
 from shardline._params.handle import ParamHandle
 from shardline._params.sharded_tensor import ShardedTensor
 from shardline._params.tensors import reattach_hooks
+from shardline._runtime.runtime import Runtime
 
 
 class WriteGuard:
@@ -58,8 +58,11 @@ class WriteGuard:
         if not handle.sharded:
             self._suspects.add(handle)
 
-    def compare_writes(self, native: _native.Engine) -> None:
+    def compare_writes(self, runtime: Runtime) -> None:
         """Collective. Whole weights that some rank has written must still be alike on all."""
+        if runtime.ranks == 1:
+            return
+        native, name = runtime.native, runtime.connection.rendezvous.name
         self._suspects.update(h for h, seen in self._versions.items() if h.param._version != seen)
         if not any(native.exchange([len(self._suspects)], "the search for writes")):
             return
@@ -73,8 +76,8 @@ class WriteGuard:
             rank, place = divmod(i, len(handles))
             if value != sums[place]:
                 raise RuntimeError(
-                    f"{handles[place].name!r} was written differently on rank {rank} and on "
-                    "rank 0. Write it on every rank, or inside GatheredParameters with a "
+                    f"{handles[place].name!r} was written differently on {name([rank])} and on "
+                    f"{name([0])}. Write it on every rank, or inside GatheredParameters with a "
                     "modifier_rank"
                 )
         self._suspects.clear()

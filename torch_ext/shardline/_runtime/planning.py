@@ -18,7 +18,7 @@ _GPU_SHARE = 0.85
 def planner_options(
     options: Options, rendezvous: Rendezvous, gpu: Gpu | None, ranks_on_host: int, model_bytes: int
 ) -> dict[str, Any]:
-    """Collective. PlannerOptions in zero/options.proto. `model_bytes` is what the GPU has of it."""
+    """Collective. The engine's PlannerOptions. `model_bytes` is what the GPU has of the model."""
     host = int(_HOST_SHARE * _native.usable_memory() / ranks_on_host)
     device = int(_GPU_SHARE * (gpu.usable_bytes() + model_bytes)) if gpu else host
     defaults = rendezvous.exchange("limits", [device, host], options.timeout_s)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from shardline._job.agreement import agree
+from shardline._job.rendezvous import Rendezvous
 from shardline._params.gathered import handle_of
 from shardline._params.handle import BaseHandle, ParamHandle
 from shardline._session.full_values import safe_set_full_fp32_param
@@ -37,66 +38,53 @@ def load_safetensors(
     """What `zero.load_safetensors` does, and documents."""
     if not isinstance(model, nn.Module):
         raise ValueError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
-    # Any handle's connection reaches all ranks. A model without one is this process's own affair.
-    carrier = next(filter(None, map(handle_of, model.parameters())), None)
-    if carrier is None:
+    # Any handle's connection reaches all ranks. A model without one is this process's alone.
+    handle = next(filter(None, map(handle_of, model.parameters())), None)
+    if handle is None:
         targets = _targets(model)
         sources, keys = _plan(model, targets, Path(path), strict)
         for name, location in sources.items():
             _write(targets[name], location, _read(name, location))
         return keys
 
-    ranks = _Ranks(carrier)
+    rendezvous = handle.connection.rendezvous.again("load_safetensors")
+    timeout_s, plan = handle.connection.native.timeout(), None
     try:
         targets = _targets(model)
-        plan = _plan(model, targets, Path(path), strict) if ranks.reads else None
+        if rendezvous.rank == 0:
+            sources, keys = _plan(model, targets, Path(path), strict)
+            plan = {name: dataclasses.astuple(at) for name, at in sources.items()}, keys
     except Exception as error:
-        agree(ranks.rendezvous, error, ranks.timeout_s)
+        agree(rendezvous, error, timeout_s)
         raise
     facts = {repr(name): f"{list(t.shape)} {t.dtype}" for name, t in targets.items()}
-    agree(ranks.rendezvous, facts, ranks.timeout_s)
-    sources, keys = ranks.share_plan(plan)
-    for name, location in sources.items():
-        _write(targets[name], location, ranks.fetch(name, location))
-    return_freed_memory(carrier.device)
-    return keys
+    agree(rendezvous, facts, timeout_s)
+    locations, key_lists = rendezvous.exchange("plan", plan, timeout_s)[0]
+    for name, fields in locations.items():
+        location = TensorLocation(*fields)
+        _write(targets[name], location, _fetch(handle, rendezvous, name, location))
+    return_freed_memory(handle.device)
+    return IncompatibleKeys(*key_lists)
 
 
-class _Ranks:
-    def __init__(self, carrier: BaseHandle) -> None:
-        self.rendezvous = carrier.connection.rendezvous.again("load_safetensors")
-        self.timeout_s = carrier.connection.native.timeout()
-        self.reads = self.rendezvous.rank == 0
-        self._carrier = carrier
-
-    def share_plan(self, plan: _Plan | None) -> _Plan:
-        own = None
-        if plan is not None:
-            own = (
-                {name: dataclasses.astuple(location) for name, location in plan[0].items()},
-                plan[1],
-            )
-        sources, keys = self.rendezvous.exchange("plan", own, self.timeout_s)[0]
-        return {
-            name: TensorLocation(*fields) for name, fields in sources.items()
-        }, IncompatibleKeys(*keys)
-
-    def fetch(self, name: str, location: TensorLocation) -> torch.Tensor:
-        """The last byte that travels says whether rank 0 could read the others."""
-        raw, problem = _room_for(location, 1), None
-        try:
-            if self.reads:
-                read_into(location, raw)
-        except ValueError as error:
-            problem = str(error)
-        raw[-1] = problem is not None
-        raw = raw.to(self._carrier.device)
-        self._carrier.broadcast(raw, 0, f"the stored value of {name!r}")
-        if raw[-1]:
-            problem = self.rendezvous.exchange("problem", problem, self.timeout_s)[0]
-            self.rendezvous.leave()
-            raise _partly_loaded(name, problem)
-        return raw[:-1]
+def _fetch(
+    handle: BaseHandle, rendezvous: Rendezvous, name: str, location: TensorLocation
+) -> torch.Tensor:
+    """Collective. The last byte that travels says whether rank 0 could read the others."""
+    raw, problem = _room_for(location, 1), None
+    try:
+        if rendezvous.rank == 0:
+            read_into(location, raw)
+    except ValueError as error:
+        problem = str(error)
+    raw[-1] = problem is not None
+    raw = raw.to(handle.device)
+    handle.broadcast(raw, 0, f"the stored value of {name!r}")
+    if raw[-1]:
+        problem = rendezvous.exchange("problem", problem, handle.connection.native.timeout())[0]
+        rendezvous.leave()
+        raise _partly_loaded(name, problem)
+    return raw[:-1]
 
 
 def _read(name: str, location: TensorLocation) -> torch.Tensor:

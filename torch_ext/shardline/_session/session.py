@@ -265,8 +265,7 @@ class Session(Generic[_W]):
     def _update(self) -> _native.StepState:
         members = self._groups()
         self._end_window()
-        if self.runtime.ranks > 1:
-            self.write_guard.compare_writes(self._native)
+        self.write_guard.compare_writes(self.runtime)
         if self.torch_update is None:
             assert self.optimizer is not None
             settings = [hyperparameters(self.optimizer, g) for g in self.optimizer.param_groups]
@@ -292,8 +291,8 @@ class Session(Generic[_W]):
     def report_skip(self, step: int, futile_skips: int) -> None:
         """Logs the skip of the adapter's step number `step`, and raises if it is one too many."""
         scale = f"; the loss scale is now {self.loss_scale:g}" if self.scales_loss else ""
-        rank = self.runtime.rank
-        logger.warning("rank %d skipped step %d: a gradient is not finite%s", rank, step, scale)
+        rank = self.runtime.connection.rendezvous.name([self.runtime.rank])
+        logger.warning("%s skipped step %d: a gradient is not finite%s", rank, step, scale)
         if futile_skips >= _MAX_FUTILE_SKIPS:
             raise RuntimeError(
                 f"the gradient was not finite in {futile_skips} steps in a row{scale}. "
@@ -311,8 +310,7 @@ class Session(Generic[_W]):
         """Collective, before a checkpoint is saved or loaded."""
         self.hook_new_groups()
         self._release_leftovers()
-        if self.runtime.ranks > 1:
-            self.write_guard.compare_writes(self._native)
+        self.write_guard.compare_writes(self.runtime)
 
     def after_restore(self) -> None:
         """The engine has new weights, and no gradients."""
@@ -332,7 +330,7 @@ class Session(Generic[_W]):
 
     def discard_gradients(self) -> None:
         """Restarts the window, but not between its micro-steps, where scripts do it by habit."""
-        for handle in self._handles.values():
+        for handle in self.handles:
             handle.param.grad = None
         if self.saw_backward:
             self._native.discard_gradients()

@@ -9,7 +9,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 
 
 class ParamType(enum.Enum):
-    """ParamSpec.Type in zero/options.proto."""
+    """ParamSpec.Type in zero/layout/options.proto."""
 
     FLOAT32 = torch.float32
     BFLOAT16 = torch.bfloat16
