@@ -54,9 +54,8 @@ def name_the_absent(
         return dataclasses.replace(timeout, ranks=[], waiting=_states(later, job_ranks))
 
     # For a message only the other end matters, unless that is held up itself.
-    other_end = timeout.ranks[0].rank if timeout.ranks else None
-    if timeout.kind is Kind.MESSAGE_TIMEOUT and other_end in (job_ranks[rank] for rank in absent):
-        absent = [job_ranks.index(other_end)]
+    if timeout.kind is Kind.MESSAGE_TIMEOUT and timeout.ranks:
+        absent = [rank for rank in absent if job_ranks[rank] == timeout.ranks[0].rank] or absent
 
     # What this host's journal says of a rank is newer than the rank's report.
     known = {state.rank: state for state in timeout.ranks if state.location or state.operation}
