@@ -74,8 +74,9 @@ def test_running_out_of_memory_is_explained(monkeypatch):
         with pair.model[2].register_forward_hook(too_much):
             with pytest.raises(torch.OutOfMemoryError) as failure:
                 regression(pair.engine, 0)
-            assert "lower train_micro_batch_size_per_gpu" in failure.value.__notes__[0]
-            assert "of whole weights" in failure.value.__notes__[0]
+            (note,) = failure.value.__notes__
+            assert "lower config key 'train_micro_batch_size_per_gpu'" in note
+            assert "of whole weights" in note
 
         pair.reference_backward(regression)
         pair.engine.backward(regression(pair.engine, pair.seed(rank)))
