@@ -48,7 +48,7 @@ Facet& FacetOf(Engine& engine) {
 template <typename Facet, typename Result, typename... Argument>
 auto Bind(Result (Facet::*method)(Argument...)) {
   return [method](EngineHandle& handle,
-                  const typename Converter<std::decay_t<Argument>>::Python&... given) {
+                  const Converter<std::decay_t<Argument>>::Python&... given) {
     const auto call = [method,
                        ... values = Converter<std::decay_t<Argument>>::In(given, handle.device())](
                           Engine& engine) { return (FacetOf<Facet>(engine).*method)(values...); };

@@ -41,7 +41,7 @@ class TestRank {
   // Reads on the compute stream, without waiting for it.
   absl::StatusOr<Buffer> Read(ParamId id) {
     SHARDLINE_ASSIGN_OR_RETURN(const Buffer held, engine_->weights().Acquire(id));
-    const Buffer whole = test_.Fetch(held.data(), held.size());
+    Buffer whole = test_.Fetch(held.data(), held.size());
     EXPECT_OK(engine_->weights().Release(id));
     return whole;
   }

@@ -155,7 +155,11 @@ std::string Describe(const Failure& failure) {
 
 absl::Status ToStatus(const Failure& failure) {
   absl::Status status(CodeOf(failure), Describe(failure));
-  status.SetPayload(kFailurePayload, absl::Cord(failure.SerializeAsString()));
+  // A plain error needs no payload, and so is equal on the rank that had it and on those it told.
+  if (const std::string bytes = failure.SerializeAsString();
+      bytes != FailureOf(status).SerializeAsString()) {
+    status.SetPayload(kFailurePayload, absl::Cord(bytes));
+  }
   return status;
 }
 

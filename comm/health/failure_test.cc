@@ -90,12 +90,10 @@ TEST(Failure, KeepsAllItsFieldsOnTheWayToAnotherProcess) {
   }
 }
 
-TEST(Failure, AnyOtherStatusKeepsItsCodeAndMessage) {
+TEST(Failure, AnyOtherStatusArrivesUnchanged) {
   for (const absl::Status& sent : {absl::OkStatus(), absl::CancelledError(""),
                                    absl::ResourceExhaustedError("'/\xff' is full")}) {
-    const absl::Status received = ParseFailure(SerializeFailure(sent));
-    EXPECT_EQ(received.code(), sent.code());
-    EXPECT_EQ(received.message(), sent.message());
+    EXPECT_EQ(ParseFailure(SerializeFailure(sent)), sent);
   }
   const absl::Status named = OnRank(2, absl::NotFoundError("no file"));
   EXPECT_TRUE(absl::IsNotFound(named));

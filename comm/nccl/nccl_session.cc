@@ -98,7 +98,7 @@ absl::Status NcclSession::PollErrors() {
 
 void NcclSession::Abort() {
   absl::call_once(abort_once_, [&] {
-    aborter_ = std::thread([self = shared_from_this()] {
+    aborter_ = std::thread([self = weak_from_this().lock()] {
       self->AbortAll();
       self->aborted_.Notify();
     });

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -133,8 +134,9 @@ absl::StatusOr<Launch> ReadLaunch(const Variables& names, std::optional<int> hos
                    .local_rank = local_rank,
                    .one_host = *size == 1 || local_size == size || hosts == 1};
   std::vector<std::string> parts;
-  for (const char* name : names.job) parts.push_back(TextOf(name));
-  std::erase(parts, "");
+  for (const char* name : names.job) {
+    if (std::string part = TextOf(name); !part.empty()) parts.push_back(std::move(part));
+  }
   // Hydra names no job, but on one host its process tells one job from another.
   if (parts.empty() && launch.one_host) parts = {absl::StrCat("pid ", LauncherProcess(names))};
   launch.name = absl::StrJoin(parts, " ");
