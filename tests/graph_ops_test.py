@@ -40,7 +40,7 @@ def test_a_weight_is_held_until_its_last_user_releases_it(setup):
         pair.train(steps=1)
 
         if setup.tiers[1] == "none":
-            with pytest.raises(RuntimeError, match="needs zero_optimization.offload_param"):
+            with pytest.raises(RuntimeError, match=r"needs zero_optimization\.offload_param"):
                 ops.offload_parameter(weight._token)
             return
         for move, outside in ((ops.reload_parameter, False), (ops.offload_parameter, True)):

@@ -412,6 +412,7 @@ def test_a_full_or_damaged_disk_stops_all_ranks(tmp_path):
             nn.Linear(1024, 768, bias=False)
 
 
+@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="ASan keeps freed memory resident")
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_the_model_is_never_whole(on_disk, tmp_path):
     layer, count = 6 * MIB, 48

@@ -47,8 +47,7 @@ Facet& FacetOf(Engine& engine) {
 // Turns a method of Engine or of one of its facets into a method of Python's Engine.
 template <typename Facet, typename Result, typename... Argument>
 auto Bind(Result (Facet::*method)(Argument...)) {
-  return [method](EngineHandle& handle,
-                  const Converter<std::decay_t<Argument>>::Python&... given) {
+  return [method](EngineHandle& handle, const Converter<std::decay_t<Argument>>::Python&... given) {
     const auto call = [method,
                        ... values = Converter<std::decay_t<Argument>>::In(given, handle.device())](
                           Engine& engine) { return (FacetOf<Facet>(engine).*method)(values...); };

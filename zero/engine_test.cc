@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "comm/testing/test_ranks.h"
 #include "core/base/test_matchers.h"
+#include "core/base/test_setups.h"
 #include "gtest/gtest.h"
 #include "zero/layout/test_options.h"
 #include "zero/test_rank.h"
@@ -129,20 +130,20 @@ std::string CaseName(const testing::TestParamInfo<EngineTest::ParamType>& info) 
                       Tier_Name(tier));
 }
 
-auto Kinds() {
-  return testing::Values(DeviceKind::kQueuedCpu, DeviceKind::kSimulated, DeviceKind::kGpu);
+std::vector<DeviceKind> Kinds() {
+  return {DeviceKind::kQueuedCpu, DeviceKind::kSimulated, DeviceKind::kGpu};
 }
 
-INSTANTIATE_TEST_SUITE_P(All, EngineTest,
-                         testing::Combine(Kinds(), testing::Range(0, 4), testing::Range(1, 4),
-                                          testing::Values(Path::kShared, Path::kCopied,
-                                                          Path::kLibrary),
-                                          testing::Values(Tier::DEVICE)),
-                         CaseName);
+INSTANTIATE_TEST_SUITE_P(
+    All, EngineTest,
+    testing::ValuesIn(Setups(Kinds(), std::vector{0, 1, 2, 3}, std::vector{1, 2, 3},
+                             std::vector{Path::kShared, Path::kCopied, Path::kLibrary},
+                             std::vector{Tier::DEVICE})),
+    CaseName);
 INSTANTIATE_TEST_SUITE_P(Offloaded, EngineTest,
-                         testing::Combine(Kinds(), testing::Values(1, 3), testing::Values(1, 3),
-                                          testing::Values(Path::kShared, Path::kLibrary),
-                                          testing::Values(Tier::HOST, Tier::DISK)),
+                         testing::ValuesIn(Setups(Kinds(), std::vector{1, 3}, std::vector{1, 3},
+                                                  std::vector{Path::kShared, Path::kLibrary},
+                                                  std::vector{Tier::HOST, Tier::DISK})),
                          CaseName);
 
 TEST(Engine, PlanLearnsTheOrderOfUsesAndGradients) {

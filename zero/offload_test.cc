@@ -20,6 +20,7 @@
 #include "core/base/poll.h"
 #include "core/base/status_macros.h"
 #include "core/base/test_matchers.h"
+#include "core/base/test_setups.h"
 #include "gtest/gtest.h"
 #include "zero/engine.h"
 #include "zero/layout/test_options.h"
@@ -218,9 +219,9 @@ TEST_P(OffloadTest, ActivationsComeBackInAnyOrderAndTheirRoomsAreReused) {
 
 INSTANTIATE_TEST_SUITE_P(
     All, OffloadTest,
-    testing::Combine(testing::Values(kCpu, DeviceKind::kSimulated, DeviceKind::kGpu),
-                     testing::Values(1, 2), testing::Values(Tier::DEVICE, Tier::HOST, Tier::DISK),
-                     testing::Values(Tier::DEVICE, Tier::HOST, Tier::DISK)),
+    testing::ValuesIn(Setups(std::vector{kCpu, DeviceKind::kSimulated, DeviceKind::kGpu},
+                             std::vector{1, 2}, std::vector{Tier::DEVICE, Tier::HOST, Tier::DISK},
+                             std::vector{Tier::DEVICE, Tier::HOST, Tier::DISK})),
     [](const auto& info) {
       const auto& param = info.param;
       return absl::StrCat(NameOf(std::get<0>(param)), "Ranks", std::get<1>(param), "State",

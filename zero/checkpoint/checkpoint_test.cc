@@ -9,6 +9,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -39,7 +40,10 @@ constexpr int kAbsent = 0;
 constexpr int64_t kPiece = 2 * kChecksumBlockBytes + 300;
 constexpr int64_t kBytes = kRanks * kPiece - 7;
 
-std::string Values(int generation) { return std::string(BytesOf(Noise(kBytes, 0, generation))); }
+std::string_view Values(int generation) {
+  static const std::array all = {Noise(kBytes, 0, 1), Noise(kBytes, 0, 2), Noise(kBytes, 0, 3)};
+  return BytesOf(all.at(generation - 1));
+}
 
 CheckpointStorage Storage(std::shared_ptr<SystemCalls> calls = RealSystemCalls(),
                           IoOptions::Backend backend = IoOptions::THREADS) {
@@ -57,7 +61,7 @@ absl::Status SaveOn(Lockstep& ranks, const CheckpointTarget& target, int generat
   array.add_shape(kBytes);
   array.set_piece_elements(kPiece);
   array.set_steps(generation);
-  const std::string values = Values(generation);
+  const std::string_view values = Values(generation);
   const auto fill = [&](const Manifest::Array&, int64_t offset, const Buffer& to) {
     absl::SleepFor(pause);
     values.copy(to.data(), to.size(), ranks.rank() * kPiece + offset);
