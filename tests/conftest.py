@@ -47,10 +47,10 @@ def warm_inductor():
     """Starts Inductor once, so that the ranks forked from this process need not each do it."""
     import torch._inductor.config
 
-    if torch.backends.cuda.is_built():  # Compiling would start CUDA, which does not survive a fork.
-        return
     torch._inductor.config.cpp.vec_isa_ok = True  # Each probe would compile, and start a Python.
-    torch._inductor.config.compile_threads = 1  # No pool of threads survives a fork either.
+    torch._inductor.config.compile_threads = 1  # No pool of threads survives a fork.
+    if torch.backends.cuda.is_built():  # Compiling would start CUDA and autograd's threads.
+        return
     torch.set_num_threads(1)
     torch.compile(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh()))(torch.ones(2, 2))
     torch._dynamo.reset()
