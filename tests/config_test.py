@@ -120,16 +120,17 @@ def test_errors_name_the_key(extra, message):
         ("[" * 10**6, "nested past 32 levels"),
         ('{"a": 1 /* never closed', "line 1"),
         ('{\n// note\n"a": [,]}', "line 3"),
-        ('{"a": {"b": 1}\n', "a brace, a bracket or a comment still open: line 2"),
+        ('{"a": {"b": 1}\n', "is still open at the end of the file: line 2"),
         ("\n", "it is empty"),
+        ("{} // caf\xe9\n", "byte 0xe9.*save it as UTF-8"),
         ('{"a": 1}}', "Extra data: line 1 column 9"),
         ('{"a": {"b": 1, "b": 1}}', "'b' appears twice"),
-        ('{\n"a": True,\n"b": 1\n}', "'True' is no number.* line 2 column 6"),
-        ("{\nnvme_path: /mnt/disk # fast\n}", "'/mnt/disk' is no .* needs quotes: line 2"),
+        ('{\n"a": True,\n"b": 1\n}', "'True' is not true, .* line 2 column 6"),
+        ("{\nnvme_path: /mnt/disk # fast\n}", "'/mnt/disk' is not .* in quotes: line 2"),
     ],
     ids=lambda text: text[:20],
 )
 def test_bad_files(tmp_path, text, message):
-    (tmp_path / "c.json").write_text(text)
+    (tmp_path / "c.json").write_text(text, "cp1252")
     with pytest.raises(ValueError, match=message):
         shardline.initialize(model=mlp(), config=tmp_path / "c.json")

@@ -27,7 +27,8 @@ def load(path: Any) -> Any:
             raise ValueError("it is over 1 MiB")
         return loads(data.decode(json.detect_encoding(data)))
     except (OSError, ValueError) as error:
-        raise ValueError(f"cannot read the config {os.fspath(path)!r}: {error}") from None
+        remedy = "; save it as UTF-8" if isinstance(error, UnicodeDecodeError) else ""
+        raise ValueError(f"cannot read the config {os.fspath(path)!r}: {error}{remedy}") from None
 
 
 def loads(text: str) -> Any:
@@ -45,7 +46,7 @@ def loads(text: str) -> Any:
     except (IndexError, hjson.HjsonDecodeError) as error:
         if getattr(error, "pos", len(text)) < len(text):
             raise
-        problem = "it ends with a brace, a bracket or a comment still open"
+        problem = "a brace, a bracket or a comment is still open at the end of the file"
         raise hjson.HjsonDecodeError(problem, text, len(text)) from None
     raise ValueError(f"it is nested past {MOST_LEVELS} levels")
 
@@ -57,7 +58,7 @@ def _unquoted_value(decoder: Any, text: str, start: int) -> tuple[Any, int]:
     value, end = hjson.decoder.scantfnns(decoder, text, start)
     if isinstance(value, str) and (mark := _END.search(value)):
         word = value[: mark.start()].strip()
-        problem = f"{word!r} is no number, true, false or null, and as a string it needs quotes"
+        problem = f"{word!r} is not true, false, null, a number like 0.5 or a string in quotes"
         raise hjson.HjsonDecodeError(problem, text, start)
     return value, end
 
