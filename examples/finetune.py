@@ -30,7 +30,7 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=2, help="sequences for each rank")
     parser.add_argument("--length", type=int, default=128, help="tokens in a sequence")
     parser.add_argument("--lr", type=float, help="default: 5e-5, or 1e-3 from scratch")
-    parser.add_argument("--log", type=Path, help="a file for the loss of each step")
+    parser.add_argument("--losses", type=Path, help="a file for the loss of each step")
     parser.add_argument("--output", type=Path, help="a directory for the trained model")
     parser.add_argument("--checkpoints", type=Path, help="a directory to save in and resume from")
     parser.add_argument("--save-every", type=int, default=20, help="steps between checkpoints")
@@ -119,8 +119,8 @@ def main() -> None:
 
     if rank == 0:
         print(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}.")
-        if args.log:
-            args.log.write_text("".join(f"{loss}\n" for loss in losses))
+        if args.losses:
+            args.losses.write_text("".join(f"{loss}\n" for loss in losses))
     if args.output:
         with shardline.zero.GatheredParameters(model.parameters()):
             if rank == 0:

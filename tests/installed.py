@@ -41,7 +41,7 @@ class Installed:
         """Returns the loss of each step. `script` may have torchrun's options before it."""
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         log = self.directory / "losses"
-        self.python(*torchrun, f"--nproc-per-node={ranks}", *script, *arguments, "--log", log)
+        self.python(*torchrun, f"--nproc-per-node={ranks}", *script, *arguments, "--losses", log)
         return list(map(float, log.read_text().split()))
 
 
