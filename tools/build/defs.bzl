@@ -2,6 +2,18 @@
 
 load("//third_party:unity.bzl", "unity_library")
 
+def _precompiled(name):
+    """The options and the dependency with which a unit takes one of //tools/build's headers."""
+    return ["-fpch-deps", "-include", "tools/build/%s.h" % name], [Label("//tools/build:" + name)]
+
+def _library_arguments(deps, copts = [], **kwargs):
+    """Under a sanitizer a library takes a precompiled header. What users get is built without."""
+    more_copts, more_deps = [
+        select({Label("//tools/build:sanitizer"): values, "//conditions:default": []})
+        for values in _precompiled("library_headers")
+    ]
+    return dict(copts = copts + more_copts, deps = deps + more_deps, **kwargs)
+
 def sources(name = "sources"):
     """Lists the files of a package and its folders, for the test of the direction of dependencies."""
     folders = native.subpackages(include = ["*"], allow_empty = True)
@@ -41,17 +53,18 @@ def cc_folder(name, stems = ["*"], exclude = [], deps = [], **kwargs):
         srcs = files(".cc"),
         hdrs = files(".h"),
         textual_hdrs = files(".inc") + kwargs.pop("textual_hdrs", []),
-        deps = deps + ["@abseil"],
-        **kwargs
+        **_library_arguments(deps + ["@abseil"], **kwargs)
     )
 
 def cc_unit_test(name, deps, size = "small", **kwargs):
     """A googletest program of NAME.cc."""
+    copts, headers = _precompiled("test_headers")
     native.cc_test(
         name = name,
         size = size,
         srcs = [name + ".cc"],
-        deps = deps + ["//core/base:test_matchers", "@cc//:gtest"],
+        copts = copts + kwargs.pop("copts", []),
+        deps = deps + headers + ["//core/base:test_matchers", "@cc//:gtest"],
         **kwargs
     )
 
@@ -69,8 +82,7 @@ def cc_proto(name, src, imports = {}, **kwargs):
         name = name,
         srcs = [stem + ".pb.cc"],
         hdrs = [stem + ".pb.h"],
-        deps = ["@protobuf"] + imports.values(),
-        **kwargs
+        **_library_arguments(["@protobuf"] + imports.values(), **kwargs)
     )
 
 def pytest_test(name, files = None, data = [], tags = [], **kwargs):
