@@ -56,7 +56,8 @@ def main() -> int:
 
 
 _NATIVE_RULES = (
-    *("cc-binary", "cc-info", "cc-library", "cc-test", "cc-toolchain", "cc-toolchain-suite", "py"),
+    *("cc-binary", "cc-common", "cc-info", "cc-library", "cc-test"),
+    *("cc-toolchain", "cc-toolchain-suite", "py"),
 )
 
 if __name__ == "__main__":
