@@ -120,7 +120,10 @@ def test_errors_name_the_key(extra, message):
         ("[" * 10**6, "nested past 32 levels"),
         ('{"a": 1 /* never closed', "line 1"),
         ('{\n// note\n"a": [,]}', "line 3"),
-        ('{"a": {"b": 1}\n', "is still open at the end of the file: line 2"),
+        (
+            '{"a": {"b": 1}\n',
+            "a brace, a bracket or a comment is still open at the end of the file: line 2",
+        ),
         ("\n", "it is empty"),
         ("{} // caf\xe9\n", "byte 0xe9.*save it as UTF-8"),
         ('{"a": 1}}', "Extra data: line 1 column 9"),
