@@ -63,7 +63,7 @@ def cc_unit_test(name, deps, size = "small", **kwargs):
         name = name,
         size = size,
         srcs = [name + ".cc"],
-        copts = copts + kwargs.pop("copts", []),
+        copts = copts,
         deps = deps + headers + ["//core/base:test_matchers", "@cc//:gtest"],
         **kwargs
     )
