@@ -1,3 +1,4 @@
+#include <functional>
 #include <memory>
 #include <optional>
 #include <stdexcept>
@@ -89,14 +90,12 @@ PyInitStore Create(const Handle<Connection>& handle, const std::optional<std::st
   const std::shared_ptr<Connection>& connection = handle.get();
   const auto create = [&] {
     const py::gil_scoped_release no_gil;
-    const FailGroup fail = [connection](const absl::Status& cause) {
-      connection->Fail(cause).IgnoreError();
-    };
+    const FailGroup fail = std::bind_front(&Connection::Fail, connection);
     std::unique_ptr<Channel> channel = Unwrap(OpenChannel(connection, kGatherLane));
     InitStore::Disk disk;
     if (directory.has_value()) {
       auto io = Io::Create(Parse<IoOptions>(io_options));
-      if (!io.ok()) fail(io.status());
+      if (!io.ok()) io = fail(io.status());
       disk = {Unwrap(std::move(io)), *directory};
     }
     return Unwrap(InitStore::Create(std::move(channel), fail, std::move(disk)));

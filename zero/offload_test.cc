@@ -27,6 +27,7 @@
 #include "zero/restoring.h"
 #include "zero/save_job.h"
 #include "zero/test_rank.h"
+#include "zero/tiers/swap_file.h"
 
 namespace shardline {
 namespace {
@@ -269,8 +270,8 @@ std::vector<absl::Status> TrainWithFaults(const std::shared_ptr<FaultySystemCall
     io_options.set_backend(backend);
     auto io = rank == 1 ? Io::Create(io_options, calls) : Io::Create(io_options);
     if (!io.ok()) {
-      group.fail(results[rank] =
-                     absl::InternalError(absl::StrCat("no I/O: ", io.status().message())));
+      results[rank] =
+          group.fail(absl::InternalError(absl::StrCat("no I/O: ", io.status().message())));
       return;
     }
     TestRank engine(options, std::move(group), test, {.io = *std::move(io)}, &results[rank]);
@@ -344,6 +345,20 @@ TEST_P(DiskFaultTest, AFullDiskIsFoundAtTheStart) {
 
 INSTANTIATE_TEST_SUITE_P(Both, DiskFaultTest, testing::Values(IoOptions::URING, IoOptions::THREADS),
                          [](const auto& info) { return IoOptions::Backend_Name(info.param); });
+
+TEST(Offload, ASecondFaultOfTheDiskIsReportedAsTheFirst) {
+  RunRanks({1, DeviceKind::kCpu}, [](Group group, TestDevice& /*test*/, int /*rank*/) {
+    const auto calls = std::make_shared<FaultySystemCalls>();
+    const OffloadResources resources = With(calls, IoOptions::THREADS);
+    const auto file = SwapFile::Create(*resources.io, SwapDirectory(), 0, kPageBytes, group.fail);
+    ASSERT_OK(file);
+    for (const int error : {ENOSPC, EIO}) {
+      calls->Heal();
+      calls->Fail(Call::kAllocate, 1, error);
+      EXPECT_THAT((*file)->Reserve(kPageBytes), FailsWith("No space left"));
+    }
+  });
+}
 
 TEST(Offload, AFailedDiskStopsAllGpus) {
   const EngineOptions options = Offloaded(3, {5000}, Tier::DISK, Tier::DISK);

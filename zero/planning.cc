@@ -160,8 +160,7 @@ absl::Status Planning::ApplyPlacement(Placement placement) {
     return ApplyOrders();
   };
   const absl::Status status = apply();
-  if (!status.ok()) parts_.group.fail(status);
-  return status;
+  return status.ok() ? status : parts_.group.fail(status);
 }
 
 }  // namespace shardline

@@ -226,7 +226,7 @@ absl::Status Restore(const Context& context, Weights& weights, Optimizer& optimi
   if (const absl::Status status = ranks.Agree(job.Apply(*access)); !status.ok()) {
     const absl::Status mixed = absl::DataLossError(absl::StrCat(
         status.message(), ". The checkpoint is loaded in part, so the engine cannot go on"));
-    context.group.fail(mixed);
+    context.group.fail(mixed).IgnoreError();  // An earlier failure would not say that.
     return mixed;
   }
   access->Join(context.compute);

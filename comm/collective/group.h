@@ -38,7 +38,9 @@ class SymmetricMemory {
 };
 
 // Fails a group on all ranks, for a cause that only this rank has seen. Any thread may call it.
-using FailGroup = std::function<void(const absl::Status& cause)>;
+// Returns the group's first failure, which the caller reports in place of its own: one fault often
+// fails several threads, and every rank must give the same error.
+using FailGroup = std::function<absl::Status(const absl::Status& cause)>;
 
 // One rank's connections to the others. Gathers, reductions and control each have their own,
 // so that none has to wait its turn behind another.

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <functional>
 #include <string>
 #include <utility>
 
@@ -62,9 +63,7 @@ absl::StatusOr<HostChannels> OpenHostChannels(const std::shared_ptr<Connection>&
   SHARDLINE_ASSIGN_OR_RETURN(channels.background, OpenChannel(connection, kBackgroundLane));
   if (connection->network() == nullptr)
     channels.shared_memory = std::make_unique<ShmMemory>(connection);
-  channels.fail = [connection](const absl::Status& cause) {
-    connection->Fail(cause).IgnoreError();
-  };
+  channels.fail = std::bind_front(&Connection::Fail, connection);
   return channels;
 }
 

@@ -3,6 +3,7 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <string>
 #include <vector>
 
 #include "comm/testing/test_ranks.h"
@@ -50,6 +51,20 @@ TEST(HostChannels, ControlMismatchListsEveryCallOnEveryRankAndSticks) {
         table);
     EXPECT_THAT(group.control->Run({.label = "later"}), table);
   });
+}
+
+TEST(HostChannels, RanksThatFailAtOnceGiveTheSameCause) {
+  for (int round = 0; round < 20; ++round) {
+    std::vector<absl::Status> first(2);
+    RunRanks({2}, [&](Group group, TestDevice& /*test*/, int rank) {
+      // A long report takes long to write.
+      const absl::Status cause = absl::InternalError(std::string(500'000, rank == 0 ? 'a' : 'b'));
+      ASSERT_OK(group.control->Run({.label = "the start"}));
+      first[rank] = group.fail(cause);
+    });
+    ASSERT_FALSE(first[0].ok());
+    ASSERT_TRUE(first[0] == first[1]) << "in round " << round;
+  }
 }
 
 TEST(HostChannels, KilledRankIsNamed) {

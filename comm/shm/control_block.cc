@@ -13,6 +13,7 @@
 
 #include "comm/health/deadline.h"
 #include "comm/shm/shm_counter.h"
+#include "core/base/poll.h"
 #include "core/base/status_macros.h"
 
 namespace shardline {
@@ -20,6 +21,7 @@ namespace {
 
 // About what it costs to fall asleep and be woken.
 constexpr auto kSpinTime = std::chrono::microseconds(50);
+constexpr absl::Duration kReportTime = absl::Seconds(1);
 constexpr int kPidfdOpen = 434;  // Newer than the sysroot.
 
 }  // namespace
@@ -89,6 +91,8 @@ absl::Status ControlBlock::Fail(const absl::Status& cause) {
     auto& room = header().failure;
     header().failure_bytes = SerializeFailure(cause, room.size()).copy(room.data(), room.size());
   }
+  // Another member may still be writing its report, and may die before it has.
+  Poll([&] { return header().failure_bytes != 0; }, kReportTime);
   absl::Status first = status();
   first.Update(cause);
   return first;

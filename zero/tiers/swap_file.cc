@@ -57,10 +57,7 @@ absl::StatusOr<std::unique_ptr<SwapFile>> SwapFile::Create(Io& io, const std::st
 }
 
 absl::Status SwapFile::FailGroupOnError(std::string_view task, const absl::Status& cause) const {
-  if (cause.ok()) return cause;
-  absl::Status error = SwapError(job_rank_, task, cause);
-  fail_(error);
-  return error;
+  return cause.ok() ? cause : fail_(SwapError(job_rank_, task, cause));
 }
 
 absl::Status SwapFile::Reserve(int64_t bytes) {

@@ -21,7 +21,7 @@ namespace shardline {
 // Regions start at a page, and so should memory, for the disk to reach it directly.
 //
 // The other ranks cannot go on without this one's file, so every error after Create also fails the
-// group.
+// group, and is reported as the group's first failure.
 class SwapFile {
  public:
   // One array's place in the file. It reads as zeros until it is written.

@@ -39,8 +39,7 @@ absl::Status Tiers::Open(const EngineOptions& options, const Layout& layout, Gro
   open(state_, options.offload_state(), needed.total() - weights);
   open(activations_, activations, 0);
   if (status.ok()) return group.control->Run({.label = "the creation of the swap files"});
-  group.fail(status);
-  return status;
+  return group.fail(status);
 }
 
 absl::Status Tiers::OpenDisk(TierPath& path, const std::string& directory, int64_t bytes,

@@ -46,9 +46,8 @@ absl::Status InitStore::OpenSwapFile(const std::string& directory) {
   return absl::OkStatus();
 }
 
-absl::Status InitStore::FailGroupOnError(absl::Status status) {
-  if (!status.ok()) fail_(status);
-  return status;
+absl::Status InitStore::FailGroupOnError(const absl::Status& status) {
+  return status.ok() ? status : fail_(status);
 }
 
 absl::StatusOr<InitStore::Weight> InitStore::AllocateShard(std::string label, int64_t bytes) {

@@ -72,7 +72,7 @@ class InitStore {
   absl::Status ScatterToDisk(const Weight& weight, const Buffer& whole);
   absl::StatusOr<Buffer> ReadOwnShard(const Weight& weight);
   // Tells the other ranks of an error that only this one has seen.
-  absl::Status FailGroupOnError(absl::Status status);
+  absl::Status FailGroupOnError(const absl::Status& status);
 
   const std::unique_ptr<Channel> channel_;
   const FailGroup fail_;
