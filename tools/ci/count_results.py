@@ -4,8 +4,10 @@ Usage: count_results.py DIRECTORY [FAILED_PHASE...]
 """
 
 import collections
+import itertools
 import json
 import sys
+import textwrap
 import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,12 +38,22 @@ def skip_reasons(directory: Path) -> collections.Counter[str]:
     return collections.Counter(message.strip().rpartition("\n")[2] for message in messages)
 
 
+def failures(events: Path) -> Iterator[str]:
+    """Each failed case with the start of its message, for a reader who has only the log's end."""
+    for case in _cases(events):
+        if junit.outcome(case) == "failed":
+            message = case.findtext("failure") or case.findtext("error") or ""
+            yield f"{case.get('classname')}.{case.get('name')}: {message[:1000].strip()}"
+
+
 def main() -> int:
     directory, failed = Path(sys.argv[1]), set(sys.argv[2:])
     total: collections.Counter[str] = collections.Counter()
     for phase in sorted({path.name for path in directory.iterdir()} | failed):
         counts = count_phase(directory / phase, phase in failed)
         print(f"{phase}: {'FAILED' if counts['failed'] else 'ok'} ({counts.total()} cases)")
+        for failure in itertools.islice(failures(directory / phase), 5):
+            print(textwrap.indent(failure, "    "))
         total += counts
     for reason, count in sorted(skip_reasons(directory).items()):
         print(f"skipped {count}: {reason}")
