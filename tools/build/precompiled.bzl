@@ -33,9 +33,8 @@ def _precompiled_header_impl(ctx):
         mnemonic = "Precompile",
     )
     own = cc_common.create_compilation_context(headers = depset([header, compiled]))
-    return [CcInfo(
-        compilation_context = cc_common.merge_compilation_contexts(compilation_contexts = [own, context]),
-    )]
+    merged = cc_common.merge_compilation_contexts(compilation_contexts = [own, context])
+    return [DefaultInfo(files = depset([header])), CcInfo(compilation_context = merged)]
 
 precompiled_header = rule(
     implementation = _precompiled_header_impl,

@@ -5,7 +5,6 @@ load("@lint//:prefix.bzl", "PREFIX")
 
 def _flags(context, local_defines, toolchain):
     return [
-        "-xc++",
         "-std=c++20",
         "-Wthread-safety",
         "--no-default-config",
@@ -21,6 +20,37 @@ def _flags(context, local_defines, toolchain):
         ["-iquote" + path for path in context.quote_includes.to_list()] +
         ["-isystem" + path for path in context.system_includes.to_list()]
     )
+
+# clang writes absolute paths into a precompiled header, and each action has its own directory.
+_ANY_DIRECTORY = {"PWD": "/proc/self/cwd"}
+
+def _clang_header_impl(ctx):
+    toolchain = find_cpp_toolchain(ctx)
+    context = ctx.attr.header[CcInfo].compilation_context
+    header = ctx.file.header
+    compiled = ctx.actions.declare_file(ctx.label.name + ".pch")
+    inputs = depset([ctx.file._program], transitive = [context.headers, toolchain.all_files])
+    ctx.actions.run(
+        executable = PREFIX + "/bin/clang",
+        arguments = _flags(context, [], toolchain) +
+                    ["-Xclang", "-fno-pch-timestamp", "-fpch-instantiate-templates"] +
+                    ["-xc++-header", header.path, "-o", compiled.path],
+        env = _ANY_DIRECTORY,
+        inputs = inputs,
+        outputs = [compiled],
+        mnemonic = "Precompile",
+    )
+    return [DefaultInfo(files = depset([compiled])), OutputGroupInfo(inputs = inputs)]
+
+clang_header = rule(
+    implementation = _clang_header_impl,
+    doc = "A `precompiled_header` in clang's format. Parsing is most of clang-tidy's work.",
+    attrs = {
+        "header": attr.label(allow_single_file = True, providers = [CcInfo]),
+        "_program": attr.label(default = "@lint//:env/bin/clang-tidy", allow_single_file = True),
+    },
+    toolchains = use_cpp_toolchain(),
+)
 
 # The sources are joined, as the compiler gets them. They are copied and not included, because some
 # checks look only at the main file. awk turns a line of the copy back into one of its source.
@@ -45,10 +75,12 @@ def _clang_tidy_impl(target, ctx):
     ctx.actions.run_shell(
         command = _COMMAND,
         arguments = [stamp.path, PREFIX + "/bin/clang-tidy", " ".join([file.path for file in sources.to_list()])] +
+                    ["-xc++", "-include-pch", ctx.file._header.path] +
                     _flags(context, getattr(ctx.rule.attr, "local_defines", []), toolchain),
+        env = _ANY_DIRECTORY,
         inputs = depset(
-            [ctx.file._config, ctx.file._program],
-            transitive = [sources, context.headers, toolchain.all_files],
+            [ctx.file._config, ctx.file._header],
+            transitive = [sources, context.headers, ctx.attr._header[OutputGroupInfo].inputs],
         ),
         outputs = [stamp],
         mnemonic = "ClangTidy",
@@ -60,7 +92,7 @@ clang_tidy = aspect(
     implementation = _clang_tidy_impl,
     attrs = {
         "_config": attr.label(default = "//:.clang-tidy", allow_single_file = True),
-        "_program": attr.label(default = "@lint//:env/bin/clang-tidy", allow_single_file = True),
+        "_header": attr.label(default = "//tools/lint:headers", allow_single_file = True),
     },
     toolchains = use_cpp_toolchain(),
 )
