@@ -2,9 +2,11 @@
 
 import collections
 import contextlib
+import ctypes
 import gc
 import os
 import re
+from pathlib import Path
 
 import pytest
 
@@ -40,6 +42,19 @@ def pytest_collection_modifyitems(config, items):
         kept.add(best[turn % len(best)][0])
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
+
+
+def pytest_collection_finish():
+    """Asks for huge pages under the heap, because most of a fork is the copying of page tables."""
+    collapse = 25  # MADV_COLLAPSE, which Linux refuses before 6.1.
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, rights, _, _, _, *name = line.split()
+        begin, end = (int(address, 16) for address in span.split("-"))
+        sparse = end - begin > 1 << 30  # As ASan's shadow is.
+        if rights == "rw-p" and name in ([], ["[heap]"]) and not sparse:
+            ctypes.CDLL(None).madvise(
+                ctypes.c_void_p(begin), ctypes.c_size_t(end - begin), collapse
+            )
 
 
 @pytest.fixture(scope="session")
