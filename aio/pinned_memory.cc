@@ -27,8 +27,9 @@ absl::StatusOr<Buffer> AllocateLocked(int64_t bytes, std::string_view purpose) {
   SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory, MapMemory(mapped, -1, 0, purpose));
   // A block on huge pages is one segment for the disk, and not 256.
   madvise(memory.data(), mapped, MADV_HUGEPAGE);
-  mlock(memory.data(), mapped);
-  for (int64_t at = 0; at < mapped; at += kPageBytes) memory.data()[at] = 0;
+  if (mlock(memory.data(), mapped) != 0) {  // Locking would have brought the pages in.
+    for (int64_t at = 0; at < mapped; at += kPageBytes) memory.data()[at] = 0;
+  }
   return memory.Slice(0, bytes);
 }
 
