@@ -61,8 +61,10 @@ def pytest_collection_finish():
 def warm_inductor():
     """Starts Inductor once, so that the ranks forked from this process need not each do it."""
     import torch._inductor.config
+    import torch._inductor.cpu_vec_isa
 
-    torch._inductor.config.cpp.vec_isa_ok = True  # Each probe would compile, and start a Python.
+    # Scalar kernels compile in half the time, and each probe for vector code would start a Python.
+    torch._inductor.cpu_vec_isa.supported_vec_isa_list.clear()
     torch._inductor.config.compile_threads = 1  # No pool of threads survives a fork.
     if torch.backends.cuda.is_built():  # Compiling would start CUDA and autograd's threads.
         return

@@ -17,6 +17,8 @@ def _commands(programs: Path, fixing: bool) -> dict[str, list[str | Path]]:
     def mode(check: str, fix: str) -> list[str]:
         return (fix if fixing else check).split()
 
+    # In the build's cache, so that a new checkout need not read torch's sources again.
+    mypy_cache = programs.parents[1] / "mypy"
     cpp = _files("*.cc", "*.h", "*.cu", "*.inc", "*.proto")
     starlark = _files("*.bazel", "*.bzl", "*.BUILD", "*WORKSPACE")
     return {
@@ -30,7 +32,7 @@ def _commands(programs: Path, fixing: bool) -> dict[str, list[str | Path]]:
         ],
         "ruff format": [programs / "ruff", "format", *mode("--check", "")],
         "ruff check": [programs / "ruff", "check", *mode("", "--fix")],
-        "mypy": [sys.executable, "-I", "-m", "mypy"],
+        "mypy": [sys.executable, "-I", "-m", "mypy", "--cache-dir", mypy_cache],
     }
 
 
