@@ -37,7 +37,7 @@ def test_the_example_trains(bazel, tmp_path):
     assert "step 3: loss" in result.stdout, result.stderr
 
 
-@pytest.mark.parametrize("target", ["zero:engine", "core:buffer", "sdk:border"])
+@pytest.mark.parametrize("target", ["zero:zero", "core/base", "sdk:border"])
 def test_other_targets_are_not_visible(bazel, target):
     directory, run = bazel
     (directory / "BUILD.bazel").write_text(f'cc_library(name="a", deps=["@shardline//{target}"])')
