@@ -1,8 +1,5 @@
 """Notices what happens to parameters behind the engine's back, and mends it or raises."""
 
-import ctypes
-import zlib
-
 import torch
 from torch import nn
 
@@ -11,6 +8,7 @@ from shardline._params.handle import ParamHandle
 from shardline._params.sharded_tensor import ShardedTensor
 from shardline._params.tensors import reattach_hooks
 from shardline._runtime.runtime import Runtime
+from shardline._util.checksum import checksum
 
 
 class WriteGuard:
@@ -71,7 +69,7 @@ class WriteGuard:
             [handle in self._suspects for handle in handles], "the list of writes"
         )
         handles = [handle for i, handle in enumerate(handles) if any(flags[i :: len(handles)])]
-        sums = native.exchange([_checksum(self._wholes[h]) for h in handles], "the check of writes")
+        sums = native.exchange([checksum(self._wholes[h]) for h in handles], "the check of writes")
         for i, value in enumerate(sums):
             rank, place = divmod(i, len(handles))
             if value != sums[place]:
@@ -98,11 +96,6 @@ class WriteGuard:
             if handle.param.requires_grad and id(handle.param) not in in_model:
                 raise _replaced(handle)
         return list(homes)
-
-
-def _checksum(whole: torch.Tensor) -> int:
-    whole = whole.cpu()
-    return zlib.crc32((ctypes.c_char * whole.nbytes).from_address(whole.data_ptr()))
 
 
 def _replaced(handle: ParamHandle) -> RuntimeError:
