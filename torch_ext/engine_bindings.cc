@@ -48,7 +48,7 @@ void DefineUpdate(py::module_& module) {
       .value("ADAM", Algorithm::kAdam)
       .value("ADAMW", Algorithm::kAdamW)
       .value("SGD", Algorithm::kSgd)
-      .value("SUBTRACT", Algorithm::kSubtract);
+      .value("ASSIGN", Algorithm::kAssign);
   py::enum_<Optimizer::State>(module, "State")
       .value("MASTER", Optimizer::State::kMaster)
       .value("FIRST_MOMENT", Optimizer::State::kFirstMoment)

@@ -18,7 +18,7 @@ namespace shardline {
 // Engine::StopTraining.
 //
 // An optimizer of the caller's calls PreviewStep, reads gradients and masters, gives each change to
-// SetSubtrahend, and then calls Engine::Step with Algorithm::kSubtract.
+// SetSubtrahend, and then calls Engine::Step with Algorithm::kAssign.
 class ValueAccess {
  public:
   using State = Optimizer::State;

@@ -20,6 +20,7 @@ struct Coefficients {
   float intake2;   // Its square's share in the second.
   float unbias;
   float epsilon;
+  bool assigns;
 };
 
 // `step` counts from 1.
@@ -28,7 +29,8 @@ SHARDLINE_HOST_DEVICE Coefficients MakeCoefficients(const Hyperparameters& hyper
   const auto narrow = [](double value) { return static_cast<float>(value); };
   const bool decoupled = hyper.algorithm == Algorithm::kAdamW;
   Coefficients c = {};
-  if (hyper.algorithm == Algorithm::kSubtract) gradient_scale = 1;
+  c.assigns = hyper.algorithm == Algorithm::kAssign;
+  if (c.assigns) gradient_scale = 1;
   c.gradient_scale = hyper.maximize ? -gradient_scale : gradient_scale;
   c.decay = narrow(decoupled ? 0 : hyper.weight_decay);
   c.shrink = narrow(decoupled ? 1 - hyper.learning_rate * hyper.weight_decay : 1);

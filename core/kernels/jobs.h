@@ -53,8 +53,8 @@ enum class Algorithm : uint8_t {
   kAdam,
   kAdamW,
   kSgd,
-  // The gradient is what the weight is to lose. Needs SGD's settings with a learning rate of 1.
-  kSubtract
+  // The gradient's memory holds the new weight. Needs SGD's default settings.
+  kAssign
 };
 
 // One parameter group's settings, with torch.optim's meanings.

@@ -9,8 +9,10 @@ SHARDLINE_RULE Floats CurrentMaster(Floats master, Floats rounded, Floats weight
   return IfThenElse(rounded == weight, master, weight);
 }
 
+// Without decay it must not use the weight, which may be infinite, as a masked logit's bias is.
 SHARDLINE_RULE Floats TrueGradient(const Coefficients& c, Floats weight, Floats gradient) {
-  return MulAdd(Splat(c.decay), weight, gradient * Splat(c.gradient_scale));
+  const Floats scaled = gradient * Splat(c.gradient_scale);
+  return c.decay == 0 ? scaled : MulAdd(Splat(c.decay), weight, scaled);
 }
 
 // The rest take TrueGradient, advance the moments, and return the new weight.
@@ -24,7 +26,7 @@ SHARDLINE_RULE Floats AdamRule(const Coefficients& c, Floats weight, Floats grad
 }
 
 SHARDLINE_RULE Floats SgdRule(const Coefficients& c, Floats weight, Floats gradient) {
-  return NegMulAdd(Splat(c.rate), gradient, weight);
+  return c.assigns ? gradient : NegMulAdd(Splat(c.rate), gradient, weight);
 }
 
 SHARDLINE_RULE Floats MomentumRule(const Coefficients& c, bool nesterov, Floats weight,

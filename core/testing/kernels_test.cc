@@ -317,6 +317,33 @@ TEST_P(KernelsTest, UpdateFollowsTheFormulas) {
   }
 }
 
+TEST_P(KernelsTest, InfiniteWeightStaysWithoutCoupledDecay) {
+  for (const Hyperparameters& hyper :
+       std::vector<Hyperparameters>{{Algorithm::kAdamW, 0.1, 0.2},
+                                    {Algorithm::kAdam},
+                                    {.algorithm = Algorithm::kSgd, .momentum = 0.9}}) {
+    float* values = Put(Floats{0, -kInfinity, 0, 0});
+    int64_t* steps = Put(std::vector<int64_t>(1));
+    kernels().Update(stream(),
+                     {{hyper, values, {values + 1}, nullptr, {values + 2}, {values + 3}, steps, 1}},
+                     Put(std::vector<StepState>(1)));
+    EXPECT_THAT(Get(values + 1, 3), ElementsAre(-kInfinity, 0, 0));
+  }
+}
+
+TEST_P(KernelsTest, AssignedWeightsAreExact) {
+  const Floats assigned = {-kInfinity, 1, 1e-9};
+  float* weight = Put(Floats{-kInfinity, kInfinity, 1});
+  kernels().Update(stream(),
+                   {{.hyper = {Algorithm::kAssign},
+                     .gradient = Put(assigned),
+                     .weight = {weight},
+                     .steps = Put(std::vector<int64_t>(1)),
+                     .count = 3}},
+                   Put(std::vector<StepState>{{.gradient_scale = 0.5}}));
+  EXPECT_EQ(Get(weight, 3), assigned);
+}
+
 TEST_P(KernelsTest, MasterKeepsSmallUpdatesAndYieldsToWrites) {
   constexpr int64_t kCount = 4097;
   uint16_t* weight = Put(Halves(kCount, ToBFloat16(256)));

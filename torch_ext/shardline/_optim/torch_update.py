@@ -96,7 +96,7 @@ class TorchUpdate:
                 for handle in handles:
                     self._empty(handle)
         subtract = _native.Hyperparameters()
-        subtract.algorithm, subtract.learning_rate = _native.Algorithm.SUBTRACT, 1.0
+        subtract.algorithm, subtract.learning_rate = _native.Algorithm.ASSIGN, 1.0
         return subtract
 
     def _compare_rates(self) -> None:
@@ -139,9 +139,8 @@ class TorchUpdate:
             self._native.broadcast(to_capsule(new), part.owner, f"the update of {handle.label}")
         first, count = self._native.own_elements(handle.index)
         if count:
-            old = _floats(self._native.read_master(handle.index, False))
             own = new if self.needs == "elements" else new[first : first + count]
-            self._native.set_subtrahend(handle.index, to_capsule(old.sub_(own)))
+            self._native.set_subtrahend(handle.index, to_capsule(own))
 
     def _empty(self, handle: ParamHandle) -> None:
         proxy = self.parts[handle].proxy
