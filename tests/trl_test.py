@@ -1,6 +1,7 @@
 """The mixins on TRL's trainers, against those trainers under DDP."""
 
 import datasets
+import peft
 import pytest
 import tokenizers
 import torch
@@ -28,15 +29,28 @@ def tokenizer():
 ROWS = {
     "SFT": lambda i: {"text": words(i, 4 + i % 5)},
     "DPO": lambda i: {"prompt": words(i, 3), "chosen": words(-i, 4), "rejected": words(99 + i, 2)},
+    "GRPO": lambda i: {"prompt": words(i, 3)},
 }
 
 
-CASES = [(method, {}, stage) for method in ROWS for stage in (1, 3)]
-CASES += [("DPO", {"precompute_ref_log_probs": True}, 2)]
+PRECOMPUTED = {"precompute_ref_log_probs": True}
+# The adapter is absent, or made by the trainer from `peft_config`, or made by the caller.
+CASES = [
+    ("SFT", None, {}, 1),
+    ("SFT", "peft_config", {}, 3),
+    ("DPO", None, {}, 3),
+    ("DPO", None, PRECOMPUTED, 3),
+    ("DPO", "wrapped", PRECOMPUTED, 2),
+    ("GRPO", "peft_config", {"num_generations": 2, "max_completion_length": 3, "beta": 0.1}, 3),
+]
 
 
-@pytest.mark.parametrize(("method", "extra", "stage"), CASES, ids=str)
-def test_trainer(method, extra, stage, tmp_path):
+def reward(completions, **_):
+    return [float(sum(text.encode()) % 7) for text in completions]
+
+
+@pytest.mark.parametrize(("method", "adapter", "extra", "stage"), CASES, ids=str)
+def test_trainer(method, adapter, extra, stage, tmp_path):
     tiny = str(save_tiny_model(tmp_path / "tiny"))
     theirs = getattr(trl, f"{method}Config"), getattr(trl, f"{method}Trainer")
 
@@ -56,7 +70,16 @@ def test_trainer(method, extra, stage, tmp_path):
             args = arguments(tmp_path, config, Config, plain=theirs[0], **settings | extra)
             data = datasets.load_from_disk(directory)
             kind = Trainer if config else theirs[1]
-            trainer = kind(load(tiny), args=args, train_dataset=data, processing_class=tokenizer())
+            model, more = load(tiny), {"reward_funcs": reward} if method == "GRPO" else {}
+            torch.manual_seed(0)
+            lora = peft.LoraConfig(r=3, fan_in_fan_out=True, task_type="CAUSAL_LM")
+            if adapter == "wrapped":
+                model = peft.get_peft_model(model, lora)
+            elif adapter:
+                more[adapter] = lora
+            trainer = kind(
+                model, args=args, train_dataset=data, processing_class=tokenizer(), **more
+            )
             trainer.train()
             torch.save(history(trainer), tmp_path / f"history{rank}.pt")
 

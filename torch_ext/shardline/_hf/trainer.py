@@ -22,6 +22,7 @@ from shardline._hf.accelerator import EngineAccelerator
 from shardline._hf.arguments import ArgumentsMixin
 from shardline._hf.config import TrainerConfig, nested
 from shardline._hf.saving import SavingMixin
+from shardline._hf.trl import hashing_of_shards
 
 
 class TrainerMixin(SavingMixin):
@@ -31,8 +32,14 @@ class TrainerMixin(SavingMixin):
     _created_lr_scheduler: bool
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # A subclass may look at the arguments before it calls transformers' constructor.
+        ours = [given for given in (*args, *kwargs.values()) if isinstance(given, ArgumentsMixin)]
+        config = ours[0]._shardline if ours else None
+        if config:
+            config.has_trainer = True
         try:
-            super().__init__(*args, **kwargs)
+            with hashing_of_shards(type(self)) if config else contextlib.nullcontext():
+                super().__init__(*args, **kwargs)
         except BaseException as error:
             loading.end(error)
             raise
