@@ -1,13 +1,20 @@
 """Configs as people write them."""
 
+import base64
 import json
+import logging.handlers
+import math
+import resource
 
 import pytest
 import torch.distributed as dist
-from parity import mlp, regression
+from parity import SGD, mlp, regression
+from ranks import Setup, on_ranks
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import shardline
 from shardline._config.file import loads
+from shardline._hf.config import nested
 
 # In the style of files in the wild: old names, computed sizes, sections that are off.
 WILD = """\ufeff{
@@ -101,7 +108,7 @@ def test_the_announced_memory_is_what_training_holds(caplog):
         ),
         (
             {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": -1}}},
-            "warmup_num_steps must be a whole number",
+            "'scheduler.params.warmup_num_steps' must be a number",
         ),
         ({"csv_monitor": {"enabled": True, "output_path": "/dev/null"}}, "output_path' cannot"),
     ],
@@ -137,3 +144,182 @@ def test_bad_files(tmp_path, text, message):
     (tmp_path / "c.json").write_text(text, "cp1252")
     with pytest.raises(ValueError, match=message):
         shardline.initialize(model=mlp(), config=tmp_path / "c.json")
+
+
+BASE = {"train_batch_size": 1, "optimizer": {"type": "Adam"}}
+
+
+def start(config):
+    return shardline.initialize(model=mlp(), config=config)[0]
+
+
+def with_argument(section, kind, **params):
+    return BASE | {section: {"type": kind, "params": params}}
+
+
+def test_the_arguments_of_optimizers_and_schedulers_are_checked():
+    cases = [
+        *(("Adam", "lr", value) for value in ("1e-3", True, math.nan, None, [0.1])),
+        *(("Adam", "eps", value) for value in ("1e-8", True, math.nan, math.inf, -1)),
+        *(("Adam", "betas", value) for value in ([0.9], [0.9, "0.99"], [0.9, 1], 0.9)),
+        *(("AdamW", "amsgrad", value) for value in ("false", 2, None, [])),
+        ("Adam", "adam_w_mode", "false"),
+        ("Adam", "bias_correction", None),
+        ("Adam", "foreach", "no"),
+        ("SGD", "nesterov", "false"),
+        ("SGD", "dampening", math.nan),
+        ("RMSprop", "centered", "no"),
+        ("Rprop", "etas", [0.5]),
+        ("Adafactor", "eps", [None, None]),
+        ("Adafactor", "beta2_decay", math.nan),
+    ]
+    for kind, name, value in cases:
+        with pytest.raises(ValueError, match=f"'optimizer.params.{name}' must be"):
+            start(with_argument("optimizer", kind, **{name: value}))
+    cases = [
+        *(("StepLR", "step_size", value) for value in (0, 1.5, "2", True)),
+        *(("ExponentialLR", "gamma", value) for value in (math.nan, -0.5, "0.5")),
+        *(("MultiStepLR", "milestones", value) for value in ("12", ["1"], 3)),
+        ("CosineAnnealingLR", "T_max", 0),
+        ("LambdaLR", "lr_lambda", "lambda step: 1"),
+        ("ReduceLROnPlateau", "mode", "least"),
+        ("LRRangeTest", "lr_range_test_staircase", "false"),
+        ("OneCycle", "cycle_momentum", "false"),
+        ("WarmupLR", "warmup_max_lr", ["1e-3"]),
+    ]
+    for kind, name, value in cases:
+        with pytest.raises(ValueError, match=f"'scheduler.params.{name}' must be"):
+            start(with_argument("scheduler", kind, **{name: value}))
+
+
+def test_arguments_reach_their_class_with_the_types_that_it_takes():
+    engine = start(with_argument("optimizer", "Adafactor", eps=[None, 1], maximize=1, foreach=None))
+    group = engine.optimizer.param_groups[0]
+    assert repr([group[key] for key in ("eps", "maximize")]) == "[(None, 1.0), True]"
+    for kind, params, rates in [
+        ("MultiStepLR", {"milestones": [1.0, 3], "gamma": 0.5}, [0.5, 0.5, 0.25]),
+        ("LambdaLR", {"lr_lambda": lambda step: step}, [1, 2, 3]),
+        ("WarmupLR", {"warmup_num_steps": 2.5, "warmup_type": "linear"}, [0, 0.4, 0.8]),
+    ]:
+        engine = start(with_argument("scheduler", kind, **params))
+        for rate in rates:
+            engine.backward(regression(engine, 0))
+            engine.step()
+            assert engine.get_lr() == [pytest.approx(rate * 1e-3)]
+
+
+def test_what_deepspeed_takes_with_one_meaning():
+    config = BASE | {
+        "_read_the_docs": "https://example.org",
+        "$schema": "schema.json",
+        "Comment": ["two", "lines"],
+        "zero_allow_untested_optimizer": 1,
+        "zero_force_ds_cpu_optimizer": "false",
+        "dataloader_drop_last": "true",
+        "prescale_gradients": 0,
+        "steps_per_print": math.inf,
+        "gradient_allreduce_op": "MEAN",
+        "tensor_parallel": {"autotp_size": 0},
+        "compression_training": {"row_pruning": {"shared_parameters": {"enabled": False}}},
+        "bf16": {"enabled": "off"},
+        "fp16": {"enabled": "True", "loss_scale": "128", "loss_scale_window": 0},
+        "csv_monitor": {"enabled": "no", "job_name": "1"},
+        "zero_optimization": {
+            "stage": "2",
+            "reduce_bucket_size": "5e8",
+            "cpu_offload": 1,
+            "zero_quantized_weights": "false",
+            "offload_optimizer": {"nvme_path": ""},
+        },
+    }
+    for source in (config, base64.urlsafe_b64encode(json.dumps(config).encode()).decode()):
+        engine = start(source)
+        assert (engine.fp16_enabled(), engine.loss_scale()) == (True, 128)
+        assert (engine.zero_optimization_stage(), engine.zero_cpu_offload()) == (2, True)
+        assert (engine.dataloader_drop_last(), engine.steps_per_print()) == (True, None)
+    text = "_docs: see https://example.org/a#b, or ask\n_more:\n  '''\n  a, b\n  '''\npath: /a//b"
+    assert list(loads(text).values()) == ["see https://example.org/a#b, or ask", "a, b", "/a//b"]
+
+
+def test_values_without_one_meaning():
+    for path, value in [
+        ("dataloader_drop_last", "false"),  # DeepSpeed would drop the batch.
+        ("torch_autocast.enabled", "false"),
+        ("gradient_clipping", None),
+        ("gradient_clipping", "1.0"),
+        ("zero_optimization.stage", True),
+        ("zero_optimization.stage", "true"),
+        ("zero_optimization.overlap_comm", "maybe"),
+        ("zero_optimization.reduce_bucket_size", "nan"),
+        ("bf16.loss_scale", []),
+        ("dump_state", "sometimes"),
+        ("wandb", True),
+        ("activation_checkpointing", {"cpu_checkpointing": 5}),
+    ]:
+        with pytest.raises(ValueError, match=f"'{path}' must be"):
+            start(BASE | nested({path: value}))
+    with pytest.raises(ValueError, match="min_loss_scale' must be above 0 for a dynamic"):
+        start(BASE | {"fp16": {"enabled": True, "min_loss_scale": 0}})
+
+
+def test_auto_needs_a_trainer_where_a_default_would_change_the_run():
+    base = {"train_batch_size": 1, "optimizer.type": "Adam", "scheduler.type": "WarmupLR"}
+    for path in (
+        "train_batch_size",
+        "train_micro_batch_size_per_gpu",
+        "gradient_accumulation_steps",
+        *(f"{section}.enabled" for section in ("bf16", "fp16", "torch_autocast")),
+        "optimizer.params.lr",
+        "scheduler.params.warmup_max_lr",
+        "scheduler.params.warmup_num_steps",
+    ):
+        with pytest.raises(ValueError, match=f"'{path}' is \"auto\", which only hf.Trainer"):
+            start(nested(base | {path: "auto"}))
+    config = with_argument("optimizer", "Adam", lr="auto")
+    assert shardline.initialize(model=mlp(), optimizer=SGD, config=config)[0].get_lr() == [0.1]
+
+
+def test_long_values_get_short_errors(tmp_path):
+    long = "1" * 500_000 + "x"
+    (tmp_path / "word").write_text("a: t" + ", x" * 300_000)
+    (tmp_path / "number").write_text(f"train_batch_size: {long[:-1]}")
+    for config, message in [
+        (BASE | {"shardline": {"memory_budget": {"host": long}}}, "at most 4096 characters"),
+        (BASE | {"shardline": {"memory_budget": {"host": long[-4096:]}}}, "a number of bytes"),
+        (BASE | {"optimizer": {"type": long}}, "at most 4096 characters"),
+        (BASE | {long: 1}, "unknown config key '111"),
+        ({"train_batch_size": 10**20_000}, "'train_batch_size' must be .* thousands of digits"),
+        (with_argument("optimizer", "Adam", betas=[0.9] * 500_000), "a list of two"),
+        (tmp_path / "word", "unknown config key 'a'"),
+        (tmp_path / "number", "over 1000 digits: line 1"),
+        (long, "cannot read the config"),
+    ]:
+        with pytest.raises(ValueError, match=message) as caught:
+            start(config)
+        assert len(str(caught.value)) < 400
+
+
+def test_training_outlasts_a_full_disk_under_the_monitors(tmp_path):
+    monitor = {"enabled": True, "output_path": str(tmp_path), "job_name": "job"}
+    config = Setup(2, 3, "gloo").config(csv_monitor=monitor, tensorboard=monitor)
+
+    @on_ranks(3)
+    def _(rank):
+        errors = logging.handlers.BufferingHandler(100)
+        errors.setLevel(logging.ERROR)
+        shardline.utils.logger.addHandler(errors)
+        engine = shardline.initialize(model=mlp(), optimizer=SGD, config=config)[0]
+        usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+        # The limit cuts a record of each file in two.
+        for limits in (usual, (20, usual[1]), (40, usual[1]), (170, usual[1]), usual):
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            engine.backward(regression(engine, rank))
+            engine.step()
+        assert len(errors.buffer) == (3 if rank == 0 else 0)
+        assert all("File too large" in record.getMessage() for record in errors.buffer)
+
+    samples = [3, 6, 9, 12, 15]
+    lines = (tmp_path / "job/Train_Samples_lr.csv").read_text().splitlines()
+    assert lines == ["step,lr", *(f"{count},0.1" for count in samples)]
+    events = EventAccumulator(str(tmp_path / "job")).Reload().Scalars("Train/Samples/train_loss")
+    assert [event.step for event in events] == samples

@@ -63,7 +63,7 @@ def test_config_file_from_the_command_line(tmp_path):
         (BASE | {"zero_optimization.stage": 1}, "as a nested object"),
         (BASE | {"stage": 1}, "did you mean 'zero_optimization.stage'"),
         (BASE | {"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "cannot both"),
-        (BASE | {"zero_optimization": {"cpu_offload": 1}}, "cpu_offload' must be true"),
+        (BASE | {"zero_optimization": {"cpu_offload": 2}}, "cpu_offload' must be true"),
         (BASE | {"zero_optimization": {"offload_param": {"device": "ssd"}}}, "one of none, cpu"),
         (
             BASE | {"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}},

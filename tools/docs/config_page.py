@@ -14,21 +14,30 @@ _HEAD = """\
 <!-- `./tools/bazel run //tools/docs:config_page` writes this page from _config/schema.py. -->
 # Config
 
-The config is DeepSpeed's JSON, given as a dict or as the path of a file. No key is silently
-ignored: each is honoured, or [is refused](#refused-keys), or [has no effect](#keys-without-effect),
-which rank 0 says once. At the start, rank 0 prints the settings in force and the memory that they
-will take.
+The config is DeepSpeed's JSON, given as a dict, as the path of a file, or as a file's text in
+base64. No key is silently ignored: each is honoured, or [is refused](#refused-keys), or
+[has no effect](#keys-without-effect), which rank 0 says once. At the start, rank 0 prints the
+settings in force and the memory that they will take.
 
 - Sizes count elements, and may be written as `5e8` or `15099494.4`. Type names may have any letter
   case.
 - [The Hugging Face Trainer](huggingface.md) fills in values that say `"auto"`. Without the Trainer,
-  `"auto"` means the default.
+  `"auto"` is an error for the learning rate and its schedule, for a batch size and for the
+  precision, unless other keys leave only one value. For any other key it means the default.
+- Every value is checked for its type. That includes the arguments of an optimizer or a scheduler.
+  A flag may be written as 0 or 1, but a number may not be `true`, `false` or NaN.
+- In `bf16`, `fp16`, `zero_optimization`, `compile` and the monitors, a flag or a number may be in
+  quotes, as in DeepSpeed. Elsewhere DeepSpeed would take `"false"` for true, so that is an error.
+- `null` means the default, except for `gradient_clipping` and for such arguments.
 - A file is read as Hjson, as in DeepSpeed. It may have comments and trailing commas, and may leave
   out quotes and the commas at the ends of lines. A string that a comma, a closing bracket or a
   comment follows needs its quotes, since Hjson would make those part of it.
 - A file may have a byte-order mark and CRLF, and be UTF-8 or UTF-16. One that is over 1 MiB or
-  nested past 32 levels is refused.
-- A key that starts with `_comment`, `//` or `#` is a comment.
+  nested past 32 levels is refused, and so is a string of more than 4,096 characters.
+- A key is a comment if it starts with `_`, `#`, `$`, `//`, `/*` or `comment`, or if it is `note`,
+  `notes` or `description`.
+- If a monitor's file cannot be written, as on a full disk, rank 0 logs an error and training goes
+  on. Up to 4 MiB of values for each file wait in memory until it can be written again.
 - An unknown or duplicate key, a bad value or batch sizes that disagree are an error that names the
   key.
 """

@@ -5,7 +5,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from shardline._config.config import Config
-from shardline._config.schema import OFFLOADS
+from shardline._config.zero_schema import OFFLOADS
 from shardline._optim.optimizers import is_fused, known_needs
 from shardline._runtime.runtime import Runtime
 from shardline._util.logging import logger

@@ -7,13 +7,15 @@ from typing import Any
 from shardline._config import file as config_file
 from shardline._config import keys as config_keys
 from shardline._config.options import DEVICES, to_options
-from shardline._config.schema import KEYS, MOVABLE, OFFLOADS, key_at
+from shardline._config.schema import KEYS, key_at
+from shardline._config.zero_schema import MOVABLE, OFFLOADS
 from shardline._options import GRAPH_PASSES, Options, Tier
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 _STAGE = "zero_optimization.stage"
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_HALF_KEYS = ("fp16.enabled", "bf16.enabled")
 
 
 class Config:
@@ -22,7 +24,7 @@ class Config:
     def __init__(self, source: ConfigSource, world_size: int) -> None:
         raw = source if isinstance(source, Mapping) else config_file.load(source)
         found = config_keys.read(raw)
-        # Only a Trainer knows their values. Here they count as absent.
+        # Only a Trainer knows their values. Here they count as absent: see `refuse_auto`.
         self.auto = [path for path, value in found.items() if value is config_keys.Auto]
         self.given = {path: value for path, value in found.items() if path not in self.auto}
         self.values = {path: key.default for path, key in KEYS.items()} | self.given
@@ -49,6 +51,17 @@ class Config:
     def settle(self, options: Options) -> None:
         """Takes the engine's options, in which the planner has settled the stage "auto"."""
         self.options, self.values[_STAGE] = options, options.stage
+
+    def refuse_auto(self) -> None:
+        """Raises if a batch size or the precision is "auto", unless other keys leave no choice."""
+        needed = ["torch_autocast.dtype" if self.options.autocast else "torch_autocast.enabled"]
+        if sum(key in self.given for key in _BATCH_KEYS) < 2:
+            needed += _BATCH_KEYS
+        if not any(map(self.values.get, _HALF_KEYS)):
+            needed += _HALF_KEYS
+        for path in self.auto:
+            if path in needed:
+                raise config_keys.unfilled(path)
 
     def facts(self) -> dict[str, str]:
         """What must be the same on all ranks."""
@@ -133,6 +146,10 @@ class Config:
     def _check_combinations(self) -> None:
         if self["fp16.enabled"] and self["bf16.enabled"]:
             raise ValueError("config keys 'fp16.enabled' and 'bf16.enabled' cannot both be true")
+        if self["fp16.enabled"] and not self["fp16.loss_scale"]:
+            for path in ("fp16.loss_scale_window", "fp16.min_loss_scale"):
+                if not self[path]:
+                    raise ValueError(f"config key {path!r} must be above 0 for a dynamic scale")
         for name in ("optimizer", "scheduler"):
             if self.section(name) and self[f"{name}.type"] is None:
                 raise ValueError(f"config key '{name}.type' is missing")

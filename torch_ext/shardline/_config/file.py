@@ -1,5 +1,7 @@
 """Reads a config file with hjson, as DeepSpeed does: JSON with comments and looser punctuation."""
 
+import base64
+import contextlib
 import json
 import os
 import re
@@ -7,28 +9,46 @@ from typing import Any
 
 import hjson.decoder
 
+from shardline._config.value_types import MOST_CHARACTERS, shown
+
 MOST_BYTES = 1 << 20
 MOST_LEVELS = 32
+_MOST_DIGITS = 1000
 
 # What ends a value in JSON with comments, and a number as Python's `json` reads it.
 _END = re.compile(r"[,\]}#\r\n]|//|/\*")
 _NUMBER = re.compile(
     rf"(NaN|-?Infinity|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?)(?=[ \t]*({_END.pattern}|$))", re.ASCII
 )
+_LINE_END = re.compile(r"[\r\n]")
+# In a line without quotes, what its writer may have meant as a comment or as the value's end.
+_AMBIGUOUS = re.compile(r"""\s(#|//|/\*)|[,\]}]\s*($|["'\]}#/]|\w+\s*:)""")
 
 
 def load(path: Any) -> Any:
     if not isinstance(path, str | os.PathLike):
         raise ValueError(f"the config must be a dict or a path, not {type(path).__name__}")
     try:
-        with open(path, "rb") as file:
-            data = file.read(MOST_BYTES + 1)
+        data = _read(path)
         if len(data) > MOST_BYTES:
             raise ValueError("it is over 1 MiB")
         return loads(data.decode(json.detect_encoding(data)))
     except (OSError, ValueError) as error:
         remedy = "; save it as UTF-8" if isinstance(error, UnicodeDecodeError) else ""
-        raise ValueError(f"cannot read the config {os.fspath(path)!r}: {error}{remedy}") from None
+        cause = error.strerror if isinstance(error, OSError) else error
+        name = (shown if len(str(path)) > MOST_CHARACTERS else repr)(os.fspath(path))
+        raise ValueError(f"cannot read the config {name}: {cause}{remedy}") from None
+
+
+def _read(path: str | os.PathLike[str]) -> bytes:
+    """In place of a path, DeepSpeed's tools pass on the text itself, in base64."""
+    if isinstance(path, str) and not os.path.exists(path):
+        with contextlib.suppress(ValueError):
+            data = base64.b64decode(path, altchars=b"-_", validate=True).strip()
+            if data.startswith(b"{") and data.endswith(b"}"):
+                return data
+    with open(os.path.expanduser(path), "rb") as file:
+        return file.read(MOST_BYTES + 1)
 
 
 def loads(text: str) -> Any:
@@ -39,7 +59,10 @@ def loads(text: str) -> Any:
     decoder.parse_tfnns = _unquoted_value
     decoder.scan_once, decoder.scan_object_once = hjson.decoder.make_scanner(decoder)
     try:
-        if _levels(config := decoder.decode(text)) <= MOST_LEVELS:
+        if isinstance(config := decoder.decode(text), str):
+            # hjson takes a file without braces for one string, if it has a mistake.
+            decoder.scan_object_once(text, 0)
+        if _levels(config) <= MOST_LEVELS:
             return config
     except RecursionError:
         pass
@@ -54,13 +77,19 @@ def loads(text: str) -> Any:
 def _unquoted_value(decoder: Any, text: str, start: int) -> tuple[Any, int]:
     """hjson would make 1.0 an int, and would take the rest of a line into a word without quotes."""
     if number := _NUMBER.match(text, start):
+        if len(number[0]) > _MOST_DIGITS:
+            raise hjson.HjsonDecodeError(f"a number has over {_MOST_DIGITS} digits", text, start)
         return json.loads(number[0]), number.end()
-    value, end = hjson.decoder.scantfnns(decoder, text, start)
-    if isinstance(value, str) and (mark := _END.search(value)):
-        word = value[: mark.start()].strip()
-        problem = f"{word!r} is not true, false, null, a number like 0.5 or a string in quotes"
+    end = mark.start() if (mark := _END.search(text, start)) else len(text)
+    if (word := text[start:end].strip()) in ("true", "false", "null"):
+        return json.loads(word), end
+    end = mark.start() if (mark := _LINE_END.search(text, start)) else len(text)
+    line = text[start:end].strip()
+    if not word or line[0] == ":" or _AMBIGUOUS.search(line):
+        found = shown(word or line[:1])
+        problem = f"{found} is not true, false, null, a number like 0.5 or a string in quotes"
         raise hjson.HjsonDecodeError(problem, text, start)
-    return value, end
+    return line, end
 
 
 def _levels(value: Any) -> int:
@@ -72,6 +101,6 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     section: dict[str, Any] = {}
     for name, value in pairs:
         if name in section:
-            raise ValueError(f"the key {name!r} appears twice")
+            raise ValueError(f"the key {shown(name)} appears twice")
         section[name] = value
     return section

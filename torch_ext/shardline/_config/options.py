@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from shardline._config.schema import MOVABLE, OFFLOADS
+from shardline._config.schema import KEYS
+from shardline._config.zero_schema import MOVABLE, OFFLOADS
 from shardline._options import LossScale, Offload, Options, Tier
 
 # DeepSpeed's `device` for each tier.
@@ -85,8 +86,9 @@ def to_options(
         loss_scale=LossScale(
             initial=float(fixed_scale or 2 ** values["fp16.initial_scale_power"]),
             dynamic=not fixed_scale,
-            minimum=values["fp16.min_loss_scale"],
-            window=values["fp16.loss_scale_window"],
+            # Configs that have no use for these two may say 0.
+            minimum=values["fp16.min_loss_scale"] or KEYS["fp16.min_loss_scale"].default,
+            window=values["fp16.loss_scale_window"] or KEYS["fp16.loss_scale_window"].default,
             hysteresis=values["fp16.hysteresis"],
             consecutive_hysteresis=values["fp16.consecutive_hysteresis"],
         ),

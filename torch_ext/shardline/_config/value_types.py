@@ -4,7 +4,8 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable
+import reprlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +14,14 @@ import torch
 Reader = Callable[[Any], Any]
 
 MAX_SIZE = 2**62
+MOST_CHARACTERS = 4096  # No path is longer.
+
+_WORDS = {
+    **dict.fromkeys(("true", "yes", "on", "t", "y"), True),
+    **dict.fromkeys(("false", "no", "off", "f", "n"), False),
+}
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 120
 
 _DTYPES = {
     torch.float32: ("fp32", "float32", "float"),
@@ -21,10 +30,51 @@ _DTYPES = {
 }
 
 
+def checked(name: str, read: Reader, value: Any) -> Any:
+    """`read(value)`, or a ValueError that starts with `name`."""
+    try:
+        if isinstance(value, str) and len(value) > MOST_CHARACTERS:
+            raise ValueError(f"at most {MOST_CHARACTERS} characters long")
+        return read(value)
+    except ValueError as expected:
+        raise ValueError(f"{name} must be {expected}, not {shown(value)}") from None
+
+
+def shown(value: Any) -> str:
+    """Its `repr`, cut to a length that suits a message."""
+    try:
+        return _SHORT.repr(value)
+    except ValueError:
+        return "a number with thousands of digits"
+
+
+def unquoted(value: Any) -> Any:
+    """The flag or the number that a string spells, as pydantic would read it, or else `value`."""
+    if not isinstance(value, str) or len(value) > MOST_CHARACTERS:
+        return value
+    try:
+        return _WORDS[value.lower()] if value.lower() in _WORDS else float(value)
+    except ValueError:
+        return value
+
+
+def or_quoted(read: Reader) -> Reader:
+    """Also takes a flag or a number in quotes."""
+
+    def lenient(value: Any) -> Any:
+        try:
+            return read(value)
+        except ValueError:
+            return read(unquoted(value))
+
+    return lenient
+
+
 def flag(value: Any) -> bool:
-    if not isinstance(value, bool):
+    is_bool = type(value).__name__ in ("bool", "bool_")  # Python's or NumPy's.
+    if not (is_bool or (_is_number(value) and value in (0, 1))):
         raise ValueError("true or false")
-    return value
+    return bool(value)
 
 
 def _is_number(value: Any) -> bool:
@@ -36,7 +86,8 @@ def number(least: float = 0, below: float = math.inf, *, above: bool = False) ->
     def read(value: Any) -> float:
         if not _is_number(value) or not least <= value < below or (above and value == least):
             bound = "" if below == math.inf else f" and below {below}"
-            raise ValueError(f"a number {'above' if above else 'of at least'} {least}{bound}")
+            start = f" {'above' if above else 'of at least'} {least}" * (least > -math.inf)
+            raise ValueError(f"a number{start}{bound}")
         return float(value)
 
     return read
@@ -84,7 +135,27 @@ def some_of(*names: str) -> Reader:
 def betas(value: Any) -> tuple[float, float]:
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise ValueError("a list of two numbers")
-    return number(0, 1)(value[0]), number(0, 1)(value[1])
+    try:
+        return number(0, 1)(value[0]), number(0, 1)(value[1])
+    except ValueError as expected:
+        raise ValueError(f"a list of two numbers, each {expected}") from None
+
+
+def section(**members: Reader) -> Reader:
+    """An object that nothing reads. It may hold more than `members`."""
+
+    def read(value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            raise ValueError("an object")
+        for name, member in ({"enabled": flag} | members).items():
+            try:
+                if value.get(name) not in (None, "auto"):
+                    or_quoted(member)(value[name])
+            except ValueError as expected:
+                raise ValueError(f"an object whose {name!r} is {expected}") from None
+        return value
+
+    return read
 
 
 def directory(value: Any) -> str | None:
@@ -97,13 +168,25 @@ def directory(value: Any) -> str | None:
 
 
 def byte_count(value: Any) -> int:
-    pattern = r"\s*(\d+\.?\d*(?:e\d\d?)?)\s*(?:([kmgt])(i?)b|b)?\s*"
-    if isinstance(value, str) and (match := re.fullmatch(pattern, value.lower())):
+    pattern = r"(\d+(?:\.\d*)?(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?)b|b)?"
+    if isinstance(value, str) and (match := re.fullmatch(pattern, value.strip().lower())):
         power = " kmgt".index(match[2] or " ")
         value = float(match[1]) * (1024 if match[3] else 1000) ** power
     if not _is_number(value) or value < 0:
         raise ValueError('a number of bytes, or a size such as "20GiB" or "500MB"')
     return min(int(value), MAX_SIZE)
+
+
+def level(value: Any) -> str | int:
+    if not isinstance(value, str | int) or isinstance(value, bool):
+        raise ValueError("the name or the number of a logging level")
+    return value
+
+
+def list_of_text(value: Any) -> list[str]:
+    if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
+        raise ValueError("a list of strings")
+    return list(value)
 
 
 def anything(value: Any) -> Any:
@@ -118,8 +201,9 @@ def text(value: Any) -> str:
 
 def dtype(*allowed: torch.dtype) -> Reader:
     def read(value: Any) -> torch.dtype:
+        name = str(value).lower() if isinstance(value, str | torch.dtype) else ""
         for kind in allowed:
-            if str(value).lower().removeprefix("torch.") in _DTYPES[kind]:
+            if name.removeprefix("torch.") in _DTYPES[kind]:
                 return kind
         raise ValueError(f"one of {', '.join(_DTYPES[kind][0] for kind in allowed)}")
 

@@ -55,6 +55,7 @@ def initialize(
     try:
         settings = Config(_config_source(args, config, config_params), rendezvous.size)
         timeout_s = settings["shardline.timeout_s"]
+        settings.refuse_auto()
         _refuse(mpu=mpu, mesh_param=mesh_param)
         if not isinstance(model, nn.Module):
             raise ValueError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")

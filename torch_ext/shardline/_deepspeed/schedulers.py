@@ -11,24 +11,18 @@ from torch.optim import Optimizer, lr_scheduler
 from shardline._config import value_types
 from shardline._config.classes import build, classes_of, find_class
 from shardline._config.config import Config
+from shardline._config.value_types import checked
 from shardline._util.logging import logger
 
 PerGroup = float | Sequence[float]
 
 
-def _checked(name: str, read: value_types.Reader, value: Any) -> Any:
-    try:
-        return read(value)
-    except ValueError as expected:
-        raise ValueError(f"{name} must be {expected}, not {value!r}") from None
-
-
 def _steps(name: str, value: Any, least: int = 0) -> int:
-    return int(_checked(name, value_types.whole(least, value_types.MAX_SIZE), value))
+    return int(checked(name, value_types.whole(least, value_types.MAX_SIZE), value))
 
 
 def _number(name: str, value: Any) -> float:
-    return float(_checked(name, value_types.number(), value))
+    return float(checked(name, value_types.number(), value))
 
 
 class _Schedule(abc.ABC):
@@ -73,11 +67,10 @@ class _Schedule(abc.ABC):
 
 
 class _Warmup:
-    def __init__(self, steps: int, kind: str) -> None:
-        self.steps = max(2, _steps("warmup_num_steps", steps))
-        self._linear = (
-            _checked("warmup_type", value_types.one_of("log", "linear"), kind) == "linear"
-        )
+    def __init__(self, steps: float, kind: str) -> None:
+        """Scripts compute `steps` as a share of the run, so it need not be whole."""
+        self.steps = max(2, _number("warmup_num_steps", steps))
+        self._linear = checked("warmup_type", value_types.one_of("log", "linear"), kind) == "linear"
 
     def progress(self, iteration: int) -> float:
         done = max(iteration, 0)
@@ -92,7 +85,7 @@ class WarmupLR(_Schedule):
         optimizer: Optimizer,
         warmup_min_lr: PerGroup = 0.0,
         warmup_max_lr: PerGroup | None = None,
-        warmup_num_steps: int = 1000,
+        warmup_num_steps: float = 1000,
         warmup_type: str = "log",
         last_batch_iteration: int = -1,
     ) -> None:
@@ -116,14 +109,14 @@ class WarmupDecayLR(WarmupLR):
     def __init__(
         self,
         optimizer: Optimizer,
-        total_num_steps: int,
+        total_num_steps: float,
         warmup_min_lr: PerGroup = 0.0,
         warmup_max_lr: PerGroup = 0.001,
-        warmup_num_steps: int = 1000,
+        warmup_num_steps: float = 1000,
         warmup_type: str = "log",
         last_batch_iteration: int = -1,
     ) -> None:
-        self.total_num_steps = _steps("total_num_steps", total_num_steps)
+        self.total_num_steps = _number("total_num_steps", total_num_steps)
         warmup = (warmup_min_lr, warmup_max_lr, warmup_num_steps, warmup_type)
         super().__init__(optimizer, *warmup, last_batch_iteration)
 
@@ -140,15 +133,15 @@ class WarmupCosineLR(_Schedule):
     def __init__(
         self,
         optimizer: Optimizer,
-        total_num_steps: int,
+        total_num_steps: float,
         warmup_min_ratio: float = 0.0,
-        warmup_num_steps: int = 1000,
+        warmup_num_steps: float = 1000,
         cos_min_ratio: float = 0.0001,
         warmup_type: str = "log",
         last_batch_iteration: int = -1,
     ) -> None:
         super().__init__(optimizer, last_batch_iteration)
-        self.total_num_steps = _steps("total_num_steps", total_num_steps)
+        self.total_num_steps = _number("total_num_steps", total_num_steps)
         self.warmup_min_ratio = _number("warmup_min_ratio", warmup_min_ratio)
         self.cos_min_ratio = _number("cos_min_ratio", cos_min_ratio)
         self.org_lrs = list(map(float, self.get_last_lr()))
@@ -204,6 +197,7 @@ class OneCycle(_Schedule):
         self._decay_beta = _number("decay_mom_rate", decay_mom_rate)
         self._least_betas = self._for_each_group("cycle_min_mom", cycle_min_mom)
         self._most_betas = self._for_each_group("cycle_max_mom", cycle_max_mom)
+        cycle_momentum = checked("cycle_momentum", value_types.flag, cycle_momentum)
         self.cycle_momentum = cycle_momentum and "betas" in optimizer.defaults
         if cycle_momentum and not self.cycle_momentum:
             logger.warning("cycle_momentum has no effect: the optimizer has no betas")
@@ -259,7 +253,9 @@ class LRRangeTest(_Schedule):
         self.min_lr = self._for_each_group("lr_range_test_min_lr", lr_range_test_min_lr)
         self.step_size = _steps("lr_range_test_step_size", lr_range_test_step_size, 1)
         self.step_rate = _number("lr_range_test_step_rate", lr_range_test_step_rate)
-        self.staircase = lr_range_test_staircase
+        self.staircase = checked(
+            "lr_range_test_staircase", value_types.flag, lr_range_test_staircase
+        )
         self._apply()
 
     def get_lr(self) -> list[float]:
