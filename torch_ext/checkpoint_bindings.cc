@@ -54,11 +54,11 @@ std::optional<Reader> Find(EngineHandle& handle, const std::string& directory,
 }
 
 void RestoreFrom(EngineHandle& handle, const Reader& given,
-                 const std::vector<std::tuple<int32_t, std::string, bool>>& params,
+                 const std::vector<std::tuple<int32_t, std::string, bool, bool>>& params,
                  bool with_loss_scale) {
   RestoreRequest request = {.with_loss_scale = with_loss_scale};
-  for (const auto& [index, name, with_state] : params) {
-    request.params.push_back({static_cast<ParamId>(index), name, with_state});
+  for (const auto& [index, name, with_state, with_weight] : params) {
+    request.params.push_back({static_cast<ParamId>(index), name, with_state, with_weight});
   }
   CheckpointReader& reader = *given.get();
   handle.Run([&](Engine& engine) { return engine.checkpoints().Restore(reader, request); });

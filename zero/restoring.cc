@@ -154,9 +154,11 @@ class RestoreJob {
       }
       ops_.convert({{master.data()}, {weight, dtype}, count});
     }
-    SHARDLINE_RETURN_IF_ERROR(
-        access.Write({weights_.Shard(id), context_.tiers.weights().disk.get()},
-                     begin * SizeOf(dtype), staging_.Slice(0, count * SizeOf(dtype))));
+    if (stored.param.with_weight) {
+      SHARDLINE_RETURN_IF_ERROR(
+          access.Write({weights_.Shard(id), context_.tiers.weights().disk.get()},
+                       begin * SizeOf(dtype), staging_.Slice(0, count * SizeOf(dtype))));
+    }
     // A master of zeros takes the weight's value: see RefreshJob.
     if (!GetsMaster(stored)) std::memset(master.data(), 0, master.size());
     return WriteState(id, kMaster, begin, master, access);

@@ -21,6 +21,8 @@ struct RestoreRequest {
     // Whether its master, moments and step count are restored too. If not, its master becomes its
     // weight and the rest stays.
     bool with_state = true;
+    // If not, the weight stays as it is, for the caller to write.
+    bool with_weight = true;
   };
 
   std::vector<Param> params;

@@ -290,7 +290,7 @@ class Engine:
     def restore(
         self,
         reader: CheckpointReader,
-        params: list[tuple[int, str, bool]],
+        params: list[tuple[int, str, bool, bool]],
         with_loss_scale: bool,
         /,
     ) -> None: ...

@@ -11,6 +11,7 @@ from shardline import _native
 from shardline._aio import cuda, tensors
 from shardline._aio.request import Request
 from shardline._util.logging import logger
+from shardline._util.paths import expand
 
 Target = str | bytes | os.PathLike[str] | int
 
@@ -97,7 +98,7 @@ class HandleState:
         if isinstance(target, int):
             path, file = b"", self.io.reopen(target, writes)
         else:
-            path = os.fsencode(target)
+            path = os.fsencode(expand(target))
             file = self.io.open(path, writes)
             path = os.path.join(os.getcwdb(), path) if validate else path
         shape = _Shape(writes, staged, validate, gpu, file.identity(), _addresses(tensor))

@@ -6,13 +6,11 @@ from typing import Any
 
 from shardline._options import Options
 from shardline._util.bridge import text_proto
+from shardline._util.paths import local_path
 
 
 def directory_of(path: Any, argument: str) -> bytes:
-    if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
-        raise ValueError(f"`{argument}` must be the path of a directory, not {path!r}")
-    # A save in the background must not follow a change of the working directory.
-    return os.path.join(os.getcwdb(), os.fsencode(path))
+    return os.fsencode(local_path(path, f"`{argument}`"))
 
 
 def tag_of(tag: Any) -> bytes:

@@ -62,7 +62,7 @@ def load(
         state = torch_state.read(update, checkpoint, trained) if update else {}
 
     # With a custom function, only the optimizer's state brings its weights along.
-    params = [(h.index, n, h in trained) for h, n in (trained if custom else names).items()]
+    params = [(h.index, n, h in trained, True) for h, n in (trained if custom else names).items()]
     source.settle_weights()
     native.restore(reader, params, parts.progress)
     source.after_restore()

@@ -12,6 +12,7 @@ import torch
 from shardline import _native
 from shardline._checkpoint import document
 from shardline._util.bridge import to_capsule
+from shardline._util.paths import local_path
 from shardline._util.safetensors import DTYPES
 
 # Keys, or how they start. Also in zero/checkpoint/checkpoint_format.h.
@@ -70,7 +71,7 @@ class OpenCheckpoint:
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "OpenCheckpoint":
         """`path` is a tag's directory, or one with `latest`."""
-        return cls(_native.CheckpointReader(os.fsencode(path)))
+        return cls(_native.CheckpointReader(os.fsencode(local_path(path))))
 
     @functools.cached_property
     def common(self) -> dict[str, Any]:

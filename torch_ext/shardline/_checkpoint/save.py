@@ -1,7 +1,9 @@
 """Saves a checkpoint of a session and of its adapter's state."""
 
+import functools
+import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ from shardline._checkpoint.arguments import directory_of, io_options, tag_of
 from shardline._checkpoint.model_state import ModelState, generation_config, transformers_config
 from shardline._checkpoint.open_checkpoint import COMMON, DTYPE_NAMES, WEIGHT, as_array, rank_key
 from shardline._checkpoint.source import CheckpointSource, Stateful
+from shardline._runtime.runtime import Runtime, finish_last_save
+from shardline._util import exit_status
 from shardline._util.bridge import to_capsule
 from shardline._util.fail_together import fail_together
 from shardline._util.logging import logger
@@ -75,12 +79,19 @@ def save(
     params = [(handle.index, key, list(handle.shape)) for key, handle in model.handles.items()]
     target = (directory, name, bool(save_latest))
     goes_on = native.save(target, params, attachments, io_options(options), in_background)
+    if in_background:
+        exit_status.also_in_worker(functools.partial(_finish, weakref.ref(source.runtime)))
     if in_background and not goes_on and first:
         logger.warning(
             "the save was not asynchronous: %s has no room for a copy of each rank's share of "
             "the weights that are not sharded",
             options.name("memory_budget"),
         )
+
+
+def _finish(runtime: Callable[[], Runtime | None]) -> None:
+    if (alive := runtime()) is not None:
+        finish_last_save(alive.native)
 
 
 def _raw(tensor: torch.Tensor) -> Any:

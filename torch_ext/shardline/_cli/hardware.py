@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from shardline import _native
+from shardline._util.paths import expand
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,10 +76,10 @@ def find(name: str, world_size: int) -> Hardware:
         return _this_host(world_size)
     if name in PRESETS:
         return PRESETS[name]
-    if not Path(name).is_file():
+    if not (path := Path(expand(name))).is_file():
         raise ValueError(f"--hardware {name!r} is no file, and not cpu, {' or '.join(PRESETS)}")
     try:
-        return _from_json(json.loads(Path(name).read_bytes()), world_size)
+        return _from_json(json.loads(path.read_bytes()), world_size)
     except ValueError as error:
         raise ValueError(f"cannot use the profile {name!r}: {error}") from None
 

@@ -4,9 +4,11 @@ import argparse
 import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from shardline._cli import bench, checkpoint, native, plan, run
+from shardline._util.paths import expand
 from shardline._version import __version__
 
 
@@ -31,6 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if native.has(arguments):
             return native.run(arguments)
         args = make_parser().parse_args(arguments)
+        paths = {name: value for name, value in vars(args).items() if isinstance(value, Path)}
+        vars(args).update({name: Path(expand(path)) for name, path in paths.items()})
         return int(args.run(args))
     except (OSError, ValueError, RuntimeError, subprocess.TimeoutExpired) as error:
         print(f"shardline: {' '.join(str(error).split())}", file=sys.stderr)

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from shardline._util.paths import expand
+
 _PROGRAM = Path(__file__).parents[1] / "_bin/shardline"
 _SUMMARIES: dict[tuple[str, ...], str] = {
     ("doctor",): "try what this machine offers, and say how to mend what is missing",
@@ -41,9 +43,14 @@ def has(arguments: Sequence[str]) -> bool:
 
 def run(arguments: Sequence[str]) -> int:
     own = _torchs_nccl() if arguments[0] == "doctor" else []
-    command = [os.fspath(_PROGRAM), arguments[0], *own, *arguments[1:]]
+    command = [os.fspath(_PROGRAM), arguments[0], *own, *map(_expanded, arguments[1:])]
     code = subprocess.run(command, check=False).returncode
     return 128 - code if code < 0 else code
+
+
+def _expanded(argument: str) -> str:
+    flag, equals, value = argument.partition("=") if argument[:2] == "--" else ("", "", argument)
+    return flag + equals + expand(value)
 
 
 def _torchs_nccl() -> list[str]:

@@ -14,6 +14,7 @@ import torch
 from shardline import _native
 from shardline._job.gpu import gpu_by_default
 from shardline._util.logging import logger
+from shardline._util.paths import expand
 
 _EXAMPLE = "example: shardline run --num_gpus 2 train.py --deepspeed ds_config.json"
 _NO_SSH = "no host is reached by ssh"
@@ -96,7 +97,7 @@ def for_torchrun(
         flags += [f"--nnodes={nodes}", f"--node-rank={node}", f"--master-addr={address}"]
         flags.append(f"--master-port={args.master_port or 29500}")
     if args.enable_each_rank_log:
-        flags += [f"--log-dir={args.enable_each_rank_log}", "--redirects=3"]
+        flags += [f"--log-dir={expand(args.enable_each_rank_log)}", "--redirects=3"]
     flags += ["--module"] * args.module + ["--no-python"] * args.no_python
     # torchrun fills it in for each rank.
     local_rank = [] if args.no_local_rank else ["--local_rank=${local_rank}"]
@@ -136,7 +137,7 @@ def _choose(args: argparse.Namespace, gpus: int) -> Hosts:
 
 def _read_hosts(path: str) -> Hosts:
     hosts: Hosts = {}
-    with open(path) as file:
+    with open(expand(path)) as file:
         for line in filter(None, (line.partition("#")[0].strip() for line in file)):
             if not (match := re.fullmatch(r"(\S+)\s+slots=(\d{1,4})", line)) or match[1] in hosts:
                 raise ValueError(f"{path!r} has {line!r}, which is no new 'HOST slots=N'")

@@ -27,6 +27,7 @@ from shardline._optim.step_hooks import step_hooks
 from shardline._session.session import Session
 from shardline._util import report as _report
 from shardline._util.logging import logger
+from shardline._util.paths import local_path
 
 
 class DeepSpeedEngine(Accessors, nn.Module):
@@ -345,7 +346,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
     def record_timeline(self, path: str | os.PathLike[str]) -> Iterator[None]:
         """Writes what this rank does within the block, and the prediction, as a Perfetto trace."""
         native = self._session.runtime.native
-        with open(path, "w") as file:
+        with open(local_path(path), "w") as file:
             native.start_timeline()
             try:
                 yield

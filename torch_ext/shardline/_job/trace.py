@@ -9,18 +9,20 @@ from typing import Any
 
 from shardline._job.connection import LANES, JobConnection
 from shardline._job.health.service import JournalEntry
+from shardline._util.paths import expand
 
 
 def write(connection: JobConnection, path: str | os.PathLike[str]) -> None:
     """Replaces the file at once, so that several ranks may write the same one."""
     events = _events(connection.health.journals(), connection.rendezvous.job_ranks)
     text = json.dumps({"traceEvents": events})
-    draft = Path(f"{os.fspath(path)}.{secrets.token_hex(4)}")
+    path = expand(path)
+    draft = Path(f"{path}.{secrets.token_hex(4)}")
     try:
         draft.write_text(text)
         draft.replace(path)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise OSError(error.errno, error.strerror, path) from None
     finally:
         draft.unlink(missing_ok=True)
 
@@ -30,11 +32,11 @@ def write_if_asked(connection: JobConnection, name: str) -> str:
     if not (directory := os.environ.get("SHARDLINE_TRACE_DIR")):
         return ""
     rank = connection.rendezvous.job_ranks[connection.rendezvous.rank]
-    path = Path(directory, f"{name}-rank-{rank}-{connection.pid}.json")
     try:
+        path = Path(expand(directory), f"{name}-rank-{rank}-{connection.pid}.json")
         path.parent.mkdir(parents=True, exist_ok=True)
         write(connection, path)
-    except OSError as error:
+    except (OSError, ValueError) as error:
         return f"The trace could not be written to SHARDLINE_TRACE_DIR: {error}"
     return f"The ranks' last operations are in {path}"
 

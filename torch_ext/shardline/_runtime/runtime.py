@@ -17,6 +17,7 @@ from shardline._job.rendezvous import Rendezvous
 from shardline._options import Options, Tier
 from shardline._runtime.engine_options import engine_options
 from shardline._runtime.planning import choose_stage, planner_options
+from shardline._util import exit_status
 from shardline._util.bridge import text_proto
 from shardline._util.logging import logger
 
@@ -101,13 +102,19 @@ class Runtime:
             logger.warning("%s", notice)
 
 
+def finish_last_save(native: _native.Engine) -> None:
+    """Waits for a save in the background, whose error no call of the user's will raise."""
+    try:
+        native.finish_save()
+    except (RuntimeError, ValueError, OSError) as error:
+        logger.error("%s", error)
+        exit_status.fail()
+
+
 def _close(native: _native.Engine, connection: JobConnection) -> None:
     def close() -> None:
-        try:
-            if os.getpid() == connection.pid:
-                native.finish_save()
-        except (RuntimeError, ValueError) as error:
-            logger.error("%s", error)
+        if os.getpid() == connection.pid:
+            finish_last_save(native)
         if connection.has_failed_call() and (note := trace.write_if_asked(connection, "engine")):
             logger.error("%s", note)
         native.close()

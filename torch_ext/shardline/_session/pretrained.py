@@ -16,6 +16,7 @@ from shardline._params.gathered import handle_of
 from shardline._params.handle import BaseHandle, ParamHandle
 from shardline._session.full_values import safe_set_full_fp32_param
 from shardline._util.freed_memory import return_freed_memory
+from shardline._util.paths import local_path
 from shardline._util.safetensors import DTYPES, TensorLocation, list_tensors, read_into
 
 _NAMES_IN_AN_ERROR = 10
@@ -42,7 +43,7 @@ def load_safetensors(
     handle = next(filter(None, map(handle_of, model.parameters())), None)
     if handle is None:
         targets = _targets(model)
-        sources, keys = _plan(model, targets, Path(path), strict)
+        sources, keys = _plan(model, targets, local_path(path), strict)
         for name, location in sources.items():
             _write(targets[name], location, _read(name, location))
         return keys
@@ -52,7 +53,7 @@ def load_safetensors(
     try:
         targets = _targets(model)
         if rendezvous.rank == 0:
-            sources, keys = _plan(model, targets, Path(path), strict)
+            sources, keys = _plan(model, targets, local_path(path), strict)
             plan = {name: dataclasses.astuple(at) for name, at in sources.items()}, keys
     except Exception as error:
         agree(rendezvous, error, timeout_s)

@@ -10,6 +10,7 @@ from torch import nn
 from shardline._checkpoint.open_checkpoint import Array, OpenCheckpoint
 from shardline._checkpoint.weights_file import weights_file
 from shardline._deepspeed.compat.helpers import no_effect
+from shardline._util.paths import local_path
 
 __all__ = [
     "convert_zero_checkpoint_to_fp32_state_dict",
@@ -77,7 +78,8 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     if max_shard_size not in ("5GB", None):
         no_effect("`max_shard_size`", "the weights stream into one file")
     checkpoint, arrays, ties = _open(checkpoint_dir, tag, exclude_frozen_parameters)
-    path = Path(output_dir, "model.safetensors" if safe_serialization else "pytorch_model.bin")
+    name = "model.safetensors" if safe_serialization else "pytorch_model.bin"
+    path = local_path(output_dir, "`output_dir`") / name
     with weights_file(path, arrays, ties) as add:
         for name, array in arrays.items():
             add(name, checkpoint.chunks(name, array.dtype))
