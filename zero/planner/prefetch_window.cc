@@ -16,6 +16,7 @@ void PrefetchWindow::SetOrder(std::vector<ParamId> order, int64_t capacity, Para
   free_ = std::move(free);
   order_ = std::move(order);
   begin_ = end_ = 0;
+  most_uses_.reset();
   for (std::vector<size_t>& positions : positions_.all()) positions.clear();
   for (size_t i = 0; i < order_.size(); ++i) positions_[order_[i]].push_back(i);
 }
@@ -24,12 +25,21 @@ std::vector<ParamId> PrefetchWindow::Use(ParamId id) {
   const std::vector<size_t>& positions = positions_[id];
   if (positions.empty()) return {};
   const auto next = std::ranges::lower_bound(positions, begin_);
-  return MoveTo((next == positions.end() ? positions.front() : *next) + 1);
+  const size_t position = next == positions.end() ? positions.front() : *next;
+  const size_t expected = begin_ % order_.size();
+  if (position != expected && (position < begin_ || position >= end_)) {
+    most_uses_ = 0;
+  } else if (most_uses_.has_value()) {
+    const size_t skipped = position - expected;
+    most_uses_ = std::max(*most_uses_ + 1, skipped) - skipped;
+  }
+  return MoveTo(position + 1);
 }
 
 std::vector<ParamId> PrefetchWindow::Rewind() {
   std::vector<ParamId> dropped = MoveTo(end_);
   begin_ = end_ = 0;
+  most_uses_.reset();
   return dropped;
 }
 
@@ -48,6 +58,7 @@ std::vector<ParamId> PrefetchWindow::MoveTo(size_t position) {
 
 std::optional<ParamId> PrefetchWindow::Next() const {
   if (end_ == order_.size()) return std::nullopt;
+  if (most_uses_.has_value() && end_ - begin_ >= *most_uses_) return std::nullopt;
   const ParamId id = order_[end_];
   if (!Contains(id) && Size(id) > capacity_ - elements_) return std::nullopt;
   return id;

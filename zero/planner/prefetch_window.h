@@ -13,6 +13,10 @@ namespace shardline {
 
 // Tracks the place in an expected order of uses, and the stretch just ahead of it whose weights
 // are worth having gathered. Real uses may leave the order at any point.
+//
+// A use that is neither expected next nor in the window wastes all that was gathered ahead. After
+// one, the window starts empty and grows by one use for each that follows the order. So a run of
+// reads in another order, such as an export, gathers each weight about once.
 class PrefetchWindow {
  public:
   explicit PrefetchWindow(const Layout& layout);
@@ -46,6 +50,8 @@ class PrefetchWindow {
   PerParam<std::vector<size_t>> positions_;
   size_t begin_ = 0;
   size_t end_ = 0;
+  // The most uses that the window may have. There is no limit while the order has been followed.
+  std::optional<size_t> most_uses_;
   PerParam<int> uses_in_window_;
   int64_t elements_ = 0;
 };

@@ -51,5 +51,19 @@ TEST_F(PrefetchWindowTest, FindsItsPlaceAfterSkippedAndUnplannedUses) {
   EXPECT_THAT(Fill(), ElementsAre(P(0), P(1)));
 }
 
+TEST_F(PrefetchWindowTest, GrowsAgainOnlyAsUsesFollowTheOrder) {
+  window_.Use(P(2));
+  EXPECT_THAT(Fill(), IsEmpty());
+  window_.Use(P(3));
+  EXPECT_THAT(Fill(), ElementsAre(P(3)));
+  window_.Use(P(3));
+  EXPECT_THAT(Fill(), ElementsAre(P(2), P(1)));
+  EXPECT_THAT(window_.Use(P(0)), ElementsAre(P(2), P(1)));
+  window_.Use(P(1));
+  EXPECT_THAT(Fill(), IsEmpty());
+  window_.Rewind();
+  EXPECT_THAT(Fill(), ElementsAre(P(0), P(1)));
+}
+
 }  // namespace
 }  // namespace shardline
