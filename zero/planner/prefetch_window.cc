@@ -27,7 +27,7 @@ std::vector<ParamId> PrefetchWindow::Use(ParamId id) {
   const auto next = std::ranges::lower_bound(positions, begin_);
   const size_t position = next == positions.end() ? positions.front() : *next;
   const size_t expected = begin_ % order_.size();
-  if (position != expected && (position < begin_ || position >= end_)) {
+  if (position != expected && (position < begin_ || position > end_)) {
     most_uses_ = 0;
   } else if (most_uses_.has_value()) {
     const size_t skipped = position - expected;

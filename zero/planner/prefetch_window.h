@@ -14,8 +14,8 @@ namespace shardline {
 // Tracks the place in an expected order of uses, and the stretch just ahead of it whose weights
 // are worth having gathered. Real uses may leave the order at any point.
 //
-// A use that is neither expected next nor in the window wastes all that was gathered ahead. After
-// one, the window starts empty and grows by one use for each that follows the order. So a run of
+// A use that lies before the window, or further than just past it, has left the order. After such
+// a use, the window starts empty and grows by one use for each that follows the order. So a run of
 // reads in another order, such as an export, gathers each weight about once.
 class PrefetchWindow {
  public:
