@@ -101,15 +101,20 @@ void DefineEngine(py::module_& module, py::class_<EngineHandle>& engine) {
       .def("end_write", Bind(&WeightAccess::EndWrite))
       .def("commit_writes", Bind(&WeightAccess::CommitWrites));
   engine.def("preview_step", Bind(&ValueAccess::PreviewStep))
+      .def("settle_gradients", Bind(&ValueAccess::SettleGradients))
+      .def("take_arrivals", Bind(&ValueAccess::TakeArrivals))
+      .def("drop_gradient", Bind(&ValueAccess::DropGradient))
+      .def("gather", Bind(&ValueAccess::Gather))
       .def("read_gradient", Bind(&ValueAccess::ReadGradient))
       .def("write_gradient", Bind(&ValueAccess::WriteGradient))
-      .def("set_subtrahend", Bind(&ValueAccess::SetSubtrahend))
+      .def("set_next_weight", Bind(&ValueAccess::SetNextWeight))
       .def("read_master", Bind(&ValueAccess::ReadMaster))
       .def("read_state", Bind(&ValueAccess::ReadState))
       .def("write_state", Bind(&ValueAccess::WriteState))
       .def("read_steps", Bind(&ValueAccess::ReadSteps))
       .def("write_steps", Bind(&ValueAccess::WriteSteps));
   engine.def("broadcast", Bind(&EngineGroup::Broadcast))
+      .def("sum", Bind(&EngineGroup::Sum))
       .def("exchange", Bind(&EngineGroup::Exchange))
       .def("agree", Agree)
       .def("symmetric_shortfall", Bind(&EngineGroup::symmetric_shortfall));

@@ -43,6 +43,16 @@ class EngineGroup {
                 .root = root});
   }
 
+  // Collective, and ordered as Run is. Replaces `floats` by the sum of all ranks' values.
+  absl::Status Sum(const Buffer& floats, const std::string& label) {
+    if (context_.layout.world_size() == 1) return absl::OkStatus();
+    return Run({.kind = Collective::Kind::kAllReduce,
+                .label = label,
+                .receive = floats.data(),
+                .bytes = floats.size(),
+                .scalar = Scalar::kFloat32});
+  }
+
   // Collective, and blocks. Returns every rank's `own`, which must have one length, in rank order.
   absl::StatusOr<std::vector<int64_t>> Exchange(const std::vector<int64_t>& own,
                                                 const std::string& label) {

@@ -197,7 +197,7 @@ TEST(GpuEngine, RunningOutOfMemoryNamesTheAllocationTheUsageAndARemedy) {
       const auto cached = test.device().Allocate(4 * kElements, "a test");
       test.gpu().FailCall("cuMemAlloc", CUDA_ERROR_OUT_OF_MEMORY);
       const absl::Status status =
-          engine->values().ReadState(P(0), Optimizer::State::kFirstMoment).status();
+          engine->values().ReadState(P(0), Optimizer::State::kFirstMoment, true).status();
       EXPECT_TRUE(absl::IsResourceExhausted(status));
       EXPECT_THAT(status, AllOf(FailsWith(" MiB of first moments."),
                                 FailsWith("1.0 MiB of whole weights"), FailsWith(given.remedy)));

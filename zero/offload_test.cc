@@ -111,8 +111,10 @@ TEST_P(OffloadTest, ShardsLargerThanEveryBufferStreamInPieces) {
     EXPECT_EQ(engine->values().ReadSteps(P(0)).value_or(-1), 2);
 
     const Floats values = Gradient(sizes[0], 5);
-    ASSERT_OK(engine->values().WriteState(P(0), State::kSecondMoment, test.Upload(values)));
-    const absl::StatusOr<Buffer> read = engine->values().ReadState(P(0), State::kSecondMoment);
+    ASSERT_OK(engine->values().WriteState(P(0), State::kSecondMoment, test.Upload(values),
+                                          /*whole=*/true));
+    const absl::StatusOr<Buffer> read =
+        engine->values().ReadState(P(0), State::kSecondMoment, /*whole=*/true);
     ASSERT_OK(read);
     EXPECT_TRUE(test.Download<float>(*read) == values);
   });

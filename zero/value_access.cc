@@ -1,6 +1,8 @@
 #include "zero/value_access.h"
 
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "core/base/status_macros.h"
@@ -12,17 +14,23 @@ absl::Status ValueAccess::Check(ParamId id) {
   return parts_.CheckId(id);
 }
 
-absl::StatusOr<Buffer> ValueAccess::CopyOut(ParamId id, const char* what, bool whole,
-                                            absl::FunctionRef<absl::Status(const Buffer&)> fill) {
+absl::Status ValueAccess::CheckOwn(ParamId id, const Buffer& own, int64_t width) const {
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(id));
+  if (own.size() == layout_.Owned(id) * width) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("this rank's part of '", layout_[id].name,
+                                                 "' needs ", layout_.Owned(id) * width,
+                                                 " bytes, not ", own.size()));
+}
+
+absl::StatusOr<Buffer> ValueAccess::Assemble(ParamId id, const std::string& label, int64_t width,
+                                             bool whole, Fill fill) {
   const int64_t count = whole ? layout_[id].numel : layout_.Owned(id);
   if (count == 0) return Buffer();
-  const std::string label = absl::StrCat("the ", what, " of '", layout_[id].name, "'");
-  const int64_t bytes = layout_[id].shard_numel * SizeOf(DType::kFloat32);
+  const int64_t bytes = layout_[id].shard_numel * width;
   const int shards = whole ? layout_.owners() : 1;
   SHARDLINE_ASSIGN_OR_RETURN(
       const Buffer copy, parts_.ledger.Allocate(MemoryCategory::kCopies, bytes * shards, label));
   const Buffer own = copy.Slice(whole ? layout_.owner() * bytes : 0, bytes);
-  parts_.scheduler->shards().Finish(context_.compute);
   SHARDLINE_RETURN_IF_ERROR(fill(own));
   if (shards > 1) {
     SHARDLINE_RETURN_IF_ERROR(group_.Run({.kind = Collective::Kind::kAllGather,
@@ -32,7 +40,25 @@ absl::StatusOr<Buffer> ValueAccess::CopyOut(ParamId id, const char* what, bool w
                                           .bytes = bytes}));
   }
   SHARDLINE_RETURN_IF_ERROR(context_.compute.status());
-  return copy.Slice(0, count * SizeOf(DType::kFloat32));
+  return copy.Slice(0, count * width);
+}
+
+absl::StatusOr<Buffer> ValueAccess::CopyOut(ParamId id, const char* what, bool whole, Fill fill) {
+  parts_.scheduler->shards().Finish(context_.compute);
+  return Assemble(id, absl::StrCat("the ", what, " of '", layout_[id].name, "'"), kFloatBytes,
+                  whole, fill);
+}
+
+absl::StatusOr<Buffer> ValueAccess::Gather(ParamId id, const Buffer& own, int64_t width,
+                                           const std::string& label) {
+  SHARDLINE_RETURN_IF_ERROR(CheckOwn(id, own, width));
+  const Buffer kept = context_.device.Adopt(own);
+  return Assemble(id, label, width, /*whole=*/true, [&](const Buffer& place) {
+    if (kept.size() > 0) {
+      context_.kernels.Copy(context_.compute, kept.data(), place.data(), kept.size());
+    }
+    return absl::OkStatus();
+  });
 }
 
 absl::Status ValueAccess::LoadState(ParamId id, State state, const Buffer& to) {
@@ -57,9 +83,23 @@ absl::StatusOr<StepState> ValueAccess::PreviewStep() {
   return parts_.optimizer->Preview(parts_.scheduler->shards());
 }
 
+absl::Status ValueAccess::SettleGradients() {
+  SHARDLINE_RETURN_IF_ERROR(parts_.EndBackward());
+  return parts_.scheduler->settled() ? absl::OkStatus() : parts_.scheduler->Flush();
+}
+
+absl::StatusOr<std::pair<std::vector<int32_t>, bool>> ValueAccess::TakeArrivals() {
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckTraining());
+  std::vector<int32_t> indices;
+  for (const ParamId id : parts_.scheduler->TakeArrivals()) {
+    indices.push_back(static_cast<int32_t>(id));
+  }
+  return std::pair(std::move(indices), parts_.scheduler->settled());
+}
+
 absl::StatusOr<Buffer> ValueAccess::ReadGradient(ParamId id, bool whole) {
   SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(id));
-  SHARDLINE_RETURN_IF_ERROR(whole ? parts_.FlushGradients() : parts_.CheckTraining());
+  SHARDLINE_RETURN_IF_ERROR(SettleGradients());
   if (!parts_.scheduler->present().Has(id)) return Buffer();
   return CopyOut(id, "gradient", whole, [&](const Buffer& own) {
     mover().Load(context_.compute, parts_.scheduler->shards()[id], own.data());
@@ -67,13 +107,20 @@ absl::StatusOr<Buffer> ValueAccess::ReadGradient(ParamId id, bool whole) {
   });
 }
 
-absl::Status ValueAccess::WriteGradient(ParamId id, const Buffer& whole) {
-  SHARDLINE_RETURN_IF_ERROR(parts_.CheckSize(id, whole, DType::kFloat32));
-  SHARDLINE_RETURN_IF_ERROR(parts_.FlushGradients());
-  return parts_.scheduler->Overwrite(id, whole);
+absl::Status ValueAccess::WriteGradient(ParamId id, const Buffer& own) {
+  SHARDLINE_RETURN_IF_ERROR(CheckOwn(id, own, kFloatBytes));
+  SHARDLINE_RETURN_IF_ERROR(SettleGradients());
+  return parts_.scheduler->Overwrite(id, own);
 }
 
-absl::Status ValueAccess::SetSubtrahend(ParamId id, const Buffer& own) {
+absl::Status ValueAccess::DropGradient(ParamId id) {
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(id));
+  SHARDLINE_RETURN_IF_ERROR(parts_.EndBackward());
+  parts_.scheduler->Clear(id);
+  return absl::OkStatus();
+}
+
+absl::Status ValueAccess::SetNextWeight(ParamId id, const Buffer& own) {
   SHARDLINE_RETURN_IF_ERROR(Check(id));
   const Location shard = parts_.scheduler->shards()[id];
   if (!parts_.scheduler->present().Has(id) || own.size() != shard.bytes) {
@@ -100,21 +147,22 @@ absl::StatusOr<Buffer> ValueAccess::ReadMaster(ParamId id, bool whole) {
   });
 }
 
-absl::StatusOr<Buffer> ValueAccess::ReadState(ParamId id, State state) {
-  if (state == State::kMaster) return ReadMaster(id, /*whole=*/true);
+absl::StatusOr<Buffer> ValueAccess::ReadState(ParamId id, State state, bool whole) {
+  if (state == State::kMaster) return ReadMaster(id, whole);
   SHARDLINE_RETURN_IF_ERROR(Check(id));
   SHARDLINE_RETURN_IF_ERROR(parts_.optimizer->state().Locate(id, state).status());
-  return CopyOut(id, "optimizer state", /*whole=*/true,
+  return CopyOut(id, "optimizer state", whole,
                  [&](const Buffer& own) { return LoadState(id, state, own); });
 }
 
-absl::Status ValueAccess::WriteState(ParamId id, State state, const Buffer& whole) {
+absl::Status ValueAccess::WriteState(ParamId id, State state, const Buffer& values, bool whole) {
   SHARDLINE_RETURN_IF_ERROR(parts_.CheckTraining());
-  SHARDLINE_RETURN_IF_ERROR(parts_.CheckSize(id, whole, DType::kFloat32));
+  SHARDLINE_RETURN_IF_ERROR(whole ? parts_.CheckSize(id, values, DType::kFloat32)
+                                  : CheckOwn(id, values, kFloatBytes));
   if (state == State::kMaster && !layout_[id].has_master) return absl::OkStatus();
   SHARDLINE_ASSIGN_OR_RETURN(const Location shard, parts_.optimizer->state().Locate(id, state));
   parts_.AwaitSave();
-  Elements own = layout_.OwnPart(id, {whole.data()});
+  Elements own = whole ? layout_.OwnPart(id, {values.data()}) : Elements{values.data()};
   Buffer rounded;
   if (const DType dtype = parts_.optimizer->state().TypeOf(id, state); dtype != DType::kFloat32) {
     SHARDLINE_ASSIGN_OR_RETURN(

@@ -2,6 +2,9 @@
 #define SHARDLINE_ZERO_VALUE_ACCESS_H_
 
 #include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
@@ -13,12 +16,12 @@ namespace shardline {
 // The facet of an Engine that reads and writes gradients and optimizer state, as fp32.
 //
 // A read returns a copy: of all elements with `whole`, which is collective, and otherwise of this
-// rank's, which is empty if it owns none. A write takes all elements and keeps this rank's part, so
-// all ranks must write the same. Every call waits for an update on the host, and fails after
+// rank's, which is empty if it owns none. A write keeps this rank's elements, so all ranks must
+// write the same. Every call but Gather waits for an update on the host, and fails after
 // Engine::StopTraining.
 //
-// An optimizer of the caller's calls PreviewStep, reads gradients and masters, gives each change to
-// SetSubtrahend, and then calls Engine::Step with Algorithm::kAssign.
+// An optimizer of the caller's calls PreviewStep, reads gradients and masters, gives each new
+// weight to SetNextWeight, and then calls Engine::Step with Algorithm::kAssign.
 class ValueAccess {
  public:
   using State = Optimizer::State;
@@ -29,33 +32,52 @@ class ValueAccess {
   // and the skip that Engine::Step would come to now. The loss scale stays as it is.
   absl::StatusOr<StepState> PreviewStep();
 
-  // Returns the reduced gradient, which still carries the loss scale, or an empty buffer if no rank
-  // has one. With `whole` it completes the reduction first. Without, PreviewStep must have.
+  // Completes the reduction of the window's gradients so far. That is collective, unless they are
+  // settled: it is complete already, as after a window's last pass.
+  absl::Status SettleGradients();
+  // Returns the parameters that got a gradient since the last call, and whether the gradients are
+  // settled. If they are, those of the other ranks are included.
+  absl::StatusOr<std::pair<std::vector<int32_t>, bool>> TakeArrivals();
+
+  // Settles the gradients. Returns one, which still carries the loss scale, or an empty buffer if
+  // no rank has one.
   absl::StatusOr<Buffer> ReadGradient(ParamId id, bool whole);
-  // Collective. Completes the reduction, and replaces the gradient and its part in the norm.
-  absl::Status WriteGradient(ParamId id, const Buffer& whole);
-  // After PreviewStep. Replaces this rank's elements of a gradient by `own`, which is what the
-  // weight is to lose, and leaves the norm as it is. Waits for the compute stream.
-  absl::Status SetSubtrahend(ParamId id, const Buffer& own);
+  // Settles the gradients. Replaces this rank's elements of one, and their part in the norm.
+  absl::Status WriteGradient(ParamId id, const Buffer& own);
+  // Ends the backward pass. The parameter has no gradient afterwards, if all ranks drop it.
+  absl::Status DropGradient(ParamId id);
+  // After PreviewStep. Replaces this rank's elements of a gradient by `own`, which the weight
+  // is to become, and leaves the norm as it is. Waits for the compute stream.
+  absl::Status SetNextWeight(ParamId id, const Buffer& own);
 
   // Returns what the next update would start from: the master weight, with the caller's writes to
   // the weight, or the weight itself if it has no master.
   absl::StatusOr<Buffer> ReadMaster(ParamId id, bool whole);
-  // Collective. Returns all elements of a master or a moment. A moment that no update has made yet
-  // is created, as zeros.
-  absl::StatusOr<Buffer> ReadState(ParamId id, State state);
-  // Rounds to the stored dtype. Writing the master of a weight that has none does nothing.
-  absl::Status WriteState(ParamId id, State state, const Buffer& whole);
+  // Returns a master or a moment. A moment that no update has made yet is created, as zeros.
+  absl::StatusOr<Buffer> ReadState(ParamId id, State state, bool whole);
+  // `values` are all elements with `whole`, and otherwise this rank's. Rounds to the stored dtype.
+  // Writing the master of a weight that has none does nothing.
+  absl::Status WriteState(ParamId id, State state, const Buffer& values, bool whole);
 
   // The number of updates of the parameter's moments. Both may wait for the compute stream.
   absl::StatusOr<int64_t> ReadSteps(ParamId id);
   absl::Status WriteSteps(ParamId id, int64_t steps);
 
+  // Collective. Joins every owner's `own`, which has an element of `width` bytes for each of its
+  // elements of the parameter.
+  absl::StatusOr<Buffer> Gather(ParamId id, const Buffer& own, int64_t width,
+                                const std::string& label);
+
  private:
+  using Fill = absl::FunctionRef<absl::Status(const Buffer& own)>;
+
   absl::Status Check(ParamId id);
+  absl::Status CheckOwn(ParamId id, const Buffer& own, int64_t width) const;
   // `fill` writes this rank's elements of the copy.
-  absl::StatusOr<Buffer> CopyOut(ParamId id, const char* what, bool whole,
-                                 absl::FunctionRef<absl::Status(const Buffer& own)> fill);
+  absl::StatusOr<Buffer> Assemble(ParamId id, const std::string& label, int64_t width, bool whole,
+                                  Fill fill);
+  // The same for fp32 values that the engine holds.
+  absl::StatusOr<Buffer> CopyOut(ParamId id, const char* what, bool whole, Fill fill);
   absl::Status LoadState(ParamId id, State state, const Buffer& to);
   Mover& mover() { return *parts_.tiers.state().mover; }
 

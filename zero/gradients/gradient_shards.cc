@@ -116,15 +116,15 @@ void GradientShards::Accumulate(const Round& round, const ReduceStrategy::Rows& 
 }
 
 // The sums run on the reduce stream, in order with the rounds. That waits for the compute stream to
-// produce `whole`, and the compute stream then waits for it, so that the caller may free `whole`.
-void GradientShards::WriteLocally(ParamId id, Elements whole, bool add) {
+// produce `own`, and the compute stream then waits for it, so that the caller may free `own`.
+void GradientShards::WriteLocally(ParamId id, Elements own, bool add) {
   const Layout& layout = context_.layout;
   const int64_t width = offloaded() ? context_.sizes.max_width : layout[id].shard_numel;
   context_.reduce.WaitFor(context_.compute);
   for (int64_t begin = 0; begin == 0 || begin < layout.Owned(id); begin += width) {
     const Sum sum = {id,
                      begin,
-                     {.first_row = layout.OwnPart(id, whole) + begin,
+                     {.first_row = own + begin,
                       .count = std::min(width, layout.Owned(id) - begin),
                       .add = add && started_.Has(id),
                       .squares = SquaresOf(id),
@@ -206,9 +206,22 @@ Buffer GradientShards::WholeArray(ParamId id) const {
 
 // The reduce stream zeroes the norms after the compute stream's work so far. Where shards lie in
 // whole arrays, the compute stream writes those next, so it first waits for the last sums.
-void GradientShards::Clear() {
+void GradientShards::BeginClear() {
   if (context_.layout.shards_lie_in_sums()) Finish(context_.compute);
   context_.reduce.WaitFor(context_.compute);
+}
+
+void GradientShards::Clear(ParamId id) {
+  BeginClear();
+  const int64_t count = terms(context_.layout);
+  double* own = (exact_squares_ ? exact_squares_ : squares_).as<double>();
+  context_.kernels.Fill(context_.reduce, own + count * static_cast<int64_t>(id), 0,
+                        count * int64_t{sizeof(double)});
+  started_.Remove(id);
+}
+
+void GradientShards::Clear() {
+  BeginClear();
   for (const Buffer* squares : {&squares_, &exact_squares_}) {
     context_.kernels.Fill(context_.reduce, squares->data(), 0, squares->size());
   }

@@ -41,15 +41,16 @@ class GradientShards {
   // their average. Only the compute stream reads them. `widen` sends them in fp32.
   void Reduce(const Round& round, bool widen, absl::FunctionRef<Elements(ParamId)> source);
 
-  // Replaces a shard by this rank's part of `whole`, or adds that to it. No other rank takes part.
-  void WriteLocally(ParamId id, Elements whole, bool add);
+  // Replaces a shard by `own`, or adds that to it. No other rank takes part.
+  void WriteLocally(ParamId id, Elements own, bool add);
 
   // The whole fp32 array that the shard lies in, if it has one and holds nothing yet. The compute
   // stream may use it until the parameter's first round, which may take it as its source.
   Buffer WholeArray(ParamId id) const;
 
-  // Starts a new window.
+  // Starts a new window, for all parameters or for one.
   void Clear();
+  void Clear(ParamId id);
 
   // Makes `stream` wait until all sums are at rest.
   void Finish(Stream& stream) const;
@@ -82,6 +83,9 @@ class GradientShards {
   void Run(std::span<const Sum> sums);
   // `jobs` are those of `sums`, with their destinations.
   void Launch(std::span<const Sum> sums, std::vector<SumJob> jobs);
+
+  // Orders the streams for the zeroing of norms.
+  void BeginClear();
 
   void Pack(const Round& round, Elements bucket, absl::FunctionRef<Elements(ParamId)> source);
   void Accumulate(const Round& round, const ReduceStrategy::Rows& rows);

@@ -24,6 +24,7 @@ RoundScheduler::RoundScheduler(const Context& context, std::unique_ptr<GradientS
                   BufferTable::Extent::kWhole, BufferTable::Precision::kFloat32),
       summed_locally_(context.layout.size()),
       arrived_(context.layout.size()),
+      untaken_(context.layout.size()),
       present_(context.layout.size()) {}
 
 void RoundScheduler::Fill(Schedule& schedule, std::span<const ParamId> order) const {
@@ -64,6 +65,7 @@ void RoundScheduler::LearnPace() {
 
 absl::Status RoundScheduler::BeginPass(bool last) {
   if (std::exchange(in_pass_, true)) return absl::OkStatus();
+  settled_ = false;
   const bool reduce = last || context_.layout.reduces_every_pass();
   now_ = last || deferred_.empty() ? &last_ : &earlier_;
   reduces_ = reduce;
@@ -100,6 +102,7 @@ absl::Status RoundScheduler::Add(ParamId id, const Buffer& gradient) {
                      context_.layout.NameOf("disabled_passes")));
   }
   arrived_.Add(id);
+  untaken_.Add(id);
   const bool goes_now = reduces_ && (now_ == &last_ || !deferred_.Has(id));
   if (context_.layout.alone()) {
     SHARDLINE_RETURN_IF_ERROR(shards_->Ensure({&id, 1}));
@@ -222,12 +225,14 @@ absl::Status RoundScheduler::EndPass() {
   if (!std::exchange(in_pass_, false) || !reduces_) return absl::OkStatus();
   if (now_ == &last_) SHARDLINE_RETURN_IF_ERROR(AddLocalSumsToPool(summed_locally_.Ids()));
   while (next_round_ < std::ssize(rounds())) SHARDLINE_RETURN_IF_ERROR(RunPlannedRound());
+  settled_ = now_ == &last_;
   return RunExtraRounds("the end of a backward pass");
 }
 
 absl::Status RoundScheduler::Flush() {
   SHARDLINE_RETURN_IF_ERROR(EndPass());
   SHARDLINE_RETURN_IF_ERROR(AddLocalSumsToPool(summed_locally_.Ids()));
+  settled_ = true;
   return RunExtraRounds("the end of an accumulation window");
 }
 
@@ -240,10 +245,16 @@ absl::Status RoundScheduler::RunExtraRounds(const char* label) {
   const size_t words = late.words().size();
   std::vector<uint64_t> own(late.words().begin(), late.words().end());
   std::ranges::copy(present_.words(), std::back_inserter(own));
+  std::ranges::copy(untaken_.words(), std::back_inserter(own));
   SHARDLINE_ASSIGN_OR_RETURN(const std::vector<uint64_t> all,
                              Exchange<uint64_t>(*context_.group.control, label, own));
-  for (size_t i = 0; i < all.size(); ++i) {
-    (i % own.size() < words ? late : present_).words()[i % words] |= all[i];
+  for (size_t first = 0; first < all.size(); first += own.size()) {
+    for (size_t word = 0; word < words; ++word) {
+      const uint64_t present = all[first + words + word];
+      late.words()[word] |= all[first + word];
+      untaken_.words()[word] |= all[first + 2 * words + word] | (present & ~present_.words()[word]);
+      present_.words()[word] |= present;
+    }
   }
 
   const std::vector<ParamId> ids = late.Ids();
@@ -255,18 +266,31 @@ absl::Status RoundScheduler::RunExtraRounds(const char* label) {
   return context_.compute.status();
 }
 
-absl::Status RoundScheduler::Overwrite(ParamId id, const Buffer& whole) {
+absl::Status RoundScheduler::Overwrite(ParamId id, const Buffer& own) {
   SHARDLINE_RETURN_IF_ERROR(shards_->Ensure({&id, 1}));
-  shards_->WriteLocally(id, {whole.data(), DType::kFloat32}, /*add=*/false);
+  shards_->WriteLocally(id, {own.data(), DType::kFloat32}, /*add=*/false);
   present_.Add(id);
   return absl::OkStatus();
+}
+
+std::vector<ParamId> RoundScheduler::TakeArrivals() {
+  std::vector<ParamId> ids = untaken_.Ids();
+  untaken_.Clear();
+  return ids;
+}
+
+void RoundScheduler::Clear(ParamId id) {
+  shards_->Clear(id);
+  for (ParamSet* set : {&summed_locally_, &untaken_, &present_}) set->Remove(id);
 }
 
 void RoundScheduler::Clear() {
   shards_->Clear();
   if (context_.layout.shards_lie_in_sums()) local_sums_.Clear();  // Few windows need them.
   summed_locally_.Clear();
+  untaken_.Clear();
   present_.Clear();
+  settled_ = true;
   had_local_pass_ = false;
   had_extra_rounds_ = false;
 }

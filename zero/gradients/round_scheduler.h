@@ -48,10 +48,17 @@ class RoundScheduler {
 
   // Collective. Ends the pass and queues the reduction of all that this rank still has.
   absl::Status Flush();
-  // Replaces a gradient by `whole`, in fp32, after Flush.
-  absl::Status Overwrite(ParamId id, const Buffer& whole);
-  // Starts a new window, between passes.
+  // Replaces this rank's elements of a gradient by `own`, in fp32. Needs `settled`.
+  absl::Status Overwrite(ParamId id, const Buffer& own);
+  // Starts a new window, for all parameters or for one, between passes.
   void Clear();
+  void Clear(ParamId id);
+
+  // Returns the parameters that got a gradient since the last call: on this rank, and on the
+  // others as far as it has heard.
+  std::vector<ParamId> TakeArrivals();
+  // Whether the shards hold all gradients of the window so far, as they do after Flush.
+  bool settled() const { return settled_; }
 
   // After Flush: the parameters for which any rank had a gradient in this window, and whether any
   // needed an extra round.
@@ -114,7 +121,9 @@ class RoundScheduler {
   ParamSet summed_locally_;
 
   ParamSet arrived_;  // In this pass, if it reduces.
+  ParamSet untaken_;  // By TakeArrivals.
   ParamSet present_;
+  bool settled_ = true;
   bool in_pass_ = false;
   bool reduces_ = false;
   bool had_local_pass_ = false;  // On any rank, once a pass that reduces has begun.

@@ -58,7 +58,9 @@ class InductorBackend:
             i: handle for i, given in enumerate(inputs) if (handle := find_handle(id(given)))
         }
         whole = [i for i, handle in handles.items() if not handle.sharded]
-        reduced = [i for i, handle in handles.items() if handle.owner() and only_we_watch(handle)]
+        reduced = [
+            i for i, h in handles.items() if (o := h.owner()) and o.trains(h) and only_we_watch(h)
+        ]
         offload = self._offload if self._runtime() is not None else None
         options = self._options | {
             "custom_partitioner_fn": Partitioner(self._disabled, whole, reduced, offload),

@@ -103,6 +103,10 @@ class DeepSpeedEngine(Accessors, nn.Module):
         self._log.add_loss(counted)
         return counted
 
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss times fp16's loss scale, for a `backward()` of your own."""
+        return self._session.scaler.scale(loss)
+
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Call it after every micro-batch. It updates the weights at the end of the window."""
         self._step(lr_kwargs or {})
@@ -161,7 +165,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
 
         It is never needed after `step`, and leaves the window alone there.
         """
-        self._session.discard_gradients()
+        self._session.model.zero_grad(set_to_none)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:

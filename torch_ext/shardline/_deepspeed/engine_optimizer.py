@@ -36,8 +36,8 @@ class EngineOptimizer(Optimizer):
         return self._session.skipped
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As the engine's `zero_grad`. A gradient is always absent afterwards, never zero."""
-        self._session.discard_gradients()
+        """As the engine's `zero_grad`, for the optimizer's parameters."""
+        self.optimizer.zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:  # type: ignore[override]
         """After the window's last backward pass: the engine's `step`, without the scheduler."""

@@ -140,7 +140,7 @@ class TorchUpdate:
         first, count = self._native.own_elements(handle.index)
         if count:
             own = new if self.needs == "elements" else new[first : first + count]
-            self._native.set_subtrahend(handle.index, to_capsule(own))
+            self._native.set_next_weight(handle.index, to_capsule(own))
 
     def _empty(self, handle: ParamHandle) -> None:
         proxy = self.parts[handle].proxy

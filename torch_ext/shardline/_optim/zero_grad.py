@@ -1,4 +1,4 @@
-"""The `zero_grad` of a model or an optimizer, whose own would leave the engine's gradients."""
+"""The `zero_grad` of a model or an optimizer, which the session has to know of."""
 
 import functools
 import weakref
@@ -8,20 +8,23 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+# As `Session.zero_grad`.
+_Runner = Callable[[Callable[[bool], None], bool], None]
+
 
 class ZeroGrad:
     """Stands in for `owner.zero_grad` until it is removed, as a hook's handle is."""
 
-    def __init__(self, owner: nn.Module | Optimizer, discard: Callable[[], None]) -> None:
+    def __init__(self, owner: nn.Module | Optimizer, run: _Runner) -> None:
         self._owner: Callable[[], Any] = weakref.ref(owner)
-        self._discard = weakref.WeakMethod(discard)
+        self._run = weakref.WeakMethod(run)
         vars(owner)["zero_grad"] = self
 
     def __call__(self, set_to_none: bool = True) -> None:
-        if (discard := self._discard()) is not None:
-            discard()
-        if (owner := self._owner()) is not None:  # For parameters that the engine does not train.
-            type(owner).zero_grad(owner, set_to_none)
+        if (owner := self._owner()) is not None:
+            own_method = functools.partial(type(owner).zero_grad, owner)
+            run = self._run()
+            run(own_method, set_to_none) if run else own_method(set_to_none)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the owner has no engine."""

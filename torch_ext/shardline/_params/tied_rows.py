@@ -72,8 +72,7 @@ class TiedRows:
 
 def only_we_watch(handle: ParamHandle) -> bool:
     """A user's hook must see the whole gradient."""
-    param = handle.param
-    return not param._backward_hooks and len(param._post_accumulate_grad_hooks or ()) == 1
+    return len(handle.param._backward_hooks or ()) == 1
 
 
 def _is_fresh(node: Any, feeders: dict[Any, list[Any]]) -> bool:

@@ -59,10 +59,15 @@ class WriteGuard:
     def compare_writes(self, runtime: Runtime) -> None:
         """Collective. Whole weights that some rank has written must still be alike on all."""
         if runtime.ranks == 1:
+            runtime.edits.forget()
             return
         native, name = runtime.native, runtime.connection.rendezvous.name
         self._suspects.update(h for h, seen in self._versions.items() if h.param._version != seen)
-        if not any(native.exchange([len(self._suspects)], "the search for writes")):
+        found = native.exchange(
+            [len(self._suspects), runtime.edits.summary()], "the search for writes"
+        )
+        runtime.edits.compare(found[1::2])
+        if not any(found[::2]):
             return
         handles = list(self._wholes)
         flags = native.exchange(

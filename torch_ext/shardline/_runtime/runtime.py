@@ -15,6 +15,7 @@ from shardline._job.connection import LANES, JobConnection
 from shardline._job.gpu import Gpu
 from shardline._job.rendezvous import Rendezvous
 from shardline._options import Options, Tier
+from shardline._runtime.edits import Edits
 from shardline._runtime.engine_options import engine_options
 from shardline._runtime.planning import choose_stage, planner_options
 from shardline._util import exit_status
@@ -57,6 +58,7 @@ class Runtime:
         except BaseException:
             self.connection.close()
             raise
+        self.edits = Edits(self.native, rendezvous)
         self.connection.health.engine_call = self.native.call_of
         weakref.finalize(self, _close, self.native, self.connection)
         # Whether a rank can read a sharded weight by itself.

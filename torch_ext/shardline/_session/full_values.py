@@ -20,7 +20,7 @@ def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor | None:
         return None
     if not _has_master(handle):
         return param.detach().to(torch.float32, copy=True)
-    return _whole(handle, handle.native.read_state(handle.index, State.MASTER))
+    return _whole(handle, handle.native.read_state(handle.index, State.MASTER, True))
 
 
 def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
@@ -29,25 +29,23 @@ def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
     value = _checked(handle, value)
     param.detach().copy_(value)
     if _has_master(handle):
-        handle.native.write_state(handle.index, State.MASTER, to_capsule(value))
+        handle.native.write_state(handle.index, State.MASTER, to_capsule(value), True)
     handle.native.commit_writes()
 
 
 def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
     """The window's gradient so far: averaged, unscaled and unclipped. None if no rank has one."""
     handle = find_handle(id(param))
-    if handle is None or (session := _session_of(handle)) is None or not session.trains(handle):
+    if handle is None or (session := _session_of(handle)) is None:
         return param.grad
-    capsule = handle.native.read_gradient(handle.index, True)
-    return None if capsule is None else _whole(handle, capsule).div_(session.gradient_scale)
+    with session.passes.settled():
+        return None if param.grad is None else param.grad.float().clone()
 
 
 def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
     """Replaces what `safe_get_full_grad` returns. Call it between `backward` and `step`."""
     handle, session = _require(param, trained=True)
-    handle.native.write_gradient(
-        handle.index, to_capsule(_checked(handle, value) * session.gradient_scale)
-    )
+    session.passes.overwrite(handle, _checked(handle, value))
 
 
 def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor | None:
@@ -58,7 +56,9 @@ def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> 
     _require_fused(session)
     if optim_state_key == "step":
         return torch.tensor(float(handle.native.read_steps(handle.index)), device="cpu")
-    return _whole(handle, handle.native.read_state(handle.index, _state(session, optim_state_key)))
+    return _whole(
+        handle, handle.native.read_state(handle.index, _state(session, optim_state_key), True)
+    )
 
 
 def safe_set_full_optimizer_state(
@@ -71,7 +71,7 @@ def safe_set_full_optimizer_state(
         handle.native.write_steps(handle.index, int(value))
     else:
         state = _state(session, optim_state_key)
-        handle.native.write_state(handle.index, state, to_capsule(_checked(handle, value)))
+        handle.native.write_state(handle.index, state, to_capsule(_checked(handle, value)), True)
 
 
 def _session_of(handle: ParamHandle) -> Session[Any] | None:

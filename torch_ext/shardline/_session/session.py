@@ -1,7 +1,6 @@
 """Training on a sharded model: passes, updates and their state, in no framework's terms."""
 
 import contextlib
-import enum
 import functools
 import sys
 import weakref
@@ -22,13 +21,12 @@ from shardline._params.adoption import adopt
 from shardline._params.generation import keep_in_step
 from shardline._params.handle import ParamHandle
 from shardline._params.status import mark_whole_parameters
-from shardline._params.tied_rows import TiedRows, only_we_watch
 from shardline._params.write_guard import WriteGuard
 from shardline._runtime.runtime import Runtime
+from shardline._session.backward_passes import BackwardPasses
 from shardline._session.budget import ActivationBudget
 from shardline._session.inputs import Inputs
-from shardline._util.autograd_graph import after_each_node
-from shardline._util.bridge import to_capsule
+from shardline._session.loss_scaling import LossScaler
 from shardline._util.logging import logger
 
 # Skipped steps in a row, with no smaller loss scale left to try, that end the run.
@@ -46,14 +44,6 @@ class Window(Protocol):
 
 
 _W = TypeVar("_W", bound=Window)
-
-
-class _Pass(enum.Enum):
-    """The backward pass of the present micro-batch."""
-
-    NONE = enum.auto()
-    OPEN = enum.auto()  # The engine takes gradients.
-    ENDED = enum.auto()  # A further gradient opens another.
 
 
 class Session(Generic[_W]):
@@ -90,23 +80,19 @@ class Session(Generic[_W]):
         self.handles = handles
         self.write_guard = WriteGuard(model, handles)
         self.budget = ActivationBudget(runtime)
-        self.scales_loss = options.scales_loss(runtime.on_gpu)
-        self.loss_scale = options.loss_scale.initial if self.scales_loss else 1.0
+        self.scaler = LossScaler(options, runtime.on_gpu)
+        self.passes = BackwardPasses(
+            runtime, handles, self.scaler, self.budget, window.is_last_pass
+        )
         self.torch_update = None
         if optimizer is not None and not is_fused(optimizer):
             self.torch_update = TorchUpdate(optimizer, runtime)
         self.skipped = False  # The last update.
-        self.has_gradients = False
         self.compiled = False  # With our passes.
         self._native = runtime.native
         self._autocast = options.autocast_to(runtime.on_gpu)
         self._handles = {id(handle.param): handle for handle in handles}
-        self._hooks: dict[ParamHandle, RemovableHandle] = {}
-        self._tied_rows = TiedRows([handle for handle in handles if handle.tied])
         self._group_count = 0
-        self._pass = _Pass.NONE
-        self._in_backward = False  # In our `backward`, as opposed to a plain `loss.backward()`.
-        self._callback_task = -1
         self._compiled_graphs = _count_compiled_graphs()
         self._updates = 0
 
@@ -118,25 +104,32 @@ class Session(Generic[_W]):
                 optimizer.register_step_pre_hook(functools.partial(_guard_step, weakref.ref(self))),
                 optimizer.register_state_dict_pre_hook(refuse_state_dict),
                 optimizer.register_load_state_dict_pre_hook(refuse_state_dict),
-                ZeroGrad(optimizer, self.discard_gradients),
-                ZeroGrad(model, self.discard_gradients),
+                ZeroGrad(optimizer, self.zero_grad),
+                ZeroGrad(model, self.zero_grad),
             ]
+            self.passes.install_hooks()
             self._groups()
-        self._detach = weakref.finalize(self, _detach, handles, self._hooks, guards)
+        self._detach = weakref.finalize(self, _detach, handles, self.passes, guards)
 
     @property
     def saw_backward(self) -> bool:
         """Whether the present micro-batch has had a backward pass."""
-        return self._pass is not _Pass.NONE
+        return self.passes.saw_backward
 
     @property
-    def gradient_scale(self) -> float:
-        """What the engine's gradients are, over the window's average."""
-        summed = self.options.passes * self.runtime.ranks if self.options.reproducible else 1
-        return self.loss_scale * summed
+    def has_gradients(self) -> bool:
+        return self.passes.has_gradients
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.scaler.enabled
+
+    @property
+    def loss_scale(self) -> float:
+        return self.scaler.loss_scale
 
     def trains(self, handle: ParamHandle) -> bool:
-        return handle in self._hooks
+        return self.passes.trains(handle)
 
     def check(self, handle: ParamHandle) -> None:
         self.write_guard.check_handle(handle)
@@ -185,61 +178,28 @@ class Session(Generic[_W]):
 
     def backward(self, loss: torch.Tensor, retain_graph: bool, averaged: bool) -> torch.Tensor:
         """Collective. Returns the loss as it counts: if `averaged`, over `options.passes`."""
-        passes = self.options.passes
-        counted = loss / passes if averaged and passes > 1 else loss
-        try:
-            # In reproducible mode the engine sums plain gradients, and divides only in the update.
-            if self.options.reproducible:
-                self._backward(loss if averaged else loss * passes, retain_graph)
-            else:
-                self._backward(counted, retain_graph)
-        except torch.OutOfMemoryError as error:
-            self._explain(error, "backward")
-            raise
-        return counted
-
-    def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
         self._param_groups()  # Raises without an optimizer.
         self.write_guard.check()
         self.hook_new_groups()
         self.budget.before_backward()
-        self._begin_pass()
-        self._in_backward = True
-        if self.compiled:
-            direct = [handle.index for handle in self._hooks if only_we_watch(handle)]
-            self.runtime.port.open_pass(direct)
         try:
-            scaled = loss.float() * self.loss_scale if self.scales_loss else loss
-            profiled = loss.grad_fn if self._native.profiling() else None
-            with (
-                self._tied_rows.diverted(loss),
-                after_each_node(profiled, self._native.sample_memory),
-            ):
-                torch.autograd.backward(scaled, retain_graph=retain_graph)
-                for handle in self._tied_rows.waiting():  # The other layer was idle.
-                    self._take_gradient(handle, 1.0)
-        finally:
-            self._in_backward = False
-            self.has_gradients |= self.compiled and self.runtime.port.close_pass()
-        self.end_pass()
+            self.passes.run(loss, retain_graph, averaged, self.compiled)
+        except torch.OutOfMemoryError as error:
+            self._explain(error, "backward")
+            raise
+        return loss / self.options.passes if averaged and self.options.passes > 1 else loss
 
     def end_pass(self) -> None:
-        """Collective. Also ends a pass that `loss.backward()` began, or would have on this rank."""
-        if self._pass is not _Pass.ENDED:
-            self._begin_pass()
-            self._native.end_backward()
-            self._pass = _Pass.ENDED
+        self.passes.end()
+
+    def end_with_graph(self) -> None:
+        self.passes.end_with_graph()
 
     def _end_window(self) -> None:
         self.write_guard.check()
         self._release_leftovers()
         self.hook_new_groups()
-        for handle in self._hooks:
-            if handle.param.grad is not None:  # The user assigned it.
-                self._begin_pass()
-                passes = self.options.passes if self.options.reproducible else 1
-                self._take_gradient(handle, self.loss_scale * passes)
-        self.end_pass()
+        self.passes.complete()
 
     def preview(self) -> _native.StepState:
         """Collective. What `update` would decide now."""
@@ -266,6 +226,17 @@ class Session(Generic[_W]):
         members = self._groups()
         self._end_window()
         self.write_guard.compare_writes(self.runtime)
+        with self.passes.released():
+            state = self._apply(members)
+        self.scaler.loss_scale, self.skipped = state.loss_scale, bool(state.skipped)
+        if not self.skipped:
+            # So that autograd refuses a graph from before the update, as it does in plain PyTorch.
+            params = [h.param for handles in members for h in handles if h.param.requires_grad]
+            torch.autograd.graph.increment_version(params)
+        self.write_guard.accept_versions()
+        return state
+
+    def _apply(self, members: list[list[ParamHandle]]) -> _native.StepState:
         if self.torch_update is None:
             assert self.optimizer is not None
             settings = [hyperparameters(self.optimizer, g) for g in self.optimizer.param_groups]
@@ -278,15 +249,7 @@ class Session(Generic[_W]):
         if (graphs := _count_compiled_graphs()) != self._compiled_graphs:
             self._compiled_graphs = graphs
             self._native.mark_atypical_step()
-        state = self._native.step(groups)
-        self.loss_scale, self.skipped = state.loss_scale, bool(state.skipped)
-        if not self.skipped:
-            # So that autograd refuses a graph from before the update, as it does in plain PyTorch.
-            params = [handle.param for handle in self._hooks if handle.param.requires_grad]
-            torch.autograd.graph.increment_version(params)
-        self.write_guard.accept_versions()
-        self.has_gradients, self._pass = False, _Pass.NONE
-        return state
+        return self._native.step(groups)
 
     def report_skip(self, step: int, futile_skips: int) -> None:
         """Logs the skip of the adapter's step number `step`, and raises if it is one too many."""
@@ -314,29 +277,30 @@ class Session(Generic[_W]):
 
     def after_restore(self) -> None:
         """The engine has new weights, and no gradients."""
+        self.passes.discard()
         for handle in self.handles:
             handle.param.grad = None
         torch.autograd.graph.increment_version([handle.param for handle in self.handles])
         self.write_guard.accept_versions()
-        self.loss_scale = self._native.loss_scale()
+        self.runtime.edits.forget()
+        self.scaler.loss_scale = self._native.loss_scale()
         self.window.restart()
-        self.has_gradients = self.skipped = False
-        self._pass = _Pass.NONE
+        self.skipped = False
 
     def end_micro_batch(self) -> None:
         """Collective. For a micro-batch that no update follows."""
-        self.end_pass()
-        self._pass = _Pass.NONE
+        self.passes.end_micro_batch()
 
-    def discard_gradients(self) -> None:
-        """Restarts the window, but not between its micro-steps, where scripts do it by habit."""
-        for handle in self.handles:
-            handle.param.grad = None
-        if self.saw_backward:
-            self._native.discard_gradients()
-            self.has_gradients = False
-            self.window.restart()
-            self._pass = _Pass.NONE
+    def zero_grad(self, own_method: Callable[[bool], None], set_to_none: bool) -> None:
+        """Runs a model's or an optimizer's own `zero_grad`.
+
+        Between the micro-steps of a window, where scripts call it by habit, the window's gradients
+        stay. It never changes the count of micro-batches.
+        """
+        if self.saw_backward and set_to_none:
+            self.passes.discard()
+        with contextlib.nullcontext() if self.saw_backward else self.passes.hidden():
+            own_method(set_to_none)
 
     def hook_new_groups(self) -> None:
         """Catches up with the optimizer's `add_param_group`."""
@@ -358,7 +322,7 @@ class Session(Generic[_W]):
             for param in group["params"]:
                 if handle := self._handles.get(id(param)):
                     groups[-1].append(handle)
-                    if handle not in self._hooks:
+                    if not self.trains(handle):
                         self._hook(handle)
                 elif param.requires_grad and param.numel() > 0:
                     raise foreign_parameter(param)
@@ -366,52 +330,9 @@ class Session(Generic[_W]):
         return groups
 
     def _hook(self, handle: ParamHandle) -> None:
-        # A frozen parameter takes no hook, but keeps one, ready for when it is unfrozen.
-        requires_grad = handle.param.requires_grad
-        hook = functools.partial(_on_gradient, weakref.ref(self))
-        self._hooks[handle] = handle.param.requires_grad_().register_post_accumulate_grad_hook(hook)
-        handle.param.requires_grad_(requires_grad)
+        self.passes.train(handle)
         if self.torch_update is not None:
             self.torch_update.add(handle)
-
-    def _begin_pass(self) -> None:
-        self._native.begin_backward(self.window.is_last_pass())
-        self._pass = _Pass.OPEN
-
-    def on_gradient(self, param: torch.Tensor) -> None:
-        handle = self._handles[id(param)]
-        if self._in_backward:
-            self._take_gradient(handle, 1.0)
-        elif self.scales_loss:
-            param.grad = None
-            raise RuntimeError("fp16 needs engine.backward(loss), which applies the loss scale")
-        else:
-            self._begin_pass()
-            self._take_gradient(handle, 1 if self.options.reproducible else 1 / self.options.passes)
-            self.end_with_graph()
-
-    def end_with_graph(self) -> None:
-        """Within a backward pass of autograd."""
-        task = torch._C._current_graph_task_id()
-        if not self._in_backward and self._callback_task != task:
-            self._callback_task = task
-            torch.autograd.Variable._execution_engine.queue_callback(self._after_graph)
-
-    def _after_graph(self) -> None:
-        """Ends a plain `loss.backward()`, or a rank could go on to wait for one that needs it."""
-        if torch._C._current_autograd_node() is None:  # Not a reentrant checkpoint's inner graph.
-            self.end_pass()
-
-    def _take_gradient(self, handle: ParamHandle, scale: float) -> None:
-        gradient, handle.param.grad = handle.param.grad, None
-        self.has_gradients = True
-        if gradient is not None and gradient.layout != torch.strided:
-            gradient = gradient.to_dense()
-        if (gradient := self._tied_rows.add_to(handle, gradient)) is not None:
-            if scale != 1 or not self._in_backward:  # The user may still hold and change it.
-                gradient = gradient * scale
-            self._native.reduce(handle.index, to_capsule(gradient))
-            self.budget.after_gradient(gradient.nbytes)
 
 
 def _count_compiled_graphs() -> int:
@@ -419,18 +340,12 @@ def _count_compiled_graphs() -> int:
     return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
 
 
-def _on_gradient(session: Callable[[], Session[Any] | None], param: torch.Tensor) -> None:
-    if (alive := session()) is not None:
-        alive.on_gradient(param)
-
-
 def _detach(
-    handles: list[ParamHandle],
-    hooks: dict[ParamHandle, RemovableHandle],
-    guards: list[RemovableHandle | ZeroGrad],
+    handles: list[ParamHandle], passes: BackwardPasses, guards: list[RemovableHandle | ZeroGrad]
 ) -> None:
-    for hook in (*hooks.values(), *guards):
-        hook.remove()
+    passes.remove_hooks()
+    for guard in guards:
+        guard.remove()
     for handle in handles:
         handle.owner = lambda: None
 

@@ -1,0 +1,294 @@
+"""Takes the gradients from autograd to the engine, pass by pass, until the window ends."""
+
+import contextlib
+import enum
+from collections.abc import Callable, Iterator
+
+import torch
+
+from shardline._params.handle import ParamHandle
+from shardline._params.tied_rows import TiedRows, only_we_watch
+from shardline._runtime.runtime import Runtime
+from shardline._session.budget import ActivationBudget
+from shardline._session.gradient_hooks import GradientHooks
+from shardline._session.gradient_values import add_untrained
+from shardline._session.loss_scaling import LossScaler
+from shardline._session.shown_gradients import ShownGradients
+from shardline._util.autograd_graph import after_each_node
+from shardline._util.bridge import to_capsule
+
+
+class _Pass(enum.Enum):
+    """The backward pass of the present micro-batch."""
+
+    NONE = enum.auto()
+    OPEN = enum.auto()  # The engine takes gradients.
+    ENDED = enum.auto()  # A further gradient opens another.
+
+
+class BackwardPasses:
+    """A pass starts with `run`, or with the first gradient of a `backward()` from elsewhere.
+
+    1. Before the pass opens, the engine takes over what the user has done to `.grad`.
+    2. For each gradient, `.grad` is set aside, so that autograd does not add to it. The engine
+       takes what autograd has put there, and `.grad` becomes a tensor over the engine's shards.
+    3. When the pass ends, so does `.grad` where only other ranks had a gradient. Then the user's
+       post-accumulate hooks run.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        handles: list[ParamHandle],
+        scaler: LossScaler,
+        budget: ActivationBudget,
+        is_last_pass: Callable[[], bool],
+    ) -> None:
+        self.has_gradients = False
+        self._runtime = runtime
+        self._native = runtime.native
+        self._handles = handles
+        self._scaler = scaler
+        self._budget = budget
+        self._is_last_pass = is_last_pass
+        self._shown = ShownGradients(runtime.edits, keeps_overflow=scaler.enabled)
+        self._tied_rows = TiedRows([handle for handle in handles if handle.tied])
+        self._hooks: list[GradientHooks] = []
+        self._pass = _Pass.NONE
+        self._in_run = False
+        self._is_settled = True  # As ValueAccess::SettleGradients leaves them.
+        self._callback_task = -1
+        # All by the parameter's index.
+        self._aside: dict[int, torch.Tensor] = {}
+        self._assigned: dict[int, torch.Tensor] = {}  # With the factor that the engine wants.
+        self._hooks_due: set[int] = set()
+
+    def install_hooks(self) -> None:
+        self._hooks = [
+            GradientHooks(h.param, h.index, self._before_gradient, self._after_gradient)
+            for h in self._handles
+        ]
+
+    def remove_hooks(self) -> None:
+        """Also takes the engine's gradients off the parameters. No other rank takes part."""
+        for hooks in self._hooks:
+            hooks.remove()
+        self._put_back()
+        self._shown.abandon()
+
+    def train(self, handle: ParamHandle) -> None:
+        """From now on the parameter's gradients go to the engine."""
+        self._shown.add(handle)
+
+    def trains(self, handle: ParamHandle) -> bool:
+        return handle.index in self._shown
+
+    @property
+    def saw_backward(self) -> bool:
+        """Whether the present micro-batch has had a backward pass."""
+        return self._pass is not _Pass.NONE
+
+    @property
+    def factor(self) -> float:
+        """What the engine's gradients are, over the window's average."""
+        options = self._runtime.options
+        summed = options.passes * self._runtime.ranks if options.reproducible else 1
+        return self._scaler.loss_scale * summed
+
+    def run(self, loss: torch.Tensor, retain_graph: bool, averaged: bool, compiled: bool) -> None:
+        """Collective. `compiled` graphs may hand gradients to the engine themselves."""
+        self._begin(absorb=True)
+        self._in_run = True
+        try:
+            with self._scaler.backward(loss, averaged) as scaled:
+                if compiled:
+                    plain = self._handles if self._scaler.conversion() == 1 else []
+                    direct = [h.index for h in plain if self.trains(h) and only_we_watch(h)]
+                    self._runtime.port.open_pass(direct)
+                profiled = loss.grad_fn if self._native.profiling() else None
+                with (
+                    self._tied_rows.diverted(loss),
+                    after_each_node(profiled, self._native.sample_memory),
+                ):
+                    torch.autograd.backward(scaled, retain_graph=retain_graph)
+                    self._put_back()
+                    for handle in self._tied_rows.waiting():  # The other layer was idle.
+                        self._take(handle.index, None)
+        finally:
+            self._in_run = False
+            self._put_back()
+            self.has_gradients |= compiled and self._runtime.port.close_pass()
+        self.end()
+
+    def _begin(self, absorb: bool = False) -> None:
+        if absorb or self._pass is not _Pass.OPEN:
+            self._absorb()
+        self._native.begin_backward(self._is_last_pass())
+        self._pass, self._is_settled = _Pass.OPEN, False
+
+    def _absorb(self) -> None:
+        self._put_back()
+        if changed := self._shown.changed():
+            factor = self._scaler.loss_scale * self._scaler.weight(averaged=False)
+            for index in changed:
+                self._assigned.pop(index, None)
+            for index, value in self._shown.absorb(changed, self).items():
+                self._assigned[index] = value.mul_(factor)
+
+    def end(self) -> None:
+        """Collective. Also ends a pass that `loss.backward()` began, or would have on this rank."""
+        if self._pass is _Pass.ENDED:
+            return
+        self._begin()
+        only_assigned = set(self._assigned)
+        while self._assigned:
+            self._reduce(*self._assigned.popitem())
+        self._native.end_backward()
+        self._pass = _Pass.ENDED
+        self._note_arrivals(of_a_pass=True)
+        self._hooks_due -= only_assigned
+        self._run_hooks()
+
+    def _run_hooks(self) -> None:
+        due, self._hooks_due = self._hooks_due, set()
+        for index in sorted(due, reverse=True):
+            self._hooks[index].run_users()
+
+    def _note_arrivals(self, of_a_pass: bool) -> None:
+        arrivals, self._is_settled = self._native.take_arrivals()
+        self.has_gradients |= bool(arrivals)
+        self._shown.show(arrivals, self, common=self._is_settled)
+        if of_a_pass:
+            self._hooks_due.update(i for i in arrivals if len(self._hooks[i].after_hooks) > 1)
+
+    @contextlib.contextmanager
+    def settled(self) -> Iterator[None]:
+        """Collective, unless all is reduced. Inside it the shards hold the whole window."""
+        if self._is_settled:
+            yield
+            return
+        is_open = self._pass is _Pass.OPEN
+        self._native.settle_gradients()
+        self._note_arrivals(of_a_pass=is_open)
+        try:
+            yield
+        finally:
+            if is_open:  # A hook looks at a gradient in the middle of the pass.
+                self._native.begin_backward(self._is_last_pass())
+                self._is_settled = False
+
+    def complete(self) -> None:
+        """Collective. Ends the pass, and gives the engine all that the user has done to `.grad`."""
+        self.end()
+        self._absorb()
+        if self._assigned:
+            self._pass = _Pass.OPEN
+            self.end()
+        with self.settled():
+            pass
+
+    def end_micro_batch(self) -> None:
+        """Collective. For a micro-batch that no update follows."""
+        self.end()
+        self._pass = _Pass.NONE
+
+    def hidden(self) -> contextlib.AbstractContextManager[None]:
+        """As `ShownGradients.hidden`."""
+        return self._shown.hidden()
+
+    def overwrite(self, handle: ParamHandle, whole: torch.Tensor) -> None:
+        """Replaces a gradient by fp32 values, which must be the same on all ranks."""
+        with self.settled():
+            self._absorb()
+            self._assigned.pop(handle.index, None)
+            self._shown.overwrite(handle.index, whole, self)
+        self.has_gradients = True
+
+    @contextlib.contextmanager
+    def released(self) -> Iterator[None]:
+        """Around the call by which the engine uses up or forgets its gradients."""
+        self._put_back()
+        shown = self._shown.withdraw_all()
+        try:
+            yield
+        except BaseException:
+            self._shown.show(shown, self, common=self._is_settled)
+            raise
+        self._assigned.clear()
+        self._hooks_due.clear()
+        self.has_gradients, self._is_settled, self._pass = False, True, _Pass.NONE
+
+    def discard(self) -> None:
+        """Drops all gradients of the window. Collective if a backward pass is under way."""
+        with self.released():
+            self._native.discard_gradients()
+        self._shown.forget_edits()
+
+    def _before_gradient(self, index: int) -> None:
+        """`torch.autograd.grad` comes here too, and never to `_after_gradient`."""
+        param, hooks = self._handles[index].param, self._hooks[index]
+        if len(hooks.after_hooks) > 1:
+            hooks.postpone_users()
+        if (old := param.grad) is not None:
+            self._aside[index], param.grad = old, None
+            if not self._in_run:
+                self._call_after_graph()
+
+    def _put_back(self) -> None:
+        while self._aside:
+            index, old = self._aside.popitem()
+            self._handles[index].param.grad = old
+
+    def _after_gradient(self, index: int) -> None:
+        param = self._handles[index].param
+        gradient, param.grad = param.grad, self._aside.pop(index, None)
+        self._take(index, gradient)
+
+    def _take(self, index: int, gradient: torch.Tensor | None) -> None:
+        handle, scale = self._handles[index], self._scaler.conversion()
+        if gradient is not None and gradient.layout != torch.strided:
+            gradient = gradient.to_dense()
+        if (gradient := self._tied_rows.add_to(handle, gradient)) is None:
+            return
+        if not self._in_run:
+            self._call_after_graph()
+        if index not in self._shown:
+            plain = gradient.detach() * self._scaler.plain_factor()
+            handle.param.grad = add_untrained(handle, handle.param.grad, plain)
+            if len(self._hooks[index].after_hooks) > 1:
+                self._hooks_due.add(index)
+            return
+        if (changed := self._shown.is_changed(index)) or not self._in_run:
+            self._begin(absorb=changed)
+        if scale != 1 or not self._in_run:  # The user may still hold and change it.
+            gradient = gradient * scale
+        if index in self._assigned:
+            gradient = gradient + self._assigned.pop(index)
+        self._reduce(index, gradient)
+        self._shown.show((index,), self, common=False)
+
+    def _reduce(self, index: int, gradient: torch.Tensor) -> None:
+        self.has_gradients = True
+        self._native.reduce(index, to_capsule(gradient))
+        self._budget.after_gradient(gradient.nbytes)
+
+    def end_with_graph(self) -> None:
+        """Within a backward pass of autograd: has the pass end when autograd is done."""
+        if not self._in_run:
+            self._begin()
+            self._call_after_graph()
+
+    def _call_after_graph(self) -> None:
+        if self._callback_task != (task := torch._C._current_graph_task_id()):
+            self._callback_task = task
+            torch.autograd.Variable._execution_engine.queue_callback(self._after_graph)
+
+    def _after_graph(self) -> None:
+        """Ends a plain `loss.backward()`, or a rank could go on to wait for one that needs it."""
+        self._put_back()
+        if torch._C._current_autograd_node() is not None:  # A reentrant checkpoint's inner graph.
+            return
+        if self._pass is _Pass.OPEN:
+            self.end()
+        else:
+            self._run_hooks()

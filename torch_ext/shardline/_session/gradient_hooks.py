@@ -1,0 +1,74 @@
+"""The hooks through which the engine takes a parameter's gradients, and the user's beside them."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.hooks import unserializable_hook
+
+_Hook = Callable[[torch.Tensor], None]
+
+
+class _Postponed:
+    """Takes the place of a user's post-accumulate hook, so that autograd does not call it."""
+
+    def __init__(self, hook: _Hook) -> None:
+        self.hook = hook
+
+    def __call__(self, param: torch.Tensor) -> None:
+        pass
+
+
+class GradientHooks:
+    """Calls `before(index)` and `after(index)` around autograd's writing of `param.grad`.
+
+    Both are methods, and their object is not kept alive. The user's own post-accumulate hooks
+    expect the averaged gradient, which exists only after the pass. So they wait for `run_users`.
+    """
+
+    def __init__(
+        self,
+        param: torch.Tensor,
+        index: int,
+        before: Callable[[int], None],
+        after: Callable[[int], None],
+    ) -> None:
+        self._param = param
+        # A frozen parameter takes no hook, but keeps one, ready for when it is unfrozen.
+        requires_grad = param.requires_grad
+        param.requires_grad_()
+        self._before = param.register_hook(_weakly(before, index))  # type: ignore[no-untyped-call]
+        self._after = param.register_post_accumulate_grad_hook(_weakly(after, index))
+        param.requires_grad_(requires_grad)
+        # Ours, and any of the user's.
+        self.after_hooks: dict[int, Any] = param._post_accumulate_grad_hooks
+
+    def postpone_users(self) -> None:
+        for key, hook in self.after_hooks.items():
+            if key != self._after.id and not isinstance(hook, _Postponed):
+                self.after_hooks[key] = _Postponed(hook)
+
+    def run_users(self) -> None:
+        self.postpone_users()
+        for key, postponed in list(self.after_hooks.items()):
+            if key != self._after.id:
+                with torch.no_grad():
+                    postponed.hook(self._param)
+
+    def remove(self) -> None:
+        self._before.remove()
+        self._after.remove()
+        for key, hook in self.after_hooks.items():
+            self.after_hooks[key] = hook.hook if isinstance(hook, _Postponed) else hook
+
+
+def _weakly(method: Any, index: int) -> _Hook:
+    hook = functools.partial(_call, weakref.ref(method.__self__), method.__func__, index)
+    return unserializable_hook(hook)  # type: ignore[no-untyped-call, no-any-return]
+
+
+def _call(owner: Callable[[], Any], function: Any, index: int, _: torch.Tensor) -> None:
+    if (alive := owner()) is not None:
+        function(alive, index)

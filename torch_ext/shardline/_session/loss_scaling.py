@@ -1,0 +1,126 @@
+"""Scales a loss once, however many engines its backward pass goes through.
+
+Each engine wants its gradients multiplied by its own loss scale, and divided by its own number of
+micro-batches. The engine that starts a backward pass announces what it has done to the loss, and
+each engine that gets a gradient converts from that.
+"""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator
+
+import torch
+
+from shardline._options import Options
+from shardline._util.autograd_graph import find_feeders
+
+_INNER = "shardline.mark_as_inner"  # A key in the metadata of autograd's nodes.
+
+
+@dataclasses.dataclass(eq=False)
+class _Announcement:
+    """What has been done to the loss of the backward pass that is running."""
+
+    scaler: "LossScaler"
+    scale: float
+    weight: float = 1.0  # Any further factor.
+    averaged: bool = True  # Whether engines are to divide it by their micro-batches.
+    by_hook: bool = False  # A tensor from `LossScaler.scale` has announced itself.
+
+    def __call__(self) -> None:
+        """Autograd drops its callbacks when the pass ends or fails, and so ends this."""
+        _withdraw(self)
+
+
+# Autograd may run hooks on threads of its own, so this cannot belong to a thread.
+_announced: list[Callable[[], _Announcement | None]] = []
+
+
+def _running() -> list[_Announcement]:
+    return [alive for reference in _announced if (alive := reference()) is not None]
+
+
+def _withdraw(announcement: _Announcement) -> None:
+    _announced[:] = [weakref.ref(other) for other in _running() if other is not announcement]
+
+
+class LossScaler:
+    """One session's side of that."""
+
+    def __init__(self, options: Options, on_gpu: bool) -> None:
+        self.enabled = options.scales_loss(on_gpu)
+        self.loss_scale = options.loss_scale.initial if self.enabled else 1.0
+        self._passes = options.passes
+        self._sums = options.reproducible  # Then the engine divides only in the update.
+        self._own: _Announcement | None = None
+        # The others that this one's losses have gone through.
+        self._partners: weakref.WeakSet[LossScaler] = weakref.WeakSet()
+
+    def weight(self, averaged: bool) -> float:
+        """The factor that the engine wants on a gradient, apart from the loss scale."""
+        if self._sums:
+            return 1 if averaged else self._passes
+        return 1 / self._passes if averaged else 1
+
+    def _common_scale(self) -> float:
+        """The smallest. An overflow in a partner lowers only its scale, and that has to help."""
+        return min((s.loss_scale for s in (self, *self._partners) if s.enabled), default=1.0)
+
+    @contextlib.contextmanager
+    def backward(self, loss: torch.Tensor, averaged: bool) -> Iterator[torch.Tensor]:
+        """Around the engine's own backward pass, which starts from the tensor that it gives."""
+        if self._passes > 1 and self.weight(averaged) != 1:
+            loss = loss * self._passes if self._sums else loss / self._passes
+        scale = self._common_scale()
+        own = self._own = _Announcement(self, scale, self.weight(averaged), averaged)
+        _announced.append(weakref.ref(own))
+        try:
+            yield loss.float() * scale if self.enabled or scale != 1 else loss
+        finally:
+            self._own = None
+            _withdraw(own)
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss times the loss scale, for the user's own `backward()`."""
+        scale, inner = self._common_scale(), False
+
+        def mark_as_inner() -> None:
+            nonlocal inner
+            inner = True
+
+        def announce(gradient: torch.Tensor) -> torch.Tensor:
+            if not (running := _running()):
+                own = _Announcement(self, scale, by_hook=True)
+                _announced.append(weakref.ref(own))
+                torch.autograd.Variable._execution_engine.queue_callback(own)
+                return gradient
+            # Another term of a sum comes first, or a loss around this one is scaled already.
+            is_term = running[-1].by_hook and not inner
+            return gradient * ((running[-1].scale if is_term else 1) / scale)
+
+        scaled = loss.float() * scale if self.enabled or scale != 1 else loss.clone()
+        if scaled.grad_fn is not None:
+            for node in find_feeders(scaled.grad_fn):
+                node.metadata.get(_INNER, bool)()
+            scaled.grad_fn.metadata[_INNER] = mark_as_inner
+            scaled.register_hook(announce)  # type: ignore[no-untyped-call]
+        return scaled
+
+    def conversion(self) -> float:
+        """Within a backward pass: what turns its gradients into those that the engine wants."""
+        if (running := self._own) is None:
+            if not (others := _running()):
+                if self.enabled:
+                    raise RuntimeError(
+                        "fp16 needs the loss scale: call engine.backward(loss), or "
+                        "engine.scale(loss).backward()"
+                    )
+                return self.weight(averaged=True)
+            running = others[-1]
+            running.scaler._partners.add(self)
+        return self.loss_scale / running.scale * (self.weight(running.averaged) / running.weight)
+
+    def plain_factor(self) -> float:
+        """Within a backward pass: what turns its gradients into plain PyTorch's."""
+        return self.conversion() / (self.loss_scale * self.weight(averaged=False))
