@@ -26,6 +26,7 @@ from ranks import Setup, on_ranks, setups
 
 import shardline
 from shardline import hf
+from shardline._deepspeed.engine import session_of
 
 STAGE3 = Setup(3, 2, "copying")
 
@@ -274,3 +275,22 @@ def test_stored_arguments_open(tmp_path):
         stored = pickle.dumps(args)
         assert b"shardline._" not in stored
         assert pickle.loads(stored)._shardline.values == earlier.values == args._shardline.values
+
+
+def test_arguments_are_not_lost_on_the_config(tiny, tmp_path):
+    sections = {"optimizer": {"type": "AdamW"}, "scheduler": {"type": "WarmupLR"}}
+    config = {"zero_optimization": {"stage": 1}} | sections
+
+    @on_ranks(1)
+    def _(rank):
+        for name, value in (("optim", "adafactor"), ("lr_scheduler_type", "cosine")):
+            with pytest.raises(ValueError, match=f"type' is .*, but {name} is {value}"):
+                arguments(tmp_path, config, **{name: value})
+        for timeout, deadline in ((7200, 7200), (180_000_000, 999_999)):
+            settings = {"lr_scheduler_type": "constant_with_warmup", "ddp_timeout": timeout}
+            settings |= {"max_steps": 3, "warmup_steps": 2, "save_strategy": "no"}
+            trainer = make_trainer(arguments(tmp_path, config, **settings), load(tiny))
+            trainer.train()
+            assert session_of(trainer.engine).options.timeout_s == deadline
+        group = trainer.optimizer.param_groups[0]
+        assert [group[key] for key in ("lr", "eps", "weight_decay")] == [1e-2, 1e-3, 0.1]

@@ -19,6 +19,8 @@ from shardline._config.key import (
 from shardline._config.zero_schema import OFFLOADS, ZERO_KEYS
 from shardline._options import GRAPH_PASSES, PLANNER_PASSES
 
+MOST_TIMEOUT_S = 999_999
+
 _POSITIVE = r.number(above=True)
 _HALVES = (torch.bfloat16, torch.float16)
 _DTYPE = r.dtype(torch.float32, *_HALVES)

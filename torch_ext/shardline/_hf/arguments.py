@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from shardline._config.config import Config
+from shardline._config.schema import MOST_TIMEOUT_S
 from shardline._hf import loading
-from shardline._hf.config import TrainerConfig, nested
+from shardline._hf.config import TrainerConfig, is_given, nested
 from shardline._job.distributed import init_distributed
 from shardline._job.gpu import gpu_by_default
 from shardline._job.launcher import LOOPBACK
@@ -45,6 +46,10 @@ class ArgumentsMixin(_Arguments):  # type: ignore[misc]
     def deepspeed_plugin(self, plugin: Any) -> None:
         self.__dict__["deepspeed_plugin"] = plugin
 
+    @property
+    def _timeout_s(self) -> float:
+        return float(min(self.ddp_timeout, MOST_TIMEOUT_S))
+
     def __getstate__(self) -> dict[str, Any]:
         """A checkpoint has them as `training_args.bin`, which must name no private class."""
         config = self._shardline
@@ -78,6 +83,7 @@ class ArgumentsMixin(_Arguments):  # type: ignore[misc]
                 "the training arguments before any Accelerator or PartialState"
             )
         self._shardline = config
+        config.check_sections(self)
         filled = nested(config.filled(self))
         Config(filled, self.world_size)  # Raises now, and not after the model has been loaded.
         if config.shards_weights:
@@ -90,7 +96,9 @@ class ArgumentsMixin(_Arguments):  # type: ignore[misc]
         self.use_cpu: bool = self.use_cpu or on_cpu or not gpu_by_default()
         if self.use_cpu and gpu_by_default() and not on_cpu:
             config.values["shardline.transport"] = "gloo"
-        timeout = datetime.timedelta(seconds=self.ddp_timeout)
+        if is_given(self, "ddp_timeout"):  # The process group may be older than the arguments.
+            config.values.setdefault("shardline.timeout_s", self._timeout_s)
+        timeout = datetime.timedelta(seconds=self._timeout_s)
         init_distributed(self.ddp_backend, verbose=False, timeout=timeout)
         # Accelerate goes by these.
         os.environ.setdefault("MASTER_ADDR", LOOPBACK)  # It insists, and has no use for it now.

@@ -5,14 +5,16 @@ import re
 import shutil
 from pathlib import Path
 
-from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from shardline._util.logging import logger
 
 HINT = (
-    ". One of save_only_model, or of a Trainer without Shardline, has none of the engine's state: "
-    "start from its weights with from_pretrained"
+    ". One that was saved with save_only_model cannot be resumed, since it has no state of the "
+    "optimizer: start from its weights with from_pretrained"
 )
+# A pickle of a name that does not exist, which the error of `torch.load` quotes.
+_SIGNPOST = b"\x80\x02cshardline\nthis_checkpoint_needs_shardline_hf_Trainer\n."
 _STAGING = ".checkpoint.partial"
 
 
@@ -55,18 +57,25 @@ def has_engine_state(checkpoint: Path) -> bool:
     return (checkpoint / "latest").is_file()
 
 
-def lacking(checkpoint: Path, weights_suffice: bool) -> str | None:
+def stop_other_trainers(checkpoint: Path) -> None:
+    """Where these files are absent, transformers' own Trainer starts both anew without a word."""
+    for name in (OPTIMIZER_NAME, SCHEDULER_NAME):
+        (checkpoint / name).write_bytes(_SIGNPOST)
+
+
+def lacking(checkpoint: Path) -> str | None:
     """The first file that it needs and does not have."""
-    if not (checkpoint / TRAINER_STATE_NAME).is_file():
-        return str(TRAINER_STATE_NAME)
-    return None if weights_suffice or has_engine_state(checkpoint) else "latest"
+    optimizer = checkpoint / OPTIMIZER_NAME
+    is_plain = optimizer.is_file() and optimizer.stat().st_size != len(_SIGNPOST)
+    state = (OPTIMIZER_NAME, SCHEDULER_NAME) if is_plain else ("latest",)
+    return next((n for n in (TRAINER_STATE_NAME, *state) if not (checkpoint / n).is_file()), None)
 
 
-def newest_complete(run: Path, weights_suffice: bool) -> str:
+def newest_complete(run: Path) -> str:
     clear_staging(run)
     found = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"\d+", path.name[11:])]
     for checkpoint in sorted(found, key=lambda path: -int(path.name[11:])):
-        if not (name := lacking(checkpoint, weights_suffice)):
+        if not (name := lacking(checkpoint)):
             return str(checkpoint)
         logger.warning("skipping %s, which has no file %r", checkpoint, name)
     raise ValueError(f"{str(run)!r} has no complete checkpoint to resume from{HINT * bool(found)}")

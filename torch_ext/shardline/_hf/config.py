@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import transformers
 
 from shardline._config import file as config_file
 from shardline._config import keys as config_keys
@@ -18,6 +19,12 @@ _OWN_DEFAULT = (
     "zero_optimization.stage3_param_persistence_threshold",
 )
 _FOR_TRAINING = ("optimizer.", "scheduler.", "tensorboard.", "csv_monitor.", "compile.")
+# For each value of `lr_scheduler_type`, the config's scheduler that does the same.
+_SCHEDULERS = {
+    "cosine": "warmupcosinelr",
+    "constant_with_warmup": "warmuplr",
+    "constant": "warmuplr",
+}
 
 # Stored checkpoints must open, and the `training_args.bin` of older ones has `Auto` in this module.
 sys.modules["shardline._config_keys"] = config_keys
@@ -43,6 +50,36 @@ class TrainerConfig:
     def has(self, section: str) -> bool:
         return f"{section}.type" in self.values
 
+    def check_sections(self, args: Any) -> None:
+        """Raises if the arguments and the config ask for different optimizers or schedulers."""
+        for section, name in (("optimizer", "optim"), ("scheduler", "lr_scheduler_type")):
+            given, kind = getattr(args, name).value, self.values.get(f"{section}.type")
+            if not isinstance(kind, str) or given.startswith(("adamw_torch", "linear")):
+                continue  # The defaults, which say nothing of what the user wants.
+            # Other implementations of AdamW differ from it only in speed and memory.
+            same = "adamw" if given.startswith(("adamw", "paged_adamw")) else given
+            if _SCHEDULERS.get(given, same) != kind.lower():
+                raise ValueError(
+                    f"config key '{section}.type' is {kind}, but {name} is {given}. Remove one"
+                )
+
+    def _left_to_arguments(self, args: Any) -> list[str]:
+        """The keys that count as "auto" if the config lacks them, since their argument is set."""
+        optimizer, scheduler = (
+            str(self.values.get(f"{name}.type", "")).lower() for name in ("optimizer", "scheduler")
+        )
+        has_betas, warms_up = "adam" in optimizer, scheduler.startswith("warmup")
+        rows = [
+            ("optimizer.params.lr", "learning_rate", optimizer),
+            ("optimizer.params.weight_decay", "weight_decay", optimizer),
+            ("optimizer.params.betas", "adam_beta1", has_betas),
+            ("optimizer.params.betas", "adam_beta2", has_betas),
+            ("optimizer.params.eps", "adam_epsilon", has_betas),
+            ("scheduler.params.warmup_num_steps", "warmup_steps", warms_up),
+            ("scheduler.params.warmup_max_lr", "learning_rate", scheduler == "warmupdecaylr"),
+        ]
+        return [path for path, name, applies in rows if applies and is_given(args, name)]
+
     def filled(self, args: Any, steps: int | None = None) -> dict[str, Any]:
         """A value that contradicts the arguments is a ValueError."""
         micro, window = args.per_device_train_batch_size, args.gradient_accumulation_steps
@@ -59,7 +96,7 @@ class TrainerConfig:
             "optimizer.params.weight_decay": ("weight_decay", args.weight_decay),
             "scheduler.params.warmup_max_lr": ("learning_rate", args.learning_rate),
         }
-        values = dict(self.values)
+        values = dict.fromkeys(self._left_to_arguments(args), Auto) | self.values
         if values.get("torch_autocast.enabled") is Auto:
             values["torch_autocast.enabled"] = bool(args.fp16 or args.bf16)
         autocast = values.get("torch_autocast.enabled") is True
@@ -96,12 +133,6 @@ class TrainerConfig:
                 "config key 'shardline.async_save' has no effect: the Trainer goes on only once "
                 "a checkpoint is whole"
             )
-        for section, name, given, usual in (
-            ("optimizer", "optim", args.optim, "adamw_torch"),
-            ("scheduler", "lr_scheduler_type", args.lr_scheduler_type, "linear"),
-        ):
-            if self.has(section) and not given.startswith(usual) and args.process_index == 0:
-                logger.warning("`%s` has no effect: the config has the section %r", name, section)
         return nested(values)
 
     def for_evaluation(self, args: Any) -> dict[str, Any]:
@@ -109,6 +140,11 @@ class TrainerConfig:
         if not self.shards_weights:
             values = {p: v for p, v in values.items() if not p.startswith("zero_optimization.")}
         return nested(values)
+
+
+def is_given(args: Any, name: str) -> bool:
+    """Whether an argument departs from its default in transformers."""
+    return bool(getattr(args, name) != getattr(transformers.TrainingArguments, name))
 
 
 def nested(values: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The Trainer's saving and resuming."""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from transformers.trainer_utils import rotate_checkpoints
 
 from shardline._deepspeed.engine import DeepSpeedEngine, session_of
 from shardline._hf import checkpoints
+from shardline._hf.conversion import load_frozen_adapters, resume_without_engine
 from shardline._hf.weights import is_peft
 from shardline._job.rendezvous import Rendezvous
 from shardline._util.fail_together import fail_together
@@ -34,38 +36,85 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
 
     def _find_checkpoint(self, given: Any) -> str:
         """Rank 0 decides."""
-        rendezvous, weights_suffice = Rendezvous.of_group(None, "resume"), self.args.save_only_model
+        rendezvous = Rendezvous.of_group(None, "resume")
         found = problem = None
         try:
             if rendezvous.rank == 0 and given is True:
-                found = checkpoints.newest_complete(Path(self.args.output_dir), weights_suffice)
+                found = checkpoints.newest_complete(Path(self.args.output_dir))
             elif rendezvous.rank == 0:
                 found = str(given)
-                if name := checkpoints.lacking(Path(found), weights_suffice):
+                if name := checkpoints.lacking(Path(found)):
                     problem = (
-                        f"{found!r} is no complete checkpoint of Shardline's: it has no {name!r}"
-                        f"{checkpoints.HINT}"
+                        f"{found!r} is no complete checkpoint: it has no {name!r}{checkpoints.HINT}"
                     )
+            if found and not problem:
+                self._check_sections(Path(found))
         except (OSError, ValueError) as error:
             problem = str(error)
-        found, problem = rendezvous.exchange("path", [found, problem], self.args.ddp_timeout)[0]
+        found, problem = rendezvous.exchange("path", [found, problem], self.args._timeout_s)[0]
         if problem:
             rendezvous.leave()
             raise ValueError(problem)
         return str(found)
 
+    def _check_sections(self, checkpoint: Path) -> None:
+        for section in ("optimizer", "scheduler"):
+            if self._shardline.has(section) and not checkpoints.has_engine_state(checkpoint):
+                raise ValueError(
+                    f"{str(checkpoint)!r} has the state of the Trainer's own {section}. To resume "
+                    f"it, remove the section {section!r} from the config"
+                )
+
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if not (self._shardline and checkpoints.has_engine_state(Path(resume_from_checkpoint))):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
-    def _resume(self, engine: DeepSpeedEngine, checkpoint: Path) -> None:
-        if checkpoints.has_engine_state(checkpoint) and not engine.load_checkpoint(checkpoint)[0]:
-            raise ValueError(f"{str(checkpoint)!r} has gone while it was being loaded")
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None:
+            return
+        path, engine = Path(checkpoint), self.engine
+        if not checkpoints.has_engine_state(path):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            if engine is not None:
+                engine.global_steps = self.state.global_step
+                engine.global_samples = engine.global_steps * engine.train_batch_size()
+        elif engine is None:
+            resume_without_engine(path, self.model, self.optimizer, self.lr_scheduler)
+        else:
+            self._load_engine(engine, path, weights_only=False)
+
+    def _load_engine(self, engine: DeepSpeedEngine, path: Path, weights_only: bool) -> None:
+        if not engine.load_checkpoint(path, load_module_only=weights_only)[0]:
+            raise ValueError(f"{str(path)!r} has gone while it was being loaded")
+        load_frozen_adapters(self.model, path)
+
+    @contextlib.contextmanager
+    def _optimizer_state_kept(self) -> Iterator[None]:
+        """Goes around the start of an engine, since a second `train` goes on with the optimizer.
+
+        The state passes through a checkpoint, so that no rank needs room for more than its share.
+        """
+        old, run = self.engine, Path(self.args.output_dir)
+        goes_on = old is not None and old.global_steps and self.optimizer is old.optimizer
+        if not goes_on or _params_of(old) != {id(p) for p in self.model.parameters() if p.numel()}:
+            yield
+            return
+        directory = checkpoints.staging_of(run) / "optimizer"
+        old.save_checkpoint(directory, exclude_frozen_parameters=True)
+        yield
+        groups = self.optimizer.param_groups
+        settings = [dict(group) for group in groups]  # As the new schedule has set them.
+        self.engine.load_checkpoint(directory, load_lr_scheduler_states=False)
+        for group, new in zip(groups, settings, strict=True):
+            group.update(new)
+        with self._together():
+            if self.args.should_save:
+                checkpoints.clear_staging(run)
 
     def _load_best_model(self) -> None:
         best = Path(self.state.best_model_checkpoint)
         if self._shardline and checkpoints.has_engine_state(best):
-            self.accelerator.engine_of(self.model).load_checkpoint(best, load_module_only=True)
+            self._load_engine(self.accelerator.engine_of(self.model), best, weights_only=True)
         else:
             super()._load_best_model()
 
@@ -86,6 +135,8 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
         if self._shardline:
             engine = self.accelerator.engine_of(self.model)
             engine.save_checkpoint(output_dir, exclude_frozen_parameters=is_peft(self.model))
+            if self.args.should_save:
+                checkpoints.stop_other_trainers(Path(output_dir))
         else:
             super()._save_optimizer_and_scheduler(output_dir)
 
@@ -122,3 +173,7 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
                 rotate_checkpoints(str(run), limit, state.best_model_checkpoint, use_mtime=True)
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(run / name))
+
+
+def _params_of(engine: DeepSpeedEngine) -> set[int]:
+    return {id(handle.param) for handle in session_of(engine).handles}

@@ -7,7 +7,6 @@ counters, timers, logs, checkpoints and compile passes. All else goes to the ses
 import contextlib
 import functools
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -86,6 +85,19 @@ class TrainerMixin(SavingMixin):
             return super()._prepare_for_training(
                 max_steps, train_dataloader, resume_from_checkpoint
             )
+        if resume_from_checkpoint is None:
+            with self._optimizer_state_kept():
+                self._start_engine(config, max_steps)
+        else:
+            self._start_engine(config, max_steps)
+            self._load_optimizer_and_scheduler(resume_from_checkpoint)
+        self.model_wrapped = self.model
+        for name in ("model", "optimizer", "lr_scheduler"):
+            setattr(self.callback_handler, name, getattr(self, name))
+        self.callback_handler.train_dataloader = train_dataloader
+        return self.model, train_dataloader
+
+    def _start_engine(self, config: TrainerConfig, max_steps: int) -> None:
         self.accelerator.destroy_engine(self.model)
         if isinstance(self.optimizer, EngineOptimizer):
             self.optimizer = self._given_optimizer
@@ -107,14 +119,6 @@ class TrainerMixin(SavingMixin):
         self.create_scheduler(num_training_steps=max_steps)
         engine.lr_scheduler = self.lr_scheduler  # For checkpoints. The Trainer steps it.
         self._compile(engine, config)
-        if resume_from_checkpoint is not None:
-            self._resume(engine, Path(resume_from_checkpoint))
-
-        self.model_wrapped = self.model
-        for name in ("model", "optimizer", "lr_scheduler"):
-            setattr(self.callback_handler, name, getattr(self, name))
-        self.callback_handler.train_dataloader = train_dataloader
-        return self.model, train_dataloader
 
     def _compile(self, engine: DeepSpeedEngine, config: TrainerConfig) -> None:
         if self.args.torch_compile or config.values.get("compile.deepcompile") is True:
