@@ -1,6 +1,7 @@
 """torch's own users of a process group give the same results on the backend as on Gloo."""
 
 import functools
+import time
 
 import pytest
 import torch
@@ -93,6 +94,20 @@ def ddp_with_unused_parameters(rank, size):
 
     model = Experts(mlp(seed) for seed in range(3))
     return train(DistributedDataParallel(model, find_unused_parameters=True), rank)
+
+
+@suite.check()
+def ddp_with_uneven_inputs(rank, size):
+    model = DistributedDataParallel(mlp())
+    optimizer = sgd(model)
+    with model.join(divide_by_initial_world_size=False):
+        for step in range(1 + rank):
+            optimizer.zero_grad()
+            loss = model(torch.randn(6, 13, generator=generator(rank, step))).square().mean()
+            time.sleep(0.02)  # The backend is done with the count of the ranks, and DDP is not.
+            loss.backward()
+            optimizer.step()
+    return whole(model)
 
 
 @suite.check()

@@ -29,6 +29,7 @@ from shardline._backend.call import (
 from shardline._backend.group import NAME, Group
 from shardline._backend.messages import ANY_RANK
 from shardline._backend.untraced import untraced
+from shardline._backend.work import keep_for_join
 from shardline._job.rendezvous import Rendezvous
 
 _FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
@@ -58,7 +59,10 @@ class Backend(Group):
 
     def allreduce(self, tensors: Any, *given: Any, **named: Any) -> dist.Work:
         opts, tensor = _options(c10d.AllreduceOptions, "op timeout", given, named), only(tensors)
-        return self._submit([_all_reduce(tensor, opts)], tensor, opts, "allreduce", [tensor])
+        work = self._submit([_all_reduce(tensor, opts)], tensor, opts, "allreduce", [tensor])
+        if work is not self._done and tensor.numel() == 1:
+            keep_for_join(work)
+        return work
 
     def allreduce_coalesced(self, tensors: Any, *given: Any, **named: Any) -> dist.Work:
         opts = _options(c10d.AllreduceCoalescedOptions, "op timeout", given, named)

@@ -2,7 +2,10 @@
 
 import datetime
 import math
+import sys
+import weakref
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -10,6 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardline._backend.untraced import untraced
+
+_of_joins: weakref.WeakKeyDictionary[torch.nn.Module, dist.Work] = weakref.WeakKeyDictionary()
 
 
 @untraced
@@ -106,3 +111,19 @@ class Several(Work):
     def get_future(self) -> torch.futures.Future[Any]:
         joined = torch.futures.collect_all([part.get_future() for part in self._parts])
         return joined.then(lambda done: [t for part in done.value() for t in part.value()])
+
+
+def keep_for_join(work: dist.Work) -> None:
+    """Keeps `work` alive if it counts the ranks for torch's `Join`, until the next that does.
+
+    DDP gives that work to its reducer in C++, and drops the Python object. The reducer would be
+    left with a bare base class, which never ends. torch's other users of works keep the object.
+    """
+    join = sys.modules.get("torch.distributed.algorithms.join")
+    frame: FrameType | None = sys._getframe(1)
+    while join and frame:
+        if frame.f_code is join.Join.notify_join_context.__code__:
+            if isinstance(joinable := frame.f_locals["joinable"], torch.nn.Module):
+                _of_joins[joinable] = work
+            return
+        frame = frame.f_back
