@@ -8,6 +8,8 @@ namespace {
 
 // Bounds the record of a caller that runs forward passes without saying so.
 constexpr int kMostEvents = 1 << 20;
+// What a pass may spend on samples of the memory before any is left out.
+constexpr double kCheapSeconds = 0.1;
 
 double SecondsOf(const Trace& trace) {
   double seconds = trace.last_seconds();
@@ -73,8 +75,15 @@ void Tracer::Record(Trace::Event::Kind kind, ParamId id) {
 void Tracer::Sample() {
   if (!profiling_) return;
   const double begin = NowSeconds();
+  // The C library walks all its free blocks for an answer, so on the CPU both the number of samples
+  // and their cost grow with the model. Once they have become dear, each is followed by a pause as
+  // long as it took. That hides no more memory than the caller can fill in so short a time.
+  if (context_.device.is_host() && sampled_seconds_ > kCheapSeconds && begin < pause_end_) return;
   const int64_t allocated = Allocated();
-  if (depth_ == 0 && left_ > 0) seconds_ -= NowSeconds() - begin;  // It is not the caller's time.
+  const double took = NowSeconds() - begin;
+  sampled_seconds_ += took;
+  pause_end_ = begin + 2 * took;
+  if (depth_ == 0 && left_ > 0) seconds_ -= took;  // It is not the caller's time.
   base_ = base_.value_or(allocated);
   current_.set_activation_bytes(std::max(current_.activation_bytes(), allocated - *base_));
 }
@@ -88,6 +97,7 @@ void Tracer::EndBackward(int64_t movable_bytes) {
   base_ =
       Allocated(/*restart=*/true);  // For a caller that does not say when a forward pass begins.
   saw_forward_ = false;
+  sampled_seconds_ = 0;
   movable_ = std::max(movable_, movable_bytes);
   Trace pass = std::exchange(current_, {});
   pass.set_last_seconds(std::exchange(seconds_, 0));

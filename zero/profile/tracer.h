@@ -80,6 +80,9 @@ class Tracer {
   int depth_ = 0;
   double left_ = 0;     // When the last call ended.
   double seconds_ = 0;  // The caller's, since the last event.
+  // What Sample has taken in this pass, and when it may look again if that is much.
+  double sampled_seconds_ = 0;
+  double pause_end_ = 0;
   std::optional<int64_t> base_;
   bool saw_forward_ = false;  // Since the last backward pass.
   int64_t held_ = 0;
