@@ -1,6 +1,7 @@
 """Which device a rank trains on, and what it hears where there is no GPU."""
 
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -13,15 +14,27 @@ from shardline._config.config import Config
 from shardline._job import gpu
 from shardline.utils import logger
 
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
 no_gpu = pytest.mark.skipif(
     not _native.check_gpu(gpu.Gpu.driver, 0) and torch.version.cuda is not None,
     reason="this machine has a GPU",
 )
 
 
-def choose(monkeypatch, *, cards=4, current=0, on=None, ranks=2, variables=None, **settings):
+def choose(
+    monkeypatch,
+    *,
+    cards=4,
+    current=0,
+    on=None,
+    ranks=2,
+    variables=None,
+    files="/absent",
+    **settings,
+):
     """The index that is chosen on a machine that torch describes so, or None for the CPU."""
-    for name in ("LOCAL_RANK", "DS_ACCELERATOR"):
+    for name in ("LOCAL_RANK", "DS_ACCELERATOR", VISIBLE):
         monkeypatch.delenv(name, raising=False)
     for name, value in (variables or {}).items():
         monkeypatch.setenv(name, value)
@@ -31,7 +44,8 @@ def choose(monkeypatch, *, cards=4, current=0, on=None, ranks=2, variables=None,
     monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: ranks)
-    monkeypatch.setattr(gpu, "Gpu", lambda index, reason: index)
+    monkeypatch.setattr(gpu, "Gpu", mock.Mock(side_effect=lambda index, reason: index))
+    monkeypatch.setattr(gpu, "_GPU_FILES", f"{files}/nvidia*")
     weight = types.SimpleNamespace(is_cuda=on is not None, device=torch.device("cuda", on or 0))
     model = types.SimpleNamespace(named_parameters=lambda: [("w", weight)], named_buffers=list)
     config = Config({"train_micro_batch_size_per_gpu": 1, "shardline": settings}, ranks)
@@ -71,6 +85,32 @@ def test_choice(monkeypatch, given, expected):
 def test_contradictions_are_refused(monkeypatch, given, message):
     with pytest.raises(ValueError, match=message):
         choose(monkeypatch, **given)
+
+
+@pytest.mark.parametrize(
+    ("machine", "message"),
+    [
+        ("rocm", "is built for ROCm, but Shardline supports only NVIDIA's"),
+        ("xpu", "an accelerator of type 'xpu'"),
+        ("unusable", "has an NVIDIA GPU, but torch's CUDA 12.8 does not start on this driver"),
+    ],
+)
+def test_the_cpu_never_stands_in_for_an_accelerator(monkeypatch, tmp_path, machine, message):
+    if machine == "rocm":
+        monkeypatch.setattr(torch.version, "hip", "6.4")
+    elif machine == "xpu":
+        monkeypatch.setattr(
+            torch.accelerator, "current_accelerator", lambda **_: torch.device("xpu")
+        )
+    else:
+        (tmp_path / "nvidia0").touch()
+        monkeypatch.setattr(_native, "check_gpu", lambda *_: "")
+        assert choose(monkeypatch, cards=0, files=tmp_path, variables={VISIBLE: ""}) is None
+    here = {"cards": 0, "files": tmp_path}
+    with pytest.raises(ValueError, match=f"{message}.*set DS_ACCELERATOR=cpu"):
+        choose(monkeypatch, **here)
+    assert choose(monkeypatch, **here, variables={"DS_ACCELERATOR": "cpu"}) is None
+    assert choose(monkeypatch, **here, transport="gloo") is None
 
 
 @no_gpu

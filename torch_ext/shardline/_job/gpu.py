@@ -1,6 +1,7 @@
 """Chooses between the CPU and a GPU, and lends the engine torch's side of a GPU."""
 
 import contextlib
+import glob
 import os
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch.utils.dlpack import to_dlpack
 
 from shardline import _native
 from shardline._options import Options
+
+_GPU_FILES = "/dev/nvidia[0-9]*"
 
 
 class Gpu:
@@ -48,13 +51,17 @@ class Gpu:
 
 def require_gpu(index: int, reason: str, remedy: str) -> None:
     """Raises ValueError with all that is missing."""
+    if missing := _lacks(index):
+        raise ValueError(f"{reason}, but {missing}. {remedy}")
+
+
+def _lacks(index: int) -> str:
     missing = [problem] if (problem := _native.check_gpu(Gpu.driver, index)) else []
     if torch.version.cuda is None:
         missing.append(f"torch {torch.__version__} is built without CUDA")
     elif not missing and not torch.cuda.is_available():
         missing.append(f"torch's CUDA {torch.version.cuda} does not start on this driver")
-    if missing:
-        raise ValueError(f"{reason}, but {'; and '.join(missing)}. {remedy}")
+    return "; and ".join(missing)
 
 
 def choose_gpu(model: nn.Module, options: Options) -> Gpu | None:
@@ -79,6 +86,8 @@ def choose_gpu(model: nn.Module, options: Options) -> Gpu | None:
         return Gpu(_index(placed), f"{for_gpu}, which needs a GPU")
     if not for_cpu and gpu_by_default():
         return Gpu(_index(None), "torch sees a GPU and DS_ACCELERATOR is not 'cpu'")
+    if not for_cpu and (problem := unusable_accelerator()):
+        raise ValueError(f"{problem}. To train on the CPU instead, set DS_ACCELERATOR=cpu")
     return None
 
 
@@ -93,6 +102,23 @@ def pick_gpu() -> None:
 
 def gpu_by_default() -> bool:
     return _accelerator() != "cpu" and torch.version.cuda is not None and torch.cuda.is_available()
+
+
+def unusable_accelerator() -> str | None:
+    """Why this process cannot train on the accelerator that it seems meant for, if it has one."""
+    if _accelerator() == "cpu" or gpu_by_default():
+        return None
+    version, supported = f"torch {torch.__version__}", "Shardline supports only NVIDIA's GPUs"
+    if torch.version.hip is not None:
+        return f"{version} is built for ROCm, but {supported}"
+    kind = getattr(torch.accelerator.current_accelerator(check_available=True), "type", "cuda")
+    if kind != "cuda":
+        return f"torch has an accelerator of type {kind!r}, but {supported}"
+    # Those are the usual ways to hide the GPUs, and the last is Slurm's.
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
+    if hidden or not any(os.access(path, os.R_OK | os.W_OK) for path in glob.glob(_GPU_FILES)):
+        return None
+    return f"this machine has an NVIDIA GPU, but {_lacks(0) or 'torch cannot use it'}"
 
 
 def _accelerator() -> str | None:
