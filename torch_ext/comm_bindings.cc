@@ -108,6 +108,7 @@ void DefineConnection(py::module_& module) {
       .def("failed", [](const PyConnection& self) { return !self->status().ok(); })
       .def(
           "close", [](const PyConnection& self) { self->Close(); }, NoGil())
+      .def("release", &PyConnection::Release)
       .def("set_timeout", [](const PyConnection& self, double s) { self->set_timeout_s(s); })
       .def("timeout", [](const PyConnection& self) { return self->timeout_s(); })
       .def("set_location",

@@ -20,7 +20,10 @@ class Handle {
       : object_(std::make_unique<std::shared_ptr<T>>(std::move(object))) {}
   Handle(Handle&&) noexcept = default;
 
-  ~Handle() {
+  ~Handle() { Release(); }
+
+  // Drops the reference now. The caller holds the GIL, and no other thread may be using the handle.
+  void Release() {
     if (object_ == nullptr) return;
     if (getpid() != pid_) {
       [[maybe_unused]] const auto* abandoned = object_.release();
@@ -31,10 +34,11 @@ class Handle {
     PyEval_RestoreThread(state);
   }
 
-  // Throws in a forked child.
+  // Throws in a forked child, and after Release.
   const std::shared_ptr<T>& get() const {
     if (getpid() != pid_)
       throw std::runtime_error("a forked process cannot use its parent's group");
+    if (object_ == nullptr) throw std::runtime_error("the connection has been closed");
     return *object_;
   }
   T* operator->() const { return get().get(); }

@@ -73,3 +73,9 @@ class JobConnection:
         if not self._closed and os.getpid() == self.pid:
             self._closed = True
             self.health.close()
+
+    def release(self) -> None:
+        """Closes it, and frees Gloo's threads and all descriptors. Nothing may use it again."""
+        self.close()
+        self._network = None
+        self.native.release()
