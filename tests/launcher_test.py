@@ -1,6 +1,7 @@
 """`init_distributed` under the variables of srun and mpirun."""
 
 import datetime
+import functools
 import multiprocessing
 import os
 import socket
@@ -72,15 +73,19 @@ def clean_process(monkeypatch, caplog):
         dist.destroy_process_group()
 
 
-def _task(pipe, variables, arguments):
+def _meet(variables, arguments):
+    shardline.init_distributed("gloo", **arguments)
+    steps = [None] * dist.get_world_size()
+    dist.all_gather_object(steps, variables.get("SLURM_STEP_ID"))
+    Rendezvous.of_group(None, "the test").exchange("greeting", None, timeout_s=30)
+    exported = {name: os.environ.get(name) for name in EXPORTED}
+    return exported | {"rank": dist.get_rank(), "steps": steps}
+
+
+def _task(pipe, variables, script):
     export(variables)
     try:
-        shardline.init_distributed("gloo", **arguments)
-        steps = [None] * dist.get_world_size()
-        dist.all_gather_object(steps, variables.get("SLURM_STEP_ID"))
-        Rendezvous.of_group(None, "the test").exchange("greeting", None, timeout_s=30)
-        exported = {name: os.environ.get(name) for name in EXPORTED}
-        pipe.send(exported | {"rank": dist.get_rank(), "steps": steps})
+        pipe.send(script())
     except Exception as error:
         pipe.send(f"{type(error).__name__}: {error}")
     time.sleep(60)  # Until the test ends it: the others may still need its store.
@@ -91,10 +96,11 @@ def start():
     """Forks a task, and returns a function that waits for what it saw, or for its error."""
     processes = []
 
-    def start(variables, **arguments):
+    def start(variables, script=None, **arguments):
+        script = script or functools.partial(_meet, variables, arguments)
         fork = multiprocessing.get_context("fork")
         ours, theirs = fork.Pipe()
-        processes.append(fork.Process(target=_task, args=(theirs, variables, arguments)))
+        processes.append(fork.Process(target=_task, args=(theirs, variables, script)))
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             processes[-1].start()
         return lambda: ours.recv() if ours.poll(60) else pytest.fail("the task hangs")
@@ -190,6 +196,53 @@ def test_hosts_may_have_counted_their_restarts_differently(start):
     results = [start(job | {"RANK": rank, "TORCHELASTIC_RESTART_COUNT": rank}) for rank in range(2)]
     _agents_store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener)
     assert [result()["rank"] for result in results] == [0, 1]
+
+
+def test_ranks_meet_in_a_store_that_earlier_attempts_have_used(start):
+    """The scripts start the group themselves. The first attempt ends with one rank ahead."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port, listener = server.getsockname()[1], server.detach()
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    job |= {"TORCHELASTIC_USE_AGENT_STORE": True}
+    wakes = [multiprocessing.get_context("fork").Semaphore(0) for _ in range(2)]
+
+    def script(attempt, rank):
+        wakes[attempt].acquire()
+        time.sleep(0.2 * (rank == attempt))
+        dist.init_process_group("shardline")
+        seen = Rendezvous.of_group(None, "the test").exchange("attempt", attempt, timeout_s=30)
+        if rank == 1:
+            Rendezvous.of_group(None, "the test").post("attempt", "stale")
+        return seen
+
+    results = [
+        [
+            start(
+                job | {"RANK": rank, "TORCHELASTIC_RESTART_COUNT": attempt * rank},
+                script=functools.partial(script, attempt, rank),
+            )
+            for rank in range(2)
+        ]
+        for attempt in range(2)
+    ]
+    _agents_store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener)
+    for attempt in range(2):
+        for _ in range(2):
+            wakes[attempt].release()
+        assert [result() for result in results[attempt]] == [[attempt] * 2] * 2
+
+
+def test_the_loss_of_the_rank_with_the_store_is_named(start):
+    def script():
+        shardline.init_distributed()
+        dist.barrier()
+        if dist.get_rank() == 0:
+            time.sleep(0.2)
+            os._exit(0)
+        Rendezvous.of_group(None, "the test").exchange("greeting", None, timeout_s=3000)
+
+    results = [start(srun(rank, step=7), script=script) for rank in range(2)]
+    assert "rank 0 exited or closed its connection while rank 1 waited in the test" in results[1]()
 
 
 def test_a_missing_rank_is_named(start):

@@ -1,47 +1,53 @@
 """Keeps the ranks of a restarted job from reading what their predecessors left in the store.
 
-torchrun's store outlives them, with their addresses. Its count of restarts differs between hosts.
+torchrun's store outlives them, with their addresses. Its count of restarts cannot set the attempts
+apart, because each host counts only its own failures. So each process has a random name, and a
+group's keys go under that of its rank 0, which the others ask for under their own.
 """
 
+import functools
 import os
-import time
 import uuid
+from collections.abc import Iterable
 
 import torch.distributed as dist
 
-from shardline._job.health.failure import RankState, not_reached
-
-_has_fresh_store = False
-
-
-def attempt_prefix() -> str:
-    """What sets this attempt's keys apart. Without a fresh store, torchrun's count must do."""
-    return "0" if _has_fresh_store else os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-
 
 def store_is_reused() -> bool:
-    shared = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return shared and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def fresh_store(store: dist.Store, rank: int, size: int, timeout_s: float) -> dist.Store:
-    """Collective. Each rank asks under a random name, and rank 0 answers with its own."""
-    global _has_fresh_store  # noqa: PLW0603 (a process belongs to one attempt)
-    _has_fresh_store = True
-    store = dist.PrefixStore("shardline/attempt", store)
-    name = uuid.uuid4().hex
-    if rank != 0:
-        store.set(f"asks/{rank}", name)
-        name = store.get(f"answer/{name}").decode()
-        store.set(f"{name}/heard/{rank}", "")
-        return dist.PrefixStore(name, store)
-    waiting, deadline = list(range(1, size)), time.monotonic() + timeout_s
-    while waiting := [r for r in waiting if not store.check([f"{name}/heard/{r}"])]:
-        if time.monotonic() > deadline:
-            failure = not_reached(waiting, RankState(0, "init_distributed"), timeout_s)
-            raise RuntimeError(failure.describe())
-        for key in (f"asks/{r}" for r in waiting):
-            if store.check([key]):
-                store.set(f"answer/{store.get(key).decode()}", name)
-        time.sleep(0.02)
-    return dist.PrefixStore(name, store)
+class Attempt:
+    """Finds the part of a group's store for this rank's next rendezvous. Nothing here waits."""
+
+    def __init__(self, store: dist.Store, rank: int) -> None:
+        self._store = dist.PrefixStore("shardline", store)
+        self._rank = rank
+        self._name = _process_name(os.getpid()) if store_is_reused() else ""
+        self._number = self._store.add(f"calls/{self._name}/{rank}", 1)
+        if self._name and rank != 0:
+            self._store.set(f"asks/{rank}", self._name)
+
+    def is_known(self) -> bool:
+        """Whether rank 0 has answered, or need not."""
+        return not self._name or self._rank == 0 or self._store.check([f"answer/{self._name}"])
+
+    def store(self) -> dist.Store:
+        """Until `is_known`, it is a part that no other rank reads."""
+        name = self._name
+        if name and self._rank != 0 and self.is_known():
+            name = self._store.get(f"answer/{name}").decode()
+        return dist.PrefixStore(f"{name}/{self._number}", self._store)
+
+    def answer(self, ranks: Iterable[int]) -> None:
+        """Rank 0 calls it while it waits for `ranks`. A question may still be a predecessor's."""
+        if self._name and self._rank == 0:
+            for key in (f"asks/{rank}" for rank in ranks):
+                if self._store.check([key]):
+                    self._store.set(f"answer/{self._store.get(key).decode()}", self._name)
+
+
+@functools.cache
+def _process_name(pid: int) -> str:
+    """A forked child gets another."""
+    return uuid.uuid4().hex

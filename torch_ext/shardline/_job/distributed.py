@@ -11,10 +11,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardline._job.attempt import fresh_store, store_is_reused
+from shardline._job.attempt import store_is_reused
 from shardline._job.gpu import gpu_by_default, pick_gpu, require_gpu
 from shardline._job.health.failure import RankState, not_reached
 from shardline._job.launcher import LOOPBACK, locate
+from shardline._job.rendezvous import Rendezvous
+from shardline._job.sockets import kept_from_children
 from shardline._native import Launch, find_tasks, integer_variable, name_ranks, sign_of_other_tasks
 from shardline._util.logging import logger
 
@@ -25,6 +27,7 @@ _JOB_PORTS = range(12000, 29000)
 _OWNER_KEY = "shardline/owner"
 # After this, rank 0 says who is missing, and the others give up on a store that is not signed.
 _LONG_WAIT_S = 30.0
+_DEFAULT_TIMEOUT = datetime.timedelta(minutes=30)
 
 
 def init_distributed(
@@ -32,7 +35,7 @@ def init_distributed(
     auto_mpi_discovery: bool = True,
     distributed_port: int = DEFAULT_PORT,
     verbose: bool = True,
-    timeout: datetime.timedelta = datetime.timedelta(minutes=30),
+    timeout: datetime.timedelta = _DEFAULT_TIMEOUT,
     init_method: str | None = None,
     dist_init_required: bool | None = None,
     config: Any = None,
@@ -43,13 +46,18 @@ def init_distributed(
 
     The ranks come from the arguments, or from the variables of torchrun, mpirun or srun, in that
     order. With none, the process is the only rank. The default backend is Gloo for CPU tensors
-    and, with a GPU, NCCL for its own.
+    and, with a GPU, NCCL for its own. A `timeout` other than the default also holds for a group
+    that exists already. It is the default deadline of the engines that are created afterwards.
     """
     if config is not None:
         raise ValueError("init_distributed does not support `config`; pass it to initialize")
+    if not isinstance(timeout, datetime.timedelta) or timeout <= datetime.timedelta(0):
+        raise ValueError(f"`timeout` must be a positive datetime.timedelta, not {timeout!r}")
     if dist.is_initialized():
         if dist_backend and dist_backend.lower() not in (existing := dist.get_backend()):
             logger.warning("the process group exists, and keeps its backend %r", existing)
+        if timeout != _DEFAULT_TIMEOUT:
+            dist.distributed_c10d._get_default_group().set_timeout(timeout)
         return
     if dist_init_required is False:
         raise RuntimeError("dist_init_required is False, but there is no process group")
@@ -61,7 +69,8 @@ def init_distributed(
         )
     size = world_size if world_size > 0 else integer_variable("WORLD_SIZE")
     if auto_mpi_discovery and (job := _discover(init_method, rank, size)):
-        _start(job, backend, init_method, distributed_port, timeout)
+        with kept_from_children():
+            _start(job, backend, init_method, distributed_port, timeout)
     elif init_method is None and (size is None or size <= 1):
         os.environ.setdefault("LOCAL_RANK", "0")
         store = dist.HashStore()
@@ -70,12 +79,11 @@ def init_distributed(
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
         if init_method in (None, "env://"):
             _check_variables(rank, size)
-        if init_method in (None, "env://") and store_is_reused():
-            shared, rank, size = next(dist.rendezvous("env://", rank, world_size, timeout=timeout))
-            fresh = fresh_store(shared, rank, size, timeout.total_seconds())
-            dist.init_process_group(backend, None, timeout, size, rank, fresh)
-        else:
-            dist.init_process_group(backend, init_method, timeout, world_size, rank)
+        with kept_from_children():
+            if init_method in (None, "env://") and store_is_reused():
+                _start_under_torchrun(backend, rank, world_size, timeout)
+            else:
+                dist.init_process_group(backend, init_method, timeout, world_size, rank)
         if auto_mpi_discovery:
             _take_local_rank()
 
@@ -119,6 +127,14 @@ def _check_variables(rank: int, size: int | None) -> None:
     name, given = ("`rank`", rank) if rank >= 0 else ("RANK", integer_variable("RANK"))
     if size and given is not None and given >= size:
         raise ValueError(f"{name} is {given}, but the {size} ranks are counted from 0")
+
+
+def _start_under_torchrun(backend: str, rank: int, size: int, timeout: datetime.timedelta) -> None:
+    """By itself, torch would connect to the addresses of ranks from before a restart."""
+    store, rank, size = next(dist.rendezvous("env://", rank, size, timeout=timeout))
+    rendezvous = Rendezvous(store, rank, range(size), "init_distributed")
+    rendezvous.exchange("start", None, timeout.total_seconds())
+    dist.init_process_group(backend, None, timeout, size, rank, rendezvous.store)
 
 
 def _take_local_rank() -> None:

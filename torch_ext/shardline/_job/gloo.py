@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardline._job.default_group import is_cut_off
+from shardline._job.gloo_start import GlooGroups
 from shardline._job.health.failure import Failure
 from shardline._job.rendezvous import Rendezvous
 from shardline._util.logging import logger
@@ -30,15 +32,8 @@ class Network:
         timeout_s: float,
     ) -> None:
         self._peers = [rank for rank in range(rendezvous.size) if rank != rendezvous.rank]
-        self._groups: dict[int, Any] = {
-            lane: dist.ProcessGroupGloo(
-                dist.PrefixStore(f"gloo/{lane}", rendezvous.store),
-                rendezvous.rank,
-                rendezvous.size,
-                datetime.timedelta(seconds=timeout_s),
-            )
-            for lane in lanes
-        }
+        self._gloo = GlooGroups(rendezvous, lanes, timeout_s)
+        self._groups = self._gloo.by_lane
         self._token = [torch.zeros(1, dtype=torch.uint8, device="cpu")]
         self._abandoned: list[tuple[int, dist.Work]] = []
         self._explain = explain
@@ -83,12 +78,7 @@ class Network:
         return self._explain(Failure.from_dict(failure)).to_text_proto()
 
     def has_disconnected(self, rank: int) -> bool:
-        """Gloo refuses a receive from a rank whose connection has closed."""
-        try:
-            next(iter(self._groups.values())).recv(self._token, rank, _UNUSED)
-        except RuntimeError:
-            return True
-        return False
+        return is_cut_off(next(iter(self._groups.values())), rank)
 
     def disconnect(self) -> None:
         """Ends all waits, here and on the other ranks, as Gloo does when a receive times out."""

@@ -5,13 +5,14 @@ import json
 import socket
 import time
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
 from shardline import _native
-from shardline._job.attempt import attempt_prefix
+from shardline._job import default_group
+from shardline._job.attempt import Attempt
 from shardline._job.health.failure import Failure, Kind, RankState, not_reached
 
 _LOOK_S = 0.5
@@ -22,7 +23,8 @@ class Rendezvous:
 
     Start-up hands it down, and all below knows the group only through it. Ranks are the group's
     own, from 0. Errors call them by `job_ranks`. A group's ranks must make their rendezvous in the
-    same order, since each finds its part of the store by counting its own.
+    same order, since each finds its part of the store by counting its own. The first thing that
+    they do in one is an `exchange`.
     """
 
     def __init__(self, store: dist.Store, rank: int, job_ranks: Sequence[int], call: str) -> None:
@@ -31,8 +33,10 @@ class Rendezvous:
         self.job_ranks = list(job_ranks)
         self._call = call
         self._group_store = store
-        store = dist.PrefixStore(f"shardline/{attempt_prefix()}", store)
-        self.store = dist.PrefixStore(str(store.add(f"calls/{rank}", 1)), store)
+        self._has_met = False
+        with self.naming_a_lost_store():
+            self._attempt = Attempt(store, rank)
+            self.store = self._attempt.store()
 
     @classmethod
     def of_group(cls, group: dist.ProcessGroup | None, call: str) -> "Rendezvous":
@@ -70,6 +74,8 @@ class Rendezvous:
                 if now >= deadline or (give_up and give_up(missing)):
                     break
                 next_look = time.monotonic() + _LOOK_S
+            if not self._has_met:
+                self._attempt.answer(missing)
             time.sleep(pause)
             pause = min(2 * pause, 0.1)
         else:
@@ -80,17 +86,48 @@ class Rendezvous:
 
     def exchange(self, topic: str, value: Any, timeout_s: float) -> list[Any]:
         """Every rank's value, in rank order."""
-        self.post(topic, value)
-        values = self.collect(topic, timeout_s, self._departed)
-        if len(values) == self.size:
-            return list(values.values())
-        missing = [rank for rank in range(self.size) if rank not in values]
+        deadline = time.monotonic() + timeout_s
+        with self.naming_a_lost_store():
+            if not self._has_met:
+                self._await_attempt(timeout_s)
+            self.post(topic, value)
+            values = self.collect(topic, deadline - time.monotonic(), self.departed)
+        if missing := [rank for rank in range(self.size) if rank not in values]:
+            raise dist.DistBackendError(self.absence(missing, timeout_s).describe())
+        self._has_met = True
+        return list(values.values())
+
+    def _await_attempt(self, timeout_s: float) -> None:
+        deadline, pause = time.monotonic() + timeout_s, 0.001
+        while not self._attempt.is_known():
+            if time.monotonic() >= deadline or (pause == _LOOK_S and self.departed([0])):
+                raise dist.DistBackendError(self.absence([0], timeout_s).describe())
+            time.sleep(pause)
+            pause = min(1.5 * pause, _LOOK_S)
+        self.store = self._attempt.store()
+
+    def departed(self, ranks: Iterable[int]) -> list[int]:
+        """The job's numbers of those that are known to have exited."""
+        return default_group.departed([self.job_ranks[rank] for rank in ranks])
+
+    def absence(self, missing: list[int], timeout_s: float, *, exited: bool = False) -> Failure:
+        """Of ranks that this one has waited for. `exited` says that they are not merely late."""
         waiter = RankState(self.job_ranks[self.rank], self._call)
-        if departed := self._departed(missing):
-            failure = Failure(Kind.EXIT, [RankState(rank) for rank in departed], waiter)
-        else:
-            failure = not_reached((self.job_ranks[rank] for rank in missing), waiter, timeout_s)
-        raise dist.DistBackendError(failure.describe())
+        absent = [self.job_ranks[rank] for rank in missing]
+        if gone := self.departed(missing) or (absent if exited else []):
+            return Failure(Kind.EXIT, [RankState(rank) for rank in gone], waiter)
+        return not_reached(absent, waiter, timeout_s)
+
+    @contextlib.contextmanager
+    def naming_a_lost_store(self) -> Iterator[None]:
+        """torch's error names nobody. The store is served by the job's rank 0, or its launcher."""
+        try:
+            yield
+        except dist.DistNetworkError as error:
+            waiter = RankState(self.job_ranks[self.rank], self._call)
+            gone = default_group.departed(sorted({0, *self.job_ranks})) or [0]
+            failure = Failure(Kind.EXIT, list(map(RankState, gone)), waiter, store_lost=True)
+            raise dist.DistBackendError(failure.describe()) from error
 
     def map_hosts(self, timeout_s: float, *, gloo_only: bool = False) -> _native.HostMap:
         """Collective. Which ranks share memory. With `gloo_only` none do."""
@@ -104,9 +141,3 @@ class Rendezvous:
             self.post("left", True)
             if self.job_ranks[self.rank] == 0:
                 self.collect("left", timeout_s=2)
-
-    def _departed(self, ranks: list[int]) -> list[int]:
-        """The job's numbers of those that have exited, if the default group is Shardline's."""
-        if (connection := getattr(dist.group.WORLD, "_connection", None)) is None:
-            return []
-        return list(connection.departed(self.job_ranks[rank] for rank in ranks))
