@@ -10,6 +10,7 @@ from typing import Any
 import hjson.decoder
 
 from shardline._config.value_types import MOST_CHARACTERS, shown
+from shardline._util.paths import expand
 
 MOST_BYTES = 1 << 20
 MOST_LEVELS = 32
@@ -47,7 +48,7 @@ def _read(path: str | os.PathLike[str]) -> bytes:
             data = base64.b64decode(path, altchars=b"-_", validate=True).strip()
             if data.startswith(b"{") and data.endswith(b"}"):
                 return data
-    with open(os.path.expanduser(path), "rb") as file:
+    with open(expand(path, "its path"), "rb") as file:
         return file.read(MOST_BYTES + 1)
 
 

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from shardline._util.paths import expand
+
 # A reader returns the value to use, or raises ValueError with what it expected.
 Reader = Callable[[Any], Any]
 
@@ -164,7 +166,10 @@ def directory(value: Any) -> str | None:
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(path, str) or not path or not path.isprintable():
         raise ValueError("the path of a directory")
-    return os.path.abspath(os.path.expanduser(path))
+    try:
+        return os.path.abspath(expand(path))
+    except ValueError:
+        raise ValueError("a directory's path, without a URL or an unknown user's home") from None
 
 
 def byte_count(value: Any) -> int:

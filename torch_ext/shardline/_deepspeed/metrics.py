@@ -12,6 +12,7 @@ from typing import Any
 
 from shardline._config.config import Config
 from shardline._util.logging import logger
+from shardline._util.paths import local_path
 
 Event = tuple[str, float, int]  # The series, the value and the samples so far.
 
@@ -130,12 +131,10 @@ def _board_record(**fields: Any) -> bytes:
 def _directory(config: Config, section: str) -> Path | None:
     if not config[f"{section}.enabled"]:
         return None
-    if "://" in config[f"{section}.output_path"]:
-        raise ValueError(f"config key '{section}.output_path' must be a directory, and no URL")
     path = Path(config[f"{section}.output_path"], config[f"{section}.job_name"])
     try:
-        path = path.expanduser().absolute()
+        path = local_path(path)
         path.mkdir(parents=True, exist_ok=True)
-    except (OSError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError) as error:
         raise ValueError(f"config key '{section}.output_path' cannot be used: {error}") from None
     return path

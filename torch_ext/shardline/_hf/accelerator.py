@@ -1,6 +1,7 @@
 """The accelerator through which the Trainer's own loop drives the engine."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -68,11 +69,15 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
             yield
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
-        """Only tells the norm. The update clips."""
+        """Where the update will clip in this very way, it only tells the norm, which is faster."""
         session = session_of(self._engine)
-        if norm_type != 2 or max_norm not in (session.options.max_norm, float("inf")):
-            raise ValueError("the engine clips the 2-norm to max_grad_norm, and in no other way")
-        return torch.tensor(session.preview().gradient_norm)
+        params = [parameters] if torch.is_tensor(parameters) else list(parameters)
+        trained = {id(h.param) for h in session.handles if session.trains(h)}
+        counted = {id(param) for param in params if param.requires_grad or id(param) in trained}
+        limits = (session.options.max_norm or math.inf, math.inf)
+        if norm_type == 2 and max_norm in limits and counted == trained:
+            return torch.tensor(session.preview().gradient_norm)
+        return torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type)
 
     @property
     def optimizer_step_was_skipped(self) -> bool:

@@ -13,6 +13,7 @@ from shardline._hf.config import TrainerConfig, is_given, nested
 from shardline._job.distributed import init_distributed
 from shardline._job.gpu import gpu_by_default
 from shardline._job.launcher import LOOPBACK
+from shardline._util.paths import expand
 
 if TYPE_CHECKING:
     _Arguments = Any
@@ -71,6 +72,8 @@ class ArgumentsMixin(_Arguments):  # type: ignore[misc]
             if getattr(self, name, None):
                 raise ValueError(f"`{name}` cannot be used with `deepspeed`: {reason}")
         config = TrainerConfig(source)
+        if self.output_dir is not None:
+            expand(self.output_dir, "`output_dir`")  # transformers would take a URL for a folder.
         self._start_ranks(config)
         self.deepspeed = None  # Or transformers would look for DeepSpeed.
         try:

@@ -14,6 +14,7 @@ from shardline._hf.conversion import load_frozen_adapters, resume_without_engine
 from shardline._hf.weights import is_peft
 from shardline._job.rendezvous import Rendezvous
 from shardline._util.fail_together import fail_together
+from shardline._util.paths import expand
 
 if TYPE_CHECKING:
     _Trainer = Any
@@ -42,7 +43,7 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
             if rendezvous.rank == 0 and given is True:
                 found = checkpoints.newest_complete(Path(self.args.output_dir))
             elif rendezvous.rank == 0:
-                found = str(given)
+                found = expand(given, "`resume_from_checkpoint`")
                 if name := checkpoints.lacking(Path(found)):
                     problem = (
                         f"{found!r} is no complete checkpoint: it has no {name!r}{checkpoints.HINT}"
@@ -122,12 +123,13 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
         if not self._shardline:
             super().save_model(output_dir, _internal_call)
             return
+        output_dir = expand(output_dir or self.args.output_dir, "`output_dir`")
         # Scripts call it on rank 0 alone where nothing needs gathering.
         alone = not _internal_call and not self._shardline.shards_weights
         state = None if alone else self.accelerator.get_state_dict(self.model)
         with contextlib.nullcontext() if alone else self._together():
             if self.args.should_save:
-                self._save(output_dir or self.args.output_dir, state_dict=state)
+                self._save(output_dir, state_dict=state)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
 from shardline._deepspeed.engine import DeepSpeedEngine, timed_forward_pass
@@ -105,12 +106,15 @@ class TrainerMixin(SavingMixin):
             self.lr_scheduler = None
         if not config.has("optimizer"):
             self.create_optimizer()
+        settings = config.for_training(self.args, max_steps)
+        if self._looks_after_clipping():
+            settings["gradient_clipping"] = 0  # The accelerator then clips `param.grad` itself.
         engine = initialize(
             model=self.model,
             model_parameters=[param for param in self.model.parameters() if param.requires_grad],
             optimizer=self.optimizer,
             lr_scheduler=self.lr_scheduler,
-            config=config.for_training(self.args, max_steps),
+            config=settings,
         )[0]
         self.accelerator.engines[id(self.model)] = self.accelerator.training_engine = engine
         self.optimizer = engine.optimizer
@@ -119,6 +123,17 @@ class TrainerMixin(SavingMixin):
         self.create_scheduler(num_training_steps=max_steps)
         engine.lr_scheduler = self.lr_scheduler  # For checkpoints. The Trainer steps it.
         self._compile(engine, config)
+
+    def _looks_after_clipping(self) -> bool:
+        """Whether the user's code runs between the Trainer's clipping and the update."""
+        idle = transformers.TrainerCallback.on_pre_optimizer_step
+        hooks = (callback.on_pre_optimizer_step for callback in self.callback_handler.callbacks)
+        clips = getattr(self._clip_grad_norm, "__func__", None)
+        return (
+            any(getattr(hook, "__func__", None) is not idle for hook in hooks)
+            or clips is not transformers.Trainer._clip_grad_norm
+            or bool(getattr(self.optimizer, "_optimizer_step_pre_hooks", None))
+        )
 
     def _compile(self, engine: DeepSpeedEngine, config: TrainerConfig) -> None:
         if self.args.torch_compile or config.values.get("compile.deepcompile") is True:
