@@ -124,6 +124,7 @@ def test_errors_name_the_key(extra, message):
     [
         (json.dumps({"a": " " * 2**20}), "over 1 MiB"),
         ('{"a":' * 33 + "1" + "}" * 33, "nested past 32 levels"),
+        ("\n[" + "'''a'''," * 10**5, "past column 200: line 2"),
         ("[" * 10**6, "nested past 32 levels"),
         ('{"a": 1 /* never closed', "line 1"),
         ('{\n// note\n"a": [,]}', "line 3"),

@@ -15,6 +15,7 @@ from shardline._util.paths import expand
 MOST_BYTES = 1 << 20
 MOST_LEVELS = 32
 _MOST_DIGITS = 1000
+_MOST_INDENT = 200
 
 # What ends a value in JSON with comments, and a number as Python's `json` reads it.
 _END = re.compile(r"[,\]}#\r\n]|//|/\*")
@@ -57,7 +58,7 @@ def loads(text: str) -> Any:
     if not text.strip():
         raise ValueError("it is empty")
     decoder = hjson.HjsonDecoder(object_pairs_hook=_without_duplicates)
-    decoder.parse_tfnns = _unquoted_value
+    decoder.parse_tfnns, decoder.parse_mlstring = _unquoted_value, _lines_in_quotes
     decoder.scan_once, decoder.scan_object_once = hjson.decoder.make_scanner(decoder)
     try:
         if isinstance(config := decoder.decode(text), str):
@@ -91,6 +92,14 @@ def _unquoted_value(decoder: Any, text: str, start: int) -> tuple[Any, int]:
         problem = f"{found} is not true, false, null, a number like 0.5 or a string in quotes"
         raise hjson.HjsonDecodeError(problem, text, start)
     return line, end
+
+
+def _lines_in_quotes(text: str, start: int) -> tuple[str, int]:
+    """hjson walks back to the start of the line for each such string."""
+    if start > _MOST_INDENT and "\n" not in text[start - _MOST_INDENT : start]:
+        raise hjson.HjsonDecodeError(f"''' is past column {_MOST_INDENT}", text, start)
+    value, end = hjson.decoder.mlscanstring(text, start)
+    return value, end
 
 
 def _levels(value: Any) -> int:
