@@ -147,9 +147,10 @@ def test_numpy_inside_gathered_parameters(setup):
         pair = Pair(setup.config())
         weight = pair.model[2].weight
         with GatheredParameters(weight):
-            assert not weight.detach().numpy().flags.writeable
+            weight.detach().numpy()[0] = 5
             with pytest.raises(RuntimeError, match=r"cannot update '2\.weight'"):
                 pair.engine.step()
+        assert torch.equal(weight[0], torch.full((37,), 5.0))
         with GatheredParameters(weight, modifier_rank=0):
             array = weight.detach().numpy()
             array[:] = 3 + rank
@@ -191,19 +192,6 @@ def test_full_values_can_be_read_and_set(setup, fp16):
             utils.safe_get_full_optimizer_state(weight, "momentum")
         with pytest.raises(ValueError, match=r"'2\.weight' has the shape \[29, 37\]"):
             utils.safe_set_full_grad(weight, torch.ones(3))
-
-
-@setups(stages=[2, 3], ranks=[2])
-def test_swapping_data_and_back_restores_the_weight(setup):
-    @on_ranks(setup.ranks)
-    def _(rank):
-        pair = Pair(setup.config())
-        pair.train(steps=1)
-        weight = pair.model[2].weight
-        backup, weight.data = weight.data, torch.zeros(29, 37)
-        assert weight.count_nonzero() == 0 < backup.count_nonzero()
-        weight.data = backup
-        pair.train(steps=1)
 
 
 @sharded

@@ -88,6 +88,7 @@ def export_live(
                 add = stack.enter_context(weights_file(path, arrays, model.ties))
                 for name, buffer in model.buffers.items():
                     add(name, [buffer.clone()])
+        source.settle_weights()
         for name, handle in model.handles.items():
             with handle.held() as whole, fail_together(native, _LABEL):
                 if writes:

@@ -63,8 +63,9 @@ def load(
 
     # With a custom function, only the optimizer's state brings its weights along.
     params = [(h.index, n, h in trained, True) for h, n in (trained if custom else names).items()]
-    source.settle_weights()
-    native.restore(reader, params, parts.progress)
+    source.settle_weights(saving=False)
+    with source.write_guard.lent_for_writing(update=False):
+        native.restore(reader, params, parts.progress)
     source.after_restore()
     try:
         with fail_together(native, _LABEL):

@@ -78,7 +78,8 @@ def save(
 
     params = [(handle.index, key, list(handle.shape)) for key, handle in model.handles.items()]
     target = (directory, name, bool(save_latest))
-    goes_on = native.save(target, params, attachments, io_options(options), in_background)
+    with source.write_guard.lent():
+        goes_on = native.save(target, params, attachments, io_options(options), in_background)
     if in_background:
         exit_status.also_in_worker(functools.partial(_finish, weakref.ref(source.runtime)))
     if in_background and not goes_on and first:

@@ -5,11 +5,15 @@ from typing import Any
 from torch import nn
 
 from shardline._session.session import Session
+from shardline._util.fail_together import fail_together
 
 
 def whole_state_dict(session: Session[Any]) -> dict[str, Any]:
     """Collective. Rank 0 gets it in host memory. Of a PEFT model it has only what PEFT may save."""
     model, first = session.model, session.runtime.rank == 0
+    with fail_together(session.runtime.native, "the check of parameters"):
+        session.write_guard.check()
+    session.settle_weights()
     entries = model.state_dict(keep_vars=True)
     left_out = _frozen_base(model, entries)
     copies: dict[int, Any] = {}

@@ -9,7 +9,9 @@ from torch import nn
 from shardline._params.handle import ParamHandle
 from shardline._params.inventory import Inventory
 from shardline._params.sharded_tensor import ShardedTensor, init_handle
-from shardline._params.tensors import swap_in
+from shardline._params.tensors import DATA, swap_in
+from shardline._params.weight_exposure import watch_parameters
+from shardline._params.weight_writes import PendingWrites
 from shardline._runtime.runtime import Runtime
 from shardline._util.bridge import to_capsule
 from shardline._util.freed_memory import Trimmer, return_freed_memory
@@ -17,11 +19,12 @@ from shardline._util.freed_memory import Trimmer, return_freed_memory
 
 def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[ParamHandle]:
     """Collective. Rank 0's values win."""
-    handles, trimmer = [], Trimmer()
+    handles, trimmer, pending = [], Trimmer(), PendingWrites()
+    watch_parameters()
     with without_weak_references(model):
         for index, sharded in enumerate(runtime.native.sharded()):
             entry = inventory.entries[index]
-            handle = ParamHandle(runtime, index, entry, sharded)
+            handle = ParamHandle(runtime, index, entry, sharded, pending)
             first = _copy(entry.param, runtime.device, entry.dtype)
             runtime.native.set_initial_value(index, to_capsule(first))
             del first
@@ -46,12 +49,6 @@ def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[Para
     return handles
 
 
-def whole_weight(handle: ParamHandle) -> torch.Tensor:
-    """The engine's memory for a parameter that is not sharded. It never moves."""
-    with handle.held() as whole:
-        return whole.view(handle.shape)
-
-
 def _copy(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """Loading overwrites it, and the original may be a mapped file."""
     if isinstance(tensor, ShardedTensor) and (handle := init_handle(tensor)):
@@ -63,9 +60,9 @@ def _replace(handle: ParamHandle) -> None:
     param = handle.param
     param.grad = None
     if not handle.sharded and not isinstance(param, ShardedTensor):
-        param.data = whole_weight(handle)
+        DATA.__set__(param, handle.engine_memory())
         return
-    data = ShardedTensor.of(handle) if handle.sharded else whole_weight(handle)
+    data = ShardedTensor.of(handle) if handle.sharded else handle.engine_memory()
     try:
         swap_in(param, data)
     except RuntimeError as error:

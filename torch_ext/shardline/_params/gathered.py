@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shardline._params.handle import BaseHandle, ParamHandle, find_handle
+from shardline._params.handle import BaseHandle, find_handle
 from shardline._params.init_store import InitHandle
 from shardline._params.sharded_tensor import init_handle
 
@@ -16,7 +16,8 @@ class GatheredParameters:
     """Keeps parameters whole inside a `with` block that every rank enters.
 
     Inside it, any rank may read them on its own. With `modifier_rank`, that rank's values replace
-    everyone's at the end. Without it, a write counts if every rank makes it.
+    everyone's at the end. Without it, a write counts if every rank makes it. Views that
+    are made inside, such as those of a `state_dict`, stay whole until the weight changes.
 
     Tensors that belong to no engine and are not from `zero.Init` are left alone. `fwd_module` is
     not needed: any module may read any parameter.
@@ -45,9 +46,8 @@ class GatheredParameters:
         self._commit(InitHandle)  # So that every rank sees rank 0's values.
         with contextlib.ExitStack() as stack:
             for handle in self._handles:
-                handle.begin_write()
-                handle.contexts.append(self._modifier_rank is not None)
-                stack.callback(self._leave, handle)
+                handle.enter_block(self._modifier_rank is not None)
+                stack.callback(handle.leave_block)
             self._exits.append(stack.pop_all())
 
     def __exit__(
@@ -58,8 +58,9 @@ class GatheredParameters:
     ) -> None:
         shares = self._modifier_rank is not None and error is None
         with self._exits.pop():
-            for handle in self._handles if shares else ():
-                self._share(handle)
+            if shares and self._modifier_rank is not None:
+                for handle in self._handles:
+                    handle.share(self._modifier_rank)
         if error is None:
             self._commit(BaseHandle if shares else InitHandle)
 
@@ -67,25 +68,6 @@ class GatheredParameters:
         for handle in {handle.connection: handle for handle in self._handles}.values():
             if isinstance(handle, kind):
                 handle.commit_writes()
-
-    def _share(self, handle: BaseHandle) -> None:
-        assert self._modifier_rank is not None
-        if isinstance(handle, ParamHandle) and (owner := handle.owner()):
-            owner.check(handle)
-        whole = handle.begin_write()
-        try:
-            handle.broadcast(whole, self._modifier_rank, f"the new value of {handle.label}")
-        finally:
-            handle.end_write(written=True)
-
-    @staticmethod
-    def _leave(handle: BaseHandle) -> None:
-        handle.contexts.pop()
-        if isinstance(handle, ParamHandle) and (owner := handle.owner()):
-            owner.suspect(handle)
-        while handle.arrays and not handle.contexts:
-            handle.arrays.pop().flags.writeable = False  # It is a snapshot from here on.
-        handle.end_write(written=False)
 
 
 def handle_of(tensor: object) -> BaseHandle | None:

@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -27,8 +27,18 @@ _OVERWRITES = frozenset(
     )
 )
 
-# Views whose meaning is not captured by a shape, strides and an offset.
-_LAZY_VIEWS = frozenset({"aten::_conj", "aten::_neg_view"})
+# They update `running_mean` and `running_var`, which their schemas do not admit.
+_UPDATES_STATISTICS = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("batch_norm", "instance_norm", "_batch_norm_impl_index", "batch_norm_update_stats"),
+        *("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"),
+        *("batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"),
+    )
+)
+
+# Besides the `_foreach_` operators, these treat each item of their lists on its own.
+_ITEM_BY_ITEM = frozenset(f"aten::_fused_{name}_" for name in ("adam", "adamw", "adagrad", "sgd"))
 
 
 class Access(enum.Enum):
@@ -37,6 +47,8 @@ class Access(enum.Enum):
     SHAPE_ONLY = enum.auto()
     OVERWRITE = enum.auto()
     RESHAPE_IN_PLACE = enum.auto()
+    # Such as `_foreach_add_`, which may run on one item of its lists at a time.
+    ITEM_BY_ITEM = enum.auto()
     # Such as `reshape`, which is a view or a copy. Only inference mode passes these on whole.
     COMPOSITE = enum.auto()
 
@@ -44,13 +56,15 @@ class Access(enum.Enum):
 @functools.cache
 def classify(func: Any) -> Access:
     name = func._schema.name
-    if func.is_view and name not in _LAZY_VIEWS:
+    if func.is_view:
         composite = func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
         return Access.COMPOSITE if composite else Access.VIEW
     if torch.Tag.inplace_view in func.tags:
         return Access.RESHAPE_IN_PLACE
     if name in _OVERWRITES:
         return Access.OVERWRITE
+    if name.startswith("aten::_foreach_") or name in _ITEM_BY_ITEM:
+        return Access.ITEM_BY_ITEM
     return Access.SHAPE_ONLY if name in _SHAPE_ONLY else Access.VALUES
 
 
@@ -67,16 +81,50 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
+@functools.cache
+def _written_arguments(func: Any) -> list[tuple[int, str]]:
+    statistics = ("running_mean", "running_var") if func._schema.name in _UPDATES_STATISTICS else ()
+    return [
+        (position, argument.name)
+        for position, argument in enumerate(func._schema.arguments)
+        if is_collective(func)
+        or argument.name in statistics
+        or (argument.alias_info and argument.alias_info.is_write)
+    ]
+
+
 def written_leaves(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """What the call may write."""
-    schema, collective = func._schema, is_collective(func)
     leaves: list[Any] = []
-    if schema.is_mutable or collective:
-        for position, argument in enumerate(schema.arguments):
-            if collective or (argument.alias_info and argument.alias_info.is_write):
-                given = args[position] if position < len(args) else kwargs.get(argument.name)
-                map_leaves(leaves.append, given)
+    for position, name in _written_arguments(func):
+        if name in ("running_mean", "running_var") and not _is_training(func, args):
+            continue
+        map_leaves(leaves.append, args[position] if position < len(args) else kwargs.get(name))
     return leaves
+
+
+def _is_training(func: Any, args: tuple[Any, ...]) -> bool:
+    given = {
+        argument.name: value for argument, value in zip(func._schema.arguments, args, strict=False)
+    }
+    return bool(given.get("training", given.get("use_input_stats", True)))
+
+
+def items_of(
+    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+    """Cuts a call that goes item by item into calls whose lists have one item."""
+    names = [argument.name for argument in func._schema.arguments]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    # `scalars` may be a tensor, with one element for each item.
+    lists = {n: v for n, v in given.items() if isinstance(v, list | tuple) or n == "scalars"}
+    lengths = {len(value) for value in lists.values()} - {0}
+    if len(lengths) != 1:
+        yield args, kwargs  # torch has the error for it.
+        return
+    for i in range(lengths.pop()):
+        item = given | {name: value[i : i + 1] for name, value in lists.items()}
+        yield tuple(item.pop(name) for name in names[: len(args)]), item
 
 
 def _read_param(

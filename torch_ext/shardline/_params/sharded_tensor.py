@@ -1,72 +1,24 @@
 """The tensor that stands for a sharded parameter, or for a view of one.
 
-It has the parameter's shape and dtype and no memory. A view of it is another of its kind, so
-whatever autograd or the user holds on to stays valid while weights come and go. Any other
-operation gathers the weight for just as long as it runs.
+It has the parameter's shape and dtype and no memory. Its base class runs torch's operators on it.
+Here is what does not go through the dispatcher: access to memory, copying, and assigning `.data`.
 """
 
-import contextlib
 import functools
-import itertools
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
 
 from shardline._params.fake_pointer import Alignment
-from shardline._params.handle import BaseHandle, Binding, ParamHandle, find_by_key
+from shardline._params.handle import BaseHandle, ParamHandle, find_by_key
 from shardline._params.init_store import InitHandle, InitStore
-from shardline._params.operators import (
-    Access,
-    classify,
-    is_collective,
-    map_leaves,
-    read_param,
-    written_leaves,
-)
-from shardline._params.status import StatusAttributes
-from shardline._params.tensors import SHARDED_ATTRIBUTES, fits_init_store, is_dense, swap_in
-
-_COPY_REMEDY = (
-    "Take a copy with `.detach().clone()` on every rank, or use it inside zero.GatheredParameters"
-)
-_TRANSPOSE = torch.ops.aten.t.default
-_trace_counter = itertools.count()
+from shardline._params.tensors import DATA, SHARDED_ATTRIBUTES, fits_init_store, swap_in
+from shardline._params.weight_memoryless import MemorylessTensor
+from shardline._params.weight_view import COPY_REMEDY, WeightView, geometry_of
 
 
-class ShardedTensor(StatusAttributes):
-    # The handle's key, as a tensor. It is all that a compiled graph sees of the parameter. It
-    # stays on the CPU, where reading it waits for nothing.
-    _token: torch.Tensor
-    # The flat whole weight's length, dtype and device. The strides and offset refer to that.
-    _whole: tuple[int, torch.dtype, torch.device]
-    # None while tracing.
-    _binding: Binding | None
-
-    @staticmethod
-    def __new__(
-        cls: type["ShardedTensor"],
-        token: torch.Tensor,
-        whole: tuple[int, torch.dtype, torch.device],
-        binding: Binding | None,
-        geometry: tuple[Sequence[int], Sequence[int], int, torch.dtype],
-    ) -> "ShardedTensor":
-        size, stride, offset, dtype = geometry
-        self = torch.Tensor._make_wrapper_subclass(
-            cls, size, strides=stride, storage_offset=offset, dtype=dtype, device=whole[2]
-        )
-        self._token, self._whole, self._binding = token, whole, binding
-        return self
-
-    @property
-    def _handle(self) -> BaseHandle | None:
-        return self._binding.handle if self._binding else None
-
-    @property
-    def _snapshot(self) -> torch.Tensor | None:
-        return self._binding.snapshot if self._binding else None
-
+class ShardedTensor(WeightView):
     @classmethod
     def of(cls, handle: ParamHandle) -> "ShardedTensor":
         meta = torch.empty(handle.shape, dtype=handle.dtype, device="meta")
@@ -86,81 +38,25 @@ class ShardedTensor(StatusAttributes):
         whole = (like.numel(), handle.dtype, handle.device)
         return cls(token, whole, handle.binding, (like.shape, like.stride(), 0, handle.dtype))
 
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        access = classify(func)
-        if access is Access.COMPOSITE:
-            return func.decompose(*args, **kwargs)
-        if isinstance(first := args[0] if args else None, ShardedTensor):
-            if access is Access.VIEW:
-                view = first._view(func, args[1:], kwargs)
-                # The compiler finds views by their shared storage.
-                return (
-                    view if first._handle else return_and_correct_aliasing(func, args, kwargs, view)
-                )
-            if access is Access.SHAPE_ONLY:
-                proxy = torch.empty_strided(
-                    first.shape, first.stride(), dtype=first.dtype, device=first.device
-                )
-                return func(proxy, *args[1:], **kwargs)
-            if access is Access.RESHAPE_IN_PLACE:
-                first._refuse(f"{func} would change its shape or storage", "Use a new view instead")
-            if access is Access.OVERWRITE and first._overwrite(func, args[1:], kwargs):
-                return first
-        return _run_gathered(func, args, kwargs)
+    def _has_memory(self) -> bool:
+        """It has inside GatheredParameters, and afterwards if it was made there."""
+        return bool(self._handle and self._handle.contexts) or self._unshared() is not None
 
-    def _view(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # Each linear layer takes two transposes a step, and meta tensors are slow.
-        if func is _TRANSPOSE and self._handle and not torch.is_inference_mode_enabled():
-            size, stride, offset, dtype = _geometry(self)
-            if len(size) == 2:
-                geometry = (size[::-1], stride[::-1], offset, dtype)
-                return ShardedTensor(self._token, self._whole, self._binding, geometry)
-        with contextlib.nullcontext() if self._handle else _disable_current_modes():
-            whole = torch.empty(self._whole[0], dtype=self._whole[1], device="meta")
-            result = func(self._within(whole), *args, **kwargs)
-        # Autograd cannot make an inference tensor a view of an ordinary one.
-        leave = torch.is_inference_mode_enabled() and not self.is_inference()
-        with torch.inference_mode(False) if leave else contextlib.nullcontext():
-            return map_leaves(
-                lambda meta: ShardedTensor(
-                    self._token, self._whole, self._binding, _geometry(meta)
-                ),
-                result,
-            )
+    def _unshared(self) -> torch.Tensor | None:
+        """The flat values, if it has them without the handle."""
+        return self._kept() if self._snapshot is None else self._snapshot
 
-    def _overwrite(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if self._handle is None or any(isinstance(argument, ShardedTensor) for argument in args):
-            return False
-        return self._is_whole() and self._handle.overwrite(
-            lambda whole: func(self._within(whole), *args, **kwargs)
-        )
-
-    def _is_whole(self) -> bool:
-        """Whether it has each of the handle's elements once."""
-        sized = (self.numel(), self.dtype) == self._whole[:2]
-        return sized and self._snapshot is None and is_dense(self)
-
-    def _within(self, whole: torch.Tensor) -> torch.Tensor:
-        """The view of the flat weight that this tensor stands for."""
-        if whole.dtype != self.dtype:
-            usable = whole.numel() * whole.itemsize // self.itemsize * self.itemsize
-            whole = whole[: usable // whole.itemsize].view(self.dtype)
-        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
-
-    def _refuse(self, problem: str, remedy: str) -> NoReturn:
-        name = repr(self._handle.name) if self._handle else "a parameter"
-        raise RuntimeError(f"{name} is sharded, and {problem}. {remedy}")
-
-    def _memory(self, what: str) -> tuple[BaseHandle, torch.Tensor]:
-        """The plain tensor behind this one, which exists inside GatheredParameters only."""
-        if self._handle is None or not self._handle.contexts:
-            self._refuse(f"{what} needs it whole in memory", _COPY_REMEDY)
+    def _memory(self, what: str) -> torch.Tensor:
+        """The plain tensor behind this one, which the caller may write without torch."""
+        if self._handle is None or not self._has_memory():
+            self._refuse(f"{what} needs it whole in memory", COPY_REMEDY)
+        if (whole := self._unshared()) is not None:
+            if self._snapshot is None and self._block:
+                self._block.watch()
+            return self._within(whole)
         with self._handle.held() as whole:
-            return self._handle, self._within(whole if self._snapshot is None else self._snapshot)
+            self._handle.expect_write()
+            return self._within(whole)
 
     def _plain_copy(self) -> torch.Tensor:
         copy = self.detach().clone()
@@ -168,39 +64,31 @@ class ShardedTensor(StatusAttributes):
             return torch.nn.Parameter(copy, self.requires_grad)
         return copy.requires_grad_(self.requires_grad)
 
-    # What follows reaches for memory without going through the dispatcher.
-
     def numpy(self, *, force: bool = False) -> Any:
-        handle, plain = self._memory("numpy()")
-        array = plain.requires_grad_(self.requires_grad).numpy(force=force)
-        if not any(handle.contexts):
-            array.flags.writeable = False
-        handle.arrays.append(array)
+        array = self._memory("numpy()").requires_grad_(self.requires_grad).numpy(force=force)
+        if self._handle and self._snapshot is None:
+            if self._handle.contexts:
+                self._handle.arrays.append(array)
+            else:
+                array.flags.writeable = False
         return array
 
     def data_ptr(self) -> Any:
-        if isinstance(self._handle, ParamHandle) and not self._handle.contexts:
+        if isinstance(self._handle, ParamHandle) and not self._has_memory():
             problem = "data_ptr() needs it whole in memory"
-            refuse = functools.partial(self._refuse, problem, _COPY_REMEDY)
+            refuse = functools.partial(self._refuse, problem, COPY_REMEDY)
             return Alignment(int(self.storage_offset()) * self.itemsize, refuse)
-        return self._memory("data_ptr()")[1].data_ptr() if self._handle else 0
+        return self._memory("data_ptr()").data_ptr() if self._handle else 0
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        if self._handle and self._handle.contexts:
-            return self._memory("its storage")[1].untyped_storage()
-        return super().untyped_storage()  # The compiler asks for it. Its memory raises.
+        if self._handle is None:  # The compiler finds the views that it traces by their storage.
+            return torch.Tensor.untyped_storage(self)
+        if self._has_memory():
+            return self._memory("its storage").untyped_storage()
+        return super().untyped_storage()
 
     def storage(self) -> Any:
-        return self._memory("its storage")[1].storage()
-
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self._refuse("DLPack cannot share it", "Export `.detach().clone()` instead")
-
-    def share_memory_(self) -> NoReturn:
-        self._refuse("cannot move to torch's shared memory", "Share `.detach().clone()` instead")
-
-    def tolist(self) -> Any:
-        return self.detach().clone().tolist()
+        return self._memory("its storage").storage()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         copy, handle = self._plain_copy(), self._handle
@@ -213,34 +101,67 @@ class ShardedTensor(StatusAttributes):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         # Printing on one rank must not start a gather.
-        if self._handle and (self._handle.contexts or self._handle.reads_alone):
+        if self._handle and (self._has_memory() or self._handle.reads_alone):
             return repr(self._plain_copy())
         name = self._handle.name if self._handle else "traced"
         return f"ShardedTensor({name!r}, size={tuple(self.shape)}, dtype={self.dtype})"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "data":
-            super().__setattr__(name, value)
-        elif isinstance(self._handle, InitHandle) and not self._handle.contexts:
-            self._become(self._handle, value.detach())
-        elif (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device):
-            self._assign(value.detach())
+        if name == "data":
+            self._set_data(value)
         else:
+            super().__setattr__(name, value)
+
+    def _set_data(self, value: torch.Tensor) -> None:
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(
+                f"the data of {self._label} must be a tensor, not {type(value).__name__}"
+            )
+        handle, value = self._handle, DATA.__get__(value)
+        if isinstance(value, MemorylessTensor) and not isinstance(value, ShardedTensor):
+            value = value.clone()
+        if isinstance(handle, InitHandle) and not handle.contexts:
+            self._become(handle, value)
+        elif isinstance(handle, ParamHandle) and self is not handle.param:
+            self._point_at(value)  # As in PyTorch, this leaves the parameter alone.
+        elif (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
             self._refuse(
                 "its `.data` can take only a tensor of the same shape, dtype and device",
                 "Convert the model before initialize, and outside zero.GatheredParameters",
             )
-
-    def _assign(self, value: torch.Tensor) -> None:
-        handle = self._handle
-        own = self is handle.param if isinstance(handle, ParamHandle) else self._is_whole()
-        if handle is None or not own:
+        elif handle is None or not (isinstance(handle, ParamHandle) or self._is_whole()):
             self._refuse("only its own `.data` can be assigned, not a view's", "Use `copy_`")
-        is_view = isinstance(value, ShardedTensor) and value._binding is self._binding
-        if is_view and _geometry(value) == _geometry(self):
+        else:
+            self._assign(handle, value)
+
+    def _assign(self, handle: BaseHandle, value: torch.Tensor) -> None:
+        earlier = None
+        if isinstance(value, ShardedTensor) and value._handle is handle:
+            earlier = value._binding if geometry_of(value) == geometry_of(self) else None
+        if earlier is handle.binding:
+            self._binding = earlier
             return
         self._binding = handle.rebind()
-        self.data.copy_(value)
+        if isinstance(handle, ParamHandle):
+            source = value._resolved() if isinstance(value, ShardedTensor) else value
+            self._binding = handle.assign(source, earlier)
+        else:
+            self.data.copy_(value)
+
+    def _point_at(self, value: torch.Tensor) -> None:
+        if not isinstance(value, ShardedTensor):
+            return self._become_plain(value)
+        DATA.__set__(self, value)
+        for name in SHARDED_ATTRIBUTES:
+            vars(self).pop(name, None)
+        return vars(self).update({k: v for k, v in vars(value).items() if k in SHARDED_ATTRIBUTES})
+
+    def _put_in(self, param: torch.Tensor) -> None:
+        """Makes a plain parameter a view of this one's weight."""
+        try:
+            swap_in(param, self.detach(), keep_grad=True)
+        except RuntimeError:
+            self._refuse("a parameter that a view or a graph refers to cannot take it as `.data`")
 
     def _become(self, handle: InitHandle, value: torch.Tensor) -> None:
         """Before initialize `.data` takes any tensor. Views stay with the old handle."""
@@ -256,13 +177,11 @@ class ShardedTensor(StatusAttributes):
             value._handle.take_after(handle)
             if not handle.init_store.building:
                 handle.init_store.close_all()
-        super().__setattr__("data", value)
-        vars(self).update({name: vars(value)[name] for name in SHARDED_ATTRIBUTES})
-        return None
+        return self._point_at(value)
 
     def _become_plain(self, value: torch.Tensor) -> None:
         try:
-            swap_in(self, value)
+            swap_in(self, value, keep_grad=True)
         except RuntimeError:
             self._refuse(
                 f"a view, a graph or a weak reference keeps it from becoming a plain {value.dtype} "
@@ -276,7 +195,7 @@ class ShardedTensor(StatusAttributes):
         return ["_token"], (self._whole, self.storage_offset(), self.dtype)
 
     def _stable_hash_for_caching(self) -> str:
-        return repr((_geometry(self), self._whole, self.requires_grad, self.device))
+        return repr((geometry_of(self), self._whole, self.requires_grad, self.device))
 
     @staticmethod
     def __tensor_unflatten__(
@@ -300,64 +219,3 @@ def init_handle(tensor: object) -> InitHandle | None:
     if isinstance(tensor, ShardedTensor) and tensor._snapshot is None:
         return tensor._handle if isinstance(tensor._handle, InitHandle) else None
     return None
-
-
-def _geometry(tensor: torch.Tensor) -> tuple[Sequence[int], Sequence[int], Any, torch.dtype]:
-    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
-
-
-def _run_gathered(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    written: list[BaseHandle] = []
-    acquired: list[BaseHandle] = []
-    unwrapped: list[tuple[torch.Tensor, ShardedTensor]] = []
-
-    def unwrap(value: Any) -> Any:
-        if not isinstance(value, ShardedTensor):
-            return value
-        if value._handle is None:
-            return value._within(read_param(value._token, *value._whole, next(_trace_counter)))
-        if value._snapshot is not None:
-            return value._within(value._snapshot)
-        whole = value._handle.acquire()
-        acquired.append(value._handle)
-        unwrapped.append((value._within(whole), value))
-        return unwrapped[-1][0]
-
-    def detach_from_weights(value: Any) -> Any:
-        """Some operators return their input, or a view of it that their schema does not admit."""
-        for plain, sharded in unwrapped:
-            if value is plain and written:
-                return sharded
-            if type(value) is torch.Tensor and torch._C._is_alias_of(value, plain):  # type: ignore[attr-defined]
-                return value.clone()
-        return value
-
-    try:
-        for tensor in written_leaves(func, args, kwargs):
-            if not isinstance(tensor, ShardedTensor) or tensor._snapshot is not None:
-                continue
-            if is_collective(func):
-                tensor._memory("torch.distributed")
-            if tensor._handle is None:
-                tensor._refuse(f"{func} writes it in compiled code", "Write it outside the graph")
-            tensor._handle.begin_write()
-            written.append(tensor._handle)
-        plain_args = map_leaves(unwrap, args)
-        plain_kwargs = {name: map_leaves(unwrap, value) for name, value in kwargs.items()}
-        return map_leaves(detach_from_weights, func(*plain_args, **plain_kwargs))
-    finally:
-        for handle in acquired:
-            handle.release()
-        for handle in written:
-            handle.end_write(written=True)
-
-
-def _hide_from_dynamo(function: Any) -> None:
-    """And all that it calls. `torch.compiler.disable` would import Dynamo, and slow each call."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-
-
-# An operator in a frame that Dynamo has skipped would otherwise have this compiled.
-_hide_from_dynamo(ShardedTensor.__torch_dispatch__)

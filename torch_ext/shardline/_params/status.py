@@ -5,6 +5,7 @@ import enum
 import torch
 
 from shardline._params.handle import BaseHandle, ParamHandle
+from shardline._params.weight_memoryless import MemorylessTensor
 
 _NAMES = ("ds_id", "ds_numel", "ds_shape", "ds_status")
 
@@ -15,7 +16,7 @@ class ZeroParamStatus(enum.Enum):
     INFLIGHT = 3
 
 
-class StatusAttributes(torch.Tensor):
+class StatusAttributes(MemorylessTensor):
     """For a sharded tensor."""
 
     @property

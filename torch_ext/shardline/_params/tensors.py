@@ -1,11 +1,29 @@
 """Which tensors can be sharded, and how a parameter's tensor is exchanged for another."""
 
+from typing import Any
+
 import torch
 
+from shardline._params.weight_memoryless import MemorylessTensor
 from shardline._util.bridge import PARAM_DTYPES
 
 # What a sharded tensor keeps in its `__dict__`. It belongs to the tensor, not to the parameter.
-SHARDED_ATTRIBUTES = ("_token", "_whole", "_binding")
+SHARDED_ATTRIBUTES = ("_token", "_whole", "_binding", "_block", "_absent_storage")
+# torch's own attribute `.data`. Going through it is not taken for an access by the user.
+DATA: Any = torch.Tensor.data
+
+
+def data_of(tensor: torch.Tensor) -> torch.Tensor:
+    """An alias that refers to nothing but the storage, and has a version counter of its own."""
+    data: torch.Tensor = DATA.__get__(tensor)
+    return data
+
+
+def address_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """An address space, and the address of its first element in that."""
+    if isinstance(tensor, MemorylessTensor):
+        return id(vars(tensor).get("_binding")), int(tensor.storage_offset()) * tensor.itemsize
+    return 0, tensor.data_ptr()
 
 
 def fits_init_store(tensor: torch.Tensor, recurrent: bool) -> bool:
@@ -30,7 +48,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return True
 
 
-def swap_in(tensor: torch.Tensor, data: torch.Tensor) -> None:
+def swap_in(tensor: torch.Tensor, data: torch.Tensor, keep_grad: bool = False) -> None:
     """Like assigning `.data`, but it may change between plain and sharded."""
     if isinstance(tensor, torch.nn.Parameter):
         new: torch.Tensor = torch.nn.Parameter(data, tensor.requires_grad)
@@ -38,6 +56,9 @@ def swap_in(tensor: torch.Tensor, data: torch.Tensor) -> None:
         new = data.detach().requires_grad_(tensor.requires_grad)
     own = (*SHARDED_ATTRIBUTES, "_is_param")
     vars(new).update({name: value for name, value in vars(tensor).items() if name not in own})
+    gradient = tensor.grad if keep_grad and tensor.is_leaf else None
+    if gradient is not None and (gradient.shape, gradient.dtype) == (new.shape, new.dtype):
+        new.grad = gradient.to(new.device)
     torch.utils.swap_tensors(tensor, new)
     reattach_hooks(tensor)
 

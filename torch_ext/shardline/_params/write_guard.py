@@ -1,106 +1,281 @@
 """Notices what happens to parameters behind the engine's back, and mends it or raises."""
 
+import contextlib
+import enum
+from collections.abc import Iterator
+
 import torch
 from torch import nn
 
-from shardline._params.adoption import whole_weight
 from shardline._params.handle import ParamHandle
+from shardline._params.init_store import shared_memory_error
 from shardline._params.sharded_tensor import ShardedTensor
-from shardline._params.tensors import reattach_hooks
+from shardline._params.tensors import data_of, reattach_hooks, swap_in
+from shardline._params.weight_aliases import find_overlap
+from shardline._params.weight_homes import Homes
+from shardline._params.weight_writes import PendingWrites
 from shardline._runtime.runtime import Runtime
 from shardline._util.checksum import checksum
 
 
+class _State(enum.IntFlag):
+    """What a rank tells the others about a weight."""
+
+    WRITTEN = enum.auto()
+    # The rest are for sharded weights.
+    ALIASED = enum.auto()
+    ALIAS_CHANGED = enum.auto()
+    SWAPPED = enum.auto()
+    LOST = enum.auto()
+
+
 class WriteGuard:
-    def __init__(self, model: nn.Module, handles: list[ParamHandle]) -> None:
+    """Before the engine uses the weights, call `check` and `compare_writes`, and enter `lent`."""
+
+    def __init__(self, model: nn.Module, handles: list[ParamHandle], runtime: Runtime) -> None:
         self._model = model
         self._handles = handles
-        self._wholes = {handle: whole_weight(handle) for handle in handles if not handle.sharded}
-        self._identities = {handle: handle.param._cdata for handle in handles if handle.sharded}
-        self._homes = self._find_homes()
-        self._versions = {handle: handle.param._version for handle in self._wholes}
-        self._suspects: set[ParamHandle] = set()
+        self._runtime = runtime
+        self._pending = handles[0].pending if handles else PendingWrites()
+        self._wholes = [handle for handle in handles if not handle.sharded]
+        self._homes = Homes(self._wholes)
+        # `swap_tensors` exchanges these along with the tensor inside a parameter.
+        self._attributes = [vars(handle.param) for handle in handles]
+        # Sharded parameters that it has given a tensor which the engine has yet to take in.
+        self._swapped: set[ParamHandle] = set()
+        # Sharded weights that had an alias on some rank at the last comparison.
+        self._aliased: list[ParamHandle] = []
+        # Where compiled graphs know that whole weights are, if they have ever left home.
+        self._addresses: dict[ParamHandle, int] = {}
+        self._places = self._find_places()
+        self._pending.exposed.clear()
+        self.accept_versions()
+
+    def before_forward(self, compiled: bool) -> None:
+        """With `compiled`, graphs will read the engine's shards and nothing else."""
+        self._find_swaps()
+        if self._pending.aliases or self._swapped:
+            self.check()
+            if compiled:
+                for index in sorted(
+                    {h.index for h in self._swapped} | self._pending.aliases.keys()
+                ):
+                    self.take_in(self._handles[index])
 
     def check(self) -> None:
+        """Raises if a parameter no longer fits the engine. It needs no other rank."""
+        self._find_swaps()
         for handle in self._wholes:
-            self.check_handle(handle)
-        for handle in self._identities:
-            self.check_handle(handle)
-        if any(home.get(key) is not param for home, key, param in self._homes):
-            self._homes = self._find_homes()
+            if not self._homes.look_at(handle):
+                _check_fit(handle)
+                self._pending.suspects.add(handle.index)
+        if self._homes.away or self._pending.aliases:
+            aliases = {self._handles[i]: a.tensor for i, a in self._pending.aliases.items()}
+            self._pending.drop_aliases(handle.index for handle in self._homes.bring_home(aliases))
+        for handle in self._homes.away | self._addresses.keys():
+            address = handle.param.data_ptr()
+            if handle.param.requires_grad and self._addresses.get(handle) != address:
+                self._addresses[handle] = address
+                self._runtime.port.register(handle.index, address)
+        if any(place.get(key) is not param for place, key, param in self._places):
+            self._places = self._find_places()
 
-    def check_handle(self, handle: ParamHandle) -> None:
+    def _find_swaps(self) -> None:
+        for handle, attributes in zip(self._handles, self._attributes, strict=True):
+            if handle.param.__dict__ is not attributes:
+                self._look_at_swap(handle)
+
+    def _look_at_swap(self, handle: ParamHandle) -> None:
         param = handle.param
-        if handle.sharded:
-            # Even a `model.to(...)` that changes nothing swaps the tensor inside the parameter.
-            if param._cdata != self._identities[handle]:
-                if not isinstance(param, ShardedTensor) or param._handle is not handle:
-                    raise _replaced(handle)
-                reattach_hooks(param)
-                self._identities[handle] = param._cdata
-            return
-        whole = self._wholes[handle]
-        if not param.is_set_to(whole) or param.dtype != handle.dtype:  # As after `param.data = x`.
-            if (param.shape, param.dtype, param.device) != (
-                handle.shape,
-                handle.dtype,
-                whole.device,
-            ):
-                raise _replaced(handle)
-            whole.copy_(param.detach().clone())
-            param.data = whole
-            self.suspect(handle)
-
-    def suspect(self, handle: ParamHandle) -> None:
-        """Says that the weight may have been written in a way that torch does not count."""
+        _check_fit(handle)
+        reattach_hooks(param)
+        self._attributes[handle.index] = vars(param)
         if not handle.sharded:
-            self._suspects.add(handle)
+            if isinstance(param, ShardedTensor):
+                raise _replaced(handle)
+        elif _is_own(handle):  # Even a `model.to(...)` that changes nothing swaps the tensor.
+            self._swapped.discard(handle)
+        else:
+            self._swapped.add(handle)
 
-    def compare_writes(self, runtime: Runtime) -> None:
-        """Collective. Whole weights that some rank has written must still be alike on all."""
-        if runtime.ranks == 1:
-            runtime.edits.forget()
-            return
-        native, name = runtime.native, runtime.connection.rendezvous.name
-        self._suspects.update(h for h, seen in self._versions.items() if h.param._version != seen)
-        found = native.exchange(
-            [len(self._suspects), runtime.edits.summary()], "the search for writes"
-        )
-        runtime.edits.compare(found[1::2])
+    def take_in(self, handle: ParamHandle) -> None:
+        """Collective. Gives the engine values of a sharded weight that only the user has so far."""
+        if vars(handle.param) is not self._attributes[handle.index]:
+            self._look_at_swap(handle)
+        if not handle.sharded:
+            if not self._homes.look_at(handle):
+                _check_fit(handle)
+        elif handle in self._swapped:
+            self._shard_again(handle)
+        elif (alias := self._pending.aliases.get(handle.index)) and alias.has_changed():
+            _rewrite(handle)
+
+    def _shard_again(self, handle: ParamHandle) -> None:
+        value = data_of(handle.param)
+        try:
+            swap_in(handle.param, ShardedTensor.of(handle), keep_grad=True)
+        except RuntimeError as error:
+            raise _replaced(handle) from error
+        handle.param.data = value
+        self._look_at_swap(handle)
+
+    def compare_writes(self, everything: bool = False) -> None:
+        """Collective. Raises unless the ranks agree on every weight that one may have written.
+
+        With `everything` it also compares the whole weights that show no sign of a write.
+        """
+        own = self._states(everything)
+        self._aliased = []
+        edits = self._runtime.edits
+        found = self._exchange([len(own), edits.summary()], "the search for writes")
+        edits.compare(found[1::2])
         if not any(found[::2]):
             return
-        handles = list(self._wholes)
-        flags = native.exchange(
-            [handle in self._suspects for handle in handles], "the list of writes"
+        count = len(self._handles)
+        rows = self._exchange([own.get(i, 0) for i in range(count)], "the list of writes")
+        written = []
+        for handle in self._handles:
+            states = [_State(state) for state in rows[handle.index :: count]]
+            if self._reconcile(handle, states):
+                written.append(handle)
+        if written and self._runtime.ranks > 1:
+            self._compare(written)
+        self._pending.digests.clear()
+        self._pending.suspects.clear()
+        # A view that the script still has may be written at any time.
+        exposed = (self._handles[index] for index in self._pending.exposed)
+        self._pending.exposed = {
+            h.index for h in exposed if not h.sharded and self._homes.has_views(h)
+        }
+
+    def _exchange(self, own: list[int], label: str) -> list[int]:
+        return own if self._runtime.ranks == 1 else self._runtime.native.exchange(own, label)
+
+    def _states(self, everything: bool) -> dict[int, int]:
+        pending = self._pending
+        pending.find_lost_writes()
+        if self._runtime.ranks > 1:
+            pending.suspects.update(
+                handle.index
+                for handle, seen in zip(self._wholes, self._versions, strict=True)
+                if everything or handle.param._version != seen
+            )
+            # Only an update of sharded state overwrites a difference. Any other waits for a save.
+            if self._runtime.options.stage > 0:
+                exposed = (self._handles[index] for index in pending.exposed)
+                pending.suspects.update(h.index for h in exposed if h.param.requires_grad)
+        states: dict[int, int] = dict.fromkeys(
+            pending.suspects | pending.digests.keys(), _State.WRITTEN
         )
-        handles = [handle for i, handle in enumerate(handles) if any(flags[i :: len(handles)])]
-        sums = native.exchange([checksum(self._wholes[h]) for h in handles], "the check of writes")
+        for index, alias in pending.aliases.items():
+            changed = _State.ALIAS_CHANGED if alias.has_changed() else 0
+            states[index] = states.get(index, 0) | _State.ALIASED | changed
+        states.update({handle.index: _State.SWAPPED for handle in self._swapped})
+        states.update(dict.fromkeys(pending.lost, _State.LOST))
+        return states
+
+    def _reconcile(self, handle: ParamHandle, states: list[_State]) -> bool:
+        """Collective. Takes every rank's state, and returns whether to compare the values."""
+        if _State.LOST in states:
+            self._pending.lost.discard(handle.index)
+            raise RuntimeError(
+                f"the memory that GatheredParameters gave {handle.label} was written on "
+                f"{self._name(states.index(_State.LOST))} after the block had ended, which cannot "
+                "reach the shards. Write it inside the block"
+            )
+        if swapped := _State.SWAPPED in states:
+            if rank := next((r for r, state in enumerate(states) if state != states[0]), 0):
+                raise self._disagreement(handle, rank)
+            self._shard_again(handle)
+        elif any(_State.ALIAS_CHANGED in state for state in states):
+            _rewrite(handle)
+        if swapped or any(_State.ALIASED in state for state in states):
+            self._aliased.append(handle)
+        return any(state & ~_State.ALIASED for state in states)
+
+    def _compare(self, handles: list[ParamHandle]) -> None:
+        digests = self._pending.digests
+        own = [
+            digests.get(h.index, 0) if h.sharded else checksum(data_of(h.param)) for h in handles
+        ]
+        sums = self._exchange(own, "the check of writes")
         for i, value in enumerate(sums):
             rank, place = divmod(i, len(handles))
             if value != sums[place]:
-                raise RuntimeError(
-                    f"{handles[place].name!r} was written differently on {name([rank])} and on "
-                    f"{name([0])}. Write it on every rank, or inside GatheredParameters with a "
-                    "modifier_rank"
-                )
-        self._suspects.clear()
+                raise self._disagreement(handles[place], rank)
+
+    def _name(self, rank: int) -> str:
+        return self._runtime.connection.rendezvous.name([rank])
+
+    def _disagreement(self, handle: ParamHandle, rank: int) -> RuntimeError:
+        return RuntimeError(
+            f"{handle.label} was written differently on {self._name(rank)} and on {self._name(0)}. "
+            "Make the same write on every rank, or write it inside GatheredParameters with a "
+            "modifier_rank"
+        )
+
+    def lent(self, handle: ParamHandle | None = None) -> contextlib.AbstractContextManager[None]:
+        """Goes around the engine's own reading of one weight, or of all."""
+        away = self._homes.away if handle is None else self._homes.away & {handle}
+        return self._homes.lent(away, writes=False)
+
+    @contextlib.contextmanager
+    def lent_for_writing(self, update: bool) -> Iterator[None]:
+        """Collective, right after `compare_writes`. Goes around an update or a restore."""
+        if update and (self._homes.away or self._pending.aliases):
+            self._check_no_overlap()
+        self._pending.expire_blocks()
+        with self._homes.lent(self._homes.away, writes=True):
+            yield
+        for handle in self._aliased:
+            handle.update_alias()
+
+    def _check_no_overlap(self) -> None:
+        """PyTorch would apply both parameters' updates to the one memory."""
+        aliases = self._pending.aliases
+        trained = {
+            handle: aliases[handle.index].tensor if handle.index in aliases else handle.param
+            for handle in self._handles
+            if handle.param.requires_grad and (owner := handle.owner()) and owner.trains(handle)
+        }
+        if pair := find_overlap(trained):
+            raise shared_memory_error(pair[0].name, pair[1].name)
 
     def accept_versions(self) -> None:
         """After the engine's own update."""
-        self._versions = {handle: handle.param._version for handle in self._wholes}
+        self._versions = [handle.param._version for handle in self._wholes]
 
-    def _find_homes(self) -> list[tuple[dict[str, nn.Parameter | None], str, torch.Tensor]]:
-        homes = [
+    def _find_places(self) -> list[tuple[dict[str, nn.Parameter | None], str, torch.Tensor]]:
+        places = [
             (module._parameters, key, param)
             for module in self._model.modules()
             for key, param in module._parameters.items()
             if param is not None
         ]
-        in_model = {id(param) for _, _, param in homes}
+        in_model = {id(param) for _, _, param in places}
         for handle in self._handles:
             if handle.param.requires_grad and id(handle.param) not in in_model:
                 raise _replaced(handle)
-        return list(homes)
+        return list(places)
+
+
+def _is_own(handle: ParamHandle) -> bool:
+    """Whether the parameter stands for all of its sharded weight, in the engine's order."""
+    param = handle.param
+    bound = isinstance(param, ShardedTensor) and param._binding is handle.binding
+    return bound and param.is_contiguous()
+
+
+def _rewrite(handle: ParamHandle) -> None:
+    """Collective. A write starts from the alias's values."""
+    handle.begin_write()
+    handle.end_write(written=True)
+
+
+def _check_fit(handle: ParamHandle) -> None:
+    param = handle.param
+    if (param.shape, param.dtype, param.device) != (handle.shape, handle.dtype, handle.device):
+        raise _replaced(handle)
 
 
 def _replaced(handle: ParamHandle) -> RuntimeError:

@@ -20,7 +20,8 @@ def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor | None:
         return None
     if not _has_master(handle):
         return param.detach().to(torch.float32, copy=True)
-    return _whole(handle, handle.native.read_state(handle.index, State.MASTER, True))
+    with _require(param)[1].write_guard.lent(handle):
+        return _whole(handle, handle.native.read_state(handle.index, State.MASTER, True))
 
 
 def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:

@@ -78,7 +78,7 @@ class Session(Generic[_W]):
         self.runtime = runtime
         self.window = window
         self.handles = handles
-        self.write_guard = WriteGuard(model, handles)
+        self.write_guard = WriteGuard(model, handles, runtime)
         self.budget = ActivationBudget(runtime)
         self.scaler = LossScaler(options, runtime.on_gpu)
         self.passes = BackwardPasses(
@@ -132,10 +132,7 @@ class Session(Generic[_W]):
         return self.passes.trains(handle)
 
     def check(self, handle: ParamHandle) -> None:
-        self.write_guard.check_handle(handle)
-
-    def suspect(self, handle: ParamHandle) -> None:
-        self.write_guard.suspect(handle)
+        self.write_guard.take_in(handle)
 
     def compile(
         self, arguments: dict[str, Any], passes: list[Callable[[torch.fx.Graph, str], None]]
@@ -156,6 +153,7 @@ class Session(Generic[_W]):
         """Goes around a call of the model, and includes `precision`."""
         self.hook_new_groups()
         self._release_leftovers()
+        self.write_guard.before_forward(self.compiled)
         self._native.begin_forward()
         try:
             with self.precision():
@@ -225,7 +223,7 @@ class Session(Generic[_W]):
     def _update(self) -> _native.StepState:
         members = self._groups()
         self._end_window()
-        self.write_guard.compare_writes(self.runtime)
+        self.write_guard.compare_writes()
         with self.passes.released():
             state = self._apply(members)
         self.scaler.loss_scale, self.skipped = state.loss_scale, bool(state.skipped)
@@ -241,7 +239,8 @@ class Session(Generic[_W]):
             assert self.optimizer is not None
             settings = [hyperparameters(self.optimizer, g) for g in self.optimizer.param_groups]
         else:
-            settings = [self.torch_update.prepare(members)] * len(members)
+            with self.write_guard.lent():
+                settings = [self.torch_update.prepare(members)] * len(members)
         groups = [
             (hyper, [h.index for h in handles])
             for hyper, handles in zip(settings, members, strict=True)
@@ -249,7 +248,8 @@ class Session(Generic[_W]):
         if (graphs := _count_compiled_graphs()) != self._compiled_graphs:
             self._compiled_graphs = graphs
             self._native.mark_atypical_step()
-        return self._native.step(groups)
+        with self.write_guard.lent_for_writing(update=True):
+            return self._native.step(groups)
 
     def report_skip(self, step: int, futile_skips: int) -> None:
         """Logs the skip of the adapter's step number `step`, and raises if it is one too many."""
@@ -269,11 +269,11 @@ class Session(Generic[_W]):
             self.torch_update.close()
         self._native.stop_training()
 
-    def settle_weights(self) -> None:
-        """Collective, before a checkpoint is saved or loaded."""
+    def settle_weights(self, saving: bool = True) -> None:
+        """Collective, before the weights are saved, exported or loaded."""
         self.hook_new_groups()
         self._release_leftovers()
-        self.write_guard.compare_writes(self.runtime)
+        self.write_guard.compare_writes(everything=saving)
 
     def after_restore(self) -> None:
         """The engine has new weights, and no gradients."""

@@ -1,0 +1,265 @@
+"""How torch's operators run on a sharded weight, or on a view of one.
+
+A view is another tensor without memory, so whatever autograd or the user holds on to stays valid
+while weights come and go. Any other operator gathers the weight for just as long as it runs.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
+
+from shardline._params.handle import BaseHandle, Binding
+from shardline._params.operators import (
+    Access,
+    classify,
+    is_collective,
+    items_of,
+    map_leaves,
+    read_param,
+    written_leaves,
+)
+from shardline._params.status import StatusAttributes
+from shardline._params.tensors import is_dense
+from shardline._params.weight_writes import Block
+
+COPY_REMEDY = (
+    "Take a copy with `.detach().clone()` on every rank, or use it inside zero.GatheredParameters"
+)
+_aten = torch.ops.aten
+_TRANSPOSE = _aten.t.default
+_trace_counter = itertools.count()
+# Sizes, strides, offset and dtype.
+Geometry = tuple[Sequence[int], Sequence[int], Any, torch.dtype]
+_Arguments = tuple[Any, ...]
+
+
+class WeightView(StatusAttributes):
+    """The part of ShardedTensor that the dispatcher reaches."""
+
+    # The handle's key, as a tensor. It is all that a compiled graph sees of the parameter. It
+    # stays on the CPU, where reading it waits for nothing.
+    _token: torch.Tensor
+    # The flat whole weight's length, dtype and device. The strides and offset refer to that.
+    _whole: tuple[int, torch.dtype, torch.device]
+    # None while tracing.
+    _binding: Binding | None
+    # That of the GatheredParameters in which it was made.
+    _block: Block | None = None
+
+    @staticmethod
+    def __new__(
+        cls: type[Self],
+        token: torch.Tensor,
+        whole: tuple[int, torch.dtype, torch.device],
+        binding: Binding | None,
+        geometry: Geometry,
+    ) -> Self:
+        self = cls._allocate(geometry, whole[2])
+        self._token, self._whole, self._binding = token, whole, binding
+        return self
+
+    @property
+    def _handle(self) -> BaseHandle | None:
+        return self._binding.handle if self._binding else None
+
+    @property
+    def _snapshot(self) -> torch.Tensor | None:
+        return self._binding.snapshot if self._binding else None
+
+    @property
+    def _label(self) -> str:
+        return repr(self._handle.name) if self._handle else "a parameter"
+
+    def _resolved(self) -> torch.Tensor:
+        return self if self._snapshot is None else self._within(self._snapshot)
+
+    def _kept(self) -> torch.Tensor | None:
+        """The flat weight, if this view still has it from a GatheredParameters that has ended."""
+        return self._handle.kept(self._block) if self._block and self._handle else None
+
+    def _set_data(self, value: torch.Tensor) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: _Arguments = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        access = classify(func)
+        if access is Access.VALUES:
+            return _run_gathered(func, args, kwargs)
+        if access is Access.COMPOSITE:
+            return func.decompose(*args, **kwargs)
+        if access is Access.ITEM_BY_ITEM:  # So that only one item's weights are whole at a time.
+            results = [_run_gathered(func, *item) for item in items_of(func, args, kwargs)]
+            return [tensor for result in results for tensor in result] if results[0] else None
+        if access is Access.RESHAPE_IN_PLACE:
+            return _reshape_in_place(func, args, kwargs)
+        if isinstance(first := args[0] if args else None, WeightView):
+            if access is Access.VIEW:
+                view = first._view(func, args[1:], kwargs)
+                # The compiler finds views by their shared storage.
+                return (
+                    view if first._handle else return_and_correct_aliasing(func, args, kwargs, view)
+                )
+            if access is Access.SHAPE_ONLY and not kwargs.keys() & {"out"}:
+                proxy = torch.empty_strided(
+                    first.shape, first.stride(), dtype=first.dtype, device=first.device
+                )
+                return func(proxy, *args[1:], **kwargs)
+            if access is Access.OVERWRITE and first._overwrite(func, args[1:], kwargs):
+                return first
+        return _run_gathered(func, args, kwargs)
+
+    def _view(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+        # Each linear layer takes two transposes a step, and meta tensors are slow.
+        if func is _TRANSPOSE and self._handle and not torch.is_inference_mode_enabled():
+            size, stride, offset, dtype = geometry_of(self)
+            if len(size) == 2 and not dtype.is_complex and not self.is_neg():
+                return self._sibling((size[::-1], stride[::-1], offset, dtype))
+        with contextlib.nullcontext() if self._handle else _disable_current_modes():
+            whole = torch.empty(self._whole[0], dtype=self._whole[1], device="meta")
+            result = func(self._within(whole), *args, **kwargs)
+        return map_leaves(self._like, result)
+
+    def _sibling(self, geometry: Geometry) -> Self:
+        view = type(self)(self._token, self._whole, self._binding, geometry)
+        if block := (self._binding and self._binding.handle.block) or self._block:
+            view._block = block
+        return view
+
+    def _like(self, plain: torch.Tensor, start: int = 0) -> Self:
+        """What stands for a view of the flat weight, which lies `start` bytes into its storage."""
+        offset = plain.storage_offset() - start // plain.itemsize
+        # Autograd cannot make an inference tensor a view of an ordinary one.
+        leave = torch.is_inference_mode_enabled() and not self.is_inference()
+        with torch.inference_mode(False) if leave else contextlib.nullcontext():
+            view = self._sibling((plain.shape, plain.stride(), offset, plain.dtype))
+        _copy_signs(plain, view)
+        return view
+
+    def _overwrite(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> bool:
+        if self._handle is None or any(isinstance(argument, WeightView) for argument in args):
+            return False
+        if not self._is_whole():
+            return False
+        self._handle.forget_writes()
+        return self._handle.overwrite(lambda whole: func(self._within(whole), *args, **kwargs))
+
+    def _is_whole(self) -> bool:
+        """Whether it has each of the handle's elements once."""
+        sized = (self.numel(), self.dtype) == self._whole[:2]
+        return sized and self._snapshot is None and is_dense(self)
+
+    def _within(self, whole: torch.Tensor) -> torch.Tensor:
+        """The view of the flat weight that this tensor stands for."""
+        if whole.dtype != self.dtype:
+            usable = whole.numel() * whole.itemsize // self.itemsize * self.itemsize
+            whole = whole[: usable // whole.itemsize].view(self.dtype)
+        offset = whole.storage_offset() + self.storage_offset()
+        plain = whole.as_strided(self.shape, self.stride(), offset)
+        _copy_signs(self, plain)
+        return plain
+
+
+def geometry_of(tensor: torch.Tensor) -> Geometry:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+
+
+def _copy_signs(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Conjugated and negated views are only marked as such."""
+    if source.is_conj():
+        torch._C._set_conj(target, True)
+    if source.is_neg():
+        torch._C._set_neg(target, True)
+
+
+def _reshape_in_place(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+    first, packet = args[0], func.overloadpacket
+    if not isinstance(first, WeightView):
+        if packet is _aten.set_:
+            args[1]._refuse("a tensor with memory of its own cannot be set to it", COPY_REMEDY)
+        return _run_gathered(func, args, kwargs)
+    if func is _aten.set_.source_Tensor and isinstance(first, torch.nn.Parameter):
+        first._set_data(args[1])
+        return first
+    if packet is not _aten.set_:
+        meta = torch.empty(first._whole[0], dtype=first._whole[1], device="meta")
+        if geometry_of(func(first._within(meta), *args[1:], **kwargs)) == geometry_of(first):
+            return first
+    return first._refuse(f"{func} would change its shape or storage", "Use a new view instead")
+
+
+def _run_gathered(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+    targets = [t for t in written_leaves(func, args, kwargs) if isinstance(t, WeightView)]
+    written: list[BaseHandle] = []
+    acquired: list[BaseHandle] = []
+    # For each of our arguments, the plain tensor that the operator sees, and the flat weight.
+    unwrapped: list[tuple[WeightView, torch.Tensor, torch.Tensor]] = []
+
+    def unwrap(value: Any) -> Any:
+        if not isinstance(value, WeightView):
+            return value
+        if (binding := value._binding) is None:
+            return value._within(read_param(value._token, *value._whole, next(_trace_counter)))
+        whole = binding.snapshot
+        if whole is None and value._block and binding.handle not in written:
+            whole = value._kept()
+        if whole is None:
+            whole = binding.handle.acquire()
+            acquired.append(binding.handle)
+        unwrapped.append((value, value._within(whole), whole))
+        return unwrapped[-1][1]
+
+    def rewrap(value: Any) -> Any:
+        """Some operators return their input, or a view of it that their schema does not admit."""
+        if type(value) is not torch.Tensor:
+            return value
+        if value.layout is not torch.strided or value.is_nested:
+            return value.clone() if unwrapped else value  # It may be built around the weight.
+        for ours, plain, _ in unwrapped:
+            if value is plain and targets:
+                return ours
+        for ours, plain, whole in unwrapped:
+            if torch._C._is_alias_of(value, plain):  # type: ignore[attr-defined]
+                return ours._like(value, int(whole.storage_offset()) * whole.itemsize)
+        return value
+
+    try:
+        for tensor in targets:
+            if (handle := tensor._handle) is None:
+                tensor._refuse(f"{func} writes it in compiled code", "Write it outside the graph")
+            if tensor._snapshot is None:
+                if is_collective(func) and not handle.contexts:
+                    tensor._refuse("torch.distributed needs it whole in memory", COPY_REMEDY)
+                handle.begin_write()
+                written.append(handle)
+                handle.expect_write()
+        plain_args = map_leaves(unwrap, args)
+        plain_kwargs = {name: map_leaves(unwrap, value) for name, value in kwargs.items()}
+        result = func(*plain_args, **plain_kwargs)
+        for ours, plain, _ in unwrapped if targets else ():
+            if plain.shape != ours.shape:
+                problem = f"{func} has resized it to {list(plain.shape)}"
+                ours._refuse(problem, "Give `out` the shape of the result")
+        return map_leaves(rewrap, result)
+    finally:
+        for handle in acquired:
+            handle.release()
+        for handle in written:
+            handle.end_write(written=True)
+
+
+def hide_from_dynamo(function: Any) -> None:
+    """And all that it calls. `torch.compiler.disable` would import Dynamo, and slow each call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+# An operator in a frame that Dynamo has skipped would otherwise have this compiled.
+hide_from_dynamo(WeightView.__torch_dispatch__)
