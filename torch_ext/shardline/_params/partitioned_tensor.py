@@ -12,9 +12,17 @@ from typing import Any, NoReturn
 import torch
 from torch.utils import _foreach_utils
 
-from shardline._params.operators import Access, classify, is_collective, map_leaves, written_leaves
+from shardline._params.operators import (
+    Access,
+    classify,
+    is_collective,
+    items_of,
+    map_leaves,
+    written_leaves,
+)
 from shardline._params.partition import Computed, Partition
 from shardline._params.partition_ops import Reduction, is_elementwise, is_foreach
+from shardline._params.weight_memoryless import MemorylessTensor
 from shardline._runtime.edits import digest_of
 from shardline._util.checksum import checksum
 
@@ -24,7 +32,7 @@ _aten = torch.ops.aten
 _Arguments = tuple[Any, ...]
 
 
-class PartitionedTensor(torch.Tensor):
+class PartitionedTensor(MemorylessTensor):
     # The strides and the offset refer to the flat array of all its elements.
     _partition: Partition
 
@@ -32,14 +40,8 @@ class PartitionedTensor(torch.Tensor):
     def __new__(
         cls: type["PartitionedTensor"], partition: Partition, like: torch.Tensor
     ) -> "PartitionedTensor":
-        self = torch.Tensor._make_wrapper_subclass(
-            cls,
-            like.shape,
-            strides=like.stride(),
-            storage_offset=like.storage_offset(),
-            dtype=like.dtype,
-            device=partition.handle.device,
-        )
+        geometry = (like.shape, like.stride(), like.storage_offset(), like.dtype)
+        self = cls._allocate(geometry, partition.handle.device)
         self._partition = partition
         return self
 
@@ -79,7 +81,7 @@ class PartitionedTensor(torch.Tensor):
 
     def _view(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
         def wrap(view: torch.Tensor) -> torch.Tensor:
-            if view.dtype != self.dtype:
+            if view.dtype != self.dtype or view.is_neg():
                 self._refuse(f"it cannot be viewed as {view.dtype}", _COPY_REMEDY)
             return PartitionedTensor(self._partition, view)
 
@@ -90,8 +92,9 @@ class PartitionedTensor(torch.Tensor):
             whole = torch.empty(numel, dtype=self.dtype, device="meta")
             return map_leaves(wrap, func(self._within(whole), *args, **kwargs))
 
-    def _refuse(self, problem: str, remedy: str) -> NoReturn:
-        raise RuntimeError(f"{self._partition.name} is sharded, and {problem}. {remedy}")
+    @property
+    def _label(self) -> str:
+        return self._partition.name
 
     # What follows reaches for memory without going through the dispatcher.
 
@@ -100,17 +103,8 @@ class PartitionedTensor(torch.Tensor):
         array.flags.writeable = False  # A write to the copy would be lost.
         return array
 
-    def tolist(self) -> Any:
-        return self.clone().tolist()
-
     def data_ptr(self) -> NoReturn:
         self._refuse("data_ptr() needs it whole in memory", _COPY_REMEDY)
-
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self._refuse("DLPack cannot share it", _COPY_REMEDY)
-
-    def share_memory_(self) -> NoReturn:
-        self._refuse("cannot move to torch's shared memory", _COPY_REMEDY)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self.clone()
@@ -190,16 +184,8 @@ def _reduce(reduction: Reduction, func: Any, args: _Arguments, kwargs: dict[str,
 
 def _run_each(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
     """Runs a `_foreach_` operator on one item of its lists at a time, to bound the memory."""
-    names = [argument.name for argument in func._schema.arguments]
     results, checksums = [], dict[int, int]()
-    for i in range(len(args[0])):
-        item = {
-            name: value[i : i + 1]
-            if isinstance(value, list | tuple) or name == "scalars"
-            else value
-            for name, value in (*zip(names, args, strict=False), *kwargs.items())
-        }
-        given = tuple(item.pop(name) for name in names[: len(args)])
+    for given, item in items_of(func, args, kwargs):
         ours = _ours(given, item)
         results += (_run(func, given, item, checksums) if ours else func(*given, **item)) or []
     return results if func._schema.returns else None

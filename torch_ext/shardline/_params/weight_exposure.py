@@ -16,6 +16,7 @@ from torch import nn
 from shardline._params.handle import ParamHandle, find_handle
 from shardline._params.sharded_tensor import ShardedTensor
 from shardline._params.tensors import DATA
+from shardline._params.weight_memoryless import MemorylessTensor
 from shardline._params.weight_view import hide_from_dynamo
 
 
@@ -35,6 +36,8 @@ def _set_data(param: nn.Parameter, value: Any) -> None:
     handle = find_handle(id(param))
     if isinstance(value, ShardedTensor):
         value = value._resolved()
+    elif isinstance(value, MemorylessTensor):  # As in `param.data = param.data - param.grad`.
+        value = value.detach().clone()
     if handle is not None:
         handle.pending.suspects.add(handle.index)
     elif isinstance(value, ShardedTensor) and isinstance(value._handle, ParamHandle):

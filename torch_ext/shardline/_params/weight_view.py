@@ -7,7 +7,7 @@ while weights come and go. Any other operator gathers the weight for just as lon
 import contextlib
 import itertools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
@@ -241,17 +241,25 @@ def _run_gathered(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
                 handle.expect_write()
         plain_args = map_leaves(unwrap, args)
         plain_kwargs = {name: map_leaves(unwrap, value) for name, value in kwargs.items()}
-        result = func(*plain_args, **plain_kwargs)
+        try:
+            result = func(*plain_args, **plain_kwargs)
+        except RuntimeError as error:
+            if targets and "not resizable" in str(error):
+                _refuse_resizing(targets[0], func)
+            raise
         for ours, plain, _ in unwrapped if targets else ():
             if plain.shape != ours.shape:
-                problem = f"{func} has resized it to {list(plain.shape)}"
-                ours._refuse(problem, "Give `out` the shape of the result")
+                _refuse_resizing(ours, func)
         return map_leaves(rewrap, result)
     finally:
         for handle in acquired:
             handle.release()
         for handle in written:
             handle.end_write(written=True)
+
+
+def _refuse_resizing(tensor: WeightView, func: Any) -> NoReturn:
+    tensor._refuse(f"the result of {func} has another shape", "Write it to a new tensor")
 
 
 def hide_from_dynamo(function: Any) -> None:
