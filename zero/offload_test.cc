@@ -14,6 +14,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
 #include "aio/faulty_system_calls.h"
 #include "aio/test_files.h"
 #include "comm/testing/test_ranks.h"
@@ -142,6 +143,29 @@ TEST_P(OffloadTest, ASaveInTheBackgroundHoldsTheStateOfItsStart) {
     ASSERT_OK(engine->checkpoints().Restore(**reader, {{{P(0), "a"}, {P(1), "b"}}}));
     ASSERT_OK(TrainStep(engine, 1));
     for (int i = 0; i < std::ssize(sizes); ++i) engine.ExpectWeight(P(i), Expected(sizes[i], 2));
+  });
+}
+
+TEST(TracerTest, LeavesOutSamplesThatCostMoreThanTheWorkBetweenThem) {
+  EngineOptions options = TestOptions(3, {64});
+  options.mutable_planner()->mutable_limit()->set_device(int64_t{64} << 20);
+  RunRanks({1, kCpu}, [&](Group group, TestDevice& test, int /*rank*/) {
+    TestRank engine(options, std::move(group), test);
+    Tracer& tracer = engine->planning().tracer();
+    int readings = 0;
+    tracer.SetGauge([&](bool /*restart*/) {
+      absl::SleepFor(absl::Milliseconds(5));
+      return ++readings;
+    });
+    tracer.SetProfiling(true);
+    for (int i = 0; i < 2000; ++i) tracer.Sample();
+    EXPECT_LT(readings, 200);
+    const int before = readings;
+    const auto reads_again = [&] {
+      tracer.Sample();
+      return readings > before;
+    };
+    EXPECT_TRUE(Poll(reads_again, absl::Seconds(60)));
   });
 }
 

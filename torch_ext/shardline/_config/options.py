@@ -7,6 +7,7 @@ import torch
 
 from shardline._config.schema import KEYS
 from shardline._config.zero_schema import MOVABLE, OFFLOADS
+from shardline._job.default_group import default_timeout_s
 from shardline._options import LossScale, Offload, Options, Tier
 
 # DeepSpeed's `device` for each tier.
@@ -71,7 +72,8 @@ def to_options(
 
     bf16, fixed_scale = values["bf16.enabled"], values["fp16.loss_scale"]
     return Options(
-        **{field: values[path] for field, path in _KEYS.items()},
+        **{field: values[path] for field, path in _KEYS.items()}
+        | {"timeout_s": values["shardline.timeout_s"] or default_timeout_s()},
         auto_stage=auto_stage,
         prefetch_size=min(
             values[f"{_ZERO}stage3_prefetch_bucket_size"],

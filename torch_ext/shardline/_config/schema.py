@@ -293,9 +293,9 @@ _OWN = {
         ),
         timeout_s=Key(
             r.number(0, 1e6, above=True),
-            600.0,
+            None,
             "the seconds that a rank [waits](errors.md#deadlines) for the others, or for a disk "
-            "that makes no progress",
+            "that makes no progress. By default it is the process group's timeout",
         ),
         disabled_passes=Key(
             r.some_of(*GRAPH_PASSES, *PLANNER_PASSES), (), "[passes](compile.md#passes) to turn off"

@@ -24,6 +24,7 @@ from shardline._deepspeed.metrics import MetricsWriter
 from shardline._deepspeed.progress import MicroSteps, Progress
 from shardline._deepspeed.step_log import StepLog
 from shardline._optim.step_hooks import step_hooks
+from shardline._session.retirement import retire
 from shardline._session.session import Session
 from shardline._util import report as _report
 from shardline._util.logging import logger
@@ -364,10 +365,13 @@ class DeepSpeedEngine(Accessors, nn.Module):
         """Frees gradients and optimizer state. The model keeps its weights and can be reused."""
         if self._live_session is not None:
             session, self._live_session, self.optimizer = self._live_session, None, None
-            session.close()
-            self.monitor.close()
-            self._end_preemption()
-            session.runtime.native.finish_save()
+            try:
+                session.close()
+                self.monitor.close()
+                self._end_preemption()
+                session.runtime.native.finish_save()
+            finally:
+                retire(session.runtime, session.handles, session.model, session.optimizer)
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step` will update the weights."""

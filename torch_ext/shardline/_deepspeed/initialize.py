@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 
 from shardline._config.announce import announce
 from shardline._config.config import Config, ConfigSource
-from shardline._config.schema import KEYS
 from shardline._deepspeed.data_loader import DeepSpeedDataLoader, check_dataset
 from shardline._deepspeed.engine import DeepSpeedEngine
 from shardline._deepspeed.metrics import MetricsWriter
@@ -17,6 +16,7 @@ from shardline._deepspeed.optimizers import OptimizerSource, make_optimizer
 from shardline._deepspeed.progress import MicroSteps
 from shardline._deepspeed.schedulers import make_scheduler
 from shardline._job.agreement import agree
+from shardline._job.default_group import default_timeout_s
 from shardline._job.distributed import DEFAULT_PORT, init_distributed
 from shardline._job.rendezvous import Rendezvous
 from shardline._session.inputs import Inputs
@@ -51,10 +51,10 @@ def initialize(
         distributed_port=distributed_port, dist_init_required=dist_init_required, verbose=False
     )
     rendezvous = Rendezvous.of_group(None, "initialize")
-    timeout_s = KEYS["shardline.timeout_s"].default
+    timeout_s = default_timeout_s()
     try:
         settings = Config(_config_source(args, config, config_params), rendezvous.size)
-        timeout_s = settings["shardline.timeout_s"]
+        timeout_s = settings.options.timeout_s
         settings.refuse_auto()
         _refuse(mpu=mpu, mesh_param=mesh_param)
         if not isinstance(model, nn.Module):

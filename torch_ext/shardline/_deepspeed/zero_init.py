@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import nn
 
 from shardline._config.config import Config, ConfigSource
-from shardline._config.schema import KEYS
 from shardline._init.block import Settings, block, say_once
 from shardline._init.construction import Construction
+from shardline._job.default_group import default_timeout_s
 from shardline._job.distributed import init_distributed
 from shardline._util.bridge import PARAM_DTYPES
 
@@ -104,7 +104,7 @@ class Init(contextlib.ContextDecorator):
     def _block(self) -> contextlib.AbstractContextManager[Construction]:
         given = bool(self._configs or self._dtype or self._remote_device != "none")
         init_distributed(verbose=False)
-        return block(None, self._read_settings, given, KEYS["shardline.timeout_s"].default)
+        return block(None, self._read_settings, given, default_timeout_s())
 
     def _read_settings(self) -> Settings:
         self._check_arguments()

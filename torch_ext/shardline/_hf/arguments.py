@@ -11,7 +11,7 @@ from shardline._config.schema import MOST_TIMEOUT_S
 from shardline._hf import loading
 from shardline._hf.config import TrainerConfig, is_given, nested
 from shardline._job.distributed import init_distributed
-from shardline._job.gpu import gpu_by_default
+from shardline._job.gpu import gpu_by_default, unusable_accelerator
 from shardline._job.launcher import LOOPBACK
 from shardline._util.paths import expand
 
@@ -96,9 +96,10 @@ class ArgumentsMixin(_Arguments):  # type: ignore[misc]
 
     def _start_ranks(self, config: TrainerConfig) -> None:
         on_cpu = config.values.get("shardline.transport") in ("shm", "gloo")
-        self.use_cpu: bool = self.use_cpu or on_cpu or not gpu_by_default()
-        if self.use_cpu and gpu_by_default() and not on_cpu:
+        self.use_cpu: bool
+        if self.use_cpu and not on_cpu and (gpu_by_default() or unusable_accelerator()):
             config.values["shardline.transport"] = "gloo"
+        self.use_cpu = self.use_cpu or on_cpu or not gpu_by_default()
         if is_given(self, "ddp_timeout"):  # The process group may be older than the arguments.
             config.values.setdefault("shardline.timeout_s", self._timeout_s)
         timeout = datetime.timedelta(seconds=self._timeout_s)

@@ -71,6 +71,10 @@ class BaseHandle(abc.ABC):
             previous._moved = True
         _handles[self.key] = self
 
+    def unregister(self) -> None:
+        if _handles.get(self.key) is self:
+            del _handles[self.key]
+
     @property
     def label(self) -> str:
         """What collectives call it. The same on all ranks."""

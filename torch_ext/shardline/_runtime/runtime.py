@@ -60,7 +60,7 @@ class Runtime:
             raise
         self.edits = Edits(self.native, rendezvous)
         self.connection.health.engine_call = self.native.call_of
-        weakref.finalize(self, _close, self.native, self.connection)
+        self._close = weakref.finalize(self, _close, self.native, self.connection)
         # Whether a rank can read a sharded weight by itself.
         self.shares_memory: bool = (
             engine["share_memory"] and self.options.offload_weights.tier is not Tier.DISK
@@ -98,6 +98,10 @@ class Runtime:
             self.options.symmetric_memory,
         )
 
+    def close(self) -> None:
+        """Ends the engine now, and not when the last reference goes. Whole weights stay valid."""
+        self._close()
+
     def report_fallbacks(self) -> None:
         """Says where the disk is not reached in the fastest way, once for a host's directory."""
         for notice in self.native.take_notices() if self._reports_fallbacks else ():
@@ -120,7 +124,7 @@ def _close(native: _native.Engine, connection: JobConnection) -> None:
         if connection.has_failed_call() and (note := trace.write_if_asked(connection, "engine")):
             logger.error("%s", note)
         native.close()
-        connection.close()
+        connection.release()
 
     # The garbage collector may run on one of the very threads that closing waits for.
     if threading.current_thread() is threading.main_thread():

@@ -1,0 +1,47 @@
+"""Ends the engine of a closed session, with its threads and connections, once nothing needs it."""
+
+import gc
+import sys
+import weakref
+from typing import Any
+
+from shardline._params.handle import ParamHandle
+from shardline._runtime.runtime import Runtime
+
+_ATTRIBUTE = "_shardline_retired"
+
+
+def retire(runtime: Runtime, handles: list[ParamHandle], *holders: object) -> None:
+    """Only sharded weights still need the engine. `holders` are the model and its optimizer."""
+    for handle in handles:
+        if not handle.sharded:
+            handle.unregister()
+    if not any(handle.sharded for handle in handles):
+        runtime.close()
+        return
+    collector = _Collector(runtime)
+    for holder in (holder for holder in holders if holder is not None):
+        # As the last attribute, it is dropped after those that lead to the parameters.
+        vars(holder).pop(_ATTRIBUTE, None)
+        vars(holder)[_ATTRIBUTE] = collector
+
+
+class _Collector:
+    """Runs the garbage collector when it is dropped, unless the engine has gone already.
+
+    A sharded parameter and its handle refer to each other, so only a collection frees them, and
+    Python may not run a full one for a long time. Neither reference can be weak: the parameter
+    needs its values, and torch refuses to convert a parameter that has a weak reference.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = weakref.ref(runtime)
+        self._is_exiting = sys.is_finalizing  # The module's names may be gone by then.
+
+    def __del__(self) -> None:
+        if not self._is_exiting() and self._runtime() is not None:
+            gc.collect()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model is not sharded, and may be loaded where Shardline is not."""
+        return tuple, ()
