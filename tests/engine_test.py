@@ -148,6 +148,11 @@ def test_zero_grad_recovers_from_an_exception_in_backward(setup):
             pair.engine.backward(regression(pair.engine, 2))
         hook.remove()
         pair.optimizer.optimizer.zero_grad()
+        # The window goes on where it was, with no gradient so far.
+        pair.reference_backward(regression, micro_steps=1)
+        pair.engine.backward(regression(pair.engine, pair.seed(rank)))
+        pair.engine.step()
+        pair.reference_step()
 
         def zeroing_first(model, seed):
             if model is pair.engine:
@@ -256,7 +261,7 @@ def test_misuse_is_an_error(setup):
                 optimizer.step()
             with pytest.raises(RuntimeError, match="safe_get_full_optimizer_state"):
                 optimizer.state_dict()
-        with pytest.raises(RuntimeError, match=r"fp16 needs engine\.backward"):
+        with pytest.raises(RuntimeError, match=r"fp16 needs the loss scale"):
             pair.engine(randn(0, 2, 13)).sum().backward()
         with pytest.raises(ValueError, match="one element"):
             pair.engine.backward(pair.engine(randn(0, 2, 13)))

@@ -15,15 +15,33 @@ class Twins:
     def __init__(self, config, make_model=mlp, make_optimizer=SGD, loss_of=regression):
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         torch.manual_seed(0)
+        self.make_model, self.make_optimizer, self.loss_of = make_model, make_optimizer, loss_of
         self.model = make_model()
         self.plain = copy.deepcopy(self.model)
         self.plain_optimizer = make_optimizer(list(self.plain.parameters()))
-        self.engine, self.optimizer, _, _ = shardline.initialize(
-            model=self.model, optimizer=make_optimizer(list(self.model.parameters())), config=config
-        )
-        self.loss_of = loss_of
+        self._start(config)
         self.window = self.engine.gradient_accumulation_steps()
+        self.clip = config["gradient_clipping"]
         self.batches = 0
+
+    def _start(self, config):
+        optimizer = self.make_optimizer(list(self.model.parameters()))
+        self.engine, self.optimizer, _, _ = shardline.initialize(
+            model=self.model, optimizer=optimizer, config=config
+        )
+
+    def optimizer_of(self, model):
+        return self.plain_optimizer if model is self.plain else self.optimizer
+
+    def resume(self, directory, config):
+        """The engine's side goes through a checkpoint, into a new model with other weights."""
+        self.engine.save_checkpoint(directory)
+        self.engine.destroy()
+        self.model = self.make_model()
+        for new, old in zip(self.model.parameters(), self.plain.parameters(), strict=True):
+            new.requires_grad_(old.requires_grad)
+        self._start(config)
+        self.engine.load_checkpoint(directory)
 
     def backward(self, backward=None):
         self.batches += 1
@@ -43,13 +61,15 @@ class Twins:
         torch.testing.assert_close(
             torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, actual),
             expected,
-            atol=1e-5,
-            rtol=1e-4,
+            atol=2e-6,
+            rtol=1e-5,
             msg=f"{name}: {{}}".format,
         )
 
     def step(self):
         if self.engine.is_gradient_accumulation_boundary():
+            if self.clip:
+                torch.nn.utils.clip_grad_norm_(self.plain.parameters(), self.clip)
             self.plain_optimizer.step()
             self.plain_optimizer.zero_grad()
         self.engine.step()
