@@ -218,6 +218,8 @@ def test_what_deepspeed_takes_with_one_meaning():
         "zero_force_ds_cpu_optimizer": "false",
         "dataloader_drop_last": "true",
         "prescale_gradients": 0,
+        "allgather_size": 5e8,
+        "fp32_allreduce": False,
         "steps_per_print": math.inf,
         "gradient_allreduce_op": "MEAN",
         "tensor_parallel": {"autotp_size": 0},

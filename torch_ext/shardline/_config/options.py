@@ -71,9 +71,10 @@ def to_options(
         return {key: given[path] for key in keys if (path := f"{section}.{key}") in given}
 
     bf16, fixed_scale = values["bf16.enabled"], values["fp16.loss_scale"]
+    fields = {field: values[path] for field, path in _KEYS.items()}
+    fields["timeout_s"] = fields["timeout_s"] or default_timeout_s()
     return Options(
-        **{field: values[path] for field, path in _KEYS.items()}
-        | {"timeout_s": values["shardline.timeout_s"] or default_timeout_s()},
+        **fields,
         auto_stage=auto_stage,
         prefetch_size=min(
             values[f"{_ZERO}stage3_prefetch_bucket_size"],

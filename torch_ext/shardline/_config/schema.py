@@ -87,6 +87,8 @@ _TOP = {
     ),
     "zero_allow_untested_optimizer": idle("any optimizer is accepted"),
     "zero_force_ds_cpu_optimizer": idle("any optimizer is accepted"),
+    "allgather_size": idle("weights gather in place", r.size()),
+    "fp32_allreduce": idle("gradients are always summed in fp32"),
     "disable_allgather": idle("weights are always gathered"),
     "sparse_gradients": idle_feature(
         "sparse gradients are accepted, and travel as dense ones", r.flag
