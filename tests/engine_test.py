@@ -259,8 +259,6 @@ def test_misuse_is_an_error(setup):
         for optimizer in (pair.optimizer, pair.optimizer.optimizer):
             with pytest.raises(RuntimeError, match=r"call engine\.step"):
                 optimizer.step()
-            with pytest.raises(RuntimeError, match="safe_get_full_optimizer_state"):
-                optimizer.state_dict()
         with pytest.raises(RuntimeError, match=r"fp16 needs the loss scale"):
             pair.engine(randn(0, 2, 13)).sum().backward()
         with pytest.raises(ValueError, match="one element"):

@@ -129,13 +129,6 @@ def test_step_without_gradients_says_so(caplog, monkeypatch):
     assert "there were no gradients" in caplog.text
 
 
-def stepped(params):
-    optimizer = torch.optim.Adam(params)
-    params[0].grad = torch.ones_like(params[0])
-    optimizer.step()
-    return optimizer
-
-
 def overlapping():
     model = mlp(4, 4, 4)
     model[2].weight = nn.Parameter(model[0].weight.data.t())
@@ -150,7 +143,6 @@ def overlapping():
         ({"model": nn.LazyLinear(2)}, "'weight' is lazy"),
         ({"model": overlapping()}, "'0.weight' and '2.weight' share memory"),
         ({"optimizer": torch.optim.SparseAdam}, "SparseAdam needs sparse gradients"),
-        ({"optimizer": stepped}, "has state"),
         ({"optimizer": SGD(mlp().parameters())}, "not a parameter of the model"),
         ({"lr_scheduler": object()}, "needs an optimizer"),
         ({"training_data": iter([1])}, "must have a length"),

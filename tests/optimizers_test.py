@@ -10,6 +10,7 @@ from resuming import start, train, weights
 from torch import nn, optim
 
 import shardline
+from shardline._deepspeed.engine import session_of
 from shardline.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from shardline.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
@@ -78,7 +79,10 @@ def test_state_is_sharded():
         def share(optimizer):
             pair = Pair(Setup(1, 3, "shared").config(), lambda: mlp(13, *[40] * 6, 3), optimizer)
             pair.train(steps=1)
-            states = (pair.engine.basic_optimizer.state, pair.reference.optimizer.state)
+            states = (
+                session_of(pair.engine).managed.view.store.entries,
+                pair.reference.optimizer.state,
+            )
             own, plain = (sum(v.numel() for s in ss.values() for v in s.values()) for ss in states)
             return own / plain
 
@@ -119,7 +123,7 @@ def test_deepspeeds_adam_is_adamw_in_the_engine(kind):
         pair = Pair(Setup(2, 2, "shared").config(), mlp, functools.partial(kind, **ADAMW.keywords))
         pair.reference.optimizer = ADAMW(pair.reference.masters)
         pair.train()
-        assert not pair.engine.basic_optimizer.state
+        assert session_of(pair.engine).managed.update is None
 
 
 @setups(ranks=[2], paths=["shared"])

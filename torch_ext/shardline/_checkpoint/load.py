@@ -58,8 +58,8 @@ def load(
         source.hook_new_groups()
         names = {handle: sources[key] for key, handle in model.handles.items() if key in sources}
         trained = {h: name for h, name in names.items() if parts.optimizer and source.trains(h)}
-        update = source.torch_update
-        state = torch_state.read(update, checkpoint, trained) if update else {}
+        managed = source.managed if parts.optimizer else None
+        restore_optimizer = torch_state.read(managed, checkpoint, trained)
 
     # With a custom function, only the optimizer's state brings its weights along.
     params = [(h.index, n, h in trained, True) for h, n in (trained if custom else names).items()]
@@ -69,11 +69,8 @@ def load(
     source.after_restore()
     try:
         with fail_together(native, _LABEL):
-            if update is not None:
-                for handle in trained:
-                    update.optimizer.state.pop(update.parts[handle].proxy, None)
-                update.optimizer.state.update(state)
             training_state.restore(source, scheduler, checkpoint.common, parts)
+            restore_optimizer()
             if parts.progress:
                 progress.load_state_dict(checkpoint.common)
             if custom is None:

@@ -48,6 +48,7 @@ def save(
         model = whole.without_frozen() if exclude_frozen else whole
         sums = [zlib.crc32(document.bytes_of(value.clone())) for value in model.buffers.values()]
     source.settle_weights()
+    arrays = torch_state.arrays(source.managed, model.handles, source.runtime)
 
     # Rank 0's buffers are the model's. Another rank stores only those in which it differs.
     sums_of_first = native.exchange(sums, "the comparison of buffers") if sums else []
@@ -58,14 +59,12 @@ def save(
             "random": random_state.capture(source.runtime.device),
             "model": model.others | {key: model.buffers[key] for key in differing},
         }
-        arrays = {rank_key(rank): as_array(own)}
+        arrays[rank_key(rank)] = as_array(own)
         if first:
             common = progress.state_dict() | training_state.describe(source, scheduler, whole)
             arrays[COMMON] = as_array(common | _describe_model(source.model, whole, model))
             for key, value in model.buffers.items():  # The next forward pass may change them.
                 arrays[WEIGHT + key] = value.detach().to("cpu", copy=in_background)
-        if source.torch_update is not None:
-            arrays.update(torch_state.arrays(source.torch_update, model.handles, rank))
         attachments = [
             (key, DTYPE_NAMES[value.dtype], list(value.shape), _raw(value))
             for key, value in arrays.items()

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 from torch import nn
 from torch.optim import Optimizer
 
-from shardline._optim.torch_update import TorchUpdate
+from shardline._optim.managed import ManagedOptimizer
 from shardline._params.handle import ParamHandle
 from shardline._params.write_guard import WriteGuard
 from shardline._runtime.runtime import Runtime
@@ -18,7 +18,7 @@ class CheckpointSource(Protocol):
     handles: list[ParamHandle]
     runtime: Runtime
     optimizer: Optimizer | None
-    torch_update: TorchUpdate | None
+    managed: ManagedOptimizer | None
     write_guard: WriteGuard
 
     @property

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from shardline._checkpoint.model_state import ModelState
 from shardline._checkpoint.open_checkpoint import OpenCheckpoint
 from shardline._checkpoint.source import CheckpointSource
+from shardline._checkpoint.torch_state import is_plain
 from shardline._optim.optimizers import is_fused, state_keys
 from shardline._util.logging import logger
 
@@ -35,7 +36,11 @@ def describe(source: CheckpointSource, scheduler: Any, model: ModelState) -> dic
             "state": list(state_keys(optimizer)),
             "members": _members(optimizer, model),
             "groups": [
-                {key: value for key, value in group.items() if key not in ("params", "param_names")}
+                {
+                    k: v
+                    for k, v in group.items()
+                    if k not in ("params", "param_names") and is_plain(v)
+                }
                 for group in optimizer.param_groups
             ],
         }

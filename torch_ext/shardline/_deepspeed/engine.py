@@ -1,6 +1,7 @@
 """The engine that `initialize` returns: DeepSpeed's training methods over a session."""
 
 import contextlib
+import math
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,11 +20,10 @@ from shardline._checkpoint.training_state import Parts
 from shardline._config.config import Config
 from shardline._deepspeed.accessors import Accessors
 from shardline._deepspeed.data_loader import DeepSpeedDataLoader, check_dataset
-from shardline._deepspeed.engine_optimizer import EngineOptimizer
+from shardline._deepspeed.engine_optimizer import EngineOptimizer, update_through
 from shardline._deepspeed.metrics import MetricsWriter
 from shardline._deepspeed.progress import MicroSteps, Progress
 from shardline._deepspeed.step_log import StepLog
-from shardline._optim.step_hooks import step_hooks
 from shardline._session.retirement import retire
 from shardline._session.session import Session
 from shardline._util import report as _report
@@ -134,10 +134,10 @@ class DeepSpeedEngine(Accessors, nn.Module):
 
     def _update(self, lr_kwargs: dict[str, Any] | None) -> None:
         session = self._session
-        # Where the script has called the optimizer's `step`, torch calls its hooks.
-        hooked = self.optimizer if lr_kwargs is not None else None
-        with step_hooks(hooked), self._log.timed("step"):
-            state = session.update()
+        # Where the script has called the optimizer's `step`, its wrappers are running already.
+        wrapped = self.optimizer if lr_kwargs is not None else None
+        with self._log.timed("step"):
+            state = session.update() if wrapped is None else update_through(wrapped)
         session.window.count += 1
         self._grad_norm = state.gradient_norm
         self._step_applied = not state.skipped
@@ -386,7 +386,8 @@ class DeepSpeedEngine(Accessors, nn.Module):
         return self._grad_norm
 
     def get_lr(self) -> list[float]:
-        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return [group.get("lr", math.nan) for group in groups]  # Some optimizers have none.
 
     def get_mom(self) -> list[Any]:
         groups = self.optimizer.param_groups if self.optimizer else []

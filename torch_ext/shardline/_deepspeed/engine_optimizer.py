@@ -7,22 +7,52 @@ from typing import Any
 from torch.optim import Optimizer
 
 from shardline._deepspeed.progress import MicroSteps
-from shardline._session.session import Session, refuse_state_dict, refuse_step
+from shardline._native import StepState
+from shardline._optim.managed import refuse_step
+from shardline._optim.step_call import has_wrapper
+from shardline._session.session import Session
+
+_OWN_ATTRIBUTES = ("optimizer", "step", "_session", "_engine_step", "_update")
 
 
 class EngineOptimizer(Optimizer):
-    """Shares its parameter groups with `optimizer`, so a scheduler may hold either."""
+    """Stands for `optimizer`, whose state, groups, hooks, methods and attributes it has.
+
+    Only `step` is its own.
+    """
 
     def __init__(
         self, optimizer: Optimizer, session: Session[MicroSteps], step: Callable[[], None]
     ) -> None:
-        super().__init__([{"params": []}], optimizer.defaults)
         self.optimizer = optimizer
-        self.param_groups = optimizer.param_groups
         self._session = session
-        self._step = weakref.WeakMethod(step)
-        self.register_state_dict_pre_hook(refuse_state_dict)
-        self.register_load_state_dict_pre_hook(refuse_state_dict)
+        self._engine_step = weakref.WeakMethod(step)
+        self._update: Callable[[], None] | None = None  # While the engine calls `step`.
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OWN_ATTRIBUTES:
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A wrapper around one of the methods below would call itself if it were passed on.
+        if name in _OWN_ATTRIBUTES or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.optimizer, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name) if name in vars(self) else delattr(self.optimizer, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *dir(self.optimizer)})
+
+    def __repr__(self) -> str:
+        return repr(self.optimizer)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy has no engine."""
+        return self.optimizer.__reduce_ex__(1)
 
     @property
     def loss_scale(self) -> float:
@@ -35,13 +65,43 @@ class EngineOptimizer(Optimizer):
         """Whether the last update was skipped."""
         return self._session.skipped
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return self.optimizer.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        self.optimizer.load_state_dict(state_dict, *args, **kwargs)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As the engine's `zero_grad`, for the optimizer's parameters."""
         self.optimizer.zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:  # type: ignore[override]
         """After the window's last backward pass: the engine's `step`, without the scheduler."""
-        step, session = self._step(), self._session
-        if step is None or closure or not (session.saw_backward and session.window.is_boundary()):
+        step, session = self._engine_step(), self._session
+        if closure is not None:
+            raise RuntimeError(
+                "optimizer.step() takes no closure: call engine.backward(loss), then engine.step()"
+            )
+        if self._update is not None:
+            update, self._update = self._update, None
+            update()
+        elif step is not None and session.saw_backward and session.window.is_boundary():
+            step()
+        else:
             refuse_step()
-        step()
+
+
+def update_through(optimizer: EngineOptimizer) -> StepState:
+    """The session's update, within any wrapper that the user has assigned to `optimizer.step`."""
+    session, results = optimizer._session, list[StepState]()
+    if not has_wrapper(optimizer):
+        return session.update()
+    optimizer._update = lambda: results.append(session.update())
+    try:
+        optimizer.step()
+    finally:
+        optimizer._update = None
+    return results[0] if results else session.update(drop=True)

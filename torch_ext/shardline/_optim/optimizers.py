@@ -7,6 +7,9 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 
 from shardline._native import Algorithm, Hyperparameters, State
+from shardline._optim.family import Holdings, family_of
+from shardline._optim.refusals import reason_to_refuse
+from shardline._optim.step_call import without_torchs_wrappers
 
 # What an optimizer must see to give its own numbers, by the class that defines its `step`.
 _NEEDS = {
@@ -14,37 +17,29 @@ _NEEDS = {
     **dict.fromkeys(("NAdam", "RAdam", "RMSprop", "Rprop", "SGD"), "elements"),
     **dict.fromkeys(("Adafactor", "Muon"), "tensors"),
 }
-_IMPOSSIBLE = {"LBFGS": "evaluates the model itself", "SparseAdam": "needs sparse gradients"}
+_KNOWN_MODULES = ("torch.optim.", "transformers.")
 
 
-def _check(optimizer: Optimizer) -> None:
+def _check(optimizer: Optimizer, holdings: Holdings) -> None:
     """Raises ValueError for one that the engine cannot take over."""
-    if why := _IMPOSSIBLE.get(_stepper(optimizer)):
-        raise ValueError(f"the optimizer {type(optimizer).__name__} {why}, which is not supported")
+    for member in family_of(optimizer):
+        if why := reason_to_refuse(member):
+            raise ValueError(f"the optimizer {type(member).__name__} {why}, which is not supported")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise ValueError("the optimizer option 'differentiable' is not supported")
-    # Some keep marks there from the start, and SGD counts no steps.
-    if any(
-        state.get("step", "momentum_buffer" in state) != 0 for state in optimizer.state.values()
-    ):
+    if name := holdings.aliased_parameter():
         raise ValueError(
-            "the optimizer has state, which the engine cannot take over. Pass a new one, and "
-            "restore its state with engine.load_checkpoint or utils.safe_set_full_optimizer_state"
+            f"the optimizer {type(optimizer).__name__} keeps a view of the memory of {name!r}, "
+            "which the engine replaces. That is not supported"
         )
 
 
 def _stepper(optimizer: Optimizer) -> str:
     """The name of torch's or transformers' class whose `step` it has, or nothing."""
-    kinds = type(optimizer).__mro__
-    step = _unwrapped(type(optimizer).step)
-    origin = [k for k in kinds if "step" in vars(k) and _unwrapped(vars(k)["step"]) is step][-1]
-    known = origin.__module__.startswith(("torch.optim", "transformers."))
-    return origin.__name__ if known else ""
-
-
-def _unwrapped(function: Any) -> Any:
-    """torch gives every subclass a wrapper of its parent's `step`."""
-    return _unwrapped(function.__wrapped__) if hasattr(function, "__wrapped__") else function
+    step = without_torchs_wrappers(type(optimizer).step)
+    # A wrapper that the user has put on the class may have taken the wrapped function's names.
+    known = step.__globals__["__name__"] if hasattr(step, "__globals__") else ""
+    return step.__qualname__.partition(".")[0] if known.startswith(_KNOWN_MODULES) else ""
 
 
 def is_fused(optimizer: Optimizer) -> bool:
@@ -102,12 +97,16 @@ def describe(optimizer: Optimizer | None, model: nn.Module) -> dict[str, str]:
     facts = {"the optimizer": type(optimizer).__name__}
     if optimizer is None:
         return facts
-    _check(optimizer)
+    if not hasattr(optimizer, "param_groups"):
+        raise ValueError(f"the optimizer {type(optimizer).__name__} has no `param_groups`")
+    holdings = Holdings(optimizer, model)
+    _check(optimizer, holdings)
+    facts["the tensors that the optimizer has"] = holdings.summary()
     names = {id(param): name for name, param in model.named_parameters()}
     for number, group in enumerate(optimizer.param_groups):
         for key in optimizer.defaults:
-            if not callable(group[key]):  # Its text would have an address.
-                facts[f"{key!r} of parameter group {number}"] = str(group[key])
+            if " at 0x" not in (text := str(group.get(key))):  # As a function's has.
+                facts[f"{key!r} of parameter group {number}"] = text
         for param in group["params"]:
             if id(param) not in names:
                 raise foreign_parameter(param)

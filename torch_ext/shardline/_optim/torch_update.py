@@ -1,33 +1,36 @@
-"""Runs an optimizer that has no fused update, on fp32 proxies for the parameters.
+"""Runs the `step` of an optimizer that has no fused update.
 
-The engine still sums, clips and publishes. The optimizer's own `step` sees this rank's part of each
-master weight and gradient, and the engine subtracts the change that it made.
+The engine still sums, clips and publishes. During the step, each parameter has this rank's part of
+its fp32 master weight and gradient, and the engine then takes the values that the step has left.
 """
 
+import contextlib
 import dataclasses
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
-from shardline import _native
+from shardline._optim.masters import Loan, master_capsule, masters_shown
 from shardline._optim.optimizers import known_needs
+from shardline._optim.replication import common_random_numbers
 from shardline._options import Tier
 from shardline._params.handle import ParamHandle
 from shardline._runtime.runtime import Runtime
 from shardline._util.bridge import from_capsule, to_capsule
 from shardline._util.fail_together import fail_together
+from shardline._util.logging import logger
 
-_LABEL = "the optimizer's step"
+_SETTINGS = ("lr", "weight_decay", "betas", "eps")
 
 
 @dataclasses.dataclass
 class Part:
     """What this rank's optimizer has of one parameter."""
 
-    proxy: nn.Parameter  # It has elements only during a step.
+    cut: bool  # Whether that is its shard, flat. Otherwise it is all or nothing.
     first: int
     count: int
     shape: list[int]
@@ -38,118 +41,124 @@ class Part:
 class TorchUpdate:
     """By its `needs`, a rank gets its shards, its share of whole tensors, or all of them."""
 
-    def __init__(self, optimizer: Optimizer, runtime: Runtime) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizer: Optimizer, runtime: Runtime, wraps_others: bool) -> None:
         options = runtime.options
         self.needs: str = options.optimizer_needs or known_needs(optimizer) or "model"
         if self.needs == "elements" and options.reproducible:
             self.needs = "tensors"  # torch's rounding may depend on where a tensor is cut.
+        if runtime.ranks == 1 or (self.needs == "elements" and options.stage == 0):
+            self.needs = "model"  # Nothing is cut.
+        if self.needs != "model" and (wraps_others or "state" not in vars(optimizer)):
+            self.needs = "model"
+            if runtime.rank == 0:
+                name = type(optimizer).__name__
+                logger.warning("%s wraps another optimizer, so its state stays whole", name)
         offloads = options.offload_state.tier is not Tier.DEVICE
         self.device = torch.device("cpu") if offloads else runtime.device
         self.parts: dict[ParamHandle, Part] = {}
-        self.stepping = False
+        self._optimizer = optimizer
+        self._runtime = runtime
         self._native = runtime.native
-        self._rendezvous = runtime.connection.rendezvous
-        self._rank = runtime.rank
         self._loads = [0] * runtime.ranks
 
     def add(self, handle: ParamHandle) -> None:
-        numel, shape = handle.shape.numel(), list(handle.shape)
-        if self.needs == "elements":
-            first, count = self._native.own_elements(handle.index)
-            owner, shape = (self._rank if first else 0), [count] if shape else []
-        else:
+        numel, shape, rank = handle.shape.numel(), list(handle.shape), self._runtime.rank
+        if self.needs == "tensors":
             owner = self._loads.index(min(self._loads))
             self._loads[owner] += numel
-            first, count = 0, numel if self.needs == "model" or owner == self._rank else 0
-        proxy = nn.Parameter(self._nothing())
-        # Some optimizers go by the user's marks on a parameter.
-        vars(proxy).update({k: v for k, v in vars(handle.param).items() if k[0] != "_"})
-        part = self.parts[handle] = Part(proxy, first, count, shape, owner)
-        if (state := self.optimizer.state.pop(handle.param, None)) and count:  # As Adagrad's.
-            self.optimizer.state[proxy] = {k: self._cut(handle, part, v) for k, v in state.items()}
+            self.parts[handle] = Part(False, 0, numel if owner == rank else 0, shape, owner)
+        elif self.needs == "elements" and shape:
+            first, count = self._native.own_elements(handle.index)
+            self.parts[handle] = Part(True, first, count, [count], rank if first else 0)
+        else:
+            self.parts[handle] = Part(False, 0, numel, shape, 0)
 
-    def _cut(self, handle: ParamHandle, part: Part, value: Any) -> Any:
-        if not torch.is_tensor(value) or value.shape != handle.shape:
-            return value
-        own = value.reshape(-1)[part.first : part.first + part.count].view(part.shape)
-        return own.to(self.device if value.dim() else value.device, torch.float32, copy=True)
+    def is_foreign(self, handle: ParamHandle) -> bool:
+        """Whether the parameter has another dtype or device than the optimizer works with."""
+        return handle.dtype != torch.float32 or handle.device != self.device
 
-    def _nothing(self) -> torch.Tensor:
-        return torch.empty(0, dtype=torch.float32, device=self.device)
-
-    def prepare(self, groups: list[list[ParamHandle]]) -> _native.Hyperparameters:
-        """Collective. Replaces the gradients by the changes, and returns what applies those."""
-        self._compare_rates()
-        decision = self._native.preview_step()
-        if not decision.skipped:
-            handles = [handle for group in groups for handle in group]
-            try:
-                present = [
-                    handle for handle in handles if self._fill(handle, decision.gradient_scale)
-                ]
-                with fail_together(self._native, _LABEL):
-                    self._step(groups)
-                for handle in present:
-                    self._hand_over(handle)
-            finally:
-                for handle in handles:
-                    self._empty(handle)
-        subtract = _native.Hyperparameters()
-        subtract.algorithm, subtract.learning_rate = _native.Algorithm.ASSIGN, 1.0
-        return subtract
-
-    def _compare_rates(self) -> None:
-        rates = repr([group.get("lr") for group in self.optimizer.param_groups])
-        sums = self._native.exchange([zlib.crc32(rates.encode())], "the comparison of optimizers")
+    def compare_settings(self) -> None:
+        """Collective."""
+        groups = self._optimizer.param_groups
+        text = repr([[group.get(key) for key in _SETTINGS] for group in groups])
+        sums = self._native.exchange([zlib.crc32(text.encode())], "the comparison of optimizers")
         if ranks := [rank for rank, value in enumerate(sums) if value != sums[0]]:
-            other, first = self._rendezvous.name(ranks[:1]), self._rendezvous.name([0])
-            raise RuntimeError(f"the learning rates of {other} differ from those of {first}")
+            name = self._runtime.connection.rendezvous.name
+            raise RuntimeError(
+                f"the learning rates or other optimizer settings of {name(ranks[:1])} differ from "
+                f"those of {name([0])}"
+            )
 
-    def _fill(self, handle: ParamHandle, scale: float) -> bool:
-        part, whole = self.parts[handle], self.needs != "elements"
-        if (gradient := self._native.read_gradient(handle.index, whole)) is None:
-            return False
-        master = self._native.read_master(handle.index, whole)
-        if part.count:
-            part.proxy.data = _floats(master).view(part.shape).to(self.device)
-            part.proxy.grad = _floats(gradient).mul_(scale).view(part.shape).to(self.device)
-        return True
+    @contextlib.contextmanager
+    def stepping(
+        self, handles: list[ParamHandle], present: set[int], scale: float
+    ) -> Iterator[list[ParamHandle]]:
+        """Collective. Goes around the step, and then replaces the gradients by the new weights.
 
-    def _step(self, groups: list[list[ParamHandle]]) -> None:
-        settings = self.optimizer.param_groups
-        params = [group["params"] for group in settings]
+        `present` has the indices of those with a gradient, and `scale` unscales and clips that. It
+        yields the parameters that this rank updates.
+        """
+        loans: dict[ParamHandle, Loan | None] = {}  # For all that have a gradient.
+        torch.clear_autocast_cache()  # Its weak references to tensors would prevent a loan.
         try:
-            self.stepping = True
-            for group, handles in zip(settings, groups, strict=True):
-                proxies = (self.parts[handle].proxy for handle in handles)
-                group["params"] = [proxy for proxy in proxies if proxy.grad is not None]
-            self.optimizer.step()
+            for handle in handles:
+                if handle.index in present:
+                    loans[handle] = self._lend(handle, scale)
+            own = [handle for handle, loan in loans.items() if loan]
+            with self._setting(handles, own), fail_together(self._native, "the optimizer's step"):
+                yield own
         finally:
-            self.stepping = False
-            for group, own in zip(settings, params, strict=True):
-                group["params"] = own
+            values = {handle: loan.end() for handle, loan in loans.items() if loan}
+        for handle in loans:
+            self._hand_over(handle, values.pop(handle, None))
 
-    def _hand_over(self, handle: ParamHandle) -> None:
+    def _lend(self, handle: ParamHandle, scale: float) -> Loan | None:
         part = self.parts[handle]
-        new = part.proxy.data.reshape(-1).to(handle.device)
-        self._empty(handle)
+        gradient = self._native.read_gradient(handle.index, not part.cut)
+        master = master_capsule(handle, whole=not part.cut)
+        # A rank whose shard is empty still steps, so that all ranks' state has the same keys.
+        if not (part.count or part.cut):
+            return None
+        return Loan(handle, self._own(master, part), self._own(gradient, part).mul_(scale))
+
+    def _own(self, capsule: Any, part: Part) -> torch.Tensor:
+        if capsule is None:
+            return torch.empty(0, dtype=torch.float32, device=self.device)
+        return from_capsule(capsule, torch.float32).view(part.shape).to(self.device)
+
+    @contextlib.contextmanager
+    def _setting(self, handles: list[ParamHandle], own: list[ParamHandle]) -> Iterator[None]:
+        """What the step finds besides its own parameters."""
+        lent = {id(handle.param) for handle in own}
+        if self.needs == "model":
+            idle = {id(h.param): h for h in handles if self.is_foreign(h)}
+            with (
+                common_random_numbers(self._runtime)
+                if self._runtime.ranks > 1
+                else contextlib.nullcontext(),
+                masters_shown({k: h for k, h in idle.items() if k not in lent}, self.device),
+            ):
+                yield
+            return
+        groups = self._optimizer.param_groups
+        members = [group["params"] for group in groups]
+        try:
+            for group in groups:
+                group["params"] = [param for param in group["params"] if id(param) in lent]
+            yield
+        finally:
+            for group, params in zip(groups, members, strict=True):
+                group["params"] = params
+
+    def _hand_over(self, handle: ParamHandle, values: torch.Tensor | None) -> None:
+        part = self.parts[handle]
+        if values is None:
+            new = torch.empty(handle.shape.numel(), dtype=torch.float32, device=handle.device)
+        else:
+            new = values.to(handle.device, torch.float32).contiguous().view(-1)
         if self.needs == "tensors":
-            new = new if part.count else new.new_empty(handle.shape.numel())
             self._native.broadcast(to_capsule(new), part.owner, f"the update of {handle.label}")
         first, count = self._native.own_elements(handle.index)
         if count:
-            own = new if self.needs == "elements" else new[first : first + count]
+            own = new if part.cut else new[first : first + count]
             self._native.set_next_weight(handle.index, to_capsule(own))
-
-    def _empty(self, handle: ParamHandle) -> None:
-        proxy = self.parts[handle].proxy
-        proxy.grad, proxy.data = None, self._nothing()
-
-    def close(self) -> None:
-        for part in self.parts.values():
-            self.optimizer.state.pop(part.proxy, None)
-
-
-def _floats(capsule: Any) -> torch.Tensor:
-    return from_capsule(capsule, torch.float32)

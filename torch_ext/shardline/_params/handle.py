@@ -208,6 +208,9 @@ class Owner(Protocol):
     def check(self, handle: "ParamHandle") -> None:
         """Collective. Takes in a new tensor inside the parameter, or raises if it does not fit."""
 
+    def lent(self, handle: "ParamHandle") -> contextlib.AbstractContextManager[None]:
+        """Goes around the engine's own reading of the weight."""
+
     def end_pass(self) -> None:
         """Collective. Ends the backward pass, unless it has ended."""
 

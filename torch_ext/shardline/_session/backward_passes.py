@@ -205,12 +205,12 @@ class BackwardPasses:
         self.has_gradients = True
 
     @contextlib.contextmanager
-    def released(self) -> Iterator[None]:
-        """Around the call by which the engine uses up or forgets its gradients."""
+    def released(self) -> Iterator[list[int]]:
+        """Around the call by which the engine uses up or forgets its gradients, which it lists."""
         self._put_back()
         shown = self._shown.withdraw_all()
         try:
-            yield
+            yield shown
         except BaseException:
             self._shown.show(shown, self, common=self._is_settled)
             raise

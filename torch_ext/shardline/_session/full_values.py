@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from shardline._native import State
-from shardline._optim.optimizers import state_keys
+from shardline._optim.masters import read_master, write_master
+from shardline._optim.state_stores import EngineStore
 from shardline._params.handle import ParamHandle, find_handle
 from shardline._session.session import Session
 from shardline._util.bridge import from_capsule, to_capsule
@@ -18,20 +19,13 @@ def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor | None:
     """The master weight."""
     if (handle := find_handle(id(param))) is None:
         return None
-    if not _has_master(handle):
-        return param.detach().to(torch.float32, copy=True)
-    with _require(param)[1].write_guard.lent(handle):
-        return _whole(handle, handle.native.read_state(handle.index, State.MASTER, True))
+    return read_master(handle)
 
 
 def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
     """Sets the master weight, and the parameter to its rounded value."""
     handle, _ = _require(param)
-    value = _checked(handle, value)
-    param.detach().copy_(value)
-    if _has_master(handle):
-        handle.native.write_state(handle.index, State.MASTER, to_capsule(value), True)
-    handle.native.commit_writes()
+    write_master(handle, _checked(handle, value))
 
 
 def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
@@ -50,16 +44,20 @@ def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor | None:
-    """`exp_avg`, `exp_avg_sq`, `momentum_buffer` or `step`. Zero before the first update."""
+    """A copy of `optimizer.state[param][optim_state_key]`.
+
+    Before the first update, the state of Adam, AdamW and SGD is zero.
+    """
     handle = find_handle(id(param))
     if handle is None or (session := _session_of(handle)) is None or not session.trains(handle):
         return None
-    _require_fused(session)
+    if (store := _engine_store(session)) is None:
+        value = torch.as_tensor(_entry(session, handle, optim_state_key)[optim_state_key])
+        return value.detach().clone().float()
     if optim_state_key == "step":
         return torch.tensor(float(handle.native.read_steps(handle.index)), device="cpu")
-    return _whole(
-        handle, handle.native.read_state(handle.index, _state(session, optim_state_key), True)
-    )
+    whole = handle.native.read_state(handle.index, _state(store, optim_state_key), True)
+    return from_capsule(whole, torch.float32).view(handle.shape)
 
 
 def safe_set_full_optimizer_state(
@@ -67,24 +65,45 @@ def safe_set_full_optimizer_state(
 ) -> None:
     """Sets what `safe_get_full_optimizer_state` returns."""
     handle, session = _require(param, trained=True)
-    _require_fused(session)
+    if (store := _engine_store(session)) is None:
+        entry = _entry(session, handle, optim_state_key)
+        if torch.is_tensor(old := entry[optim_state_key]):
+            old.copy_(torch.as_tensor(value).detach().reshape(old.shape))
+        else:
+            entry[optim_state_key] = type(old)(value)
+        return
     if optim_state_key == "step":
         handle.native.write_steps(handle.index, int(value))
     else:
-        state = _state(session, optim_state_key)
+        state = _state(store, optim_state_key)
         handle.native.write_state(handle.index, state, to_capsule(_checked(handle, value)), True)
+    store.note_assigned(handle)
+    assert session.managed is not None
+    session.managed.refresh()
+
+
+def _engine_store(session: Session[Any]) -> EngineStore | None:
+    """For a fused update. It has taken in the user's changes to `optimizer.state`."""
+    assert session.managed is not None
+    view = session.managed.view
+    if view is None or not isinstance(view.store, EngineStore):
+        return None
+    view.settle()
+    return view.store
+
+
+def _entry(session: Session[Any], handle: ParamHandle, key: str) -> dict[str, Any]:
+    assert session.optimizer is not None
+    entry: dict[str, Any] = session.optimizer.state.get(handle.param, {})
+    if key not in entry:
+        others = f"only {', '.join(entry)}" if entry else "nor any other before its first update"
+        raise ValueError(f"the optimizer has no state {key!r} for {handle.name!r}, {others}")
+    return entry
 
 
 def _session_of(handle: ParamHandle) -> Session[Any] | None:
     owner = handle.owner()
     return owner if isinstance(owner, Session) else None
-
-
-def _has_master(handle: ParamHandle) -> bool:
-    if (session := _session_of(handle)) is None:
-        return False
-    session.check(handle)
-    return handle.dtype != torch.float32 and session.trains(handle)
 
 
 def _require(param: torch.Tensor, trained: bool = False) -> tuple[ParamHandle, Session[Any]]:
@@ -96,14 +115,6 @@ def _require(param: torch.Tensor, trained: bool = False) -> tuple[ParamHandle, S
     return handle, session
 
 
-def _require_fused(session: Session[Any]) -> None:
-    if session.torch_update is not None:
-        raise ValueError(
-            f"{type(session.optimizer).__name__} keeps its own state, in parts. Only that of Adam, "
-            "AdamW and SGD can be read and set whole"
-        )
-
-
 def _checked(handle: ParamHandle, value: torch.Tensor) -> torch.Tensor:
     if value.shape != handle.shape:
         raise ValueError(
@@ -112,13 +123,9 @@ def _checked(handle: ParamHandle, value: torch.Tensor) -> torch.Tensor:
     return value.detach().to(handle.device, torch.float32, copy=True)
 
 
-def _state(session: Session[Any], key: str) -> State:
-    assert session.optimizer is not None
-    keys = state_keys(session.optimizer)
-    if key not in keys:
-        raise ValueError(f"the optimizer has no state {key!r}, only {', '.join(keys)} and step")
-    return keys[key]
-
-
-def _whole(handle: ParamHandle, capsule: object) -> torch.Tensor:
-    return from_capsule(capsule, torch.float32).view(handle.shape)
+def _state(store: EngineStore, key: str) -> State:
+    if key not in store.keys:
+        raise ValueError(
+            f"the optimizer has no state {key!r}, only {', '.join(store.keys)} and step"
+        )
+    return store.keys[key]

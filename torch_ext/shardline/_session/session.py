@@ -1,21 +1,18 @@
 """Training on a sharded model: passes, updates and their state, in no framework's terms."""
 
 import contextlib
-import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, NoReturn, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from shardline import _native
 from shardline._compile.model import compile_model
 from shardline._compile.port import open_port
-from shardline._optim.optimizers import foreign_parameter, hyperparameters, is_fused
-from shardline._optim.step_hooks import step_hooks
-from shardline._optim.torch_update import TorchUpdate
+from shardline._optim.managed import Groups, ManagedOptimizer, Pending
+from shardline._optim.optimizers import foreign_parameter
 from shardline._optim.zero_grad import ZeroGrad
 from shardline._params.adoption import adopt
 from shardline._params.generation import keep_in_step
@@ -84,9 +81,9 @@ class Session(Generic[_W]):
         self.passes = BackwardPasses(
             runtime, handles, self.scaler, self.budget, window.is_last_pass
         )
-        self.torch_update = None
-        if optimizer is not None and not is_fused(optimizer):
-            self.torch_update = TorchUpdate(optimizer, runtime)
+        self.managed = None
+        if optimizer is not None:
+            self.managed = ManagedOptimizer(optimizer, model, handles, runtime)
         self.skipped = False  # The last update.
         self.compiled = False  # With our passes.
         self._native = runtime.native
@@ -98,17 +95,13 @@ class Session(Generic[_W]):
 
         for handle in handles:
             handle.owner = weakref.ref(self)
-        guards: list[RemovableHandle | ZeroGrad] = []
-        if optimizer is not None:
-            guards = [
-                optimizer.register_step_pre_hook(functools.partial(_guard_step, weakref.ref(self))),
-                optimizer.register_state_dict_pre_hook(refuse_state_dict),
-                optimizer.register_load_state_dict_pre_hook(refuse_state_dict),
-                ZeroGrad(optimizer, self.zero_grad),
-                ZeroGrad(model, self.zero_grad),
-            ]
+        guards: list[ManagedOptimizer | ZeroGrad] = []
+        if (managed := self.managed) is not None:
+            owners = (managed.optimizer, model)
+            guards = [managed, *(ZeroGrad(owner, self.zero_grad) for owner in owners)]
             self.passes.install_hooks()
             self._groups()
+            managed.settle()
         self._detach = weakref.finalize(self, _detach, handles, self.passes, guards)
 
     @property
@@ -133,6 +126,9 @@ class Session(Generic[_W]):
 
     def check(self, handle: ParamHandle) -> None:
         self.write_guard.take_in(handle)
+
+    def lent(self, handle: ParamHandle) -> contextlib.AbstractContextManager[None]:
+        return self.write_guard.lent(handle)
 
     def compile(
         self, arguments: dict[str, Any], passes: list[Callable[[torch.fx.Graph, str], None]]
@@ -204,14 +200,15 @@ class Session(Generic[_W]):
         self._end_window()
         return self._native.preview_step()
 
-    def update(self) -> _native.StepState:
+    def update(self, drop: bool = False) -> _native.StepState:
         """Collective. Applies the window's gradients, or skips them if one is not finite.
 
-        No save may be under way.
+        With `drop` it applies none, and does all the rest. No save may be under way.
         """
         had_gradients = self.has_gradients
-        with step_hooks(None if self.torch_update else self.optimizer):  # Else torch calls them.
-            state = self._update()
+        self._param_groups()  # Raises without an optimizer.
+        assert self.managed is not None
+        state = self.managed.drop_step(self) if drop else self.managed.step(self)
         if not had_gradients and state.gradient_norm == 0:
             logger.warning("engine.step() changed nothing: there were no gradients")
         self._updates += 1
@@ -220,36 +217,34 @@ class Session(Generic[_W]):
         self.budget.after_step()
         return state
 
-    def _update(self) -> _native.StepState:
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[Pending]:
+        """Collective. Ends the window, for a block that calls `apply`."""
         members = self._groups()
         self._end_window()
-        self.write_guard.compare_writes()
-        with self.passes.released():
-            state = self._apply(members)
-        self.scaler.loss_scale, self.skipped = state.loss_scale, bool(state.skipped)
-        if not self.skipped:
-            # So that autograd refuses a graph from before the update, as it does in plain PyTorch.
-            params = [h.param for handles in members for h in handles if h.param.requires_grad]
-            torch.autograd.graph.increment_version(params)
-        self.write_guard.accept_versions()
-        return state
+        self._compare_writes()
+        with self.passes.released() as present:
+            yield Pending(members, present)
 
-    def _apply(self, members: list[list[ParamHandle]]) -> _native.StepState:
-        if self.torch_update is None:
-            assert self.optimizer is not None
-            settings = [hyperparameters(self.optimizer, g) for g in self.optimizer.param_groups]
-        else:
-            with self.write_guard.lent():
-                settings = [self.torch_update.prepare(members)] * len(members)
-        groups = [
-            (hyper, [h.index for h in handles])
-            for hyper, handles in zip(settings, members, strict=True)
-        ]
+    def apply(self, groups: Groups) -> _native.StepState:
+        """Collective. The engine's update of these parameters."""
         if (graphs := _count_compiled_graphs()) != self._compiled_graphs:
             self._compiled_graphs = graphs
             self._native.mark_atypical_step()
         with self.write_guard.lent_for_writing(update=True):
-            return self._native.step(groups)
+            state = self._native.step([(hyper, [h.index for h in own]) for hyper, own in groups])
+        self.scaler.loss_scale, self.skipped = state.loss_scale, bool(state.skipped)
+        if not self.skipped:
+            # So that autograd refuses a graph from before the update, as it does in plain PyTorch.
+            params = [h.param for _, handles in groups for h in handles if h.param.requires_grad]
+            torch.autograd.graph.increment_version(params)
+        self.write_guard.accept_versions()
+        return state
+
+    def _compare_writes(self, everything: bool = False) -> None:
+        if self.managed is not None:
+            self.managed.settle()
+        self.write_guard.compare_writes(everything)
 
     def report_skip(self, step: int, futile_skips: int) -> None:
         """Logs the skip of the adapter's step number `step`, and raises if it is one too many."""
@@ -265,15 +260,15 @@ class Session(Generic[_W]):
     def close(self) -> None:
         """Frees gradients and optimizer state. The model keeps its weights."""
         self._detach()
-        if self.torch_update is not None:
-            self.torch_update.close()
+        if self.managed is not None:
+            self.managed.close()
         self._native.stop_training()
 
     def settle_weights(self, saving: bool = True) -> None:
         """Collective, before the weights are saved, exported or loaded."""
         self.hook_new_groups()
         self._release_leftovers()
-        self.write_guard.compare_writes(everything=saving)
+        self._compare_writes(everything=saving)
 
     def after_restore(self) -> None:
         """The engine has new weights, and no gradients."""
@@ -331,8 +326,8 @@ class Session(Generic[_W]):
 
     def _hook(self, handle: ParamHandle) -> None:
         self.passes.train(handle)
-        if self.torch_update is not None:
-            self.torch_update.add(handle)
+        if self.managed is not None:
+            self.managed.add(handle)
 
 
 def _count_compiled_graphs() -> int:
@@ -341,27 +336,10 @@ def _count_compiled_graphs() -> int:
 
 
 def _detach(
-    handles: list[ParamHandle], passes: BackwardPasses, guards: list[RemovableHandle | ZeroGrad]
+    handles: list[ParamHandle], passes: BackwardPasses, guards: list[ManagedOptimizer | ZeroGrad]
 ) -> None:
     passes.remove_hooks()
     for guard in guards:
         guard.remove()
     for handle in handles:
         handle.owner = lambda: None
-
-
-def _guard_step(session: Callable[[], Session[Any] | None], *_: Any) -> None:
-    alive = session()
-    if alive is None or alive.torch_update is None or not alive.torch_update.stepping:
-        refuse_step()
-
-
-def refuse_step(*_: Any) -> NoReturn:
-    raise RuntimeError("the engine holds the gradients: call engine.step(), not optimizer.step()")
-
-
-def refuse_state_dict(*_: Any) -> NoReturn:
-    raise RuntimeError(
-        "the engine holds the optimizer's state: use engine.save_checkpoint and load_checkpoint, "
-        "or utils.safe_get_full_optimizer_state and safe_set_full_optimizer_state"
-    )

@@ -1,0 +1,296 @@
+"""The user's optimizer while an engine has its parameters."""
+
+import contextlib
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from shardline._native import Algorithm, Hyperparameters, StepState
+from shardline._optim.family import Holdings, family_of
+from shardline._optim.masters import masters_shown
+from shardline._optim.object_graph import Classes
+from shardline._optim.optimizers import hyperparameters, is_fused, state_keys
+from shardline._optim.replication import broadcast_bytes
+from shardline._optim.settings import Settings
+from shardline._optim.state_stores import EngineStore, OwnerStore, OwnStore, ShardStore, widened
+from shardline._optim.state_view import StateStore, StateView
+from shardline._optim.step_call import (
+    around_step,
+    calls_hooks,
+    has_hooks,
+    has_wrapper,
+    of_shardline,
+)
+from shardline._optim.torch_update import TorchUpdate
+from shardline._params.handle import ParamHandle
+from shardline._params.partitioned_tensor import PartitionedTensor
+from shardline._runtime.runtime import Runtime
+
+# The settings and the parameters of each group.
+Groups = list[tuple[Hyperparameters, list[ParamHandle]]]
+
+
+class Pending(NamedTuple):
+    """An update that is about to be made."""
+
+    members: list[list[ParamHandle]]  # Of each group.
+    present: list[int]  # The indices of the parameters that have a gradient.
+
+
+class Updater(Protocol):
+    """The session, which documents these."""
+
+    @property
+    def scales_loss(self) -> bool: ...
+    def preview(self) -> StepState: ...
+    def updating(self) -> contextlib.AbstractContextManager[Pending]: ...
+    def apply(self, groups: Groups) -> StepState: ...
+
+
+class _SkippedError(Exception):
+    """Leaves the optimizer's `step` before its body runs."""
+
+
+def refuse_step() -> NoReturn:
+    raise RuntimeError("the engine holds the gradients: call engine.step(), not optimizer.step()")
+
+
+class ManagedOptimizer:
+    """Does the optimizer's updates, and keeps its `state` and its own methods true."""
+
+    def __init__(
+        self, optimizer: Optimizer, model: nn.Module, handles: list[ParamHandle], runtime: Runtime
+    ) -> None:
+        """Collective. Rank 0's state wins. Call `add` for each parameter, and then `settle`."""
+        self.optimizer = optimizer
+        self.family = family_of(optimizer)
+        self.classes = Classes(self.family)
+        self.settings = Settings(self.family, self.classes)
+        self.update = None
+        if not is_fused(optimizer):
+            self.update = TorchUpdate(optimizer, runtime, wraps_others=len(self.family) > 1)
+        self.device = self.update.device if self.update else runtime.device
+        self._runtime = runtime
+        store = self._make_store()
+        self.view = None if store is None else StateView(optimizer, store)
+        # The parameters that the optimizer's code has to see as their masters.
+        self._foreign = {
+            id(handle.param): handle
+            for handle in handles
+            if handle.dtype != torch.float32 or handle.device != self.device
+        }
+        self._handles = {id(handle.param): handle for handle in handles}
+        self._step_type = type(optimizer).step
+        self._stepping = False  # `step` is being called by us.
+        self._inside = False  # The optimizer's own code is running.
+        self._take_over(model)
+        guard = functools.partial(_guard_step, weakref.ref(self))
+        hooked = [member for member in self.family if calls_hooks(member)]
+        self._guards = [member.register_step_pre_hook(guard) for member in hooked]
+        self._methods = [
+            _Method(self, member, name) for member in self.family for name in _own_methods(member)
+        ]
+
+    def _make_store(self) -> StateStore | None:
+        if self.update is None:
+            return EngineStore(state_keys(self.optimizer))
+        if self.update.needs == "tensors":
+            parts = self.update.parts
+            return OwnerStore(self._runtime, self.device, self.classes, lambda h: parts[h].owner)
+        return ShardStore(self.device) if self.update.needs == "elements" else None
+
+    def _take_over(self, model: nn.Module) -> None:
+        """State that it has made from the weights or at random may differ between ranks."""
+        holdings = Holdings(self.optimizer, model)
+        for raw in holdings.graph.storages if self._runtime.ranks > 1 else ():
+            broadcast_bytes(self._runtime, raw, 0, "the optimizer's first state")
+        if self.view is None:
+            self._fit_whole_state()
+            for tensor in holdings.tensors:
+                if tensor.dim() > 0 and tensor.device != self.device:
+                    tensor.data = tensor.data.to(self.device)
+
+    def _fit_whole_state(self, widen: bool = True) -> None:
+        for member in self.family:
+            for param, entry in getattr(member, "state", {}).items():
+                if (handle := self._handles.get(id(param))) and isinstance(entry, dict):
+                    for key, value in entry.items():
+                        if isinstance(value, PartitionedTensor):  # It is another engine's.
+                            entry[key] = value.clone().to(self.device)
+                        elif widen and torch.is_tensor(value) and value.shape == handle.shape:
+                            entry[key] = widened(value, handle)
+
+    def add(self, handle: ParamHandle) -> None:
+        """For a parameter that is new to the optimizer."""
+        if self.update is not None:
+            self.update.add(handle)
+        if self.view is not None:
+            self.view.add(handle)
+
+    def settle(self) -> None:
+        """Collective. Takes in the user's changes to `optimizer.state`."""
+        if self.view is not None:
+            self.view.settle()
+
+    def refresh(self) -> None:
+        """Collective. Shows the present state in the entries that the user holds."""
+        if self.view is not None:
+            self.view.refresh()
+
+    def step(self, session: Updater) -> StepState:
+        """Collective. One update, within the user's hooks on `step` and wrappers around it."""
+        optimizer, results = self.optimizer, list[StepState]()
+        region = functools.partial(self._region, session, results)
+        customised = has_hooks(optimizer) or has_wrapper(optimizer)
+        customised |= type(optimizer).step is not self._step_type
+        self._stepping = True
+        try:
+            if not customised or (self.update is not None and not calls_hooks(optimizer)):
+                with region(False):
+                    if self.update is not None:
+                        optimizer.step()
+            elif not (session.scales_loss and session.preview().skipped):  # As torch's GradScaler.
+                with around_step(optimizer, region):
+                    optimizer.step()
+        except _SkippedError:
+            pass
+        finally:
+            self._stepping = False
+        return results[0] if results else self.drop_step(session)
+
+    def drop_step(self, session: Updater) -> StepState:
+        """Collective. Ends the window without an update, since `step` has not been called."""
+        with session.updating():
+            return session.apply([])
+
+    @contextlib.contextmanager
+    def _region(
+        self, session: Updater, results: list[StepState], has_closure: bool
+    ) -> Iterator[None]:
+        """Goes around the body of `step`, which for a fused update then finds no gradients."""
+        if results:
+            raise RuntimeError("optimizer.step() was called twice for one window's gradients")
+        if self.update is None:
+            if has_closure:
+                raise RuntimeError("the fused update cannot call a closure that `step` is given")
+            with session.updating() as pending:
+                groups = self.optimizer.param_groups
+                settings = [hyperparameters(self.optimizer, group) for group in groups]
+                results.append(session.apply(list(zip(settings, pending.members, strict=True))))
+            self.refresh()
+            yield
+            return
+        with session.updating() as pending:
+            self.update.compare_settings()
+            decision = self._runtime.native.preview_step()
+            if not decision.skipped:
+                with self._own_step(self.update, pending, decision.gradient_scale):
+                    yield
+            assign = Hyperparameters()
+            assign.algorithm = Algorithm.ASSIGN
+            results.append(session.apply([(assign, handles) for handles in pending.members]))
+        self.refresh()
+        if decision.skipped:
+            raise _SkippedError
+
+    @contextlib.contextmanager
+    def _own_step(self, update: TorchUpdate, pending: Pending, scale: float) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            handles = [handle for group in pending.members for handle in group]
+            own = stack.enter_context(update.stepping(handles, set(pending.present), scale))
+            if self.view is not None and isinstance(self.view.store, OwnStore):
+                stack.enter_context(self.view.replaced(self.view.store.entries, own))
+            stack.enter_context(self._entered())
+            yield
+
+    @contextlib.contextmanager
+    def _entered(self) -> Iterator[None]:
+        self._inside = True
+        try:
+            yield
+        finally:
+            self._inside = False
+
+    def call(self, name: str, method: Callable[[], Any]) -> Any:
+        """Runs one of the optimizer's own methods, which sees the masters as `step` does."""
+        if self._inside:
+            return method()
+        loading = self._loading() if name == "load_state_dict" else contextlib.nullcontext()
+        with loading, self._entered(), masters_shown(self._foreign, self.device):
+            return method()
+
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
+        if self.view is None:
+            yield
+            self._fit_whole_state(widen=False)
+            return
+        before = self.optimizer.state, self.optimizer.param_groups
+        yield
+        try:
+            self.view.check()
+        except ValueError:
+            self.optimizer.state, self.optimizer.param_groups = before
+            raise
+        del before  # Or its tensors would be copied, for the sake of whoever holds them.
+        self.view.settle()
+
+    def remove(self) -> None:
+        """Gives the optimizer its own methods back. Its state can still be read."""
+        for guard in self._guards:
+            guard.remove()
+        for method in self._methods:
+            method.remove()
+
+    def close(self) -> None:
+        """Frees the state that is sharded."""
+        if self.view is not None:
+            with contextlib.suppress(RuntimeError):  # The engine has failed.
+                self.view.close()
+
+
+@of_shardline
+def _guard_step(managed: Callable[[], ManagedOptimizer | None], *_: Any) -> None:
+    if (alive := managed()) is not None and not alive._stepping:
+        refuse_step()
+
+
+def _own_methods(optimizer: Optimizer) -> list[str]:
+    """Those that may use the parameters' values or dtype."""
+    names = {
+        name
+        for kind in type(optimizer).__mro__
+        if not kind.__module__.startswith("torch.")
+        for name in vars(kind)
+        if inspect.isfunction(inspect.getattr_static(optimizer, name)) and name[0] != "_"
+    }
+    return sorted((names | {"load_state_dict"}) - {"step", "zero_grad"} - vars(optimizer).keys())
+
+
+class _Method:
+    """Stands in for a method of an optimizer until it is removed, as a hook's handle is."""
+
+    def __init__(self, managed: ManagedOptimizer, owner: Optimizer, name: str) -> None:
+        self._managed, self._owner, self._name = weakref.ref(managed), weakref.ref(owner), name
+        self.__name__, self.__doc__ = name, getattr(type(owner), name).__doc__
+        vars(owner)[name] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        owner, managed = self._owner(), self._managed()
+        method = functools.partial(getattr(type(owner), self._name), owner, *args, **kwargs)
+        return method() if managed is None else managed.call(self._name, method)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the owner has no engine."""
+        owner = self._owner()
+        return functools.partial, (getattr(type(owner), self._name), owner)
+
+    def remove(self) -> None:
+        if (owner := self._owner()) is not None and vars(owner).get(self._name) is self:
+            del vars(owner)[self._name]

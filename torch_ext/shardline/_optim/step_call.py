@@ -1,0 +1,89 @@
+"""Runs the user's hooks on an optimizer's `step`, and the wrappers around it, as torch would."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
+
+_TORCH = str(Path(torch.__file__).parent) + "/"
+
+# It is told whether `step` has been given a closure.
+Region = Callable[[bool], contextlib.AbstractContextManager[object]]
+
+
+def without_torchs_wrappers(function: Any) -> Any:
+    """torch wraps `step` for its hooks, for its schedulers, and to turn gradients off."""
+    while hasattr(function, "__wrapped__") and is_torchs(function):
+        function = function.__wrapped__
+    return function
+
+
+def is_torchs(function: Any) -> bool:
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_filename.startswith(_TORCH)
+
+
+def has_wrapper(optimizer: Optimizer) -> bool:
+    """Whether the user has assigned to this object's `step`."""
+    if (step := vars(optimizer).get("step")) is None:
+        return False
+    own = without_torchs_wrappers(type(optimizer).step)
+    return without_torchs_wrappers(getattr(step, "__func__", step)) is not own
+
+
+def of_shardline(hook: Callable[..., None]) -> Callable[..., None]:
+    """Marks a hook that is not the user's."""
+    vars(hook)["_of_shardline"] = True
+    return hook
+
+
+def has_hooks(optimizer: Optimizer) -> bool:
+    """Whether there is any but the engine's."""
+    own = [
+        *getattr(optimizer, "_optimizer_step_pre_hooks", {}).values(),
+        *getattr(optimizer, "_optimizer_step_post_hooks", {}).values(),
+    ]
+    users = any(not getattr(getattr(h, "func", h), "_of_shardline", False) for h in own)
+    return users or bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def calls_hooks(optimizer: Optimizer) -> bool:
+    """torch arranges that in the base class's constructor, which some wrappers do not call."""
+    return hasattr(type(optimizer).step, "hooked") and "_optimizer_step_pre_hooks" in vars(
+        optimizer
+    )
+
+
+@contextlib.contextmanager
+def around_step(optimizer: Optimizer, region: Region) -> Iterator[None]:
+    """Inside it, `region` goes around the body of `step`: within its wrappers and its hooks."""
+    depth = 0  # A subclass's step may call its parent's.
+
+    def before(_: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+        nonlocal depth
+        depth += 1
+        if depth == 1:
+            entered.enter_context(region(any(map(callable, (*args[1:], *kwargs.values())))))
+
+    def after(*_: Any) -> None:
+        nonlocal depth
+        depth -= 1
+        if depth == 0:
+            entered.close()
+
+    with (
+        contextlib.ExitStack() as entered,
+        optimizer.register_step_pre_hook(before),
+        optimizer.register_step_post_hook(after),
+    ):
+        hooks = optimizer._optimizer_step_post_hooks
+        for key in list(hooks)[:-1]:  # Ours goes first.
+            hooks[key] = hooks.pop(key)
+        yield
