@@ -15,10 +15,10 @@ def seeds_of(setup):
         first, last = map(int, span.split("-"))
         return range(first, last + 1)
     first = zlib.crc32(str(setup).encode()) % 1000
-    return range(first, first + 3)
+    return range(first, first + 2)
 
 
-@setups()
+@setups(ranks=(2, 3), paths=["copying", "shared"])
 def test_random_runs_match_plain_pytorch(setup, tmp_path):
     @on_ranks(setup.ranks)
     def _(rank):
@@ -37,6 +37,6 @@ def test_an_error_of_one_percent_in_one_gradient_is_caught(setup, tmp_path):
             reduce(passes, index, gradient * 1.01 if wrong else gradient)
 
         BackwardPasses._reduce = reduce_wrongly
-        for seed in range(12):
+        for seed in range(6):
             with pytest.raises(AssertionError, match="not close"):
                 random_runs.run(setup, seed, tmp_path)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from hf_runs import load, save_tiny_model, texts
+from parity import mlp, randn
 from ranks import Setup, on_ranks
 
 import shardline
@@ -31,6 +32,13 @@ def surroundings(page):
         names["model"] = load("distilgpt2")
         config = Setup(3, 2, "shared").config(optimizer={"type": "AdamW"})
         names["engine"] = shardline.initialize(model=names["model"], config=config)[0]
+    if page.name == "gradients.md":
+        config = Setup(3, 2, "copying").config(optimizer={"type": "AdamW"})
+        for name in ("engine", "encoder", "decoder"):
+            names[name] = shardline.initialize(model=mlp(13, 13), config=config)[0]
+        inputs = names["inputs"] = names["targets"] = randn(0, 4, 13)
+        names |= {"model": names["engine"].module, "loss": names["engine"](inputs).sum()}
+        names["criterion"] = torch.nn.MSELoss()
     return names | {
         "AutoConfig": transformers.AutoConfig,
         "AutoModelForCausalLM": transformers.AutoModelForCausalLM,

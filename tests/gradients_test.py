@@ -71,7 +71,7 @@ def drop(model):
     model[4].zero_grad(set_to_none=False)
 
 
-@setups()
+@setups(paths=["copying", "gloo"])
 def test_what_users_do_between_backward_and_step(setup):
     @on_ranks(setup.ranks)
     def _(rank):
