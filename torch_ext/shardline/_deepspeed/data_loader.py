@@ -73,6 +73,8 @@ class DeepSpeedDataLoader:
         self._epoch_of_batches = 0
         # The positions before the latest batches.
         self._before: collections.deque[tuple[int, int]] = collections.deque(maxlen=1 << 16)
+        # Whether no `step` has followed the latest batch, as after Ctrl-C. The engine clears it.
+        self._awaits_step = False
 
     def __len__(self) -> int:
         share = math.ceil(len(self.dataset) / dist.get_world_size())
@@ -98,6 +100,7 @@ class DeepSpeedDataLoader:
             self._end_epoch()
             raise
         self._before.append((order.epoch, order.taken))
+        self._awaits_step = True
         order.taken += self.batch_size * dist.get_world_size()
         return batch
 
@@ -115,12 +118,13 @@ class DeepSpeedDataLoader:
         return iter(loader)
 
     def _end_epoch(self) -> None:
-        self._batches = None
+        self._batches, self._awaits_step = None, False
         if self.data_sampler.epoch == self._epoch_of_batches:  # Or the user has chosen one.
             self.data_sampler.set_epoch(self._epoch_of_batches + 1)
 
     def _position(self, unfinished_batches: int) -> dict[str, int]:
         position = self.data_sampler.epoch, self.data_sampler.taken
+        unfinished_batches += self._awaits_step
         if 0 < unfinished_batches <= len(self._before):
             position = self._before[-unfinished_batches]
         return dict(zip(("epoch", "taken"), position, strict=True))
@@ -129,6 +133,7 @@ class DeepSpeedDataLoader:
         self.data_sampler.epoch, self.data_sampler.taken = epoch, taken
         self._batches = None
         self._before.clear()
+        self._awaits_step = False
 
 
 class RepeatingLoader:

@@ -26,6 +26,7 @@ from shardline._deepspeed.progress import MicroSteps, Progress
 from shardline._deepspeed.step_log import StepLog
 from shardline._session.retirement import retire
 from shardline._session.session import Session
+from shardline._util import interrupts
 from shardline._util import report as _report
 from shardline._util.logging import logger
 from shardline._util.paths import local_path
@@ -112,12 +113,15 @@ class DeepSpeedEngine(Accessors, nn.Module):
         """Call it after every micro-batch. It updates the weights at the end of the window."""
         self._step(lr_kwargs or {})
 
+    @interrupts.atomic
     def _step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """With None, the scheduler is the caller's to step."""
         session, micro_steps = self._session, self._session.window
         if not micro_steps.syncs:
             raise RuntimeError("engine.step() cannot be called inside no_sync()")
         self._step_applied = False
+        if isinstance(self.training_dataloader, DeepSpeedDataLoader):
+            self.training_dataloader._awaits_step = False
         if not micro_steps.is_boundary():
             session.end_micro_batch()
             micro_steps.count += 1
@@ -250,15 +254,16 @@ class DeepSpeedEngine(Accessors, nn.Module):
         """
         tag = f"global_step{self.global_steps}" if tag is None else tag
         arguments = (save_dir, tag, client_state, save_latest, exclude_frozen_parameters)
-        save.save(
-            self._session, self.lr_scheduler, Progress(self, self._session.window), *arguments
-        )
+        progress = Progress(self, self._session.window)
+        with interrupts.saving():
+            save.save(self._session, self.lr_scheduler, progress, *arguments)
         return True
 
     def wait_for_checkpoint(self) -> None:
         """On every rank: waits for an asynchronous save, and raises its error."""
         self._session.runtime.native.finish_save()
 
+    @interrupts.atomic
     def load_checkpoint(
         self,
         load_dir: str | os.PathLike[str],
@@ -285,6 +290,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
             self._session, self.lr_scheduler, progress, load_dir, tag, parts, custom_load_fn
         )
 
+    @interrupts.patient
     def save_16bit_model(
         self,
         save_dir: str | os.PathLike[str],

@@ -1,16 +1,21 @@
 """Connects the ranks of a rendezvous: by shared memory within a host, and by Gloo between hosts."""
 
 import os
+import threading
+import time
 from collections.abc import Iterable, Sequence
 
 from shardline import _native
 from shardline._job import gloo
 from shardline._job.health.service import HealthService
 from shardline._job.rendezvous import Rendezvous
+from shardline._util import interrupts
 from shardline._util.bridge import text_proto
 
 # In the order of comm/collective/lane.h.
 LANES = ("gathers", "reductions", "collectives", "messages", "checkpoints")
+# The wait that Ctrl-C leaves to finish, as in torch_ext/interruptible.h.
+_GRACE_NS = 10**9
 
 
 class JobConnection:
@@ -52,6 +57,7 @@ class JobConnection:
         self._network = network
         self.native = _native.Connection(text_proto(options), network)
         self.health.start(self.native)
+        interrupts.waiters.add(self)
 
     def departed(self, ranks: Iterable[int]) -> list[int]:
         """Those of `ranks` that have exited or closed the group. A failure hides other hosts'."""
@@ -67,6 +73,18 @@ class JobConnection:
     def has_failed_call(self) -> bool:
         """Whether an operation of this rank has failed, which may have ended only its channel."""
         return os.getpid() == self.pid and any(entry.failed for entry in self.health.latest())
+
+    def is_held_up(self) -> bool:
+        """Whether an operation of this rank has been waiting for others for long."""
+        if self._closed or os.getpid() != self.pid or self.rendezvous.size == 1:
+            return False
+        begun = [entry.begin_ns for entry in self.health.latest() if not entry.end_ns]
+        return bool(begun) and time.time_ns() - min(begun) > _GRACE_NS
+
+    def has_main_thread(self) -> bool:
+        """Whether the main thread is in a call of the engine on this connection."""
+        call_of = self.health.engine_call
+        return call_of is not None and call_of(threading.main_thread().ident or 0) != 0
 
     def close(self) -> None:
         """Does nothing the second time, or in a forked child."""

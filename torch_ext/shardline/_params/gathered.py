@@ -10,6 +10,7 @@ import torch
 from shardline._params.handle import BaseHandle, find_handle
 from shardline._params.init_store import InitHandle
 from shardline._params.sharded_tensor import init_handle
+from shardline._util import interrupts
 
 
 class GatheredParameters:
@@ -45,11 +46,13 @@ class GatheredParameters:
     def __enter__(self) -> None:
         self._commit(InitHandle)  # So that every rank sees rank 0's values.
         with contextlib.ExitStack() as stack:
-            for handle in self._handles:
-                handle.enter_block(self._modifier_rank is not None)
-                stack.callback(handle.leave_block)
+            with interrupts.atomic:
+                for handle in self._handles:
+                    handle.enter_block(self._modifier_rank is not None)
+                    stack.callback(handle.leave_block)
             self._exits.append(stack.pop_all())
 
+    @interrupts.atomic
     def __exit__(
         self,
         kind: type[BaseException] | None,

@@ -17,6 +17,7 @@ from shardline._params.weight_aliases import Alias, can_be_written, store
 from shardline._params.weight_memoryless import MemorylessTensor
 from shardline._params.weight_writes import Block, PendingWrites
 from shardline._runtime.runtime import Runtime
+from shardline._util import interrupts
 from shardline._util.bridge import from_capsule, to_capsule
 
 if TYPE_CHECKING:
@@ -165,12 +166,14 @@ class BaseHandle(abc.ABC):
     @contextlib.contextmanager
     def held(self) -> Iterator[torch.Tensor]:
         """`acquire` and `release` around a block."""
-        whole = self.acquire()
-        try:
-            yield whole
-        finally:
-            self.release()
+        with interrupts.atomic:
+            whole = self.acquire()
+            try:
+                yield whole
+            finally:
+                self.release()
 
+    @interrupts.atomic
     def copy(self) -> torch.Tensor:
         """The whole weight, flat and the caller's own."""
         whole = self.acquire()

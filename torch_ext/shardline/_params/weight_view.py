@@ -25,6 +25,7 @@ from shardline._params.operators import (
 from shardline._params.status import StatusAttributes
 from shardline._params.tensors import is_dense
 from shardline._params.weight_writes import Block
+from shardline._util import interrupts
 
 COPY_REMEDY = (
     "Take a copy with `.detach().clone()` on every rank, or use it inside zero.GatheredParameters"
@@ -194,6 +195,7 @@ def _reshape_in_place(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> An
     return first._refuse(f"{func} would change its shape or storage", "Use a new view instead")
 
 
+@interrupts.atomic
 def _run_gathered(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
     targets = [t for t in written_leaves(func, args, kwargs) if isinstance(t, WeightView)]
     written: list[BaseHandle] = []

@@ -24,6 +24,7 @@ from shardline._session.backward_passes import BackwardPasses
 from shardline._session.budget import ActivationBudget
 from shardline._session.inputs import Inputs
 from shardline._session.loss_scaling import LossScaler
+from shardline._util import interrupts
 from shardline._util.logging import logger
 
 # Skipped steps in a row, with no smaller loss scale left to try, that end the run.
@@ -152,7 +153,7 @@ class Session(Generic[_W]):
         self.write_guard.before_forward(self.compiled)
         self._native.begin_forward()
         try:
-            with self.precision():
+            with interrupts.patient, self.precision():
                 yield
         except torch.OutOfMemoryError as error:
             self._explain(error, "forward")
@@ -170,6 +171,7 @@ class Session(Generic[_W]):
         if self.compiled:
             self.runtime.port.release_all()
 
+    @interrupts.patient
     def backward(self, loss: torch.Tensor, retain_graph: bool, averaged: bool) -> torch.Tensor:
         """Collective. Returns the loss as it counts: if `averaged`, over `options.passes`."""
         self._param_groups()  # Raises without an optimizer.
