@@ -4,7 +4,8 @@ Operators reach such a tensor through its `__torch_dispatch__`. Everything here 
 the dispatcher, with an error in the place of a crash.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
@@ -64,6 +65,17 @@ class MemorylessTensor(torch.Tensor):
     def tolist(self) -> Any:
         return self.detach().clone().tolist()
 
+    def __format__(self, format_spec: str) -> str:
+        return (
+            format(self.item(), format_spec) if self.dim() == 0 else format(repr(self), format_spec)
+        )
+
+    def __float__(self) -> float:
+        """`torch.tensor([...])` calls it with `__torch_dispatch__` turned off."""
+        keys, include = torch.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+        with include(keys.Python, False), include(keys.PythonTLSSnapshot, False):
+            return float(self.item())
+
     def apply_(self, callable: Callable[..., Any]) -> Any:
         return self.copy_(self.clone().apply_(callable))
 
@@ -108,3 +120,31 @@ def _can_take_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
 # asks this operator first. Only calls with a tensor subclass or a dispatch mode have this key.
 _library = torch.library.Library("aten", "IMPL")
 _library.impl(_CAN_TAKE_DATA, _can_take_data, "PythonTLSSnapshot")
+
+
+def _checking_first(save: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(save)
+    def wrapper(module: Any, *args: Any, **kwargs: Any) -> Any:
+        for tensor in _tensors_in_script(module):
+            if isinstance(tensor, MemorylessTensor):
+                remedy = "Script or trace a `copy.deepcopy` of the model, made on every rank"
+                tensor._refuse("TorchScript cannot save it", remedy)
+        return save(module, *args, **kwargs)
+
+    return wrapper
+
+
+def _tensors_in_script(script: Any) -> Iterator[object]:
+    graphs = [script.graph] if isinstance(script, torch.jit.ScriptFunction) else []
+    for module in () if graphs else script.modules():
+        yield from (*module._parameters.values(), *module._buffers.values())
+        graphs += [module._c._get_method(name).graph for name in module._c._method_names()]
+    for graph in graphs:
+        yield from (node.output().toIValue() for node in graph.findAllNodes("prim::Constant"))
+
+
+# TorchScript's writer reads storages in C++, and calls nothing on the way that could stop it.
+for _kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule, torch.jit.ScriptFunction):
+    for _name in ("save", "save_to_buffer", "_save_for_lite_interpreter"):
+        if _name in vars(_kind):
+            setattr(_kind, _name, _checking_first(getattr(_kind, _name)))
