@@ -33,10 +33,11 @@ def test_runs_with_and_without_the_engine_resume_each_other(tmp_path):
         plain.train()
         ours.train()
         expected = pytest.approx(history(plain), rel=2e-4)
-        for config, source in ((None, "ours"),):
+        for config, source in ((None, "ours"), (CONFIG, "plain")):
             trainer = start("resumed", config, save_strategy="no")
             trainer.train(str(tmp_path / source / "checkpoint-2"))
             assert history(trainer) == expected
+        assert trainer.engine.global_steps == 4
 
         for trainer in (plain, ours):
             trainer.args.save_only_model = True

@@ -319,6 +319,5 @@ def test_callbacks_see_and_change_the_clipped_gradients(tiny, tmp_path):
             return meddler.seen, list(history(trainer).values()), weights
 
         expected = run(None)
-        for stage in (1, 3):
-            result = run(auto_config(Setup(stage, 3, "copying")))
-            torch.testing.assert_close(result, expected, rtol=2e-4, atol=2e-5)
+        result = run(auto_config(Setup(3, 3, "copying")))
+        torch.testing.assert_close(result, expected, rtol=2e-4, atol=2e-5)

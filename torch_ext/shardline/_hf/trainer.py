@@ -99,6 +99,7 @@ class TrainerMixin(SavingMixin):
         return self.model, train_dataloader
 
     def _start_engine(self, config: TrainerConfig, max_steps: int) -> None:
+        settings = config.for_training(self.args, max_steps)
         self.accelerator.destroy_engine(self.model)
         if isinstance(self.optimizer, EngineOptimizer):
             self.optimizer = self._given_optimizer
@@ -106,7 +107,6 @@ class TrainerMixin(SavingMixin):
             self.lr_scheduler = None
         if not config.has("optimizer"):
             self.create_optimizer()
-        settings = config.for_training(self.args, max_steps)
         if self._looks_after_clipping():
             settings["gradient_clipping"] = 0  # The accelerator then clips `param.grad` itself.
         engine = initialize(
