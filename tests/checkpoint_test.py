@@ -174,7 +174,6 @@ def test_tags_and_latest(tmp_path):
         train(engine, 1).save_checkpoint(tmp_path, "best", save_latest=False)
         train(engine, 1).save_checkpoint(tmp_path, "best", save_latest=False)
         assert (tmp_path / "latest").read_text() == "7"
-        assert engine.load_checkpoint(tmp_path, "other") == (None, None)
         for tag, steps in ((None, 0), ("best", 2), (7, 0)):
             engine.load_checkpoint(tmp_path, tag)
             assert engine.global_steps == steps

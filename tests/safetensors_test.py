@@ -16,6 +16,7 @@ from parity import SGD, mlp, regression
 from ranks import on_ranks
 from safetensors.torch import save_file
 from torch import nn
+from transformers.initialization import no_init_weights
 
 import shardline
 from shardline import zero
@@ -259,7 +260,7 @@ def test_the_weights_are_never_whole_in_memory(tmp_path):
     @on_ranks(2, stress=False)
     def _(rank):
         init = zero.Init(config=config(disk=tmp_path / "swap"))
-        with init, transformers.initialization.no_init_weights():
+        with init, no_init_weights():
             model = transformers.GPT2LMHeadModel(settings)
         model.tie_weights()
         with grows_by_less_than(size // 4):

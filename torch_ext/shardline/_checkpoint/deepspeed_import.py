@@ -11,13 +11,14 @@ import torch
 from shardline import _native
 from shardline._checkpoint import document
 from shardline._checkpoint.deepspeed_files import DeepSpeedFiles, Joined
-from shardline._checkpoint.model_state import plain_name
+from shardline._checkpoint.model_state import EXTRA_STATE, plain_name
 from shardline._checkpoint.open_checkpoint import (
     COMMON,
     DTYPE_NAMES,
     MOMENTS,
     WEIGHT,
     as_array,
+    is_array,
     rank_key,
 )
 from shardline._util.bridge import text_proto
@@ -57,6 +58,7 @@ class Conversion:
         self.left_out: list[str] = []
         self._arrays: list[dict[str, Any]] = []
         self._data: dict[str, Joined] = {}
+        self._others: set[str] = set()  # The entries of the state_dict that go into documents.
         try:
             files = DeepSpeedFiles(source)
             self.tag = files.path.resolve().name
@@ -105,10 +107,12 @@ class Conversion:
             key = WEIGHT + plain_name(name)
             if name in trained or name in first["shared_params"]:
                 continue
-            if files.stage3 and name in frozen:
+            if name.endswith(EXTRA_STATE) or not is_array(value):
+                self._others.add(name)
+            elif files.stage3 and name in frozen:
                 joined = Joined([model["frozen_param_fragments"][name] for model in files.models])
                 self._add(key, list(frozen[name]), joined.slices(0, math.prod(frozen[name])))
-            elif torch.is_tensor(value) and (not files.stage3 or name in first["buffer_names"]):
+            elif not files.stage3 or name in first["buffer_names"]:
                 self._add(key, list(value.shape), [value])
             else:
                 self.left_out.append(name)
@@ -132,10 +136,15 @@ class Conversion:
         if first.get("lr_scheduler"):
             state = self._storable(first["lr_scheduler"], frozenset(), "lr_scheduler")
             common["scheduler"] = {"type": None, "state": state}
+        if metadata := getattr(first["module"], "_metadata", None):
+            storable = self._storable(metadata, frozenset(), "_metadata")
+            common["metadata"] = {plain_name(name): value for name, value in storable.items()}
         documents = {COMMON: common}
         for rank, model in enumerate(files.models):
             client_state = self._storable(model, _DEEPSPEED_KEYS, "client_state")
-            documents[rank_key(rank)] = {"client_state": client_state}
+            others = {plain_name(n): v for n, v in model["module"].items() if n in self._others}
+            others = self._storable(others, frozenset(), "module")
+            documents[rank_key(rank)] = {"client_state": client_state, "model": others}
         for key, value in documents.items():
             data = as_array(value)
             self._add(key, [len(data)], [data])

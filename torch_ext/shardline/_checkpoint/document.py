@@ -1,4 +1,4 @@
-"""Python values as JSON. Reading builds only the types that are listed here, and runs no code.
+"""Python values as JSON. Reading builds only types that are listed here or that torch trusts.
 
 A value that JSON lacks is an object with the key "$", as docs/checkpoint-format.md specifies.
 """
@@ -7,8 +7,10 @@ import argparse
 import base64
 import collections
 import ctypes
+import io
 import json
 import math
+import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path, PurePath
@@ -47,7 +49,7 @@ def dumps(value: Any) -> bytes:
 def loads(text: bytes) -> Any:
     try:
         return json.loads(text, object_hook=_decode)
-    except (KeyError, TypeError, RecursionError, RuntimeError) as error:
+    except (KeyError, TypeError, RecursionError, RuntimeError, pickle.UnpicklingError) as error:
         raise ValueError(f"a stored value is malformed: {error!r}") from None
 
 
@@ -74,10 +76,28 @@ def _encode(value: Any, where: str) -> Any:
         return str.__str__(value)
     if kind is collections.defaultdict or (isinstance(value, tuple) and hasattr(value, "_fields")):
         return _encode(dict(value) if isinstance(value, dict) else tuple(value), where)
+    if (archive := _archive(value)) is not None:
+        return {"$": "torch", "value": base64.b64encode(archive).decode()}
     raise ValueError(
         f"cannot save {where}, which is a {kind.__module__}.{kind.__qualname__}: loading it would "
-        "run code. Use numbers, strings, bytes, tensors, arrays, and lists and dicts of those"
+        "run code. Use numbers, strings, bytes, tensors, arrays, and lists and dicts of those, "
+        "or trust its class with torch.serialization.add_safe_globals"
     )
+
+
+def _archive(value: Any) -> bytes | None:
+    """For what torch reads without running code, such as a sparse or a quantized tensor."""
+    file = io.BytesIO()
+    try:
+        torch.save(value, file)
+        _unarchive(file.getvalue())
+    except Exception:  # Pickling calls the value's own methods.
+        return None
+    return file.getvalue()
+
+
+def _unarchive(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
 def _encode_leaf(value: Any) -> dict[str, Any] | None:
@@ -87,6 +107,8 @@ def _encode_leaf(value: Any) -> dict[str, Any] | None:
 
     if type(value) is bytes:
         return {"$": "bytes", "value": base64.b64encode(value).decode()}
+    if type(value) is io.BytesIO:
+        return {"$": "buffer", "value": base64.b64encode(value.getvalue()).decode()}
     if isinstance(value, torch.Tensor):
         plain = value.layout == torch.strided and not (value.is_quantized or value.is_meta)
         return array("tensor", str(value.dtype), bytes_of(value.clone())) if plain else None
@@ -120,6 +142,8 @@ _LEAVES: dict[str, Callable[[Any], Any]] = {
     "dtype": _TORCH_DTYPES.__getitem__,
     "device": torch.device,
     "path": Path,
+    "buffer": lambda text: io.BytesIO(base64.b64decode(text)),
+    "torch": lambda text: _unarchive(base64.b64decode(text)),
     "namespace": lambda fields: argparse.Namespace(**fields),
 }
 

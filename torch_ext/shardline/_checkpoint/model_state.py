@@ -2,93 +2,156 @@
 
 import dataclasses
 import json
+from collections.abc import Container
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
-from shardline._checkpoint.open_checkpoint import DTYPE_NAMES
+from shardline._checkpoint.deferred import Deferral, Deferred, Recipe
+from shardline._checkpoint.open_checkpoint import is_array
+from shardline._checkpoint.source import CheckpointSource
 from shardline._params.handle import ParamHandle
+from shardline._params.module_dtypes import uncast_params
+from shardline._params.sharded_tensor import ShardedTensor
+from shardline._params.tensors import memory_of
+
+EXTRA_STATE = "_extra_state"
 
 
 @dataclasses.dataclass
 class ModelState:
     """Names are the keys of the `state_dict`, without what torch.compile adds to them."""
 
-    handles: dict[str, ParamHandle]
-    # For each further name of a parameter, its first.
-    ties: dict[str, str]
-    buffers: dict[str, torch.Tensor]
-    # What safetensors cannot hold, such as a module's extra state.
-    others: dict[str, Any]
-    _keys: dict[str, str]
-    _metadata: Any
+    # The key of each entry, in the order of the `state_dict`.
+    keys: dict[str, str] = dataclasses.field(default_factory=dict)
+    # The engine's parameters. One that is no entry goes by a name that is not in `keys`.
+    handles: dict[str, ParamHandle] = dataclasses.field(default_factory=dict)
+    # For each further entry of a parameter, its first.
+    ties: dict[str, str] = dataclasses.field(default_factory=dict)
+    # Entries that a module computes from weights. Running a recipe is collective.
+    derived: dict[str, Recipe] = dataclasses.field(default_factory=dict)
+    buffers: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
+    # What safetensors cannot hold, and the modules' extra state.
+    others: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Each module's version and the like, by its name.
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # The engine's parameters under all the names that `named_parameters` gives them.
+    attributes: dict[str, ParamHandle] = dataclasses.field(default_factory=dict)
+    # The buffers that are parameters which cannot train, and the entries that no export may cast.
+    untrainable: set[str] = dataclasses.field(default_factory=set)
+    uncast: set[str] = dataclasses.field(default_factory=set)
 
     @classmethod
-    def of(cls, model: nn.Module, handles: list[ParamHandle]) -> "ModelState":
-        entries = model.state_dict(keep_vars=True)
-        state = cls({}, {}, {}, {}, {}, getattr(entries, "_metadata", None))
-        by_param = {id(handle.param): handle for handle in handles}
-        names: dict[ParamHandle, str] = {}
-        for key, value in entries.items():
-            state._keys[name := plain_name(key)] = key
-            if handle := by_param.get(id(value)):
-                if names.setdefault(handle, name) != name:
-                    state.ties[name] = names[handle]
-            elif _is_array(value) and not key.endswith("_extra_state"):
-                state.buffers[name] = value
-            else:
-                state.others[name] = value
-        state.handles = {names.get(handle, plain_name(handle.name)): handle for handle in handles}
-        for name in state.handles:  # A hook may have put a copy in the parameter's place.
-            state.buffers.pop(name, None)
+    def of_source(cls, source: CheckpointSource) -> "ModelState":
+        """Collective, since the modules may read their weights, and even write them."""
+        source.write_guard.check()
+        state = cls._of(source.model, source.handles)
+        source.write_guard.check()
         return state
 
-    def without_frozen(self) -> "ModelState":
-        handles = {
-            name: handle for name, handle in self.handles.items() if handle.param.requires_grad
-        }
-        ties = {name: first for name, first in self.ties.items() if first in handles}
-        buffers = {n: b for n, b in self.buffers.items() if not isinstance(b, nn.Parameter)}
-        return dataclasses.replace(self, handles=handles, ties=ties, buffers=buffers)
+    @classmethod
+    def _of(cls, model: nn.Module, handles: list[ParamHandle]) -> "ModelState":
+        by_memory = {memory_of(handle.param): handle for handle in handles}
 
-    def shapes(self) -> dict[str, list[int]]:
-        """Under all names."""
-        shapes = {name: list(value.shape) for name, value in (self.handles | self.buffers).items()}
-        return shapes | {name: shapes[first] for name, first in self.ties.items()}
+        def origin_of(tensor: torch.Tensor) -> ParamHandle | None:
+            handle = by_memory.get(memory_of(tensor))
+            return None if handle is None or handle.contexts else handle  # One rank may be alone.
 
-    def load_rest(self, model: nn.Module, values: dict[str, Any]) -> None:
-        """Through `load_state_dict`, so that the modules' own ways of loading apply."""
-        entries = _Entries({self._keys[name]: value for name, value in values.items()})
-        entries._metadata = self._metadata
-        if entries:
-            model.load_state_dict(entries, strict=False)
+        state, deferral = cls(), Deferral(origin_of)
+        with deferral.running():
+            state._sort(model, model.state_dict(), handles, deferral)
+        for name, value in state.others.items():
+            if pytree.tree_any(lambda leaf: isinstance(leaf, ShardedTensor), value):
+                state.others[name] = pytree.tree_map_only(ShardedTensor, torch.clone, value)
+        state._name_the_rest(model, handles)
+        return state
+
+    def _sort(
+        self, model: nn.Module, entries: Any, handles: list[ParamHandle], deferral: Deferral
+    ) -> None:
+        params = {_identity(param): param for param in model.parameters()}
+        by_param, uncast = {id(handle.param): handle for handle in handles}, uncast_params(model)
+        names: dict[ParamHandle, str] = {}
+        for key, value in entries.items():
+            self.keys[name := plain_name(key)] = key
+            is_plain = is_array(value) and not isinstance(value, Deferred)
+            param = params.get(_identity(value)) if is_plain else None
+            if param is not None and id(param) in uncast and not param.requires_grad:
+                self.uncast.add(name)
+            if handle := by_param.get(id(param)):
+                if names.setdefault(handle, name) != name:
+                    self.ties[name] = names[handle]
+            elif not is_array(value) or key.endswith(EXTRA_STATE):
+                self.others[name] = value
+            elif recipe := deferral.recipe_of(value):
+                self.derived[name] = recipe
+            else:
+                self.buffers[name] = value
+                self.untrainable.update([name] if param is not None else [])
+        self.handles = {name: handle for handle, name in names.items()}
+        self.metadata = {plain_name(k): v for k, v in getattr(entries, "_metadata", {}).items()}
+
+    def _name_the_rest(self, model: nn.Module, handles: list[ParamHandle]) -> None:
+        by_param = {id(handle.param): handle for handle in handles}
+        names = {handle: name for name, handle in self.handles.items()}
+        for key, param in model.named_parameters(remove_duplicate=False):
+            if handle := by_param.get(id(param)):
+                self.attributes[name := plain_name(key)] = handle
+                names.setdefault(handle, f"{name}#parameter" if name in self.keys else name)
+        self.handles = {names[handle]: handle for handle in handles if handle in names}
+
+    def entries(self) -> "ModelState":
+        """Only what the `state_dict` has."""
+        handles = {name: handle for name, handle in self.handles.items() if name in self.keys}
+        return dataclasses.replace(self, handles=handles)
+
+    def to_save(self, trained: Container[ParamHandle], exclude_frozen: bool) -> "ModelState":
+        """A parameter that trains, or once did, stays whatever the `state_dict` does with it."""
+        left_out = self.frozen(trained)
+        if not exclude_frozen:
+            left_out -= self.keys.keys()
+
+        def kept(items: dict[str, Any]) -> dict[str, Any]:
+            return {name: item for name, item in items.items() if name not in left_out}
+
+        fields = ("keys", "handles", "ties", "derived", "buffers")
+        return dataclasses.replace(self, **{name: kept(getattr(self, name)) for name in fields})
+
+    def frozen(self, trained: Container[ParamHandle]) -> set[str]:
+        """The names of the parameters that have never trained, and of what is made of only them."""
+        idle = {h for h in self.handles.values() if not h.param.requires_grad and h not in trained}
+        names = {name for name, handle in self.handles.items() if handle in idle}
+        names |= {name for name, first in self.ties.items() if first in names}
+        names |= {n for n, r in self.derived.items() if r.origins and r.origins <= idle}
+        return names | self.untrainable
 
 
-class _Entries(dict[str, Any]):
-    _metadata: Any
+def _identity(tensor: torch.Tensor) -> Any:
+    """It is the same for a tensor and its `detach()`."""
+    if tensor.layout != torch.strided:
+        return id(tensor)
+    return memory_of(tensor), tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
 def plain_name(key: str) -> str:
     return ".".join(part for part in key.split(".") if part != "_orig_mod")
 
 
-def _is_array(value: Any) -> bool:
-    dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    return dense and value.dtype in DTYPE_NAMES
-
-
-def transformers_config(model: nn.Module) -> dict[str, Any] | None:
-    """What `from_pretrained` needs beside the weights, if this is such a model."""
+def transformers_configs(model: nn.Module) -> dict[str, Any]:
+    """What `from_pretrained` needs beside the weights. Other models have no configs."""
     model = getattr(model, "_orig_mod", model)
-    if not any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__):
-        return None
-    config: Any = model.config
-    return dict(json.loads(config.to_json_string()), architectures=[type(model).__name__])
+    configs: dict[str, Any] = {"transformers_config": None, "generation_config": None}
+    configs["wraps_transformers"] = any(map(_is_transformers_model, model.modules()))
+    if _is_transformers_model(model):
+        own: Any = model.config
+        names = {"architectures": [type(model).__name__]}
+        configs["transformers_config"] = json.loads(own.to_json_string()) | names
+        if (generation := getattr(model, "generation_config", None)) is not None:
+            configs["generation_config"] = json.loads(generation.to_json_string())
+    return configs
 
 
-def generation_config(model: nn.Module) -> dict[str, Any] | None:
-    config = getattr(getattr(model, "_orig_mod", model), "generation_config", None)
-    if config is None or transformers_config(model) is None:
-        return None
-    return dict(json.loads(config.to_json_string()))
+def _is_transformers_model(model: nn.Module) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)

@@ -23,6 +23,12 @@ CHUNK_ELEMENTS = 1 << 20
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
+def is_array(value: Any) -> bool:
+    """Whether it is a tensor that safetensors can hold."""
+    dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return dense and value.dtype in DTYPE_NAMES
+
+
 def rank_key(rank: int) -> str:
     return f"state/rank{rank}"
 
@@ -100,6 +106,15 @@ class OpenCheckpoint:
             raw = tensor.view(-1).view(torch.uint8)
             self.reader.read(key, begin * array.dtype.itemsize, to_capsule(raw))
         return tensor
+
+    def whole(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        """As `chunks`, in one tensor of the weight's shape."""
+        if dtype == (array := self.weights[name]).dtype:
+            return self.read(WEIGHT + name)
+        whole, done = torch.empty(array.shape, dtype=dtype, device="cpu"), 0
+        for chunk in self.chunks(name, dtype):
+            whole.view(-1)[done : (done := done + len(chunk))] = chunk
+        return whole
 
     def chunks(self, name: str, dtype: torch.dtype) -> Iterator[torch.Tensor]:
         """A weight in another dtype than its own comes from its master, if it has one."""

@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
-from shardline._checkpoint import document, random_state, torch_state, training_state
+from shardline._checkpoint import document, random_state, saved_model, torch_state, training_state
 from shardline._checkpoint.arguments import directory_of, io_options, tag_of
-from shardline._checkpoint.model_state import ModelState, generation_config, transformers_config
+from shardline._checkpoint.model_state import ModelState, transformers_configs
 from shardline._checkpoint.open_checkpoint import COMMON, DTYPE_NAMES, WEIGHT, as_array, rank_key
 from shardline._checkpoint.source import CheckpointSource, Stateful
 from shardline._runtime.runtime import Runtime, finish_last_save
@@ -21,6 +20,8 @@ from shardline._util.fail_together import fail_together
 from shardline._util.logging import logger
 
 _LABEL = "the start of save_checkpoint"
+
+_Tensors = dict[str, torch.Tensor]
 
 
 def save(
@@ -43,28 +44,27 @@ def save(
         name = tag_of(tag)
         if not isinstance(client_state, Mapping | None):
             raise ValueError(f"`client_state` must be a dict, not {type(client_state).__name__}")
-        source.write_guard.check()
-        whole = ModelState.of(source.model, source.handles)
-        model = whole.without_frozen() if exclude_frozen else whole
-        sums = [zlib.crc32(document.bytes_of(value.clone())) for value in model.buffers.values()]
+    with fail_together(native, _LABEL):
+        whole = ModelState.of_source(source)
     source.settle_weights()
+    # A parameter may have been frozen between its backward pass and the update.
+    frozen = [h for h in source.handles if source.trains(h) and h not in source.trained]
+    source.trained.add(h for h in frozen if native.read_steps(h.index))
+    model = whole.to_save(source.trained, exclude_frozen)
+    for_all, differing = _share_out(source, model)
     arrays = torch_state.arrays(source.managed, model.handles, source.runtime)
-
-    # Rank 0's buffers are the model's. Another rank stores only those in which it differs.
-    sums_of_first = native.exchange(sums, "the comparison of buffers") if sums else []
-    differing = [k for k, a, b in zip(model.buffers, sums, sums_of_first, strict=False) if a != b]
     with fail_together(native, _LABEL):
         own = {
             "client_state": dict(client_state or {}),
             "random": random_state.capture(source.runtime.device),
-            "model": model.others | {key: model.buffers[key] for key in differing},
+            "model": model.others | differing,
         }
         arrays[rank_key(rank)] = as_array(own)
+        arrays |= {WEIGHT + key: value for key, value in for_all.items()}
         if first:
             common = progress.state_dict() | training_state.describe(source, scheduler, whole)
-            arrays[COMMON] = as_array(common | _describe_model(source.model, whole, model))
-            for key, value in model.buffers.items():  # The next forward pass may change them.
-                arrays[WEIGHT + key] = value.detach().to("cpu", copy=in_background)
+            common |= saved_model.describe(whole, model, source.trained)
+            arrays[COMMON] = as_array(common | transformers_configs(source.model))
         attachments = [
             (key, DTYPE_NAMES[value.dtype], list(value.shape), _raw(value))
             for key, value in arrays.items()
@@ -99,13 +99,33 @@ def _raw(tensor: torch.Tensor) -> Any:
     return to_capsule(flat.as_strided(flat.shape, (1,)).view(torch.uint8))
 
 
-def _describe_model(model: nn.Module, whole: ModelState, saved: ModelState) -> dict[str, Any]:
-    return {
-        "ties": saved.ties,
-        "frozen": [
-            name for name, handle in saved.handles.items() if not handle.param.requires_grad
-        ],
-        "excluded": sorted(whole.shapes().keys() - saved.shapes().keys()),
-        "transformers_config": transformers_config(model),
-        "generation_config": generation_config(model),
-    }
+def _share_out(source: CheckpointSource, model: ModelState) -> tuple[_Tensors, _Tensors]:
+    """Collective. The entries that this rank stores for all, and those that it stores for itself.
+
+    Rank 0's values are the model's, and another rank keeps only those in which it differs. An entry
+    that is computed from weights, and the same everywhere, goes to the rank that has least so far.
+    """
+    native, rank, ranks = source.runtime.native, source.runtime.rank, source.runtime.ranks
+    with fail_together(native, _LABEL):
+        sums = [_crc(value) for value in model.buffers.values()]
+    sums_of_first = native.exchange(sums, "the comparison of buffers") if sums else []
+    pairs = zip(model.buffers.items(), sums, sums_of_first, strict=False)
+    own = {name: value for (name, value), ours, theirs in pairs if ours != theirs}
+    copy = source.runtime.options.async_save  # The next forward pass may change them.
+    for_all = {n: v.detach().to("cpu", copy=copy) for n, v in model.buffers.items() if rank == 0}
+    loads = [0] * ranks
+    for name, recipe in model.derived.items():
+        with fail_together(native, _LABEL):
+            value = recipe.run().cpu()
+        sums = native.exchange([_crc(value)], f"the comparison of {name!r}")
+        holder = loads.index(min(loads)) if len(set(sums)) == 1 else 0
+        loads[holder] += value.nbytes
+        if rank == holder:
+            for_all[name] = value
+        elif sums[rank] != sums[0]:
+            own[name] = value
+    return for_all, own
+
+
+def _crc(tensor: torch.Tensor) -> int:
+    return zlib.crc32(document.bytes_of(tensor.clone()))

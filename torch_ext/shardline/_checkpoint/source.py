@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from shardline._optim.managed import ManagedOptimizer
 from shardline._params.handle import ParamHandle
+from shardline._params.module_training import Trained
 from shardline._params.write_guard import WriteGuard
 from shardline._runtime.runtime import Runtime
 
@@ -20,6 +21,7 @@ class CheckpointSource(Protocol):
     optimizer: Optimizer | None
     managed: ManagedOptimizer | None
     write_guard: WriteGuard
+    trained: Trained
 
     @property
     def has_gradients(self) -> bool: ...

@@ -7,10 +7,10 @@ import torch
 from torch.optim import Optimizer
 
 from shardline._checkpoint.model_state import ModelState
-from shardline._checkpoint.open_checkpoint import OpenCheckpoint
+from shardline._checkpoint.open_checkpoint import MOMENTS, OpenCheckpoint
 from shardline._checkpoint.source import CheckpointSource
 from shardline._checkpoint.torch_state import is_plain
-from shardline._optim.optimizers import is_fused, state_keys
+from shardline._optim.optimizers import count_moments, is_fused, state_keys
 from shardline._util.logging import logger
 
 
@@ -72,33 +72,56 @@ def check(
     parts: Parts,
 ) -> None:
     optimizer, first = source.optimizer, source.runtime.rank == 0
-
-    def refuse(what: str, argument: str) -> ValueError:
-        return ValueError(
-            f"{checkpoint.path!r} has {what}. To load the rest, pass {argument}=False"
-        )
-
     saved = checkpoint.common.get("optimizer")
-    if parts.optimizer and optimizer and saved and (what := _difference(optimizer, saved, model)):
-        raise refuse(what, "load_optimizer_states")
-    if parts.scheduler and hasattr(scheduler, "state_dict"):
-        if (saved := checkpoint.common.get("scheduler")) is None:
-            if first:
-                logger.warning(
-                    "%r has no scheduler's state, so this one starts anew", checkpoint.path
-                )
-        elif saved["type"] not in (None, kind := type(scheduler).__name__) or (
-            saved["state"] and saved["state"].keys().isdisjoint(scheduler.state_dict())
-        ):
-            what = f"the state of {saved['type'] or 'another scheduler'}, not of {kind}"
-            raise refuse(what, "load_lr_scheduler_states")
-    elif parts.scheduler and "scheduler" in checkpoint.common and first:
-        logger.warning(
-            "%r has a scheduler's state, but the engine has no scheduler", checkpoint.path
-        )
+    if parts.optimizer and optimizer:
+        what = _difference(optimizer, saved, model) if saved else _lack(optimizer, checkpoint)
+        if what:
+            raise _refusal(checkpoint, what, "load_optimizer_states")
+    # With the optimizer's state comes the rate of that moment, which would then stay for good.
+    needs_scheduler = parts.scheduler and (scheduler is not None or (parts.optimizer and optimizer))
+    if needs_scheduler and (what := _scheduler_difference(scheduler, checkpoint.common)):
+        raise _refusal(checkpoint, what, "load_lr_scheduler_states")
     before = checkpoint.common.get("arithmetic", now := _arithmetic(source.runtime.device))
     if source.runtime.options.reproducible and before != now and first:
         logger.warning("the bits may differ: the run was on %s, and is on %s", before, now)
+
+
+def check_members(checkpoint: OpenCheckpoint, names: dict[str, str]) -> None:
+    """Raises unless these parameters were in the optimizer. `names` maps ours to theirs."""
+    if (groups := checkpoint.common.get("optimizer", {}).get("members")) is None:
+        return
+    members = {name for group in groups for name in group}
+    if lacking := [name for name, stored in names.items() if stored not in members]:
+        more = f" and {len(lacking) - 1} more" * (len(lacking) > 1)
+        what = f"no optimizer state for {lacking[0]!r}{more}, which this optimizer trains"
+        raise _refusal(checkpoint, what, "load_optimizer_states")
+
+
+def _refusal(checkpoint: OpenCheckpoint, what: str, argument: str) -> ValueError:
+    return ValueError(f"{checkpoint.path!r} has {what}. To load the rest, pass {argument}=False")
+
+
+def _lack(optimizer: Optimizer, checkpoint: OpenCheckpoint) -> str:
+    """The SDK describes no optimizer, and only its arrays tell which state it has."""
+    if "arithmetic" in checkpoint.common or not is_fused(optimizer):
+        return "no optimizer state"
+    theirs = sum(any(key.startswith(prefix) for key in checkpoint.arrays) for prefix in MOMENTS)
+    has_stepped = checkpoint.common.get("global_steps") != 0
+    return "the state of another optimizer" * (has_stepped and theirs != count_moments(optimizer))
+
+
+def _scheduler_difference(scheduler: Any, common: dict[str, Any]) -> str:
+    saved, kind = common.get("scheduler"), type(scheduler).__name__
+    if scheduler is None:
+        return "a scheduler's state, but the engine has no scheduler" * (saved is not None)
+    if not hasattr(scheduler, "state_dict"):
+        return f"no state for the scheduler, since {kind} has no state_dict method"
+    if saved is None:
+        return f"no state for the scheduler {kind}"
+    foreign = saved["state"] and saved["state"].keys().isdisjoint(scheduler.state_dict())
+    if foreign or saved["type"] not in (None, kind):
+        return f"the state of {saved['type'] or 'another scheduler'}, not of {kind}"
+    return ""
 
 
 def _difference(optimizer: Optimizer, saved: dict[str, Any], model: ModelState) -> str:

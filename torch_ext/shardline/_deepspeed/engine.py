@@ -276,8 +276,8 @@ class DeepSpeedEngine(Accessors, nn.Module):
     ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
         """On every rank: loads `tag`, or the latest checkpoint, of any world size, stage and tier.
 
-        Returns its directory and its `client_state`, or (None, None) if there is none. One that is
-        damaged or of another model raises on all ranks, and changes nothing.
+        Returns its directory and its `client_state`, or (None, None) with no `tag` and no
+        checkpoint. One that is missing, partial, damaged or of another model raises on all ranks.
         """
         parts = Parts(
             strict=bool(load_module_strict),

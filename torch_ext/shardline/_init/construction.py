@@ -14,7 +14,8 @@ from torch.nn.modules import module as hooks
 from shardline._params.adoption import without_weak_references
 from shardline._params.handle import find_handle
 from shardline._params.init_store import InitHandle, InitStore
-from shardline._params.inventory import normalisation_params
+from shardline._params.module_dtypes import cast_companions, uncast_params
+from shardline._params.module_references import renewed_views
 from shardline._params.sharded_tensor import ShardedTensor, init_handle
 from shardline._params.tensors import fits_init_store, swap_in
 from shardline._util.freed_memory import return_freed_memory
@@ -107,24 +108,33 @@ class Construction:
 
     def _finish(self) -> None:
         """Gives the handles their full names, and casts. Some ranks may still see garbage here."""
-        modules = [m for m in self._modules.values() if "_modules" in vars(m)]
+        modules = [m for m in self._modules.values() if hasattr(m, "_modules")]
         children = {id(child) for module in modules for child in module.children()}
+        models = [module for module in modules if id(module) not in children]
+        for name, param in (named for model in models for named in model.named_parameters()):
+            if handle := init_handle(param):
+                handle.name = name
+        if self._dtype is not None:
+            with contextlib.ExitStack() as stack:
+                for model in models:
+                    stack.callback(cast_companions, model)
+                    stack.enter_context(renewed_views(model))
+                self._cast(models)
+
+    def _cast(self, models: list[nn.Module]) -> None:
         sharded: dict[int, list[torch.Tensor]] = {}
-        for model in (module for module in modules if id(module) not in children):
-            uncast = normalisation_params(model)
-            for name, param in model.named_parameters():
-                if handle := init_handle(param):
-                    handle.name = name
+        for model in models:
+            uncast = uncast_params(model)
+            for param in model.parameters():
                 if id(param) in uncast or not self._needs_cast(param):
                     continue
-                if handle is None:
+                if (handle := init_handle(param)) is None:
                     param.data = param.data.to(self._dtype)
                 elif handle.init_store is self._init_store:
                     sharded.setdefault(handle.index, []).append(param)
-        if self._dtype is not None:
-            for index in self._init_store.on_all_ranks(list(sharded), "the end of zero.Init"):
-                for tensor in filter(self._needs_cast, sharded[index]):
-                    tensor.data = tensor.data.to(self._dtype)
+        for index in self._init_store.on_all_ranks(list(sharded), "the end of zero.Init"):
+            for tensor in filter(self._needs_cast, sharded[index]):
+                tensor.data = tensor.data.to(self._dtype)
 
     def _needs_cast(self, param: torch.Tensor) -> bool:
         if self._dtype in (None, param.dtype) or nn.parameter.is_lazy(param):

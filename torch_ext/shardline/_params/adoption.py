@@ -8,6 +8,8 @@ from torch import nn
 
 from shardline._params.handle import ParamHandle
 from shardline._params.inventory import Inventory
+from shardline._params.module_dtypes import cast_companions
+from shardline._params.module_references import recompute_weights, released_references
 from shardline._params.sharded_tensor import ShardedTensor, init_handle
 from shardline._params.tensors import DATA, swap_in
 from shardline._params.weight_exposure import watch_parameters
@@ -19,6 +21,14 @@ from shardline._util.freed_memory import Trimmer, return_freed_memory
 
 def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[ParamHandle]:
     """Collective. Rank 0's values win."""
+    with released_references(model):
+        handles = _adopt(model, inventory, runtime)
+    cast_companions(model)
+    recompute_weights(model)
+    return handles
+
+
+def _adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[ParamHandle]:
     handles, trimmer, pending = [], Trimmer(), PendingWrites()
     watch_parameters()
     with without_weak_references(model):

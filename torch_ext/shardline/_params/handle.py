@@ -200,6 +200,7 @@ class Entry:
     dtype: torch.dtype
     tied: bool  # The model has it under several names.
     recurrent: bool  # It belongs to one of torch's recurrent layers.
+    scripted: bool  # It belongs to a TorchScript module.
 
 
 class Owner(Protocol):

@@ -13,6 +13,8 @@ from torch import nn
 from shardline._options import Options
 from shardline._params.handle import Entry, find_handle
 from shardline._params.init_store import shared_memory_error
+from shardline._params.module_dtypes import packed_params, uncast_params
+from shardline._params.module_references import released_references, scripted_params
 from shardline._params.sharded_tensor import ShardedTensor
 from shardline._params.tensors import is_dense
 from shardline._util.bridge import PARAM_DTYPES
@@ -29,12 +31,14 @@ class Inventory:
 
 def survey(model: nn.Module, options: Options) -> Inventory:
     cast = options.param_dtype
-    uncast = normalisation_params(model)
+    uncast, packed = uncast_params(model), packed_params(model)
+    scripted = scripted_params(model)
     layers = (module for module in model.modules() if isinstance(module, nn.RNNBase))
     recurrent = {id(param) for layer in layers for param in layer.parameters()}
 
     inventory = Inventory([], {}, {})
     names: dict[int, str] = {}
+    swapped: dict[str, nn.Parameter] = {}
     named = list(model.named_parameters(remove_duplicate=False))
     name_counts = collections.Counter(id(param) for _, param in named)
     for name, param in named:
@@ -43,13 +47,12 @@ def survey(model: nn.Module, options: Options) -> Inventory:
             continue
         _check_tensor(f"parameter {name!r}", param)
         _check_unclaimed(name, param)
-        if isinstance(param, ShardedTensor) or options.stage == 3:
-            _check_swappable(name, param)
-        casts = param.is_floating_point() and id(param) not in uncast
-        dtype = cast if cast and casts else param.dtype
-        if dtype in PARAM_DTYPES and param.numel() > 0:
-            tied = name_counts[id(param)] > 1
-            inventory.entries.append(Entry(name, param, dtype, tied, id(param) in recurrent))
+        if isinstance(param, ShardedTensor) or (options.stage == 3 and id(param) not in scripted):
+            swapped[name] = param
+        dtype = cast if cast and id(param) not in uncast else param.dtype
+        if dtype in PARAM_DTYPES and param.numel() > 0 and id(param) not in packed:
+            kinds = name_counts[id(param)] > 1, id(param) in recurrent, id(param) in scripted
+            inventory.entries.append(Entry(name, param, dtype, *kinds))
         elif param.requires_grad and param.numel() > 0:
             raise ValueError(f"parameter {name!r} is {dtype}; only fp32, bf16 and fp16 can train")
         else:
@@ -60,22 +63,15 @@ def survey(model: nn.Module, options: Options) -> Inventory:
         _check_tensor(f"buffer {name!r}", buffer)
         inventory.others[name] = buffer
         inventory.facts[f"buffer {name!r}"] = _describe(buffer)
+    with released_references(model):
+        for name, param in swapped.items():
+            _check_swappable(name, param)
     _check_no_overlap(inventory.entries)
     return inventory
 
 
 def _describe(tensor: torch.Tensor) -> str:
     return f"{list(tensor.shape)} {tensor.dtype}"
-
-
-def normalisation_params(model: nn.Module) -> set[int]:
-    """Buffers keep their dtype, and torch wants batch norm's weights to match its statistics."""
-    return {
-        id(param)
-        for module in model.modules()
-        if isinstance(module, nn.modules.batchnorm._NormBase) and module.running_mean is not None
-        for param in module.parameters(recurse=False)
-    }
 
 
 def _check_tensor(what: str, tensor: torch.Tensor) -> None:

@@ -120,6 +120,8 @@ class ShardedTensor(WeightView):
         handle, value = self._handle, DATA.__get__(value)
         if isinstance(value, MemorylessTensor) and not isinstance(value, ShardedTensor):
             value = value.clone()
+        elif hasattr(value, "_computed"):  # An entry of a state_dict that is read on use.
+            value = value._computed()
         if isinstance(handle, InitHandle) and not handle.contexts:
             self._become(handle, value)
         elif isinstance(handle, ParamHandle) and self is not handle.param:

@@ -48,6 +48,15 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return True
 
 
+def memory_of(tensor: torch.Tensor) -> object:
+    """What a tensor has in common with its views, and with no other."""
+    if (binding := vars(tensor).get("_binding")) is not None:
+        return id(binding)
+    wrapper = isinstance(tensor, MemorylessTensor) or hasattr(tensor, "__tensor_flatten__")
+    plain = tensor.layout == torch.strided and not wrapper
+    return tensor.untyped_storage()._cdata if plain else id(tensor)
+
+
 def swap_in(tensor: torch.Tensor, data: torch.Tensor, keep_grad: bool = False) -> None:
     """Like assigning `.data`, but it may change between plain and sharded."""
     if isinstance(tensor, torch.nn.Parameter):

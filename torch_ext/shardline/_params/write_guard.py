@@ -77,7 +77,7 @@ class WriteGuard:
             if handle.param.requires_grad and self._addresses.get(handle) != address:
                 self._addresses[handle] = address
                 self._runtime.port.register(handle.index, address)
-        if any(place.get(key) is not param for place, key, param in self._places):
+        if any(key not in place or place[key] is not param for place, key, param in self._places):
             self._places = self._find_places()
 
     def _find_swaps(self) -> None:

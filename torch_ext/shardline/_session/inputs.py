@@ -50,7 +50,8 @@ class Inputs:
                 "type": ParamType(entry.dtype),
                 "numel": entry.param.numel(),
                 "trainable": entry.param.requires_grad and id(entry.param) in optimized,
-                "whole": self.gpu is not None and entry.recurrent,  # cuDNN uses their addresses.
+                # TorchScript and cuDNN use their addresses.
+                "whole": entry.scripted or (self.gpu is not None and entry.recurrent),
             }
             for entry in self.inventory.entries
         ]

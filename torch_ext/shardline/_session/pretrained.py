@@ -1,15 +1,25 @@
 """`zero.load_safetensors`: rank 0 reads one tensor at a time, and all ranks store it."""
 
 import dataclasses
+import functools
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from shardline._checkpoint.deferred import Recipe
+from shardline._checkpoint.model_state import plain_name
+from shardline._checkpoint.module_loading import (
+    Loading,
+    is_usual,
+    loads_itself,
+    takes_extra_state,
+    usual_targets,
+)
 from shardline._job.agreement import agree
 from shardline._job.rendezvous import Rendezvous
 from shardline._params.gathered import handle_of
@@ -31,6 +41,7 @@ class IncompatibleKeys(NamedTuple):
 
 # The locations go by the model's names, in the files' order.
 _Plan = tuple[dict[str, TensorLocation], IncompatibleKeys]
+_Read = Callable[[str, TensorLocation], torch.Tensor]
 
 
 def load_safetensors(
@@ -41,31 +52,86 @@ def load_safetensors(
         raise ValueError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
     # Any handle's connection reaches all ranks. A model without one is this process's alone.
     handle = next(filter(None, map(handle_of, model.parameters())), None)
+    own_loaders = _own_loaders(model)
     if handle is None:
         targets = _targets(model)
-        sources, keys = _plan(model, targets, local_path(path), strict)
-        for name, location in sources.items():
-            _write(targets[name], location, _read(name, location))
-        return keys
+        sources, keys = _plan(model, targets, local_path(path), strict, own_loaders)
+        read: _Read = _read
+    else:
+        rendezvous = handle.connection.rendezvous.again("load_safetensors")
+        timeout_s, plan = handle.connection.native.timeout(), None
+        try:
+            targets = _targets(model)
+            if rendezvous.rank == 0:
+                sources, keys = _plan(model, targets, local_path(path), strict, own_loaders)
+                plan = {name: dataclasses.astuple(at) for name, at in sources.items()}, keys
+        except Exception as error:
+            agree(rendezvous, error, timeout_s)
+            raise
+        facts = {repr(name): f"{list(t.shape)} {t.dtype}" for name, t in targets.items()}
+        agree(rendezvous, facts, timeout_s)
+        locations, key_lists = rendezvous.exchange("plan", plan, timeout_s)[0]
+        sources = {name: TensorLocation(*fields) for name, fields in locations.items()}
+        keys, read = IncompatibleKeys(*key_lists), functools.partial(_fetch, handle, rendezvous)
 
-    rendezvous = handle.connection.rendezvous.again("load_safetensors")
-    timeout_s, plan = handle.connection.native.timeout(), None
-    try:
-        targets = _targets(model)
-        if rendezvous.rank == 0:
-            sources, keys = _plan(model, targets, local_path(path), strict)
-            plan = {name: dataclasses.astuple(at) for name, at in sources.items()}, keys
-    except Exception as error:
-        agree(rendezvous, error, timeout_s)
-        raise
-    facts = {repr(name): f"{list(t.shape)} {t.dtype}" for name, t in targets.items()}
-    agree(rendezvous, facts, timeout_s)
-    locations, key_lists = rendezvous.exchange("plan", plan, timeout_s)[0]
-    for name, fields in locations.items():
-        location = TensorLocation(*fields)
-        _write(targets[name], location, _fetch(handle, rendezvous, name, location))
-    return_freed_memory(handle.device)
-    return IncompatibleKeys(*key_lists)
+    if own_loaders:
+        keys = _load_through_modules(model, sources, read, strict)
+        _refuse_problems(local_path(path), [], keys, strict)
+    else:
+        for name, location in sources.items():
+            _write(targets[name], location, read(name, location))
+    if handle is not None:
+        return_freed_memory(handle.device)
+    return keys
+
+
+def _own_loaders(model: nn.Module) -> set[str]:
+    """Batch norm's own loading only supplies a counter that old files lack, and is left out."""
+    modules = {plain_name(name): m for name, m in model.named_modules(remove_duplicate=False)}
+    norm = nn.modules.batchnorm._NormBase._load_from_state_dict
+    return {name for name, module in modules.items() if takes_extra_state(module)} | {
+        name
+        for name in loads_itself(model)
+        if type(modules[name])._load_from_state_dict is not norm
+        or modules[name]._load_state_dict_pre_hooks
+        or modules[name]._load_state_dict_post_hooks
+    }
+
+
+def _load_through_modules(
+    model: nn.Module, sources: dict[str, TensorLocation], read: _Read, strict: bool
+) -> IncompatibleKeys:
+    def recipe(name: str, at: TensorLocation) -> Recipe:
+        like = torch.empty(at.shape, dtype=DTYPES[at.dtype], device="meta")
+        return Recipe(lambda: _shaped(read(name, at), at), like, torch.device("cpu"))
+
+    params = dict(model.named_parameters(remove_duplicate=False))
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    given = {id(param) for name, param in params.items() if name in sources}
+
+    def significant(missing: list[str], unexpected: list[str]) -> tuple[list[str], list[str]]:
+        missing = [name for name in missing if name in sources or id(params.get(name)) not in given]
+        unexpected = [name for name in unexpected if name not in buffers]
+        return (
+            [name for name in missing if not _is_ignored(model, "missing", name)],
+            [name for name in unexpected if not _is_ignored(model, "unexpected", name)],
+        )
+
+    entries = {name: recipe(name, location) for name, location in sources.items()}
+    wrong = Loading(model, {}, ()).load_state_dict(entries, {}, strict, significant)
+    return IncompatibleKeys(*(wrong or ([], [])))
+
+
+def _common_spelling(
+    model: nn.Module, keys: Collection[str], names: Collection[str]
+) -> Callable[[str], str]:
+    """As `_spellings`. A key that a module is going to rename is spelled as the others are."""
+    if not getattr(model, "base_model_prefix", None):
+        return str
+    prefix = f"{model.base_model_prefix}."
+    ways: list[Callable[[str], str]] = [str, prefix.__add__, lambda key: key.removeprefix(prefix)]
+    best = max(ways, key=lambda way: sum(way(key) in names for key in keys))
+    return lambda key: next((n for n in _spellings(model, key, keys) if n in names), best(key))
 
 
 def _fetch(
@@ -105,8 +171,12 @@ def _partly_loaded(name: str, problem: object) -> RuntimeError:
     return RuntimeError(f"{problem}. The model is loaded only in part, up to {name!r}")
 
 
+def _shaped(raw: torch.Tensor, location: TensorLocation) -> torch.Tensor:
+    return raw.view(DTYPES[location.dtype]).view(location.shape)
+
+
 def _write(target: torch.Tensor, location: TensorLocation, raw: torch.Tensor) -> None:
-    value = raw.view(DTYPES[location.dtype]).view(location.shape)
+    value = _shaped(raw, location)
     handle = handle_of(target)
     if isinstance(handle, ParamHandle) and handle.dtype != torch.float32 and handle.owner():
         # Or a master weight that rounds to the new value would stay.
@@ -118,33 +188,34 @@ def _write(target: torch.Tensor, location: TensorLocation, raw: torch.Tensor) ->
 
 
 def _targets(model: nn.Module) -> dict[str, torch.Tensor]:
-    own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    state = model.state_dict(keep_vars=True)
-    targets = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+    targets = usual_targets(model)
     for name, tensor in targets.items():
-        if id(tensor) not in own:
-            raise ValueError(f"{name!r} is no parameter or buffer; use load_state_dict for it")
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise ValueError(f"{name!r} is lazy or on the meta device; build it inside zero.Init")
     return targets
 
 
-def _plan(model: nn.Module, targets: dict[str, torch.Tensor], path: Path, strict: bool) -> _Plan:
-    found: dict[str, TensorLocation] = {}
-    unexpected = []
+def _plan(
+    model: nn.Module, targets: dict[str, torch.Tensor], path: Path, strict: bool, loaders: set[str]
+) -> _Plan:
+    """The modules in `loaders` judge their own entries, and with any of them all are needed."""
     tensors = list_tensors(path)
     unsaved = {name for name, _ in model.named_buffers(remove_duplicate=False)} - targets.keys()
-    for key, location in tensors.items():
-        names = _spellings(model, key, tensors)
-        if name := next((name for name in names if name in targets), None):
-            found[name] = location
-        elif unsaved.isdisjoint(names) and not _is_ignored(model, "unexpected", key):
-            unexpected.append(key)
+    spelled = _common_spelling(model, tensors, targets.keys() | unsaved)
+    entries = {spelled(key): location for key, location in tensors.items()}
+    usual = {name: target for name, target in targets.items() if is_usual(name, loaders)}
+    found = {name: location for name, location in entries.items() if name in usual}
+    unexpected = [
+        key
+        for key in tensors
+        if (name := spelled(key)) not in targets and name not in unsaved and is_usual(name, loaders)
+        if not _is_ignored(model, "unexpected", key)
+    ]
     # Of a tied weight's names the last wins, as in load_state_dict.
-    names_by_id = {id(tensor): name for name, tensor in targets.items() if name in found}
+    names_by_id = {id(tensor): name for name, tensor in targets.items() if name in entries}
     missing = [
         name
-        for name, tensor in targets.items()
+        for name, tensor in usual.items()
         if id(tensor) not in names_by_id and not _is_ignored(model, "missing", name)
     ]
 
@@ -156,15 +227,22 @@ def _plan(model: nn.Module, targets: dict[str, torch.Tensor], path: Path, strict
             if location.shape != list(targets[name].shape)
         ],
     )
-    if strict:
-        problems += _listed("missing", map(repr, missing))
-        problems += _listed("unexpected", map(repr, unexpected))
-    if problems:
-        raise ValueError("\n  ".join([f"{str(path)!r} does not fit the model:", *problems]))
+    keys = IncompatibleKeys(missing, unexpected)
+    _refuse_problems(path, problems, keys, strict)
+    if loaders:
+        return entries, keys
     order = sorted(
         (name for name in names_by_id.values() if found[name].nbytes), key=found.__getitem__
     )
-    return {name: found[name] for name in order}, IncompatibleKeys(missing, unexpected)
+    return {name: found[name] for name in order}, keys
+
+
+def _refuse_problems(path: Path, problems: list[str], keys: IncompatibleKeys, strict: bool) -> None:
+    if strict:
+        problems += _listed("missing", map(repr, keys.missing_keys))
+        problems += _listed("unexpected", map(repr, keys.unexpected_keys))
+    if problems:
+        raise ValueError("\n  ".join([f"{str(path)!r} does not fit the model:", *problems]))
 
 
 def _spellings(model: nn.Module, key: str, keys: Collection[str]) -> list[str]:

@@ -17,6 +17,7 @@ from shardline._optim.zero_grad import ZeroGrad
 from shardline._params.adoption import adopt
 from shardline._params.generation import keep_in_step
 from shardline._params.handle import ParamHandle
+from shardline._params.module_training import Trained
 from shardline._params.status import mark_whole_parameters
 from shardline._params.write_guard import WriteGuard
 from shardline._runtime.runtime import Runtime
@@ -77,6 +78,7 @@ class Session(Generic[_W]):
         self.window = window
         self.handles = handles
         self.write_guard = WriteGuard(model, handles, runtime)
+        self.trained = Trained(handles)
         self.budget = ActivationBudget(runtime)
         self.scaler = LossScaler(options, runtime.on_gpu)
         self.passes = BackwardPasses(
@@ -238,8 +240,9 @@ class Session(Generic[_W]):
         self.scaler.loss_scale, self.skipped = state.loss_scale, bool(state.skipped)
         if not self.skipped:
             # So that autograd refuses a graph from before the update, as it does in plain PyTorch.
-            params = [h.param for _, handles in groups for h in handles if h.param.requires_grad]
-            torch.autograd.graph.increment_version(params)
+            updated = [h for _, handles in groups for h in handles if h.param.requires_grad]
+            torch.autograd.graph.increment_version([handle.param for handle in updated])
+            self.trained.add(updated)
         self.write_guard.accept_versions()
         return state
 

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardline._checkpoint.export import write_saved
+from shardline._checkpoint.export_directory import ARCHIVE, SAFETENSORS
 from shardline._checkpoint.open_checkpoint import Array, OpenCheckpoint
-from shardline._checkpoint.weights_file import weights_file
+from shardline._checkpoint.saved_model import SavedModel
+from shardline._checkpoint.weights_file import Contents, state_dict_of
 from shardline._deepspeed.compat.helpers import no_effect
 from shardline._util.paths import local_path
 
@@ -30,28 +33,13 @@ class _Lazy:
 
     def contiguous(self) -> torch.Tensor:
         checkpoint, name = self._source
-        whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        done = 0
-        for chunk in checkpoint.chunks(name, self.dtype):
-            whole.view(-1)[done : (done := done + len(chunk))] = chunk
-        return whole
+        return checkpoint.whole(name, self.dtype)
 
 
-def _open(
-    directory: _Path, tag: object, without_frozen: bool
-) -> tuple[OpenCheckpoint, dict[str, Array], dict[str, str]]:
+def _open(directory: _Path, tag: object, without_frozen: bool) -> tuple[OpenCheckpoint, Contents]:
     checkpoint = OpenCheckpoint.open(directory if tag is None else Path(directory, str(tag)))
-    left_out = set(checkpoint.common.get("frozen", ()) if without_frozen else ())
-    arrays = {
-        name: Array(torch.float32 if array.dtype.is_floating_point else array.dtype, array.shape)
-        for name, array in checkpoint.weights.items()
-        if name not in left_out
-    }
-    return (
-        checkpoint,
-        arrays,
-        {name: first for name, first in checkpoint.ties.items() if first in arrays},
-    )
+    saved = SavedModel(checkpoint, checkpoint.of_rank(0))
+    return checkpoint, saved.contents(torch.float32, without_frozen)
 
 
 def get_fp32_state_dict_from_zero_checkpoint(
@@ -60,11 +48,12 @@ def get_fp32_state_dict_from_zero_checkpoint(
     exclude_frozen_parameters: bool = False,
     lazy_mode: bool = False,
 ) -> dict[str, Any]:
-    checkpoint, arrays, ties = _open(checkpoint_dir, tag, exclude_frozen_parameters)
-    state: dict[str, Any] = {name: _Lazy(checkpoint, name, array) for name, array in arrays.items()}
+    checkpoint, contents = _open(checkpoint_dir, tag, exclude_frozen_parameters)
+    state: dict[str, Any] = {n: _Lazy(checkpoint, n, array) for n, array in contents.arrays.items()}
     if not lazy_mode:
         state = {name: value.contiguous() for name, value in state.items()}
-    return state | {name: state[first] for name, first in ties.items()}
+    state |= {name: state[first] for name, first in contents.ties.items()} | contents.others
+    return state_dict_of({name: state[name] for name in contents.names}, contents.metadata)
 
 
 def convert_zero_checkpoint_to_fp32_state_dict(
@@ -77,19 +66,20 @@ def convert_zero_checkpoint_to_fp32_state_dict(
 ) -> None:
     if max_shard_size not in ("5GB", None):
         no_effect("`max_shard_size`", "the weights stream into one file")
-    checkpoint, arrays, ties = _open(checkpoint_dir, tag, exclude_frozen_parameters)
-    name = "model.safetensors" if safe_serialization else "pytorch_model.bin"
-    path = local_path(output_dir, "`output_dir`") / name
-    with weights_file(path, arrays, ties) as add:
-        for name, array in arrays.items():
-            add(name, checkpoint.chunks(name, array.dtype))
+    checkpoint, contents = _open(checkpoint_dir, tag, exclude_frozen_parameters)
+    name = SAFETENSORS if safe_serialization else ARCHIVE
+    write_saved(checkpoint, contents, local_path(output_dir, "`output_dir`") / name)
 
 
 def load_state_dict_from_zero_checkpoint(
     model: nn.Module, checkpoint_dir: _Path, tag: object = None
 ) -> nn.Module:
     """Moves the model to the CPU, as DeepSpeed does."""
-    model.cpu().load_state_dict(
-        get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag), strict=False
-    )
+    state = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag)
+    result = model.cpu().load_state_dict(state, strict=False)
+    if result and result.missing_keys and set(result.unexpected_keys) >= state.keys():
+        raise ValueError(
+            f"{os.fspath(checkpoint_dir)!r} has none of the model's weights: it has "
+            f"{next(iter(state), None)!r}, and the model has {result.missing_keys[0]!r}"
+        )
     return model
