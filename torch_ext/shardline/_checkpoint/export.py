@@ -14,6 +14,7 @@ from shardline._checkpoint.saved_model import SavedModel
 from shardline._checkpoint.source import CheckpointSource
 from shardline._checkpoint.weights_file import Contents
 from shardline._util.fail_together import fail_together
+from shardline._util.freed_memory import Trimmer
 from shardline._util.logging import logger
 from shardline._util.paths import local_path
 
@@ -73,7 +74,9 @@ def export_live(
             with handle.held() as whole, fail_together(native, _LABEL):
                 if writes:
                     add(name, whole.split(CHUNK_ELEMENTS))
+        trimmer = Trimmer()
         for name, recipe in model.derived.items():
+            trimmer.note(recipe.like.nbytes)
             with fail_together(native, _LABEL):
                 value = recipe.run()
                 if writes:

@@ -14,6 +14,7 @@ from shardline._checkpoint.weights_file import state_dict_of
 from shardline._params.handle import BaseHandle
 from shardline._params.sharded_tensor import ShardedTensor
 from shardline._params.tensors import memory_of
+from shardline._util.freed_memory import Trimmer
 
 Wrong = tuple[list[str], list[str]]  # The missing names, and the unexpected ones.
 
@@ -67,6 +68,7 @@ class Loading(TorchFunctionMode):
         self._model, self._keys = model, keys
         self._handles = {memory_of(handle.param): handle for handle in handles}
         self._skipped: dict[int, Recipe] = {}
+        self._trimmer = Trimmer()
         self.written: set[Any] = set()
         # For each parameter that was made of one stored array, that array's name.
         self.sources: dict[Any, Any] = {}
@@ -151,6 +153,7 @@ class Loading(TorchFunctionMode):
             return target
         handle = self._handles.get(memory_of(target))
         if recipe is not None:
+            self._trimmer.note(recipe.like.nbytes)
             value = recipe.run()
         result = func(target, value, **(kwargs or {}))
         if handle is not None:

@@ -17,6 +17,7 @@ from shardline._runtime.runtime import Runtime, finish_last_save
 from shardline._util import exit_status
 from shardline._util.bridge import to_capsule
 from shardline._util.fail_together import fail_together
+from shardline._util.freed_memory import Trimmer
 from shardline._util.logging import logger
 
 _LABEL = "the start of save_checkpoint"
@@ -113,8 +114,9 @@ def _share_out(source: CheckpointSource, model: ModelState) -> tuple[_Tensors, _
     own = {name: value for (name, value), ours, theirs in pairs if ours != theirs}
     copy = source.runtime.options.async_save  # The next forward pass may change them.
     for_all = {n: v.detach().to("cpu", copy=copy) for n, v in model.buffers.items() if rank == 0}
-    loads = [0] * ranks
+    loads, trimmer = [0] * ranks, Trimmer()
     for name, recipe in model.derived.items():
+        trimmer.note(recipe.like.nbytes)
         with fail_together(native, _LABEL):
             value = recipe.run().cpu()
         sums = native.exchange([_crc(value)], f"the comparison of {name!r}")
