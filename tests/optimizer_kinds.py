@@ -90,7 +90,6 @@ class Hoarder(optim.Optimizer):
 
     def load_state_dict(self, state_dict):
         self.hidden(state_dict["hidden"])
-        self.param_groups[0].pop("shape")
         saved = {key: {} for key in state_dict["state"]}  # torch cannot cast a History.
         super().load_state_dict(state_dict | {"state": saved})
 
@@ -137,6 +136,18 @@ class Lagging(optim.Optimizer):
         self.inner.step()
         for param in members(self):
             param.copy_(self.state[param]["slow"].lerp_(param, 0.5))
+
+
+class Viewing(optim.Optimizer):
+    """It takes views of the weights in its first step, and writes through them from then on."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1})
+
+    def step(self):
+        for param in members(self):
+            flat = self.state[param].setdefault("flat", param.data.view(-1))
+            flat.sub_(param.grad.view(-1), alpha=0.1)
 
 
 class Noisy(optim.Optimizer):

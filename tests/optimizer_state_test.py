@@ -18,6 +18,7 @@ from optimizer_kinds import (
     Noisy,
     Sharpness,
     Stepless,
+    Viewing,
     pair_of,
 )
 from parity import ADAMW, SGD, Pair, mlp, randn, regression
@@ -210,7 +211,7 @@ def test_all_state_is_saved(tmp_path):
         optimizer.register_load_state_dict_pre_hook(lambda o, saved: o.loaded.append(saved["mark"]))
         return optimizer
 
-    kinds = [Hoarder, Lagging, Averaging, marked, NADAM, optim.Adafactor]
+    kinds = [Hoarder, Lagging, Viewing, Averaging, marked, NADAM, optim.Adafactor]
 
     def config(stage, ranks, needs=None):
         config = Setup(stage, ranks, "copying").config(gradient_accumulation_steps=6 // ranks)
@@ -267,8 +268,8 @@ def test_a_setting_in_an_attribute_is_the_programs(tmp_path):
 @pytest.mark.parametrize("make", [ADAMW, NADAM, Averaging], ids=["fused", "elements", "model"])
 def test_hooks_and_wrappers_see_the_real_parameters(make):
     def customise(optimizer, params, log):
-        def halve(*_):
-            params[0].grad.mul_(0.5)
+        def enlarge(*_):
+            params[0].grad.mul_(3)
 
         def wrapper(*args, **kwargs):
             if len(log) != 1:  # It leaves out the second step.
@@ -277,12 +278,13 @@ def test_hooks_and_wrappers_see_the_real_parameters(make):
             params[1].data.clamp_(-0.1, 0.1)
 
         inner, optimizer.step = optimizer.step, wrapper
-        optimizer.register_step_pre_hook(halve)
+        optimizer.register_step_pre_hook(enlarge)
 
     @on_ranks(2, stress=False)
     def _(rank):
         for returned in (False, True):
-            pair, logs, seen = Pair(Setup(3, 2, "copying").config(), small, make), ([], []), []
+            config = Setup(3, 2, "copying").config(gradient_clipping=0.1)
+            pair, logs, seen = Pair(config, small, make), ([], []), []
             ours = pair.optimizer if returned else pair.engine.basic_optimizer
             optim.lr_scheduler.StepLR(ours, 1)
             customise(ours, list(pair.model.parameters()), logs[0])
@@ -293,7 +295,8 @@ def test_hooks_and_wrappers_see_the_real_parameters(make):
                     pair.reference_backward(regression)
                     pair.engine.backward(regression(pair.engine, pair.seed(rank)))
                     pair.engine.step()
-                    pair.reference.step()
+                    norm = pair.reference.step()
+                    assert pair.engine.get_global_grad_norm() == pytest.approx(norm)
                     pair.check()
             torch.testing.assert_close(*logs)
             assert seen == [pair.engine.basic_optimizer, pair.reference.optimizer] * 2

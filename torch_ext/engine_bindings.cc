@@ -68,7 +68,7 @@ void DefineUpdate(py::module_& module) {
       .def_readwrite("nesterov", &Hyperparameters::nesterov);
   py::class_<StepState>(module, "StepState")
       .def_readonly("loss_scale", &StepState::loss_scale)
-      .def_readonly("gradient_norm", &StepState::gradient_norm)
+      .def_readwrite("gradient_norm", &StepState::gradient_norm)
       .def_readonly("gradient_scale", &StepState::gradient_scale)
       .def_readonly("skipped", &StepState::skipped)
       .def_readonly("futile_skips", &StepState::futile_skips);
@@ -101,6 +101,7 @@ void DefineEngine(py::module_& module, py::class_<EngineHandle>& engine) {
       .def("end_write", Bind(&WeightAccess::EndWrite))
       .def("commit_writes", Bind(&WeightAccess::CommitWrites));
   engine.def("preview_step", Bind(&ValueAccess::PreviewStep))
+      .def("set_clipping", Bind(&ValueAccess::SetClipping))
       .def("settle_gradients", Bind(&ValueAccess::SettleGradients))
       .def("take_arrivals", Bind(&ValueAccess::TakeArrivals))
       .def("drop_gradient", Bind(&ValueAccess::DropGradient))

@@ -77,6 +77,12 @@ absl::Status ValueAccess::LoadState(ParamId id, State state, const Buffer& to) {
   return absl::OkStatus();
 }
 
+absl::Status ValueAccess::SetClipping(bool clips) {
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckTraining());
+  parts_.optimizer->set_clips(clips);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<StepState> ValueAccess::PreviewStep() {
   const Tracer::Call call(parts_.tracer, "update");
   SHARDLINE_RETURN_IF_ERROR(parts_.FlushGradients());

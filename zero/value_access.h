@@ -31,6 +31,8 @@ class ValueAccess {
   // Collective. Completes the reduction of the window's gradients, and returns the norm, the factor
   // and the skip that Engine::Step would come to now. The loss scale stays as it is.
   absl::StatusOr<StepState> PreviewStep();
+  // Turns the clipping of later steps off or on, for a caller that has clipped the gradients.
+  absl::Status SetClipping(bool clips);
 
   // Completes the reduction of the window's gradients so far. That is collective, unless they are
   // settled: it is complete already, as after a window's last pass.

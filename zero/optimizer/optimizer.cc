@@ -13,11 +13,11 @@
 namespace shardline {
 namespace {
 
-StepRules Rules(const EngineOptions& options, const Layout& layout) {
+StepRules Rules(const EngineOptions& options, const Layout& layout, bool clips) {
   const int summed =
       layout.reproducible() ? std::max(options.passes(), 1) * layout.world_size() : 1;
   const LossScaleOptions& scale = options.loss_scale();
-  return {.max_norm = options.max_norm(),
+  return {.max_norm = clips ? options.max_norm() : 0,
           .dynamic_scale = scale.dynamic(),
           .min_scale = scale.minimum(),
           .growth_window = scale.window(),
@@ -110,7 +110,7 @@ EventPtr Optimizer::Decide(const GradientShards& gradients, const Buffer& state,
   }
   add_up(squares, layout.owners(), sums);
   if (terms > 1) context_.kernels.Total(context_.reduce, sums, terms, 1, total);
-  context_.kernels.Decide(context_.reduce, total, Rules(context_.options, layout),
+  context_.kernels.Decide(context_.reduce, total, Rules(context_.options, layout, clips_),
                           state.as<StepState>());
   context_.copy.WaitFor(context_.reduce);
   context_.kernels.Copy(context_.copy, state.data(), on_host.data(), sizeof(StepState));

@@ -45,6 +45,9 @@ class Optimizer {
   // Collective. What Step will decide. Changes nothing.
   absl::StatusOr<StepState> Preview(const GradientShards& gradients);
 
+  // Whether those two clip to the options' norm, as they do at first.
+  void set_clips(bool clips) { clips_ = clips; }
+
   // Waits for an update on the host. It must come between Step and any use of gradients or state.
   absl::Status Finish();
   // Makes such an update end soon, and fail.
@@ -81,6 +84,7 @@ class Optimizer {
   Buffer squares_;  // The terms of each owner, their sums, and the total.
   Buffer state_;    // A StepState, and one for previews.
   Buffer host_state_;
+  bool clips_ = true;
   EventPtr unfinished_;
   std::unique_ptr<HostUpdate> host_update_;  // Last, so that its work ends before the rest goes.
 };

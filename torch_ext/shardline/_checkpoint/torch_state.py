@@ -151,6 +151,8 @@ def _whole_object(
     _require_data(encoder)
     size = len(encoder.tensors)
     root = {"contents": [encoder.add(c) for c in contents], "state_dict": encoder.add(own)}
+    if managed.update is not None and managed.view is None:
+        root["shared"] = encoder.add({h.param: v for h, v in managed.update.shared.items()})
     if rank != 0:
         return {}, size
     graph, found = encoder.graph(None), {}
@@ -270,6 +272,9 @@ def _restore(
     if graph is not None:
         decoder = Decoder(graph, managed.classes, managed.device, outside, stays)
         _restore_attributes(managed, decoder, described)
+        if managed.update is not None and view is None and "shared" in described:
+            shared = decoder.decode(described["shared"]).items()
+            managed.update.shared |= {h: v for p, v in shared if (h := find_handle(id(p)))}
     if view is None:
         optimizer.state.update({handle.param: entry for handle, entry in entries.items()})
     elif isinstance(view.store, OwnStore):
@@ -294,15 +299,20 @@ def _restore_attributes(
 
 
 def _load_state_dict(managed: ManagedOptimizer, state_dict: Any) -> None:
-    """For what only the optimizer knows of. `state` is exact already, which torch's casts undo."""
+    """For what only the optimizer knows of.
+
+    `state` and the groups are exact already, and torch would cast the one and copy the other.
+    """
     members = [member for member in managed.family if hasattr(member, "state")]
     exact = [
         {key: dict(value) if type(value) is dict else value for key, value in member.state.items()}
         for member in members
     ]
+    groups = [(m, m.param_groups) for m in managed.family if "param_groups" in vars(m)]
     managed.optimizer.load_state_dict(state_dict)
+    for member, own in groups:
+        member.param_groups = own
     for member, state in zip(members, exact, strict=True):
         member.state.clear()
         member.state.update(state)
-    del exact
     managed.settle()

@@ -25,7 +25,6 @@ from shardline._optim.step_call import (
     calls_hooks,
     has_hooks,
     has_wrapper,
-    of_shardline,
 )
 from shardline._optim.torch_update import TorchUpdate
 from shardline._params.handle import ParamHandle
@@ -149,20 +148,51 @@ class ManagedOptimizer:
         region = functools.partial(self._region, session, results)
         customised = has_hooks(optimizer) or has_wrapper(optimizer)
         customised |= type(optimizer).step is not self._step_type
+        if not customised or (self.update is not None and not calls_hooks(optimizer)):
+            with self._calling_step(), region(False):
+                if self.update is not None:
+                    optimizer.step()
+            return results[0]
+
+        looks = session.scales_loss or self._runtime.options.max_norm
+        decision = session.preview() if looks else None
+        if decision and decision.skipped and session.scales_loss:  # As under torch's GradScaler.
+            return self.drop_step(session)
+        with self._clipped_first(decision):
+            with self._calling_step(), around_step(optimizer, region, self.update is None):
+                optimizer.step()
+            state = results[0] if results else self.drop_step(session)
+        if decision and not decision.skipped:
+            state.gradient_norm = decision.gradient_norm
+        return state
+
+    @contextlib.contextmanager
+    def _calling_step(self) -> Iterator[None]:
         self._stepping = True
         try:
-            if not customised or (self.update is not None and not calls_hooks(optimizer)):
-                with region(False):
-                    if self.update is not None:
-                        optimizer.step()
-            elif not (session.scales_loss and session.preview().skipped):  # As torch's GradScaler.
-                with around_step(optimizer, region):
-                    optimizer.step()
+            yield
         except _SkippedError:
             pass
         finally:
             self._stepping = False
-        return results[0] if results else self.drop_step(session)
+
+    @contextlib.contextmanager
+    def _clipped_first(self, decision: StepState | None) -> Iterator[None]:
+        """A loop clips before it calls `step`. So hooks see that, and have the last word."""
+        limit, native = self._runtime.options.max_norm, self._runtime.native
+        if not limit or decision is None or decision.skipped:
+            yield
+            return
+        if (factor := limit / (decision.gradient_norm + 1e-6)) < 1:  # As in `DecideStep`.
+            for group in self.optimizer.param_groups:
+                for param in (param for param in group["params"] if param.grad is not None):
+                    param.grad.mul_(factor)
+        native.set_clipping(False)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(RuntimeError):  # The engine has failed.
+                native.set_clipping(True)
 
     def drop_step(self, session: Updater) -> StepState:
         """Collective. Ends the window without an update, since `step` has not been called."""
@@ -255,7 +285,6 @@ class ManagedOptimizer:
                 self.view.close()
 
 
-@of_shardline
 def _guard_step(managed: Callable[[], ManagedOptimizer | None], *_: Any) -> None:
     if (alive := managed()) is not None and not alive._stepping:
         refuse_step()

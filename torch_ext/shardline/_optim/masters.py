@@ -88,6 +88,7 @@ class Loan:
         self._param.grad = None
         torch._C._swap_tensor_impl(self._param, self._other)
         self._param.__class__, self._other.__class__ = self._class, nn.Parameter
+        del self._other
         return values
 
 

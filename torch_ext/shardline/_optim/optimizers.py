@@ -70,7 +70,9 @@ def hyperparameters(optimizer: Optimizer, group: dict[str, Any]) -> Hyperparamet
         hyper.algorithm = Algorithm.ADAMW if group["decoupled_weight_decay"] else Algorithm.ADAM
         hyper.beta1, hyper.beta2 = map(float, group["betas"])
         hyper.epsilon = float(group["eps"])
-        hyper.bias_correction = bool(group.get("bias_correction", True))
+        hyper.bias_correction = bool(
+            group.get("bias_correction", optimizer.defaults.get("bias_correction", True))
+        )
     return hyper
 
 

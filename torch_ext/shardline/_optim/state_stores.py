@@ -236,9 +236,14 @@ class ShardStore(OwnStore):
         entry |= _map_entry(shown, self.entries.get(handle, {}))
 
     def check(self, handle: ParamHandle, entry: Entry) -> None:
-        """A tensor of a wrong shape could have the shape of some rank's shard."""
-        for key, value in entry.items():
-            if torch.is_tensor(value) and value.numel() > 1 and value.shape != handle.shape:
+        count = handle.native.own_elements(handle.index)[1]
+        for key, old in self.entries.get(handle, {}).items():
+            is_shard = handle.shape and torch.is_tensor(old) and old.shape == (count,)
+            if (
+                is_shard
+                and torch.is_tensor(value := entry.get(key))
+                and value.shape != handle.shape
+            ):
                 shape = list(handle.shape)
                 raise ValueError(f"{_name(handle, key)} must be a tensor of the shape {shape}")
 

@@ -38,10 +38,9 @@ def has_wrapper(optimizer: Optimizer) -> bool:
     return without_torchs_wrappers(getattr(step, "__func__", step)) is not own
 
 
-def of_shardline(hook: Callable[..., None]) -> Callable[..., None]:
-    """Marks a hook that is not the user's."""
-    vars(hook)["_of_shardline"] = True
-    return hook
+def _is_ours(hook: Any) -> bool:
+    """Such a hook refuses a `step` that does not come from the engine."""
+    return getattr(getattr(hook, "func", hook), "__module__", "").startswith("shardline.")
 
 
 def has_hooks(optimizer: Optimizer) -> bool:
@@ -50,8 +49,9 @@ def has_hooks(optimizer: Optimizer) -> bool:
         *getattr(optimizer, "_optimizer_step_pre_hooks", {}).values(),
         *getattr(optimizer, "_optimizer_step_post_hooks", {}).values(),
     ]
-    users = any(not getattr(getattr(h, "func", h), "_of_shardline", False) for h in own)
-    return users or bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+    return not all(map(_is_ours, own)) or bool(
+        _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    )
 
 
 def calls_hooks(optimizer: Optimizer) -> bool:
@@ -62,7 +62,7 @@ def calls_hooks(optimizer: Optimizer) -> bool:
 
 
 @contextlib.contextmanager
-def around_step(optimizer: Optimizer, region: Region) -> Iterator[None]:
+def around_step(optimizer: Optimizer, region: Region, is_fused: bool) -> Iterator[None]:
     """Inside it, `region` goes around the body of `step`: within its wrappers and its hooks."""
     depth = 0  # A subclass's step may call its parent's.
 
@@ -86,4 +86,10 @@ def around_step(optimizer: Optimizer, region: Region) -> Iterator[None]:
         hooks = optimizer._optimizer_step_post_hooks
         for key in list(hooks)[:-1]:  # Ours goes first.
             hooks[key] = hooks.pop(key)
-        yield
+        first = optimizer._optimizer_step_pre_hooks
+        guards = [key for key, hook in first.items() if _is_ours(hook) and hook is not before]
+        lifted = {key: first.pop(key) for key in guards if is_fused}
+        try:
+            yield
+        finally:
+            first.update(lifted)

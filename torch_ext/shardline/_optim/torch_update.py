@@ -18,6 +18,8 @@ from shardline._optim.optimizers import known_needs
 from shardline._optim.replication import common_random_numbers
 from shardline._options import Tier
 from shardline._params.handle import ParamHandle
+from shardline._params.tensors import data_of
+from shardline._params.weight_aliases import count_users
 from shardline._runtime.runtime import Runtime
 from shardline._util.bridge import from_capsule, to_capsule
 from shardline._util.fail_together import fail_together
@@ -56,6 +58,9 @@ class TorchUpdate:
         offloads = options.offload_state.tier is not Tier.DEVICE
         self.device = torch.device("cpu") if offloads else runtime.device
         self.parts: dict[ParamHandle, Part] = {}
+        # Values of an earlier step of which the optimizer has kept a view. In PyTorch that would
+        # follow the parameter, so the next step has its values in the same memory.
+        self.shared: dict[ParamHandle, torch.Tensor] = {}
         self._optimizer = optimizer
         self._runtime = runtime
         self._native = runtime.native
@@ -109,6 +114,11 @@ class TorchUpdate:
                 yield own
         finally:
             values = {handle: loan.end() for handle, loan in loans.items() if loan}
+        for handle, new in values.items():
+            if list(new.shape) != self.parts[handle].shape:
+                raise RuntimeError(f"the optimizer's step has changed the shape of {handle.label}")
+            if count_users(new) > 1:
+                self.shared[handle] = new
         for handle in loans:
             self._hand_over(handle, values.pop(handle, None))
 
@@ -119,12 +129,16 @@ class TorchUpdate:
         # A rank whose shard is empty still steps, so that all ranks' state has the same keys.
         if not (part.count or part.cut):
             return None
-        return Loan(handle, self._own(master, part), self._own(gradient, part).mul_(scale))
+        values = self._own(master, part)
+        if handle in self.shared:
+            values = self.shared.pop(handle).copy_(values)
+        return Loan(handle, values, self._own(gradient, part).mul_(scale))
 
     def _own(self, capsule: Any, part: Part) -> torch.Tensor:
         if capsule is None:
             return torch.empty(0, dtype=torch.float32, device=self.device)
-        return from_capsule(capsule, torch.float32).view(part.shape).to(self.device)
+        # Detached from the views in between, which would count as users of its memory.
+        return data_of(from_capsule(capsule, torch.float32).view(part.shape).to(self.device))
 
     @contextlib.contextmanager
     def _setting(self, handles: list[ParamHandle], own: list[ParamHandle]) -> Iterator[None]:
