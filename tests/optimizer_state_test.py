@@ -5,6 +5,7 @@ import copy
 import functools
 import io
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ from optimizer_kinds import (
     pair_of,
 )
 from parity import ADAMW, SGD, Pair, mlp, randn, regression
-from ranks import Setup, on_ranks, setups
+from ranks import Setup, on_ranks
 from torch import nn, optim
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -64,7 +65,11 @@ def assert_same_state(pair):
     assert ours["param_groups"] == plain["param_groups"]
 
 
-@setups(stages=[1, 3], ranks=[3], paths=["copying"])
+@pytest.mark.parametrize(
+    "setup",
+    [Setup(3, 3, "copying"), Setup(3, 2, "shared", ("nvme", "nvme")), Setup(0, 2, "gloo")],
+    ids=str,
+)
 def test_state_is_read_and_changed_as_in_pytorch(setup):
     def edit(pair, change):
         change(pair.optimizer, list(pair.model.parameters()))
@@ -116,7 +121,7 @@ def test_state_is_read_and_changed_as_in_pytorch(setup):
 
     @on_ranks(setup.ranks, stress=False)
     def _(rank):
-        for make, key in KINDS if setup.tiers[0] == "none" and setup.stage == 3 else KINDS[:1]:
+        for make, key in KINDS if setup.path == "copying" else KINDS[:1]:
             run(make, key)
 
 
@@ -251,6 +256,56 @@ def test_all_state_is_saved(tmp_path):
         optimizer.state["mine"] = print
         with pytest.raises(ValueError, match=r"cannot save the optimizer's state, .*function"):
             engine.save_checkpoint(tmp_path / "bad")
+
+
+def test_a_stored_checkpoint_with_state_in_pieces_resumes():
+    @on_ranks(2, stress=False)
+    def _(rank):
+        pair = Pair(Setup(3, 2, "copying").config(), lambda: mlp(13, 7, 3), NADAM)
+        for pair.steps in range(2):  # As the run that saved it did.
+            pair.reference_backward(regression)
+            pair.reference.step()
+        pair.engine.load_checkpoint(Path(__file__).with_name("checkpoints") / "version1-nadam")
+        assert_same_state(pair)
+        pair.train(steps=1)
+
+
+def test_parameters_that_are_frozen_idle_scalar_or_added(tmp_path):
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.tensor(1.5))
+            self.frozen = nn.Linear(13, 13).requires_grad_(False)
+            self.idle, self.last = nn.Linear(9, 9), small()
+
+        def forward(self, inputs):
+            return self.gain * self.last(self.frozen(inputs))
+
+    def without_the_last(make, params):
+        return make(params[:-1])
+
+    @on_ranks(3, stress=False)
+    def _(rank):
+        for make in (ADAMW, NADAM, optim.Adafactor):
+            config = Setup(3, 3, "copying").config()
+            pair, params = pair_of(config, functools.partial(without_the_last, make), Odd)
+            pair.optimizer.add_param_group({"params": params[-1][0]})
+            pair.reference.optimizer.add_param_group({"params": params[-1][1]})
+            pair.train(steps=1)
+            pair.engine.save_checkpoint(tmp_path)
+            pair.engine.backward(regression(pair.engine, 0))
+            pair.engine.step()
+            pair.engine.load_checkpoint(tmp_path)
+            assert_same_state(pair)
+
+            saved = pair.optimizer.state_dict()  # Its tensors outlive the engine.
+            pair.engine.destroy()
+            pair.engine, pair.optimizer, *_ = shardline.initialize(
+                model=pair.model, optimizer=pair.engine.basic_optimizer, config=config
+            )
+            pair.optimizer.load_state_dict(saved)
+            pair.train(steps=1)
+            assert_same_state(pair)
 
 
 def test_a_setting_in_an_attribute_is_the_programs(tmp_path):

@@ -9,7 +9,7 @@ from torch.optim import SGD, Optimizer
 from shardline._native import Algorithm, Hyperparameters, State
 from shardline._optim.family import Holdings, family_of
 from shardline._optim.refusals import reason_to_refuse
-from shardline._optim.step_call import without_torchs_wrappers
+from shardline._optim.step_call import is_torchs, without_torchs_wrappers
 
 # What an optimizer must see to give its own numbers, by the class that defines its `step`.
 _NEEDS = {
@@ -37,6 +37,9 @@ def _check(optimizer: Optimizer, holdings: Holdings) -> None:
 def _stepper(optimizer: Optimizer) -> str:
     """The name of torch's or transformers' class whose `step` it has, or nothing."""
     step = without_torchs_wrappers(type(optimizer).step)
+    collect = getattr(type(optimizer), "_init_group", None)  # torch's steps begin with it.
+    if collect is not None and not is_torchs(collect):
+        return ""
     # A wrapper that the user has put on the class may have taken the wrapped function's names.
     known = step.__globals__["__name__"] if hasattr(step, "__globals__") else ""
     return step.__qualname__.partition(".")[0] if known.startswith(_KNOWN_MODULES) else ""
