@@ -103,4 +103,4 @@ class Reduction:
         order = next((self._settings[k] for k in ("ord", "p") if k in self._settings), None)
         order = 2 if order is None else order
         # The norm of order 0 counts elements.
-        return values.sum() if order == 0 else torch.linalg.vector_norm(values, order)  # type: ignore[no-any-return]
+        return values.sum() if order == 0 else torch.linalg.vector_norm(values, order)

@@ -130,7 +130,7 @@ class PartitionedTensor(MemorylessTensor):
 
 
 # So that torch's clipping functions pass all gradients in one call.
-_foreach_utils._foreach_supported_types.append(PartitionedTensor)
+_foreach_utils._foreach_supported_types.append(PartitionedTensor)  # type: ignore[arg-type]
 
 
 def own_elements(tensor: torch.Tensor, like: Partition) -> tuple[torch.Tensor, int] | None:
@@ -184,7 +184,8 @@ def _reduce(reduction: Reduction, func: Any, args: _Arguments, kwargs: dict[str,
 
 def _run_each(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
     """Runs a `_foreach_` operator on one item of its lists at a time, to bound the memory."""
-    results, checksums = [], dict[int, int]()
+    results: list[torch.Tensor] = []
+    checksums: dict[int, int] = {}
     for given, item in items_of(func, args, kwargs):
         ours = _ours(given, item)
         results += (_run(func, given, item, checksums) if ours else func(*given, **item)) or []

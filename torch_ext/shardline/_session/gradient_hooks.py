@@ -39,7 +39,7 @@ class GradientHooks:
         # A frozen parameter takes no hook, but keeps one, ready for when it is unfrozen.
         requires_grad = param.requires_grad
         param.requires_grad_()
-        self._before = param.register_hook(_weakly(before, index))  # type: ignore[no-untyped-call]
+        self._before = param.register_hook(_weakly(before, index))
         self._after = param.register_post_accumulate_grad_hook(_weakly(after, index))
         param.requires_grad_(requires_grad)
         # Ours, and any of the user's.
@@ -66,7 +66,7 @@ class GradientHooks:
 
 def _weakly(method: Any, index: int) -> _Hook:
     hook = functools.partial(_call, weakref.ref(method.__self__), method.__func__, index)
-    return unserializable_hook(hook)  # type: ignore[no-untyped-call, no-any-return]
+    return unserializable_hook(hook)  # type: ignore[no-any-return]
 
 
 def _call(owner: Callable[[], Any], function: Any, index: int, _: torch.Tensor) -> None:

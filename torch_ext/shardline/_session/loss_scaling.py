@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import weakref
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -100,11 +101,12 @@ class LossScaler:
             return gradient * ((running[-1].scale if is_term else 1) / scale)
 
         scaled = loss.float() * scale if self.enabled or scale != 1 else loss.clone()
-        if scaled.grad_fn is not None:
-            for node in find_feeders(scaled.grad_fn):
+        root: Any = scaled.grad_fn
+        if root is not None:
+            for node in find_feeders(root):
                 node.metadata.get(_INNER, bool)()
-            scaled.grad_fn.metadata[_INNER] = mark_as_inner
-            scaled.register_hook(announce)  # type: ignore[no-untyped-call]
+            root.metadata[_INNER] = mark_as_inner
+            scaled.register_hook(announce)
         return scaled
 
     def conversion(self) -> float:

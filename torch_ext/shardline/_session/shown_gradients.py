@@ -29,7 +29,7 @@ class _Entry:
         """Those of Python and of C++ to the tensor, and those of its views to the values."""
         assert self.tensor is not None
         python = sys.getrefcount(self.tensor) + sys.getrefcount(self.tensor._partition)
-        return python + self.tensor._use_count()
+        return python + int(self.tensor._use_count())  # type: ignore[attr-defined]
 
     def is_changed(self) -> bool:
         return self.param.grad is not (self.tensor if self.shown else None)
