@@ -106,6 +106,7 @@ def test_changing_the_model_after_initialize_is_an_error(setup):
     def _(rank):
         for change in (
             lambda model: model.half(),
+            lambda model: model.load_state_dict(mlp().state_dict(), assign=True),
             lambda model: setattr(model[0], "weight", nn.Parameter(torch.zeros(37, 13))),
         ):
             pair = Pair(setup.config())

@@ -199,6 +199,13 @@ def test_assigned_data_is_shared_as_in_pytorch(setup, make_optimizer, tmp_path):
             assert not guard._homes.away, scenario
             assert not guard._pending.aliases, scenario
 
+        # Another process would see this bias, which is small enough to be whole.
+        memory = ours.params[5].share_memory_().data
+        before = memory.clone()
+        ours.step()
+        assert torch.equal(memory, ours.save()[5])
+        assert not torch.equal(memory, before)
+
         # A loop of assignments does not keep all of the new values.
         for param in ours.params * 2:
             param.data = param.data + 1
@@ -231,3 +238,29 @@ def test_a_swap_and_a_save_leave_the_masters_alone(setup, tmp_path):
         _, state = pair.engine.load_checkpoint(tmp_path)
         assert torch.equal(state["trained"].to(trained.device), trained)
         assert all(map(torch.equal, pair.params, averages))
+
+
+class ReadsItsData(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp()
+
+    def forward(self, inputs):
+        bias = self.layers[4].bias
+        return self.layers(inputs) + bias.data * bias.detach()
+
+
+@setups(stages=[3], ranks=[1], paths=["copying"], tiers=False)
+def test_compiled_code_follows_assigned_data(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config(), ReadsItsData)
+        pair.engine.compile(backend="aot_eager", compile_kwargs={"fullgraph": True})
+        pair.params = list(pair.model.parameters())
+        values = others(pair)
+        assign(pair, values)
+        for value in values:
+            value.mul_(2)
+        pair.reference.write(lambda index, master: master.copy_(values[index]))
+        pair.train(steps=2)
+        assert all(map(torch.equal, pair.params, values))

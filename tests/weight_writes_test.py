@@ -13,6 +13,7 @@ from torch import nn
 import shardline
 from shardline._params import write_guard
 from shardline._params.handle import ParamHandle
+from shardline._util.checksum import condense
 from shardline.zero import GatheredParameters
 
 
@@ -159,3 +160,21 @@ def test_a_run_over_all_weights_gathers_each_once(setup, tmp_path):
                 torch._foreach_mul_(tensors, scalars.tolist())
             torch.testing.assert_close(torch._foreach_norm(params), torch._foreach_norm(plain))
         assert max(most) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8], ids=str)
+def test_a_devices_checksum_sees_small_changes(dtype):
+    values = (torch.arange(3 * 4096 + 5) % 100 + 1).to(dtype)
+    changed = [values.clone() for _ in range(5)]
+    changed[1][[7, 9]] *= -1
+    changed[2][[7, 9]] = values[[9, 7]]
+    changed[3][-1] = 0
+    changed[4] = values.roll(4096)
+    hashes = [tuple(condense(tensor).tolist()) for tensor in (values, *changed)]
+    assert hashes[0] == hashes[1]
+    assert len(set(hashes)) == len(changed)
+    assert len(hashes[0]) < 20
+    assert [len(condense(few)) for few in (values[:0], values[1])] == [
+        0,
+        max(dtype.itemsize // 2, 1),
+    ]

@@ -40,6 +40,8 @@ _UPDATES_STATISTICS = frozenset(
 # Besides the `_foreach_` operators, these treat each item of their lists on its own.
 _ITEM_BY_ITEM = frozenset(f"aten::_fused_{name}_" for name in ("adam", "adamw", "adagrad", "sgd"))
 
+_SEQUENCES = (list, tuple)
+
 
 class Access(enum.Enum):
     VALUES = enum.auto()
@@ -76,7 +78,7 @@ def is_collective(func: Any) -> bool:
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """Over an operator's argument or result. Unlike pytree, it leaves no reference cycles behind,
     which would keep gathered weights alive."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return type(value)([map_leaves(function, item) for item in value])
     return function(value)
 

@@ -8,7 +8,7 @@ from shardline._params.weight_memoryless import MemorylessTensor
 from shardline._util.bridge import PARAM_DTYPES
 
 # What a sharded tensor keeps in its `__dict__`. It belongs to the tensor, not to the parameter.
-SHARDED_ATTRIBUTES = ("_token", "_whole", "_binding", "_block", "_absent_storage")
+SHARDED_ATTRIBUTES = ("_token", "_whole", "_binding", "_block", "_marked", "_absent_storage")
 # torch's own attribute `.data`. Going through it is not taken for an access by the user.
 DATA: Any = torch.Tensor.data
 

@@ -44,7 +44,8 @@ class MemorylessTensor(torch.Tensor):
     def untyped_storage(self) -> torch.UntypedStorage:
         """The compiler asks for its size and identity."""
         if (storage := vars(self).get("_absent_storage")) is None:
-            storage = _AbsentStorage(super().untyped_storage().nbytes(), device="meta")
+            size = super().untyped_storage().nbytes()
+            storage = _AbsentStorage(size, device="meta")  # type: ignore[no-untyped-call]
             storage.label = self._label
             vars(self)["_absent_storage"] = storage
         return storage
@@ -135,7 +136,7 @@ def _checking_first(save: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _tensors_in_script(script: Any) -> Iterator[object]:
-    graphs = [script.graph] if isinstance(script, torch.jit.ScriptFunction) else []
+    graphs: list[Any] = [script.graph] if isinstance(script, torch.jit.ScriptFunction) else []
     for module in () if graphs else script.modules():
         yield from (*module._parameters.values(), *module._buffers.values())
         graphs += [module._c._get_method(name).graph for name in module._c._method_names()]

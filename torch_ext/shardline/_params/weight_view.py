@@ -50,6 +50,8 @@ class WeightView(StatusAttributes):
     _binding: Binding | None
     # That of the GatheredParameters in which it was made.
     _block: Block | None = None
+    # Whether it is a conjugated or negated view, which torch only marks as such.
+    _marked = False
 
     @staticmethod
     def __new__(
@@ -60,7 +62,8 @@ class WeightView(StatusAttributes):
         geometry: Geometry,
     ) -> Self:
         self = cls._allocate(geometry, whole[2])
-        self._token, self._whole, self._binding = token, whole, binding
+        # Past `__setattr__`, which is slow.
+        self.__dict__.update(_token=token, _whole=whole, _binding=binding)
         return self
 
     @property
@@ -93,6 +96,10 @@ class WeightView(StatusAttributes):
         access = classify(func)
         if access is Access.VALUES:
             return _run_gathered(func, args, kwargs)
+        if access is Access.VIEW and isinstance(base := args[0], WeightView):
+            view = base._view(func, args[1:], kwargs)
+            # The compiler finds views by their shared storage.
+            return view if base._binding else return_and_correct_aliasing(func, args, kwargs, view)
         if access is Access.COMPOSITE:
             return func.decompose(*args, **kwargs)
         if access is Access.ITEM_BY_ITEM:  # So that only one item's weights are whole at a time.
@@ -101,13 +108,7 @@ class WeightView(StatusAttributes):
         if access is Access.RESHAPE_IN_PLACE:
             return _reshape_in_place(func, args, kwargs)
         if isinstance(first := args[0] if args else None, WeightView):
-            if access is Access.VIEW:
-                view = first._view(func, args[1:], kwargs)
-                # The compiler finds views by their shared storage.
-                return (
-                    view if first._handle else return_and_correct_aliasing(func, args, kwargs, view)
-                )
-            if access is Access.SHAPE_ONLY and not kwargs.keys() & {"out"}:
+            if access is Access.SHAPE_ONLY and "out" not in kwargs:
                 proxy = torch.empty_strided(
                     first.shape, first.stride(), dtype=first.dtype, device=first.device
                 )
@@ -118,9 +119,9 @@ class WeightView(StatusAttributes):
 
     def _view(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
         # Each linear layer takes two transposes a step, and meta tensors are slow.
-        if func is _TRANSPOSE and self._handle and not torch.is_inference_mode_enabled():
+        if func is _TRANSPOSE and self._binding and not torch.is_inference_mode_enabled():
             size, stride, offset, dtype = geometry_of(self)
-            if len(size) == 2 and not dtype.is_complex and not self.is_neg():
+            if len(size) == 2 and not self._marked:
                 return self._sibling((size[::-1], stride[::-1], offset, dtype))
         with contextlib.nullcontext() if self._handle else _disable_current_modes():
             whole = torch.empty(self._whole[0], dtype=self._whole[1], device="meta")
@@ -140,7 +141,9 @@ class WeightView(StatusAttributes):
         leave = torch.is_inference_mode_enabled() and not self.is_inference()
         with torch.inference_mode(False) if leave else contextlib.nullcontext():
             view = self._sibling((plain.shape, plain.stride(), offset, plain.dtype))
-        _copy_signs(plain, view)
+        if plain.is_conj() or plain.is_neg():
+            view._marked = True
+            _copy_marks(plain, view)
         return view
 
     def _overwrite(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> bool:
@@ -163,7 +166,8 @@ class WeightView(StatusAttributes):
             whole = whole[: usable // whole.itemsize].view(self.dtype)
         offset = whole.storage_offset() + self.storage_offset()
         plain = whole.as_strided(self.shape, self.stride(), offset)
-        _copy_signs(self, plain)
+        if self._marked:
+            _copy_marks(self, plain)
         return plain
 
 
@@ -171,12 +175,9 @@ def geometry_of(tensor: torch.Tensor) -> Geometry:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
-def _copy_signs(source: torch.Tensor, target: torch.Tensor) -> None:
-    """Conjugated and negated views are only marked as such."""
-    if source.is_conj():
-        torch._C._set_conj(target, True)
-    if source.is_neg():
-        torch._C._set_neg(target, True)
+def _copy_marks(source: torch.Tensor, target: torch.Tensor) -> None:
+    torch._C._set_conj(target, source.is_conj())
+    torch._C._set_neg(target, source.is_neg())
 
 
 def _reshape_in_place(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
@@ -221,14 +222,15 @@ def _run_gathered(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
         """Some operators return their input, or a view of it that their schema does not admit."""
         if type(value) is not torch.Tensor:
             return value
-        if value.layout is not torch.strided or value.is_nested:
-            return value.clone() if unwrapped else value  # It may be built around the weight.
-        for ours, plain, _ in unwrapped:
-            if value is plain and targets:
+        if unwrapped and not torch._C._has_storage(value):
+            return value.clone()  # A sparse tensor may be built around the weight.
+        for ours, plain, _ in unwrapped if targets else ():
+            if value is plain:
                 return ours
         for ours, plain, whole in unwrapped:
             if torch._C._is_alias_of(value, plain):  # type: ignore[attr-defined]
-                return ours._like(value, int(whole.storage_offset()) * whole.itemsize)
+                start = int(whole.storage_offset()) * whole.itemsize
+                return value.clone() if value.is_nested else ours._like(value, start)
         return value
 
     try:
@@ -241,7 +243,7 @@ def _run_gathered(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
                 handle.begin_write()
                 written.append(handle)
                 handle.expect_write()
-        plain_args = map_leaves(unwrap, args)
+        plain_args = [a if type(a) is torch.Tensor else map_leaves(unwrap, a) for a in args]
         plain_kwargs = {name: map_leaves(unwrap, value) for name, value in kwargs.items()}
         try:
             result = func(*plain_args, **plain_kwargs)

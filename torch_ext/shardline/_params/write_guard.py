@@ -56,11 +56,9 @@ class WriteGuard:
         self._find_swaps()
         if self._pending.aliases or self._swapped:
             self.check()
-            if compiled:
-                for index in sorted(
-                    {h.index for h in self._swapped} | self._pending.aliases.keys()
-                ):
-                    self.take_in(self._handles[index])
+            swapped = {handle.index for handle in self._swapped}
+            for index in sorted(swapped | self._pending.aliases.keys()) if compiled else ():
+                self.take_in(self._handles[index])
 
     def check(self) -> None:
         """Raises if a parameter no longer fits the engine. It needs no other rank."""
@@ -143,10 +141,9 @@ class WriteGuard:
         self._pending.digests.clear()
         self._pending.suspects.clear()
         # A view that the script still has may be written at any time.
-        exposed = (self._handles[index] for index in self._pending.exposed)
-        self._pending.exposed = {
-            h.index for h in exposed if not h.sharded and self._homes.has_views(h)
-        }
+        for handle in [self._handles[index] for index in self._pending.exposed]:
+            if handle.sharded or not self._homes.has_views(handle):
+                self._pending.exposed.remove(handle.index)
 
     def _exchange(self, own: list[int], label: str) -> list[int]:
         return own if self._runtime.ranks == 1 else self._runtime.native.exchange(own, label)
