@@ -36,9 +36,26 @@ def read(model):
     torch.save(g, saved)
     saved.seek(0)
     return (
-        (g.shape, g.norm(), g.data.norm(3), g.norm(0), g.abs().max(), g.min(), g.mean()),
+        (
+            g.shape,
+            g.equal(g * 1),
+            g.norm(),
+            g.data.norm(3),
+            g.norm(0),
+            g.abs().max(),
+            g.min(),
+            g.mean(),
+        ),
         ((g**2).sum(), g.isnan().any(), (g > -9).all(), g.count_nonzero(), g.double().sum()),
-        (g.norm(dim=0), g[3], g.t() @ g, g.std(), g.view(-1)[5].item(), g.tolist(), g.numpy()),
+        (
+            g.norm(dim=0),
+            g[3],
+            g.t() @ g,
+            g.std(),
+            g.view(-1)[5].item(),
+            g.tolist(),
+            g.numpy(force=True),
+        ),
         (torch.cat([p.grad.flatten() for p in model.parameters()]), (g * model[2].weight).sum()),
         (copy.deepcopy(g), torch.load(saved), torch.zeros_like(g), g.cpu(), torch.max(g, -g)),
     )
@@ -62,7 +79,9 @@ def assign(model):
     a.weight.grad = a.weight.grad / 2
     a.bias.grad = randn(2, 37)
     b.weight.grad = b.weight.grad - b.weight.grad.mean(0)
-    c.weight.grad.data = randn(3, 3, 29)
+    old, c.weight.grad.data = c.weight.grad.data, randn(3, 3, 29)
+    model.to(old.device)
+    return old
 
 
 def drop(model):

@@ -41,6 +41,8 @@ def is_elementwise(func: Any) -> bool:
         or torch.Tag.nondeterministic_seeded in func.tags
     ):
         return False
+    if any("Tensor" not in str(result.type) for result in func._schema.returns):  # As `equal`.
+        return False
     if is_foreach(func) and (packet := getattr(torch.ops.aten, stem, None)):
         tagged = any(torch.Tag.pointwise in getattr(packet, o).tags for o in packet.overloads())
         return (tagged and stem not in _COMBINE) or stem in _ALSO_ELEMENTWISE
@@ -74,7 +76,7 @@ class Reduction:
             return [self._apply(partition.gather()) for partition in partitions]
         parts = [self._own_result(partition) for partition in partitions]
         own = array.array("d", torch.stack([part.double() for part in parts]).tolist())
-        names = digest_of([partition.name for partition in partitions], self._settings)
+        names = digest_of([(each.name, each.digest) for each in partitions], self._settings)
         others = f" and {len(partitions) - 1} more" * (len(partitions) > 1)
         label = f"the {self._stem} of {first.name}{others} ({names:08x})"
         counts = [partition.count for partition in partitions]

@@ -6,6 +6,7 @@ gathers the values for as long as it runs. 16-bit tensors keep and compute their
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -23,6 +24,7 @@ from shardline._params.operators import (
 from shardline._params.partition import Computed, Partition
 from shardline._params.partition_ops import Reduction, is_elementwise, is_foreach
 from shardline._params.weight_memoryless import MemorylessTensor
+from shardline._params.weight_view import hide_from_dynamo
 from shardline._runtime.edits import digest_of
 from shardline._util.checksum import checksum
 
@@ -32,25 +34,37 @@ _aten = torch.ops.aten
 _Arguments = tuple[Any, ...]
 
 
+@dataclasses.dataclass
+class _Source:
+    """What a tensor shares with its views. They keep it when the tensor's `.data` is assigned."""
+
+    partition: Partition
+
+
 class PartitionedTensor(MemorylessTensor):
     # The strides and the offset refer to the flat array of all its elements.
-    _partition: Partition
+    _source: _Source
+    _is_alias = False
 
     @staticmethod
     def __new__(
-        cls: type["PartitionedTensor"], partition: Partition, like: torch.Tensor
+        cls: type["PartitionedTensor"], source: _Source, like: torch.Tensor
     ) -> "PartitionedTensor":
         geometry = (like.shape, like.stride(), like.storage_offset(), like.dtype)
-        self = cls._allocate(geometry, partition.handle.device)
-        self._partition = partition
+        self = cls._allocate(geometry, source.partition.handle.device)
+        self._source = source
         return self
+
+    @property
+    def _partition(self) -> Partition:
+        return self._source.partition
 
     @classmethod
     def of(
         cls, partition: Partition, dtype: torch.dtype, shape: Sequence[int] | None = None
     ) -> "PartitionedTensor":
         shape = partition.handle.shape if shape is None else shape
-        return cls(partition, torch.empty(shape, dtype=dtype, device="meta"))
+        return cls(_Source(partition), torch.empty(shape, dtype=dtype, device="meta"))
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -83,7 +97,9 @@ class PartitionedTensor(MemorylessTensor):
         def wrap(view: torch.Tensor) -> torch.Tensor:
             if view.dtype != self.dtype or view.is_neg():
                 self._refuse(f"it cannot be viewed as {view.dtype}", _COPY_REMEDY)
-            return PartitionedTensor(self._partition, view)
+            alias = PartitionedTensor(self._source, view)
+            alias._is_alias = True
+            return alias
 
         # Autograd cannot make an inference tensor a view of an ordinary one.
         leave = torch.is_inference_mode_enabled() and not self.is_inference()
@@ -122,13 +138,24 @@ class PartitionedTensor(MemorylessTensor):
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "data":
             super().__setattr__(name, value)
+        elif self._is_alias:
+            self._refuse("only its own `.data` can be assigned, not a view's", "Use `copy_`")
         elif (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device):
-            self.copy_(value.detach())
+            self._assign(value.detach())
         else:
             problem = "its `.data` can take only a tensor of the same shape, dtype and device"
             self._refuse(problem, "Convert the new value first")
 
+    def _assign(self, value: torch.Tensor) -> None:
+        source, partition = self._source, self._partition
+        if getattr(value, "_source", None) is source and _is_whole(value):
+            return  # As in `Module.to`, when nothing changes.
+        source.partition = Computed(partition, partition.load(), partition.digest)
+        self._source = _Source(partition)
+        self.copy_(value)
 
+
+hide_from_dynamo(PartitionedTensor.__torch_dispatch__)
 # So that torch's clipping functions pass all gradients in one call.
 _foreach_utils._foreach_supported_types.append(PartitionedTensor)  # type: ignore[arg-type]
 
@@ -152,9 +179,9 @@ def _ours(args: _Arguments, kwargs: dict[str, Any]) -> list[PartitionedTensor]:
     return [leaf for leaf in _leaves(args, kwargs) if isinstance(leaf, PartitionedTensor)]
 
 
-def _is_whole(tensor: PartitionedTensor) -> bool:
+def _is_whole(tensor: Any) -> bool:
     """Whether it has all of its partition's elements, in their order."""
-    return tensor.numel() == tensor._partition.handle.shape.numel() and tensor.is_contiguous()
+    return bool(tensor.numel() == tensor._partition.handle.shape.numel() and tensor.is_contiguous())
 
 
 def _call(func: Any, convert: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:

@@ -28,7 +28,7 @@ class _Entry:
     def references(self) -> int:
         """Those of Python and of C++ to the tensor, and those of its views to the values."""
         assert self.tensor is not None
-        python = sys.getrefcount(self.tensor) + sys.getrefcount(self.tensor._partition)
+        python = sys.getrefcount(self.tensor) + sys.getrefcount(self.tensor._source)
         return python + int(self.tensor._use_count())  # type: ignore[attr-defined]
 
     def is_changed(self) -> bool:
