@@ -57,6 +57,21 @@ class Merged(Layer):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
+class Swapping(Layer):
+    """It shows other weights, as a layer with an average does."""
+
+    def _save_to_state_dict(self, state, prefix, keep_vars):
+        own, self.weight.data = self.weight.data, self.weight.data * 2
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        self.weight.data = own
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        with shardline.zero.GatheredParameters(self.parameters(), modifier_rank=0):
+            if torch.distributed.get_rank() == 0:
+                state[prefix + "weight"] /= 2
+                super()._load_from_state_dict(state, prefix, *rest)
+
+
 class Remembering(Layer):
     """Extra state, a buffer that grows, one that is not saved, and what follows from a load."""
 
@@ -111,7 +126,8 @@ class Custom(Chain):
     """Its overrides take none of torch's arguments."""
 
     def __init__(self):
-        layers = {kind.__name__: kind() for kind in (Layer, Transposed, Fused, Merged, Remembering)}
+        kinds = (Layer, Transposed, Fused, Merged, Remembering, Swapping)
+        layers = {kind.__name__: kind() for kind in kinds}
         super().__init__(layers | {"renamed": renamed(Layer()), "base": Layer()})
         self["base"].requires_grad_(False)
         with torch.no_grad():

@@ -87,17 +87,28 @@ def test_no_optimizer_or_scheduler_restarts_unasked(tmp_path):
 
 
 def test_a_parameter_that_has_trained_is_never_excluded(tmp_path):
-    def half_frozen():
+    def with_rare():
         model = Net()
-        model.last.requires_grad_(False)
+        model.rare = torch.nn.Parameter(torch.tensor(0.0))
         return model
+
+    def frozen_late(model):
+        model.last.requires_grad_(False)
+        model.rare.requires_grad_(False)
+        return model
+
+    def half_frozen():
+        return frozen_late(with_rare())
 
     @on_ranks(2, stress=False)
     def _(rank):
         for optimizer in (SGD, ADAMW):
-            first = train(start(CONFIG, optimizer=optimizer), 2)
+            first = start(CONFIG, optimizer=optimizer, make_model=with_rare)
+            # Only rank 0 has a gradient for `rare`, and they freeze before their update.
+            first.backward(first(rank) + (first.module.rare if rank == 0 else 0))
+            frozen_late(first.module)
+            first.step()
             expected = weights(first)
-            first.module.last.requires_grad_(False)
             first.save_checkpoint(tmp_path, "one", exclude_frozen_parameters=True)
             engine = start(CONFIG, optimizer=optimizer, make_model=half_frozen)
             engine.load_checkpoint(tmp_path)

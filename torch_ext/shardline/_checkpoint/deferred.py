@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from shardline._params.operators import map_leaves, written_leaves
+from shardline._params.sharded_tensor import ShardedTensor
 from shardline._params.tensors import swap_in
 
 # A longer recipe, as an iteration makes, could cost more than it saves.
@@ -153,9 +154,11 @@ class Deferral:
         """For a tensor that is deferred, or a view of a weight."""
         if isinstance(tensor, Deferred):
             return tensor.recipe()
-        if (origin := self._origin(tensor)) is None:
+        if (origin := self._origin(tensor)) is None and not isinstance(tensor, ShardedTensor):
             return None
-        self._readers[origin].append(place := [tensor.detach()])
+        place = [tensor.detach()]
+        if origin is not None:
+            self._readers[origin].append(place)
         like = torch.empty_like(_meta(tensor))
 
         def read() -> torch.Tensor:
@@ -213,9 +216,12 @@ class Deferral:
             like = func(*meta_args, **meta_kwargs)
         except Exception:  # The result's shape depends on values, or the real call will say why.
             return None
-        if not isinstance(like, torch.Tensor) or like.layout != torch.strided or like.dim() == 0:
+        if not isinstance(like, torch.Tensor) or like.layout != torch.strided:
             return None
-        recipes = {id(t): self.recipe_of(t) or _constant(t) for t in tensors}
+        if like.dim() == 0 or like.is_complex():  # A conjugate is a view that has only a flag.
+            return None
+        recipes = {id(t): _constant(t) for t in tensors if not any(t is w for w in waiting)}
+        recipes |= {id(t): recipe for t in waiting if (recipe := self.recipe_of(t))}
         steps = 1 + sum(recipes[id(t)].steps for t in tensors)
         device = torch.device(kwargs.get("device") or waiting[0].device)
         if steps > _MOST_STEPS or device.type == "meta":

@@ -48,9 +48,6 @@ def save(
     with fail_together(native, _LABEL):
         whole = ModelState.of_source(source)
     source.settle_weights()
-    # A parameter may have been frozen between its backward pass and the update.
-    frozen = [h for h in source.handles if source.trains(h) and h not in source.trained]
-    source.trained.add(h for h in frozen if native.read_steps(h.index))
     model = whole.to_save(source.trained, exclude_frozen)
     for_all, differing = _share_out(source, model)
     arrays = torch_state.arrays(source.managed, model.handles, source.runtime)

@@ -228,6 +228,7 @@ class Session(Generic[_W]):
         self._end_window()
         self._compare_writes()
         with self.passes.released() as present:
+            self.trained.add(self.handles[index] for index in present)
             yield Pending(members, present)
 
     def apply(self, groups: Groups) -> _native.StepState:
@@ -240,9 +241,8 @@ class Session(Generic[_W]):
         self.scaler.loss_scale, self.skipped = state.loss_scale, bool(state.skipped)
         if not self.skipped:
             # So that autograd refuses a graph from before the update, as it does in plain PyTorch.
-            updated = [h for _, handles in groups for h in handles if h.param.requires_grad]
-            torch.autograd.graph.increment_version([handle.param for handle in updated])
-            self.trained.add(updated)
+            params = [h.param for _, handles in groups for h in handles if h.param.requires_grad]
+            torch.autograd.graph.increment_version(params)
         self.write_guard.accept_versions()
         return state
 
