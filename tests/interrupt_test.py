@@ -1,6 +1,7 @@
 """Ctrl-C at any moment leaves an engine that saves one whole step, or says why it cannot."""
 
 import contextlib
+import functools
 import itertools
 import os
 import signal
@@ -16,6 +17,7 @@ from ranks import EVERY_SETUP, Setup, on_ranks
 from resuming import assert_same, everything
 
 import shardline
+from shardline._job import stop_points
 from shardline._util import interrupts
 
 pytestmark = pytest.mark.cpu_only
@@ -101,11 +103,12 @@ def test_a_save_after_ctrl_c_at_any_moment_has_one_whole_step(plain, tmp_path):
         assert seen == {2, 3}
 
 
-def test_ranks_save_together_if_ctrl_c_finds_them_in_the_same_call(tmp_path):
+def test_ranks_stop_at_the_same_point_and_save(tmp_path):
     @on_ranks(3)
     def _(rank):
         engine = start(Setup(3, 3, "copying"))
         step(engine)
+        stop_points._GIVE_UP_S, stop_points._MEETING_S = 100, 100  # The machine may be busy.
         layer = engine.module[rank]
         for steps, hook in [
             (1, lambda: layer.register_forward_pre_hook(interrupt)),
@@ -125,16 +128,51 @@ def test_ranks_save_together_if_ctrl_c_finds_them_in_the_same_call(tmp_path):
             assert engine.global_steps == engine.lr_scheduler.last_epoch == steps
             assert_same(state(engine), expected)
 
-        # Rank 0 stops between two calls, and the others in the next.
-        with pytest.raises(RuntimeError, match=r"was interrupted|different operations") as caught:
+        # Rank 0 has it between two calls, and each of the others in another call.
+        stop_points._MEETING_S, stop_points._MOST_MEETINGS = 0.3, 100
+        hooks = {
+            0: contextlib.nullcontext,
+            1: lambda: engine.module.register_forward_pre_hook(lambda *_: once()),
+            2: lambda: engine.basic_optimizer.register_step_pre_hook(lambda *_: once()),
+        }
+        once = functools.cache(interrupt)
+        with hooks[rank](), pytest.raises(KeyboardInterrupt):
+            if rank == 0:
+                interrupt()
+            for _ in range(20):
+                step(engine)
+        engine.save_checkpoint(tmp_path)
+        engine.load_checkpoint(tmp_path)
+        assert engine.global_steps == engine.lr_scheduler.last_epoch >= 3
+
+        # Only rank 0 has it.
+        stop_points._GIVE_UP_S, stop_points._MOST_MEETINGS = 0.2, 1
+        with pytest.raises(RuntimeError, match="different operations") as caught:
             try:
-                with engine.module.register_forward_pre_hook(interrupt):
-                    interrupt() if rank == 0 else step(engine)
+                if rank == 0:
+                    interrupt()
+                while True:
+                    step(engine)
             except KeyboardInterrupt:
-                engine.save_checkpoint(tmp_path, tag="apart")
-        assert "save_on_signal" in caught.value.__notes__[-1]
-        assert not (tmp_path / "apart").exists()
+                engine.save_checkpoint(tmp_path, tag="alone")
+        assert rank != 0 or "save_on_signal" in caught.value.__notes__[-1]
+        assert not (tmp_path / "alone").exists()
         dist.barrier()
+        with contextlib.suppress(RuntimeError):
+            engine.destroy()
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_ctrl_c_on_one_rank_after_the_last_step_is_not_lost():
+    @on_ranks(2)
+    def _(rank):
+        stop_points._GIVE_UP_S = 0.5
+        step(engine := start(Setup(2, 2, "copying")))
+        if rank == 0:
+            with pytest.raises(KeyboardInterrupt):
+                interrupt()
+                time.sleep(1000)
+        assert engine.global_steps == 1
 
 
 def test_a_model_that_hangs_can_be_interrupted(tmp_path):

@@ -122,11 +122,14 @@ class DeepSpeedEngine(Accessors, nn.Module):
         self._step_applied = False
         if isinstance(self.training_dataloader, DeepSpeedDataLoader):
             self.training_dataloader._awaits_step = False
-        if not micro_steps.is_boundary():
+        if micro_steps.is_boundary():
+            self._update_after_save(lr_kwargs)
+        else:
             session.end_micro_batch()
             micro_steps.count += 1
-            return
+        session.runtime.stop_points.after_step()
 
+    def _update_after_save(self, lr_kwargs: dict[str, Any] | None) -> None:
         try:
             self.wait_for_checkpoint()
         except (RuntimeError, ValueError, OSError) as error:

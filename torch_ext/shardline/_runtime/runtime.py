@@ -14,6 +14,7 @@ from shardline._job import trace
 from shardline._job.connection import LANES, JobConnection
 from shardline._job.gpu import Gpu
 from shardline._job.rendezvous import Rendezvous
+from shardline._job.stop_points import StopPoints
 from shardline._options import Options, Tier
 from shardline._runtime.edits import Edits
 from shardline._runtime.engine_options import engine_options
@@ -60,6 +61,7 @@ class Runtime:
             raise
         self.edits = Edits(self.native, rendezvous)
         self.connection.health.engine_call = self.native.call_of
+        self.stop_points = StopPoints(self.connection)
         self._close = weakref.finalize(self, _close, self.native, self.connection)
         # Whether a rank can read a sharded weight by itself.
         self.shares_memory: bool = (

@@ -13,6 +13,7 @@ _ATTRIBUTE = "_shardline_retired"
 
 def retire(runtime: Runtime, handles: list[ParamHandle], *holders: object) -> None:
     """Only sharded weights still need the engine. `holders` are the model and its optimizer."""
+    runtime.stop_points.close()
     for handle in handles:
         if not handle.sharded:
             handle.unregister()

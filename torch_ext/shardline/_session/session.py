@@ -157,6 +157,7 @@ class Session(Generic[_W]):
         try:
             with interrupts.patient, self.precision():
                 yield
+                self.runtime.stop_points.after_pass()
         except torch.OutOfMemoryError as error:
             self._explain(error, "forward")
             raise
@@ -185,6 +186,7 @@ class Session(Generic[_W]):
         except torch.OutOfMemoryError as error:
             self._explain(error, "backward")
             raise
+        self.runtime.stop_points.after_pass()
         return loss / self.options.passes if averaged and self.options.passes > 1 else loss
 
     def end_pass(self) -> None:

@@ -37,7 +37,7 @@ _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2")
 _NUMBERS: list[int] = [getattr(_signal, name) for name in _NAMES]
 _PATIENCE_S = 10.0
 # Launchers may send a signal twice, and only a later one counts as the user's second.
-_REPEAT_S = 0.5
+REPEAT_S = 0.5
 _REMINDER_S = 0.25
 
 
@@ -86,8 +86,8 @@ class _Hold:
     """The main thread's sections, and the signals that have come in them."""
 
     def __init__(self) -> None:
-        self._handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
-        self._own = self._on_signal
+        self.handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
+        self.own = self._on_signal
         self.reset()
 
     def reset(self) -> None:
@@ -95,7 +95,7 @@ class _Hold:
         self.thread = threading.main_thread().ident or 0
         self.depth = self.atomic_depth = 0
         self.is_urgent = self._is_deciding = False
-        self._pending: set[int] = set()
+        self.pending: set[int] = set()
         self._reminder: _Reminder | None = None
 
     def begin(self) -> None:
@@ -103,9 +103,9 @@ class _Hold:
         self.depth = 1
         try:
             for number in _NUMBERS:
-                if callable(handler := _signal.getsignal(number)) and handler is not self._own:
-                    self._handlers[number] = handler
-                    _signal.signal(number, self._own)
+                if callable(handler := _signal.getsignal(number)) and handler is not self.own:
+                    self.handlers[number] = handler
+                    _signal.signal(number, self.own)
         except BaseException:
             self.end()
             raise
@@ -114,8 +114,8 @@ class _Hold:
         """Leaves the outermost section. A handler may raise as soon as it is back."""
         due = self._take()
         try:
-            for number, handler in self._handlers.items():
-                if _signal.getsignal(number) is self._own:
+            for number, handler in self.handlers.items():
+                if _signal.getsignal(number) is self.own:
                     _signal.signal(number, handler)
         finally:
             self.depth = 0
@@ -130,21 +130,21 @@ class _Hold:
             reminder.stop()
             _signal.pthread_sigmask(signal.SIG_BLOCK, ())  # Runs the handler of a last reminder.
             self._reminder = None
-        due, self._pending, self.is_urgent = self._pending, set(), False
+        due, self.pending, self.is_urgent = self.pending, set(), False
         return due
 
     def _run(self, due: set[int]) -> None:
         """Each handler runs, even if one raises."""
         with contextlib.ExitStack() as stack:
             for number in due:
-                stack.callback(self._handlers[number], number, sys._getframe())
+                stack.callback(self.handlers[number], number, sys._getframe())
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if not self.depth:  # An exception has kept `end` from putting the handler back.
-            self._handlers[number](number, frame)
+            self.handlers[number](number, frame)
             return
-        is_known = number in self._pending
-        self._pending.add(number)
+        is_known = number in self.pending
+        self.pending.add(number)
         if self._is_deciding:
             return
         self._is_deciding = True
@@ -155,15 +155,15 @@ class _Hold:
         if frame is not None and frame.f_globals is globals():
             return  # An exception here would leave the counts wrong.
         if ends_a_wait:  # Other handlers could not use the engine from inside its call.
-            self._pending = self._take() - {number}
+            self.pending = self._take() - {number}
             self._run({number})
         elif may_leave and not self.atomic_depth:
             self.deliver()
 
     def _decide(self, number: int, is_known: bool) -> tuple[bool, bool]:
         """Whether the handler must end a wait in the engine, and whether it may end a pass."""
-        reminder = self._reminder = self._reminder or _Reminder(self._pending, self.thread)
-        is_repeat = is_known and not reminder.has_sent and reminder.age_s() > _REPEAT_S
+        reminder = self._reminder = self._reminder or _Reminder(self.pending, self.thread)
+        is_repeat = is_known and not reminder.has_sent and reminder.age_s() > REPEAT_S
         reminder.has_sent = False
         self.is_urgent |= is_repeat or reminder.age_s() >= _PATIENCE_S
         held_up = [w for w in waiters if w.is_held_up()] if number == signal.SIGINT else []
@@ -209,6 +209,23 @@ class _Section:
 
 atomic = _Section(is_atomic=True)
 patient = _Section(is_atomic=False)
+
+
+def is_holding() -> bool:
+    """Whether the caller is the main thread, and in a section."""
+    return _hold.depth > 0 and _thread.get_ident() == _hold.thread
+
+
+def replace_handler(number: int, old: object, new: Callable[[int, FrameType | None], None]) -> None:
+    """While `is_holding`: if the signal's handler is `old`, it becomes `new`."""
+    if _hold.handlers.get(number) is old and _signal.getsignal(number) is _hold.own:
+        _hold.handlers[number] = new
+
+
+def raise_afterwards(number: int) -> None:
+    """While `is_holding`: has the signal's handler run at the end of the outermost section."""
+    if _signal.getsignal(number) is _hold.own:
+        _hold.pending.add(number)
 
 
 @contextlib.contextmanager
