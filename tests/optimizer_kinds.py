@@ -180,6 +180,16 @@ class Dividing(optim.SGD):
             torch.distributed.broadcast(param.data, number % torch.distributed.get_world_size())
 
 
+class CouldDivide(optim.SGD):
+    def __init__(self, params):
+        super().__init__(params)
+        self.divides = False
+
+    def step(self):
+        if self.divides:
+            torch.distributed.broadcast(members(self)[0].data, 0)
+
+
 class Stepless(optim.Optimizer):
     def __init__(self, params):
         super().__init__(params, {"lr": 0.1})

@@ -11,6 +11,7 @@ import pytest
 import torch
 from optimizer_kinds import (
     Averaging,
+    CouldDivide,
     Curvature,
     Dividing,
     Flattening,
@@ -427,3 +428,4 @@ def test_what_cannot_work_is_refused_at_the_start():
         ):
             with pytest.raises(ValueError, match=reason):
                 Pair(Setup(1, 1, "shared").config(), small, kind)
+        Pair(Setup(1, 1, "shared").config(), small, CouldDivide).train(steps=1)

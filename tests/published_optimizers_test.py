@@ -171,6 +171,7 @@ def compare(kind, config, rank, ranks, directory):
         plain = build(kind, model)
     engine, optimizer = start(rank)
     first = [param.detach().clone() for param in model.parameters()]
+    has_trained = False
     for step in range(STEPS):
         switch("train")
         engine.backward(loss_of(engine, step, rank))
@@ -183,7 +184,9 @@ def compare(kind, config, rank, ranks, directory):
         with dice.used():
             plain.step()
         engine.step()
+        engine.zero_grad()  # For the parameters that are not in the optimizer.
         check()
+        has_trained |= not all(map(torch.equal, first, model.parameters()))
         if step + 1 in (SAVED_AFTER, STEPS):
             switch("eval")
             check()
@@ -193,7 +196,6 @@ def compare(kind, config, rank, ranks, directory):
             engine, optimizer = start(10 + rank)
             engine.load_checkpoint(directory)
     engine.destroy()
-    has_trained = not all(map(torch.equal, first, model.parameters()))
     assert has_trained
 
 

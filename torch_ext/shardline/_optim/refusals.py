@@ -33,7 +33,7 @@ def reason_to_refuse(optimizer: Optimizer) -> str | None:
     demands = _has_required_argument(step) or any(map(_demands_closure, body))
     if demands and not has_wrapper(optimizer):  # A wrapper may supply it.
         return "needs a closure, to evaluate the model itself"
-    for call in _calls_from(type(optimizer), "step", set()):
+    for call in _calls_from(optimizer, "step", set()):
         if call.endswith(_DIFFERENTIATING):
             return f"computes further gradients in its step, with {call}"
         if call.rpartition(".")[2] in _DIVIDING:
@@ -72,15 +72,29 @@ def _demands_closure(statement: ast.stmt) -> bool:
     return text == "closure()" or "closure or self." in text  # The latter has one in store.
 
 
-def _calls_from(kind: type, name: str, seen: set[str]) -> Iterator[str]:
-    """What a method calls, itself or through the class's other methods."""
+def _calls_from(optimizer: Optimizer, name: str, seen: set[str]) -> Iterator[str]:
+    """What a method may call, itself or through the optimizer's other methods."""
     seen.add(name)
-    for base in kind.__mro__:
+    for base in type(optimizer).__mro__:
         if name not in vars(base) or base.__module__.startswith("torch.optim."):
             continue
-        method = inspect.unwrap(vars(base)[name])
-        for node in (node for statement in _body(method) for node in ast.walk(statement)):
+        waiting: list[ast.AST] = [*_body(inspect.unwrap(vars(base)[name]))]
+        while waiting:
+            node = waiting.pop()
+            is_off = isinstance(node, ast.If) and _is_turned_off(optimizer, node.test)
+            waiting += node.orelse if is_off else ast.iter_child_nodes(node)  # type: ignore[attr-defined]
             if isinstance(node, ast.Call):
                 yield (call := ast.unparse(node.func))
                 if call.startswith("self.") and call.removeprefix("self.") not in seen:
-                    yield from _calls_from(kind, call.removeprefix("self."), seen)
+                    yield from _calls_from(optimizer, call.removeprefix("self."), seen)
+
+
+def _is_turned_off(optimizer: Optimizer, test: ast.expr) -> bool:
+    """Whether a condition requires an option, in an attribute or in the groups, that is False."""
+    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
+        return any(_is_turned_off(optimizer, value) for value in test.values)
+    if isinstance(test, ast.Attribute) and ast.unparse(test.value) == "self":
+        return vars(optimizer).get(test.attr) is False
+    if isinstance(test, ast.Subscript) and isinstance(key := test.slice, ast.Constant):
+        return all(group.get(key.value) is False for group in optimizer.param_groups)
+    return False
