@@ -1,5 +1,8 @@
 """Saving, loading and exporting follow a module's own `state_dict` and `load_state_dict`."""
 
+from pathlib import Path
+
+import kept_run
 import pytest
 import torch
 from parity import randn
@@ -245,6 +248,23 @@ def test_an_older_version_is_converted_by_the_module(tmp_path):
         train(start(config, make_model=lambda: older("new")), 1).save_checkpoint(tmp_path, "odd")
         with pytest.raises(RuntimeError, match=r"(?s)old\.weight.*loaded only in part"):
             engine.load_checkpoint(tmp_path)
+
+
+def test_a_checkpoint_that_lists_no_entries_has_the_bare_parameters():
+    def out(module, state, prefix, metadata):
+        state["last.weight"] = state["last.weight"].t() * 2
+
+    def back(module, state, *_):
+        state["last.weight"] = state["last.weight"].t() / 2
+
+    @on_ranks(1, stress=False)
+    def _(rank):
+        kept = Path(__file__).with_name("checkpoints") / "version1-3-fp16"
+        engine = kept_run.start(shardline, 3, "fp16", 1, scale_power=3)
+        engine.module.register_state_dict_post_hook(out)
+        engine.module.register_load_state_dict_pre_hook(back)
+        engine.load_checkpoint(kept)
+        assert_same(kept_run.state_of(shardline, engine), load_file(kept / "saved.safetensors"))
 
 
 def test_a_module_that_only_saves_in_its_own_way(tmp_path):

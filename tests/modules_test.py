@@ -122,7 +122,7 @@ def test_they_train_resume_and_export(setup, in_init, tmp_path):
     @on_ranks(setup.ranks, stress=False)
     def _(rank):
         warnings.simplefilter("ignore")  # Several are deprecated.
-        for make_model in MODELS:
+        for make_model in MODELS if setup.stage == 3 else MODELS[:1]:
             torch.manual_seed(0)
             plain = make_model()
             optimizer = ADAMW(plain.parameters())

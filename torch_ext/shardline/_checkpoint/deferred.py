@@ -114,7 +114,7 @@ class Deferred(torch.Tensor):
         """If a view or a graph refers to it, it stays a wrapper of the tensor that is returned."""
         value = self._value(keep=True)
         self._cell.deferral.alive.pop(id(self), None)
-        if self.grad_fn is not None or self._use_count() > 1:
+        if self.grad_fn is not None or self._use_count() > 1:  # type: ignore[attr-defined]
             return value
         with _disable_current_modes():
             swap_in(self, value)
@@ -238,7 +238,8 @@ class Deferral:
         cell, view, before = args[0]._cell, args[0]._view, args[0]._cell.recipe
 
         def write() -> torch.Tensor:
-            apply(view(whole := before.run()))
+            whole: torch.Tensor = before.run()
+            apply(view(whole))
             return whole
 
         cell.recipe = dataclasses.replace(before, compute=write, origins=origins, steps=steps)

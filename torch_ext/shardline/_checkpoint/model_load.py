@@ -53,6 +53,8 @@ class ModelLoad:
         # The parameters whose weights the engine reads from those arrays by itself.
         self.direct: set[ParamHandle] = set()
         self._written: set[ParamHandle] = set()
+        # Entries that the checkpoint lacks, which the modules compute from the direct parameters.
+        self._remade: dict[str, Recipe] = {}
         self._names: dict[ParamHandle, list[str]] = collections.defaultdict(list)
         for name, handle in model.attributes.items():
             self._names[handle].append(name)
@@ -87,6 +89,8 @@ class ModelLoad:
         self.arrays[handle] = array
         if not saved.lists_entries and entry not in self._model.keys:
             self._entries.pop(array, None)  # It is the parameter, and not the module's entry.
+            if array in self._model.derived and not self._is_usual(array):
+                self._remade[array] = self._model.derived[array]
         sources = {self._entries[name] for name in names if name in self._entries}
         if array not in sources or (sources == {array} and all(map(self._is_usual, names))):
             self.direct.add(handle)
@@ -163,7 +167,9 @@ class ModelLoad:
         """
         loading = Loading(self._module, self._model.keys, self._model.handles.values())
         self._written = loading.written
-        entries = {name: self._value(name, loading) for name in self._entries}
+        # torch's loading takes long over many entries, and without hooks nobody sees these.
+        needed = (name for name in self._entries if self._own_loaders or not self._is_done(name))
+        entries = {name: self._value(name, loading) for name in needed} | self._remade
         metadata = self._model.metadata if self._saved.metadata is None else self._saved.metadata
         if self._custom is not None:
             loading.call(lambda src: self._custom(src=src, dst=self._module), entries, metadata)  # type: ignore[misc]
@@ -199,9 +205,15 @@ class ModelLoad:
         like = torch.empty(stored.shape, dtype=dtype, device="meta")
         read = functools.partial(checkpoint.whole, array, dtype)
         recipe = Recipe(read, like, torch.device("cpu"), frozenset([array]))
-        if handle in self.direct and self.arrays[handle] == array and self._is_usual(name):
+        if self._is_done(name):
             loading.skip(recipe)
         return recipe
+
+    def _is_done(self, name: str) -> bool:
+        """Whether the engine has read the entry into its parameter."""
+        handle = self._model.attributes.get(name)
+        is_direct = handle in self.direct and self.arrays[handle] == self._entries[name]
+        return is_direct and self._is_usual(name)
 
 
 def _targets(module: nn.Module) -> dict[str, list[int] | None]:

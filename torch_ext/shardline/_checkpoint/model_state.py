@@ -61,7 +61,10 @@ class ModelState:
 
         state, deferral = cls(), Deferral(origin_of)
         with deferral.running():
-            state._sort(model, model.state_dict(), handles, deferral)
+            entries = model.state_dict()
+            with torch._C.DisableTorchFunction():  # Our look at a storage is no use of its values.
+                state._sort(model, entries, handles, deferral)
+            del entries
         for name, value in state.others.items():
             if pytree.tree_any(lambda leaf: isinstance(leaf, ShardedTensor), value):
                 state.others[name] = pytree.tree_map_only(ShardedTensor, torch.clone, value)
@@ -113,7 +116,7 @@ class ModelState:
         if not exclude_frozen:
             left_out -= self.keys.keys()
 
-        def kept(items: dict[str, Any]) -> dict[str, Any]:
+        def kept(items: dict[str, Any]) -> Any:
             return {name: item for name, item in items.items() if name not in left_out}
 
         fields = ("keys", "handles", "ties", "derived", "buffers")

@@ -61,5 +61,6 @@ def _is_packed(module: nn.Module, param: torch.Tensor) -> bool:
     packages = {kind.__module__.partition(".")[0] for kind in type(param).__mro__}
     subclass = not packages <= {"torch", "shardline", "builtins"}
     forward = type(module).forward
-    stock = forward is not nn.Module.forward and forward.__module__.startswith("torch.nn.")
+    origin = getattr(forward, "__module__", None) or ""
+    stock = forward is not nn.Module.forward and origin.startswith("torch.nn.")
     return hasattr(param, "quant_state") or (subclass and not stock)

@@ -14,7 +14,7 @@ class Trained:
     def __init__(self, handles: Iterable[ParamHandle]) -> None:
         self._handles = {handle for handle in handles if _MARK in vars(handle.param)}
 
-    def __contains__(self, handle: ParamHandle) -> bool:
+    def __contains__(self, handle: object) -> bool:
         return handle in self._handles
 
     def add(self, handles: Iterable[ParamHandle]) -> None:
