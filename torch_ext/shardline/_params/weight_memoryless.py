@@ -50,6 +50,10 @@ class MemorylessTensor(torch.Tensor):
             vars(self)["_absent_storage"] = storage
         return storage
 
+    def const_data_ptr(self) -> Any:
+        """Later releases of torch have it, and would return the null pointer."""
+        return self.data_ptr()
+
     def storage(self) -> Any:
         self._refuse("its storage needs it whole in memory")
 
@@ -136,7 +140,7 @@ def _checking_first(save: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _tensors_in_script(script: Any) -> Iterator[object]:
-    graphs: list[Any] = [script.graph] if isinstance(script, torch.jit.ScriptFunction) else []
+    graphs: list[Any] = [] if isinstance(script, torch.nn.Module) else [script.graph]
     for module in () if graphs else script.modules():
         yield from (*module._parameters.values(), *module._buffers.values())
         graphs += [module._c._get_method(name).graph for name in module._c._method_names()]
@@ -145,7 +149,7 @@ def _tensors_in_script(script: Any) -> Iterator[object]:
 
 
 # TorchScript's writer reads storages in C++, and calls nothing on the way that could stop it.
-for _kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule, torch.jit.ScriptFunction):
-    for _name in ("save", "save_to_buffer", "_save_for_lite_interpreter"):
-        if _name in vars(_kind):
-            setattr(_kind, _name, _checking_first(getattr(_kind, _name)))
+for _class_name in ("ScriptModule", "RecursiveScriptModule", "ScriptFunction"):
+    _kind = getattr(torch.jit, _class_name, object)  # torch is retiring TorchScript.
+    for _name in {"save", "save_to_buffer", "_save_for_lite_interpreter"} & vars(_kind).keys():
+        setattr(_kind, _name, _checking_first(getattr(_kind, _name)))
