@@ -96,5 +96,5 @@ def _is_turned_off(optimizer: Optimizer, test: ast.expr) -> bool:
     if isinstance(test, ast.Attribute) and ast.unparse(test.value) == "self":
         return vars(optimizer).get(test.attr) is False
     if isinstance(test, ast.Subscript) and isinstance(key := test.slice, ast.Constant):
-        return all(group.get(key.value) is False for group in optimizer.param_groups)
+        return all(group.get(str(key.value)) is False for group in optimizer.param_groups)
     return False
