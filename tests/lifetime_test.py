@@ -87,6 +87,7 @@ def test_a_destroyed_group_leaves_nothing_for_the_garbage_collector():
         dist.destroy_process_group(group)
         del group
         assert_back_to(before)
+        meet("counted")  # An exit closes descriptors on the other rank too.
 
 
 @pytest.mark.parametrize("backend", ["gloo", "shardline"])

@@ -10,6 +10,8 @@ namespace {
 constexpr int kMostEvents = 1 << 20;
 // What a pass may spend on samples of the memory before any is left out.
 constexpr double kCheapSeconds = 0.1;
+// The length of the pause after a further one, over the time that it took.
+constexpr double kPauseFactor = 6;
 
 double SecondsOf(const Trace& trace) {
   double seconds = trace.last_seconds();
@@ -76,13 +78,13 @@ void Tracer::Sample() {
   if (!profiling_) return;
   const double begin = NowSeconds();
   // The C library walks all its free blocks for an answer, so on the CPU both the number of samples
-  // and their cost grow with the model. Once they have become dear, each is followed by a pause as
-  // long as it took. That hides no more memory than the caller can fill in so short a time.
+  // and their cost grow with the model. Once they have become dear, each is followed by a pause.
+  // That hides no more memory than the caller can fill in the time of a few samples.
   if (context_.device.is_host() && sampled_seconds_ > kCheapSeconds && begin < pause_end_) return;
   const int64_t allocated = Allocated();
   const double took = NowSeconds() - begin;
   sampled_seconds_ += took;
-  pause_end_ = begin + 2 * took;
+  pause_end_ = begin + (1 + kPauseFactor) * took;
   if (depth_ == 0 && left_ > 0) seconds_ -= took;  // It is not the caller's time.
   base_ = base_.value_or(allocated);
   current_.set_activation_bytes(std::max(current_.activation_bytes(), allocated - *base_));
