@@ -47,9 +47,9 @@ class DeepSpeedEngine(Accessors, nn.Module):
         session = trainer  # The argument's name is part of the public signature.
         self.module = model
         self.training = model.training
-        self.optimizer = session.optimizer and EngineOptimizer(
-            session.optimizer, session, self._step
-        )
+        self.optimizer: EngineOptimizer | None = None
+        if session.optimizer is not None:
+            self.optimizer = EngineOptimizer(session.optimizer, session, self._step)
         self.basic_optimizer = session.optimizer
         self.lr_scheduler = scheduler
         self.training_dataloader: DeepSpeedDataLoader | None = None
