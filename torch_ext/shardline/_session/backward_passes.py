@@ -2,9 +2,11 @@
 
 import contextlib
 import enum
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
+from torch.utils.dlpack import to_dlpack
 
 from shardline._params.handle import ParamHandle
 from shardline._params.tied_rows import TiedRows, only_we_watch
@@ -13,9 +15,8 @@ from shardline._session.budget import ActivationBudget
 from shardline._session.gradient_hooks import GradientHooks
 from shardline._session.gradient_values import add_untrained
 from shardline._session.loss_scaling import LossScaler
-from shardline._session.shown_gradients import ShownGradients
+from shardline._session.shown_gradients import ShownGradients, set_grad
 from shardline._util.autograd_graph import after_each_node
-from shardline._util.bridge import to_capsule
 
 
 class _Pass(enum.Enum):
@@ -56,6 +57,7 @@ class BackwardPasses:
         self._hooks: list[GradientHooks] = []
         self._pass = _Pass.NONE
         self._in_run = False
+        self._run_conversion = 1.0  # As `LossScaler.conversion` gives it within `run`.
         self._is_settled = True  # As ValueAccess::SettleGradients leaves them.
         self._callback_task = -1
         # All by the parameter's index.
@@ -64,9 +66,14 @@ class BackwardPasses:
         self._hooks_due: set[int] = set()
 
     def install_hooks(self) -> None:
+        """They keep this object alive until `remove_hooks`."""
         self._hooks = [
-            GradientHooks(h.param, h.index, self._before_gradient, self._after_gradient)
-            for h in self._handles
+            GradientHooks(
+                handle.param,
+                functools.partial(self._before_gradient, handle),
+                functools.partial(self._after_gradient, handle),
+            )
+            for handle in self._handles
         ]
 
     def remove_hooks(self) -> None:
@@ -81,7 +88,7 @@ class BackwardPasses:
         self._shown.add(handle)
 
     def trains(self, handle: ParamHandle) -> bool:
-        return handle.index in self._shown
+        return handle.index in self._shown.entries
 
     @property
     def saw_backward(self) -> bool:
@@ -101,8 +108,9 @@ class BackwardPasses:
         self._in_run = True
         try:
             with self._scaler.backward(loss, averaged) as scaled:
+                self._run_conversion = self._scaler.conversion()
                 if compiled:
-                    plain = self._handles if self._scaler.conversion() == 1 else []
+                    plain = self._handles if self._run_conversion == 1 else []
                     direct = [h.index for h in plain if self.trains(h) and only_we_watch(h)]
                     self._runtime.port.open_pass(direct)
                 profiled = loss.grad_fn if self._native.profiling() else None
@@ -113,7 +121,7 @@ class BackwardPasses:
                     torch.autograd.backward(scaled, retain_graph=retain_graph)
                     self._put_back()
                     for handle in self._tied_rows.waiting():  # The other layer was idle.
-                        self._take(handle.index, None)
+                        self._take(handle, None)
         finally:
             self._in_run = False
             self._put_back()
@@ -159,7 +167,8 @@ class BackwardPasses:
         self.has_gradients |= bool(arrivals)
         self._shown.show(arrivals, self, common=self._is_settled)
         if of_a_pass:
-            self._hooks_due.update(i for i in arrivals if len(self._hooks[i].after_hooks) > 1)
+            hooks = self._hooks
+            self._hooks_due.update([i for i in arrivals if len(hooks[i].after_hooks) > 1])
 
     @contextlib.contextmanager
     def settled(self) -> Iterator[None]:
@@ -208,7 +217,9 @@ class BackwardPasses:
     def released(self) -> Iterator[list[int]]:
         """Around the call by which the engine uses up or forgets its gradients, which it lists."""
         self._put_back()
-        shown = self._shown.withdraw_all()
+        was_settled, shown = self._is_settled, self._shown.withdraw_all()
+        if not was_settled:  # Copying a tensor that the user has kept settles, which may show more.
+            shown += self._shown.withdraw_all()
         try:
             yield shown
         except BaseException:
@@ -224,13 +235,13 @@ class BackwardPasses:
             self._native.discard_gradients()
         self._shown.forget_edits()
 
-    def _before_gradient(self, index: int) -> None:
+    def _before_gradient(self, handle: ParamHandle, _: torch.Tensor) -> None:
         """`torch.autograd.grad` comes here too, and never to `_after_gradient`."""
-        param, hooks = self._handles[index].param, self._hooks[index]
-        if len(hooks.after_hooks) > 1:
+        if len((hooks := self._hooks[handle.index]).after_hooks) > 1:
             hooks.postpone_users()
-        if (old := param.grad) is not None:
-            self._aside[index], param.grad = old, None
+        if (old := handle.param.grad) is not None:
+            self._aside[handle.index] = old
+            set_grad(handle.param, None)
             if not self._in_run:
                 self._call_after_graph()
 
@@ -239,37 +250,44 @@ class BackwardPasses:
             index, old = self._aside.popitem()
             self._handles[index].param.grad = old
 
-    def _after_gradient(self, index: int) -> None:
-        param = self._handles[index].param
-        gradient, param.grad = param.grad, self._aside.pop(index, None)
-        self._take(index, gradient)
+    def _after_gradient(self, handle: ParamHandle, param: torch.Tensor) -> None:
+        gradient = param.grad
+        set_grad(param, self._aside.pop(handle.index, None))
+        self._take(handle, gradient)
 
-    def _take(self, index: int, gradient: torch.Tensor | None) -> None:
-        handle, scale = self._handles[index], self._scaler.conversion()
+    def _take(self, handle: ParamHandle, gradient: torch.Tensor | None) -> None:
+        index, in_run = handle.index, self._in_run
+        scale = self._run_conversion if in_run else self._scaler.conversion()
         if gradient is not None and gradient.layout != torch.strided:
             gradient = gradient.to_dense()
-        if (gradient := self._tied_rows.add_to(handle, gradient)) is None:
+        if handle.tied:
+            gradient = self._tied_rows.add_to(handle, gradient)
+        if gradient is None:
             return
-        if not self._in_run:
+        if not in_run:
             self._call_after_graph()
-        if index not in self._shown:
-            plain = gradient.detach() * self._scaler.plain_factor()
-            handle.param.grad = add_untrained(handle, handle.param.grad, plain)
-            if len(self._hooks[index].after_hooks) > 1:
-                self._hooks_due.add(index)
+        if (entry := self._shown.entries.get(index)) is None:
+            self._take_untrained(handle, gradient)
             return
-        if (changed := self._shown.is_changed(index)) or not self._in_run:
+        if (changed := handle.param.grad is not entry.expected) or not in_run:
             self._begin(absorb=changed)
-        if scale != 1 or not self._in_run:  # The user may still hold and change it.
+        if scale != 1 or not in_run:  # The user may still hold and change it.
             gradient = gradient * scale
         if index in self._assigned:
             gradient = gradient + self._assigned.pop(index)
         self._reduce(index, gradient)
-        self._shown.show((index,), self, common=False)
+        if entry.expected is None:
+            entry.show(self)
+
+    def _take_untrained(self, handle: ParamHandle, gradient: torch.Tensor) -> None:
+        plain = gradient.detach() * self._scaler.plain_factor()
+        handle.param.grad = add_untrained(handle, handle.param.grad, plain)
+        if len(self._hooks[handle.index].after_hooks) > 1:
+            self._hooks_due.add(handle.index)
 
     def _reduce(self, index: int, gradient: torch.Tensor) -> None:
         self.has_gradients = True
-        self._native.reduce(index, to_capsule(gradient))
+        self._native.reduce(index, to_dlpack(gradient.contiguous()))
         self._budget.after_gradient(gradient.nbytes)
 
     def end_with_graph(self) -> None:

@@ -1,7 +1,5 @@
 """The hooks through which the engine takes a parameter's gradients, and the user's beside them."""
 
-import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -22,25 +20,19 @@ class _Postponed:
 
 
 class GradientHooks:
-    """Calls `before(index)` and `after(index)` around autograd's writing of `param.grad`.
+    """Calls `before(gradient)` and `after(param)` around autograd's writing of `param.grad`.
 
-    Both are methods, and their object is not kept alive. The user's own post-accumulate hooks
-    expect the averaged gradient, which exists only after the pass. So they wait for `run_users`.
+    The user's own post-accumulate hooks expect the averaged gradient, which exists only after the
+    pass. So they wait for `run_users`.
     """
 
-    def __init__(
-        self,
-        param: torch.Tensor,
-        index: int,
-        before: Callable[[int], None],
-        after: Callable[[int], None],
-    ) -> None:
+    def __init__(self, param: torch.Tensor, before: _Hook, after: _Hook) -> None:
         self._param = param
         # A frozen parameter takes no hook, but keeps one, ready for when it is unfrozen.
         requires_grad = param.requires_grad
         param.requires_grad_()
-        self._before = param.register_hook(_weakly(before, index))
-        self._after = param.register_post_accumulate_grad_hook(_weakly(after, index))
+        self._before = param.register_hook(unserializable_hook(before))
+        self._after = param.register_post_accumulate_grad_hook(after)
         param.requires_grad_(requires_grad)
         # Ours, and any of the user's.
         self.after_hooks: dict[int, Any] = param._post_accumulate_grad_hooks
@@ -62,13 +54,3 @@ class GradientHooks:
         self._after.remove()
         for key, hook in self.after_hooks.items():
             self.after_hooks[key] = hook.hook if isinstance(hook, _Postponed) else hook
-
-
-def _weakly(method: Any, index: int) -> _Hook:
-    hook = functools.partial(_call, weakref.ref(method.__self__), method.__func__, index)
-    return unserializable_hook(hook)  # type: ignore[no-any-return]
-
-
-def _call(owner: Callable[[], Any], function: Any, index: int, _: torch.Tensor) -> None:
-    if (alive := owner()) is not None:
-        function(alive, index)

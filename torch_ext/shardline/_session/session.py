@@ -58,6 +58,7 @@ class Session(Generic[_W]):
     | Averaging over the ranks     | the session              | the session                    |
     | Scaling the loss, and skips  | the session              | the session                    |
     | Clipping                     | the session              | the session, to `max_grad_norm`|
+    | ... if a callback may look   |                          | the Trainer, through `.grad`   |
     | Stepping the scheduler       | the engine               | the Trainer                    |
     | Loading data, and its place  | the engine, if asked to  | the Trainer                    |
     """

@@ -1,8 +1,9 @@
 """Keeps the `.grad` of the trained parameters true, in both directions."""
 
 import contextlib
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
+from sys import getrefcount
+from typing import Any
 
 import torch
 
@@ -14,25 +15,48 @@ from shardline._util.checksum import checksum
 
 _DROPPED = 0  # The digest of that edit.
 
+# `param.grad = value`, without the Python call that a sharded parameter adds to any assignment.
+set_grad: Callable[[torch.Tensor, torch.Tensor | None], None] = vars(torch._C.TensorBase)[
+    "grad"
+].__set__
 
-class _Entry:
+
+class Entry:
     """One parameter. Its tensor serves window after window, unless the user keeps it."""
 
-    def __init__(self, handle: ParamHandle) -> None:
+    def __init__(self, handle: ParamHandle, keeps_overflow: bool) -> None:
         self.handle, self.param = handle, handle.param
-        self.tensor: PartitionedTensor | None = None
-        self.idle_references = 0
-        self.shown = False  # Whether the engine has a gradient, for which `.grad` is the tensor.
-        self.common = False  # Whether all ranks know that it has.
+        # What `.grad` is unless the user has changed it: the tensor if the engine has a gradient.
+        self.expected: PartitionedTensor | None = None
+        self._keeps_overflow = keeps_overflow
+        self._tensor: Any = None
+        self._idle_references = 0
 
-    def references(self) -> int:
+    def _references(self) -> int:
         """Those of Python and of C++ to the tensor, and those of its views to the values."""
-        assert self.tensor is not None
-        python = sys.getrefcount(self.tensor) + sys.getrefcount(self.tensor._source)
-        return python + int(self.tensor._use_count())  # type: ignore[attr-defined]
+        tensor = self._tensor
+        return getrefcount(tensor) + getrefcount(tensor._source) + tensor._use_count()  # type: ignore[no-any-return]
 
-    def is_changed(self) -> bool:
-        return self.param.grad is not (self.tensor if self.shown else None)
+    def show(self, store: GradientStore) -> None:
+        if self._tensor is None:
+            values = EngineGradient(self.handle, store, self._keeps_overflow)
+            with torch.inference_mode(False):
+                self._tensor = PartitionedTensor.of(values, self.handle.dtype)
+            self._idle_references = self._references()
+        self.expected = self._tensor
+        if self.param.grad is None:
+            set_grad(self.param, self._tensor)
+
+    def withdraw(self) -> bool:
+        """Before the engine's gradient goes. Returns whether it has one."""
+        set_grad(self.param, None)
+        if self.expected is None:
+            return False
+        self.expected = None
+        if self._references() > self._idle_references:  # The user's tensor keeps its values.
+            kept, self._tensor = self._tensor, None
+            kept._partition.freeze()
+        return True
 
 
 class ShownGradients:
@@ -43,66 +67,42 @@ class ShownGradients:
     """
 
     def __init__(self, edits: Edits, keeps_overflow: bool) -> None:
+        self.entries: dict[int, Entry] = {}  # By the parameter's index.
         self._edits = edits
         self._keeps_overflow = keeps_overflow
-        self._entries: dict[int, _Entry] = {}
+        self._common: set[int] = set()  # All ranks know that these have a gradient.
 
     def add(self, handle: ParamHandle) -> None:
-        self._entries[handle.index] = _Entry(handle)
+        self.entries[handle.index] = Entry(handle, self._keeps_overflow)
 
-    def __contains__(self, index: int) -> bool:
-        return index in self._entries
-
-    def show(self, indices: Iterable[int], store: GradientStore, common: bool) -> None:
-        """The engine has gradients for these. With `common`, all ranks know of all that it has."""
+    def show(self, indices: list[int], store: GradientStore, common: bool) -> None:
+        """The engine has gradients for these. With `common`, all ranks know of that."""
+        if common:
+            self._common.update(indices)
         for index in indices:
-            entry = self._entries[index]
-            entry.common |= common
-            if entry.shown:
-                continue
-            if entry.tensor is None:
-                self._renew(entry, store)
-            entry.shown = True
-            if entry.param.grad is None:
-                entry.param.grad = entry.tensor
-
-    def _renew(self, entry: _Entry, store: GradientStore) -> None:
-        handle, keeps = entry.handle, self._keeps_overflow
-        with torch.inference_mode(False):
-            entry.tensor = PartitionedTensor.of(EngineGradient(handle, store, keeps), handle.dtype)
-        entry.idle_references = entry.references()
-
-    def _withdraw(self, entry: _Entry) -> None:
-        """Before the engine's gradient goes. A tensor that the user has kept keeps its values."""
-        entry.param.grad = None
-        if entry.shown and entry.references() > entry.idle_references:
-            assert entry.tensor is not None
-            entry.tensor._partition.freeze()
-            entry.tensor = None
-        entry.shown = entry.common = False
+            if (entry := self.entries[index]).expected is None:
+                entry.show(store)
 
     def withdraw_all(self) -> list[int]:
         """Returns those for which the engine has a gradient."""
-        shown = [index for index, entry in self._entries.items() if entry.shown]
-        for entry in self._entries.values():
-            self._withdraw(entry)
+        shown = [index for index, entry in self.entries.items() if entry.withdraw()]
+        self._common.clear()
         return shown
 
     def abandon(self) -> None:
-        for entry in self._entries.values():
-            if not entry.is_changed():
-                entry.param.grad = None
-        self._entries.clear()
+        for entry in self._unchanged():
+            set_grad(entry.param, None)
+        self.entries.clear()
+
+    def _unchanged(self) -> list[Entry]:
+        return [entry for entry in self.entries.values() if entry.param.grad is entry.expected]
 
     def forget_edits(self) -> None:
-        self._edits.forget(gradient_name(entry.handle) for entry in self._entries.values())
-
-    def is_changed(self, index: int) -> bool:
-        """Whether the user has dropped the parameter's `.grad`, or assigned to it."""
-        return self._entries[index].is_changed()
+        self._edits.forget(gradient_name(entry.handle) for entry in self.entries.values())
 
     def changed(self) -> list[int]:
-        return [index for index, entry in self._entries.items() if entry.is_changed()]
+        """Those whose `.grad` the user has dropped, or assigned to."""
+        return [i for i, entry in self.entries.items() if entry.param.grad is not entry.expected]
 
     def absorb(self, indices: list[int], store: GradientStore) -> dict[int, torch.Tensor]:
         """Between passes. Drops the engine's gradients that the user has dropped or replaced.
@@ -111,11 +111,12 @@ class ShownGradients:
         """
         assigned = {}
         for index in indices:
-            entry = self._entries[index]
-            value, was_common = entry.param.grad, entry.common
-            self._withdraw(entry)
+            entry = self.entries[index]
+            value = entry.param.grad
+            entry.withdraw()
             entry.handle.native.drop_gradient(index)
-            if was_common:
+            if index in self._common:
+                self._common.remove(index)
                 self._edits.note(gradient_name(entry.handle), _DROPPED)
             if value is None:
                 continue
@@ -124,7 +125,7 @@ class ShownGradients:
             assigned[index] = value.detach().clone().to_dense()
         return assigned
 
-    def _take_shards(self, entry: _Entry, value: PartitionedTensor, store: GradientStore) -> bool:
+    def _take_shards(self, entry: Entry, value: PartitionedTensor, store: GradientStore) -> bool:
         """For a tensor that was computed from the gradient, as in `p.grad = p.grad / 2`."""
         values = EngineGradient(entry.handle, store, keeps_overflow=False)
         if (own := own_elements(value, values)) is None:
@@ -134,18 +135,18 @@ class ShownGradients:
         return True
 
     def overwrite(self, index: int, whole: torch.Tensor, store: GradientStore) -> None:
-        values = EngineGradient(self._entries[index].handle, store, keeps_overflow=False)
+        values = EngineGradient(self.entries[index].handle, store, keeps_overflow=False)
         values.store(values.own_part(whole), checksum(whole))
         self.show([index], store, common=True)
 
     @contextlib.contextmanager
     def hidden(self) -> Iterator[None]:
         """Inside it, `.grad` is None wherever it stands for the engine's gradient."""
-        entries = [e for e in self._entries.values() if e.shown and not e.is_changed()]
+        entries = self._unchanged()
         for entry in entries:
             entry.param.grad = None
         try:
             yield
         finally:
             for entry in entries:
-                entry.param.grad = entry.tensor
+                entry.param.grad = entry.expected
