@@ -36,7 +36,9 @@ def test_an_error_of_one_percent_in_one_gradient_is_caught(setup, tmp_path):
             wrong = passes._handles[index].name == "head.bias"
             reduce(passes, index, gradient * 1.01 if wrong else gradient)
 
-        BackwardPasses._reduce = reduce_wrongly
-        for seed in range(6):
+        for seed in range(4):
+            BackwardPasses._reduce = reduce
+            random_runs.run(setup, seed, tmp_path)
+            BackwardPasses._reduce = reduce_wrongly
             with pytest.raises(AssertionError, match="not close"):
                 random_runs.run(setup, seed, tmp_path)

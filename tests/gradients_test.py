@@ -90,6 +90,10 @@ def drop(model):
     model[4].zero_grad(set_to_none=False)
 
 
+def clamp(param):
+    param.grad = param.grad.clamp(-0.01, 0.01)
+
+
 @setups(paths=["copying", "gloo"])
 def test_what_users_do_between_backward_and_step(setup):
     @on_ranks(setup.ranks)
@@ -126,12 +130,45 @@ def test_gradients_that_are_kept_keep_their_values(setup):
         twins.both(lambda m: [p.grad.sub_(g) for p, g in zip(m.parameters(), kept[m], strict=True)])
         twins.step()
 
+        # Holding one is no collective, even where the ranks have yet to reduce.
+        twins = Twins(setup.config(gradient_accumulation_steps=2))
+        twins.backward()
+        held = twins.model[0].weight.grad if rank == 0 else None
+        twins.both(lambda model: model.zero_grad())
+        twins.step()
+        twins.train()
+        if rank == 0 and setup.stage == 1:
+            with pytest.raises(RuntimeError, match=r"'0.weight' was dropped .* `.clone\(\)`"):
+                held.sum()
+
+
+@FEW
+def test_each_rank_assigns_its_own_gradients(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        twins = Twins(setup.config())
+        sum(regression(twins.plain, seed) for seed in range(6)).div(3).backward()
+        params = list(twins.model.parameters())
+        for seed in (rank, rank + 3):
+            own = torch.autograd.grad(regression(twins.engine, seed), params)
+            for param, gradient in zip(params, own, strict=True):
+                if param.grad is None:
+                    param.grad = gradient
+                else:
+                    param.grad += gradient
+        twins.both(lambda model: clip_grad_norm_(model[:3].parameters(), 0.1))
+        twins.step()
+
+        with pytest.raises(RuntimeError, match=r"'4.bias' .* backward\(create_graph=True\)"):
+            regression(twins.engine, 0).backward(create_graph=True)
+
 
 @FEW
 def test_hooks(setup):
     def attach(model):
         seen = model.seen = []
-        model[0].weight.register_hook(lambda gradient: gradient * 3)
+        first = model[0].weight
+        first.register_hook(lambda gradient: gradient * (3 if first.grad is None else 2))
         model[0].bias.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.norm()))
         model[2].weight.register_post_accumulate_grad_hook(clamp)
         model[2].bias.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
@@ -139,9 +176,6 @@ def test_hooks(setup):
         model[4].register_full_backward_hook(lambda _, into, __: (into[0] * 0.5,))
         model.node = torch.autograd.graph.get_gradient_edge(model[4].weight).node
         model.node.register_hook(lambda *_: clamp(model[4].weight))
-
-    def clamp(param):
-        param.grad = param.grad.clamp(-0.01, 0.01)
 
     @on_ranks(setup.ranks)
     def _(rank):
@@ -182,12 +216,19 @@ def test_autograd_grad_and_recomputation_leave_the_sum_alone(setup):
         twins.train(clip_norms, backward=torch.Tensor.backward)
 
 
-@setups(stages=(0, 2), ranks=(2,), paths=["gloo"], tiers=False)
+@setups(stages=(1, 2), ranks=(2,), paths=["gloo"], tiers=False)
 def test_ranks_that_use_different_experts(setup):
     @on_ranks(setup.ranks)
     def _(rank):
         twins = Twins(setup.config(), Experts, ADAMW, loss_of=lambda model, seed: model(seed))
         twins.train(lambda model: clip_grad_norm_(model.parameters(), 0.1), windows=2)
+
+        # With hooks, accumulation, and the expert of rank 1 outside the optimizer.
+        config = setup.config(gradient_accumulation_steps=2)
+        twins = Twins(config, Experts, lambda p: SGD(p[:6]), lambda model, seed: model(seed))
+        for param in (*twins.model.parameters(), *twins.plain.parameters()):
+            param.register_post_accumulate_grad_hook(clamp)
+        twins.train(gradients)
 
 
 @FEW
@@ -201,6 +242,19 @@ def test_parameters_outside_the_optimizer(setup):
             twins.train(clip_norms)
             twins.optimizer.zero_grad()
             twins.both(lambda model: second[model].step() or second[model].zero_grad())
+
+        twins.backward()
+        twins.engine.destroy()
+        regression(twins.model, 0).backward()
+        assert {type(gradient) for gradient in gradients(twins.model).values()} == {torch.Tensor}
+
+        model = mlp()
+        config = setup.config(fp16={"enabled": True, "initial_scale_power": 8})
+        engine = shardline.initialize(model=model, optimizer=SGD([model[0].bias]), config=config)[0]
+        model[4].bias.register_hook(lambda gradient: gradient / rank)
+        engine.backward(regression(engine, 0))
+        engine.step()
+        assert not engine.was_step_applied() and model[4].bias.grad is None
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -225,9 +279,15 @@ def test_16_bit_gradients_are_unscaled_and_exact(setup, precision):
         pair.engine.step()
         pair.reference_step()
 
-        if precision == "fp16":
+        repairs = [
+            lambda param: param.grad.nan_to_num_().clamp_(-1, 1),
+            lambda param: setattr(param, "grad", param.grad.nan_to_num().clamp(-1, 1)),
+            lambda param: setattr(param, "grad", param.grad.clone().nan_to_num().clamp(-1, 1)),
+        ]
+        for repair in repairs if precision == "fp16" else ():
             pair.engine.backward(1e9 * regression(pair.engine, 0))
-            clip_grad_value_(pair.model.parameters(), 1)
+            for param in pair.model.parameters():
+                repair(param)
             pair.engine.step()
             assert not pair.engine.was_step_applied()
 
@@ -260,6 +320,9 @@ def test_ranks_that_change_a_gradient_differently(setup):
         for misuse in (torch.distributed.all_reduce, torch.from_dlpack, torch.Tensor.t_):
             with pytest.raises(RuntimeError, match=r"the gradient of '0.weight' is sharded"):
                 misuse(twins.model[0].weight.grad)
+        if setup.stage > 0:
+            with pytest.raises(RuntimeError, match=r"computed from the gradient of '0.weight'"):
+                (twins.model[0].weight.grad + rank).clone()
 
 
 class Counted:

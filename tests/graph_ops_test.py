@@ -63,7 +63,7 @@ def test_gradients_go_to_the_engine(setup):
         pair.engine.backward(pair.engine(randn(0, 1, 13)).sum() * 0)
         session = pair.engine._session
         session.runtime.port.open_pass([2])
-        session._begin_pass()
+        session.passes._begin()
         ops.reduce_grad(torch.full(weight.shape, rank + 1.0), name)
         ops.end_backward(name)
         assert torch.equal(safe_get_full_grad(weight), torch.full(weight.shape, 1.5))

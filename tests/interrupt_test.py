@@ -1,6 +1,7 @@
 """Ctrl-C at any moment leaves an engine that saves one whole step, or says why it cannot."""
 
 import contextlib
+import faulthandler
 import functools
 import itertools
 import os
@@ -192,6 +193,19 @@ def test_a_model_that_hangs_can_be_interrupted(tmp_path):
                 step(engine)
             engine.save_checkpoint(tmp_path)
         time.sleep(0.3)  # No reminder follows.
+
+
+def test_a_handler_in_c_stays_in_front_of_pythons(tmp_path):
+    @on_ranks(1)
+    def _(rank):
+        seen = []
+        signal.signal(signal.SIGUSR1, lambda *_: seen.append(1))
+        with (tmp_path / "stacks").open("w") as file:
+            faulthandler.register(signal.SIGUSR1, file, chain=True)
+            with interrupts.atomic:
+                pass
+            signal.raise_signal(signal.SIGUSR1)
+        assert seen and "most recent call first" in (tmp_path / "stacks").read_text()
 
 
 def test_a_handler_that_saves_runs_between_the_engines_calls(tmp_path):

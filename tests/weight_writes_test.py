@@ -34,7 +34,7 @@ def test_a_write_that_torch_does_not_count_is_found(setup, tmp_path):
         pair = Pair(setup.config())
         engine, weight = pair.engine, pair.model[2].weight
         compared = []
-        write_guard.checksum = lambda t, real=write_guard.checksum: compared.append(t) or real(t)
+        write_guard.checksums = lambda t, real=write_guard.checksums: compared.append(t) or real(t)
         for _ in range(2):
             engine.backward(regression(engine, 0))
             engine.step()
@@ -45,7 +45,8 @@ def test_a_write_that_torch_does_not_count_is_found(setup, tmp_path):
             engine.step()
             return kept
 
-        for take in (lambda: weight.data, lambda: weight.detach().numpy(), through_a_kept_alias):
+        ways = [lambda: weight.data, lambda: weight.detach().numpy(), lambda: weight[:].t().data]
+        for take in (*ways, through_a_kept_alias):
             for corner in (0, -1):  # In this rank's shard, and in another's.
                 mend(pair)
                 engine.step()
@@ -59,7 +60,7 @@ def test_a_write_that_torch_does_not_count_is_found(setup, tmp_path):
         # Nothing but the values shows this one.
         mend(pair)
         engine.step()
-        weight[3].data.add_(rank)
+        weight[3].detach().numpy()[:] += rank
         for save in (engine.save_checkpoint, engine.save_16bit_model):
             with differs(r"2\.weight"):
                 save(tmp_path)

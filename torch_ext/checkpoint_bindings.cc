@@ -1,3 +1,4 @@
+#include <bit>
 #include <memory>
 #include <optional>
 #include <string>
@@ -10,6 +11,7 @@
 #include "torch_ext/engine_methods.h"
 #include "torch_ext/handle.h"
 #include "torch_ext/python_options.h"
+#include "zero/checkpoint/checkpoint_format.h"
 #include "zero/checkpoint/checkpoint_reader.h"
 #include "zero/checkpoint/checkpoint_writer.h"
 #include "zero/restoring.h"
@@ -115,6 +117,12 @@ void WriteCheckpoint(const Target& target, const std::string& text, const py::fu
 }  // namespace
 
 void DefineCheckpoints(py::module_& module, py::class_<EngineHandle>& engine) {
+  module.def(
+      "checksum",
+      [](uintptr_t address, size_t bytes) {
+        return ChecksumOf({std::bit_cast<const char*>(address), bytes});
+      },
+      py::call_guard<py::gil_scoped_release>());
   py::class_<Reader>(module, "CheckpointReader")
       .def(py::init(
           [](const std::string& path) { return Reader(Unwrap(CheckpointReader::Open(path, {}))); }))

@@ -2,13 +2,12 @@
 
 import functools
 import weakref
-import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from shardline._checkpoint import document, random_state, saved_model, torch_state, training_state
+from shardline._checkpoint import random_state, saved_model, torch_state, training_state
 from shardline._checkpoint.arguments import directory_of, io_options, tag_of
 from shardline._checkpoint.model_state import ModelState, transformers_configs
 from shardline._checkpoint.open_checkpoint import COMMON, DTYPE_NAMES, WEIGHT, as_array, rank_key
@@ -16,6 +15,7 @@ from shardline._checkpoint.source import CheckpointSource, Stateful
 from shardline._runtime.runtime import Runtime, finish_last_save
 from shardline._util import exit_status
 from shardline._util.bridge import to_capsule
+from shardline._util.checksum import checksum
 from shardline._util.fail_together import fail_together
 from shardline._util.freed_memory import Trimmer
 from shardline._util.logging import logger
@@ -105,7 +105,7 @@ def _share_out(source: CheckpointSource, model: ModelState) -> tuple[_Tensors, _
     """
     native, rank, ranks = source.runtime.native, source.runtime.rank, source.runtime.ranks
     with fail_together(native, _LABEL):
-        sums = [_crc(value) for value in model.buffers.values()]
+        sums = [checksum(value.clone()) for value in model.buffers.values()]
     sums_of_first = native.exchange(sums, "the comparison of buffers") if sums else []
     pairs = zip(model.buffers.items(), sums, sums_of_first, strict=False)
     own = {name: value for (name, value), ours, theirs in pairs if ours != theirs}
@@ -116,7 +116,7 @@ def _share_out(source: CheckpointSource, model: ModelState) -> tuple[_Tensors, _
         trimmer.note(recipe.like.nbytes)
         with fail_together(native, _LABEL):
             value = recipe.run().cpu()
-        sums = native.exchange([_crc(value)], f"the comparison of {name!r}")
+        sums = native.exchange([checksum(value.clone())], f"the comparison of {name!r}")
         holder = loads.index(min(loads)) if len(set(sums)) == 1 else 0
         loads[holder] += value.nbytes
         if rank == holder:
@@ -124,7 +124,3 @@ def _share_out(source: CheckpointSource, model: ModelState) -> tuple[_Tensors, _
         elif sums[rank] != sums[0]:
             own[name] = value
     return for_all, own
-
-
-def _crc(tensor: torch.Tensor) -> int:
-    return zlib.crc32(document.bytes_of(tensor.clone()))

@@ -215,6 +215,9 @@ class Owner(Protocol):
     def lent(self, handle: "ParamHandle") -> contextlib.AbstractContextManager[None]:
         """Goes around the engine's own reading of the weight."""
 
+    def note_assigned_gradient(self, handle: "ParamHandle") -> None:
+        """The user has assigned a tensor to the parameter's `.grad`."""
+
     def end_pass(self) -> None:
         """Collective. Ends the backward pass, unless it has ended."""
 
@@ -400,3 +403,10 @@ def find_handle(param_id: int) -> ParamHandle | None:
     """The parameter's handle in an engine."""
     handle = _handles.get(param_id)
     return handle if isinstance(handle, ParamHandle) else None
+
+
+def note_assigned_gradient(param: torch.Tensor) -> None:
+    """Follows each assignment to the `.grad` of any parameter."""
+    handle = find_handle(id(param))
+    if handle is not None and param.grad is not None and (owner := handle.owner()) is not None:
+        owner.note_assigned_gradient(handle)

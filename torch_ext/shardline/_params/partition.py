@@ -12,11 +12,13 @@ from shardline._util.bridge import from_capsule, to_capsule
 class Partition(abc.ABC):
     """This rank's elements of a gradient or of optimizer state. A subclass says where they rest."""
 
-    def __init__(self, handle: ParamHandle, name: str) -> None:
+    def __init__(self, handle: ParamHandle, name: str, like: "Partition | None" = None) -> None:
         """`name` is for messages, such as "the gradient of 'head.weight'"."""
         self.handle = handle
         self.name = name
-        self.first, self.count = handle.native.own_elements(handle.index)
+        cut = handle.native.own_elements(handle.index) if like is None else (like.first, like.count)
+        self.first: int = cut[0]
+        self.count: int = cut[1]
         # Tells values that were computed in different ways apart. See `Edits`.
         self.digest = 0
         self._frozen: torch.Tensor | None = None
@@ -28,6 +30,10 @@ class Partition(abc.ABC):
     @abc.abstractmethod
     def write(self, own: torch.Tensor) -> None:
         """Replaces this rank's elements by `own`, which it may keep."""
+
+    def unaveraged(self) -> torch.Tensor | None:
+        """All of this rank's own values, if the partition stands for their average to come."""
+        return None
 
     def freeze(self) -> None:
         """From now on it has its own copy of the values, for tensors that outlive their source."""
@@ -63,7 +69,16 @@ class Partition(abc.ABC):
         raw = to_capsule(
             own.to(self.handle.device).view(torch.uint8) if self.count else self.none()
         )
-        whole = self.handle.native.gather(self.handle.index, raw, own.itemsize, self.name)
+        # Ranks that have computed different values must not join them.
+        label = self.name + f" ({self.digest:08x})" * bool(self.digest)
+        try:
+            whole = self.handle.native.gather(self.handle.index, raw, own.itemsize, label)
+        except RuntimeError as error:
+            error.add_note(
+                f"Reading {self.name} takes every rank, with the same values, and an engine that "
+                "has not been destroyed. To keep it or use it on one rank, `.clone()` it on all."
+            )
+            raise
         return from_capsule(whole, own.dtype)[: math.prod(self.handle.shape)]
 
     def none(self) -> torch.Tensor:
@@ -76,7 +91,7 @@ class Computed(Partition):
 
     def __init__(self, like: Partition, own: torch.Tensor, digest: int) -> None:
         prefix = "a tensor computed from "
-        super().__init__(like.handle, prefix + like.name.removeprefix(prefix))
+        super().__init__(like.handle, prefix + like.name.removeprefix(prefix), like)
         self._frozen, self.digest = own, digest
 
     def read(self) -> torch.Tensor:

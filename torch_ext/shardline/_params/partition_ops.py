@@ -19,6 +19,8 @@ _COMBINE: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     **dict.fromkeys(("max", "amax", "any"), torch.max),
     **dict.fromkeys(("min", "amin", "all"), torch.min),
 }
+# In place, these give the same whether they come before or after an average over the ranks.
+_LINEAR = frozenset({"add", "sub", "mul", "div", "neg", "copy", "zero", "fill"})
 _NORMS = frozenset({"norm", "linalg_vector_norm"})
 
 
@@ -28,6 +30,10 @@ def is_foreach(func: Any) -> bool:
 
 def _stem(func: Any) -> str:
     return str(func._opname).removeprefix(_FOREACH).removesuffix("_")
+
+
+def commutes_with_average(func: Any, kwargs: dict[str, Any]) -> bool:
+    return func._opname.endswith("_") and _stem(func) in _LINEAR and not kwargs.get("rounding_mode")
 
 
 @functools.cache

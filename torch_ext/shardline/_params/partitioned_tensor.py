@@ -22,7 +22,12 @@ from shardline._params.operators import (
     written_leaves,
 )
 from shardline._params.partition import Computed, Partition
-from shardline._params.partition_ops import Reduction, is_elementwise, is_foreach
+from shardline._params.partition_ops import (
+    Reduction,
+    commutes_with_average,
+    is_elementwise,
+    is_foreach,
+)
 from shardline._params.weight_memoryless import MemorylessTensor
 from shardline._params.weight_view import hide_from_dynamo
 from shardline._runtime.edits import digest_of
@@ -91,7 +96,8 @@ class PartitionedTensor(MemorylessTensor):
         return torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device=device)
 
     def _within(self, whole: torch.Tensor) -> torch.Tensor:
-        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
+        offset = whole.storage_offset() + self.storage_offset()
+        return whole.as_strided(self.shape, self.stride(), offset)
 
     def _view(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
         def wrap(view: torch.Tensor) -> torch.Tensor:
@@ -221,6 +227,12 @@ def _run_each(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
 
 def _run(func: Any, args: _Arguments, kwargs: dict[str, Any], checksums: dict[int, int]) -> Any:
     written = written_leaves(func, args, kwargs)
+    first, *others = _ours(args, kwargs)
+    is_target = len(written) == 1 and written[0] is first and not others
+    local = first._partition.unaveraged() if is_target else None
+    if local is not None and commutes_with_average(func, kwargs):  # Each rank may add its own.
+        _call(func, lambda v: first._within(local) if v is first else v, args, kwargs)
+        return _written_result(func, written)
     if _stays_on_shards(func, args, kwargs, written):
         return _run_on_shards(func, args, kwargs, written, checksums)
     return _run_gathered(func, args, kwargs, written)

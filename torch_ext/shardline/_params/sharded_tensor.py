@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from shardline._params.fake_pointer import Alignment
-from shardline._params.handle import BaseHandle, ParamHandle, find_by_key
+from shardline._params.handle import BaseHandle, ParamHandle, find_by_key, note_assigned_gradient
 from shardline._params.init_store import InitHandle, InitStore
 from shardline._params.tensors import DATA, SHARDED_ATTRIBUTES, fits_init_store, swap_in
 from shardline._params.weight_memoryless import MemorylessTensor
@@ -111,6 +111,8 @@ class ShardedTensor(WeightView):
             self._set_data(value)
         else:
             super().__setattr__(name, value)
+            if name == "grad":
+                note_assigned_gradient(self)
 
     def _set_data(self, value: torch.Tensor) -> None:
         if not isinstance(value, torch.Tensor):

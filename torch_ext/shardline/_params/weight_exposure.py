@@ -1,9 +1,9 @@
-"""Tells the write guard when a script takes a whole weight's memory out of torch's sight.
+"""Tells the engine of the uses of a parameter that torch keeps no record of.
 
 A write through `.data` or NumPy changes no version counter, and the next update overwrites the
 evidence with the other ranks' shards. Comparing all weights in each step would cost a pass over
 them. So the ways to such a write are wrapped, and only weights that took one are compared. The
-wrappers are on `nn.Parameter` itself, since torch treats a subclass differently in many places.
+wrappers are on torch's own classes, since torch treats a subclass differently in many places.
 """
 
 import functools
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardline._params.handle import ParamHandle, find_handle
+from shardline._params.handle import ParamHandle, find_handle, note_assigned_gradient
 from shardline._params.sharded_tensor import ShardedTensor
 from shardline._params.tensors import DATA
 from shardline._params.weight_memoryless import MemorylessTensor
@@ -31,25 +31,46 @@ def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _set_data(param: nn.Parameter, value: Any) -> None:
-    """A parameter of no engine that is given a sharded weight becomes a view of that."""
-    handle = find_handle(id(param))
-    if isinstance(value, ShardedTensor):
-        value = value._resolved()
-    elif isinstance(value, MemorylessTensor):  # As in `param.data = param.data - param.grad`.
-        value = value.detach().clone()
-    if handle is not None:
-        handle.pending.suspects.add(handle.index)
-    elif isinstance(value, ShardedTensor) and isinstance(value._handle, ParamHandle):
-        return value._put_in(param)
-    DATA.__set__(param, value)
-    return None
+class _Data:
+    """Takes the place of `torch.Tensor.data`."""
+
+    def __get__(self, tensor: torch.Tensor | None, kind: type | None = None) -> Any:
+        if tensor is None:  # Tensor subclasses know torch's own descriptor by its identity.
+            return DATA
+        if not torch.compiler.is_dynamo_compiling():
+            base = tensor._base if type(tensor) is torch.Tensor else tensor
+            if base is not None and (handle := find_handle(id(base))):
+                handle.pending.exposed.add(handle.index)
+        return DATA.__get__(tensor)
+
+    def __set__(self, tensor: torch.Tensor, value: Any) -> None:
+        """A parameter of no engine that is given a sharded weight becomes a view of that."""
+        if isinstance(tensor, nn.Parameter):
+            if isinstance(value, ShardedTensor):
+                value = value._resolved()
+            elif isinstance(value, MemorylessTensor):  # As in `p.data = p.data - p.grad`.
+                value = value.detach().clone()
+            if handle := find_handle(id(tensor)):
+                handle.pending.suspects.add(handle.index)
+            elif isinstance(value, ShardedTensor) and isinstance(value._handle, ParamHandle):
+                value._put_in(tensor)
+                return
+        DATA.__set__(tensor, value)
+
+
+def _set_attribute(param: nn.Parameter, name: str, value: Any) -> None:
+    object.__setattr__(param, name, value)
+    if name == "grad":
+        note_assigned_gradient(param)
 
 
 @functools.cache
 def watch_parameters() -> None:
-    """Lasts for the process. Parameters that belong to no engine behave as before."""
-    kind: Any = nn.Parameter
-    kind.data = property(_noting(DATA.__get__), _set_data)
-    kind.detach, kind.numpy = _noting(kind.detach), _noting(kind.numpy)
-    hide_from_dynamo(_set_data)
+    """Lasts for the process. Tensors that belong to no engine behave as before."""
+    tensors: Any = torch.Tensor
+    params: Any = nn.Parameter
+    tensors.data = _Data()
+    params.detach, params.numpy = _noting(params.detach), _noting(params.numpy)
+    params.__setattr__ = _set_attribute
+    for function in (_Data.__get__, _Data.__set__, _set_attribute):
+        hide_from_dynamo(function)

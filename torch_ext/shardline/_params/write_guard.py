@@ -15,7 +15,7 @@ from shardline._params.weight_aliases import find_overlap
 from shardline._params.weight_homes import Homes
 from shardline._params.weight_writes import PendingWrites
 from shardline._runtime.runtime import Runtime
-from shardline._util.checksum import checksum
+from shardline._util.checksum import checksums
 
 
 class _State(enum.IntFlag):
@@ -192,9 +192,8 @@ class WriteGuard:
 
     def _compare(self, handles: list[ParamHandle]) -> None:
         digests = self._pending.digests
-        own = [
-            digests.get(h.index, 0) if h.sharded else checksum(data_of(h.param)) for h in handles
-        ]
+        wholes = iter(checksums(data_of(h.param) for h in handles if not h.sharded))
+        own = [digests.get(h.index, 0) if h.sharded else next(wholes) for h in handles]
         sums = self._exchange(own, "the check of writes")
         for i, value in enumerate(sums):
             rank, place = divmod(i, len(handles))

@@ -3,19 +3,22 @@
 import contextlib
 import enum
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 import torch
 from torch.utils.dlpack import to_dlpack
 
 from shardline._params.handle import ParamHandle
+from shardline._params.partitioned_tensor import PartitionedTensor
 from shardline._params.tied_rows import TiedRows, only_we_watch
 from shardline._runtime.runtime import Runtime
 from shardline._session.budget import ActivationBudget
 from shardline._session.gradient_hooks import GradientHooks
-from shardline._session.gradient_values import add_untrained
+from shardline._session.gradient_values import averaged_on_use
 from shardline._session.loss_scaling import LossScaler
 from shardline._session.shown_gradients import ShownGradients, set_grad
+from shardline._session.untrained_gradients import UntrainedGradients
 from shardline._util.autograd_graph import after_each_node
 
 
@@ -53,17 +56,19 @@ class BackwardPasses:
         self._budget = budget
         self._is_last_pass = is_last_pass
         self._shown = ShownGradients(runtime.edits, keeps_overflow=scaler.enabled)
+        self._untrained = UntrainedGradients(runtime, handles)
         self._tied_rows = TiedRows([handle for handle in handles if handle.tied])
         self._hooks: list[GradientHooks] = []
         self._pass = _Pass.NONE
         self._in_run = False
         self._run_conversion = 1.0  # As `LossScaler.conversion` gives it within `run`.
-        self._is_settled = True  # As ValueAccess::SettleGradients leaves them.
+        self.is_settled = True  # As ValueAccess::SettleGradients leaves them.
+        self._is_released = False
         self._callback_task = -1
         # All by the parameter's index.
         self._aside: dict[int, torch.Tensor] = {}
         self._assigned: dict[int, torch.Tensor] = {}  # With the factor that the engine wants.
-        self._hooks_due: set[int] = set()
+        self._arrived: list[int] = []  # In this pass, on any rank as far as this one knows.
 
     def install_hooks(self) -> None:
         """They keep this object alive until `remove_hooks`."""
@@ -82,10 +87,14 @@ class BackwardPasses:
             hooks.remove()
         self._put_back()
         self._shown.abandon()
+        if self._hooks:
+            self._untrained.drop()
+        self._hooks = []
 
     def train(self, handle: ParamHandle) -> None:
         """From now on the parameter's gradients go to the engine."""
         self._shown.add(handle)
+        self._untrained.remove(handle)
 
     def trains(self, handle: ParamHandle) -> bool:
         return handle.index in self._shown.entries
@@ -132,11 +141,20 @@ class BackwardPasses:
         if absorb or self._pass is not _Pass.OPEN:
             self._absorb()
         self._native.begin_backward(self._is_last_pass())
-        self._pass, self._is_settled = _Pass.OPEN, False
+        self._pass, self.is_settled = _Pass.OPEN, False
 
-    def _absorb(self) -> None:
+    def note_assigned(self, handle: ParamHandle) -> None:
+        """Has a plain tensor in `.grad` stand for the average of the ranks' tensors."""
+        # While the gradients are released, it is the optimizer that assigns, to its own copies.
+        if not self._hooks or self._is_released or self._runtime.ranks == 1:
+            return
+        if (value := handle.param.grad) is not None and not isinstance(value, PartitionedTensor):
+            plain = value.detach() if type(value) is torch.Tensor else value.detach().clone()
+            set_grad(handle.param, averaged_on_use(handle, plain.to_dense()))
+
+    def _absorb(self, only: ParamHandle | None = None) -> None:
         self._put_back()
-        if changed := self._shown.changed():
+        if changed := self._shown.changed(only):
             factor = self._scaler.loss_scale * self._scaler.weight(averaged=False)
             for index in changed:
                 self._assigned.pop(index, None)
@@ -153,27 +171,27 @@ class BackwardPasses:
             self._reduce(*self._assigned.popitem())
         self._native.end_backward()
         self._pass = _Pass.ENDED
+        hooked = [i for i, hooks in enumerate(self._hooks) if len(hooks.after_hooks) > 1]
+        if hooked:  # All ranks must call the same hooks.
+            self._native.settle_gradients()
         self._note_arrivals(of_a_pass=True)
-        self._hooks_due -= only_assigned
-        self._run_hooks()
-
-    def _run_hooks(self) -> None:
-        due, self._hooks_due = self._hooks_due, set()
-        for index in sorted(due, reverse=True):
+        arrived, self._arrived = self._arrived, []
+        if self.is_settled:
+            arrived += self._untrained.take_arrivals()
+        for index in sorted(set(hooked).intersection(arrived) - only_assigned, reverse=True):
             self._hooks[index].run_users()
 
     def _note_arrivals(self, of_a_pass: bool) -> None:
-        arrivals, self._is_settled = self._native.take_arrivals()
+        arrivals, self.is_settled = self._native.take_arrivals()
         self.has_gradients |= bool(arrivals)
-        self._shown.show(arrivals, self, common=self._is_settled)
+        self._shown.show(arrivals, self, common=self.is_settled)
         if of_a_pass:
-            hooks = self._hooks
-            self._hooks_due.update([i for i in arrivals if len(hooks[i].after_hooks) > 1])
+            self._arrived += arrivals
 
     @contextlib.contextmanager
     def settled(self) -> Iterator[None]:
         """Collective, unless all is reduced. Inside it the shards hold the whole window."""
-        if self._is_settled:
+        if self.is_settled:
             yield
             return
         is_open = self._pass is _Pass.OPEN
@@ -184,7 +202,7 @@ class BackwardPasses:
         finally:
             if is_open:  # A hook looks at a gradient in the middle of the pass.
                 self._native.begin_backward(self._is_last_pass())
-                self._is_settled = False
+                self.is_settled = False
 
     def complete(self) -> None:
         """Collective. Ends the pass, and gives the engine all that the user has done to `.grad`."""
@@ -208,7 +226,7 @@ class BackwardPasses:
     def overwrite(self, handle: ParamHandle, whole: torch.Tensor) -> None:
         """Replaces a gradient by fp32 values, which must be the same on all ranks."""
         with self.settled():
-            self._absorb()
+            self._absorb(only=handle)
             self._assigned.pop(handle.index, None)
             self._shown.overwrite(handle.index, whole, self)
         self.has_gradients = True
@@ -217,17 +235,18 @@ class BackwardPasses:
     def released(self) -> Iterator[list[int]]:
         """Around the call by which the engine uses up or forgets its gradients, which it lists."""
         self._put_back()
-        was_settled, shown = self._is_settled, self._shown.withdraw_all()
-        if not was_settled:  # Copying a tensor that the user has kept settles, which may show more.
-            shown += self._shown.withdraw_all()
+        shown = self._shown.withdraw_all()
+        self._is_released = True
         try:
             yield shown
         except BaseException:
-            self._shown.show(shown, self, common=self._is_settled)
+            self._shown.show(shown, self, common=self.is_settled)
             raise
+        finally:
+            self._is_released = False
         self._assigned.clear()
-        self._hooks_due.clear()
-        self.has_gradients, self._is_settled, self._pass = False, True, _Pass.NONE
+        self._arrived.clear()
+        self.has_gradients, self.is_settled, self._pass = False, True, _Pass.NONE
 
     def discard(self) -> None:
         """Drops all gradients of the window. Collective if a backward pass is under way."""
@@ -237,7 +256,9 @@ class BackwardPasses:
 
     def _before_gradient(self, handle: ParamHandle, _: torch.Tensor) -> None:
         """`torch.autograd.grad` comes here too, and never to `_after_gradient`."""
-        if len((hooks := self._hooks[handle.index]).after_hooks) > 1:
+        hooks = self._hooks[handle.index]
+        if len(hooks.before_hooks) + len(hooks.after_hooks) > 2:
+            hooks.put_ours_last()
             hooks.postpone_users()
         if (old := handle.param.grad) is not None:
             self._aside[handle.index] = old
@@ -248,7 +269,7 @@ class BackwardPasses:
     def _put_back(self) -> None:
         while self._aside:
             index, old = self._aside.popitem()
-            self._handles[index].param.grad = old
+            set_grad(self._handles[index].param, old)
 
     def _after_gradient(self, handle: ParamHandle, param: torch.Tensor) -> None:
         gradient = param.grad
@@ -264,13 +285,21 @@ class BackwardPasses:
             gradient = self._tied_rows.add_to(handle, gradient)
         if gradient is None:
             return
+        if gradient.requires_grad:
+            raise RuntimeError(
+                f"the gradient of {handle.label} is averaged over the ranks, and cannot keep the "
+                "graph that backward(create_graph=True) makes. Take such gradients with "
+                "torch.autograd.grad(..., create_graph=True)"
+            )
         if not in_run:
             self._call_after_graph()
-        if (entry := self._shown.entries.get(index)) is None:
+        entry = self._shown.entries.get(index)
+        changed = entry is not None and handle.param.grad is not entry.expected
+        if changed or not in_run:
+            self._begin(absorb=changed)
+        if entry is None:
             self._take_untrained(handle, gradient)
             return
-        if (changed := handle.param.grad is not entry.expected) or not in_run:
-            self._begin(absorb=changed)
         if scale != 1 or not in_run:  # The user may still hold and change it.
             gradient = gradient * scale
         if index in self._assigned:
@@ -280,10 +309,17 @@ class BackwardPasses:
             entry.show(self)
 
     def _take_untrained(self, handle: ParamHandle, gradient: torch.Tensor) -> None:
-        plain = gradient.detach() * self._scaler.plain_factor()
-        handle.param.grad = add_untrained(handle, handle.param.grad, plain)
-        if len(self._hooks[handle.index].after_hooks) > 1:
-            self._hooks_due.add(handle.index)
+        plain = gradient * self._scaler.plain_factor()
+        if self._scaler.enabled and self._shown.entries and not plain.isfinite().all():
+            # Only the engine's own gradients can make it skip the update and lower the scale.
+            index, entry = next(iter(self._shown.entries.items()))
+            self._assigned[index] = torch.full_like(entry.param, math.inf, requires_grad=False)
+            plain.zero_()
+        self._untrained.add(handle, plain)
+
+    def after_overflow(self) -> None:
+        """A second optimizer then skips the step too."""
+        self._untrained.drop()
 
     def _reduce(self, index: int, gradient: torch.Tensor) -> None:
         self.has_gradients = True
@@ -308,5 +344,3 @@ class BackwardPasses:
             return
         if self._pass is _Pass.OPEN:
             self.end()
-        else:
-            self._run_hooks()

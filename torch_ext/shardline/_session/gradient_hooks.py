@@ -35,7 +35,12 @@ class GradientHooks:
         self._after = param.register_post_accumulate_grad_hook(after)
         param.requires_grad_(requires_grad)
         # Ours, and any of the user's.
+        self.before_hooks: dict[int, Any] = param._backward_hooks
         self.after_hooks: dict[int, Any] = param._post_accumulate_grad_hooks
+
+    def put_ours_last(self) -> None:
+        """So that the user's hooks see `param.grad`. Autograd does not heed `move_to_end`."""
+        self.before_hooks[self._before.id] = self.before_hooks.pop(self._before.id)
 
     def postpone_users(self) -> None:
         for key, hook in self.after_hooks.items():

@@ -9,7 +9,7 @@ import torch
 
 from shardline._params.handle import ParamHandle
 from shardline._params.partition import Partition
-from shardline._params.partitioned_tensor import PartitionedTensor
+from shardline._params.partitioned_tensor import PartitionedTensor, own_elements
 from shardline._util.bridge import from_capsule, to_capsule
 
 
@@ -21,6 +21,10 @@ class GradientStore(Protocol):
     @property
     def factor(self) -> float:
         """What the engine's gradients are, over the window's average."""
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether all is reduced."""
 
     def settled(self) -> contextlib.AbstractContextManager[None]:
         """Collective, unless all is reduced. Inside it the shards hold the whole window."""
@@ -34,9 +38,18 @@ class EngineGradient(Partition):
         self._store: Callable[[], GradientStore | None] = weakref.ref(store)
         self._keeps_overflow = keeps_overflow
 
+    def leave(self) -> None:
+        """Before the engine's values go. It takes no other rank, which may not have kept one."""
+        if (store := self._store()) is not None and store.is_settled:
+            self.freeze()
+        self._store = lambda: None
+
     def _alive(self) -> GradientStore:
         if (store := self._store()) is None:
-            raise RuntimeError(f"{self.name} is gone with its engine")
+            raise RuntimeError(
+                f"{self.name} was dropped before the ranks had averaged it, or with an engine that "
+                "had failed. To keep a gradient, `.clone()` it on every rank"
+            )
         return store
 
     def read(self) -> torch.Tensor:
@@ -58,20 +71,26 @@ class EngineGradient(Partition):
             self.handle.native.write_gradient(self.handle.index, to_capsule(scaled))
 
 
-class UntrainedGradient(Partition):
-    """The gradient of a parameter outside the optimizer, which is averaged on its first use."""
+class LocalGradient(Partition):
+    """A gradient of which each rank has its own. They are averaged when the values are first used.
 
-    def __init__(self, handle: ParamHandle) -> None:
+    It serves parameters outside the optimizer, and tensors that the user assigns to `.grad`.
+    """
+
+    def __init__(self, handle: ParamHandle, local: torch.Tensor) -> None:
         super().__init__(handle, gradient_name(handle))
         self._own: torch.Tensor | None = None
-        self._local: torch.Tensor | None = None  # This rank's sum since then.
+        self._local: torch.Tensor | None = local.contiguous()  # This rank's sum since that use.
 
     def add(self, gradient: torch.Tensor) -> None:
-        self._local = gradient if self._local is None else self._local.add_(gradient)
+        self._local = gradient.contiguous() if self._local is None else self._local.add_(gradient)
+
+    def unaveraged(self) -> torch.Tensor | None:
+        return self._local if self._own is None else None
 
     def read(self) -> torch.Tensor:
         if self._local is not None:
-            total, self._local = self._local.float().contiguous(), None
+            total, self._local = self._local.to(torch.float32, copy=True), None
             self.handle.native.sum(to_capsule(total), self.name)
             mean = self.own_part(total) / self.handle.runtime.ranks
             self._own = mean if self._own is None else self._own + mean
@@ -82,16 +101,24 @@ class UntrainedGradient(Partition):
         self._own, self._local = own.float(), None
 
 
-def add_untrained(
-    handle: ParamHandle, old: torch.Tensor | None, gradient: torch.Tensor
+def averaged_on_use(
+    handle: ParamHandle, local: torch.Tensor, plus: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """The new `.grad` of a parameter outside the optimizer. It keeps `gradient`."""
+    """What stands for the average of all ranks' `local`, with which it shares memory until then."""
     if handle.runtime.ranks == 1:
-        return gradient if old is None else old.add_(gradient)
-    values = old._partition if isinstance(old, PartitionedTensor) else None
-    if old is not None and isinstance(values, UntrainedGradient) and values.handle is handle:
-        values.add(gradient)
-        return old
-    values = UntrainedGradient(handle)
-    values.add(gradient if old is None else gradient + old.clone())
-    return PartitionedTensor.of(values, gradient.dtype)
+        return local if plus is None else plus.add_(local)
+    values = LocalGradient(handle, local)
+    if plus is not None and (found := own_elements(plus, values)):
+        values.write(found[0])
+        values.add(local)
+    elif plus is not None:
+        values.add(plus.clone())
+    return PartitionedTensor.of(values, local.dtype)
+
+
+def local_gradient(tensor: torch.Tensor | None, handle: ParamHandle) -> LocalGradient | None:
+    """The values behind `tensor`, if that is what `averaged_on_use` has given for the parameter."""
+    if not isinstance(tensor, PartitionedTensor) or tensor._is_alias:
+        return None
+    values = tensor._partition
+    return values if isinstance(values, LocalGradient) and values.handle is handle else None

@@ -190,6 +190,9 @@ class Session(Generic[_W]):
         self.runtime.stop_points.after_pass()
         return loss / self.options.passes if averaged and self.options.passes > 1 else loss
 
+    def note_assigned_gradient(self, handle: ParamHandle) -> None:
+        self.passes.note_assigned(handle)
+
     def end_pass(self) -> None:
         self.passes.end()
 
@@ -242,6 +245,8 @@ class Session(Generic[_W]):
         with self.write_guard.lent_for_writing(update=True):
             state = self._native.step([(hyper, [h.index for h in own]) for hyper, own in groups])
         self.scaler.loss_scale, self.skipped = state.loss_scale, bool(state.skipped)
+        if self.skipped and self.scales_loss:
+            self.passes.after_overflow()
         if not self.skipped:
             # So that autograd refuses a graph from before the update, as it does in plain PyTorch.
             params = [h.param for _, handles in groups for h in handles if h.param.requires_grad]

@@ -1,6 +1,7 @@
 """Keeps the `.grad` of the trained parameters true, in both directions."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from sys import getrefcount
 from typing import Any
@@ -10,7 +11,12 @@ import torch
 from shardline._params.handle import ParamHandle
 from shardline._params.partitioned_tensor import PartitionedTensor, own_elements
 from shardline._runtime.edits import Edits
-from shardline._session.gradient_values import EngineGradient, GradientStore, gradient_name
+from shardline._session.gradient_values import (
+    EngineGradient,
+    GradientStore,
+    gradient_name,
+    local_gradient,
+)
 from shardline._util.checksum import checksum
 
 _DROPPED = 0  # The digest of that edit.
@@ -55,15 +61,20 @@ class Entry:
         self.expected = None
         if self._references() > self._idle_references:  # The user's tensor keeps its values.
             kept, self._tensor = self._tensor, None
-            kept._partition.freeze()
+            kept._partition.leave()
         return True
+
+    def has_overflowed(self) -> bool:
+        """Collective, unless all is reduced. Whether this rank's elements show that."""
+        if not self._keeps_overflow or self.expected is None:
+            return False
+        return not self.expected._partition.read().isfinite().all()
 
 
 class ShownGradients:
     """Sets `.grad` when the engine has a gradient, and finds what the user has put in its place.
 
-    Nothing tells it of an assignment to `.grad`, so `absorb` must run before the engine's
-    gradients are added to or used.
+    `absorb` must run before the engine's gradients are added to or used.
     """
 
     def __init__(self, edits: Edits, keeps_overflow: bool) -> None:
@@ -90,8 +101,9 @@ class ShownGradients:
         return shown
 
     def abandon(self) -> None:
-        for entry in self._unchanged():
-            set_grad(entry.param, None)
+        for entry in self.entries.values():
+            with contextlib.suppress(RuntimeError):  # The engine has failed.
+                entry.withdraw()
         self.entries.clear()
 
     def _unchanged(self) -> list[Entry]:
@@ -100,9 +112,10 @@ class ShownGradients:
     def forget_edits(self) -> None:
         self._edits.forget(gradient_name(entry.handle) for entry in self.entries.values())
 
-    def changed(self) -> list[int]:
+    def changed(self, only: ParamHandle | None) -> list[int]:
         """Those whose `.grad` the user has dropped, or assigned to."""
-        return [i for i, entry in self.entries.items() if entry.param.grad is not entry.expected]
+        entries = self.entries if only is None else {only.index: self.entries[only.index]}
+        return [i for i, entry in entries.items() if entry.param.grad is not entry.expected]
 
     def absorb(self, indices: list[int], store: GradientStore) -> dict[int, torch.Tensor]:
         """Between passes. Drops the engine's gradients that the user has dropped or replaced.
@@ -113,6 +126,12 @@ class ShownGradients:
         for index in indices:
             entry = self.entries[index]
             value = entry.param.grad
+            values = local_gradient(value, entry.handle)
+            if isinstance(value, PartitionedTensor) and values is None:
+                with store.settled():  # It may be a view of the gradient that is about to go.
+                    pass
+            # Or a clamped copy would hide that the loss scale is too large.
+            overflowed = value is not None and entry.has_overflowed()
             entry.withdraw()
             entry.handle.native.drop_gradient(index)
             if index in self._common:
@@ -120,17 +139,24 @@ class ShownGradients:
                 self._edits.note(gradient_name(entry.handle), _DROPPED)
             if value is None:
                 continue
-            if isinstance(value, PartitionedTensor) and self._take_shards(entry, value, store):
+            if values and (local := values.unaveraged()) is not None:
+                value = local
+            elif self._take_shards(entry, value, store, overflowed):
                 continue
             assigned[index] = value.detach().clone().to_dense()
+            if overflowed:
+                assigned[index].fill_(math.inf)
         return assigned
 
-    def _take_shards(self, entry: Entry, value: PartitionedTensor, store: GradientStore) -> bool:
-        """For a tensor that was computed from the gradient, as in `p.grad = p.grad / 2`."""
+    def _take_shards(
+        self, entry: Entry, value: torch.Tensor, store: GradientStore, overflowed: bool
+    ) -> bool:
+        """For a tensor that is averaged already, as in `p.grad = p.grad / 2`."""
         values = EngineGradient(entry.handle, store, keeps_overflow=False)
-        if (own := own_elements(value, values)) is None:
+        if (found := own_elements(value, values)) is None:
             return False
-        values.store(*own)
+        own, digest = found
+        values.store(own.fill_(math.inf) if overflowed else own, digest)
         self.show([entry.handle.index], store, common=True)
         return True
 
@@ -144,9 +170,9 @@ class ShownGradients:
         """Inside it, `.grad` is None wherever it stands for the engine's gradient."""
         entries = self._unchanged()
         for entry in entries:
-            entry.param.grad = None
+            set_grad(entry.param, None)
         try:
             yield
         finally:
             for entry in entries:
-                entry.param.grad = entry.expected
+                set_grad(entry.param, entry.expected)

@@ -1,10 +1,11 @@
 """A fingerprint of a tensor's bytes, by which ranks find out whether they have the same values."""
 
-import ctypes
 import functools
-import zlib
+from collections.abc import Iterable
 
 import torch
+
+from shardline import _native
 
 # `condense` makes one number of each row of this many lanes, and takes this many rows at a time.
 _ROW = 4096
@@ -13,9 +14,22 @@ _ROWS_AT_ONCE = 2048
 
 def checksum(tensor: torch.Tensor) -> int:
     """Only those of tensors on the same kind of device can be compared."""
-    plain = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    plain = plain if plain.is_cpu else condense(plain).cpu()
-    return zlib.crc32((ctypes.c_char * plain.nbytes).from_address(plain.data_ptr()))
+    return checksums([tensor])[0]
+
+
+def checksums(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """Waits for a GPU only once."""
+    sums: list[int | torch.Tensor] = []
+    for tensor in tensors:
+        plain = tensor.detach().resolve_conj().resolve_neg().contiguous()
+        sums.append(_hash(plain) if plain.is_cpu else condense(plain))
+    if rows := [value for value in sums if isinstance(value, torch.Tensor)]:
+        on_host = iter(torch.cat(rows).cpu().split([len(row) for row in rows]))
+    return [value if isinstance(value, int) else _hash(next(on_host)) for value in sums]
+
+
+def _hash(tensor: torch.Tensor) -> int:
+    return _native.checksum(tensor.data_ptr(), tensor.nbytes) >> 1  # Ranks exchange signed numbers.
 
 
 def condense(tensor: torch.Tensor) -> torch.Tensor:

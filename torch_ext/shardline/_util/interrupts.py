@@ -15,6 +15,7 @@ The handlers are replaced only for the outermost section, and other threads are 
 
 import _thread
 import contextlib
+import ctypes
 import functools
 import importlib
 import os
@@ -35,6 +36,8 @@ _signal: Any = importlib.import_module("_signal")
 # Those that programs stop on.
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2")
 _NUMBERS: list[int] = [getattr(_signal, name) for name in _NAMES]
+_sigaction = ctypes.PyDLL(None).sigaction
+_Sigaction = ctypes.c_uint64 * 32  # Room for a `struct sigaction`.
 _PATIENCE_S = 10.0
 # Launchers may send a signal twice, and only a later one counts as the user's second.
 REPEAT_S = 0.5
@@ -82,6 +85,15 @@ class _Reminder:
         self._stopped.release()
 
 
+def _swap_handler(number: int, handler: Callable[[int, FrameType | None], object]) -> None:
+    """From one of Python's handlers to another. Unlike `signal.signal`, it keeps what lies below
+    them: the flags, and a handler in C that calls Python's, as `faulthandler`'s does."""
+    action = _Sigaction()
+    _sigaction(number, None, action)
+    _signal.signal(number, handler)
+    _sigaction(number, action, None)
+
+
 class _Hold:
     """The main thread's sections, and the signals that have come in them."""
 
@@ -105,7 +117,7 @@ class _Hold:
             for number in _NUMBERS:
                 if callable(handler := _signal.getsignal(number)) and handler is not self.own:
                     self.handlers[number] = handler
-                    _signal.signal(number, self.own)
+                    _swap_handler(number, self.own)
         except BaseException:
             self.end()
             raise
@@ -116,7 +128,7 @@ class _Hold:
         try:
             for number, handler in self.handlers.items():
                 if _signal.getsignal(number) is self.own:
-                    _signal.signal(number, handler)
+                    _swap_handler(number, handler)
         finally:
             self.depth = 0
             if due := due | self._take():
