@@ -10,7 +10,7 @@ from ranks import on_ranks, setups
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.utils.checkpoint import checkpoint
-from twins import Twins, gradients
+from twins import Twins, gradients, weights
 
 import shardline
 from shardline.utils import safe_get_full_grad
@@ -255,6 +255,36 @@ def test_parameters_outside_the_optimizer(setup):
         engine.backward(regression(engine, 0))
         engine.step()
         assert not engine.was_step_applied() and model[4].bias.grad is None
+
+        temperature = nn.Parameter(torch.tensor(2.0))
+        for backward in (engine.backward, lambda loss: engine.scale(loss).backward()):
+            backward(temperature * (loss := regression(engine, 0)))
+        torch.testing.assert_close(temperature.grad, 2 * loss.detach())
+
+
+@FEW
+def test_zeros_that_are_kept_and_a_layer_that_is_added(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        def loss_of(model, seed):
+            return regression(model, seed) if seed < 200 else model.get_submodule("0").bias.sum()
+
+        twins = Twins(setup.config(), make_optimizer=ADAMW)
+        twins.loss_of = lambda model, seed: loss_of(getattr(model, "module", model), seed)
+        for _ in range(3):
+            twins.backward()
+            twins.plain_optimizer.step()
+            twins.engine.step()
+            twins.both(lambda model: twins.optimizer_of(model).zero_grad(set_to_none=False))
+            twins.both(weights)
+
+        twins.model.append(nn.Linear(3, 3))
+        second = SGD(twins.model[-1].parameters())
+        with pytest.raises(RuntimeError, match="which was added after initialize, was written"):
+            for _ in range(2):
+                twins.engine.backward(regression(twins.engine, rank))
+                twins.engine.step()
+                second.step()
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

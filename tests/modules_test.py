@@ -57,7 +57,14 @@ def traced(module):
     return torch.jit.trace(module, torch.ones(4, 13))
 
 
+def normed_recurrent(_):
+    module = Recurrent()
+    nn.utils.weight_norm(module.layer, "weight_hh_l0")
+    return module
+
+
 KINDS = {
+    "recurrent_weight_norm": normed_recurrent,
     "scripted": torch.jit.script,
     "traced": traced,
     "reloaded": lambda _: torch.jit.load(io.BytesIO(archive())),

@@ -86,6 +86,39 @@ def test_no_optimizer_or_scheduler_restarts_unasked(tmp_path):
             wrapped.load_checkpoint(tmp_path, "plain", load_module_strict=False)
 
 
+class WarmUp(torch.optim.lr_scheduler.LRScheduler):
+    """Its state has another scheduler, and so the optimizer."""
+
+    def __init__(self, optimizer):
+        self.after = LINEAR(optimizer, total_iters=9)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        self.after.last_epoch += 1
+        return [0.001 * self.after.last_epoch]
+
+
+def test_a_scheduler_within_a_scheduler_resumes(tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        engine, resumed = (start(CONFIG, seed, scheduler=WarmUp) for seed in (0, 1))
+        train(engine, 2)
+        engine.save_checkpoint(tmp_path)
+        resumed.load_checkpoint(tmp_path)
+        for each in (engine, resumed):
+            train(each, 1)
+        assert resumed.get_lr() == engine.get_lr() == [0.004]
+        assert resumed.lr_scheduler.after.optimizer is resumed.basic_optimizer
+
+        # The optimizer that initialize has returned stands for the user's there too.
+        model, returned = engine.module, engine.optimizer
+        engine.destroy()
+        engine = shardline.initialize(model=model, optimizer=returned, config=CONFIG)[0]
+        engine.load_checkpoint(tmp_path, load_lr_scheduler_states=False)
+        train(engine, 1)
+        assert engine.global_steps == 3
+
+
 def test_a_parameter_that_has_trained_is_never_excluded(tmp_path):
     def with_rare():
         model = Net()

@@ -59,10 +59,12 @@ def save(
         }
         arrays[rank_key(rank)] = as_array(own)
         arrays |= {WEIGHT + key: value for key, value in for_all.items()}
+        # On every rank, since a value of the user's may be sharded, and reading it a collective.
+        common = progress.state_dict() | training_state.describe(source, scheduler, whole)
+        common |= saved_model.describe(whole, model, source.trained)
+        encoded = as_array(common | transformers_configs(source.model))
         if first:
-            common = progress.state_dict() | training_state.describe(source, scheduler, whole)
-            common |= saved_model.describe(whole, model, source.trained)
-            arrays[COMMON] = as_array(common | transformers_configs(source.model))
+            arrays[COMMON] = encoded
         attachments = [
             (key, DTYPE_NAMES[value.dtype], list(value.shape), _raw(value))
             for key, value in arrays.items()

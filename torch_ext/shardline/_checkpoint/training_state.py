@@ -45,8 +45,33 @@ def describe(source: CheckpointSource, scheduler: Any, model: ModelState) -> dic
             ],
         }
     if hasattr(scheduler, "state_dict"):
-        common["scheduler"] = {"type": type(scheduler).__name__, "state": scheduler.state_dict()}
+        common["scheduler"] = {"type": type(scheduler).__name__, "state": _state_of(scheduler)}
     return common
+
+
+def _is_scheduler(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "optimizer")
+
+
+def _state_of(scheduler: Any) -> Any:
+    """A warm-up may have the scheduler that follows it in its state, and either the optimizer."""
+    if not isinstance(state := scheduler.state_dict(), dict):
+        return state
+    return {
+        key: _state_of(value) if _is_scheduler(value) else value
+        for key, value in state.items()
+        if not isinstance(value, Optimizer)
+    }
+
+
+def _load_scheduler(scheduler: Any, state: Any) -> None:
+    for key, value in scheduler.state_dict().items() if isinstance(state, dict) else ():
+        if isinstance(value, Optimizer):
+            state = state | {key: value}
+        elif _is_scheduler(value) and key in state:
+            _load_scheduler(value, state[key])
+            state = state | {key: value}
+    scheduler.load_state_dict(state)
 
 
 def _arithmetic(device: torch.device) -> str:
@@ -145,7 +170,7 @@ def _difference(optimizer: Optimizer, saved: dict[str, Any], model: ModelState) 
 def restore(source: CheckpointSource, scheduler: Any, common: dict[str, Any], parts: Parts) -> None:
     scheduled = parts.scheduler and "scheduler" in common
     if scheduled := scheduled and hasattr(scheduler, "state_dict"):
-        scheduler.load_state_dict(common["scheduler"]["state"])
+        _load_scheduler(scheduler, common["scheduler"]["state"])
     if source.optimizer is not None and "optimizer" in common:
         groups, saved_groups = source.optimizer.param_groups, common["optimizer"]["groups"]
         for group, saved in zip(groups, saved_groups, strict=False):

@@ -9,6 +9,7 @@ from torch.optim import Adam, AdamW, Optimizer
 
 from shardline._config.classes import build, classes_of, find_class
 from shardline._config.config import Config
+from shardline._deepspeed.engine_optimizer import EngineOptimizer
 
 OptimizerSource = Optimizer | Callable[..., Optimizer] | None
 
@@ -22,6 +23,8 @@ def make_optimizer(
     optimizer: object = given(params) if callable(given) else given
     if given is None:
         optimizer = _from_config(params, config)
+    if isinstance(optimizer, EngineOptimizer):  # An earlier `initialize` has returned it.
+        optimizer = optimizer.optimizer
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"the optimizer is a {type(optimizer).__name__}, and no torch Optimizer")
     return optimizer

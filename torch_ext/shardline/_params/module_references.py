@@ -56,6 +56,8 @@ def released_references(model: nn.Module) -> Iterator[None]:
     """
     for module, name, _ in _computed_weights(model):
         vars(module)[name] = vars(module)[name].detach()
+        if isinstance(module, nn.RNNBase):
+            module._flat_weights = [getattr(module, key) for key in module._flat_weights_names]
     slots = list(_script_slots(model))
     _drop_weak_references([p for _, name, params in slots if name == _FLAT for p in params])
     with renewed_views(model):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from shardline._params.added import AddedParameters
 from shardline._params.handle import ParamHandle
 from shardline._params.init_store import shared_memory_error
 from shardline._params.sharded_tensor import ShardedTensor
@@ -48,6 +49,7 @@ class WriteGuard:
         # Where compiled graphs know that whole weights are, if they have ever left home.
         self._addresses: dict[ParamHandle, int] = {}
         self._places = self._find_places()
+        self._added = AddedParameters(model, runtime.edits)
         self._pending.exposed.clear()
         self.accept_versions()
 
@@ -125,6 +127,8 @@ class WriteGuard:
         own = self._states(everything)
         self._aliased = []
         edits = self._runtime.edits
+        if self._runtime.ranks > 1:
+            self._added.note_writes()
         found = self._exchange([len(own), edits.summary()], "the search for writes")
         edits.compare(found[1::2])
         if not any(found[::2]):
@@ -277,5 +281,6 @@ def _check_fit(handle: ParamHandle) -> None:
 def _replaced(handle: ParamHandle) -> RuntimeError:
     return RuntimeError(
         f"{handle.name!r} was replaced, or given another shape, dtype or device, after initialize. "
-        "Change the model before initialize, or write into the parameter with `copy_`"
+        "Change the model before initialize or after destroy(), or write into the parameter with "
+        "`copy_`"
     )

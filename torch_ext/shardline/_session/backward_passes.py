@@ -64,6 +64,8 @@ class BackwardPasses:
         self._run_conversion = 1.0  # As `LossScaler.conversion` gives it within `run`.
         self.is_settled = True  # As ValueAccess::SettleGradients leaves them.
         self._is_released = False
+        self._last_present: list[int] = []
+        self._zeroed: list[int] = []
         self._callback_task = -1
         # All by the parameter's index.
         self._aside: dict[int, torch.Tensor] = {}
@@ -212,7 +214,17 @@ class BackwardPasses:
             self._pass = _Pass.OPEN
             self.end()
         with self.settled():
-            pass
+            for index in self._zeroed:
+                if self._shown.entries[index].expected is None:
+                    handle = self._handles[index]
+                    self._shown.overwrite(
+                        index, torch.zeros(handle.shape, device=handle.device), self
+                    )
+        self._zeroed = []
+
+    def keep_zeros(self, keep: bool) -> None:
+        """Whether the parameters of the last update have a gradient in the next, if only zeros."""
+        self._zeroed = self._last_present = self._last_present if keep else []
 
     def end_micro_batch(self) -> None:
         """Collective. For a micro-batch that no update follows."""
@@ -244,6 +256,7 @@ class BackwardPasses:
             raise
         finally:
             self._is_released = False
+        self._last_present = shown
         self._assigned.clear()
         self._arrived.clear()
         self.has_gradients, self.is_settled, self._pass = False, True, _Pass.NONE
@@ -253,6 +266,7 @@ class BackwardPasses:
         with self.released():
             self._native.discard_gradients()
         self._shown.forget_edits()
+        self._last_present = []
 
     def _before_gradient(self, handle: ParamHandle, _: torch.Tensor) -> None:
         """`torch.autograd.grad` comes here too, and never to `_after_gradient`."""

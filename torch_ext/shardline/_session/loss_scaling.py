@@ -7,6 +7,7 @@ each engine that gets a gradient converts from that.
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,9 +15,11 @@ from typing import Any
 import torch
 
 from shardline._options import Options
+from shardline._params.handle import find_handle
 from shardline._util.autograd_graph import find_feeders
 
-_INNER = "shardline.mark_as_inner"  # A key in the metadata of autograd's nodes.
+# Keys in the metadata of autograd's nodes.
+_INNER, _UNSCALES = "shardline.mark_as_inner", "shardline.unscales"
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,6 +47,24 @@ def _running() -> list[_Announcement]:
 
 def _withdraw(announcement: _Announcement) -> None:
     _announced[:] = [weakref.ref(other) for other in _running() if other is not announcement]
+
+
+def _unscale_other_leaves(root: Any) -> None:
+    """For tensors of no engine, such as an input. The hooks stay on the nodes."""
+    for node in find_feeders(root):
+        leaf = getattr(node, "variable", None)
+        if leaf is not None and find_handle(id(leaf)) is None and _UNSCALES not in node.metadata:
+            is_weight = isinstance(leaf, torch.nn.Parameter)
+            node.metadata[_UNSCALES] = node.register_prehook(functools.partial(_unscale, is_weight))
+
+
+def _unscale(is_weight: bool, gradients: tuple[torch.Tensor | None]) -> tuple[torch.Tensor] | None:
+    if gradients[0] is None or not (running := _running()):
+        return None
+    gradient = gradients[0] / running[-1].scale
+    if is_weight and not gradient.is_sparse:  # Its optimizer does not know to skip an overflow.
+        gradient = torch.where(gradient.isfinite().all(), gradient, 0)
+    return (gradient,)
 
 
 class LossScaler:
@@ -77,6 +98,8 @@ class LossScaler:
         own = self._own = _Announcement(self, scale, self.weight(averaged), averaged)
         _announced.append(weakref.ref(own))
         try:
+            if scale != 1:
+                _unscale_other_leaves(loss.grad_fn)
             yield loss.float() * scale if self.enabled or scale != 1 else loss
         finally:
             self._own = None
@@ -106,6 +129,7 @@ class LossScaler:
             for node in find_feeders(root):
                 node.metadata.get(_INNER, bool)()
             root.metadata[_INNER] = mark_as_inner
+            _unscale_other_leaves(root if scale != 1 else None)
             scaled.register_hook(announce)
         return scaled
 

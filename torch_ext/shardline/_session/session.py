@@ -307,6 +307,7 @@ class Session(Generic[_W]):
         """
         if self.saw_backward and set_to_none:
             self.passes.discard()
+        self.passes.keep_zeros(not set_to_none)
         with contextlib.nullcontext() if self.saw_backward else self.passes.hidden():
             own_method(set_to_none)
 
