@@ -2,8 +2,11 @@
 
 import collections
 import enum
+import itertools
+import logging
 import random
 
+import numpy as np
 import torch
 from parity import Pair, mlp
 from torch import optim
@@ -84,6 +87,7 @@ class Hoarder(optim.Optimizer):
         self.damping, self.steps, self.hidden = damping, 0, _counter()
         self.dice, self.python_dice = torch.Generator("cpu").manual_seed(3), random.Random(4)
         self.by_parameter = {}
+        self.ticks, self.late_dice = itertools.count(1, 0.5), None
 
     def state_dict(self):
         return super().state_dict() | {"hidden": self.hidden()}
@@ -101,7 +105,12 @@ class Hoarder(optim.Optimizer):
         group = self.param_groups[0]
         group["energy"] = group.get("energy", 0) + group["params"][0].grad.square().sum(0)
         noise = torch.rand((), generator=self.dice, device="cpu").item() + self.python_dice.random()
-        counts = self.steps + self.state["calls"] + self.hidden()
+        if self.late_dice is None:
+            self.late_dice = [torch.Generator("cpu").manual_seed(5), random.Random(6)]
+            self.late_dice += [np.random.default_rng(7), np.random.RandomState(8)]
+        self.last_noise = torch.rand((), generator=self.late_dice[0], device="cpu").item()
+        noise += (self.last_noise + sum(dice.random() for dice in self.late_dice[1:])) / 4
+        counts = next(self.ticks) + self.steps + self.state["calls"] + self.hidden()
         rate = group["lr"] * (noise + 6 / counts) / (self.damping + group["energy"].sum())
         for param in group["params"]:
             state = self.state[param]
@@ -148,6 +157,42 @@ class Viewing(optim.Optimizer):
         for param in members(self):
             flat = self.state[param].setdefault("flat", param.data.view(-1))
             flat.sub_(param.grad.view(-1), alpha=0.1)
+
+
+class Swapping(optim.Optimizer):
+    """It exchanges the weights with their averages, and clears its gradients itself."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1})
+        self.log, self.group = logging.getLogger("swapping"), torch.distributed.group.WORLD
+
+    def zero_grad(self):
+        super().zero_grad()
+
+    @torch.no_grad()
+    def step(self):
+        for param in members(self):
+            param.sub_(param.grad, alpha=0.1)
+            self.state[param].setdefault("mean", torch.ones_like(param)).lerp_(param, 0.5)
+        self.zero_grad()
+
+    def swap(self):
+        for param in members(self):
+            state = self.state[param]
+            param.data, state["mean"] = state["mean"], param.data
+
+
+class Unsteady(optim.SGD):
+    """It rounds differently on each rank but the first, as a GPU's kernels may."""
+
+    def __init__(self, params):
+        super().__init__(params, lr=0.1, momentum=0.9)
+        self.gain = 1.0
+
+    def step(self):
+        for param in members(self):
+            param.grad.mul_(self.gain + 1e-3 * torch.distributed.get_rank())
+        super().step()
 
 
 class Noisy(optim.Optimizer):

@@ -2,8 +2,10 @@
 
 import collections
 import copy
+import fractions
 import functools
 import io
+import itertools
 import random
 from pathlib import Path
 
@@ -15,11 +17,14 @@ from optimizer_kinds import (
     Curvature,
     Dividing,
     Flattening,
+    History,
     Hoarder,
     Lagging,
     Noisy,
     Sharpness,
     Stepless,
+    Swapping,
+    Unsteady,
     Viewing,
     pair_of,
 )
@@ -29,6 +34,8 @@ from torch import nn, optim
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import shardline
+from shardline._optim.classes import Classes, name_of
+from shardline._optim.object_graph import Decoder, Graph, belongs_on, check_names
 from shardline.utils import (
     safe_get_full_fp32_param,
     safe_get_full_optimizer_state,
@@ -56,6 +63,13 @@ def through_a_file(value):
     torch.save(value, file := io.BytesIO())
     file.seek(0)
     return torch.load(file)
+
+
+def restart(pair, config):
+    pair.engine.destroy()
+    pair.engine, pair.optimizer, *_ = shardline.initialize(
+        model=pair.model, optimizer=pair.engine.basic_optimizer, config=config
+    )
 
 
 def assert_same_state(pair):
@@ -140,7 +154,7 @@ def test_a_step_that_does_not_look_pays_nothing(monkeypatch):
         assert not calls
 
 
-def test_bad_state_is_refused_and_nothing_is_lost():
+def test_bad_state_is_refused_and_nothing_is_lost(tmp_path):
     @on_ranks(2, stress=False)
     def _(rank):
         for make in (ADAMW, NADAM):
@@ -160,6 +174,31 @@ def test_bad_state_is_refused_and_nothing_is_lost():
         del pair.optimizer.state[pair.model[0].bias]["exp_avg_sq"]
         with pytest.raises(ValueError, match=r"'0.bias' lacks 'exp_avg_sq'"):
             pair.train(steps=1)
+
+        def step():
+            pair.engine.backward(regression(pair.engine, pair.seed(rank)))
+            pair.engine.step()
+
+        pair = Pair(Setup(2, 2, "copying").config(), small, Unsteady)
+        pair.optimizer.verbose = rank == 0  # It has no effect on the result.
+        pair.engine.save_checkpoint(tmp_path)
+        del pair.optimizer.verbose
+        step(), step()
+        speed = pair.optimizer.state[pair.model[0].weight]["momentum_buffer"]
+        for tensor in (speed.mul_(2), pair.model[0].weight.detach()):
+            torch.distributed.broadcast(first := tensor.clone(), 0)
+            assert torch.equal(tensor, first)
+        step()
+        before = speed.clone()
+        speed.data.add_(rank)
+        for act in (functools.partial(pair.engine.save_checkpoint, tmp_path), step):
+            with pytest.raises(RuntimeError, match=r"buffer of '0.weight' was written differently"):
+                act()
+        speed.copy_(before)
+        pair.engine.step()
+        pair.optimizer.gain = 1.0 + rank
+        with pytest.raises(RuntimeError, match=r"different results on the ranks"):
+            step()
 
 
 def test_an_optimizer_that_has_stepped_is_taken_over():
@@ -195,6 +234,17 @@ def test_an_optimizers_methods_work_on_the_masters(needs):
             pair.reference.write(lambda index, master: None)
             pair.check()
         pair.train(steps=1)
+
+        pair = Pair(config, small, Swapping)
+        pair.engine.backward(regression(pair.engine, 0))
+        pair.optimizer.zero_grad()
+        pair.train(steps=1)
+        for _ in range(2):
+            pair.optimizer.swap(), pair.reference.optimizer.swap()
+            pair.reference.write(lambda index, master: None)
+            pair.check()
+        pair.train(steps=1)
+        assert_same_state(pair)
 
 
 def test_loading_keeps_fp32_state_for_bf16_weights():
@@ -300,10 +350,7 @@ def test_parameters_that_are_frozen_idle_scalar_or_added(tmp_path):
             assert_same_state(pair)
 
             saved = pair.optimizer.state_dict()  # Its tensors outlive the engine.
-            pair.engine.destroy()
-            pair.engine, pair.optimizer, *_ = shardline.initialize(
-                model=pair.model, optimizer=pair.engine.basic_optimizer, config=config
-            )
+            restart(pair, config)
             pair.optimizer.load_state_dict(saved)
             pair.train(steps=1)
             assert_same_state(pair)
@@ -319,6 +366,98 @@ def test_a_setting_in_an_attribute_is_the_programs(tmp_path):
         second = Pair(config, small, functools.partial(Hoarder, damping=3.0))
         second.engine.load_checkpoint(tmp_path)
         assert (second.optimizer.damping, second.optimizer.steps) == (3.0, 2)
+
+        for make, restarts in itertools.product((Hoarder, ADAMW), (False, True)):
+            pair = Pair(config, small, make)
+            pair.optimizer.mine = 1
+            pair.engine.save_checkpoint(tmp_path)
+            pair.train(steps=1)
+            pair.optimizer.later = pair.optimizer.state["later"] = 2
+            if restarts:
+                restart(pair, config)
+            pair.engine.load_checkpoint(tmp_path)
+            assert {"mine", "later", "last_noise"} & {*dir(pair.optimizer)} == {"mine"}
+            assert not pair.optimizer.state and not getattr(pair.optimizer, "late_dice", None)
+
+        def equipped(params):
+            optimizer = Swapping(params)
+            optimizer.share = fractions.Fraction(1, 3)
+            return optimizer
+
+        pair = Pair(config, small, equipped)
+        pair.optimizer.model = pair.model
+        pair.engine.save_checkpoint(tmp_path)
+        for value in (fractions.Fraction(2, 3), itertools.cycle([1]), (n for n in range(2))):
+            pair.optimizer.share = value
+            for act in (pair.engine.save_checkpoint, pair.engine.load_checkpoint):
+                with pytest.raises(ValueError, match=f"keeps state in a .*{type(value).__name__}"):
+                    act(tmp_path)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_state_that_destroy_has_freed_is_missed(ranks, tmp_path):
+    @on_ranks(ranks, stress=False)
+    def _(rank):
+        config = Setup(2, ranks, "copying").config()
+        for make in (SGD, Averaging):  # One has no state, and the other's is never sharded.
+            (pair := Pair(config, small, make)).train(steps=1)
+            restart(pair, config)
+            pair.train(steps=1)
+        for make in (ADAMW, NADAM, optim.Adafactor):
+            restart(pair := Pair(config, small, make), config)
+            pair.train(steps=1)
+            pair.engine.save_checkpoint(tmp_path)
+            restart(pair, config)
+            pair.engine.load_checkpoint(tmp_path)
+            pair.train(steps=1)
+            restart(pair, config), restart(pair, config)
+            with pytest.raises(RuntimeError, match=r"destroy\(\) has freed the state"):
+                pair.train(steps=1)
+            pair.optimizer.state.clear(), pair.reference.optimizer.state.clear()
+            pair.engine.step()
+            pair.reference_step()
+            pair.engine.destroy()
+            with pytest.raises(RuntimeError, match=r"destroy\(\) has freed the state"):
+                pair.engine.basic_optimizer.step()
+
+
+def test_a_checkpoint_runs_no_code_and_replaces_none(tmp_path, monkeypatch):
+    class Guarded(History):
+        __class_getitem__ = classmethod(lambda *_: pytest.fail("it has run"))
+        level = property(None, lambda *_: pytest.fail("it has run"))
+
+        def method(self):
+            pass
+
+    class Mine(optim.SGD):
+        pass
+
+    def decode(kind, of=Guarded, **node):
+        graph = Graph([0], [{"kind": kind, "class": name_of(of), "items": []} | node], [])
+        return Decoder(graph, Classes([optimizer]), torch.device("cpu"), None).decode([0])
+
+    optimizer = Mine(small().parameters())
+    assert vars(decode("object", items=[["level", 1]])) == {"level": 1}
+    for kind in ("enum", "subclass", "tuple", "dict"):
+        with pytest.raises(ValueError, match="Guarded, which is no "):
+            decode(kind, name="x")
+    for name in ("method", "__class__"):
+        with pytest.raises(ValueError, match=f"would replace '{name}'"):
+            decode("object", items=[[name, 1]])
+    for name in ("step", "_optimizer_step_pre_hooks"):
+        with pytest.raises(ValueError, match=f"would replace '{name}'"):
+            check_names(optimizer, {"items": [[name, 1]]})
+    (tmp_path / "elsewhere.py").write_text("class Stranger: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ValueError, match="Stranger, which is not one of its classes"):
+        decode("object", __import__("elsewhere").Stranger)
+
+
+def test_state_that_was_kept_on_the_cpu_stays_there():
+    cpu, gpu, moment = torch.device("cpu"), torch.device("cuda", 0), torch.ones(3, device="cpu")
+    assert belongs_on(moment, cpu) and belongs_on(moment.to("meta"), gpu)
+    assert not belongs_on(moment, gpu)
+    assert not any(belongs_on(tensor, cpu) for tensor in (moment[0], torch.get_rng_state()))
 
 
 @pytest.mark.parametrize("make", [ADAMW, NADAM, Averaging], ids=["fused", "elements", "model"])
@@ -396,6 +535,22 @@ def test_all_ranks_step_with_rank_0s_random_numbers():
         torch.manual_seed(0), random.seed(0)
         pair.reference.optimizer.step()
         pair.check()
+
+
+def test_a_step_may_leave_zeros_as_gradients():
+    class Zeroing(optim.SGD):
+        def step(self):
+            super().step()
+            self.zero_grad(set_to_none=False)
+
+    @on_ranks(2, stress=False)
+    def _(rank):
+        make = functools.partial(Zeroing, lr=0.1, weight_decay=1)
+        pair = Pair(Setup(2, 2, "copying").config(), small, make)
+        pair.train(steps=1)
+        pair.engine.backward(pair.model[2].bias.sum())
+        pair.engine.step()
+        torch.testing.assert_close(pair.model[0].weight, 0.9 * pair.reference.masters[0])
 
 
 def test_an_infinite_weight_stays():

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shardline._checkpoint import random_state, torch_state, training_state
+from shardline._checkpoint import optimizer_state, training_state
 from shardline._checkpoint.absence import check_new_run
 from shardline._checkpoint.arguments import directory_of, io_options, tag_of
 from shardline._checkpoint.model_load import ModelLoad
@@ -14,6 +14,7 @@ from shardline._checkpoint.open_checkpoint import OpenCheckpoint
 from shardline._checkpoint.saved_model import SavedModel
 from shardline._checkpoint.source import CheckpointSource, Stateful
 from shardline._checkpoint.training_state import Parts
+from shardline._optim import lost_state, random_state
 from shardline._params.handle import ParamHandle
 from shardline._util.fail_together import fail_together
 
@@ -57,7 +58,7 @@ def load(
         _check_parameters(source, checkpoint, model, weights, parts, final=custom is not None)
         trained = _with_state(source, weights.arrays, parts)
         managed = source.managed if parts.optimizer else None
-        restore_optimizer = torch_state.read(managed, checkpoint, trained)
+        restore_optimizer = optimizer_state.read(managed, checkpoint, trained)
 
     # With a custom function, only the optimizer's state brings its weights along.
     names, direct = (trained, set(trained)) if custom else (weights.arrays, weights.direct)
@@ -69,7 +70,7 @@ def load(
             source.write_guard.check()
             _check_parameters(source, checkpoint, model, weights, parts, final=True)
             if moved:  # The optimizer's state follows a weight that a module has renamed.
-                restore_optimizer = torch_state.read(managed, checkpoint, trained | moved)
+                restore_optimizer = optimizer_state.read(managed, checkpoint, trained | moved)
         source.trained.add(h for h, name in weights.arrays.items() if name in saved.trained)
         if moved:
             params = [(handle.index, name, True, False) for handle, name in moved.items()]
@@ -97,6 +98,8 @@ def _restore(
     with source.write_guard.lent_for_writing(update=False):
         source.runtime.native.restore(checkpoint.reader, params, with_loss_scale)
     source.after_restore()
+    if source.optimizer is not None:
+        lost_state.unmark(source.optimizer)
 
 
 def _with_state(

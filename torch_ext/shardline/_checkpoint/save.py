@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from shardline._checkpoint import random_state, saved_model, torch_state, training_state
+from shardline._checkpoint import optimizer_state, saved_model, training_state
 from shardline._checkpoint.arguments import directory_of, io_options, tag_of
 from shardline._checkpoint.model_state import ModelState, transformers_configs
 from shardline._checkpoint.open_checkpoint import COMMON, DTYPE_NAMES, WEIGHT, as_array, rank_key
 from shardline._checkpoint.source import CheckpointSource, Stateful
+from shardline._optim import random_state
 from shardline._runtime.runtime import Runtime, finish_last_save
 from shardline._util import exit_status
 from shardline._util.bridge import to_capsule
@@ -50,7 +51,7 @@ def save(
     source.settle_weights()
     model = whole.to_save(source.trained, exclude_frozen)
     for_all, differing = _share_out(source, model)
-    arrays = torch_state.arrays(source.managed, model.handles, source.runtime)
+    arrays = optimizer_state.arrays(source.managed, model.handles, source.runtime)
     with fail_together(native, _LABEL):
         own = {
             "client_state": dict(client_state or {}),

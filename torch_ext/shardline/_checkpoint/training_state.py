@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 
 from shardline._checkpoint.model_state import ModelState
 from shardline._checkpoint.open_checkpoint import MOMENTS, OpenCheckpoint
+from shardline._checkpoint.optimizer_state import is_plain
 from shardline._checkpoint.source import CheckpointSource
-from shardline._checkpoint.torch_state import is_plain
 from shardline._optim.optimizers import count_moments, is_fused, state_keys
 from shardline._util.logging import logger
 

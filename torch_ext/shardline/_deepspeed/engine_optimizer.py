@@ -74,9 +74,9 @@ class EngineOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """As the engine's `zero_grad`, for the optimizer's parameters."""
-        self.optimizer.zero_grad(set_to_none)
+        self.optimizer.zero_grad(*args, **kwargs)
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:  # type: ignore[override]
         """After the window's last backward pass: the engine's `step`, without the scheduler."""

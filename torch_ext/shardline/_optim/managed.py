@@ -1,5 +1,6 @@
 """The user's optimizer while an engine has its parameters."""
 
+import collections
 import contextlib
 import functools
 import inspect
@@ -12,12 +13,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardline._native import Algorithm, Hyperparameters, StepState
-from shardline._optim.family import Holdings, family_of
+from shardline._optim import lost_state
+from shardline._optim.classes import Classes
+from shardline._optim.holdings import Holdings, with_wrapped
 from shardline._optim.masters import masters_shown
-from shardline._optim.object_graph import Classes
-from shardline._optim.optimizers import hyperparameters, is_fused, state_keys
+from shardline._optim.object_graph import belongs_on
+from shardline._optim.optimizers import count_moments, hyperparameters, is_fused, state_keys
+from shardline._optim.replicas import Replicas
 from shardline._optim.replication import broadcast_bytes
 from shardline._optim.settings import Settings
+from shardline._optim.stand_in import Call, StandIn
 from shardline._optim.state_stores import EngineStore, OwnerStore, OwnStore, ShardStore, widened
 from shardline._optim.state_view import StateStore, StateView
 from shardline._optim.step_call import (
@@ -64,36 +69,46 @@ class ManagedOptimizer:
     """Does the optimizer's updates, and keeps its `state` and its own methods true."""
 
     def __init__(
-        self, optimizer: Optimizer, model: nn.Module, handles: list[ParamHandle], runtime: Runtime
+        self,
+        optimizer: Optimizer,
+        model: nn.Module,
+        handles: list[ParamHandle],
+        runtime: Runtime,
+        origins: set[torch.device],
     ) -> None:
-        """Collective. Rank 0's state wins. Call `add` for each parameter, and then `settle`."""
+        """Collective. Rank 0's state wins. Call `add` for each parameter, and then `settle`.
+
+        `origins` are the devices that the parameters were on before the engine took them.
+        """
         self.optimizer = optimizer
-        self.family = family_of(optimizer)
-        self.classes = Classes(self.family)
-        self.settings = Settings(self.family, self.classes)
+        # It, and those that it wraps.
+        self.optimizers = with_wrapped(optimizer)
+        self.classes = Classes(self.optimizers)
+        self.settings = Settings(self.optimizers, self.classes)
         self.update = None
         if not is_fused(optimizer):
-            self.update = TorchUpdate(optimizer, runtime, wraps_others=len(self.family) > 1)
+            self.update = TorchUpdate(optimizer, runtime, wraps_others=len(self.optimizers) > 1)
         self.device = self.update.device if self.update else runtime.device
         self._runtime = runtime
         store = self._make_store()
         self.view = None if store is None else StateView(optimizer, store)
-        # The parameters that the optimizer's code has to see as their masters.
-        self._foreign = {
-            id(handle.param): handle
-            for handle in handles
-            if handle.dtype != torch.float32 or handle.device != self.device
-        }
         self._handles = {id(handle.param): handle for handle in handles}
         self._step_type = type(optimizer).step
         self._stepping = False  # `step` is being called by us.
         self._inside = False  # The optimizer's own code is running.
-        self._take_over(model)
+        self.in_update = False  # The parameters have gradients that are the update's alone.
+        self._take_over(model, origins)
+        self._replicas = None
+        if self.update is not None and self.view is None and runtime.ranks > 1:
+            self._replicas = Replicas(self.optimizers, self.classes, runtime)
+            self.update.unify = self._replicas.unify
         guard = functools.partial(_guard_step, weakref.ref(self))
-        hooked = [member for member in self.family if calls_hooks(member)]
+        hooked = [member for member in self.optimizers if calls_hooks(member)]
         self._guards = [member.register_step_pre_hook(guard) for member in hooked]
         self._methods = [
-            _Method(self, member, name) for member in self.family for name in _own_methods(member)
+            StandIn(member, name, self.call)
+            for member in self.optimizers
+            for name in _own_methods(member)
         ]
 
     def _make_store(self) -> StateStore | None:
@@ -104,7 +119,7 @@ class ManagedOptimizer:
             return OwnerStore(self._runtime, self.device, self.classes, lambda h: parts[h].owner)
         return ShardStore(self.device) if self.update.needs == "elements" else None
 
-    def _take_over(self, model: nn.Module) -> None:
+    def _take_over(self, model: nn.Module, origins: set[torch.device]) -> None:
         """State that it has made from the weights or at random may differ between ranks."""
         holdings = Holdings(self.optimizer, model)
         for raw in holdings.graph.storages if self._runtime.ranks > 1 else ():
@@ -112,11 +127,12 @@ class ManagedOptimizer:
         if self.view is None:
             self._fit_whole_state()
             for tensor in holdings.tensors:
-                if tensor.dim() > 0 and tensor.device != self.device:
+                follows = tensor.device in origins and belongs_on(tensor, tensor.device)
+                if follows and tensor.device != self.device:
                     tensor.data = tensor.data.to(self.device)
 
     def _fit_whole_state(self, widen: bool = True) -> None:
-        for member in self.family:
+        for member in self.optimizers:
             for param, entry in getattr(member, "state", {}).items():
                 if (handle := self._handles.get(id(param))) and isinstance(entry, dict):
                     for key, value in entry.items():
@@ -136,6 +152,13 @@ class ManagedOptimizer:
         """Collective. Takes in the user's changes to `optimizer.state`."""
         if self.view is not None:
             self.view.settle()
+        elif self._replicas is not None:
+            self._replicas.note_writes()
+
+    def accept_restored(self) -> None:
+        """The state has come from a checkpoint, and so not from the user."""
+        if self._replicas is not None:
+            self._replicas.accept()
 
     def refresh(self) -> None:
         """Collective. Shows the present state in the entries that the user holds."""
@@ -145,6 +168,8 @@ class ManagedOptimizer:
     def step(self, session: Updater) -> StepState:
         """Collective. One update, within the user's hooks on `step` and wrappers around it."""
         optimizer, results = self.optimizer, list[StepState]()
+        lost_state.check(optimizer)
+        self.settings.given()
         region = functools.partial(self._region, session, results)
         customised = has_hooks(optimizer) or has_wrapper(optimizer)
         customised |= type(optimizer).step is not self._step_type
@@ -236,7 +261,10 @@ class ManagedOptimizer:
             own = stack.enter_context(update.stepping(handles, set(pending.present), scale))
             if self.view is not None and isinstance(self.view.store, OwnStore):
                 stack.enter_context(self.view.replaced(self.view.store.entries, own))
+                self.view.store.note_used([h for h in handles if h.index in pending.present])
             stack.enter_context(self._entered())
+            self.in_update = True
+            stack.callback(setattr, self, "in_update", False)
             yield
 
     @contextlib.contextmanager
@@ -247,12 +275,12 @@ class ManagedOptimizer:
         finally:
             self._inside = False
 
-    def call(self, name: str, method: Callable[[], Any]) -> Any:
+    def call(self, name: str, method: Call) -> Any:
         """Runs one of the optimizer's own methods, which sees the masters as `step` does."""
         if self._inside:
             return method()
         loading = self._loading() if name == "load_state_dict" else contextlib.nullcontext()
-        with loading, self._entered(), masters_shown(self._foreign, self.device):
+        with loading, self._entered(), masters_shown(self._handles.values(), self.device):
             return method()
 
     @contextlib.contextmanager
@@ -279,10 +307,23 @@ class ManagedOptimizer:
             method.remove()
 
     def close(self) -> None:
-        """Frees the state that is sharded."""
+        """Frees the state that is sharded, or would be on more ranks, and marks it as lost."""
+        self.settings.hand_on()
+        optimizer, is_lost = self.optimizer, True
         if self.view is not None:
             with contextlib.suppress(RuntimeError):  # The engine has failed.
+                is_lost = self.view.has_state()
                 self.view.close()
+            is_lost &= self.update is not None or count_moments(optimizer) > 0
+        elif self.update is not None and self.update.can_shard:
+            state = optimizer.state
+            is_lost = any(entry for key, entry in state.items() if id(key) in self._handles)
+            others = {key: entry for key, entry in state.items() if id(key) not in self._handles}
+            optimizer.state = collections.defaultdict(dict, others)
+        else:
+            is_lost = False
+        if is_lost:
+            lost_state.mark(optimizer)
 
 
 def _guard_step(managed: Callable[[], ManagedOptimizer | None], *_: Any) -> None:
@@ -300,26 +341,3 @@ def _own_methods(optimizer: Optimizer) -> list[str]:
         if inspect.isfunction(inspect.getattr_static(optimizer, name)) and name[0] != "_"
     }
     return sorted((names | {"load_state_dict"}) - {"step", "zero_grad"} - vars(optimizer).keys())
-
-
-class _Method:
-    """Stands in for a method of an optimizer until it is removed, as a hook's handle is."""
-
-    def __init__(self, managed: ManagedOptimizer, owner: Optimizer, name: str) -> None:
-        self._managed, self._owner, self._name = weakref.ref(managed), weakref.ref(owner), name
-        self.__name__, self.__doc__ = name, getattr(type(owner), name).__doc__
-        vars(owner)[name] = self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        owner, managed = self._owner(), self._managed()
-        method = functools.partial(getattr(type(owner), self._name), owner, *args, **kwargs)
-        return method() if managed is None else managed.call(self._name, method)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the owner has no engine."""
-        owner = self._owner()
-        return functools.partial, (getattr(type(owner), self._name), owner)
-
-    def remove(self) -> None:
-        if (owner := self._owner()) is not None and vars(owner).get(self._name) is self:
-            del vars(owner)[self._name]

@@ -1,7 +1,7 @@
 """Shows an optimizer's code the fp32 master weights, where it asks for the model's parameters."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -11,13 +11,14 @@ from torch.overrides import TorchFunctionMode
 from shardline._native import State
 from shardline._params.handle import ParamHandle
 from shardline._params.operators import map_leaves
-from shardline._params.sharded_tensor import ShardedTensor
+from shardline._params.sharded_tensor import ShardedTensor, assign_data
 from shardline._params.tensors import data_of
+from shardline._params.weight_memoryless import MemorylessTensor
 from shardline._util.bridge import from_capsule, to_capsule
 from shardline._util.checksum import checksum
 
 # A tensor's properties and methods that give its values and take no part in autograd.
-_DETACHED = frozenset({"data", "detach", "tolist", "item"})
+_DETACHED = frozenset({"data", "detach", "tolist", "item", "assign_data"})
 _VALUE_PROPERTIES = frozenset({"data", "T", "mT", "H", "mH", "real"})
 # Methods that are about the parameter and not about its values.
 _OF_THE_PARAMETER = frozenset(
@@ -130,25 +131,31 @@ class _Substitution(TorchFunctionMode):
                 self._masters[handle] = whole, checksum(whole)
             return self._masters[handle][0]
 
+        if func is assign_data and id(args[0]) in self._handles:
+            is_memoryless = isinstance(value := master(args[1]), MemorylessTensor)
+            args = args[0], value.detach().clone() if is_memoryless else value
         named = {key: map_leaves(master, value) for key, value in (kwargs or {}).items()}
         return func(*map_leaves(master, args), **named)
 
     def write_back(self) -> None:
         for handle, (whole, before) in self._masters.items():
+            if whole.shape != handle.shape:
+                raise RuntimeError(f"the optimizer has changed the shape of {handle.label}")
             if checksum(whole) != before:
                 write_master(handle, whole)
 
 
 @contextlib.contextmanager
-def masters_shown(handles: Mapping[int, ParamHandle], device: torch.device) -> Iterator[None]:
-    """Inside it, these parameters act as fp32 tensors on `device`. The keys are their ids.
+def masters_shown(handles: Iterable[ParamHandle], device: torch.device) -> Iterator[None]:
+    """Inside it, these parameters act as fp32 tensors on `device`.
 
     It is collective only if the block uses their values.
     """
-    if not handles:
+    unlike = {id(h.param): h for h in handles if h.dtype != torch.float32 or h.device != device}
+    if not unlike:
         yield
         return
-    mode = _Substitution(handles, device)
+    mode = _Substitution(unlike, device)
     with mode:
         yield
     mode.write_back()

@@ -1,19 +1,19 @@
 """Turns what an optimizer holds into plain data and back: containers, tensors and helper objects.
 
-A `Graph` is a table of nodes, so that what is shared or circular stays so. Decoding imports nothing
-and runs no constructor. It updates the objects that are present where it can, since others may
-refer to them. docs/checkpoint-format.md lists the kinds of node.
+A `Graph` is a table of nodes, so that what is shared or circular stays so. Decoding neither imports
+a helper's class nor runs its constructor. It updates the objects that are present where it can,
+since others may refer to them. docs/checkpoint-format.md lists the kinds of node.
 """
 
+import ast
 import collections
 import dataclasses
 import enum
-import functools
-import random
+import inspect
+import itertools
 import sys
-import sysconfig
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -22,6 +22,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from shardline._optim import random_state
+from shardline._optim.classes import Classes, name_of, package_of
 from shardline._params.handle import find_handle
 
 # What a node gives that has no counterpart here. A dict leaves such an item out.
@@ -39,6 +41,8 @@ _PLUMBING_PREFIXES = (
 )
 _MEMBERS = ("params", "param_names")  # Of a parameter group.
 
+_CPU = torch.device("cpu")
+
 Node = dict[str, Any]
 
 
@@ -55,56 +59,37 @@ class Graph:
 def attributes(value: object) -> dict[str, Any]:
     state: Any = object.__getstate__(value)
     found = {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or {})
-    if not isinstance(value, Optimizer):
-        return found
-    return {
-        name: item
-        for name, item in found.items()
-        if name not in _PLUMBING and not name.startswith(_PLUMBING_PREFIXES)
-        if not callable(getattr(type(value), name, None))  # A wrapper around a method.
-    }
+    return {name: item for name, item in found.items() if _may_be_state(value, name)}
 
 
-class Classes:
-    """The classes whose objects count as an optimizer's own: its package's, and the user's."""
-
-    def __init__(self, optimizers: Iterable[object]) -> None:
-        kinds = (kind for optimizer in optimizers for kind in type(optimizer).__mro__)
-        self._packages = set(map(_package, kinds)) - {"torch", *sys.stdlib_module_names}
-
-    def owns(self, kind: type) -> bool:
-        package = _package(kind)
-        if kind is types.SimpleNamespace or package in self._packages:
-            return True
-        file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-        installed = "-packages/" in file or file.startswith(sysconfig.get_path("stdlib"))
-        return package == "__main__" or (bool(file) and not installed and package != "shardline")
-
-    def find(self, name: str) -> type:
-        """Among those that the program has defined or imported."""
-        kind = self._defined.get(name)
-        if kind is None or not (kind in _PLAIN_MAPPINGS or self.owns(kind)):
-            raise ValueError(f"the optimizer's state has a {name}, which is not one of its classes")
-        return kind
-
-    @functools.cached_property
-    def _defined(self) -> dict[str, type]:
-        found: dict[str, type] = {}
-        seen, waiting = set[int](), collections.deque[type]([object])
-        while waiting:
-            if id(kind := waiting.popleft()) not in seen:
-                seen.add(id(kind))
-                found[_name(kind)] = kind
-                waiting += type.__subclasses__(kind)
-        return found
+def _may_be_state(owner: object, name: Any) -> bool:
+    if type(name) is not str or (name.startswith("__") and name.endswith("__")):
+        return False
+    if not isinstance(owner, Optimizer):
+        is_field = name in getattr(type(owner), "__dataclass_fields__", ())
+        return is_field or not inspect.isfunction(getattr(type(owner), name, None))
+    is_method = callable(getattr(type(owner), name, None))  # Or a wrapper around one.
+    return not (is_method or name in _PLUMBING or name.startswith(_PLUMBING_PREFIXES))
 
 
-def _package(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]
+def check_names(owner: object, node: Node) -> None:
+    """Raises if the node of an object's attributes has one that no save writes."""
+    for name, _ in node["items"]:
+        if not _may_be_state(owner, name):
+            kind = type(owner).__name__
+            raise ValueError(f"the optimizer's state would replace {name!r} of {kind}, its code")
 
 
-def _name(kind: type) -> str:
-    return f"{getattr(kind, '__module__', '')}.{kind.__qualname__}"
+def set_attributes(owner: object, values: dict[str, Any], given: set[str]) -> None:
+    """Leaves it with these and those named in `given`. It runs none of the class's code."""
+    for name in (*values, *(attributes(owner).keys() - values.keys() - given)):
+        slot = inspect.getattr_static(type(owner), name, None)
+        if isinstance(slot, types.MemberDescriptorType):
+            slot.__set__(owner, values[name]) if name in values else slot.__delete__(owner)
+        elif name in values:
+            vars(owner)[name] = values[name]
+        else:
+            del vars(owner)[name]
 
 
 def is_leaf(value: Any) -> bool:
@@ -114,35 +99,40 @@ def is_leaf(value: Any) -> bool:
     return isinstance(value, _LEAVES) and not isinstance(value, enum.Enum)
 
 
-def _generator_state(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
-    """The getter and the setter of a random number generator's state."""
-    if isinstance(value, torch.Generator):
-        return value.get_state, lambda state: value.set_state(state.cpu())
-    if isinstance(value, random.Random):
-        return value.getstate, value.setstate
-    if _package(type(value)) == "numpy" and hasattr(value, "bit_generator"):
-        bits = value.bit_generator
-        return lambda: bits.state, functools.partial(setattr, bits, "state")
-    if _package(type(value)) == "numpy" and hasattr(value, "get_state"):
-        return value.get_state, value.set_state
-    return None
+def belongs_on(tensor: torch.Tensor, device: torch.device) -> bool:
+    """Whether a tensor of an optimizer that works on `device` would follow it to another one.
+
+    Where that is the CPU, only counters and the state of random numbers are known to stay.
+    """
+    if not tensor.is_cpu:
+        return True
+    return device.type == "cpu" and tensor.dim() > 0 and not random_state.is_state(tensor)
 
 
 class Encoder:
     """`outside` gives a key for what is stored elsewhere, such as a parameter, and else None.
 
     Functions, the model and other packages' objects are not data. They become nodes of the kind
-    `kept`, and `kept` lists their types.
+    `kept`, and `kept` lists them. `device` is the one that the optimizer works on.
     """
 
-    def __init__(self, classes: Classes, outside: Callable[[Any], Any] = lambda _: None) -> None:
+    def __init__(
+        self,
+        classes: Classes,
+        outside: Callable[[Any], Any] = lambda _: None,
+        device: torch.device = _CPU,
+    ) -> None:
         self.tensors: list[torch.Tensor] = []
-        self.optimizers: list[Optimizer] = []
-        self.kept: list[str] = []
-        self._classes, self._outside = classes, outside
+        self.objects: list[object] = []  # Those that are stored by their attributes.
+        self.kept: list[Any] = []
+        self._classes, self._outside, self._device = classes, outside, device
         self._nodes: list[Node] = []
         self._storages: dict[object, tuple[int, torch.Tensor]] = {}
         self._seen: dict[int, tuple[int, Any]] = {}  # It keeps the objects, and so their ids.
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [each for each in self.objects if isinstance(each, Optimizer)]
 
     def graph(self, value: Any) -> Graph:
         return Graph(self.add(value), self._nodes, [raw for _, raw in self._storages.values()])
@@ -168,25 +158,32 @@ class Encoder:
             base = next(name for name, base in _SEQUENCES.items() if isinstance(value, base))
             node = {"kind": base, "items": [self.add(item) for item in value]}  # type: ignore[attr-defined]
             if hasattr(value, "_fields") and self._classes.owns(kind):
-                node["class"] = _name(kind)
+                node["class"] = name_of(kind)
             return node | ({"maxlen": value.maxlen} if base == "deque" else {})  # type: ignore[attr-defined]
         if isinstance(value, complex):
             return {"kind": "complex", "items": [value.real, value.imag]}
-        if state := _generator_state(value):
-            return {"kind": "generator", "state": self.add(state[0]())}
+        if generator := random_state.kind_of(value):
+            state = self.add(random_state.state_of(value))
+            return {"kind": "generator", "of": generator, "state": state}
+        if kind is itertools.count and (numbers := _arguments_of_count(value)):
+            return {"kind": "count", "items": numbers}
         if isinstance(value, enum.Enum) and self._classes.owns(kind):
-            return {"kind": "enum", "class": _name(kind), "name": value.name}
+            return {"kind": "enum", "class": name_of(kind), "name": value.name}
         if self._has_data(value):
-            self.optimizers += [value] if isinstance(value, Optimizer) else []
-            return {"kind": "object", "class": _name(kind), "items": self._items(attributes(value))}
-        self.kept.append(_name(kind))
+            self.objects.append(value)
+            return {
+                "kind": "object",
+                "class": name_of(kind),
+                "items": self._items(attributes(value)),
+            }
+        self.kept.append(value)
         return {"kind": "kept"}
 
     def _has_data(self, value: Any) -> bool:
         if isinstance(value, nn.Module):
             return not any(find_handle(id(p)) or self._outside(p) for p in value.parameters())
         if isinstance(value, Optimizer | LRScheduler):
-            return _package(type(value)) != "shardline"
+            return package_of(type(value)) != "shardline"
         return not isinstance(value, type) and self._classes.owns(type(value))
 
     def _items(self, mapping: dict[Any, Any]) -> list[list[Any]]:
@@ -196,7 +193,7 @@ class Encoder:
         kind: type = type(value)
         if not self._classes.owns(kind):
             kind = next(base for base in reversed(_PLAIN_MAPPINGS) if isinstance(value, base))
-        node: Node = {"kind": "dict", "class": _name(kind)}
+        node: Node = {"kind": "dict", "class": name_of(kind)}
         if isinstance(value, collections.defaultdict):
             node["factory"] = getattr(value.default_factory, "__name__", None)
         members = value.get("params")
@@ -207,13 +204,13 @@ class Encoder:
 
     def _tensor(self, value: torch.Tensor) -> Node:
         if find_handle(id(value)) or value.is_meta:
-            self.kept.append("parameter of another model")
+            self.kept.append(value)
             return {"kind": "kept"}
         if hasattr(value, "__tensor_flatten__") and self._classes.owns(type(value)):
             names, context = value.__tensor_flatten__()
             inner = {name: getattr(value, name) for name in names}
             parts = [inner, context, value.shape, value.stride()]
-            return {"kind": "subclass", "class": _name(type(value)), "parts": self.add(parts)}
+            return {"kind": "subclass", "class": name_of(type(value)), "parts": self.add(parts)}
         if value.is_sparse:
             return {"kind": "sparse", "dense": self.add(value.to_dense())}
         plain = value.detach().resolve_conj().resolve_neg()
@@ -230,15 +227,23 @@ class Encoder:
             "dtype": plain.dtype,
             "view": [plain.storage_offset(), list(plain.shape), list(plain.stride())],
             "requires_grad": value.requires_grad and value.is_leaf,
-            # torch's optimizers keep their counters on the CPU.
-            "on_device": value.dim() > 0 or not value.is_cpu,
+            "on_device": belongs_on(value, self._device),
         }
+
+
+def _arguments_of_count(count: Any) -> list[Any]:
+    """Only its text tells where it stands. The list is empty unless it counts in plain numbers."""
+    try:
+        return list(ast.literal_eval(repr(count).removeprefix("count")[:-1] + ",)"))
+    except (ValueError, SyntaxError):
+        return []
 
 
 class Decoder:
     """`outside` takes the keys that the encoder's has given. Tensors are put on `device`.
 
-    A dict that is updated in place keeps the items whose keys `stays` accepts.
+    A dict that is updated in place keeps the items whose keys `stays` accepts, and an object
+    the attributes that `given` has for its class.
     """
 
     def __init__(
@@ -248,8 +253,9 @@ class Decoder:
         device: torch.device,
         outside: Callable[[Any], Any],
         stays: Callable[[Any], bool] = lambda _: False,
+        given: Mapping[type, set[str]] | None = None,
     ) -> None:
-        self._stays = stays
+        self._stays, self._given = stays, given or {}
         self._graph, self._classes, self._device, self._outside = graph, classes, device, outside
         self._values: dict[int, Any] = {}
         self._reused: set[int] = set()
@@ -282,13 +288,14 @@ class Decoder:
             return self._mapping(number, node, present)
         if kind == "object":
             return self._object(number, node, present)
-        if kind == "generator" and (state := _generator_state(present)):
-            state[1](self.decode(node["state"]))
-            return present
+        if kind == "generator":
+            return self._generator(node, present)
+        if kind == "count":
+            return itertools.count(*node["items"])
         if kind == "enum":
-            return self._classes.find(node["class"])[node["name"]]  # type: ignore[index]
+            return self._classes.find(node["class"], enum.Enum).__members__[node["name"]]
         if kind == "subclass":
-            subclass: Any = self._classes.find(node["class"])
+            subclass = self._classes.find(node["class"], torch.Tensor)
             return subclass.__tensor_unflatten__(*self.decode(node["parts"]))
         if kind == "sparse":
             return self.decode(node["dense"]).to_sparse()
@@ -300,6 +307,13 @@ class Decoder:
             return False
         self._reused.add(id(present))
         return True
+
+    def _generator(self, node: Node, present: Any) -> Any:
+        state = self.decode(node["state"])
+        if not self._claim(present, random_state.kind_of(present) == node["of"]):
+            present = random_state.create(node["of"], state)
+        random_state.set_state(present, state)
+        return present
 
     def _tensor(self, node: Node, present: Any) -> Any:
         key = node["storage"], node["on_device"]
@@ -329,7 +343,7 @@ class Decoder:
             self._values[number][:] = items
             return self._values[number]
         if "class" in node:
-            return tuple.__new__(self._classes.find(node["class"]), items)
+            return tuple.__new__(self._classes.find(node["class"], tuple), items)
         return collections.deque(items, node["maxlen"]) if "maxlen" in node else kind(items)
 
     def _items(self, node: Node, present: dict[Any, Any]) -> dict[Any, Any]:
@@ -346,12 +360,12 @@ class Decoder:
 
     def _mapping(self, number: int, node: Node, present: Any) -> Any:
         old = dict(present) if isinstance(present, dict) else {}
-        if self._claim(present, _name(type(present)) == node["class"]):
+        if self._claim(present, name_of(type(present)) == node["class"]):
             mapping = present
         else:
-            plain = (kind for kind in _PLAIN_MAPPINGS if _name(kind) == node["class"])
-            kind: Any = next(plain, None) or self._classes.find(node["class"])
-            mapping = kind.__new__(kind)
+            plain = (kind for kind in _PLAIN_MAPPINGS if name_of(kind) == node["class"])
+            kind: Any = next(plain, None) or self._classes.find(node["class"], dict)
+            mapping = dict.__new__(kind)
             if "factory" in node:
                 mapping.default_factory = _FACTORIES.get(node["factory"])
         self._values[number] = mapping
@@ -365,10 +379,11 @@ class Decoder:
         return mapping
 
     def _object(self, number: int, node: Node, present: Any) -> Any:
-        if not self._claim(present, _name(type(present)) == node["class"]):
+        if not self._claim(present, name_of(type(present)) == node["class"]):
             kind: Any = self._classes.find(node["class"])
             present = kind() if kind is types.SimpleNamespace else object.__new__(kind)
         self._values[number] = present
-        for name, item in self._items(node, attributes(present)).items():
-            object.__setattr__(present, name, item)
+        check_names(present, node)
+        values = self._items(node, attributes(present))
+        set_attributes(present, values, self._given.get(type(present), set()))
         return present

@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 
 from shardline._native import Algorithm, Hyperparameters, State
-from shardline._optim.family import Holdings, family_of
+from shardline._optim.holdings import Holdings, with_wrapped
 from shardline._optim.refusals import reason_to_refuse
 from shardline._optim.step_call import is_torchs, without_torchs_wrappers
 
@@ -22,7 +22,7 @@ _KNOWN_MODULES = ("torch.optim.", "transformers.")
 
 def _check(optimizer: Optimizer, holdings: Holdings) -> None:
     """Raises ValueError for one that the engine cannot take over."""
-    for member in family_of(optimizer):
+    for member in with_wrapped(optimizer):
         if why := reason_to_refuse(member):
             raise ValueError(f"the optimizer {type(member).__name__} {why}, which is not supported")
     if any(group.get("differentiable") for group in optimizer.param_groups):

@@ -2,14 +2,13 @@
 
 import contextlib
 import pickle
-import random
-import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from shardline._optim import random_state
 from shardline._runtime.runtime import Runtime
 from shardline._util.bridge import to_capsule
 
@@ -34,26 +33,6 @@ def broadcast_data(runtime: Runtime, value: Any, root: int, label: str) -> Any:
     return pickle.loads(data)
 
 
-def _generators(device: torch.device) -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
-    def of_torch(generator: torch.Generator) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
-        return (
-            lambda: bytes(generator.get_state().tolist()),
-            lambda state: generator.set_state(
-                torch.frombuffer(bytearray(state), dtype=torch.uint8)
-            ),
-        )
-
-    found = {
-        "torch": of_torch(torch.default_generator),
-        "python": (random.getstate, random.setstate),
-    }
-    if device.type == "cuda" and torch.cuda.default_generators:
-        found["cuda"] = of_torch(torch.cuda.default_generators[device.index or 0])
-    if numpy := sys.modules.get("numpy.random"):
-        found["numpy"] = (numpy.get_state, numpy.set_state)
-    return found
-
-
 @contextlib.contextmanager
 def common_random_numbers(runtime: Runtime) -> Iterator[None]:
     """Collective. Inside it, all ranks draw rank 0's random numbers.
@@ -61,8 +40,9 @@ def common_random_numbers(runtime: Runtime) -> Iterator[None]:
     A generator that had another state gets that back, so that dropout still differs between ranks.
     One that was in step with rank 0's stays in step.
     """
-    generators, label = _generators(runtime.device), "the optimizer's random numbers"
-    own = {name: get() for name, (get, _) in generators.items()}
+    label, states = "the optimizer's random numbers", random_state.capture(runtime.device)
+    # A tensor's pickle has its address.
+    own = {name: s.tolist() if torch.is_tensor(s) else s for name, s in states.items()}
     alike = len(set(runtime.native.exchange([zlib.crc32(pickle.dumps(own))], label))) == 1
     first = {} if alike else broadcast_data(runtime, own, 0, label)
     differing = [
@@ -70,10 +50,8 @@ def common_random_numbers(runtime: Runtime) -> Iterator[None]:
         for name in first.keys() & own.keys()
         if pickle.dumps(first[name]) != pickle.dumps(own[name]) and runtime.rank != 0
     ]
-    for name in differing:
-        generators[name][1](first[name])
+    random_state.restore({name: first[name] for name in differing}, runtime.device)
     try:
         yield
     finally:
-        for name in differing:
-            generators[name][1](own[name])
+        random_state.restore({name: states[name] for name in differing}, runtime.device)

@@ -8,7 +8,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from shardline._native import State
-from shardline._optim.object_graph import MISSING, Classes, Decoder, Encoder, Graph
+from shardline._optim.classes import Classes
+from shardline._optim.object_graph import MISSING, Decoder, Encoder, Graph, belongs_on
 from shardline._optim.replication import broadcast_bytes, broadcast_data
 from shardline._optim.state_view import Entry, StateStore
 from shardline._params.handle import ParamHandle
@@ -106,6 +107,9 @@ class EngineStore(StateStore):
                     entry[key] = PartitionedTensor.of(self._moment(handle, key), torch.float32)
         entry |= self.extras.get(handle, {})
 
+    def has(self, handle: ParamHandle) -> bool:
+        return self._count(handle) is not None
+
     def is_copy(self, handle: ParamHandle, value: Any) -> bool:
         return value is self._steps.get(handle, MISSING)
 
@@ -190,10 +194,17 @@ class OwnStore(StateStore):
         self._device = device
 
     def _placed(self, handle: ParamHandle, tensor: torch.Tensor) -> torch.Tensor:
-        return widened(tensor, handle).to(self._device if tensor.dim() else tensor.device)
+        moves = tensor.dim() > 0 and belongs_on(tensor, tensor.device)
+        return widened(tensor, handle).to(self._device if moves else tensor.device)
 
     def check(self, handle: ParamHandle, entry: Entry) -> None:
         """Only the optimizer knows what its step needs."""
+
+    def has(self, handle: ParamHandle) -> bool:
+        return bool(self.entries.get(handle))
+
+    def note_used(self, handles: list[ParamHandle]) -> None:
+        """A step or a checkpoint may have given them state."""
 
     def forget(self, handles: list[ParamHandle]) -> None:
         for handle in handles:
@@ -303,12 +314,19 @@ class OwnerStore(OwnStore):
     ) -> None:
         super().__init__(device)
         self._runtime, self._classes, self._owner_of = runtime, classes, owner_of
+        self._used: set[ParamHandle] = set()
+
+    def has(self, handle: ParamHandle) -> bool:
+        return handle in self._used
+
+    def note_used(self, handles: list[ParamHandle]) -> None:
+        self._used.update(handles)
 
     def show(self, handle: ParamHandle, entry: Entry) -> None:
         """Collective."""
         runtime, owner, label = self._runtime, self._owner_of(handle), _name(handle)
         own = self.entries.get(handle, {})
-        graph = Encoder(self._classes).graph(own)
+        graph = Encoder(self._classes, device=self._device).graph(own)
         described = graph.root, graph.nodes, [raw.numel() for raw in graph.storages]
         root, nodes, sizes = broadcast_data(runtime, described, owner, label)
         if runtime.rank != owner:
@@ -327,6 +345,7 @@ class OwnerStore(OwnStore):
 
     def take(self, entries: dict[ParamHandle, Entry]) -> None:
         for handle, entry in entries.items():
+            self._used.add(handle) if entry else self._used.discard(handle)
             before = self.entries.get(handle, {})
             for key, value in entry.items():
                 if torch.is_tensor(value) and value is not before.get(key):

@@ -45,6 +45,10 @@ class StateStore(abc.ABC):
     def restore(self, entries: dict[ParamHandle, Entry]) -> None:
         """Takes the part of a checkpoint's entries that the engine has not restored."""
 
+    @abc.abstractmethod
+    def has(self, handle: ParamHandle) -> bool:
+        """Whether the parameter has state. All ranks give the same answer, each by itself."""
+
     def is_copy(self, handle: ParamHandle, value: Any) -> bool:
         """Whether a value that it has shown goes stale at an update, unless it is shown again."""
         return False
@@ -217,6 +221,13 @@ class StateView:
             for handle in handles:
                 entries[handle] = state.get(handle.param, {})
             self.set_others({k: v for k, v in state.items() if id(k) not in self._handles})
+
+    def has_state(self) -> bool:
+        """Whether `close` would take any away from the optimizer."""
+        return self._optimizer().state is self._state and any(
+            dict.get(self._state, handle.param) if handle in self._open else self.store.has(handle)
+            for handle in self._handles.values()
+        )
 
     def close(self) -> None:
         """Leaves the optimizer with no state for the engine's parameters."""

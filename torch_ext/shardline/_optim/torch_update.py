@@ -7,7 +7,7 @@ its fp32 master weight and gradient, and the engine then takes the values that t
 import contextlib
 import dataclasses
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -48,9 +48,11 @@ class TorchUpdate:
         self.needs: str = options.optimizer_needs or known_needs(optimizer) or "model"
         if self.needs == "elements" and options.reproducible:
             self.needs = "tensors"  # torch's rounding may depend on where a tensor is cut.
+        # Whether its state is sharded wherever there are ranks to share it.
+        self.can_shard = self.needs != "model" and not wraps_others and "state" in vars(optimizer)
         if runtime.ranks == 1 or (self.needs == "elements" and options.stage == 0):
             self.needs = "model"  # Nothing is cut.
-        if self.needs != "model" and (wraps_others or "state" not in vars(optimizer)):
+        if self.needs != "model" and not self.can_shard:
             self.needs = "model"
             if runtime.rank == 0:
                 name = type(optimizer).__name__
@@ -61,6 +63,8 @@ class TorchUpdate:
         # Values of an earlier step of which the optimizer has kept a view. In PyTorch that would
         # follow the parameter, so the next step has its values in the same memory.
         self.shared: dict[ParamHandle, torch.Tensor] = {}
+        # Given all of a step's new weights before they are used, if every rank has computed them.
+        self.unify: Callable[[list[torch.Tensor]], None] | None = None
         self._optimizer = optimizer
         self._runtime = runtime
         self._native = runtime.native
@@ -77,10 +81,6 @@ class TorchUpdate:
             self.parts[handle] = Part(True, first, count, [count], rank if first else 0)
         else:
             self.parts[handle] = Part(False, 0, numel, shape, 0)
-
-    def is_foreign(self, handle: ParamHandle) -> bool:
-        """Whether the parameter has another dtype or device than the optimizer works with."""
-        return handle.dtype != torch.float32 or handle.device != self.device
 
     def compare_settings(self) -> None:
         """Collective."""
@@ -119,6 +119,8 @@ class TorchUpdate:
                 raise RuntimeError(f"the optimizer's step has changed the shape of {handle.label}")
             if count_users(new) > 1:
                 self.shared[handle] = new
+        if self.unify is not None:
+            self.unify(list(values.values()))
         for handle in loans:
             self._hand_over(handle, values.pop(handle, None))
 
@@ -145,12 +147,12 @@ class TorchUpdate:
         """What the step finds besides its own parameters."""
         lent = {id(handle.param) for handle in own}
         if self.needs == "model":
-            idle = {id(h.param): h for h in handles if self.is_foreign(h)}
+            idle = [handle for handle in handles if id(handle.param) not in lent]
             with (
                 common_random_numbers(self._runtime)
                 if self._runtime.ranks > 1
                 else contextlib.nullcontext(),
-                masters_shown({k: h for k, h in idle.items() if k not in lent}, self.device),
+                masters_shown(idle, self.device),
             ):
                 yield
             return

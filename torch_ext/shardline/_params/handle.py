@@ -317,6 +317,10 @@ class ParamHandle(BaseHandle):
         That is `binding` if `value` is the snapshot of that earlier one, whose views then follow
         the weight again.
         """
+        if (value.dtype, value.device) != (self.dtype, self.device):
+            raise RuntimeError(
+                f"the `.data` of {self.label} cannot be a {value.dtype} tensor on {value.device}"
+            )
         if binding is not None:
             binding.snapshot, self._binding = None, binding
         self.pending.aliases.pop(self.index, None)

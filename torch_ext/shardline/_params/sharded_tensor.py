@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.overrides import _is_torch_function_mode_enabled, handle_torch_function
 
 from shardline._params.fake_pointer import Alignment
 from shardline._params.handle import BaseHandle, ParamHandle, find_by_key, note_assigned_gradient
@@ -107,7 +108,9 @@ class ShardedTensor(WeightView):
         return f"ShardedTensor({name!r}, size={tuple(self.shape)}, dtype={self.dtype})"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "data":
+        if name == "data" and _is_torch_function_mode_enabled():  # They see a plain tensor's too.
+            handle_torch_function(assign_data, (self,), self, value)
+        elif name == "data":
             self._set_data(value)
         else:
             super().__setattr__(name, value)
@@ -216,6 +219,10 @@ class ShardedTensor(WeightView):
         return ShardedTensor(
             token, whole, handle.binding if handle else None, (size, stride, offset, dtype)
         )
+
+
+def assign_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    tensor.data = value
 
 
 def init_handle(tensor: object) -> InitHandle | None:

@@ -13,7 +13,7 @@ from shardline._compile.model import compile_model
 from shardline._compile.port import open_port
 from shardline._optim.managed import Groups, ManagedOptimizer, Pending
 from shardline._optim.optimizers import foreign_parameter
-from shardline._optim.zero_grad import ZeroGrad
+from shardline._optim.stand_in import Call, StandIn, sets_to_none
 from shardline._params.adoption import adopt
 from shardline._params.generation import keep_in_step
 from shardline._params.handle import ParamHandle
@@ -66,6 +66,7 @@ class Session(Generic[_W]):
     def __init__(self, inputs: Inputs, runtime: Runtime, window: _W) -> None:
         """Collective. Moves the model's weights into the engine. Rank 0's values win."""
         model, optimizer, options = inputs.model, inputs.optimizer, runtime.options
+        origins = {param.device for param in model.parameters()}
         handles = adopt(model, inputs.inventory, runtime)
         runtime.port = open_port(runtime.native, handles)
         runtime.report_fallbacks()
@@ -87,7 +88,7 @@ class Session(Generic[_W]):
         )
         self.managed = None
         if optimizer is not None:
-            self.managed = ManagedOptimizer(optimizer, model, handles, runtime)
+            self.managed = ManagedOptimizer(optimizer, model, handles, runtime, origins)
         self.skipped = False  # The last update.
         self.compiled = False  # With our passes.
         self._native = runtime.native
@@ -96,13 +97,14 @@ class Session(Generic[_W]):
         self._group_count = 0
         self._compiled_graphs = _count_compiled_graphs()
         self._updates = 0
+        self._step_keeps_zeros = False  # The optimizer's `step` has called `zero_grad(False)`.
 
         for handle in handles:
             handle.owner = weakref.ref(self)
-        guards: list[ManagedOptimizer | ZeroGrad] = []
+        guards: list[ManagedOptimizer | StandIn] = []
         if (managed := self.managed) is not None:
             owners = (managed.optimizer, model)
-            guards = [managed, *(ZeroGrad(owner, self.zero_grad) for owner in owners)]
+            guards = [managed, *(StandIn(owner, "zero_grad", self.zero_grad) for owner in owners)]
             self.passes.install_hooks()
             self._groups()
             managed.settle()
@@ -236,6 +238,9 @@ class Session(Generic[_W]):
         with self.passes.released() as present:
             self.trained.add(self.handles[index] for index in present)
             yield Pending(members, present)
+        if self._step_keeps_zeros:
+            self._step_keeps_zeros = False
+            self.passes.keep_zeros(True)
 
     def apply(self, groups: Groups) -> _native.StepState:
         """Collective. The engine's update of these parameters."""
@@ -299,17 +304,21 @@ class Session(Generic[_W]):
         """Collective. For a micro-batch that no update follows."""
         self.passes.end_micro_batch()
 
-    def zero_grad(self, own_method: Callable[[bool], None], set_to_none: bool) -> None:
+    def zero_grad(self, _name: str, own_method: Call) -> Any:
         """Runs a model's or an optimizer's own `zero_grad`.
 
         Between the micro-steps of a window, where scripts call it by habit, the window's gradients
         stay. It never changes the count of micro-batches.
         """
+        set_to_none = sets_to_none(own_method)
+        if self.managed is not None and self.managed.in_update:
+            self._step_keeps_zeros = not set_to_none
+            return own_method()
         if self.saw_backward and set_to_none:
             self.passes.discard()
         self.passes.keep_zeros(not set_to_none)
         with contextlib.nullcontext() if self.saw_backward else self.passes.hidden():
-            own_method(set_to_none)
+            return own_method()
 
     def hook_new_groups(self) -> None:
         """Catches up with the optimizer's `add_param_group`."""
@@ -350,7 +359,7 @@ def _count_compiled_graphs() -> int:
 
 
 def _detach(
-    handles: list[ParamHandle], passes: BackwardPasses, guards: list[ManagedOptimizer | ZeroGrad]
+    handles: list[ParamHandle], passes: BackwardPasses, guards: list[ManagedOptimizer | StandIn]
 ) -> None:
     passes.remove_hooks()
     for guard in guards:

@@ -11,6 +11,8 @@ __all__ = ["DeepSpeedCPUAdam", "FusedAdam"]
 
 
 class FusedAdam(Adam):
+    """`set_grad_none` changes nothing in DeepSpeed either: its `zero_grad` gives None anyway."""
+
     def __init__(
         self,
         params: Any,
@@ -26,8 +28,6 @@ class FusedAdam(Adam):
         settings = (lr, betas, eps, weight_decay, amsgrad)
         super().__init__(params, *settings, decoupled_weight_decay=adam_w_mode)
         set_bias_correction(self, bias_correction)
-        if not set_grad_none:
-            no_effect("`set_grad_none`", "the engine takes the gradients")
 
 
 class DeepSpeedCPUAdam(Adam):

@@ -7,12 +7,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardline._optim.object_graph import Classes, Encoder, Graph, attributes
+from shardline._optim.classes import Classes
+from shardline._optim.object_graph import Encoder, Graph, attributes
 from shardline._params.partitioned_tensor import PartitionedTensor
 from shardline._params.sharded_tensor import ShardedTensor
 
 
-def family_of(optimizer: Optimizer) -> list[Optimizer]:
+def with_wrapped(optimizer: Optimizer) -> list[Optimizer]:
     """The optimizer, and then all that it holds which train some of its parameters."""
     params = {id(param) for group in optimizer.param_groups for param in group["params"]}
     encoder = Encoder(Classes([optimizer]), lambda value: torch.is_tensor(value) or None)
@@ -31,7 +32,7 @@ class Holdings:
     def __init__(self, optimizer: Optimizer, model: nn.Module) -> None:
         self._names = {id(param): name for name, param in model.named_parameters()}
         self._sharded: list[ShardedTensor] = []
-        encoder = Encoder(Classes(family_of(optimizer)), self._outside)
+        encoder = Encoder(Classes(with_wrapped(optimizer)), self._outside)
         self.graph: Graph = encoder.graph(optimizer)
         self.tensors = encoder.tensors
         self._model = model

@@ -15,8 +15,19 @@ from torch.optim import Optimizer
 
 from shardline._checkpoint.document import bytes_of
 from shardline._checkpoint.open_checkpoint import DTYPE_NAMES, OpenCheckpoint, as_array
+from shardline._optim.classes import name_of
 from shardline._optim.managed import ManagedOptimizer
-from shardline._optim.object_graph import MISSING, Decoder, Encoder, Graph, attributes, is_leaf
+from shardline._optim.object_graph import (
+    MISSING,
+    Decoder,
+    Encoder,
+    Graph,
+    attributes,
+    belongs_on,
+    check_names,
+    is_leaf,
+    set_attributes,
+)
 from shardline._optim.state_stores import EngineStore, OwnStore
 from shardline._optim.state_view import Entry
 from shardline._optim.torch_update import Part
@@ -51,7 +62,7 @@ def arrays(
     if managed is None:
         return {}
     with fail_together(runtime.native, _LABEL):
-        found, size = _whole_object(managed, handles, runtime.rank)
+        found = _whole_object(managed, handles, runtime.rank)
         store = managed.view and managed.view.store
         if managed.update is not None and isinstance(store, OwnStore):
             for name, handle in handles.items():
@@ -60,22 +71,27 @@ def arrays(
                     found |= _one_parameter(managed, name, handle, part, entry)
         # The user may change the state while a save goes on in the background.
         copy = runtime.options.async_save
-        found = {key: value.to("cpu", copy=copy) for key, value in found.items()}
-    sizes = runtime.native.exchange([size], _LABEL) if managed.view is None else [size]
-    if rank := next((rank for rank, other in enumerate(sizes) if other != sizes[0]), 0):
-        other, first = (runtime.connection.rendezvous.name([each]) for each in (rank, 0))
-        raise RuntimeError(
-            f"cannot save the optimizer's state, which is not the same on {other} as on "
-            f"{first}. Make the same changes to it on every rank"
-        )
-    return found
+        return {key: value.to("cpu", copy=copy) for key, value in found.items()}
 
 
 def _require_data(encoder: Encoder) -> None:
     if encoder.kept:
         raise ValueError(
-            f"cannot save the optimizer's state, which has a {encoder.kept[0]}: loading it would "
-            "run code. Use numbers, strings, tensors, containers and the optimizer's own classes"
+            f"cannot save the optimizer's state, which has a {name_of(type(encoder.kept[0]))}: "
+            "loading it would run code. Use numbers, strings, tensors, containers and the "
+            "optimizer's own classes"
+        )
+
+
+def _require_no_foreign_state(managed: ManagedOptimizer, kept: list[Any] | None = None) -> None:
+    """Among `kept`, or else in the attributes, unless the optimizer's own methods see to those."""
+    if kept is None and _customises_saving(managed.optimizer):
+        return
+    if kind := managed.settings.foreign_state(kept):
+        raise ValueError(
+            f"the optimizer keeps state in a {kind}, which a checkpoint cannot restore. Keep it in "
+            "numbers, tensors, containers or the optimizer's own classes, or give the optimizer a "
+            "state_dict and a load_state_dict that turn it into those and back"
         )
 
 
@@ -90,12 +106,14 @@ def _one_parameter(
             return None
         if not (value.shape == (part.count,) if part.cut else value.dim() and value.numel()):
             return None
+        if not part.cut and not belongs_on(value, managed.device):
+            return None
         key = str(len(shapes))
         shapes[key] = list(handle.shape if part.cut else value.shape)
         found[f"{_PIECE}{part.first}/{key}/{name}"] = value.reshape(-1)
         return key
 
-    encoder = Encoder(managed.classes, piece)
+    encoder = Encoder(managed.classes, piece, managed.device)
     graph = encoder.graph(entry)
     _require_data(encoder)
     if part.first == 0:
@@ -113,8 +131,8 @@ def _customises_saving(optimizer: Optimizer) -> bool:
 
 
 def _contents(managed: ManagedOptimizer) -> list[dict[str, Any]]:
-    """The attributes of each optimizer of the family, without the state that is sharded."""
-    contents = [attributes(member) for member in managed.family]
+    """The attributes of the optimizer and of each that it wraps, without sharded state."""
+    contents = [attributes(member) for member in managed.optimizers]
     if (view := managed.view) is not None:
         extras = view.store.extras if isinstance(view.store, EngineStore) else {}
         own = view.others() | {handle.param: entry for handle, entry in extras.items()}
@@ -122,19 +140,18 @@ def _contents(managed: ManagedOptimizer) -> list[dict[str, Any]]:
     return contents
 
 
-def _whole_object(
-    managed: ManagedOptimizer, handles: dict[str, ParamHandle], rank: int
-) -> tuple[_Arrays, int]:
-    """Also the number of tensors in `state`."""
+def _whole_object(managed: ManagedOptimizer, handles: dict[str, ParamHandle], rank: int) -> _Arrays:
+    managed.settings.given()
+    _require_no_foreign_state(managed)
     optimizer, contents = managed.optimizer, _contents(managed)
     own = optimizer.state_dict() if _customises_saving(optimizer) else None
     if managed.update is None and own is None and not contents[0]["state"]:
         settings = (v for g in optimizer.param_groups for k, v in g.items() if k != "params")
         if contents[0].keys() == {"state", "param_groups"} and all(map(is_plain, settings)):
-            return {}, 0
+            return {}
 
     keys: dict[int, Any] = {id(handle.param): ["param", name] for name, handle in handles.items()}
-    keys |= {id(member): ["optimizer", place] for place, member in enumerate(managed.family)}
+    keys |= {id(member): ["optimizer", place] for place, member in enumerate(managed.optimizers)}
     if managed.view is not None and own is not None:
         extras = contents[0]["state"]
         for name, handle in handles.items():
@@ -146,15 +163,16 @@ def _whole_object(
         is_left_out = id(value) not in keys and torch.is_tensor(value) and find_handle(id(value))
         return ["param", None] if is_left_out else keys.get(id(value))
 
-    encoder = Encoder(managed.classes, outside)
+    encoder = Encoder(managed.classes, outside, managed.device)
     encoder.add([content.get("state") for content in contents])
     _require_data(encoder)
-    size = len(encoder.tensors)
-    root = {"contents": [encoder.add(c) for c in contents], "state_dict": encoder.add(own)}
+    root = {"state_dict": encoder.add(own)}
+    _require_no_foreign_state(managed, encoder.kept)
+    root["contents"] = [encoder.add(content) for content in contents]
     if managed.update is not None and managed.view is None:
         root["shared"] = encoder.add({h.param: v for h, v in managed.update.shared.items()})
     if rank != 0:
-        return {}, size
+        return {}
     graph, found = encoder.graph(None), {}
     storages: list[bytes | str] = []
     for number, raw in enumerate(graph.storages):
@@ -163,14 +181,14 @@ def _whole_object(
         storages.append(key if raw.numel() > _MOST_INLINE_BYTES else bytes_of(raw))
     described = {
         "types": _types(managed),
-        "settings": [managed.settings.unchanged(*pair) for pair in enumerate(managed.family)],
+        "settings": [managed.settings.unchanged(place) for place in range(len(contents))],
     }
     stored = described | root | {"nodes": graph.nodes, "storages": storages}
-    return found | {_OBJECT: as_array(stored)}, size
+    return found | {_OBJECT: as_array(stored)}
 
 
 def _types(managed: ManagedOptimizer) -> list[str]:
-    return [type(member).__name__ for member in managed.family]
+    return [type(member).__name__ for member in managed.optimizers]
 
 
 def _graph(checkpoint: OpenCheckpoint, described: dict[str, Any]) -> Graph:
@@ -192,6 +210,7 @@ def read(
     """
     if managed is None:
         return lambda: None
+    _require_no_foreign_state(managed)
     entries = dict(_read_parameters(managed, checkpoint, names))
     described = checkpoint.document(_OBJECT)
     if described and described["types"][1:] != _types(managed)[1:]:
@@ -200,6 +219,8 @@ def read(
             f"{checkpoint.path!r} has the state of {theirs}, not of {ours}. To load the rest, pass "
             "load_optimizer_states=False"
         )
+    for member, content in zip(managed.optimizers, described.get("contents", ()), strict=False):
+        check_names(member, described["nodes"][content[0]])
     graph = _graph(checkpoint, described) if described else None
     return lambda: _restore(managed, names, entries, described, graph)
 
@@ -255,7 +276,7 @@ def _restore(
 
     def outside(key: list[Any]) -> Any:
         if key[0] == "optimizer":
-            return managed.family[key[1]]
+            return managed.optimizers[key[1]]
         if (handle := handles.get(key[1])) is None:
             return MISSING
         return handle.param if key[0] == "param" else optimizer.state[handle.param][key[2]]
@@ -264,13 +285,19 @@ def _restore(
         """The state of a parameter that the checkpoint lacks."""
         return torch.is_tensor(key) and id(key) not in restored and bool(find_handle(id(key)))
 
+    given = managed.settings.given()
     if view is not None:
         view.store.forget(list(names))
-    elif graph is None:
-        for handle in names:
-            optimizer.state.pop(handle.param, None)
-    if graph is not None:
-        decoder = Decoder(graph, managed.classes, managed.device, outside, stays)
+    if graph is None:
+        for member in managed.optimizers:
+            set_attributes(member, {}, given[type(member)])
+        if view is None:
+            for handle in names:
+                optimizer.state.pop(handle.param, None)
+        elif managed.update is None:  # Its save would have written any other entry.
+            view.set_others({key: entry for key, entry in view.others().items() if stays(key)})
+    else:
+        decoder = Decoder(graph, managed.classes, managed.device, outside, stays, given)
         _restore_attributes(managed, decoder, described)
         if managed.update is not None and view is None and "shared" in described:
             shared = decoder.decode(described["shared"]).items()
@@ -279,23 +306,25 @@ def _restore(
         optimizer.state.update({handle.param: entry for handle, entry in entries.items()})
     elif isinstance(view.store, OwnStore):
         view.store.entries |= entries
+        view.store.note_used(list(names))
     managed.refresh()
     if graph is not None and described["state_dict"] is not None:
         _load_state_dict(managed, decoder.decode(described["state_dict"]))
+    managed.accept_restored()
 
 
 def _restore_attributes(
     managed: ManagedOptimizer, decoder: Decoder, described: dict[str, Any]
 ) -> None:
     for place, present in enumerate(_contents(managed)):
-        member = managed.family[place]
-        settings = set(described["settings"][place]) & {*managed.settings.unchanged(place, member)}
+        member = managed.optimizers[place]
+        settings = set(described["settings"][place]) & {*managed.settings.unchanged(place)}
         saved = decoder.items(described["contents"][place], present, without=settings)
         if place == 0 and (view := managed.view) is not None:
             state = saved.pop("state")
             view.store.restore({h: state.pop(k) for k in list(state) if (h := find_handle(id(k)))})
             view.set_others(state)
-        vars(member).update(saved)
+        set_attributes(member, saved, managed.settings.given()[type(member)])
 
 
 def _load_state_dict(managed: ManagedOptimizer, state_dict: Any) -> None:
@@ -303,12 +332,12 @@ def _load_state_dict(managed: ManagedOptimizer, state_dict: Any) -> None:
 
     `state` and the groups are exact already, and torch would cast the one and copy the other.
     """
-    members = [member for member in managed.family if hasattr(member, "state")]
+    members = [member for member in managed.optimizers if hasattr(member, "state")]
     exact = [
         {key: dict(value) if type(value) is dict else value for key, value in member.state.items()}
         for member in members
     ]
-    groups = [(m, m.param_groups) for m in managed.family if "param_groups" in vars(m)]
+    groups = [(m, m.param_groups) for m in managed.optimizers if "param_groups" in vars(m)]
     managed.optimizer.load_state_dict(state_dict)
     for member, own in groups:
         member.param_groups = own
