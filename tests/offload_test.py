@@ -86,7 +86,8 @@ def test_space_is_taken_at_the_start_and_given_back(tmp_path):
         assert list(tmp_path.iterdir()) == []
         pair.engine.destroy()
         assert taken()[0] < length / 3
-        pair.check()
+        weights = [param.detach().clone() for param in pair.model.parameters()]
+        torch.testing.assert_close(weights, pair.reference.masters, atol=pair.tolerance, rtol=0)
 
 
 def test_a_killed_rank_leaves_no_file(tmp_path):

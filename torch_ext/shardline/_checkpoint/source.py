@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from shardline._optim.managed import ManagedOptimizer
 from shardline._params.handle import ParamHandle
-from shardline._params.module_training import Trained
+from shardline._params.trained import Trained
 from shardline._params.write_guard import WriteGuard
 from shardline._runtime.runtime import Runtime
 

@@ -5,7 +5,7 @@ Gloo waits for a lost rank until its deadline, heeds no Ctrl-C, and names nobody
 1. A thread makes the groups, and then posts that this rank is connected.
 2. The caller waits until all ranks are. It sets an alarm in the store if Gloo fails, if a rank has
    left the default group, or at the deadline.
-3. Each rank that sees the alarm answers a roll call, with Gloo's error if it has one. Those that do
+3. Each rank that sees the alarm votes on the failure, with Gloo's error if it has one. Those that do
    not answer are the cause. If all answer, the cause is in their errors.
 """
 
@@ -24,7 +24,7 @@ from shardline._job.sockets import kept_from_children
 
 _ALARM = "gloo alarm"
 _LOOK_S = 0.2
-_ROLL_CALL_S = 3.0
+_VOTE_S = 3.0
 _REMEDY = "Check that the hosts reach each other, and choose their interface by GLOO_SOCKET_IFNAME"
 
 
@@ -125,7 +125,7 @@ class GlooGroups:
         late = rendezvous.store.compare_set(_ALARM, "", own) == b"late"
         rendezvous.post("present", [self._error, len(self.by_lane), self._store.is_waiting])
         answers = rendezvous.collect(
-            "present", _ROLL_CALL_S, lambda ranks: len(rendezvous.departed(ranks)) == len(ranks)
+            "present", _VOTE_S, lambda ranks: len(rendezvous.departed(ranks)) == len(ranks)
         )
         if missing := [rank for rank in range(rendezvous.size) if rank not in answers]:
             failure = rendezvous.absence(missing, self._timeout_s, exited=not late)

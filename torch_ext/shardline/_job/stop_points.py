@@ -24,9 +24,9 @@ from shardline._job.connection import JobConnection
 from shardline._util import interrupts
 
 # How long a rank waits for the others after one call.
-_MEETING_S = 0.3
-# A rank gives up after that many meetings and this time, or after this time without a call.
-_MOST_MEETINGS = 4
+_ATTEMPT_S = 0.3
+# A rank gives up after that many attempts and this time, or after this time without a call.
+_MOST_ATTEMPTS = 4
 _GIVE_UP_S = 2.0
 
 
@@ -52,11 +52,11 @@ class StopPoints:
             self.last_call = time.monotonic()
             _handler.follow(self)
 
-    def meet(self) -> bool:
+    def agree(self) -> bool:
         """Whether all ranks stop here. The first that knows decides for all."""
         rendezvous = self.connection.rendezvous
         store, key = rendezvous.store, f"stop/{self._stops}/{self._steps}/{self._passes}"
-        deadline = time.monotonic() + _MEETING_S
+        deadline = time.monotonic() + _ATTEMPT_S
         keys = [f"{key}/{rank}" for rank in range(rendezvous.size)]
         store.set(keys[rendezvous.rank], "")
         while not (all_came := store.check(keys)) and time.monotonic() < deadline:
@@ -81,7 +81,7 @@ class _Handler:
         self._timer: threading.Timer | None = None
         self._is_retry = False
         self._since = 0.0
-        self._meetings = 0
+        self._attempts = 0
 
     def follow(self, points: StopPoints) -> None:
         self._points = weakref.ref(points)
@@ -94,7 +94,7 @@ class _Handler:
         points = self._points()
         timer, self._timer = self._timer, None
         if timer is None:
-            self._since, self._meetings = time.monotonic(), 0
+            self._since, self._attempts = time.monotonic(), 0
         else:
             timer.cancel()
             timer.join()
@@ -113,13 +113,13 @@ class _Handler:
             return True
         if any(waiter.is_held_up() for waiter in interrupts.waiters):
             return True
-        self._meetings += 1
+        self._attempts += 1
         try:
-            if points.connection.native.failed() or points.meet():
+            if points.connection.native.failed() or points.agree():
                 return True
         except RuntimeError:  # The connection is closed, or the store is lost.
             return True
-        return self._meetings >= _MOST_MEETINGS and self._age_s() >= _GIVE_UP_S
+        return self._attempts >= _MOST_ATTEMPTS and self._age_s() >= _GIVE_UP_S
 
     def _age_s(self) -> float:
         return time.monotonic() - self._since

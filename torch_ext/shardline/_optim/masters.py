@@ -10,10 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 from shardline._native import State
 from shardline._params.handle import ParamHandle
+from shardline._params.memoryless import MemorylessTensor
 from shardline._params.operators import map_leaves
 from shardline._params.sharded_tensor import ShardedTensor, assign_data
 from shardline._params.tensors import data_of
-from shardline._params.weight_memoryless import MemorylessTensor
 from shardline._util.bridge import from_capsule, to_capsule
 from shardline._util.checksum import checksum
 
@@ -36,7 +36,7 @@ def has_master(handle: ParamHandle) -> bool:
 def read_master(handle: ParamHandle) -> torch.Tensor:
     """Collective. A whole fp32 copy."""
     if owner := handle.owner():
-        owner.check(handle)
+        owner.take_in(handle)
     if not has_master(handle):
         return handle.param.detach().to(torch.float32, copy=True)
     return from_capsule(master_capsule(handle, whole=True), torch.float32).view(handle.shape)

@@ -12,7 +12,7 @@ from shardline._params.module_dtypes import cast_companions
 from shardline._params.module_references import recompute_weights, released_references
 from shardline._params.sharded_tensor import ShardedTensor, init_handle
 from shardline._params.tensors import DATA, swap_in
-from shardline._params.weight_exposure import watch_parameters
+from shardline._params.unrecorded_uses import watch_parameters
 from shardline._params.weight_writes import PendingWrites
 from shardline._runtime.runtime import Runtime
 from shardline._util.bridge import to_capsule

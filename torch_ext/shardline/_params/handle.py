@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from shardline._job.connection import JobConnection
+from shardline._params.memoryless import MemorylessTensor
 from shardline._params.tensors import data_of
 from shardline._params.weight_aliases import Alias, can_be_written, store
-from shardline._params.weight_memoryless import MemorylessTensor
 from shardline._params.weight_writes import Block, PendingWrites
 from shardline._runtime.runtime import Runtime
 from shardline._util import interrupts
@@ -209,7 +209,7 @@ class Owner(Protocol):
     def trains(self, handle: "ParamHandle") -> bool:
         """Whether the parameter is in the optimizer."""
 
-    def check(self, handle: "ParamHandle") -> None:
+    def take_in(self, handle: "ParamHandle") -> None:
         """Collective. Takes in a new tensor inside the parameter, or raises if it does not fit."""
 
     def lent(self, handle: "ParamHandle") -> contextlib.AbstractContextManager[None]:
@@ -368,7 +368,7 @@ class ParamHandle(BaseHandle):
 
     def share(self, root: int) -> None:
         if owner := self.owner():
-            owner.check(self)
+            owner.take_in(self)
         if self.sharded:
             super().share(root)
             self.pending.digests.pop(self.index, None)

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils import _foreach_utils
 
+from shardline._params.memoryless import MemorylessTensor
 from shardline._params.operators import (
     Access,
     classify,
@@ -28,10 +29,9 @@ from shardline._params.partition_ops import (
     is_elementwise,
     is_foreach,
 )
-from shardline._params.weight_memoryless import MemorylessTensor
-from shardline._params.weight_view import hide_from_dynamo
 from shardline._runtime.edits import digest_of
 from shardline._util.checksum import checksum
+from shardline._util.dynamo import hide_from_dynamo
 
 _NARROW = (torch.float16, torch.bfloat16)
 _COPY_REMEDY = "Take a copy with `.clone()` on every rank"

@@ -14,8 +14,8 @@ from torch.overrides import _is_torch_function_mode_enabled, handle_torch_functi
 from shardline._params.fake_pointer import Alignment
 from shardline._params.handle import BaseHandle, ParamHandle, find_by_key, note_assigned_gradient
 from shardline._params.init_store import InitHandle, InitStore
+from shardline._params.memoryless import MemorylessTensor
 from shardline._params.tensors import DATA, SHARDED_ATTRIBUTES, fits_init_store, swap_in
-from shardline._params.weight_memoryless import MemorylessTensor
 from shardline._params.weight_view import COPY_REMEDY, WeightView, geometry_of
 
 

@@ -5,7 +5,7 @@ import enum
 import torch
 
 from shardline._params.handle import BaseHandle, ParamHandle
-from shardline._params.weight_memoryless import MemorylessTensor
+from shardline._params.memoryless import MemorylessTensor
 
 _NAMES = ("ds_id", "ds_numel", "ds_shape", "ds_status")
 

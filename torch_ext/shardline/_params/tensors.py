@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from shardline._params.weight_memoryless import MemorylessTensor
+from shardline._params import memoryless_guards  # noqa: F401 - before any such tensor exists.
+from shardline._params.memoryless import MemorylessTensor
 from shardline._util.bridge import PARAM_DTYPES
 
 # What a sharded tensor keeps in its `__dict__`. It belongs to the tensor, not to the parameter.

@@ -11,8 +11,8 @@ from typing import TypeVar
 
 import torch
 
+from shardline._params.memoryless import MemorylessTensor
 from shardline._params.tensors import address_of, data_of, is_dense
-from shardline._params.weight_memoryless import MemorylessTensor
 from shardline._util.checksum import checksum
 
 _K = TypeVar("_K", bound=Hashable)

@@ -63,8 +63,10 @@ class Homes:
         viewed = {h: home.to("cpu", copy=True) for h, home in homes.items() if self.has_views(h)}
         # A parameter may be on another's home, as when two have exchanged their data.
         storages = {home.untyped_storage()._cdata for home in homes.values()}
-        lodgers = {h for h, param in params.items() if param.untyped_storage()._cdata in storages}
-        given = params | {handle: params[handle].clone() for handle in lodgers}
+        overlapping = {
+            h for h, param in params.items() if param.untyped_storage()._cdata in storages
+        }
+        given = params | {handle: params[handle].clone() for handle in overlapping}
         for handle, home in homes.items():
             store(home, given[handle])
         try:
@@ -72,9 +74,9 @@ class Homes:
         finally:
             # Or a frozen parameter would undo the update of a trained one whose memory it shares.
             changed = [h for h in homes if writes and not torch.equal(homes[h], given[h])]
-            results = {handle: homes[handle].clone() for handle in changed if handle in lodgers}
+            results = {handle: homes[handle].clone() for handle in changed if handle in overlapping}
             for handle in changed:
-                if handle not in lodgers:
+                if handle not in overlapping:
                     store(params[handle], homes[handle])
             for handle, values in viewed.items():
                 store(homes[handle], values)

@@ -26,6 +26,7 @@ from shardline._params.status import StatusAttributes
 from shardline._params.tensors import is_dense
 from shardline._params.weight_writes import Block
 from shardline._util import interrupts
+from shardline._util.dynamo import hide_from_dynamo
 
 COPY_REMEDY = (
     "Take a copy with `.detach().clone()` on every rank, or use it inside zero.GatheredParameters"
@@ -264,13 +265,6 @@ def _run_gathered(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
 
 def _refuse_resizing(tensor: WeightView, func: Any) -> NoReturn:
     tensor._refuse(f"the result of {func} has another shape", "Write it to a new tensor")
-
-
-def hide_from_dynamo(function: Any) -> None:
-    """And all that it calls. `torch.compiler.disable` would import Dynamo, and slow each call."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 # An operator in a frame that Dynamo has skipped would otherwise have this compiled.

@@ -17,8 +17,8 @@ from shardline._optim.stand_in import Call, StandIn, sets_to_none
 from shardline._params.adoption import adopt
 from shardline._params.generation import keep_in_step
 from shardline._params.handle import ParamHandle
-from shardline._params.module_training import Trained
 from shardline._params.status import mark_whole_parameters
+from shardline._params.trained import Trained
 from shardline._params.write_guard import WriteGuard
 from shardline._runtime.runtime import Runtime
 from shardline._session.backward_passes import BackwardPasses
@@ -130,7 +130,7 @@ class Session(Generic[_W]):
     def trains(self, handle: ParamHandle) -> bool:
         return self.passes.trains(handle)
 
-    def check(self, handle: ParamHandle) -> None:
+    def take_in(self, handle: ParamHandle) -> None:
         self.write_guard.take_in(handle)
 
     def lent(self, handle: ParamHandle) -> contextlib.AbstractContextManager[None]:

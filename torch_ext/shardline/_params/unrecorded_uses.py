@@ -14,10 +14,10 @@ import torch
 from torch import nn
 
 from shardline._params.handle import ParamHandle, find_handle, note_assigned_gradient
+from shardline._params.memoryless import MemorylessTensor
 from shardline._params.sharded_tensor import ShardedTensor
 from shardline._params.tensors import DATA
-from shardline._params.weight_memoryless import MemorylessTensor
-from shardline._params.weight_view import hide_from_dynamo
+from shardline._util.dynamo import hide_from_dynamo
 
 
 def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
