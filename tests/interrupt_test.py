@@ -109,7 +109,7 @@ def test_ranks_stop_at_the_same_point_and_save(tmp_path):
     def _(rank):
         engine = start(Setup(3, 3, "copying"))
         step(engine)
-        stop_points._GIVE_UP_S, stop_points._MEETING_S = 100, 100  # The machine may be busy.
+        stop_points._GIVE_UP_S, stop_points._ATTEMPT_S = 100, 100  # The machine may be busy.
         layer = engine.module[rank]
         for steps, hook in [
             (1, lambda: layer.register_forward_pre_hook(interrupt)),
@@ -130,7 +130,7 @@ def test_ranks_stop_at_the_same_point_and_save(tmp_path):
             assert_same(state(engine), expected)
 
         # Rank 0 has it between two calls, and each of the others in another call.
-        stop_points._MEETING_S, stop_points._MOST_MEETINGS = 0.3, 100
+        stop_points._ATTEMPT_S, stop_points._MOST_ATTEMPTS = 0.3, 100
         hooks = {
             0: contextlib.nullcontext,
             1: lambda: engine.module.register_forward_pre_hook(lambda *_: once()),
@@ -147,7 +147,7 @@ def test_ranks_stop_at_the_same_point_and_save(tmp_path):
         assert engine.global_steps == engine.lr_scheduler.last_epoch >= 3
 
         # Only rank 0 has it.
-        stop_points._GIVE_UP_S, stop_points._MOST_MEETINGS = 0.2, 1
+        stop_points._GIVE_UP_S, stop_points._MOST_ATTEMPTS = 0.2, 1
         with pytest.raises(RuntimeError, match="different operations") as caught:
             try:
                 if rank == 0:

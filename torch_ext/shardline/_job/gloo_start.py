@@ -5,7 +5,7 @@ Gloo waits for a lost rank until its deadline, heeds no Ctrl-C, and names nobody
 1. A thread makes the groups, and then posts that this rank is connected.
 2. The caller waits until all ranks are. It sets an alarm in the store if Gloo fails, if a rank has
    left the default group, or at the deadline.
-3. Each rank that sees the alarm votes on the failure, with Gloo's error if it has one. Those that do
+3. Each rank that sees the alarm reports in, with Gloo's error if it has one. Those that do
    not answer are the cause. If all answer, the cause is in their errors.
 """
 

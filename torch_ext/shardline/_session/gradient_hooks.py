@@ -35,7 +35,7 @@ class GradientHooks:
         self._after = param.register_post_accumulate_grad_hook(after)
         param.requires_grad_(requires_grad)
         # Ours, and any of the user's.
-        self.before_hooks: dict[int, Any] = param._backward_hooks
+        self.before_hooks: Any = param._backward_hooks
         self.after_hooks: dict[int, Any] = param._post_accumulate_grad_hooks
 
     def put_ours_last(self) -> None:
