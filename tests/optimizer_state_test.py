@@ -309,6 +309,7 @@ def test_all_state_is_saved(tmp_path):
             engine.save_checkpoint(tmp_path / "bad")
 
 
+@pytest.mark.cpu_only
 def test_a_stored_checkpoint_with_state_in_pieces_resumes():
     @on_ranks(2, stress=False)
     def _(rank):

@@ -86,6 +86,7 @@ void DefineEngine(py::module_& module, py::class_<EngineHandle>& engine) {
       .def("end_backward", Bind(&Engine::EndBackward))
       .def("step", StepGroups)
       .def("discard_gradients", Bind(&Engine::DiscardGradients))
+      .def("finish_update", Bind(&Engine::FinishUpdate))
       .def("stop_training", Bind(&Engine::StopTraining))
       .def("abandon", Bind(&Engine::Abandon))
       .def("take_notices", Bind(&Engine::TakeNotices))

@@ -55,9 +55,12 @@ void Engine::Abandon() {
   for (const EventPtr& end : ends) end->Synchronize().IgnoreError();
 }
 
+absl::Status Engine::FinishUpdate() {
+  return parts_->context.compute.status().ok() ? parts_->AwaitUpdate() : absl::OkStatus();
+}
+
 absl::Status Engine::StopTraining() {
-  const absl::Status unseen =
-      parts_->context.compute.status().ok() ? parts_->AwaitUpdate() : absl::OkStatus();
+  const absl::Status unseen = FinishUpdate();
   Quiesce();
   parts_->activations.reset();
   parts_->optimizer.reset();

@@ -78,8 +78,11 @@ class Engine {
   // Ends the window without an update. Collective if a backward pass is under way.
   absl::Status DiscardGradients();
 
+  // Waits for the last update, and returns its error if no other call has.
+  absl::Status FinishUpdate();
+
   // Frees gradients and optimizer state. The weights can still be read and written, and the calls
-  // that train fail from now on. Returns the last update's error, if no other call has.
+  // that train fail from now on. Returns what FinishUpdate would.
   absl::Status StopTraining();
 
   // For a rank that gives up. Cancels an update on the host, gives the queued collectives two

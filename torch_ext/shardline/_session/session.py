@@ -277,10 +277,13 @@ class Session(Generic[_W]):
 
     def close(self) -> None:
         """Frees gradients and optimizer state. The model keeps its weights."""
-        self._detach()
-        if self.managed is not None:
-            self.managed.close()
-        self._native.stop_training()
+        try:
+            self._native.finish_update()  # First, since what follows puts up with a failed engine.
+        finally:
+            self._detach()
+            if self.managed is not None:
+                self.managed.close()
+            self._native.stop_training()
 
     def settle_weights(self, saving: bool = True) -> None:
         """Collective, before the weights are saved, exported or loaded."""
