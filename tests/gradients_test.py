@@ -353,6 +353,7 @@ def test_ranks_that_change_a_gradient_differently(setup):
         if setup.stage > 0:
             with pytest.raises(RuntimeError, match=r"computed from the gradient of '0.weight'"):
                 (twins.model[0].weight.grad + rank).clone()
+                twins.engine.step()  # A GPU's error may come from a later call.
 
 
 class Counted:
