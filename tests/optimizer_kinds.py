@@ -2,6 +2,8 @@
 
 import collections
 import enum
+import functools
+import io
 import itertools
 import logging
 import random
@@ -10,6 +12,9 @@ import numpy as np
 import torch
 from parity import Pair, mlp
 from torch import optim
+
+MOMENTUM = functools.partial(optim.SGD, lr=0.1, momentum=0.9, dampening=0.3)
+NADAM = functools.partial(optim.NAdam, eps=1e-3)
 
 
 def members(optimizer):
@@ -20,6 +25,24 @@ def pair_of(config, optimizer, make_model=mlp):
     """Also the pairs of a parameter and its master in the plain process."""
     pair = Pair(config, make_model, optimizer)
     return pair, list(zip(pair.model.parameters(), pair.reference.masters, strict=True))
+
+
+def small():
+    return mlp(13, 11, 3)
+
+
+def through_a_file(value):
+    torch.save(value, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file)
+
+
+def assert_same_state(pair):
+    ours, plain = pair.optimizer.state_dict(), pair.reference.optimizer.state_dict()
+    torch.testing.assert_close(
+        through_a_file(ours)["state"], plain["state"], atol=1e-6, rtol=1e-4, check_device=False
+    )
+    assert ours["param_groups"] == plain["param_groups"]
 
 
 class Averaging(optim.Optimizer):
