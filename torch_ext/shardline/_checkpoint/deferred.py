@@ -17,7 +17,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from shardline._params.operators import map_leaves, written_leaves
+from shardline._params.operators import leaves_of, map_arguments, written_leaves
 from shardline._params.sharded_tensor import ShardedTensor
 from shardline._params.tensors import swap_in
 
@@ -88,7 +88,7 @@ class Deferred(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        first = next(t for t in _tensors(args, kwargs or {}) if isinstance(t, Deferred))
+        first = leaves_of(Deferred, args, kwargs or {})[0]
         return first._cell.deferral.dispatch(func, args, kwargs or {})
 
     def recipe(self) -> Recipe:
@@ -189,10 +189,8 @@ class Deferral:
                 tensor._value(keep=True)
             else:
                 self.before_write(tensor)
-        plain_args, plain_kwargs = _mapped(
-            lambda tensor: tensor._value(keep=False) if isinstance(tensor, Deferred) else tensor,
-            args,
-            kwargs,
+        plain_args, plain_kwargs = map_arguments(
+            lambda tensor: tensor._value(keep=False), args, kwargs, Deferred
         )
         result = func(*plain_args, **plain_kwargs)
         return first if written and plain_args and result is plain_args[0] else result
@@ -204,7 +202,7 @@ class Deferral:
     def _defer(
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[torch.Tensor]
     ) -> torch.Tensor | None:
-        tensors = _tensors(args, kwargs)
+        tensors = leaves_of(torch.Tensor, args, kwargs)
         waiting = [t for t in tensors if _is_waiting(t) or self._origin(t) is not None]
         if not self._open or not waiting or torch.Tag.nondeterministic_seeded in func.tags:
             return None
@@ -212,7 +210,7 @@ class Deferral:
             return None
         moved = kwargs | {"device": "meta"} if "device" in kwargs else kwargs
         try:
-            meta_args, meta_kwargs = _mapped(_meta, args, moved)
+            meta_args, meta_kwargs = map_arguments(_meta, args, moved, torch.Tensor)
             like = func(*meta_args, **meta_kwargs)
         except Exception:  # The result's shape depends on values, or the real call will say why.
             return None
@@ -227,10 +225,12 @@ class Deferral:
         if steps > _MOST_STEPS or device.type == "meta":
             return None
         origins = frozenset().union(*(recipe.origins for recipe in recipes.values()))
-        inputs = _mapped(lambda tensor: recipes[id(tensor)], args, kwargs)
+        inputs = map_arguments(lambda tensor: recipes[id(tensor)], args, kwargs, torch.Tensor)
 
         def apply(*targets: torch.Tensor) -> torch.Tensor:
-            values, options = _mapped(Recipe.run, inputs[0][len(targets) :], inputs[1], Recipe)
+            values, options = map_arguments(
+                Recipe.run, inputs[0][len(targets) :], inputs[1], Recipe
+            )
             return func(*targets, *values, **options)  # type: ignore[no-any-return]
 
         if not written:
@@ -311,18 +311,3 @@ def _view_of(base: Deferred, func: Any, args: tuple[Any, ...], kwargs: dict[str,
             return Deferred(cell, apply)
         views = [lambda whole, i=i: apply(whole)[i] for i in range(len(parts))]
         return [Deferred(cell, view) for view in views]
-
-
-def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    _mapped(found.append, args, kwargs)
-    return found
-
-
-def _mapped(
-    function: Callable[[Any], Any], args: Any, kwargs: dict[str, Any], kind: type = torch.Tensor
-) -> tuple[Any, dict[str, Any]]:
-    def leaf(value: Any) -> Any:
-        return function(value) if isinstance(value, kind) else value
-
-    return map_leaves(leaf, args), {name: map_leaves(leaf, v) for name, v in kwargs.items()}

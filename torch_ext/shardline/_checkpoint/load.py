@@ -53,7 +53,7 @@ def load(
         }
         saved = SavedModel(checkpoint, own)
         weights = ModelLoad(source.model, model, saved, parts.strict, custom)
-        source.hook_new_groups()
+        source.take_new_groups()
         training_state.check(source, scheduler, checkpoint, model, parts)
         _check_parameters(source, checkpoint, model, weights, parts, final=custom is not None)
         trained = _with_state(source, weights.arrays, parts)

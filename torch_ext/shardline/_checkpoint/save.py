@@ -119,7 +119,7 @@ def _share_out(source: CheckpointSource, model: ModelState) -> tuple[_Tensors, _
         trimmer.note(recipe.like.nbytes)
         with fail_together(native, _LABEL):
             value = recipe.run().cpu()
-        sums = native.exchange([checksum(value.clone())], f"the comparison of {name!r}")
+        sums = native.exchange([checksum(value)], f"the comparison of {name!r}")
         holder = loads.index(min(loads)) if len(set(sums)) == 1 else 0
         loads[holder] += value.nbytes
         if rank == holder:

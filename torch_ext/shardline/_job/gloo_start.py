@@ -84,7 +84,7 @@ class GlooGroups:
         try:
             with rendezvous.naming_a_lost_store():
                 if not self._all_connect(thread):
-                    raise self._call_the_roll()
+                    raise self._agree_on_failure()
         except BaseException:
             self._store.cancelled.set()
             thread.join(_LOOK_S)
@@ -119,7 +119,8 @@ class GlooGroups:
         connected = rendezvous.collect("connected", self._deadline - time.monotonic(), is_in_vain)
         return len(connected) == rendezvous.size
 
-    def _call_the_roll(self) -> dist.DistBackendError:
+    def _agree_on_failure(self) -> dist.DistBackendError:
+        """The ranks that are left say how far they have come, and all name the same culprit."""
         rendezvous = self._rendezvous
         own = "late" if time.monotonic() >= self._deadline else "broken"
         late = rendezvous.store.compare_set(_ALARM, "", own) == b"late"

@@ -1,6 +1,5 @@
 """An optimizer together with those that it wraps, and what they hold besides parameters."""
 
-import zlib
 from typing import Any
 
 import torch
@@ -11,6 +10,8 @@ from shardline._optim.classes import Classes
 from shardline._optim.object_graph import Encoder, Graph, attributes
 from shardline._params.partitioned_tensor import PartitionedTensor
 from shardline._params.sharded_tensor import ShardedTensor
+from shardline._params.tensors import memory_of
+from shardline._runtime.edits import digest_of
 
 
 def with_wrapped(optimizer: Optimizer) -> list[Optimizer]:
@@ -46,19 +47,13 @@ class Holdings:
 
     def aliased_parameter(self) -> str | None:
         """The name of a parameter whose memory it holds in another tensor."""
-        own = {_memory(tensor) for tensor in (*self.tensors, *self._sharded) if tensor.numel()}
+        own = {memory_of(tensor) for tensor in (*self.tensors, *self._sharded) if tensor.numel()}
         named = self._model.named_parameters() if own else ()
-        return next((name for name, param in named if _memory(param) in own), None)
+        return next((name for name, param in named if memory_of(param) in own), None)
 
     def summary(self) -> str:
         """It is the same on ranks whose tensors can be replaced by rank 0's."""
         sizes = [raw.numel() for raw in self.graph.storages]
         if not sizes:
             return "none"
-        return f"{len(sizes)} of {sum(sizes)} bytes in all ({zlib.crc32(repr(sizes).encode()):08x})"
-
-
-def _memory(tensor: torch.Tensor) -> int:
-    if isinstance(tensor, ShardedTensor):
-        return id(tensor._binding)
-    return int(tensor.untyped_storage()._cdata)
+        return f"{len(sizes)} of {sum(sizes)} bytes in all ({digest_of(sizes):08x})"

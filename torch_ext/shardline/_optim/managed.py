@@ -258,10 +258,11 @@ class ManagedOptimizer:
     def _own_step(self, update: TorchUpdate, pending: Pending, scale: float) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             handles = [handle for group in pending.members for handle in group]
-            own = stack.enter_context(update.stepping(handles, set(pending.present), scale))
+            present = set(pending.present)
+            own = stack.enter_context(update.stepping(handles, present, scale))
             if self.view is not None and isinstance(self.view.store, OwnStore):
                 stack.enter_context(self.view.replaced(self.view.store.entries, own))
-                self.view.store.note_used([h for h in handles if h.index in pending.present])
+                self.view.store.note_used([h for h in handles if h.index in present])
             stack.enter_context(self._entered())
             self.in_update = True
             stack.callback(setattr, self, "in_update", False)

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from shardline._native import State
 from shardline._params.handle import ParamHandle
 from shardline._params.memoryless import MemorylessTensor
-from shardline._params.operators import map_leaves
+from shardline._params.operators import call_mapped
 from shardline._params.sharded_tensor import ShardedTensor, assign_data
 from shardline._params.tensors import data_of
 from shardline._util.bridge import from_capsule, to_capsule
@@ -134,8 +134,7 @@ class _Substitution(TorchFunctionMode):
         if func is assign_data and id(args[0]) in self._handles:
             is_memoryless = isinstance(value := master(args[1]), MemorylessTensor)
             args = args[0], value.detach().clone() if is_memoryless else value
-        named = {key: map_leaves(master, value) for key, value in (kwargs or {}).items()}
-        return func(*map_leaves(master, args), **named)
+        return call_mapped(func, master, args, kwargs or {})
 
     def write_back(self) -> None:
         for handle, (whole, before) in self._masters.items():

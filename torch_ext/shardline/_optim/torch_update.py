@@ -6,7 +6,6 @@ its fp32 master weight and gradient, and the engine then takes the values that t
 
 import contextlib
 import dataclasses
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +19,7 @@ from shardline._options import Tier
 from shardline._params.handle import ParamHandle
 from shardline._params.tensors import data_of
 from shardline._params.weight_aliases import count_users
+from shardline._runtime.edits import digest_of
 from shardline._runtime.runtime import Runtime
 from shardline._util.bridge import from_capsule, to_capsule
 from shardline._util.fail_together import fail_together
@@ -85,8 +85,8 @@ class TorchUpdate:
     def compare_settings(self) -> None:
         """Collective."""
         groups = self._optimizer.param_groups
-        text = repr([[group.get(key) for key in _SETTINGS] for group in groups])
-        sums = self._native.exchange([zlib.crc32(text.encode())], "the comparison of optimizers")
+        digest = digest_of([[group.get(key) for key in _SETTINGS] for group in groups])
+        sums = self._native.exchange([digest], "the comparison of optimizers")
         if ranks := [rank for rank, value in enumerate(sums) if value != sums[0]]:
             name = self._runtime.connection.rendezvous.name
             raise RuntimeError(

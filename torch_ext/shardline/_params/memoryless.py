@@ -10,7 +10,6 @@ from typing import Any, NoReturn, Self
 import torch
 
 _COPY_FIRST = "Take a copy with `.detach().clone()` on every rank"
-_Refuse = Callable[[], NoReturn]
 
 
 class MemorylessTensor(torch.Tensor):

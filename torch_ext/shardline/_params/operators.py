@@ -3,7 +3,7 @@
 import enum
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -41,6 +41,7 @@ _UPDATES_STATISTICS = frozenset(
 _ITEM_BY_ITEM = frozenset(f"aten::_fused_{name}_" for name in ("adam", "adamw", "adagrad", "sgd"))
 
 _SEQUENCES = (list, tuple)
+_T = TypeVar("_T")
 
 
 class Access(enum.Enum):
@@ -81,6 +82,32 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, _SEQUENCES):
         return type(value)([map_leaves(function, item) for item in value])
     return function(value)
+
+
+def map_arguments(
+    function: Callable[[Any], Any], args: Any, kwargs: dict[str, Any], kind: type = object
+) -> tuple[Any, dict[str, Any]]:
+    """A call's arguments, with `function` applied to each leaf of that kind."""
+
+    def leaf(value: Any) -> Any:
+        return function(value) if isinstance(value, kind) else value
+
+    return map_leaves(leaf, args), {name: map_leaves(leaf, value) for name, value in kwargs.items()}
+
+
+def call_mapped(
+    func: Any, function: Callable[[Any], Any], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """Calls `func` with `function` applied to each leaf of the arguments."""
+    args, kwargs = map_arguments(function, args, kwargs)
+    return func(*args, **kwargs)
+
+
+def leaves_of(kind: type[_T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[_T]:
+    """Those of that kind among a call's arguments."""
+    leaves: list[Any] = []
+    map_leaves(leaves.append, [*args, *kwargs.values()])
+    return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
 
 @functools.cache

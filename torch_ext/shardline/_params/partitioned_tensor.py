@@ -16,9 +16,11 @@ from torch.utils import _foreach_utils
 from shardline._params.memoryless import MemorylessTensor
 from shardline._params.operators import (
     Access,
+    call_mapped,
     classify,
     is_collective,
     items_of,
+    leaves_of,
     map_leaves,
     written_leaves,
 )
@@ -76,7 +78,7 @@ class PartitionedTensor(MemorylessTensor):
         cls, func: Any, types: Any, args: _Arguments = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        access, ours = classify(func), _ours(args, kwargs)
+        access, ours = classify(func), leaves_of(PartitionedTensor, args, kwargs)
         first = ours[0]
         if access is Access.COMPOSITE:
             return func.decompose(*args, **kwargs)
@@ -87,13 +89,13 @@ class PartitionedTensor(MemorylessTensor):
         if access is Access.VIEW and args[0] is first:
             return first._view(func, args[1:], kwargs)
         if access is Access.SHAPE_ONLY and args[0] is first:
-            return func(first._like(first.device), *args[1:], **kwargs)
+            like = torch.empty_strided(
+                first.shape, first.stride(), dtype=first.dtype, device=first.device
+            )
+            return func(like, *args[1:], **kwargs)
         if (reduction := Reduction.of(func, args, kwargs)) and all(map(_is_whole, ours)):
             return _reduce(reduction, func, args, kwargs)
         return _run_each(func, args, kwargs) if is_foreach(func) else _run(func, args, kwargs, {})
-
-    def _like(self, device: torch.device) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device=device)
 
     def _within(self, whole: torch.Tensor) -> torch.Tensor:
         offset = whole.storage_offset() + self.storage_offset()
@@ -175,25 +177,9 @@ def own_elements(tensor: torch.Tensor, like: Partition) -> tuple[torch.Tensor, i
     return None
 
 
-def _leaves(args: _Arguments, kwargs: dict[str, Any]) -> list[Any]:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, [*args, *kwargs.values()])
-    return leaves
-
-
-def _ours(args: _Arguments, kwargs: dict[str, Any]) -> list[PartitionedTensor]:
-    return [leaf for leaf in _leaves(args, kwargs) if isinstance(leaf, PartitionedTensor)]
-
-
 def _is_whole(tensor: Any) -> bool:
     """Whether it has all of its partition's elements, in their order."""
     return bool(tensor.numel() == tensor._partition.handle.shape.numel() and tensor.is_contiguous())
-
-
-def _call(func: Any, convert: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
-    return func(
-        *map_leaves(convert, args), **{k: map_leaves(convert, v) for k, v in kwargs.items()}
-    )
 
 
 def _widen(tensor: torch.Tensor) -> torch.Tensor:
@@ -220,18 +206,18 @@ def _run_each(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
     results: list[torch.Tensor] = []
     checksums: dict[int, int] = {}
     for given, item in items_of(func, args, kwargs):
-        ours = _ours(given, item)
+        ours = leaves_of(PartitionedTensor, given, item)
         results += (_run(func, given, item, checksums) if ours else func(*given, **item)) or []
     return results if func._schema.returns else None
 
 
 def _run(func: Any, args: _Arguments, kwargs: dict[str, Any], checksums: dict[int, int]) -> Any:
     written = written_leaves(func, args, kwargs)
-    first, *others = _ours(args, kwargs)
+    first, *others = leaves_of(PartitionedTensor, args, kwargs)
     is_target = len(written) == 1 and written[0] is first and not others
     local = first._partition.unaveraged() if is_target else None
     if local is not None and commutes_with_average(func, kwargs):  # Each rank may add its own.
-        _call(func, lambda v: first._within(local) if v is first else v, args, kwargs)
+        call_mapped(func, lambda v: first._within(local) if v is first else v, args, kwargs)
         return _written_result(func, written)
     if _stays_on_shards(func, args, kwargs, written):
         return _run_on_shards(func, args, kwargs, written, checksums)
@@ -244,13 +230,13 @@ def _stays_on_shards(
     """The answer is the same on all ranks."""
     if not is_elementwise(func):
         return False
-    ours = _ours(args, kwargs)
+    ours = leaves_of(PartitionedTensor, args, kwargs)
     shape, handle = ours[0].shape, ours[0]._partition.handle
     # As with `.clone()`, users expect a plain tensor of `.cpu()` and of `.to(copy=True)`.
     converts = kwargs.get("dtype") not in (None, ours[0].dtype)
     if func is _aten._to_copy.default and not (converts and "device" not in kwargs):
         return False
-    shapes = [leaf.shape for leaf in _leaves(args, kwargs) if isinstance(leaf, torch.Tensor)]
+    shapes = [leaf.shape for leaf in leaves_of(torch.Tensor, args, kwargs)]
     return (
         len(shape) > 0
         and all(isinstance(tensor, PartitionedTensor) for tensor in written)
@@ -271,7 +257,7 @@ def _run_on_shards(
     written: list[PartitionedTensor],
     checksums: dict[int, int],
 ) -> Any:
-    first = _ours(args, kwargs)[0]
+    first = leaves_of(PartitionedTensor, args, kwargs)[0]
     like = first._partition
     loaded: dict[Partition, torch.Tensor] = {}
     history: list[object] = [str(func)]
@@ -300,8 +286,8 @@ def _run_on_shards(
         return PartitionedTensor.of(Computed(like, _widen(own), digest), dtype, first.shape)
 
     # This call has torch check the dtypes as they are declared, and tell those of the results.
-    declared = _call(func, empty, args, kwargs)
-    result = _call(func, local, args, kwargs)
+    declared = call_mapped(func, empty, args, kwargs)
+    result = call_mapped(func, local, args, kwargs)
     digest = digest_of(history)
     for tensor in written:
         tensor._partition.store(loaded[tensor._partition], digest)
@@ -335,7 +321,7 @@ def _run_gathered(func: Any, args: _Arguments, kwargs: dict[str, Any], written: 
     def rewrap(value: Any) -> Any:
         return next((ours for plain, ours in unwrapped if plain is value and written), value)
 
-    result = _call(func, unwrap, args, kwargs)
+    result = call_mapped(func, unwrap, args, kwargs)
     for partition in dict.fromkeys(
         t._partition for t in written if isinstance(t, PartitionedTensor)
     ):

@@ -153,7 +153,7 @@ class Session(Generic[_W]):
     @contextlib.contextmanager
     def forward_pass(self) -> Iterator[None]:
         """Goes around a call of the model, and includes `precision`."""
-        self.hook_new_groups()
+        self.take_new_groups()
         self._release_leftovers()
         self.write_guard.before_forward(self.compiled)
         self._native.begin_forward()
@@ -182,7 +182,7 @@ class Session(Generic[_W]):
         """Collective. Returns the loss as it counts: if `averaged`, over `options.passes`."""
         self._param_groups()  # Raises without an optimizer.
         self.write_guard.check()
-        self.hook_new_groups()
+        self.take_new_groups()
         self.budget.before_backward()
         try:
             self.passes.run(loss, retain_graph, averaged, self.compiled)
@@ -204,7 +204,7 @@ class Session(Generic[_W]):
     def _end_window(self) -> None:
         self.write_guard.check()
         self._release_leftovers()
-        self.hook_new_groups()
+        self.take_new_groups()
         self.passes.complete()
 
     def preview(self) -> _native.StepState:
@@ -287,7 +287,7 @@ class Session(Generic[_W]):
 
     def settle_weights(self, saving: bool = True) -> None:
         """Collective, before the weights are saved, exported or loaded."""
-        self.hook_new_groups()
+        self.take_new_groups()
         self._release_leftovers()
         self._compare_writes(everything=saving)
 
@@ -323,7 +323,7 @@ class Session(Generic[_W]):
         with contextlib.nullcontext() if self.saw_backward else self.passes.hidden():
             return own_method()
 
-    def hook_new_groups(self) -> None:
+    def take_new_groups(self) -> None:
         """Catches up with the optimizer's `add_param_group`."""
         if self.optimizer is not None and len(self.optimizer.param_groups) != self._group_count:
             self._groups()
@@ -336,7 +336,7 @@ class Session(Generic[_W]):
         return self.optimizer.param_groups
 
     def _groups(self) -> list[list[ParamHandle]]:
-        """Reads the optimizer's current groups, and hooks parameters that are new to it."""
+        """Reads the optimizer's current groups, and trains parameters that are new to it."""
         groups: list[list[ParamHandle]] = []
         for group in self._param_groups():
             groups.append([])
@@ -344,13 +344,13 @@ class Session(Generic[_W]):
                 if handle := self._handles.get(id(param)):
                     groups[-1].append(handle)
                     if not self.trains(handle):
-                        self._hook(handle)
+                        self._train(handle)
                 elif param.requires_grad and param.numel() > 0:
                     raise foreign_parameter(param)
         self._group_count = len(groups)
         return groups
 
-    def _hook(self, handle: ParamHandle) -> None:
+    def _train(self, handle: ParamHandle) -> None:
         self.passes.train(handle)
         if self.managed is not None:
             self.managed.add(handle)
