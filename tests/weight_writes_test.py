@@ -1,7 +1,9 @@
 """Writes that differ between ranks are errors, and reads that only look like writes are not."""
 
+import ctypes
 import io
 
+import numpy
 import pytest
 import safetensors.torch
 import torch
@@ -46,6 +48,7 @@ def test_a_write_that_torch_does_not_count_is_found(setup, tmp_path):
             return kept
 
         ways = [lambda: weight.data, lambda: weight.detach().numpy(), lambda: weight[:].t().data]
+        ways += [lambda: weight[:].detach().data, lambda: numpy.asarray(weight[:].detach())]
         for take in (*ways, through_a_kept_alias):
             for corner in (0, -1):  # In this rank's shard, and in another's.
                 mend(pair)
@@ -55,12 +58,11 @@ def test_a_write_that_torch_does_not_count_is_found(setup, tmp_path):
                 with differs(r"2\.weight"):
                     engine.backward(regression(engine, 0))
                     engine.step()
-                    engine.save_checkpoint(tmp_path)
 
         # Nothing but the values shows this one.
         mend(pair)
         engine.step()
-        weight[3].detach().numpy()[:] += rank
+        ctypes.c_float.from_address(weight.data_ptr()).value += rank
         for save in (engine.save_checkpoint, engine.save_16bit_model):
             with differs(r"2\.weight"):
                 save(tmp_path)

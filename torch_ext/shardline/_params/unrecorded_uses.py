@@ -7,7 +7,6 @@ wrappers are on torch's own classes, since torch treats a subclass differently i
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,31 +16,26 @@ from shardline._params.handle import ParamHandle, find_handle, note_assigned_gra
 from shardline._params.memoryless import MemorylessTensor
 from shardline._params.sharded_tensor import ShardedTensor
 from shardline._params.tensors import DATA
+from shardline._params.weight_homes import find_resident
 from shardline._util.dynamo import hide_from_dynamo
 
 
-def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def wrapper(param: nn.Parameter, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling() and (handle := find_handle(id(param))):
-            handle.pending.exposed.add(handle.index)
-        return method(param, *args, **kwargs)
+class _Exposing:
+    """Takes the place of an attribute of tensors that gives their memory away."""
 
-    hide_from_dynamo(wrapper)
-    return wrapper
-
-
-class _Data:
-    """Takes the place of `torch.Tensor.data`."""
+    def __init__(self, original: Any) -> None:
+        self._original = original
 
     def __get__(self, tensor: torch.Tensor | None, kind: type | None = None) -> Any:
         if tensor is None:  # Tensor subclasses know torch's own descriptor by its identity.
-            return DATA
-        if not torch.compiler.is_dynamo_compiling():
-            base = tensor._base if type(tensor) is torch.Tensor else tensor
-            if base is not None and (handle := find_handle(id(base))):
-                handle.pending.exposed.add(handle.index)
-        return DATA.__get__(tensor)
+            return self._original
+        if not torch.compiler.is_dynamo_compiling() and (handle := find_resident(tensor)):
+            handle.pending.exposed.add(handle.index)
+        return self._original.__get__(tensor)
+
+
+class _Data(_Exposing):
+    """Takes the place of `torch.Tensor.data`."""
 
     def __set__(self, tensor: torch.Tensor, value: Any) -> None:
         """A parameter of no engine that is given a sharded weight becomes a view of that."""
@@ -69,8 +63,8 @@ def watch_parameters() -> None:
     """Lasts for the process. Tensors that belong to no engine behave as before."""
     tensors: Any = torch.Tensor
     params: Any = nn.Parameter
-    tensors.data = _Data()
-    params.detach, params.numpy = _noting(params.detach), _noting(params.numpy)
+    tensors.data, tensors.numpy = _Data(DATA), _Exposing(tensors.numpy)
+    params.detach = _Exposing(params.detach)
     params.__setattr__ = _set_attribute
-    for function in (_Data.__get__, _Data.__set__, _set_attribute):
+    for function in (_Exposing.__get__, _Data.__set__, _set_attribute):
         hide_from_dynamo(function)

@@ -6,6 +6,7 @@ parameter comes *home* once no other tensor could tell the difference.
 """
 
 import contextlib
+import weakref
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -14,13 +15,28 @@ from shardline._params.handle import ParamHandle
 from shardline._params.tensors import DATA, data_of
 from shardline._params.weight_aliases import can_be_written, count_users, store, unshared
 
+# By the identity of the home's storage.
+_residents = weakref.WeakValueDictionary[int, ParamHandle]()
+
+
+def find_resident(tensor: torch.Tensor) -> ParamHandle | None:
+    """The whole weight in whose home the tensor lies, however it was derived."""
+    has_storage = torch._C._has_storage(tensor)
+    return _residents.get(torch._C._storage_address(tensor)) if has_storage else None
+
 
 class Homes:
     def __init__(self, handles: Iterable[ParamHandle]) -> None:
         """The parameters must be at home."""
-        self._tensors = {handle: data_of(handle.param) for handle in handles}
+        self._tensors: dict[ParamHandle, torch.Tensor] = {}
+        for handle in handles:
+            self._set_home(handle, data_of(handle.param))
         self._addresses = {handle: home.data_ptr() for handle, home in self._tensors.items()}
         self.away: set[ParamHandle] = set()
+
+    def _set_home(self, handle: ParamHandle, home: torch.Tensor) -> None:
+        self._tensors[handle] = home
+        _residents[torch._C._storage_address(home)] = handle
 
     def look_at(self, handle: ParamHandle) -> bool:
         """Finds out where the parameter is, and returns whether that is at home."""
@@ -30,7 +46,7 @@ class Homes:
                 self.away.discard(handle)
             return True
         if home.data_ptr() != address:  # `share_memory_` moves a storage with all its tensors.
-            self._tensors[handle] = handle.engine_memory()
+            self._set_home(handle, handle.engine_memory())
         self.away.add(handle)
         return False
 

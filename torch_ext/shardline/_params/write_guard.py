@@ -146,7 +146,7 @@ class WriteGuard:
         self._pending.suspects.clear()
         # A view that the script still has may be written at any time.
         for handle in [self._handles[index] for index in self._pending.exposed]:
-            if handle.sharded or not self._homes.has_views(handle):
+            if not self._homes.has_views(handle):
                 self._pending.exposed.remove(handle.index)
 
     def _exchange(self, own: list[int], label: str) -> list[int]:
@@ -161,10 +161,8 @@ class WriteGuard:
                 for handle, seen in zip(self._wholes, self._versions, strict=True)
                 if everything or handle.param._version != seen
             )
-            # Only an update of sharded state overwrites a difference. Any other waits for a save.
-            if self._runtime.options.stage > 0:
-                exposed = (self._handles[index] for index in pending.exposed)
-                pending.suspects.update(h.index for h in exposed if h.param.requires_grad)
+            exposed = (self._handles[index] for index in pending.exposed)
+            pending.suspects.update(h.index for h in exposed if h.param.requires_grad)
         states: dict[int, int] = dict.fromkeys(
             pending.suspects | pending.digests.keys(), _State.WRITTEN
         )
