@@ -159,6 +159,19 @@ class StateView:
             del self._open[handle]
             dict.pop(self._state, handle.param, None)
 
+    @contextlib.contextmanager
+    def in_store(self, handle: ParamHandle) -> Iterator[None]:
+        """Inside it the store has one parameter's state, to be read or written directly."""
+        if self._optimizer().state is not self._state:
+            self.settle()
+        if handle in self._open:
+            self.store.take({handle: dict.get(self._state, handle.param, {})})
+        try:
+            yield
+        finally:
+            if handle in self._open:
+                self._show(handle)
+
     def _follow(self, optimizer: Optimizer) -> None:
         """`state` has been assigned, as it is by `load_state_dict`."""
         if not isinstance(optimizer.state, dict):

@@ -3,6 +3,8 @@
 Every rank must make the same calls. A getter returns None for a tensor that belongs to no engine.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -51,12 +53,13 @@ def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> 
     handle = find_handle(id(param))
     if handle is None or (session := _session_of(handle)) is None or not session.trains(handle):
         return None
-    if (store := _engine_store(session)) is None:
-        value = torch.as_tensor(_entry(session, handle, optim_state_key)[optim_state_key])
-        return value.detach().clone().float()
-    if optim_state_key == "step":
-        return torch.tensor(float(handle.native.read_steps(handle.index)), device="cpu")
-    whole = handle.native.read_state(handle.index, _state(store, optim_state_key), True)
+    with _engine_store(session, handle) as store:
+        if store is None:
+            value = torch.as_tensor(_entry(session, handle, optim_state_key)[optim_state_key])
+            return value.detach().clone().float()
+        if optim_state_key == "step":
+            return torch.tensor(float(handle.native.read_steps(handle.index)), device="cpu")
+        whole = handle.native.read_state(handle.index, _state(store, optim_state_key), True)
     return from_capsule(whole, torch.float32).view(handle.shape)
 
 
@@ -65,31 +68,34 @@ def safe_set_full_optimizer_state(
 ) -> None:
     """Sets what `safe_get_full_optimizer_state` returns."""
     handle, session = _require(param, trained=True)
-    if (store := _engine_store(session)) is None:
-        entry = _entry(session, handle, optim_state_key)
-        if torch.is_tensor(old := entry[optim_state_key]):
-            old.copy_(torch.as_tensor(value).detach().reshape(old.shape))
+    with _engine_store(session, handle) as store:
+        if store is None:
+            entry = _entry(session, handle, optim_state_key)
+            if torch.is_tensor(old := entry[optim_state_key]):
+                old.copy_(torch.as_tensor(value).detach().reshape(old.shape))
+            else:
+                entry[optim_state_key] = type(old)(value)
+            return
+        if optim_state_key == "step":
+            handle.native.write_steps(handle.index, int(value))
         else:
-            entry[optim_state_key] = type(old)(value)
-        return
-    if optim_state_key == "step":
-        handle.native.write_steps(handle.index, int(value))
-    else:
-        state = _state(store, optim_state_key)
-        handle.native.write_state(handle.index, state, to_capsule(_checked(handle, value)), True)
-    store.note_assigned(handle)
-    assert session.managed is not None
-    session.managed.refresh()
+            state = _state(store, optim_state_key)
+            handle.native.write_state(
+                handle.index, state, to_capsule(_checked(handle, value)), True
+            )
+        store.note_assigned(handle)
 
 
-def _engine_store(session: Session[Any]) -> EngineStore | None:
-    """For a fused update. It has taken in the user's changes to `optimizer.state`."""
+@contextlib.contextmanager
+def _engine_store(session: Session[Any], handle: ParamHandle) -> Iterator[EngineStore | None]:
+    """For a fused update. It has taken in the user's changes to the parameter's state."""
     assert session.managed is not None
     view = session.managed.view
     if view is None or not isinstance(view.store, EngineStore):
-        return None
-    view.settle()
-    return view.store
+        yield None
+        return
+    with view.in_store(handle):
+        yield view.store
 
 
 def _entry(session: Session[Any], handle: ParamHandle, key: str) -> dict[str, Any]:
