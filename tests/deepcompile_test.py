@@ -107,6 +107,17 @@ def test_autocast_saves_no_weight_and_returns_no_gradient(setup):
 
 
 @one_setup
+def test_a_hook_that_is_registered_after_compiling_runs(setup):
+    @slow(setup.ranks)
+    def _(rank):
+        pair = compiled(setup, fullgraph=True)
+        pair.train(steps=1)
+        for model in (pair.model, pair.reference.model):
+            model[0].weight.register_hook(lambda grad: None if grad is None else -grad)
+        pair.train(steps=1)
+
+
+@one_setup
 def test_lengths_that_change_on_one_rank_in_mid_window(setup):
     @slow(setup.ranks)
     def _(rank):

@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 from parity import ADAMW, SGD, Experts, Pair, mlp, randn, regression
-from ranks import on_ranks, setups
+from ranks import Setup, on_ranks, setups
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.utils.checkpoint import checkpoint
@@ -251,8 +251,8 @@ def test_parameters_outside_the_optimizer(setup):
         model = mlp()
         config = setup.config(fp16={"enabled": True, "initial_scale_power": 8})
         engine = shardline.initialize(model=model, optimizer=SGD([model[0].bias]), config=config)[0]
-        model[4].bias.register_hook(lambda gradient: gradient / rank)
-        engine.backward(regression(engine, 0))
+        with model[4].bias.register_hook(lambda gradient: gradient / rank):
+            engine.backward(regression(engine, 0))
         engine.step()
         assert not engine.was_step_applied() and model[4].bias.grad is None
 
@@ -260,6 +260,77 @@ def test_parameters_outside_the_optimizer(setup):
         for backward in (engine.backward, lambda loss: engine.scale(loss).backward()):
             backward(temperature * (loss := regression(engine, 0)))
         torch.testing.assert_close(temperature.grad, 2 * loss.detach())
+        engine.step()
+
+        # Its gradient alone overflows, on one rank, until the scale has come down.
+        temperature = nn.Parameter(torch.tensor(1.0, dtype=torch.float16))
+        for backward in (engine.backward, lambda loss: engine.scale(loss).backward()):
+            slope, applied = 2**17 / engine.optimizer.loss_scale if rank == 1 else 1.0, []
+            for _ in range(4):
+                temperature.grad = None
+                backward(regression(engine, 0) + slope * temperature.float())
+                engine.step()
+                applied.append(engine.was_step_applied())
+                assert temperature.grad == (slope if applied[-1] or rank != 1 else 0)
+            assert not applied[0] and applied[-1]
+
+
+@pytest.mark.parametrize("setup", [Setup(2, 1, "copying"), Setup(3, 2, "copying")], ids=str)
+def test_a_write_to_an_assigned_tensor_counts_or_raises(setup):
+    @on_ranks(setup.ranks, stress=False)
+    def _(rank):
+        twins = Twins(setup.config())
+        engine, weight = twins.engine, twins.model[0].weight
+
+        def assign_and_reuse(model):
+            param = model[0].weight
+            param.grad = first = torch.ones_like(param, requires_grad=False)
+            first.mul_(2)
+            norm = param.grad.norm()
+            param.grad = first.clone()
+            first.zero_()
+            return norm
+
+        twins.train(assign_and_reuse)
+        takers = [lambda: engine.backward(regression(engine, 0))]
+        takers += [lambda: weight.grad.norm(1)] * (setup.ranks > 1)
+        for take in takers:
+            weight.grad = given = torch.ones_like(weight, requires_grad=False)
+            take()
+            given.zero_()
+            with pytest.raises(RuntimeError, match=r"gradient of '0.weight' was written after"):
+                engine.step()
+            engine.zero_grad()
+            twins.train()
+
+        for backward in (engine.backward, torch.Tensor.backward):
+            weight.grad = torch.zeros(2, *weight.shape)[1]
+            with pytest.raises(RuntimeError, match=r"'0.weight' is a view of a buffer of zeros"):
+                backward(regression(engine, 0))
+            engine.zero_grad()
+            twins.train()
+
+
+@FEW
+def test_gradients_that_are_kept_and_zeroed_stay_the_gradients(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        twins, kept = Twins(setup.config()), {}
+
+        def halve(model):
+            own = kept.setdefault(model, [param.grad for param in model.parameters()])
+            torch._foreach_mul_(own, 0.5)
+            return own
+
+        for _ in range(3):
+            twins.backward()
+            twins.both(halve)
+            twins.plain_optimizer.step()
+            twins.engine.step()
+            twins.both(kept.get)
+            twins.both(lambda model: twins.optimizer_of(model).zero_grad(set_to_none=False))
+            twins.both(kept.get)
+            twins.both(weights)
 
 
 @FEW

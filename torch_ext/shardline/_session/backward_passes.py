@@ -139,9 +139,10 @@ class BackwardPasses:
             self.has_gradients |= compiled and self._runtime.port.close_pass()
         self.end()
 
-    def _begin(self, absorb: bool = False) -> None:
+    def _begin(self, absorb: bool = False, adding: bool = True) -> None:
+        """Without `adding`, no gradient of autograd's will follow."""
         if absorb or self._pass is not _Pass.OPEN:
-            self._absorb()
+            self._absorb(adding=adding)
         self._native.begin_backward(self._is_last_pass())
         self._pass, self.is_settled = _Pass.OPEN, False
 
@@ -154,9 +155,11 @@ class BackwardPasses:
             plain = value.detach() if type(value) is torch.Tensor else value.detach().clone()
             set_grad(handle.param, averaged_on_use(handle, plain.to_dense()))
 
-    def _absorb(self, only: ParamHandle | None = None) -> None:
+    def _absorb(self, only: ParamHandle | None = None, adding: bool = False) -> None:
         self._put_back()
         if changed := self._shown.changed(only):
+            if adding:
+                self._shown.refuse_buffers(changed)
             factor = self._scaler.loss_scale * self._scaler.weight(averaged=False)
             for index in changed:
                 self._assigned.pop(index, None)
@@ -167,10 +170,12 @@ class BackwardPasses:
         """Collective. Also ends a pass that `loss.backward()` began, or would have on this rank."""
         if self._pass is _Pass.ENDED:
             return
-        self._begin()
+        self._begin(adding=False)
         only_assigned = set(self._assigned)
         while self._assigned:
             self._reduce(*self._assigned.popitem())
+        if self._scaler.overflowed:
+            self._pass_on_overflow()
         self._native.end_backward()
         self._pass = _Pass.ENDED
         hooked = [i for i, hooks in enumerate(self._hooks) if len(hooks.after_hooks) > 1]
@@ -210,6 +215,7 @@ class BackwardPasses:
         """Collective. Ends the pass, and gives the engine all that the user has done to `.grad`."""
         self.end()
         self._absorb()
+        self._shown.check_given()
         if self._assigned:
             self._pass = _Pass.OPEN
             self.end()
@@ -225,6 +231,8 @@ class BackwardPasses:
     def keep_zeros(self, keep: bool) -> None:
         """Whether the parameters of the last update have a gradient in the next, if only zeros."""
         self._zeroed = self._last_present = self._last_present if keep else []
+        for index in self._zeroed:
+            self._shown.entries[index].reuse_kept(self)
 
     def end_micro_batch(self) -> None:
         """Collective. For a micro-batch that no update follows."""
@@ -324,12 +332,14 @@ class BackwardPasses:
 
     def _take_untrained(self, handle: ParamHandle, gradient: torch.Tensor) -> None:
         plain = gradient * self._scaler.plain_factor()
-        if self._scaler.enabled and self._shown.entries and not plain.isfinite().all():
-            # Only the engine's own gradients can make it skip the update and lower the scale.
-            index, entry = next(iter(self._shown.entries.items()))
-            self._assigned[index] = torch.full_like(entry.param, math.inf, requires_grad=False)
-            plain.zero_()
-        self._untrained.add(handle, plain)
+        self._untrained.add(handle, self._scaler.without_overflow(plain))
+
+    def _pass_on_overflow(self) -> None:
+        """Only the engine's own gradients can make it skip the update and lower the scale."""
+        self._scaler.overflowed = False
+        if entry := next(iter(self._shown.entries.values()), None):
+            infinite = torch.full_like(entry.param, math.inf, requires_grad=False)
+            self._reduce(entry.handle.index, infinite)
 
     def after_overflow(self) -> None:
         """A second optimizer then skips the step too."""

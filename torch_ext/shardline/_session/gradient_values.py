@@ -10,6 +10,7 @@ import torch
 from shardline._params.handle import ParamHandle
 from shardline._params.partition import Partition
 from shardline._params.partitioned_tensor import PartitionedTensor, own_elements
+from shardline._params.tensors import DATA
 from shardline._util.bridge import from_capsule, to_capsule
 
 
@@ -44,6 +45,10 @@ class EngineGradient(Partition):
             self.freeze()
         self._store = lambda: None
 
+    def rejoin(self, store: GradientStore) -> None:
+        """Undoes `leave`."""
+        self._frozen, self.digest, self._store = None, 0, weakref.ref(store)
+
     def _alive(self) -> GradientStore:
         if (store := self._store()) is None:
             raise RuntimeError(
@@ -71,6 +76,42 @@ class EngineGradient(Partition):
             self.handle.native.write_gradient(self.handle.index, to_capsule(scaled))
 
 
+class Given:
+    """A tensor that the user has assigned to `.grad`, and that in PyTorch would stay the gradient.
+
+    This keeps its version counter, but not its memory. It cannot be made within an operator, where
+    `detach` shares no counter.
+    """
+
+    def __init__(self, handle: ParamHandle, tensor: torch.Tensor) -> None:
+        self._name = gradient_name(handle)
+        counted = type(tensor) is torch.Tensor and not (tensor.is_sparse or tensor.is_inference())
+        with torch.inference_mode(False):
+            self._counter = tensor.detach() if counted else torch.empty(0, device="cpu")
+            DATA.__set__(self._counter, self._counter.new_empty(0))
+        self._taken_at: int | None = None
+
+    def take(self) -> None:
+        """Its values are being copied, so that no later write will count."""
+        if self._taken_at is None:
+            self._taken_at = self._counter._version
+
+    def check(self) -> None:
+        if self._taken_at not in (None, self._counter._version):
+            raise RuntimeError(
+                f"the tensor that was assigned as {self._name} was written after its values had "
+                "been taken for the average over the ranks, which cannot reach the gradient. Write "
+                "to `.grad` itself, or assign a `.clone()`. `zero_grad()` lets you go on"
+            )
+
+
+def is_empty_buffer(tensor: torch.Tensor | None) -> bool:
+    """Whether it is a zeroed part of a larger tensor, as one that is to collect gradients is."""
+    if type(tensor) is not torch.Tensor or tensor.is_sparse:
+        return False
+    return tensor.untyped_storage().nbytes() > tensor.nbytes and not tensor.any()
+
+
 class LocalGradient(Partition):
     """A gradient of which each rank has its own. They are averaged when the values are first used.
 
@@ -81,6 +122,9 @@ class LocalGradient(Partition):
         super().__init__(handle, gradient_name(handle))
         self._own: torch.Tensor | None = None
         self._local: torch.Tensor | None = local.contiguous()  # This rank's sum since that use.
+        self.given = Given(handle, local)
+        if self._local is not local:
+            self.given.take()
 
     def add(self, gradient: torch.Tensor) -> None:
         self._local = gradient.contiguous() if self._local is None else self._local.add_(gradient)
@@ -89,6 +133,8 @@ class LocalGradient(Partition):
         return self._local if self._own is None else None
 
     def read(self) -> torch.Tensor:
+        self.given.take()
+        self.given.check()
         if self._local is not None:
             total, self._local = self._local.to(torch.float32, copy=True), None
             self.handle.native.sum(to_capsule(total), self.name)

@@ -62,9 +62,7 @@ def _unscale(is_weight: bool, gradients: tuple[torch.Tensor | None]) -> tuple[to
     if gradients[0] is None or not (running := _running()):
         return None
     gradient = gradients[0] / running[-1].scale
-    if is_weight and not gradient.is_sparse:  # Its optimizer does not know to skip an overflow.
-        gradient = torch.where(gradient.isfinite().all(), gradient, 0)
-    return (gradient,)
+    return (running[-1].scaler.without_overflow(gradient) if is_weight else gradient,)
 
 
 class LossScaler:
@@ -73,6 +71,10 @@ class LossScaler:
     def __init__(self, options: Options, on_gpu: bool) -> None:
         self.enabled = options.scales_loss(on_gpu)
         self.loss_scale = options.loss_scale.initial if self.enabled else 1.0
+        # A gradient that the engine does not hold has overflowed in this pass.
+        self.overflowed = False
+        # Whether a backward pass that the user starts is divided by the micro-batches.
+        self.averages_users_passes = True
         self._passes = options.passes
         self._sums = options.reproducible  # Then the engine divides only in the update.
         self._own: _Announcement | None = None
@@ -88,6 +90,18 @@ class LossScaler:
     def _common_scale(self) -> float:
         """The smallest. An overflow in a partner lowers only its scale, and that has to help."""
         return min((s.loss_scale for s in (self, *self._partners) if s.enabled), default=1.0)
+
+    def without_overflow(self, gradient: torch.Tensor) -> torch.Tensor:
+        """For a parameter of another optimizer, which does not know to skip an overflow.
+
+        It gets zeros then, and the engines that set the scale skip their update and lower it.
+        """
+        scaling = [scaler for scaler in (self, *self._partners) if scaler.enabled]
+        if not scaling or (gradient._values() if gradient.is_sparse else gradient).isfinite().all():
+            return gradient
+        for scaler in scaling:
+            scaler.overflowed = True
+        return torch.zeros_like(gradient)
 
     @contextlib.contextmanager
     def backward(self, loss: torch.Tensor, averaged: bool) -> Iterator[torch.Tensor]:
@@ -115,7 +129,7 @@ class LossScaler:
 
         def announce(gradient: torch.Tensor) -> torch.Tensor:
             if not (running := _running()):
-                own = _Announcement(self, scale, by_hook=True)
+                own = _Announcement(self, scale, averaged=self.averages_users_passes, by_hook=True)
                 _announced.append(weakref.ref(own))
                 torch.autograd.Variable._execution_engine.queue_callback(own)
                 return gradient
@@ -142,7 +156,7 @@ class LossScaler:
                         "fp16 needs the loss scale: call engine.backward(loss), or "
                         "engine.scale(loss).backward()"
                     )
-                return self.weight(averaged=True)
+                return self.weight(self.averages_users_passes)
             running = others[-1]
             running.scaler._partners.add(self)
         return self.loss_scale / running.scale * (self.weight(running.averaged) / running.weight)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from sys import getrefcount
 from typing import Any
@@ -13,8 +14,10 @@ from shardline._params.partitioned_tensor import PartitionedTensor, own_elements
 from shardline._runtime.edits import Edits
 from shardline._session.gradient_values import (
     EngineGradient,
+    Given,
     GradientStore,
     gradient_name,
+    is_empty_buffer,
     local_gradient,
 )
 from shardline._util.checksum import checksum
@@ -37,6 +40,7 @@ class Entry:
         self._keeps_overflow = keeps_overflow
         self._tensor: Any = None
         self._idle_references = 0
+        self._kept: Callable[[], Any] = lambda: None  # The last tensor that the user kept.
 
     def _references(self) -> int:
         """Those of Python and of C++ to the tensor, and those of its views to the values."""
@@ -62,7 +66,14 @@ class Entry:
         if self._references() > self._idle_references:  # The user's tensor keeps its values.
             kept, self._tensor = self._tensor, None
             kept._partition.leave()
+            self._kept = weakref.ref(kept)
         return True
+
+    def reuse_kept(self, store: GradientStore) -> None:
+        """A tensor that the user has kept stands for the engine's gradient again."""
+        if self._tensor is None and (kept := self._kept()) is not None:
+            kept._partition.rejoin(store)
+            self._tensor = kept
 
     def has_overflowed(self) -> bool:
         """Collective, unless all is reduced. Whether this rank's elements show that."""
@@ -82,6 +93,7 @@ class ShownGradients:
         self._edits = edits
         self._keeps_overflow = keeps_overflow
         self._common: set[int] = set()  # All ranks know that these have a gradient.
+        self._given: dict[int, Given] = {}
 
     def add(self, handle: ParamHandle) -> None:
         self.entries[handle.index] = Entry(handle, self._keeps_overflow)
@@ -98,6 +110,7 @@ class ShownGradients:
         """Returns those for which the engine has a gradient."""
         shown = [index for index, entry in self.entries.items() if entry.withdraw()]
         self._common.clear()
+        self._given.clear()
         return shown
 
     def abandon(self) -> None:
@@ -108,6 +121,22 @@ class ShownGradients:
 
     def _unchanged(self) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.param.grad is entry.expected]
+
+    def check_given(self) -> None:
+        """Raises if the user has written to a tensor that `absorb` has taken."""
+        for given in self._given.values():
+            given.check()
+
+    def refuse_buffers(self, indices: list[int]) -> None:
+        """Before a backward pass, whose gradients would not appear in the user's buffer."""
+        for entry in (self.entries[index] for index in indices):
+            values = local_gradient(entry.param.grad, entry.handle)
+            if is_empty_buffer(values.unaveraged() if values else entry.param.grad):
+                raise RuntimeError(
+                    f"{gradient_name(entry.handle)} is a view of a buffer of zeros, but a backward "
+                    "pass adds to the engine's shards, and would leave that buffer as it is. Do "
+                    "not assign it, and read and write `.grad` itself"
+                )
 
     def forget_edits(self) -> None:
         self._edits.forget(gradient_name(entry.handle) for entry in self.entries.values())
@@ -122,6 +151,9 @@ class ShownGradients:
 
         Returns the assigned tensors that are yet to be averaged over the ranks.
         """
+        for entry in (self.entries[index] for index in indices):  # Before anything is dropped.
+            if values := local_gradient(entry.param.grad, entry.handle):
+                values.given.check()
         assigned = {}
         for index in indices:
             entry = self.entries[index]
@@ -137,11 +169,14 @@ class ShownGradients:
             if index in self._common:
                 self._common.remove(index)
                 self._edits.note(gradient_name(entry.handle), _DROPPED)
+            self._given.pop(index, None)
             if value is None:
                 continue
             if values and (local := values.unaveraged()) is not None:
                 value = local
-            elif self._take_shards(entry, value, store, overflowed):
+            self._given[index] = given = values.given if values else Given(entry.handle, value)
+            given.take()
+            if self._take_shards(entry, value, store, overflowed):
                 continue
             assigned[index] = value.detach().clone().to_dense()
             if overflowed:
@@ -161,6 +196,7 @@ class ShownGradients:
         return True
 
     def overwrite(self, index: int, whole: torch.Tensor, store: GradientStore) -> None:
+        self._given.pop(index, None)
         values = EngineGradient(self.entries[index].handle, store, keeps_overflow=False)
         values.store(values.own_part(whole), checksum(whole))
         self.show([index], store, common=True)
