@@ -307,3 +307,32 @@ def test_group_added_later(setup):
             regression(pair.engine, pair.seed(rank, micro_step)).backward()
             pair.engine.step()
         pair.reference_step()
+
+
+@setups(stages=[3], ranks=[2], paths=["copying"], tiers=False)
+def test_what_is_done_to_the_engine_reaches_the_model_or_raises(setup):
+    def make():
+        model = mlp()
+        model.temperature = model.global_steps = 1
+        return model
+
+    @on_ranks(setup.ranks, stress=False)
+    def _(rank):
+        pair = Pair(setup.config(), make)
+        engine, model = pair.engine, pair.model
+        engine.temperature, engine.global_steps, engine.note = 3, 5, "own"
+        assert (model.temperature, model.global_steps, engine.global_steps) == (3, 1, 5)
+        assert not hasattr(model, "note")
+        for each in (engine, pair.reference.model):
+            setattr(each, "1", nn.Identity())
+
+        state = {key: value.clone() for key, value in model.state_dict().items()}
+        for prefix in ("", "module."):
+            nn.init.zeros_(model[0].weight)
+            engine.load_state_dict({prefix + key: state[key] for key in state}, strict=False)
+            pair.check()
+        with pytest.raises(ValueError, match="optimizer cannot be replaced"):
+            engine.optimizer = SGD(model.parameters())
+        with pytest.raises(TypeError, match="Copy its model"):
+            copy.deepcopy(engine)
+        pair.train(steps=1)

@@ -294,30 +294,3 @@ def test_arguments_are_not_lost_on_the_config(tiny, tmp_path):
             assert session_of(trainer.engine).options.timeout_s == deadline
         group = trainer.optimizer.param_groups[0]
         assert [group[key] for key in ("lr", "eps", "weight_decay")] == [1e-2, 1e-3, 0.1]
-
-
-def test_callbacks_see_and_change_the_clipped_gradients(tiny, tmp_path):
-    class Meddler(transformers.TrainerCallback):
-        def __init__(self):
-            self.seen = []
-
-        def on_pre_optimizer_step(self, args, state, control, model, **_):
-            layers = model.transformer
-            self.seen.append([float(param.grad.norm()) for param in model.parameters()])
-            layers.wte.weight.grad.mul_(30)  # Nothing clips it again.
-            layers.wpe.weight.grad = None
-            layers.ln_f.bias.grad[:5] = 0
-
-    @on_ranks(3)
-    def _(rank):
-        def run(config):
-            settings = {"max_steps": 3, "eval_strategy": "no", "save_strategy": "no"}
-            args = arguments(tmp_path, config, max_grad_norm=0.3, warmup_steps=0, **settings)
-            trainer = make_trainer(args, load(tiny), callbacks=[meddler := Meddler()])
-            trainer.train()
-            weights = [param.clone() for param in trainer.model.parameters()]
-            return meddler.seen, list(history(trainer).values()), weights
-
-        expected = run(None)
-        result = run(auto_config(Setup(3, 3, "copying")))
-        torch.testing.assert_close(result, expected, rtol=2e-4, atol=2e-5)

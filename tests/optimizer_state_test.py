@@ -79,6 +79,7 @@ def test_state_is_read_and_changed_as_in_pytorch(setup):
         edit(pair, lambda optimizer, params: optimizer.state.pop(params[1]))
         edit(pair, lambda optimizer, params: optimizer.state.clear())
         edit(pair, lambda optimizer, _: setattr(optimizer, "state", collections.defaultdict(dict)))
+        edit(pair, lambda o, _: o.__setstate__({"state": collections.defaultdict(dict)}))
 
         ours, plain = pair.optimizer, pair.reference.optimizer
         saved = through_a_file(ours.state_dict()), copy.deepcopy(plain.state_dict())
@@ -110,6 +111,22 @@ def test_a_step_that_does_not_look_pays_nothing(monkeypatch):
         pair.engine.backward(regression(pair.engine, 0))
         pair.engine.step()
         assert not calls
+
+
+def test_the_helpers_look_at_one_parameters_state_alone(monkeypatch):
+    @on_ranks(2, stress=False)
+    def _(rank):
+        pair, seen = Pair(Setup(2, 2, "copying").config(), small, ADAMW), set()
+        pair.train(steps=1)
+        held, weight = pair.optimizer.state_dict()["state"], pair.model[0].weight
+        held[0]["exp_avg"] = torch.ones(11, 13)
+        real = shardline._native.Engine.read_steps
+        monkeypatch.setattr(
+            shardline._native.Engine, "read_steps", lambda e, i: seen.add(i) or real(e, i)
+        )
+        assert safe_get_full_optimizer_state(weight, "exp_avg").eq(1).all()
+        safe_set_full_optimizer_state(weight, torch.tensor(7), "step")
+        assert held[0]["step"] == 7 and seen == {0}
 
 
 def test_bad_state_is_refused_and_nothing_is_lost(tmp_path):

@@ -72,6 +72,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
         self._wrapper: Callable[..., Any] | None = None
         self._preemption: Preemption | None = None
         self._passes: dict[str, Callable[[torch.fx.Graph, str], None]] = {}
+        self._is_built = True
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -80,6 +81,29 @@ class DeepSpeedEngine(Accessors, nn.Module):
             if name == "module":
                 raise
             return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """What is read from the model is also assigned there."""
+        if name == "optimizer" and value is not None and not hasattr(value, "_session"):
+            raise ValueError(
+                "an engine's optimizer cannot be replaced. Call destroy(), and initialize the "
+                "model again with the new one"
+            )
+        is_own = name in vars(self) or name in self._modules or hasattr(type(self), name)
+        if is_own or "_is_built" not in vars(self) or not hasattr(self.module, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.module, name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
+        raise TypeError("an engine cannot be copied. Copy its model, `engine.module`")
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Takes the engine's `state_dict`, whose keys start with "module.", or the model's."""
+        is_own = any(key.startswith("module.") for key in state_dict)
+        return (super() if is_own else self.module).load_state_dict(state_dict, strict, assign)
 
     @property
     def _session(self) -> Session[MicroSteps]:

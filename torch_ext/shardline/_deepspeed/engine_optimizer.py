@@ -54,6 +54,9 @@ class EngineOptimizer(Optimizer):
         """A copy has no engine."""
         return self.optimizer.__reduce_ex__(1)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.optimizer.__setstate__(state)
+
     @property
     def loss_scale(self) -> float:
         return self._session.loss_scale
@@ -85,10 +88,11 @@ class EngineOptimizer(Optimizer):
             raise RuntimeError(
                 "optimizer.step() takes no closure: call engine.backward(loss), then engine.step()"
             )
+        is_due = session.saw_backward or session.window.framework_boundary is not None
         if self._update is not None:
             update, self._update = self._update, None
             update()
-        elif step is not None and session.saw_backward and session.window.is_boundary():
+        elif step is not None and is_due and session.window.is_boundary():
             step()
         else:
             refuse_step()

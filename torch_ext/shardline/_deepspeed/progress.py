@@ -1,6 +1,7 @@
 """How far training has come, as DeepSpeed counts it."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
@@ -14,10 +15,14 @@ class MicroSteps:
     count: int = 0
     forced_boundary: bool | None = None
     syncs: bool = True  # It is false inside `no_sync`.
+    # From a framework that ends the windows itself, with or without a backward pass.
+    framework_boundary: Callable[[], bool] | None = None
 
     def is_boundary(self) -> bool:
         if self.forced_boundary is not None:
             return self.forced_boundary
+        if self.framework_boundary is not None:
+            return self.framework_boundary()
         return (self.count + 1) % self.window == 0
 
     def is_last_pass(self) -> bool:

@@ -35,6 +35,13 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
             self.engines[id(model)] = initialize(model=model, config=self._evaluation_config())[0]
         return self.engines[id(model)]
 
+    def train_with(self, model: nn.Module, engine: DeepSpeedEngine) -> None:
+        """From now on the Trainer ends the engine's windows, and divides its losses."""
+        self.engines[id(model)] = self.training_engine = engine
+        session, state = session_of(engine), self.gradient_state
+        session.window.framework_boundary = lambda: bool(state.sync_gradients)
+        session.scaler.averages_users_passes = False
+
     def destroy_engine(self, model: nn.Module) -> None:
         if (engine := self.engines.pop(id(model), None)) is not None:
             engine.destroy()
@@ -53,7 +60,6 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         """The Trainer has divided the loss already."""
-        self._engine.set_gradient_accumulation_boundary(self.sync_gradients)
         self._engine.backward(loss, **kwargs | {"scale_wrt_gas": False})
 
     @contextlib.contextmanager

@@ -116,21 +116,27 @@ class TrainerMixin(SavingMixin):
             lr_scheduler=self.lr_scheduler,
             config=settings,
         )[0]
-        self.accelerator.engines[id(self.model)] = self.accelerator.training_engine = engine
+        self.accelerator.train_with(self.model, engine)
         self.optimizer = engine.optimizer
         self._created_lr_scheduler = self.lr_scheduler is None
         self.lr_scheduler = engine.lr_scheduler
         self.create_scheduler(num_training_steps=max_steps)
         engine.lr_scheduler = self.lr_scheduler  # For checkpoints. The Trainer steps it.
+        if self._has_callback("on_optimizer_step"):
+            _keep_gradients_past_step(self.optimizer)
         self._compile(engine, config)
 
+    def _has_callback(self, event: str) -> bool:
+        hooks = (getattr(callback, event) for callback in self.callback_handler.callbacks)
+        idle = getattr(transformers.TrainerCallback, event)
+        return any(getattr(hook, "__func__", None) is not idle for hook in hooks)
+
     def _looks_after_clipping(self) -> bool:
-        """Whether the user's code runs between the Trainer's clipping and the update."""
-        idle = transformers.TrainerCallback.on_pre_optimizer_step
-        hooks = (callback.on_pre_optimizer_step for callback in self.callback_handler.callbacks)
+        """Whether the user's code runs between the Trainer's clipping and its `zero_grad`."""
         clips = getattr(self._clip_grad_norm, "__func__", None)
         return (
-            any(getattr(hook, "__func__", None) is not idle for hook in hooks)
+            self._has_callback("on_pre_optimizer_step")
+            or self._has_callback("on_optimizer_step")
             or clips is not transformers.Trainer._clip_grad_norm
             or bool(getattr(self.optimizer, "_optimizer_step_pre_hooks", None))
         )
@@ -172,3 +178,17 @@ class TrainerMixin(SavingMixin):
             dtype = engine.get_data_types()[0]
             return data.to(dtype) if data.is_floating_point() and dtype != torch.float32 else data
         return data
+
+
+def _keep_gradients_past_step(optimizer: Any) -> None:
+    """The update drops them, but a callback may look until the Trainer's `zero_grad`."""
+
+    @functools.wraps(inner := optimizer.step)
+    def step(*args: Any, **kwargs: Any) -> None:
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        gradients = [param.grad for param in params]
+        inner(*args, **kwargs)
+        for param, gradient in zip(params, gradients, strict=True):
+            param.grad = gradient
+
+    optimizer.step = step
