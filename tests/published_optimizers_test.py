@@ -48,6 +48,8 @@ REFUSED = {
     "prodigyopt": {},
     "bitsandbytes.optim": {},
 }
+# How many match, as the manual says.
+MATCHING = {"pytorch_optimizer": 126, "schedulefree": 6, "prodigyopt": 1, "bitsandbytes.optim": 40}
 # So that projections, masks and preconditioners exist, and are renewed on both sides of the save.
 BUSY = {
     "update_proj_gap": 2,
@@ -229,6 +231,7 @@ def test_each_matches_or_is_refused_at_the_start(package, setup, tmp_path):
         (tmp_path / f"{rank}.json").write_text(json.dumps(outcomes))
 
     outcomes = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
-    print(package, setup, dict(collections.Counter(outcomes[0].values())))
     wrong = {text for each in outcomes for text in each.values()} - {"matches", "refused"}
     assert not wrong, "\n".join(sorted(wrong))
+    expected = collections.Counter(matches=MATCHING[package], refused=len(REFUSED[package]))
+    assert only or collections.Counter(outcomes[0].values()) == expected

@@ -37,7 +37,9 @@ PRECOMPUTED = {"precompute_ref_log_probs": True}
 # The adapter is absent, or made by the trainer from `peft_config`, or made by the caller.
 CASES = [
     ("SFT", None, {}, 1),
+    ("SFT", None, {}, 3),
     ("SFT", "peft_config", {}, 3),
+    ("DPO", None, {}, 1),
     ("DPO", None, {}, 3),
     ("DPO", None, PRECOMPUTED, 3),
     ("DPO", "wrapped", PRECOMPUTED, 2),
