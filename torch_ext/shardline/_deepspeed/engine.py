@@ -102,8 +102,9 @@ class DeepSpeedEngine(Accessors, nn.Module):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         """Takes the engine's `state_dict`, whose keys start with "module.", or the model's."""
-        is_own = any(key.startswith("module.") for key in state_dict)
-        return (super() if is_own else self.module).load_state_dict(state_dict, strict, assign)
+        if any(key.startswith("module.") for key in state_dict):
+            return super().load_state_dict(state_dict, strict, assign)
+        return self.module.load_state_dict(state_dict, strict, assign)
 
     @property
     def _session(self) -> Session[MicroSteps]:

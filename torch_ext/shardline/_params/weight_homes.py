@@ -7,7 +7,7 @@ parameter comes *home* once no other tensor could tell the difference.
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -17,12 +17,13 @@ from shardline._params.weight_aliases import can_be_written, count_users, store,
 
 # By the identity of the home's storage.
 _residents = weakref.WeakValueDictionary[int, ParamHandle]()
+_storage_address: Callable[[torch.Tensor], int] = vars(torch._C)["_storage_address"]
 
 
 def find_resident(tensor: torch.Tensor) -> ParamHandle | None:
     """The whole weight in whose home the tensor lies, however it was derived."""
     has_storage = torch._C._has_storage(tensor)
-    return _residents.get(torch._C._storage_address(tensor)) if has_storage else None
+    return _residents.get(_storage_address(tensor)) if has_storage else None
 
 
 class Homes:
@@ -36,7 +37,7 @@ class Homes:
 
     def _set_home(self, handle: ParamHandle, home: torch.Tensor) -> None:
         self._tensors[handle] = home
-        _residents[torch._C._storage_address(home)] = handle
+        _residents[_storage_address(home)] = handle
 
     def look_at(self, handle: ParamHandle) -> bool:
         """Finds out where the parameter is, and returns whether that is at home."""
