@@ -6,6 +6,7 @@ parameter comes *home* once no other tensor could tell the difference.
 """
 
 import contextlib
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 
@@ -33,6 +34,8 @@ class Homes:
         for handle in handles:
             self._set_home(handle, data_of(handle.param))
         self._addresses = {handle: home.data_ptr() for handle, home in self._tensors.items()}
+        self._params = [handle.param for handle in self._tensors]
+        self._dtypes = [handle.dtype for handle in self._tensors]
         self.away: set[ParamHandle] = set()
 
     def _set_home(self, handle: ParamHandle, home: torch.Tensor) -> None:
@@ -50,6 +53,18 @@ class Homes:
             self._set_home(handle, handle.engine_memory())
         self.away.add(handle)
         return False
+
+    def find_away(self) -> list[ParamHandle]:
+        """Looks at all. It runs twice a step, so the usual answer takes no Python call for each."""
+        params = self._params
+        if (
+            not self.away
+            and list(map(torch.Tensor.data_ptr, params)) == list(self._addresses.values())
+            and all(map(torch.Tensor.is_set_to, params, self._tensors.values()))
+            and list(map(operator.attrgetter("dtype"), params)) == self._dtypes
+        ):
+            return []
+        return [handle for handle in self._tensors if not self.look_at(handle)]
 
     def has_views(self, handle: ParamHandle) -> bool:
         """Whether the user has other tensors over the engine's memory."""

@@ -2,9 +2,10 @@
 
 import contextlib
 import enum
+import operator
 from collections.abc import Iterator
+from typing import Any
 
-import torch
 from torch import nn
 
 from shardline._params.added import AddedParameters
@@ -41,7 +42,8 @@ class WriteGuard:
         self._wholes = [handle for handle in handles if not handle.sharded]
         self._homes = Homes(self._wholes)
         # `swap_tensors` exchanges these along with the tensor inside a parameter.
-        self._attributes = [vars(handle.param) for handle in handles]
+        self._params = [handle.param for handle in handles]
+        self._attributes = [vars(param) for param in self._params]
         # Sharded parameters that it has given a tensor which the engine has yet to take in.
         self._swapped: set[ParamHandle] = set()
         # Sharded weights that had an alias on some rank at the last comparison.
@@ -65,10 +67,9 @@ class WriteGuard:
     def check(self) -> None:
         """Raises if a parameter no longer fits the engine. It needs no other rank."""
         self._find_swaps()
-        for handle in self._wholes:
-            if not self._homes.look_at(handle):
-                _check_fit(handle)
-                self._pending.suspects.add(handle.index)
+        for handle in self._homes.find_away():
+            _check_fit(handle)
+            self._pending.suspects.add(handle.index)
         if self._homes.away or self._pending.aliases:
             aliases = {self._handles[i]: a.tensor for i, a in self._pending.aliases.items()}
             self._pending.drop_aliases(handle.index for handle in self._homes.bring_home(aliases))
@@ -77,10 +78,19 @@ class WriteGuard:
             if handle.param.requires_grad and self._addresses.get(handle) != address:
                 self._addresses[handle] = address
                 self._runtime.port.register(handle.index, address)
-        if any(key not in place or place[key] is not param for place, key, param in self._places):
+        if not self._are_in_place():
             self._places = self._find_places()
 
+    def _are_in_place(self) -> bool:
+        places, keys, params = self._places
+        try:
+            return all(map(operator.is_, map(operator.getitem, places, keys), params))
+        except KeyError:
+            return False
+
     def _find_swaps(self) -> None:
+        if all(map(operator.is_, map(vars, self._params), self._attributes)):
+            return
         for handle, attributes in zip(self._handles, self._attributes, strict=True):
             if handle.param.__dict__ is not attributes:
                 self._look_at_swap(handle)
@@ -243,7 +253,8 @@ class WriteGuard:
         """After the engine's own update."""
         self._versions = [handle.param._version for handle in self._wholes]
 
-    def _find_places(self) -> list[tuple[dict[str, nn.Parameter | None], str, torch.Tensor]]:
+    def _find_places(self) -> tuple[list[Any], list[str], list[nn.Parameter]]:
+        """For each parameter of each module: its dictionary, its key there, and itself."""
         places = [
             (module._parameters, key, param)
             for module in self._model.modules()
@@ -254,7 +265,7 @@ class WriteGuard:
         for handle in self._handles:
             if handle.param.requires_grad and id(handle.param) not in in_model:
                 raise _replaced(handle)
-        return list(places)
+        return [p[0] for p in places], [p[1] for p in places], [p[2] for p in places]
 
 
 def _is_own(handle: ParamHandle) -> bool:
