@@ -150,6 +150,25 @@ TEST(GpuEngine, RemovingOneWaitIsARace) {
                      }));
 }
 
+// The host's last chunk then has nothing to copy to the device, while an earlier one has.
+TEST(GpuEngine, AWeightLeavesTheDeviceOnlyAfterTheHostHasUpdatedIt) {
+  constexpr int kChunkBytes = 1 << 16;
+  const std::vector<int64_t> sizes = {kSize, kChunkBytes / 2};
+  EngineOptions options = TestOptions(3, sizes);
+  Offload(options, Tier::HOST, Tier::HOST);
+  options.set_chunk_bytes(kChunkBytes);
+  options.set_force_collectives(true);
+  RunRanks({1, kSimulated}, [&](Group group, TestDevice& test, int /*rank*/) {
+    TestRank engine(options, std::move(group), test);
+    ASSERT_OK(engine->planning().MoveWeight(P(0), /*to_device=*/true));
+    ASSERT_OK(engine->BeginBackward(true));
+    for (const int i : {1, 0}) ASSERT_OK(engine.Reduce(P(i), Floats(sizes[i], 1)));
+    ASSERT_OK(engine.Sgd(3));
+    ASSERT_OK(engine->planning().MoveWeight(P(0), /*to_device=*/false));
+    engine.ExpectWeight(P(0), Floats(kSize, -2));
+  });
+}
+
 TEST(GpuEngine, AFailedReductionNeverFeedsAnUpdate) {
   RunRanks({2, kSimulated, /*timeout_s=*/2}, [&](Group group, TestDevice& test, int /*rank*/) {
     TestRank engine(Layers(0), std::move(group), test);

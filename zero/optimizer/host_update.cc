@@ -177,7 +177,8 @@ absl::Status HostUpdate::Write(const Chunk& chunk, EventPtr& copied) const {
   for (const auto& [device, host, bytes] : copies) {
     context_.kernels.Copy(*copies_, host, device, bytes);
   }
-  if (!copies.empty()) copied = copies_->Record();
+  // Even with no copy of its own, since whoever waits for this chunk counts on the earlier ones.
+  if (copies_ != nullptr) copied = copies_->Record();
   if (!weights.empty()) SHARDLINE_RETURN_IF_ERROR(context_.tiers.weights().disk->Write(weights));
   return state.empty() ? absl::OkStatus() : context_.tiers.state().disk->Write(state);
 }
