@@ -274,6 +274,17 @@ def test_parameters_outside_the_optimizer(setup):
                 assert temperature.grad == (slope if applied[-1] or rank != 1 else 0)
             assert not applied[0] and applied[-1]
 
+        # An overflow goes with the gradients that are dropped.
+        with (
+            temperature.register_post_accumulate_grad_hook(lambda _: 1 / 0),
+            pytest.raises(ZeroDivisionError),
+        ):
+            engine.backward(torch.inf * temperature.float())
+        engine.zero_grad()
+        engine.backward(regression(engine, 0))
+        engine.step()
+        assert engine.was_step_applied()
+
 
 @pytest.mark.parametrize("setup", [Setup(2, 1, "copying"), Setup(3, 2, "copying")], ids=str)
 def test_a_write_to_an_assigned_tensor_counts_or_raises(setup):

@@ -266,6 +266,7 @@ class BackwardPasses:
             self._is_released = False
         self._last_present = shown
         self._assigned.clear()
+        self._scaler.overflowed = False
         self._arrived.clear()
         self.has_gradients, self.is_settled, self._pass = False, True, _Pass.NONE
 
