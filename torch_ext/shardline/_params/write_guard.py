@@ -41,8 +41,8 @@ class WriteGuard:
         self._pending = handles[0].pending if handles else PendingWrites()
         self._wholes = [handle for handle in handles if not handle.sharded]
         self._homes = Homes(self._wholes)
-        # `swap_tensors` exchanges these along with the tensor inside a parameter.
         self._params = [handle.param for handle in handles]
+        # `swap_tensors` exchanges these along with the tensor inside a parameter.
         self._attributes = [vars(param) for param in self._params]
         # Sharded parameters that it has given a tensor which the engine has yet to take in.
         self._swapped: set[ParamHandle] = set()

@@ -12,12 +12,11 @@ import torch
 from shardline._params.handle import ParamHandle
 from shardline._params.partitioned_tensor import PartitionedTensor, own_elements
 from shardline._runtime.edits import Edits
+from shardline._session.assigned_gradients import Given, is_empty_buffer
 from shardline._session.gradient_values import (
     EngineGradient,
-    Given,
     GradientStore,
     gradient_name,
-    is_empty_buffer,
     local_gradient,
 )
 from shardline._util.checksum import checksum
@@ -174,7 +173,8 @@ class ShownGradients:
                 continue
             if values and (local := values.unaveraged()) is not None:
                 value = local
-            self._given[index] = given = values.given if values else Given(entry.handle, value)
+            given = values.given if values else Given(gradient_name(entry.handle), value)
+            self._given[index] = given
             given.take()
             if self._take_shards(entry, value, store, overflowed):
                 continue
