@@ -70,10 +70,7 @@ class RunningEngine final : public Engine {
   }
 
   Status BeginForward() override {
-    return Run([&] {
-      engine_.BeginForward();
-      return absl::OkStatus();
-    });
+    return Run([&] { return engine_.BeginForward(); });
   }
 
   Result<const void*> Gather(int parameter) override {

@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import threading
-import types
 
 import pytest
 import torch
@@ -28,9 +27,10 @@ from parity import mlp
 from ranks import Setup
 
 import shardline
-from shardline._job import gloo_start
+from shardline import _native
 
 pytestmark = pytest.mark.cpu_only
+CONNECT = _native.GlooLinks.connect
 
 
 def new_group_error(timeout=LONG):
@@ -44,12 +44,12 @@ def in_place_of_gloo(action):
 
     count = itertools.count(1)
 
-    def make(*arguments):
+    def connect(*arguments):
         if next(count) == 2:
             action()
-        return dist.ProcessGroupGloo(*arguments)
+        CONNECT(*arguments)
 
-    gloo_start.dist = types.SimpleNamespace(**vars(dist) | {"ProcessGroupGloo": make})
+    _native.GlooLinks.connect = connect
 
 
 @pytest.mark.parametrize("default", ["shardline", "gloo"])

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import json
 import re
 
 import pytest
@@ -222,3 +223,26 @@ def test_what_the_passes_cannot_work_with_is_refused():
         engine.compile()
         with pytest.raises(RuntimeError, match=r"before compile\(\)"):
             engine.register_compile_pass("late", print)
+
+
+@one_setup
+def test_compiled_code_gathers_a_unit_at_a_time(setup, tmp_path):
+    def make():
+        return nn.Sequential(*(mlp_block() for _ in range(3)))
+
+    def mlp_block():
+        return nn.Sequential(nn.Linear(13, 37), nn.Tanh(), nn.Linear(37, 13))
+
+    def loss_of(model, seed):
+        return model(randn(seed, 4, 13)).square().mean()
+
+    @slow(setup.ranks)
+    def _(rank):
+        pair = compiled(setup, make, disabled=["keep"], fullgraph=True)
+        pair.train(loss_of, steps=4)
+        with pair.engine.record_timeline(path := tmp_path / str(rank)):
+            pair.engine.backward(loss_of(pair.engine, 0))
+            pair.engine.step()
+        names = [event["name"] for event in json.loads(path.read_text())["traceEvents"]]
+        units = [f"the gather of '{i}.0.weight' and 2 more" for i in range(3)]
+        assert [name for name in names if "the gather of" in name] == units + units[::-1]

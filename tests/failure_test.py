@@ -57,6 +57,10 @@ def frozen(model):
         (lambda m, c, o: frozen(m), r"'2.weight' is .*trainable on rank 0 but .*frozen on rank 2"),
         (lambda m, c, o: tied(m), r"'0.bias' is \[37\].* on rank 0 but \[29\].* on rank 2"),
         (lambda m, c, o: m.register_buffer("b", torch.ones(1)), r"buffer 'b' is absent on rank 0"),
+        (
+            lambda m, c, o: shardline.utils.set_z3_leaf_module(m[2], True),
+            r"leaf module '2' is absent on rank 0",
+        ),
         (lambda m, c, o: o.update(lr=0.2), r"'lr' of parameter group 0 is 0.1 on rank 0 but 0.2"),
     ],
 )
@@ -112,14 +116,13 @@ def test_lost_rank_is_named(setup, fault):
 
 
 @setups(stages=[3], ranks=[2], paths=["copying", "gloo"], gpu=False)
-def test_gathers_of_different_weights_of_one_size_are_an_error(setup):
+def test_gathers_of_different_weights_of_one_size_are_not_mixed_up(setup):
     @on_ranks(setup.ranks)
     def _(rank):
         pair = Pair(setup.config(), lambda: mlp(13, 13, 13))
-        table = r"rank 0: the gather of '0.weight'.*\n.*rank 1: the gather of '2.weight'"
-        with pytest.raises(RuntimeError, match=table) as failure:
-            pair.model[2 * rank].weight.sum()
-        assert "GatheredParameters" in failure.value.__notes__[0]
+        read = pair.model[2 * rank].weight.clone()
+        assert torch.equal(read, pair.reference.model[2 * rank].weight)
+        pair.train(lambda model, seed: model(torch.full((2, 13), seed + 1.0)).mean(), steps=1)
 
 
 @setups(stages=[2], ranks=[2])

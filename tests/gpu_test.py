@@ -43,15 +43,14 @@ def test_symmetric_memory_trains_alike_or_says_why_not(stage, caplog):
             assert gpus.simulator().SimulatedCalls(b"ncclCommRegister") == 2
 
 
-def test_hosts_talk_through_gloo_beside_nccl(monkeypatch):
+def test_hosts_talk_through_gloo_beside_nccl(monkeypatch, tmp_path):
     @on_ranks(2)
     def _(rank):
         monkeypatch.setattr("socket.gethostname", lambda: f"host{rank}")
         Pair(Setup(3, 2, "gpu").config()).train()
         pair = Pair(Setup(3, 2, "gpu").config())
-        with pytest.raises(RuntimeError, match=r"gather of '0.weight'.*\n.*gather of '2.weight'"):
-            pair.model[2 * rank].weight.sum().item()
-            pair.engine.step()
+        with pytest.raises(RuntimeError, match="different operations"):
+            (pair.engine.save_16bit_model if rank else pair.engine.save_checkpoint)(tmp_path)
 
 
 def test_two_ranks_on_one_gpu_are_refused(monkeypatch):

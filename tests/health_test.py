@@ -15,21 +15,17 @@ pytestmark = pytest.mark.cpu_only
 JOB_RANKS = [10, 11, 12, 13]
 
 
-class RecordingNetwork:
-    def explain(self, fields):
-        self.failure = Failure.from_dict(fields)
-        return self.failure.to_text_proto()
-
-    def disconnect(self):
-        pass
-
-
 def fail(failure):
     """On a rank that is alone on its host. Returns the message, and what the network was given."""
     options = {"name": secrets.token_hex(8), "size": 2, "timeout_s": 60, "hosts": [0, 1]}
-    network = RecordingNetwork()
-    message = _native.Connection(text_proto(options), network).fail(failure.to_text_proto())
-    return message, network.failure
+    given = []
+
+    def explain(fields):
+        given.append(Failure.from_dict(fields))
+        return given[-1].to_text_proto()
+
+    connection = _native.Connection(text_proto(options), _native.GlooLinks(0, 2), explain)
+    return connection.fail(failure.to_text_proto()), given[-1]
 
 
 @pytest.mark.parametrize("kind", Kind)

@@ -82,3 +82,32 @@ def test_a_subclass_may_run_backward_passes_of_its_own(tiny, tmp_path):
             expected = run(mixin, None)
             result = run(mixin, auto_config(Setup(3, 2, "copying")))
             torch.testing.assert_close(result, expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("path", ["shared", "copying"])
+def test_rank_0_alone_may_read_weights_in_a_save(path, tiny, tmp_path):
+    def save_own(model, file):
+        with torch.no_grad():
+            logits = model(torch.tensor([[1, 2, 3]])).logits
+        torch.save([logits, model.transformer.h[1].state_dict()], tmp_path / file)
+
+    class Saver(transformers.TrainerCallback):
+        def on_save(self, args, state, control, model, **_):
+            if state.is_world_process_zero:
+                save_own(model, f"callback{bool(args.deepspeed)}")
+
+    class OwnSave:
+        def _save(self, *args, **kwargs):
+            save_own(self.model, f"method{bool(self.args.deepspeed)}")
+            super()._save(*args, **kwargs)
+
+    @on_ranks(2)
+    def _(rank):
+        for config in (None, auto_config(Setup(3, 2, path))):
+            kind = type("Own", (OwnSave, hf.Trainer if config else transformers.Trainer), {})
+            args = arguments(tmp_path / str(bool(config)), config, eval_strategy="no", save_steps=5)
+            kind(load(tiny), args, train_dataset=texts(), callbacks=[Saver()]).train()
+
+    for name in ("callback", "method"):
+        ours, theirs = (torch.load(tmp_path / f"{name}{on}") for on in (True, False))
+        torch.testing.assert_close(ours, theirs, rtol=2e-4, atol=2e-5)

@@ -18,6 +18,7 @@ BELOW = {
     "comm/collective": ["core/cpu", "core/cuda"],
     "comm/health": ["comm/collective"],
     "comm/shm": ["comm/health"],
+    "comm/gloo": ["comm/collective"],
     "comm/hosts": ["comm/shm"],
     "comm/nccl": ["comm/health"],
     "comm/start": ["comm/hosts"],
@@ -38,7 +39,7 @@ BELOW = {
     "sdk/shardline": [],
     "sdk": ["zero/start"],
     "tools/cli": ["zero/start"],
-    "torch_ext": ["zero/start"],
+    "torch_ext": ["comm/gloo", "zero/start"],
 }
 FRAMEWORK = {"torch", "ATen", "c10", "pybind11", "Python.h"}
 INCLUDE = re.compile(r'^\s*(?:#\s*include|import)\s*["<]([^">]+)', re.MULTILINE)

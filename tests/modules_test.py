@@ -205,7 +205,7 @@ def test_quantized_weights_are_never_cast(tmp_path):
         for in_init in (False, True):
             config = Setup(3, 2, "copying").config(**BF16)
             engine = train(built(Quantized, config, 0, in_init), 1)
-            assert type(engine.module.packed) is Packed
+            assert isinstance(engine.module.packed, Packed)
             assert engine.module.head.bias.dtype == torch.bfloat16
             engine.save_checkpoint(tmp_path)
             engine = built(Quantized, config, 1, in_init)

@@ -9,6 +9,7 @@ import transformers
 from ranks import on_ranks
 
 import shardline
+from shardline._cli.hardware import PRESETS
 from shardline._cli.main import main
 
 LLAMA_70B = {
@@ -63,6 +64,11 @@ def test_llama_70b_on_1024_gpus(plan, tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     end = max(event["ts"] + event["dur"] for event in events if event["ph"] == "X")
     assert end == pytest.approx(1e6 * result["step_seconds"])
+
+
+def test_a_rings_latency_grows_with_its_ranks():
+    latencies = [PRESETS["h100"].machine(ranks)["link_latency_seconds"] for ranks in (2, 8, 1024)]
+    assert latencies == pytest.approx([2e-6, 14e-6, 896 * 2e-6 + 127 * 4e-6])
 
 
 def test_less_memory_means_offload_and_then_a_refusal(plan):

@@ -95,7 +95,6 @@ def test_each_byte_travels_once_a_step_unless_its_pass_is_off(disabled, tmp_path
         assert (
             reductions == predicted["reduce"].count("4.bias") == (3 if "defer" in disabled else 1)
         )
-        assert any("', '" in name for name in measured["gather"]) == (disabled in [(), ("defer",)])
         assert "update" in measured["compute"]
 
 

@@ -76,7 +76,8 @@ def cpp_declarations():
 
 
 def current():
-    keys = [f"key: {path}" for path in (*KEYS, *ALIASES, *OLD_FLAGS)]
+    sections = {path.rpartition(".")[0] for path in KEYS} - {""}
+    keys = [f"key: {path}" for path in (*KEYS, *sections, *ALIASES, *OLD_FLAGS)]
     commands = [line for line in flags([], make_parser()) if not line.endswith(("-h", "--help"))]
     return sorted({*python_names(), *keys, *commands, *cpp_declarations()})
 

@@ -9,10 +9,10 @@ import inspect
 import json
 import os
 import random
-import subprocess
 import sys
 import warnings
 
+import published_packages
 import pytest
 import torch
 from parity import randn
@@ -21,14 +21,6 @@ from torch import nn
 
 import shardline
 from shardline.utils import safe_get_full_fp32_param, safe_get_full_grad
-
-PINS = """
-bitsandbytes==0.51.0 --hash=sha256:9ba3e1fdb5744408447501cdd47f65a348fe32701f4e93dc15e4896bff678fe4
-einops==0.8.2 --hash=sha256:54058201ac7087911181bfec4af6091bb59380360f069276601256a76af08193
-prodigyopt==1.1.2 --hash=sha256:4f8f79f71d37e4a501527fc30ecc847731369dc7cbe12e6a178157924e30ce03
-pytorch_optimizer==4.1.2 --hash=sha256:2e3436bc98ce6018b3fc6eebb3aa17eecf90ccddda293cdc58a699c7cbc48dec
-schedulefree==1.4.1 --hash=sha256:21602d3a0d35ee190152e3d56f547ea725d316310bd198fa6108f8039386b242
-"""  # noqa: E501
 
 CLOSURE, GRADIENTS, NO_STEP = "closure|evaluates the model", "further gradients", "has no `step`"
 NOT_TORCHS = "no torch Optimizer"
@@ -66,14 +58,7 @@ STEPS, SAVED_AFTER = 7, 3
 
 @pytest.fixture(scope="module", autouse=True)
 def packages(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("packages")
-    (directory / "pins.txt").write_text(PINS)
-    install = ["install", "--quiet", "--no-deps", "--only-binary=:all:", "--target", directory]
-    subprocess.run(
-        [sys.executable, "-m", "pip", *install, "-r", directory / "pins.txt"], check=True
-    )
-    sys.path.insert(0, str(directory))
-    os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes would look for kernels there.
+    published_packages.install_in(tmp_path_factory.mktemp("packages"))
 
 
 def optimizers_of(name):

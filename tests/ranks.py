@@ -60,7 +60,7 @@ class Setup:
                 "stage": self.stage,
                 "reduce_bucket_size": 2000,
                 **(
-                    {"stage3_param_persistence_threshold": 30, "stage3_prefetch_bucket_size": 3000}
+                    {"stage3_param_persistence_threshold": 30, "stage3_prefetch_bucket_size": 600}
                     if self.stage == 3
                     else {}
                 ),

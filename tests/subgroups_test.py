@@ -35,7 +35,7 @@ def own_group(rank):
 def start(group, model, path):
     rendezvous = Rendezvous.of_group(group, "the start")
     options = Config(Setup(3, 2, path).config(gradient_clipping=CLIP), rendezvous.size).options
-    inputs = Inputs(model, ADAMW(model.parameters()), options)
+    inputs = Inputs(model, ADAMW(model.parameters()), options, rendezvous.size)
     agree(rendezvous, inputs.facts, options.timeout_s)
     return Session(inputs, inputs.start(rendezvous), MicroSteps(1))
 

@@ -7,8 +7,9 @@ import tokenizers
 import torch
 import transformers
 import trl
+import trl.kernels
 from hf_runs import WORDS, arguments, auto_config, history, load, save_tiny_model
-from parity import randint
+from parity import Pair, randint
 from ranks import Setup, on_ranks
 
 from shardline import hf
@@ -88,3 +89,17 @@ def test_trainer(method, adapter, extra, stage, tmp_path):
         return torch.load(tmp_path / "history0.pt")
 
     assert run(auto_config(Setup(stage, 2, "copying"))) == pytest.approx(run(None), rel=2e-4)
+
+
+@pytest.mark.parametrize("path", ["shared", "copying"])
+def test_the_tiled_loss_on_unequal_numbers_of_tiles(path, tmp_path):
+    tiny = save_tiny_model(tmp_path / "tiny")
+
+    def loss_of(model, seed):
+        model = getattr(model, "module", model)
+        tokens = randint(seed, WORDS, 1 + 150 * (seed % 3), 30)
+        hidden = model.transformer(tokens).last_hidden_state.flatten(0, 1)
+        tiled = trl.kernels.ChunkedLogProbFunction.apply
+        return -tiled(hidden, model.lm_head.weight, None, tokens.flatten(), 1.0, 40)[0].mean()
+
+    on_ranks(2)(lambda rank: Pair(Setup(3, 2, path).config(), lambda: load(tiny)).train(loss_of, 4))

@@ -26,10 +26,10 @@ class OptionalPart(nn.Module):
 
     def __init__(self, first=True):
         super().__init__()
-        self.trunk, self.encoder, self.first = mlp(), mlp(), first
+        self.parts, self.first = nn.ModuleList([mlp(), mlp()]), first
 
     def forward(self, seed):
-        parts = [self.encoder] * (seed % 100 == 2) + [self.trunk]
+        parts = [self.parts[1]] * (seed % 100 == 2) + [self.parts[0]]
         return sum(regression(part, seed) for part in parts[:: 1 if self.first else -1])
 
 
@@ -73,21 +73,12 @@ def test_stages_0_to_2_across_hosts(layout, stage):
     on(layout)(lambda rank: run_different_code(config_for(stage), rank))
 
 
-@layouts(two_hosts(0, 1, 1, 0))
-def test_stage_3_across_hosts_when_ranks_run_the_same(layout):
-    on(layout)(lambda rank: Pair(config_for(3)).train())
-
-
-@layouts(one_host(3), two_hosts(0, 1, 0))
+@layouts(one_host(3), two_hosts(0, 1, 1, 0))
 @pytest.mark.parametrize("first", [True, False])
-def test_a_branch_that_needs_a_gather_is_named(layout, first):
+def test_a_branch_that_needs_a_gather_is_served(layout, first):
     @on(layout)
     def _(rank):
-        pair = Pair(config_for(3, share_memory=False), lambda: OptionalPart(first))
-        with pytest.raises(RuntimeError) as failure:
-            pair.train(call)
-        assert "the gather of 'encoder.0." in table(failure.value)["1"]
-        meet("raised")
+        Pair(config_for(3, share_memory=False), lambda: OptionalPart(first)).train(call, steps=4)
 
 
 @layouts(one_host(2), host_each(2))
@@ -164,7 +155,7 @@ def test_a_failed_engine_leaves_a_trace_when_it_ends(tmp_path, monkeypatch):
         assert not list(tmp_path.iterdir())
         pair = Pair(config_for(3, share_memory=False))
         with pytest.raises(RuntimeError, match="different operations"):
-            pair.model[2 * rank].weight.sum()
+            (pair.engine.save_16bit_model if rank else pair.engine.save_checkpoint)(tmp_path / "m")
         del pair
         gc.collect()
 

@@ -47,9 +47,9 @@ char* At(uintptr_t address) {
   return reinterpret_cast<char*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-PyConnection Connect(const std::string& options, py::object network) {
+PyConnection Connect(const std::string& options, const py::object& links, py::object explain) {
   std::unique_ptr<Network> adapted =
-      network.is_none() ? nullptr : MakePythonNetwork(std::move(network));
+      links.is_none() ? nullptr : MakePythonNetwork(links, std::move(explain));
   const auto create = [&] {
     const py::gil_scoped_release no_gil;
     return Connection::Create(Parse<ConnectionOptions>(options), std::move(adapted));
@@ -209,6 +209,7 @@ void DefineComm(py::module_& module) {
   module.def("name_ranks", [](const std::vector<int>& ranks) { return NameRanks(ranks); });
   module.def("describe_failure",
              [](const std::string& text) { return Describe(Parse<Failure>(text)); });
+  DefineGlooLinks(module);
   DefineConnection(module);
   DefineChannel(module);
   DefineMailbox(module);

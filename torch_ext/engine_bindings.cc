@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/base/status_macros.h"
 #include "torch_ext/bindings.h"
 #include "torch_ext/engine_methods.h"
 
@@ -28,12 +29,26 @@ std::pair<int64_t, int64_t> OwnElements(EngineHandle& handle, int32_t index) {
   });
 }
 
-StepState StepGroups(EngineHandle& handle,
-                     const std::vector<std::pair<Hyperparameters, std::vector<int32_t>>>& given) {
+std::optional<StepState> StepGroups(
+    EngineHandle& handle,
+    const std::vector<std::pair<Hyperparameters, std::vector<int32_t>>>& given, bool objects,
+    uint64_t digest) {
   std::vector<ParamGroup> groups;
   groups.reserve(given.size());
   for (const auto& [hyper, indices] : given) groups.push_back({hyper, ToIds(indices)});
-  return handle.Run([&](Engine& engine) { return engine.Step(groups); });
+  return handle.Run([&](Engine& engine) { return engine.StepIfAgreed(groups, objects, digest); });
+}
+
+// The memory of a weight whose unit is held. It keeps nothing alive, so it can be used again
+// whenever the unit lies in the same place.
+py::capsule Borrow(EngineHandle& handle, int32_t index) {
+  const auto id = static_cast<ParamId>(index);
+  const Buffer whole = handle.Run([id](Engine& engine) -> absl::StatusOr<Buffer> {
+    SHARDLINE_ASSIGN_OR_RETURN(Buffer held, engine.weights().Acquire(id));
+    SHARDLINE_RETURN_IF_ERROR(engine.weights().Release(id));
+    return held;
+  });
+  return ToDlpack({whole.data(), whole.size(), std::make_shared<char>()}, handle.device());
 }
 
 void Agree(EngineHandle& handle, const std::optional<std::string>& error, bool bad_input,
@@ -98,6 +113,14 @@ void DefineEngine(py::module_& module, py::class_<EngineHandle>& engine) {
   engine.def("set_initial_value", Bind(&WeightAccess::SetInitialValue))
       .def("acquire", Bind(&WeightAccess::Acquire))
       .def("release", Bind(&WeightAccess::Release))
+      .def("hold_unit", Bind(&WeightAccess::HoldUnit))
+      .def("release_unit", Bind(&WeightAccess::ReleaseUnit))
+      .def("borrow", Borrow)
+      .def("begin_call", Bind(&WeightAccess::BeginCall))
+      .def("end_call", Bind(&WeightAccess::EndCall))
+      .def("join", Bind(&WeightAccess::Join))
+      .def("keep_within", Bind(&WeightAccess::KeepWithin))
+      .def("end_keeping", Bind(&WeightAccess::EndKeeping))
       .def("begin_write", Bind(&WeightAccess::BeginWrite))
       .def("end_write", Bind(&WeightAccess::EndWrite))
       .def("commit_writes", Bind(&WeightAccess::CommitWrites));

@@ -144,7 +144,7 @@ void GraphPort::ReleaseAll() {
 }
 
 void GraphPort::Prefetch(const std::vector<ParamId>& ids) {
-  engine_.Run([&](Engine& engine) { return engine.weights().Prefetch(ids); });
+  engine_.Run([&](Engine& engine) { return engine.weights().Expect(ids); });
 }
 
 void GraphPort::MoveWeight(ParamId id, bool to_device) {

@@ -45,7 +45,7 @@ class GraphPort {
   // Says that one of a hold's `users` is done. The last one ends the hold. Throws if `result`, that
   // user's output, lies in the gathered weight.
   void Release(ParamId id, const Tensor& result, int64_t users);
-  // As WeightAccess::Prefetch and Planning::MoveWeight.
+  // As WeightAccess::Expect and Planning::MoveWeight.
   void Prefetch(const std::vector<ParamId>& ids);
   void MoveWeight(ParamId id, bool to_device);
   // Hands a gradient of the parameter's dtype to the engine if OpenPass named the parameter, and

@@ -8,9 +8,12 @@
 
 namespace shardline {
 
-// Adapts the Network of shardline/_job/gloo.py. Creating it needs the GIL. Its methods
-// must be called without it.
-std::unique_ptr<Network> MakePythonNetwork(pybind11::object network);
+// Binds GlooLinks.
+void DefineGlooLinks(pybind11::module_& module);
+
+// A network over `links`, which is Python's GlooLinks. Only a failure takes the GIL, for `explain`,
+// which is given a Failure as a dict and returns one as text.
+std::unique_ptr<Network> MakePythonNetwork(const pybind11::object& links, pybind11::object explain);
 
 }  // namespace shardline
 

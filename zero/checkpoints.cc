@@ -24,7 +24,7 @@ absl::Status Checkpoints::SyncShards(const char* verb) {
   }
   planning_.MarkAtypicalStep();
   SHARDLINE_RETURN_IF_ERROR(weights_.CommitWrites());
-  parts_.weights->sharded().Rewind();
+  parts_.AbandonGathers();
   parts_.tiers.weights().mover->Finish(parts_.context.compute);
   SHARDLINE_RETURN_IF_ERROR(weights_.CheckReleased(parts_.layout.ids()));
   return parts_.AwaitIdle();

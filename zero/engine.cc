@@ -1,6 +1,7 @@
 #include "zero/engine.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 #include <vector>
 
@@ -11,6 +12,27 @@
 #include "core/base/status_macros.h"
 
 namespace shardline {
+namespace {
+
+// What the ranks compare before an update. It has a fixed size, so details follow only if needed.
+struct StepReport {
+  uint64_t objects;
+  uint64_t callers_digest;
+  uint64_t writes;
+  uint64_t groups;
+  Replanner::Report plan;
+};
+
+// Returns the first rank whose `field` is not rank 0's, or 0 if all agree.
+int FirstDiffering(const std::vector<StepReport>& all, uint64_t StepReport::* field) {
+  const auto differs = [&](const StepReport& report) {
+    return report.*field != all.front().*field;
+  };
+  const auto found = std::ranges::find_if(all, differs);
+  return found == all.end() ? 0 : static_cast<int>(found - all.begin());
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(EngineOptions options,
                                                        std::unique_ptr<Device> device, Group group,
@@ -62,6 +84,7 @@ absl::Status Engine::FinishUpdate() {
 absl::Status Engine::StopTraining() {
   const absl::Status unseen = FinishUpdate();
   Quiesce();
+  parts_->AbandonGathers();
   parts_->activations.reset();
   parts_->optimizer.reset();
   parts_->scheduler.reset();
@@ -70,11 +93,10 @@ absl::Status Engine::StopTraining() {
   return unseen;
 }
 
-void Engine::BeginForward() {
+absl::Status Engine::BeginForward() {
   const Tracer::Call call(parts_->tracer, "begin forward");
-  parts_->weights->sharded().Rewind();
-  parts_->learner.BeginForward();
   parts_->tracer.BeginForward();
+  return parts_->BeginGathers(Phase::kForward);
 }
 
 absl::Status Engine::BeginBackward(bool last) {
@@ -83,7 +105,8 @@ absl::Status Engine::BeginBackward(bool last) {
   if (!parts_->scheduler->in_pass()) parts_->tracer.BeginBackward();
   // Not at creation, when the caller's own copy of the model still takes up memory.
   if (!std::exchange(has_trained_, true)) SHARDLINE_RETURN_IF_ERROR(planning_.ApplyOrders());
-  return parts_->scheduler->BeginPass(last);
+  SHARDLINE_RETURN_IF_ERROR(parts_->scheduler->BeginPass(last));
+  return parts_->BeginGathers(Phase::kBackward);
 }
 
 absl::Status Engine::Reduce(ParamId id, const Buffer& gradient) {
@@ -100,14 +123,7 @@ absl::Status Engine::Reduce(ParamId id, const Buffer& gradient) {
 
 absl::Status Engine::EndBackward() { return parts_->EndBackward(); }
 
-// 1. Wait for a save in the background, which reads the shards that are about to change.
-// 2. Reduce the gradients that any rank still has. All ranks then know which parameters have one.
-// 3. Compare the ranks' writes and optimizer settings. Each rank updates only its own shards, so a
-//    difference would go unnoticed and give a weight that no rank meant.
-// 4. Revise the orders of gathers and rounds, now that no round is under way.
-// 5. Update, as Optimizer::Step describes, and start a new window.
-// 6. Let the planner review the step, and move shards if it has a new placement.
-absl::StatusOr<StepState> Engine::Step(std::span<const ParamGroup> groups) {
+absl::Status Engine::CheckGroups(std::span<const ParamGroup> groups) const {
   ParamSet listed(layout().size());
   for (const ParamGroup& group : groups) {
     SHARDLINE_RETURN_IF_ERROR(weights_.CheckReleased(group.params));
@@ -123,24 +139,65 @@ absl::StatusOr<StepState> Engine::Step(std::span<const ParamGroup> groups) {
     return absl::FailedPreconditionError(
         absl::StrCat("cannot update '", layout()[*open].name, "' inside GatheredParameters"));
   }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<StepState> Engine::Step(std::span<const ParamGroup> groups) {
+  SHARDLINE_ASSIGN_OR_RETURN(const std::optional<StepState> state, StepIfAgreed(groups, false, 0));
+  if (state.has_value()) return *state;
+  return absl::FailedPreconditionError("the ranks are in different kinds of step");
+}
+
+// 1. Wait for a save in the background, which reads the shards that are about to change.
+// 2. Reduce the gradients that any rank still has. All ranks then know which parameters have one.
+// 3. Decide on the step, and compare the ranks' writes and optimizer settings. A rank updates
+//    only its own shards, so a difference would silently give a weight that no rank meant.
+// 4. Revise the order of the rounds, now that none is under way.
+// 5. Update, as Optimizer::Apply describes, and start a new window.
+// 6. Let the planner review the step, and move shards if it has a new placement.
+absl::StatusOr<std::optional<StepState>> Engine::StepIfAgreed(std::span<const ParamGroup> groups,
+                                                              bool objects, uint64_t digest) {
+  SHARDLINE_RETURN_IF_ERROR(CheckGroups(groups));
   const Tracer::Call call(parts_->tracer, "update");
   SHARDLINE_RETURN_IF_ERROR(checkpoints_.FinishSave());
   SHARDLINE_RETURN_IF_ERROR(parts_->FlushGradients());
+  SHARDLINE_RETURN_IF_ERROR(parts_->EndGathers());
   RoundScheduler& scheduler = *parts_->scheduler;
-  SHARDLINE_RETURN_IF_ERROR(parts_->weights->CheckWrites());
-  SHARDLINE_RETURN_IF_ERROR(parts_->optimizer->CheckAgreement(groups));
+  Channel& control = *parts_->group.control;
+
+  const StepReport own = {objects ? 1U : 0U, digest, parts_->weights->DigestOfWrites(),
+                          Optimizer::DigestOf(groups), planning_.OwnReport()};
   SHARDLINE_ASSIGN_OR_RETURN(
-      const bool revised,
-      parts_->learner.Revise(*parts_->group.control, scheduler.had_extra_rounds()));
+      const Optimizer::Decision decision,
+      parts_->optimizer->Decide(scheduler.shards(), std::bit_cast<Optimizer::Report>(own)));
+  std::vector<StepReport> all;
+  std::vector<Replanner::Report> plans;
+  plans.reserve(decision.reports.size());
+  for (const Optimizer::Report& words : decision.reports) {
+    plans.push_back(all.emplace_back(std::bit_cast<StepReport>(words)).plan);
+  }
+  if (objects || FirstDiffering(all, &StepReport::objects) != 0 ||
+      FirstDiffering(all, &StepReport::callers_digest) != 0) {
+    return std::nullopt;
+  }
+  if (FirstDiffering(all, &StepReport::writes) != 0) {
+    SHARDLINE_RETURN_IF_ERROR(parts_->weights->CheckWrites());
+  }
+  if (const int rank = FirstDiffering(all, &StepReport::groups); rank != 0) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "the learning rate, another optimizer setting or the parameter groups of rank ",
+        control.job_rank(rank), " differ from those of rank ", control.job_rank(0)));
+  }
+
+  SHARDLINE_ASSIGN_OR_RETURN(const bool revised,
+                             parts_->learner.Revise(control, scheduler.had_extra_rounds()));
   if (revised) SHARDLINE_RETURN_IF_ERROR(planning_.ApplyOrders());
-  scheduler.LearnPace();
-  SHARDLINE_ASSIGN_OR_RETURN(
-      const StepState state,
-      parts_->optimizer->Step(groups, scheduler.present(), scheduler.shards(), *parts_->weights,
-                              ToIds(parts_->learner.plan().gather_order())));
+  SHARDLINE_RETURN_IF_ERROR(parts_->optimizer->Apply(groups, scheduler.present(),
+                                                     scheduler.shards(), *parts_->weights,
+                                                     planning_.GatherOrder(/*with_root=*/true)));
   scheduler.Clear();
-  SHARDLINE_RETURN_IF_ERROR(planning_.ReviewStep());
-  return state;
+  SHARDLINE_RETURN_IF_ERROR(planning_.ReviewStep(plans));
+  return decision.state;
 }
 
 absl::Status Engine::DiscardGradients() {

@@ -1,7 +1,9 @@
 #ifndef SHARDLINE_ZERO_ENGINE_H_
 #define SHARDLINE_ZERO_ENGINE_H_
 
+#include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -49,9 +51,10 @@ class Engine {
   // queued, since other ranks may need them. Elsewhere it then does as Abandon.
   ~Engine();
 
-  // Says that a forward pass starts. Drops the prefetched weights, and goes back to the start of
-  // the order in which weights are expected.
-  void BeginForward();
+  // Collective where gathers are. Starts a forward pass of training, which lasts until
+  // weights().EndCall, or else until the next pass or step. In it and in a backward pass, ranks may
+  // use different weights, as far as weights/gather_scheduler.h allows.
+  absl::Status BeginForward();
 
   // Starts a backward pass. `last` says that Step follows it. If a pass is under way, that one goes
   // on. Collective when EndBackward is.
@@ -74,6 +77,12 @@ class Engine {
   // Waits for the gradient's norm and the decision to skip, which it returns, but not for the
   // update. Calls that need an updated weight wait for it, and return its error if it has one.
   absl::StatusOr<StepState> Step(std::span<const ParamGroup> groups);
+
+  // The same, with a check of the caller's that needs no exchange of its own. If any rank
+  // `objects`, or the ranks' `digest`s differ, it returns nothing on all ranks, and the window
+  // stays open.
+  absl::StatusOr<std::optional<StepState>> StepIfAgreed(std::span<const ParamGroup> groups,
+                                                        bool objects, uint64_t digest);
 
   // Ends the window without an update. Collective if a backward pass is under way.
   absl::Status DiscardGradients();
@@ -109,6 +118,7 @@ class Engine {
   explicit Engine(std::unique_ptr<EngineParts> parts) : parts_(std::move(parts)) {}
 
   void Quiesce();
+  absl::Status CheckGroups(std::span<const ParamGroup> groups) const;
 
   const std::unique_ptr<EngineParts> parts_;
   EngineGroup group_{parts_->context};

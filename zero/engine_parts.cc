@@ -55,6 +55,13 @@ absl::Status Validate(const EngineOptions& options, const Group& group) {
   return absl::OkStatus();
 }
 
+// A tiny model is not worth the time that measuring takes.
+bool NeedsLink(const EngineOptions& options, const Layout& layout) {
+  int64_t bytes = 0;
+  for (const ParamId id : layout.ids()) bytes += layout.WholeBytes(id);
+  return layout.world_size() > 1 && !options.share_memory() && !options.has_link() && bytes >= kMiB;
+}
+
 }  // namespace
 
 EngineParts::EngineParts(EngineOptions given_options, std::unique_ptr<Device> given_device,
@@ -95,13 +102,8 @@ absl::StatusOr<std::unique_ptr<EngineParts>> EngineParts::Create(EngineOptions o
        {options.mutable_offload_state(), options.mutable_offload_weights()}) {
     if (offload->tier() == Tier::HOST && device->is_host()) offload->set_tier(Tier::DEVICE);
   }
-  if (options.has_planner())
-    options.mutable_planner()->set_fixed_arena(group.symmetric_memory != nullptr);
+  options.set_symmetric_memory(group.symmetric_memory != nullptr);
   Layout layout(options, group.control->rank(), group.control->size());
-  SHARDLINE_ASSIGN_OR_RETURN(Budget budget,
-                             AgreeOnBudget(options, layout, *device, *group.control));
-  SHARDLINE_ASSIGN_OR_RETURN(const Sizes sizes,
-                             FitSizes(options, layout, device->is_host(), budget));
   Streams streams;
   SHARDLINE_ASSIGN_OR_RETURN(streams.copy, device->CreateStream());
   if (!layout.alone() || layout.gathers()) {
@@ -110,6 +112,15 @@ absl::StatusOr<std::unique_ptr<EngineParts>> EngineParts::Create(EngineOptions o
   if (!layout.alone()) {
     SHARDLINE_ASSIGN_OR_RETURN(streams.reduce, device->CreateStream());
   }
+  if (NeedsLink(options, layout)) {
+    SHARDLINE_ASSIGN_OR_RETURN(*options.mutable_link(),
+                               MeasureLink(layout, *device, group, *streams.gather));
+    layout = Layout(options, layout.rank(), layout.world_size());
+  }
+  SHARDLINE_ASSIGN_OR_RETURN(Budget budget,
+                             AgreeOnBudget(options, layout, *device, *group.control));
+  SHARDLINE_ASSIGN_OR_RETURN(const Sizes sizes,
+                             FitSizes(options, layout, device->is_host(), budget));
   return absl::WrapUnique(new EngineParts(std::move(options), std::move(device), std::move(group),
                                           std::move(layout), std::move(budget), sizes,
                                           std::move(streams), std::move(resources)));
@@ -164,10 +175,27 @@ absl::Status EngineParts::AwaitIdle() {
   return context.compute.Synchronize();
 }
 
+absl::Status EngineParts::BeginGathers(Phase phase) {
+  GatherScheduler* gathers = weights->sharded().scheduler();
+  if (gathers == nullptr) return absl::OkStatus();
+  if (phase != Phase::kBackward) return gathers->Begin(phase);
+  return gathers->phase() == phase ? absl::OkStatus() : gathers->Begin(phase, scheduler.get());
+}
+
+absl::Status EngineParts::EndGathers() {
+  GatherScheduler* gathers = weights->sharded().scheduler();
+  return gathers == nullptr ? absl::OkStatus() : gathers->End();
+}
+
+void EngineParts::AbandonGathers() {
+  if (GatherScheduler* gathers = weights->sharded().scheduler()) gathers->Abandon();
+}
+
 absl::Status EngineParts::EndBackward() {
   SHARDLINE_RETURN_IF_ERROR(CheckTraining());
   if (!scheduler->in_pass()) return absl::OkStatus();
   const Tracer::Call call(tracer, "end backward");
+  SHARDLINE_RETURN_IF_ERROR(EndGathers());
   learner.EndBackward();
   const absl::Status status = scheduler->EndPass();
   tracer.EndBackward(activations->TakeOfferedBytes());
@@ -176,7 +204,7 @@ absl::Status EngineParts::EndBackward() {
 
 absl::Status EngineParts::FlushGradients() {
   SHARDLINE_RETURN_IF_ERROR(EndBackward());
-  return scheduler->Flush();
+  return scheduler->flushed() ? absl::OkStatus() : scheduler->Flush();
 }
 
 absl::Status EngineParts::ResizeGatherMemory(const Placement& placement) {

@@ -49,6 +49,12 @@ struct EngineParts {
   // Waits for both, and then until no stream has work on a shard. No weight may be held.
   absl::Status AwaitIdle();
 
+  // GatherScheduler's Begin, End and Abandon, if there is one. A backward pass that is under way
+  // goes on.
+  absl::Status BeginGathers(Phase phase);
+  absl::Status EndGathers();
+  void AbandonGathers();
+
   // As Engine::EndBackward.
   absl::Status EndBackward();
   // Collective. Ends the pass, and queues the reduction of all gradients that this rank still has.

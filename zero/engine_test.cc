@@ -95,7 +95,7 @@ TEST_P(EngineTest, AnyArrivalOrderGivesTheAverage) {
                engine.Halve(P(step));
                for (float& value : weights[step]) value /= 2;
                for (int pass = 0; pass < passes; ++pass) {
-                 engine->BeginForward();
+                 EXPECT_OK(engine->BeginForward());
                  for (int index = 0; index < std::ssize(sizes); index += step == 2 ? 2 : 1) {
                    engine.ExpectWeight(P(index), weights[index]);
                  }
@@ -153,15 +153,15 @@ TEST(Engine, PlanLearnsTheOrderOfUsesAndGradients) {
     TestRank engine(options, std::move(group), test);
     EXPECT_THAT(engine->planning().plan().reduce_order(), testing::ElementsAre(3, 2, 1, 0));
     for (int step = 0; step < 2; ++step) {
-      engine->BeginForward();
+      EXPECT_OK(engine->BeginForward());
       for (const int index : {2, 0, 1}) engine.ExpectWeight(P(index), Floats(256, 1));
       ASSERT_OK(engine->BeginBackward(true));
       for (const int index : {1, 0, 2}) ASSERT_OK(engine.Reduce(P(index), Floats(256)));
       ASSERT_OK(engine.Sgd());
       EXPECT_THAT(engine->planning().plan().gather_order(), testing::ElementsAre(2, 0, 1));
       EXPECT_THAT(engine->planning().plan().reduce_order(), testing::ElementsAre(3, 1, 0, 2));
-      // One weight at a time without a plan; with it, two more ahead.
-      EXPECT_EQ(engine->planning().peaks().gathered_bytes, (step == 0 ? 1 : 3) * 256 * 4);
+      // One weight, and two more ahead.
+      EXPECT_EQ(engine->planning().peaks().gathered_bytes, 3 * 256 * 4);
     }
   });
 }

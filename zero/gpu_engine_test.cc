@@ -32,7 +32,7 @@ EngineOptions Layers(int stage) {
 
 // Every gradient is ones. `idle` gets none on this rank.
 absl::Status TrainStep(TestRank& engine, int idle = -1) {
-  engine->BeginForward();
+  EXPECT_OK(engine->BeginForward());
   absl::Status status;
   for (int layer = 0; layer < kLayers; ++layer) status.Update(engine.Read(P(layer)).status());
   status.Update(engine->BeginBackward(true));
@@ -72,7 +72,7 @@ class CountingChannel final : public Channel {
   int job_rank(int rank) const override { return channel_->job_rank(rank); }
   void Abort() override { channel_->Abort(); }
   absl::Status Run(const Collective& collective) override {
-    if (collective.label.starts_with("the backward pass at")) ++calls_;
+    ++calls_;
     return channel_->Run(collective);
   }
 
@@ -83,35 +83,38 @@ class CountingChannel final : public Channel {
 
 TEST(GpuEngine, RanksWithDifferentGradientsLaunchInOneOrder) {
   RunRanks({3, kSimulated}, [&](Group group, TestDevice& test, int rank) {
-    int agreements = 0;
-    group.control = std::make_unique<CountingChannel>(std::move(group.control), agreements);
+    int exchanges = 0;
+    group.control = std::make_unique<CountingChannel>(std::move(group.control), exchanges);
     TestRank engine(Layers(3), std::move(group), test);
     for (int step = 0; step < 5; ++step) {
+      exchanges = 0;
       ASSERT_OK(TrainStep(engine, rank == 0 ? kLayers - 1 : -1));
-      // The first step settles the order of the rounds, and the second their places.
-      EXPECT_EQ(agreements, std::min(step + 1, 2) * kLayers);
     }
+    EXPECT_EQ(exchanges, 1);  // The first steps have settled the order of gathers and rounds.
     engine.ExpectWeight(P(kLayers - 1), Floats(kSize, 1 - 5 * 2 / 3.0F));
     engine.ExpectWeight(P(0), Floats(kSize, -4));
     EXPECT_LE(engine->planning().peaks().waiting_gradient_bytes, 5 * kSize * 4);
   });
 }
 
-TEST(GpuEngine, RoundsGoDuringTheBackwardPassAndSmallGathersShareALaunch) {
+TEST(GpuEngine, RoundsGoDuringTheBackwardPassAndAUnitIsOneLaunch) {
   RunRanks({2, kSimulated}, [&](Group group, TestDevice& test, int /*rank*/) {
-    TestRank engine(Layers(3), std::move(group), test);
+    EngineOptions options = Layers(3);
+    for (int layer = 0; layer < kLayers; ++layer)
+      options.mutable_params(layer)->set_unit(1 + layer / 2);
+    TestRank engine(options, std::move(group), test);
     for (int step = 0; step < 4; ++step) ASSERT_OK(TrainStep(engine));
-    EXPECT_EQ(engine->planning().peaks().waiting_gradient_bytes, kSize * 4);
+    EXPECT_LE(engine->planning().peaks().waiting_gradient_bytes, 2 * kSize * 4);
     const int gathers = test.gpu().calls("ncclAllGather");
     const int launches = test.gpu().calls("ncclGroupEnd");
-    engine->BeginForward();
+    EXPECT_OK(engine->BeginForward());
     ASSERT_OK(engine.Read(P(0)));
-    EXPECT_EQ(test.gpu().calls("ncclAllGather") - gathers, 3);
+    EXPECT_EQ(test.gpu().calls("ncclAllGather") - gathers, 4);
     EXPECT_EQ(test.gpu().calls("ncclGroupEnd") - launches, 2);
   });
 }
 
-// The races that the simulated GPU finds when it ignores one wait of the second step.
+// The races that the simulated GPU finds when it ignores one wait of a steady step.
 std::vector<std::string> RacesWithout(int wait, int& waits) {
   std::vector<std::string> races;
   RunRanks({1, kSimulated}, [&](Group group, TestDevice& test, int /*rank*/) {
@@ -120,7 +123,7 @@ std::vector<std::string> RacesWithout(int wait, int& waits) {
     options.set_force_collectives(true);
     options.set_poison_released(false);
     TestRank engine(options, std::move(group), test);
-    ASSERT_OK(TrainStep(engine));
+    for (int step = 0; step < 3; ++step) ASSERT_OK(TrainStep(engine));
     waits = -test.gpu().calls("cuStreamWaitEvent");
     test.gpu().DropWait(wait);
     TrainStep(engine).IgnoreError();
@@ -146,7 +149,7 @@ TEST(GpuEngine, RemovingOneWaitIsARace) {
                          "a collective races with a copy",  // or replaced while it is read.
                          "a collective races with ShardlineConvertTile",  // So is a bucket.
                          "ShardlineConvertTile races with a collective",
-                         "a copy races with ShardlineDecideOnce",  // The skip flag.
+                         "a collective races with ShardlineUpdateTile",  // A stale shard.
                      }));
 }
 
@@ -187,7 +190,9 @@ TEST(GpuEngine, ARankThatEndsServesALateOneUnlessItGivesUp) {
   for (const bool gives_up : {false, true}) {
     RunRanks({2, kSimulated}, [&](Group group, TestDevice& test, int rank) {
       TestRank engine(Layers(3), std::move(group), test);
+      for (int step = 0; step < 3; ++step) ASSERT_OK(TrainStep(engine));
       if (rank == 0) absl::SleepFor(absl::Seconds(gives_up ? 3.5 : 2.5));
+      EXPECT_OK(engine->BeginForward());
       const absl::StatusOr<Buffer> whole = engine->weights().BeginWrite(P(0));
       if (rank == 1) {
         if (gives_up) engine->Abandon();
@@ -195,7 +200,7 @@ TEST(GpuEngine, ARankThatEndsServesALateOneUnlessItGivesUp) {
         EXPECT_THAT(test.compute().Synchronize(), FailsWith("rank 1 exited"));
       } else {
         ASSERT_OK(whole);
-        EXPECT_THAT(test.Download<float>(*whole), testing::Each(1));
+        EXPECT_THAT(test.Download<float>(*whole), testing::Each(-2));
       }
     });
   }

@@ -66,7 +66,7 @@ Floats Gradient(int64_t size, int step) {
 absl::Status TrainStep(TestRank& engine, int step) {
   const Layout& layout = engine->layout();
   for (const bool last : {false, true}) {
-    engine->BeginForward();
+    EXPECT_OK(engine->BeginForward());
     for (const ParamId id : layout.ids()) SHARDLINE_RETURN_IF_ERROR(engine.Read(id).status());
     SHARDLINE_RETURN_IF_ERROR(engine->BeginBackward(last));
     for (int i = static_cast<int>(layout.size()) - 1; i >= 0; --i) {

@@ -1,6 +1,7 @@
 #include "zero/planning.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -21,7 +22,11 @@ void Planning::Stop() {
 }
 
 Plan Planning::plan() const {
-  Plan plan = parts_.learner.plan();
+  Plan plan;
+  for (const ParamId id : GatherOrder(/*with_root=*/false)) {
+    plan.add_gather_order(static_cast<int32_t>(id));
+  }
+  for (const ParamId id : parts_.learner.order()) plan.add_reduce_order(static_cast<int32_t>(id));
   placement_.WriteTo(layout_, plan);
   return plan;
 }
@@ -66,14 +71,28 @@ void Planning::MarkAtypicalStep() {
 }
 
 absl::Status Planning::ApplyOrders() {
-  const Plan& orders = parts_.learner.plan();
-  parts_.weights->sharded().SetOrder(ToIds(orders.gather_order()));
-  return parts_.scheduler->SetOrder(ToIds(orders.reduce_order()), placement_.deferred);
+  return parts_.scheduler->SetOrder(parts_.learner.order(), placement_.deferred);
+}
+
+std::vector<ParamId> Planning::GatherOrder(bool with_root) const {
+  const GatherScheduler* gathers = parts_.weights->sharded().scheduler();
+  if (gathers == nullptr || layout_.units().empty()) return {};
+  std::vector<ParamId> ids;
+  if (with_root && layout_.units().front().root) ids = layout_.units().front().params;
+  for (const int unit : gathers->order()) {
+    std::ranges::copy(layout_.units()[unit].params, std::back_inserter(ids));
+  }
+  return ids;
+}
+
+Replanner::Report Planning::OwnReport() {
+  return replanner_ == nullptr ? Replanner::Report() : replanner_->OwnReport();
 }
 
 absl::Status Planning::DropGathered() {
   SHARDLINE_RETURN_IF_ERROR(weights_.CheckReleased(layout_.ids()));
   dropped_kept_ = true;
+  parts_.weights->sharded().Invalidate(layout_.ids());
   return parts_.ResizeGatherMemory(Replanner::FirstPlacement(parts_.context));
 }
 
@@ -97,9 +116,9 @@ absl::Status Planning::AwaitIdle() {
   return parts_.AwaitIdle();
 }
 
-absl::Status Planning::ReviewStep() {
+absl::Status Planning::ReviewStep(std::span<const Replanner::Report> all) {
   if (replanner_ == nullptr) return absl::OkStatus();
-  SHARDLINE_ASSIGN_OR_RETURN(const bool due, replanner_->IsDue());
+  SHARDLINE_ASSIGN_OR_RETURN(const bool due, replanner_->IsDue(all));
   if (!due) {
     return std::exchange(dropped_kept_, false) ? parts_.ResizeGatherMemory(placement_)
                                                : absl::OkStatus();

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "zero/engine_parts.h"
@@ -61,10 +63,14 @@ class Planning {
  private:
   friend class Engine;
 
-  // Between windows. Hands the learned orders to the gathers and the rounds.
+  // Between windows. Hands the learned order to the rounds.
   absl::Status ApplyOrders();
+  // As in Plan.
+  std::vector<ParamId> GatherOrder(bool with_root) const;
+  // For ReviewStep, which takes that of every rank.
+  Replanner::Report OwnReport();
   // Collective, after each step. Applies a new placement if one is due.
-  absl::Status ReviewStep();
+  absl::Status ReviewStep(std::span<const Replanner::Report> all);
   // Ends the planning, and frees the weights that the plan keeps.
   void Stop();
 

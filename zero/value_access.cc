@@ -86,7 +86,9 @@ absl::Status ValueAccess::SetClipping(bool clips) {
 absl::StatusOr<StepState> ValueAccess::PreviewStep() {
   const Tracer::Call call(parts_.tracer, "update");
   SHARDLINE_RETURN_IF_ERROR(parts_.FlushGradients());
-  return parts_.optimizer->Preview(parts_.scheduler->shards());
+  SHARDLINE_ASSIGN_OR_RETURN(const Optimizer::Decision decision,
+                             parts_.optimizer->Decide(parts_.scheduler->shards()));
+  return decision.state;
 }
 
 absl::Status ValueAccess::SettleGradients() {

@@ -1,5 +1,6 @@
 #include "zero/weight_access.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -15,7 +16,12 @@ absl::Status WeightAccess::CheckHeld(ParamId id, bool held) const {
 }
 
 absl::Status WeightAccess::CheckReleased(std::span<const ParamId> ids) const {
-  for (const ParamId id : ids) SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, false));
+  for (const ParamId id : ids) {
+    SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, false));
+    if (!parts_.layout[id].sharded || unit_holds_[parts_.layout[id].unit] == 0) continue;
+    return absl::FailedPreconditionError(
+        absl::StrCat("'", parts_.layout[id].name, "' is in use by a pass"));
+  }
   return absl::OkStatus();
 }
 
@@ -43,14 +49,7 @@ absl::Status WeightAccess::Gather(ParamId id) {
   SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(id));
   const Tracer::Call call(parts_.tracer, "gather");
   SHARDLINE_RETURN_IF_ERROR(parts_.weights->Gather(id));
-  if (parts_.scheduler != nullptr && parts_.weights->NeedsGather(id)) {
-    if (absl::Status status = parts_.scheduler->AfterGather(id); !status.ok()) {
-      parts_.weights->Release(id);
-      return status;
-    }
-  }
   ++holds_[id];
-  if (parts_.layout[id].sharded && parts_.layout.gathers()) parts_.learner.RecordUse(id);
   parts_.tracer.Record(Trace::Event::USE, id);
   return absl::OkStatus();
 }
@@ -75,17 +74,70 @@ absl::Status WeightAccess::Release(ParamId id) {
   return absl::OkStatus();
 }
 
-absl::Status WeightAccess::Prefetch(const std::vector<ParamId>& ids) {
-  for (const ParamId id : ids) SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(id));
-  Weights& weights = *parts_.weights;
-  // While a write is open, one rank may be running alone.
-  if (!parts_.learner.plan().gather_order().empty() || weights.AnyOpenWrite())
-    return absl::OkStatus();
-  const Tracer::Call call(parts_.tracer, "prefetch");
-  std::vector<ParamId> order = ids;
-  std::erase_if(order, [&](ParamId id) { return !weights.NeedsGather(id); });
-  weights.sharded().SetOrder(std::move(order));
-  weights.sharded().Prefetch();
+absl::Status WeightAccess::CheckSharded(ParamId id) const {
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(id));
+  if (parts_.layout[id].sharded) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("'", parts_.layout[id].name, "' is in no unit"));
+}
+
+absl::StatusOr<int64_t> WeightAccess::HoldUnit(ParamId member) {
+  SHARDLINE_RETURN_IF_ERROR(CheckSharded(member));
+  const Tracer::Call call(parts_.tracer, "gather");
+  ShardedWeights& sharded = parts_.weights->sharded();
+  const int unit = parts_.layout[member].unit;
+  SHARDLINE_ASSIGN_OR_RETURN(const Buffer whole, sharded.HoldUnit(member));
+  if (absl::Status status = parts_.context.compute.status(); !status.ok()) {
+    sharded.ReleaseUnit(unit);
+    return status;
+  }
+  ++unit_holds_[unit];
+  parts_.tracer.Record(Trace::Event::USE, member);
+  return parts_.weights->has_private_copies() ? 0 : reinterpret_cast<intptr_t>(whole.data());
+}
+
+absl::Status WeightAccess::ReleaseUnit(ParamId member) {
+  SHARDLINE_RETURN_IF_ERROR(CheckSharded(member));
+  const int unit = parts_.layout[member].unit;
+  if (unit_holds_[unit] == 0) return absl::FailedPreconditionError("the unit is not held");
+  --unit_holds_[unit];
+  parts_.weights->sharded().ReleaseUnit(unit);
+  return absl::OkStatus();
+}
+
+absl::Status WeightAccess::Expect(const std::vector<ParamId>& ids) {
+  std::vector<int> units;
+  for (const ParamId id : ids) {
+    SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(id));
+    if (parts_.layout[id].sharded) units.push_back(parts_.layout[id].unit);
+  }
+  if (GatherScheduler* gathers = parts_.weights->sharded().scheduler()) gathers->Expect(units);
+  return absl::OkStatus();
+}
+
+absl::Status WeightAccess::BeginCall(bool backward) {
+  const Tracer::Call call(parts_.tracer, "begin forward");
+  return parts_.BeginGathers(backward ? Phase::kBackwardCall : Phase::kCall);
+}
+
+absl::Status WeightAccess::EndCall() {
+  const Tracer::Call call(parts_.tracer, "end forward");
+  return parts_.EndGathers();
+}
+
+absl::Status WeightAccess::Join() {
+  GatherScheduler* gathers = parts_.weights->sharded().scheduler();
+  return gathers == nullptr ? absl::OkStatus() : gathers->Join();
+}
+
+absl::Status WeightAccess::KeepWithin(int64_t bytes) {
+  SHARDLINE_RETURN_IF_ERROR(CheckReleased(parts_.layout.ids()));
+  return parts_.weights->sharded().KeepWithin(
+      std::min(bytes, parts_.ledger.Headroom(Memory::kDevice)));
+}
+
+absl::Status WeightAccess::EndKeeping() {
+  SHARDLINE_RETURN_IF_ERROR(CheckReleased(parts_.layout.ids()));
+  parts_.weights->sharded().EndKeeping();
   return absl::OkStatus();
 }
 

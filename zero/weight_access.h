@@ -1,6 +1,7 @@
 #ifndef SHARDLINE_ZERO_WEIGHT_ACCESS_H_
 #define SHARDLINE_ZERO_WEIGHT_ACCESS_H_
 
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -14,11 +15,15 @@ namespace shardline {
 //
 // A weight is held from Gather or Acquire until the matching Release, and holds may nest. Reading a
 // sharded weight is collective, unless shards are in shared memory or the weight has an open write.
+// Within a pass it brings in the weight's whole unit, and outside one only the weight.
 // A weight that is not sharded needs no other rank, and its buffer never moves and may be written.
 class WeightAccess {
  public:
   WeightAccess(EngineParts& parts, EngineGroup& group)
-      : parts_(parts), group_(group), holds_(parts.layout.size()) {}
+      : parts_(parts),
+        group_(group),
+        holds_(parts.layout.size()),
+        unit_holds_(parts.layout.units().size()) {}
 
   // Collective. Gives the weight the value of rank 0's `whole`, which also overwrites the other
   // ranks' buffers. CommitWrites must follow the last one.
@@ -35,12 +40,32 @@ class WeightAccess {
   absl::StatusOr<Buffer> Destination(ParamId id);
   // Ends one hold. Work that the compute stream already has may still read the weight.
   absl::Status Release(ParamId id);
-  // Fails with the name of the first of `ids` that is held.
+
+  // Gathers the unit of a sharded weight, waits for it, and holds it until the matching
+  // ReleaseUnit. Meanwhile its weights can be read and written with no other rank. Returns the
+  // address of `member` in it, or 0 while any weight is read from a private copy.
+  absl::StatusOr<int64_t> HoldUnit(ParamId member);
+  absl::Status ReleaseUnit(ParamId member);
+
+  // Fails with the name of the first of `ids` that is held, by itself or with its unit.
   absl::Status CheckReleased(std::span<const ParamId> ids) const;
 
-  // Collective where Gather is. Says that these uses come next, and starts their gathers. It does
-  // nothing once the engine has learned an order itself, nor while a write is open.
-  absl::Status Prefetch(const std::vector<ParamId>& ids);
+  // Says that these uses come next. It guides the prefetch until a pass has shown the real order.
+  absl::Status Expect(const std::vector<ParamId>& ids);
+
+  // These go around a pass that does not train, in which ranks may use any weights. Its end is
+  // collective where Gather is: the rank takes part in the gathers that the others still need.
+  absl::Status BeginCall(bool backward);
+  absl::Status EndCall();
+  // Collective where Gather is. Takes part in other ranks' reads and passes until all have come
+  // here.
+  absl::Status Join();
+
+  // Collective where Gather is, with no unit held. Gathers as many units as fit in the least
+  // `bytes` of any rank and in the budget, and keeps them until EndKeeping, when none may be held
+  // either.
+  absl::Status KeepWithin(int64_t bytes);
+  absl::Status EndKeeping();
 
   // Collective where Gather is. Opens a write: returns the weight in a buffer that may be written,
   // and that all reads use until the matching EndWrite. Writes may nest. It must not be held.
@@ -54,11 +79,13 @@ class WeightAccess {
 
  private:
   absl::Status CheckHeld(ParamId id, bool held) const;
+  absl::Status CheckSharded(ParamId id) const;
   Buffer WithoutPadding(ParamId id, const Buffer& whole) const;
 
   EngineParts& parts_;
   EngineGroup& group_;
   PerParam<int> holds_;
+  std::vector<int> unit_holds_;
 };
 
 }  // namespace shardline

@@ -35,6 +35,9 @@ CallDigest DigestOf(const Collective& call, const Route& route, int rank, int64_
                                           static_cast<uint64_t>(slot_bytes)};
   CallDigest digest = {.fingerprint = Fingerprint(std::as_bytes(std::span(call.label)))};
   for (const uint64_t field : fields) digest.fingerprint = Mix(digest.fingerprint, field);
+  for (const Collective::Array& array : call.further) {
+    digest.fingerprint = Mix(digest.fingerprint, array.bytes);
+  }
   for (size_t peer = 0; peer < route.sends.size(); ++peer) {
     digest.balance += HashOfPiece(rank, peer, route.sends[peer]);
     digest.balance -= HashOfPiece(peer, rank, route.receives[peer]);

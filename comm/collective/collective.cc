@@ -54,13 +54,16 @@ std::string Describe(const Collective& call, int job_root) {
   const bool untyped = labelled && call.scalar == Scalar::kUntyped;
   std::string text;
   text.reserve(call.label.size() + 64);
-  absl::StrAppend(&text, call.label, labelled ? " (" : "", kKindNames[static_cast<int>(call.kind)]);
+  absl::StrAppend(&text, call.purpose.empty() ? call.label : call.purpose, labelled ? " (" : "",
+                  kKindNames[static_cast<int>(call.kind)]);
   if (call.has_root()) absl::StrAppend(&text, job_root);
   if (call.reduces() && (!untyped || call.op != ReduceOp::kSum)) {
     absl::StrAppend(&text, " (", NameOf(call.op), ")");
   }
   if (call.kind != Collective::Kind::kBarrier) {
-    absl::StrAppend(&text, untyped ? ", " : " of ", DescribeElements(call.bytes, call.scalar));
+    int64_t bytes = call.bytes;
+    for (const Collective::Array& array : call.further) bytes += array.bytes;
+    absl::StrAppend(&text, untyped ? ", " : " of ", DescribeElements(bytes, call.scalar));
   }
   AppendIfUneven(text, "sending", call.sends, call);
   AppendIfUneven(text, "receiving", call.receives, call);

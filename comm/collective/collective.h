@@ -36,6 +36,13 @@ struct Collective {
     kScatter,
   };
 
+  // The buffers of an all-gather.
+  struct Array {
+    const void* send;
+    void* receive;
+    int64_t bytes;
+  };
+
   Kind kind = Kind::kBarrier;
   // What the operation is for, in words. Ranks must agree on it, and errors quote it.
   std::string label;
@@ -47,8 +54,13 @@ struct Collective {
   Scalar scalar = Scalar::kUntyped;
   // A digest of what the rank has done before, on which the ranks must agree too.
   uint64_t history = 0;
+  // What an all-gather moves besides `send`, as a part of the same operation.
+  std::vector<Array> further;
 
   // The rest is for a Channel only.
+
+  // What errors say in the label's place. It may differ between the ranks.
+  std::string purpose;
 
   // Where `send` or `receive` stands for W pieces, these may replace it. Their sizes may differ.
   std::vector<Piece> sends;

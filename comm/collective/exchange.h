@@ -13,15 +13,17 @@
 namespace shardline {
 
 // Collective. Returns every rank's `own`, which must have one length, joined in rank order.
+// `purpose` is as in Collective.
 template <typename T>
 absl::StatusOr<std::vector<T>> Exchange(Channel& control, const std::string& label,
-                                        std::span<const T> own) {
+                                        std::span<const T> own, const std::string& purpose = "") {
   std::vector<T> all(own.size() * control.size());
   SHARDLINE_RETURN_IF_ERROR(control.Run({.kind = Collective::Kind::kAllGather,
                                          .label = label,
                                          .send = own.data(),
                                          .receive = all.data(),
-                                         .bytes = static_cast<int64_t>(own.size_bytes())}));
+                                         .bytes = static_cast<int64_t>(own.size_bytes()),
+                                         .purpose = purpose}));
   return all;
 }
 

@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "comm/collective/collective.h"
 #include "comm/collective/lane.h"
@@ -19,17 +20,18 @@ class Network {
     Piece piece;  // Not empty.
   };
 
-  // How long after its own deadline a caller lets the network give up.
-  static constexpr double kLastResortS = 20;
+  // Is called on the waiting thread, about once a nap. Returns whether the wait should go on.
+  using KeepWaiting = absl::FunctionRef<bool()>;
 
   virtual ~Network() = default;
 
   // Sends and receives all at once, with at most one piece to and one from each rank. Within a
-  // lane, pieces between two ranks keep their order. Returns a rank that could not be reached,
-  // if any; the other pieces may then move until Disconnect. Disconnect also ends the wait, as does
-  // `timeout_s`, which may be infinite.
+  // lane, pieces between two ranks keep their order. Returns a rank that could not be reached
+  // or was given up on, if any. The other pieces may then move until Disconnect, which also ends
+  // the wait.
   virtual std::optional<int> Transfer(Lane lane, std::span<const PeerPiece> sends,
-                                      std::span<const PeerPiece> receives, double timeout_s) = 0;
+                                      std::span<const PeerPiece> receives,
+                                      KeepWaiting keep_waiting) = 0;
 
   // Makes all transfers with this rank fail, here and on the other hosts.
   virtual void Disconnect() = 0;

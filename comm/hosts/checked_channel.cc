@@ -35,7 +35,13 @@ class CheckedChannel final : public Channel {
                        call.timeout_s > 0 ? call.timeout_s : connection_->timeout_s(),
                        call.wait_for_all};
     const CallDigest digest = DigestOf(call, route, rank(), number, connection_->slot_bytes());
-    const absl::StatusOr<bool> agreed = Transfer(call, route, digest, wait);
+    absl::StatusOr<bool> agreed = Transfer(call, route, digest, wait);
+    for (const auto& [send, receive, bytes] : call.further) {
+      if (!agreed.value_or(false)) break;
+      const Route next =
+          Route::Multicast(EvenPieces(send, bytes, 1).front(), EvenPieces(receive, bytes, size()));
+      agreed = transport_->Transfer(next, nullptr, wait);
+    }
     if (!agreed.ok()) {
       failure_ = connection_->Fail(agreed.status());
     } else if (!*agreed) {

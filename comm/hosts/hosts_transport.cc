@@ -1,10 +1,11 @@
 #include <algorithm>
 #include <bit>
+#include <optional>
 #include <utility>
 #include <vector>
 
+#include "comm/health/deadline.h"
 #include "comm/hosts/checked_channel.h"
-#include "comm/hosts/transfer_thread.h"
 #include "core/base/math.h"
 #include "core/base/status_macros.h"
 #include "core/cpu/vector_ops.h"
@@ -65,14 +66,14 @@ double Headroom(const Route& route, const Topology& topology) {
 class HostsTransport final : public LaneTransport {
  public:
   HostsTransport(Connection& connection, std::unique_ptr<LaneTransport> local)
-      : topology_(connection.topology()),
+      : connection_(connection),
+        topology_(connection.topology()),
         members_(static_cast<int>(topology_.members().size())),
         assignments_(Assignments(topology_)),
         share_bytes_(RoundUp(
             std::max(connection.slot_bytes() * 8 / topology_.hosts(), connection.slot_bytes() / 4),
             64)),
         local_(std::move(local)),
-        transfer_thread_(connection),
         combine_(SupportedVectorOps().front().combine) {}
 
   int64_t small_bytes() const override { return 256 * 1024 / topology_.size(); }
@@ -93,6 +94,29 @@ class HostsTransport final : public LaneTransport {
  private:
   absl::Status Locally(const Route& route, const Wait& wait) const {
     return local_->Transfer(route, nullptr, wait).status();
+  }
+
+  // Any failure disconnects the network before it returns, so that no piece moves afterwards.
+  absl::Status Remotely(const PeerPieces& sends, const PeerPieces& receives, const Wait& wait) {
+    if (sends.empty() && receives.empty()) return absl::OkStatus();
+    absl::Status status;
+    Deadline deadline(connection_.journal(), wait.timeout_s);
+    const std::optional<int> lost =
+        connection_.network()->Transfer(wait.lane, sends, receives, [&] {
+          status = Inspect(wait, deadline.HasPassed());
+          return status.ok();
+        });
+    if (!lost.has_value()) return absl::OkStatus();
+    return connection_.Fail(status.ok() ? connection_.control_block().ExitOf(*lost, wait) : status);
+  }
+
+  absl::Status Inspect(const Wait& wait, bool late) const {
+    SHARDLINE_RETURN_IF_ERROR(connection_.status());
+    const ControlBlock& control_block = connection_.control_block();
+    for (const int rank : topology_.members()) {
+      if (control_block.IsGone(topology_.member_of(rank))) return control_block.ExitOf(rank, wait);
+    }
+    return late ? ToStatus(control_block.FailureOfWait(Failure::TIMEOUT, wait)) : absl::OkStatus();
   }
 
   Route::Pieces Select(const Route::Pieces& pieces, const std::vector<int>& ranks) const {
@@ -121,7 +145,7 @@ class HostsTransport final : public LaneTransport {
           return topology_.members((topology_.host() + distance) % hosts).front();
         };
         const size_t count = std::min(known, hosts - known);
-        SHARDLINE_RETURN_IF_ERROR(transfer_thread_.Transfer(
+        SHARDLINE_RETURN_IF_ERROR(Remotely(
             PeerPieces{{first(hosts - known), PieceOf(std::span(digests).first(count))}},
             PeerPieces{{first(known), PieceOf(std::span(digests).subspan(known, count))}}, wait));
       }
@@ -141,7 +165,7 @@ class HostsTransport final : public LaneTransport {
       Add(sends, peer, route.sends[peer]);
       Add(receives, peer, route.receives[peer]);
     }
-    SHARDLINE_RETURN_IF_ERROR(transfer_thread_.Transfer(sends, receives, wait));
+    SHARDLINE_RETURN_IF_ERROR(Remotely(sends, receives, wait));
     return Locally({Pattern::kExchange, Select(route.sends, assignments_.front()),
                     Select(route.receives, assignments_.front())},
                    wait);
@@ -159,7 +183,7 @@ class HostsTransport final : public LaneTransport {
       const int served = assignment[topology_.member()];
       if (served != kNobody && served != rank) Add(receives, served, route.receives[served]);
     }
-    SHARDLINE_RETURN_IF_ERROR(transfer_thread_.Transfer(sends, receives, wait));
+    SHARDLINE_RETURN_IF_ERROR(Remotely(sends, receives, wait));
     for (const std::vector<int>& assignment : assignments_) {
       const Route::Pieces pieces = Select(route.receives, assignment);
       SHARDLINE_RETURN_IF_ERROR(
@@ -219,19 +243,19 @@ class HostsTransport final : public LaneTransport {
       rows[host] = partial.data();
       Add(receives, topology_.Relay(topology_.rank(), host), partial);
     }
-    SHARDLINE_RETURN_IF_ERROR(transfer_thread_.Transfer(sends, receives, wait));
+    SHARDLINE_RETURN_IF_ERROR(Remotely(sends, receives, wait));
     combine_({route.scalar, route.op, rows, result.data(), std::ssize(result),
               route.divisor / headroom});
     return absl::OkStatus();
   }
 
+  Connection& connection_;
   const Topology& topology_;
   const int members_;
   const std::vector<std::vector<int>> assignments_;
   const int64_t share_bytes_;
   const std::unique_ptr<LaneTransport> local_;
   std::vector<char> scratch_;
-  TransferThread transfer_thread_;
   void (*const combine_)(const CombineJob&);
 };
 

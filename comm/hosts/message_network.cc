@@ -12,6 +12,7 @@
 #include "comm/collective/route.h"
 #include "comm/health/failure.h"
 #include "core/base/poll.h"
+#include "core/base/wait_hook.h"
 
 namespace shardline {
 namespace {
@@ -31,7 +32,8 @@ class MessageNetwork final : public Network {
         elsewhere_(std::move(elsewhere)) {}
 
   std::optional<int> Transfer(Lane lane, std::span<const PeerPiece> sends,
-                              std::span<const PeerPiece> receives, double timeout_s) override {
+                              std::span<const PeerPiece> receives,
+                              KeepWaiting keep_waiting) override {
     const std::string topic = absl::StrCat(prefix_, "-", static_cast<int>(lane));
     for (const auto& [rank, piece] : sends) {
       for (int64_t done = 0; done < std::ssize(piece); done += kMessageBytes) {
@@ -43,7 +45,7 @@ class MessageNetwork final : public Network {
     for (const auto& [rank, piece] : receives) {
       awaited_[lane] = rank + 1;
       for (int64_t done = 0; done < std::ssize(piece); done += kMessageBytes) {
-        if (!Await({rank, Window(piece, done, kMessageBytes)}, topic, timeout_s)) return rank;
+        if (!Await({rank, Window(piece, done, kMessageBytes)}, topic, keep_waiting)) return rank;
       }
     }
     awaited_[lane] = 0;
@@ -90,7 +92,7 @@ class MessageNetwork final : public Network {
     return true;
   }
 
-  bool Await(const PeerPiece& transfer, const std::string& topic, double timeout_s) {
+  bool Await(const PeerPiece& transfer, const std::string& topic, KeepWaiting keep_waiting) {
     std::optional<std::string> bytes;
     const auto ended = [&] {
       // Asked first, so that what a rank sent before its close message is still found.
@@ -102,7 +104,9 @@ class MessageNetwork final : public Network {
       bytes = *std::move(next);
       return bytes.has_value() || left || disconnected_;
     };
-    Poll(ended, absl::Seconds(timeout_s));
+    while (!Poll(ended, WaitHook::kNap)) {
+      if (!keep_waiting()) break;
+    }
     if (!bytes.has_value()) return false;
     if (bytes->size() != transfer.piece.size()) {
       return Note(absl::DataLossError(absl::StrCat("a message from rank ", transfer.rank, " has ",

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "comm/collective/route.h"
 #include "comm/shm/shm_counter.h"
 #include "core/base/status_macros.h"
@@ -14,6 +14,8 @@ namespace {
 
 constexpr uint32_t kRingBytes = 512 * 1024;
 constexpr uint32_t kStepBytes = kRingBytes / 4;
+// How long after the connection's deadline a piece that is under way is given up.
+constexpr absl::Duration kLastResort = absl::Seconds(20);
 
 }  // namespace
 
@@ -51,10 +53,13 @@ bool Pipes::Move(int rank, Piece piece, bool writes, bool expected) const {
   const std::array<Network::PeerPiece, 1> transfer = {{{rank, piece}}};
   const std::span<const Network::PeerPiece> one = transfer;
   const std::span<const Network::PeerPiece> none;
-  const double timeout_s = expected ? connection_->timeout_s() + Network::kLastResortS
-                                    : std::numeric_limits<double>::infinity();
-  return !connection_->network()
-              ->Transfer(kSideLane, writes ? one : none, writes ? none : one, timeout_s)
+  const absl::Time limit = absl::Now() + absl::Seconds(connection_->timeout_s()) + kLastResort;
+  Network& network = *connection_->network();
+  const auto keep_waiting = [&] {
+    if (expected && absl::Now() > limit) network.Disconnect();
+    return true;
+  };
+  return !network.Transfer(kSideLane, writes ? one : none, writes ? none : one, keep_waiting)
               .has_value();
 }
 

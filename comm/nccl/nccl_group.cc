@@ -83,8 +83,10 @@ class WatchedChannel final : public Channel {
   void Abort() override { state_->control->Abort(); }
 
   absl::Status Run(const Collective& collective) override {
-    return state_->Watch(Describe(collective), nullptr, [&](uint64_t history) {
-      Collective call = collective;
+    Collective call = collective;
+    call.purpose.clear();  // The ranks compare their logs.
+    return state_->Watch(Describe(call), nullptr, [&](uint64_t history) {
+      call.purpose = collective.purpose;
       call.history = history;
       return state_->control->Run(call);
     });
@@ -150,7 +152,7 @@ class NcclCommunicator final : public Communicator {
         return api_.ncclBroadcast(call.receive, call.receive, call.bytes, ncclUint8, call.root,
                                   comm, stream);
       case Kind::kAllGather:
-        return api_.ncclAllGather(call.send, call.receive, call.bytes, ncclUint8, comm, stream);
+        return AddAllGather(call, comm, stream);
       case Kind::kReduceScatter:
         return api_.ncclReduceScatter(call.send, call.receive, floats, ncclFloat32, op, comm,
                                       stream);
@@ -162,6 +164,16 @@ class NcclCommunicator final : public Communicator {
       default:
         return ncclInvalidArgument;
     }
+  }
+
+  ncclResult_t AddAllGather(const Collective& call, ncclComm_t comm, CUstream stream) const {
+    ncclResult_t result =
+        api_.ncclAllGather(call.send, call.receive, call.bytes, ncclUint8, comm, stream);
+    for (const auto& [send, receive, bytes] : call.further) {
+      if (Succeeded(result))
+        result = api_.ncclAllGather(send, receive, bytes, ncclUint8, comm, stream);
+    }
+    return result;
   }
 
   ncclResult_t AddAllToAll(const Collective& call, ncclComm_t comm, CUstream stream) const {

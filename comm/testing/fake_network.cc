@@ -9,6 +9,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "comm/collective/route.h"
+#include "core/base/wait_hook.h"
 
 namespace shardline {
 namespace {
@@ -26,7 +27,8 @@ class FakeNetwork final : public Network {
   FakeNetwork(std::shared_ptr<Switch> shared, int rank) : switch_(std::move(shared)), rank_(rank) {}
 
   std::optional<int> Transfer(Lane lane, std::span<const PeerPiece> sends,
-                              std::span<const PeerPiece> receives, double /*timeout_s*/) override {
+                              std::span<const PeerPiece> receives,
+                              KeepWaiting keep_waiting) override {
     struct Posted {
       std::tuple<Lane, int, int> key;
       int rank;
@@ -53,11 +55,17 @@ class FakeNetwork final : public Network {
     const auto ended = [&] {
       return std::ranges::all_of(all, &Posted::done) || std::ranges::any_of(all, lost);
     };
-    switch_->mutex.Await(absl::Condition(&ended));
+    for (bool waits = true;
+         waits && !switch_->mutex.AwaitWithTimeout(absl::Condition(&ended), WaitHook::kNap);) {
+      switch_->mutex.Unlock();
+      waits = keep_waiting();
+      switch_->mutex.Lock();
+    }
     for (const Posted& one : all) {
       if (!one.done) switch_->waiting.erase(one.key);
     }
-    const auto first = std::ranges::find_if(all, lost);
+    auto first = std::ranges::find_if(all, lost);
+    if (first == all.end()) first = std::ranges::find(all, false, &Posted::done);
     return first == all.end() ? std::nullopt : std::optional(first->rank);
   }
 

@@ -41,8 +41,8 @@ class Device {
   virtual Kernels& kernels() = 0;
 };
 
-// The bucket size beyond which transfers get no faster. The host's is summed from the cache that it
-// was packed into. A GPU's hides a collective's latency, and is small against its memory.
+// The size of a bucket, unless the link's latency asks for more. The host's is summed from the
+// cache that it was packed into. A GPU's keeps its kernels busy, and is small against its memory.
 constexpr int64_t PreferredBucketBytes(bool on_host) { return int64_t{on_host ? 8 : 128} << 20; }
 
 }  // namespace shardline

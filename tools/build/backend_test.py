@@ -25,13 +25,14 @@ CC_PREFIX = Path(os.environ["CC_PREFIX"])
 NAME = "shardline-" + runpy.run_path(CHECKOUT / "tools/build/version.bzl")["VERSION"]
 WHEEL = f"{NAME}-cp312-cp312-manylinux_2_28_x86_64.whl"
 RULES = (CHECKOUT / "third_party/repositories.bzl").read_text()
-(STEM,) = re.findall(r'stem = "(.+)"', RULES)
+(STEM,) = re.findall(r'archive = "(grpcio.+).tar.gz"', RULES)
 ARCHIVE = f"{STEM}.tar.gz"
+GLOO = "/debian/pool/main/g/gloo/" + re.findall(r'archive = "(gloo.+)"', RULES)[0]
 
 BUILD = f"""
 genrule(
     name = "wheel",
-    srcs = ["ready.zip", "@abseil//:marker", "@protobuf//:marker"],
+    srcs = ["ready.zip", "@abseil//:marker", "@protobuf//:marker", "@gloo//:marker"],
     outs = ["{WHEEL}"],
     cmd = "cp $(location ready.zip) $@",
 )
@@ -51,13 +52,17 @@ def run(*command, **variables):
 
 @pytest.fixture
 def index(tmp_path):
-    """A server with `url`, the `requests` that it has had, and its one archive's `sha256`."""
+    """A server with `url`, the `requests` that it has had, and its two archives' hashes."""
     write(tmp_path / STEM / "setup.py", f"open('{tmp_path}/ran', 'w')")
     for directory in ("abseil-cpp", "protobuf"):
         write(tmp_path / STEM / "third_party" / directory / "marker", directory)
     page = tmp_path / "index/grpcio-tools/index.html"
     write(page, f'<a href="{ARCHIVE}">{ARCHIVE}</a>')
     archive = Path(shutil.make_archive(page.parent / STEM, "gztar", tmp_path, STEM))
+    write(tmp_path / "gloo/marker", "gloo")
+    write(tmp_path / "gloo/gloo/transport/tcp/pair.cc", "")
+    stem = tmp_path / f"index{GLOO}".removesuffix(".tar.xz")
+    gloo = Path(shutil.make_archive(stem, "xztar", tmp_path / "gloo"))
 
     class Handler(http.server.SimpleHTTPRequestHandler):
         def log_request(self, *_):
@@ -67,6 +72,7 @@ def index(tmp_path):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         server.url, server.requests = f"http://127.0.0.1:{server.server_port}", []
         server.sha256 = hashlib.sha256(archive.read_bytes()).hexdigest()
+        server.gloo_sha256 = hashlib.sha256(gloo.read_bytes()).hexdigest()
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.shutdown()
@@ -80,8 +86,11 @@ def checkout(tmp_path, index):
     for name in (".bazelignore", ".bazelrc", "WORKSPACE", "pyproject.toml", "tools/bazel"):
         shutil.copyfile(CHECKOUT / name, root / name)
     rules = re.sub(r'sha256 = "\w+"', f'sha256 = "{index.sha256}"', RULES)
+    rules = re.sub(
+        rf"(?s)(debian_pool = \"g/gloo.*?){index.sha256}", rf"\g<1>{index.gloo_sha256}", rules
+    )
     write(root / "third_party/repositories.bzl", rules)
-    for name in ("abseil", "protobuf"):
+    for name in ("abseil", "protobuf", "gloo"):
         write(root / f"third_party/{name}.BUILD", 'exports_files(["marker"])')
     write(root / "torch_ext/BUILD.bazel", BUILD)
     with WheelFile(tmp_path / WHEEL, "w") as wheel:
@@ -119,11 +128,12 @@ def test_pip_installs_through_the_users_index_and_leaves_nothing(checkout, index
         PIP_DISABLE_PIP_VERSION_CHECK="1",
         PIP_INDEX_URL=index.url,
         SHARDLINE_CACHE=cache,
+        SHARDLINE_DEBIAN_MIRROR=f"{index.url}/debian",
         TMPDIR=tmp_path / "tmp",
     )
     assert result.returncode == 0, result.stdout
     assert (tmp_path / f"site/{NAME}.dist-info").exists()
-    assert index.requests == ["/grpcio-tools/", f"/grpcio-tools/{ARCHIVE}"]
+    assert sorted(index.requests) == [GLOO, "/grpcio-tools/", f"/grpcio-tools/{ARCHIVE}"]
     assert not (tmp_path / "ran").exists()
     seen = "".join(path.read_text() for path in tmp_path.glob("seen.*"))
     assert f"PIP_INDEX_URL={index.url}" in seen

@@ -21,6 +21,15 @@ class Tier(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
+class Leaves:
+    """Modules that each become one unit, by their classes' names and by their own."""
+
+    classes: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()
+    name_suffixes: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
 class Offload:
     tier: Tier = Tier.DEVICE
     directory: str = ""  # For the swap file. It may differ between ranks.
@@ -52,7 +61,8 @@ class Options:
     auto_stage: bool
     persistence_threshold: int
     persistence_total: int
-    prefetch_size: int
+    prefetch_size: int | None
+    leaves: Leaves
     reduce_bucket_size: int
 
     # The backward passes whose gradients an update averages. With 1 it takes their sum.

@@ -59,24 +59,45 @@ absl::StatusOr<std::unique_ptr<GradientShards>> GradientShards::Create(const Con
 
 // The buckets take turns, so that the backward pass packs one while another travels:
 // 1. The compute stream waits until the bucket's last round has ended, and packs it. The caller's
-//    gradients are not read after that.
+//    gradients are not read after that, unless they are lent.
 // 2. The reduce stream waits for the packing, brings the rows to their owners, and adds this rank's
 //    to its shards.
 // 3. After ReduceStrategy::Finish no rank reads the bucket, which `free_` records for step 1.
 void GradientShards::Reduce(const Round& round, bool widen,
-                            absl::FunctionRef<Elements(ParamId)> source) {
+                            absl::FunctionRef<Elements(ParamId)> source, const Buffer& lent) {
   widen = (widen || context_.predivide_factor() != 1) && !context_.options.has_communication_type();
   widen |= strategy_->sums_in_transit();
   const DType dtype = widen ? DType::kFloat32 : round.dtype;
   if (free_[next_] != nullptr) context_.compute.Wait(free_[next_]);
-  Pack(round, {strategy_->bucket(next_).data(), dtype}, source);
+  std::vector<Piece> loose = LooseRows(round, dtype, lent);
+  lent_[next_] = loose.empty() ? Buffer() : lent;
+  if (loose.empty()) Pack(round, {strategy_->bucket(next_).data(), dtype}, source);
 
   const std::string label = absl::StrCat("the reduction of ", Describe(context_.layout, round));
   context_.reduce.WaitFor(context_.compute);
-  Accumulate(round, strategy_->Start(next_, dtype, round.width, label));
+  Accumulate(round, strategy_->Start(next_, std::move(loose), dtype, round.width, label));
   strategy_->Finish(label);
   free_[next_] = context_.reduce.Record();
   next_ = (next_ + 1) % ReduceStrategy::kBuckets;
+}
+
+// A large gradient's last rounds are packed, or it would stay in memory beside the next one.
+std::vector<Piece> GradientShards::LooseRows(const Round& round, DType dtype,
+                                             const Buffer& whole) const {
+  const Layout& layout = context_.layout;
+  const Segment& segment = round.segments.front();
+  const Param& param = layout[segment.id];
+  const bool as_it_is = whole && dtype == param.dtype && context_.predivide_factor() == 1 &&
+                        Filled(layout, segment, layout.owners() - 1) == round.width;
+  const bool lingers = whole.size() > ReduceStrategy::kBuckets * context_.bucket_bytes() &&
+                       segment.begin + ReduceStrategy::kBuckets * round.width >= param.shard_numel;
+  if (!as_it_is || lingers || !strategy_->takes_loose_rows()) return {};
+  std::vector<Piece> rows;
+  for (int64_t first = segment.begin; std::ssize(rows) < layout.owners();
+       first += param.shard_numel) {
+    rows.emplace_back(whole.data() + first * SizeOf(dtype), round.width * SizeOf(dtype));
+  }
+  return rows;
 }
 
 void GradientShards::Pack(const Round& round, Elements bucket,
@@ -218,6 +239,13 @@ void GradientShards::Clear(ParamId id) {
   context_.kernels.Fill(context_.reduce, own + count * static_cast<int64_t>(id), 0,
                         count * int64_t{sizeof(double)});
   started_.Remove(id);
+}
+
+void GradientShards::ReturnLent() {
+  for (size_t bucket = 0; bucket < lent_.size(); ++bucket) {
+    if (lent_[bucket]) context_.compute.Wait(free_[bucket]);
+    lent_[bucket] = {};
+  }
 }
 
 void GradientShards::Clear() {

@@ -39,7 +39,13 @@ class GradientShards {
 
   // Collective. Packs the whole gradients that `source` gives, with zeros for null ones, and adds
   // their average. Only the compute stream reads them. `widen` sends them in fp32.
-  void Reduce(const Round& round, bool widen, absl::FunctionRef<Elements(ParamId)> source);
+  //
+  // `lent` is the gradient of the round's first parameter, if nothing writes it any more. That may
+  // then travel from where it lies, and is held until it has.
+  void Reduce(const Round& round, bool widen, absl::FunctionRef<Elements(ParamId)> source,
+              const Buffer& lent);
+  // Makes the compute stream wait for the rounds that read lent gradients, and lets those go.
+  void ReturnLent();
 
   // Replaces a shard by `own`, or adds that to it. No other rank takes part.
   void WriteLocally(ParamId id, Elements own, bool add);
@@ -87,6 +93,8 @@ class GradientShards {
   // Orders the streams for the zeroing of norms.
   void BeginClear();
 
+  // The rows of `round` within `whole`, or none if it must be packed.
+  std::vector<Piece> LooseRows(const Round& round, DType dtype, const Buffer& whole) const;
   void Pack(const Round& round, Elements bucket, absl::FunctionRef<Elements(ParamId)> source);
   void Accumulate(const Round& round, const ReduceStrategy::Rows& rows);
   double* SquaresOf(ParamId id) const { return squares_.as<double>() + static_cast<int>(id); }
@@ -94,6 +102,7 @@ class GradientShards {
   const Context& context_;
   std::unique_ptr<ReduceStrategy> strategy_;
   std::array<EventPtr, ReduceStrategy::kBuckets> free_;
+  std::array<Buffer, ReduceStrategy::kBuckets> lent_;  // Until `free_`.
   int next_ = 0;
   BufferTable shards_;
   std::array<Chunk, Sizes::kGradientChunks> chunks_;

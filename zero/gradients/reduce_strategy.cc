@@ -22,8 +22,10 @@ class SharedStrategy final : public ReduceStrategy {
 
   Buffer bucket(int index) const override { return BucketOf(context_.layout.rank(), index); }
   bool sums_in_transit() const override { return false; }
+  bool takes_loose_rows() const override { return false; }
 
-  Rows Start(int index, DType dtype, int64_t width, const std::string& label) override {
+  Rows Start(int index, std::vector<Piece> /*loose*/, DType dtype, int64_t width,
+             const std::string& label) override {
     // A barrier has no size that the ranks could compare, so the label says it.
     Barrier(label + (dtype == DType::kFloat32 ? " in 32 bits" : " in 16 bits"));
     return {Elements{BucketOf(0, index).data(), dtype} + context_.layout.owner() * width,
@@ -60,7 +62,12 @@ class CopiedStrategy final : public ReduceStrategy {
     return kind_ == Kind::kAllReduce || kind_ == Kind::kReduceScatter;
   }
 
-  Rows Start(int index, DType dtype, int64_t width, const std::string& label) override {
+  bool takes_loose_rows() const override {
+    return context_.device.is_host() && kind_ == Kind::kAllToAll;
+  }
+
+  Rows Start(int index, std::vector<Piece> loose, DType dtype, int64_t width,
+             const std::string& label) override {
     const bool average = sums_in_transit() && context_.predivide_factor() == 1;
     char* received = bucket(kind_ == Kind::kAllReduce ? index : kBuckets).data();
     context_.group.reduce->Launch(context_.reduce,
@@ -69,7 +76,8 @@ class CopiedStrategy final : public ReduceStrategy {
                                    .send = bucket(index).data(),
                                    .receive = received,
                                    .bytes = width * SizeOf(dtype),
-                                   .op = average ? ReduceOp::kAverage : ReduceOp::kSum});
+                                   .op = average ? ReduceOp::kAverage : ReduceOp::kSum,
+                                   .sends = std::move(loose)});
     return {
         {received, dtype}, width, sums_in_transit() ? 1 : context_.layout.world_size(), average};
   }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "core/device/buffer.h"
@@ -34,8 +35,13 @@ class ReduceStrategy {
   // Whether the transport does the sum itself, which it must do in fp32.
   virtual bool sums_in_transit() const = 0;
 
-  // Collective, on the reduce stream. The rows are valid until Finish.
-  virtual Rows Start(int index, DType dtype, int64_t width, const std::string& label) = 0;
+  // Whether it can send rows from anywhere, and not only from a bucket.
+  virtual bool takes_loose_rows() const = 0;
+
+  // Collective, on the reduce stream. Any `loose` rows stand for the bucket's, one for each owner.
+  // The result is valid until Finish.
+  virtual Rows Start(int index, std::vector<Piece> loose, DType dtype, int64_t width,
+                     const std::string& label) = 0;
   // Collective, on the reduce stream. After it, the bucket may be packed again.
   virtual void Finish(const std::string& label) = 0;
 };

@@ -13,9 +13,8 @@ namespace shardline {
 RoundScheduler::RoundScheduler(const Context& context, std::unique_ptr<GradientShards> shards)
     : context_(context),
       shards_(std::move(shards)),
-      paced_(context.group.one_order && !context.layout.alone() &&
-             !context.layout.IdsWhere(&Param::sharded, true).empty()),
-      last_{{}, PerParam<ptrdiff_t>(context.layout.size(), -1), Pacer(*context.group.control)},
+      paced_(context.layout.gathers() && !context.layout.units().empty()),
+      last_{{}, PerParam<ptrdiff_t>(context.layout.size(), -1)},
       earlier_(last_),
       deferred_(context.layout.size()),
       planned_{PerParam<Gradient>(context.layout.size())},
@@ -28,7 +27,6 @@ RoundScheduler::RoundScheduler(const Context& context, std::unique_ptr<GradientS
       present_(context.layout.size()) {}
 
 void RoundScheduler::Fill(Schedule& schedule, std::span<const ParamId> order) const {
-  schedule.pacer.Reset();
   schedule.rounds = MakeRounds(context_.layout, order, context_.sizes.max_width);
   std::ranges::fill(schedule.first_round.all(), -1);
   for (ptrdiff_t round = 0; round < std::ssize(schedule.rounds); ++round) {
@@ -49,18 +47,12 @@ absl::Status RoundScheduler::SetOrder(std::span<const ParamId> order, const Para
   SetDeferred(deferred);
   std::vector<ParamId> prompt(order.begin(), order.end());
   std::erase_if(prompt, [&](ParamId id) { return deferred.Has(id); });
+  ++plans_;
   Fill(last_, order);
   Fill(earlier_, prompt);
   now_ = &last_;
   next_round_ = std::ssize(rounds());
   return local_sums_.Ensure(deferred.Ids());
-}
-
-void RoundScheduler::LearnPace() {
-  // A learned pace could send a round before a late gradient, and so change the order of a sum.
-  if (context_.layout.reproducible()) return;
-  last_.pacer.Learn();
-  earlier_.pacer.Learn();
 }
 
 absl::Status RoundScheduler::BeginPass(bool last) {
@@ -81,7 +73,6 @@ absl::Status RoundScheduler::BeginPass(bool last) {
     had_local_pass_ |= differing != 0;
   }
   arrived_.Clear();
-  now_->pacer.BeginPass();
   next_round_ = 0;
   missing_.clear();
   // A parameter's later rounds are complete when its first is.
@@ -121,11 +112,10 @@ absl::Status RoundScheduler::Add(ParamId id, const Buffer& gradient) {
   }
   present_.Add(id);
 
-  // Waiting for a bucket while the pool has room could deadlock: the rank that is behind on
-  // rounds may itself be waiting for this one in a gather. In one launch order it cannot.
-  while (!paced_ && next_round_ < std::ssize(rounds()) &&
-         (IsOverfull(planned_.bytes) ||
-          (missing_[next_round_] == 0 && (context_.group.one_order || shards_->HasFreeBucket())))) {
+  const bool one_order = context_.group.one_order;
+  while (!(paced_ && one_order) && next_round_ < std::ssize(rounds())) {
+    const bool can_go = missing_[next_round_] == 0 && (one_order || shards_->HasFreeBucket());
+    if (!can_go && (paced_ || !IsOverfull(planned_.bytes))) break;
     SHARDLINE_RETURN_IF_ERROR(RunPlannedRound());
   }
   return context_.compute.status();
@@ -136,27 +126,27 @@ bool RoundScheduler::IsOverfull(int64_t bytes) const {
   return !context_.layout.reproducible() && bytes > Sizes::kPoolBuckets * context_.bucket_bytes();
 }
 
-absl::Status RoundScheduler::AfterGather(ParamId id) {
-  if (!paced_ || !in_pass_) return absl::OkStatus();
-  SHARDLINE_ASSIGN_OR_RETURN(
-      const int64_t rounds,
-      now_->pacer.AfterGather(id, context_.layout[id].name, [&] { return Demand(); }));
-  while (next_round_ < rounds) SHARDLINE_RETURN_IF_ERROR(RunPlannedRound());
+absl::Status RoundScheduler::RunUpTo(int64_t count) {
+  count = std::min<int64_t>(count, std::ssize(rounds()));
+  while (next_round_ < count) SHARDLINE_RETURN_IF_ERROR(RunPlannedRound());
   return absl::OkStatus();
 }
 
-Pacer::RoundDemand RoundScheduler::Demand() const {
-  Pacer::RoundDemand demand = {next_round_, next_round_};
+// On the host, rounds also go by themselves as buckets come free. So there the backward pass is
+// made to wait only for those that lag by more than the pool.
+RoundPace::Demand RoundScheduler::demand(bool done) const {
+  Demand demand = {0, next_round_};
   for (int64_t bytes = planned_.bytes; demand.ready < std::ssize(rounds()); ++demand.ready) {
     if (IsOverfull(bytes)) {
       demand.needed = demand.ready + 1;
-    } else if (missing_[demand.ready] > 0) {
+    } else if (missing_[demand.ready] > 0 && !done) {
       break;
     }
     for (const Segment& segment : rounds()[demand.ready].segments) {
       if (IsLast(context_.layout, segment)) bytes -= planned_.gradients[segment.id].buffer.size();
     }
   }
+  if (!context_.group.one_order) demand.ready -= Sizes::kPoolBuckets;
   return demand;
 }
 
@@ -214,7 +204,10 @@ absl::Status RoundScheduler::RunPlannedRound() {
 }
 
 void RoundScheduler::RunRound(const Round& round, bool widen, Pool& pool) {
-  shards_->Reduce(round, widen, [&](ParamId id) { return pool.gradients[id].elements(); });
+  const Gradient& first = pool.gradients[round.segments.front().id];
+  shards_->Reduce(
+      round, widen, [&](ParamId id) { return pool.gradients[id].elements(); },
+      first.owned ? Buffer() : first.buffer);
   for (const Segment& segment : round.segments) {
     if (!IsLast(context_.layout, segment)) continue;
     pool.bytes -= std::exchange(pool.gradients[segment.id], {}).buffer.size();
@@ -257,12 +250,14 @@ absl::Status RoundScheduler::RunExtraRounds(const char* label) {
     }
   }
 
+  exchanged_ = true;
   const std::vector<ParamId> ids = late.Ids();
   had_extra_rounds_ |= !ids.empty();
   SHARDLINE_RETURN_IF_ERROR(shards_->Ensure(ids));
   for (const Round& round : MakeRounds(context_.layout, ids, context_.sizes.max_width)) {
     RunRound(round, /*widen=*/true, late_);  // Some rank's gradient may be a local sum.
   }
+  shards_->ReturnLent();
   return context_.compute.status();
 }
 
@@ -291,6 +286,7 @@ void RoundScheduler::Clear() {
   untaken_.Clear();
   present_.Clear();
   settled_ = true;
+  exchanged_ = false;
   had_local_pass_ = false;
   had_extra_rounds_ = false;
 }

@@ -10,10 +10,10 @@
 #include "absl/status/status.h"
 #include "core/device/buffer.h"
 #include "zero/gradients/gradient_shards.h"
-#include "zero/gradients/pacer.h"
 #include "zero/layout/rounds.h"
 #include "zero/state/buffer_table.h"
 #include "zero/state/context.h"
+#include "zero/state/round_pace.h"
 
 namespace shardline {
 
@@ -23,8 +23,9 @@ namespace shardline {
 // A gradient waits in a pool for its round. The next round goes when it is complete and a bucket
 // is free; or, when the pool is full or the pass ends, with zeros for what is missing. A gradient
 // whose round has gone is late. After the pass the ranks agree on extra rounds for those.
-// Where gathers and rounds need one order, a Pacer says when rounds go.
-class RoundScheduler {
+//
+// Where weights are gathered, a full pool waits for RunUpTo. On GPUs, so does every round.
+class RoundScheduler final : public RoundPace {
  public:
   RoundScheduler(const Context& context, std::unique_ptr<GradientShards> shards);
 
@@ -32,8 +33,6 @@ class RoundScheduler {
   absl::Status SetOrder(std::span<const ParamId> order, const ParamSet& deferred);
   // Frees what SetOrder would, for the same `deferred`.
   void SetDeferred(const ParamSet& deferred);
-  // Expects later passes to go as the last ones did, unless SetOrder has come since.
-  void LearnPace();
 
   // `last` says that it is a window's last pass. Until then, stages 0 and 1 only add gradients up
   // on this rank. A pass that reduces is collective. Within a pass it does nothing.
@@ -41,10 +40,12 @@ class RoundScheduler {
   // Takes one whole gradient of the current pass, in its parameter's type, and may run rounds. In
   // reproducible mode a second one for the same parameter is an error.
   absl::Status Add(ParamId id, const Buffer& gradient);
-  // Collective. Follows each gather that takes the other ranks.
-  absl::Status AfterGather(ParamId id);
   // Collective if the pass reduces. Outside a pass it does nothing.
   absl::Status EndPass();
+
+  Demand demand(bool done) const override;
+  absl::Status RunUpTo(int64_t count) override;
+  int64_t schedule_number() const override { return 2 * plans_ + (now_ == &last_ ? 0 : 1); }
 
   // Collective. Ends the pass and queues the reduction of all that this rank still has.
   absl::Status Flush();
@@ -59,6 +60,8 @@ class RoundScheduler {
   std::vector<ParamId> TakeArrivals();
   // Whether the shards hold all gradients of the window so far, as they do after Flush.
   bool settled() const { return settled_; }
+  // Whether a pass has left all ranks so, which spares them a Flush.
+  bool flushed() const { return settled_ && exchanged_; }
 
   // After Flush: the parameters for which any rank had a gradient in this window, and whether any
   // needed an extra round.
@@ -89,13 +92,11 @@ class RoundScheduler {
   struct Schedule {
     std::vector<Round> rounds;
     PerParam<ptrdiff_t> first_round;  // -1 if there is none.
-    Pacer pacer;
   };
 
   void Fill(Schedule& schedule, std::span<const ParamId> order) const;
   const std::vector<Round>& rounds() const { return now_->rounds; }
   bool IsOverfull(int64_t bytes) const;
-  Pacer::RoundDemand Demand() const;
   absl::Status AddToPool(ParamId id, Gradient gradient);
   Buffer LocalSum(ParamId id) const;
   absl::Status AddLocalSumsToPool(std::span<const ParamId> ids);
@@ -107,6 +108,7 @@ class RoundScheduler {
   const std::unique_ptr<GradientShards> shards_;
   const bool paced_;
 
+  int64_t plans_ = 0;
   Schedule last_;
   Schedule earlier_;  // Without the deferred gradients. It is used only if there are some.
   Schedule* now_ = &last_;
@@ -124,6 +126,7 @@ class RoundScheduler {
   ParamSet untaken_;  // By TakeArrivals.
   ParamSet present_;
   bool settled_ = true;
+  bool exchanged_ = false;  // In this window.
   bool in_pass_ = false;
   bool reduces_ = false;
   bool had_local_pass_ = false;  // On any rank, once a pass that reduces has begun.

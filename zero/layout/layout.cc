@@ -1,12 +1,19 @@
 #include "zero/layout/layout.h"
 
+#include <bit>
 #include <iterator>
+#include <map>
 
+#include "absl/strings/str_cat.h"
 #include "core/base/math.h"
 #include "core/kernels/jobs.h"
 
 namespace shardline {
 namespace {
+
+// A launch's bytes should take this many times its latency, and be at most this part of the model.
+constexpr double kLatencies = 4;
+constexpr int64_t kLeastLaunches = 16;
 
 DType ToDType(ParamSpec::Type type) {
   if (type == ParamSpec::BFLOAT16) return DType::kBFloat16;
@@ -48,6 +55,60 @@ Layout::Layout(const EngineOptions& options, int rank, int world_size)
         .round_dtype =
             options.has_communication_type() ? ToDType(options.communication_type()) : dtype};
   }
+  SizeLaunches(options.link());
+  FormUnits(options);
+}
+
+// A power of two, so that the noise of a measurement seldom changes it.
+void Layout::SizeLaunches(const Link& link) {
+  if (world_size_ == 1) return;
+  int64_t total = 0;
+  for (const ParamId id : ids_) total += WholeBytes(id);
+  const double received = kLatencies * link.latency_seconds() * link.rate();
+  const double bytes =
+      std::min(received * world_size_ / (world_size_ - 1), static_cast<double>(total));
+  const auto rounded = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes)));
+  launch_bytes_ = std::min(rounded, total / kLeastLaunches);
+}
+
+void Layout::FormUnits(const EngineOptions& options) {
+  std::vector<Unit> given(1, {.root = true});
+  std::map<int32_t, size_t> places = {{-1, 0}};
+  for (const ParamId id : IdsWhere(&Param::sharded, true)) {
+    const int32_t number = std::max(options.params(static_cast<int>(id)).unit(), -1);
+    if (number == 0 || !places.contains(number)) {
+      places[number] = given.size();
+      given.emplace_back();
+    }
+    Unit& unit = given[places[number]];
+    unit.params.push_back(id);
+    unit.numel += params_[id].numel;
+    unit.bytes += WholeBytes(id);
+  }
+
+  const int64_t most = options.has_prefetch_size() ? options.prefetch_size() : INT64_MAX;
+  for (const Unit& next : given) {
+    if (next.params.empty()) continue;
+    const bool merges = gathers() && !units_.empty() && !units_.back().root &&
+                        units_.back().bytes + next.bytes <= launch_bytes_ &&
+                        units_.back().numel + next.numel <= most;
+    Unit& unit = merges ? units_.back() : units_.emplace_back(Unit{.root = next.root});
+    for (const ParamId id : next.params) {
+      params_[id].unit = static_cast<int>(units_.size()) - 1;
+      params_[id].offset_in_unit = unit.bytes;
+      unit.params.push_back(id);
+      unit.bytes += WholeBytes(id);
+      unit.trainable |= params_[id].trainable;
+    }
+    unit.numel += next.numel;
+    sharded_numel_ += next.numel;
+  }
+}
+
+std::string Describe(const Layout& layout, std::span<const ParamId> ids) {
+  std::string text = absl::StrCat("'", layout[ids.front()].name, "'");
+  if (ids.size() > 1) absl::StrAppend(&text, " and ", ids.size() - 1, " more");
+  return text;
 }
 
 std::string Layout::NameOf(const std::string& field) const {

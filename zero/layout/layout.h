@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -25,9 +26,21 @@ struct Param {
   DType moment_dtype = DType::kFloat32;
   // What its gradient travels in, unless that is a sum already.
   DType round_dtype = DType::kFloat32;
+  // Of a sharded weight: the index of its unit, and where it lies in that when gathered.
+  int unit = -1;
+  int64_t offset_in_unit = 0;
 
   int64_t shard_bytes() const { return shard_numel * SizeOf(dtype); }
   int64_t moment_bytes() const { return shard_numel * SizeOf(moment_dtype); }
+};
+
+// Sharded weights that are gathered together, in one launch.
+struct Unit {
+  std::vector<ParamId> params;
+  int64_t numel = 0;
+  int64_t bytes = 0;  // When gathered, with the padding.
+  bool root = false;  // As in ParamSpec. Only the first unit can be.
+  bool trainable = false;
 };
 
 // The registry of parameters, and which rank owns which elements: each parameter is flattened
@@ -41,6 +54,14 @@ class Layout {
   size_t size() const { return ids_.size(); }
   // The parameters whose `flag` equals `value`.
   std::vector<ParamId> IdsWhere(bool Param::* flag, bool value) const;
+
+  // Those of the options, in the order of their first weights. Where gathers copy, neighbours are
+  // merged up to launch_bytes.
+  const std::vector<Unit>& units() const { return units_; }
+  int64_t sharded_numel() const { return sharded_numel_; }
+  // The size at which a collective's bytes take several times as long as its latency. It is never
+  // more than a small part of the model, or sharding would save nothing.
+  int64_t launch_bytes() const { return launch_bytes_; }
 
   // What users call the setting `field` of EngineOptions, for messages.
   std::string NameOf(const std::string& field) const;
@@ -94,6 +115,9 @@ class Layout {
   }
 
  private:
+  void SizeLaunches(const Link& link);
+  void FormUnits(const EngineOptions& options);
+
   int stage_;
   int rank_;
   int world_size_;
@@ -106,7 +130,13 @@ class Layout {
   PerParam<Param> params_;
   std::vector<ParamId> ids_;
   std::vector<SettingName> names_;
+  std::vector<Unit> units_;
+  int64_t sharded_numel_ = 0;
+  int64_t launch_bytes_ = 0;
 };
+
+// As in "'fc.weight' and 3 more". There must be at least one.
+std::string Describe(const Layout& layout, std::span<const ParamId> ids);
 
 }  // namespace shardline
 

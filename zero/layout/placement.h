@@ -21,9 +21,15 @@ struct Placement {
   // Adds the placement to `plan`, which must not have one yet.
   void WriteTo(const Layout& layout, Plan& plan) const;
 
-  // How far ahead weights are gathered, in elements. Kept ones do not count.
+  // Whether the unit stays whole from its first gather until the update. Besides those that the
+  // planner chooses, the root does, and so does a model that the prefetch would hold anyway.
+  bool Keeps(const Layout& layout, const Unit& unit) const {
+    return unit.root || kept.Has(unit.params.front()) || prefetch >= layout.sharded_numel();
+  }
+
+  // How far ahead weights are gathered, in elements, as GatherSlots reads it.
   int64_t prefetch;
-  // Sharded weights that stay whole from their first gather until the update.
+  // The weights of the units that the planner keeps.
   ParamSet kept;
   // Gradients that are added up on each rank, and reduced only in a window's last pass.
   ParamSet deferred;

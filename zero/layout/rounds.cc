@@ -5,8 +5,6 @@
 #include <list>
 #include <map>
 
-#include "absl/strings/str_cat.h"
-
 namespace shardline {
 
 std::vector<Round> MakeRounds(const Layout& layout, std::span<const ParamId> order,
@@ -39,10 +37,9 @@ int64_t Filled(const Layout& layout, const Segment& segment, int owner) {
 }
 
 std::string Describe(const Layout& layout, const Round& round) {
-  std::string text = absl::StrCat("'", layout[round.segments.front().id].name, "'");
-  if (round.segments.size() > 1)
-    absl::StrAppend(&text, " and ", round.segments.size() - 1, " more");
-  return text;
+  std::vector<ParamId> ids;
+  std::ranges::transform(round.segments, std::back_inserter(ids), &Segment::id);
+  return Describe(layout, ids);
 }
 
 }  // namespace shardline

@@ -25,14 +25,39 @@ struct Sizes {
   static constexpr int kMoverChunks = 3;
   static constexpr int kUpdateChunks = 4;  // Being read, updated and written, and one waiting.
 
-  // Small gathers travel together in a buffer of this size, where launches cannot be grouped.
-  static constexpr int64_t kFusedBytes = 2 * kMiB;
+  // On the host, a unit's weights up to this size travel in one array. Copying them twice takes
+  // less time than a round trip for each.
+  static constexpr int64_t kLargestPacked = kMiB / 4;
+
+  // The staging buffer for those weights.
+  static int64_t PackedBytes(const Layout& layout, bool on_host) {
+    if (!on_host || layout.alone() || !layout.gathers()) return 0;
+    int64_t most = 0;
+    for (const Unit& unit : layout.units()) {
+      int64_t bytes = 0;
+      for (const ParamId id : unit.params) {
+        if (layout.WholeBytes(id) <= kLargestPacked) bytes += layout.WholeBytes(id);
+      }
+      if (unit.params.size() > 1) most = std::max(most, bytes);
+    }
+    return most;
+  }
+
+  // The staging buffer in symmetric memory, for any unit but the root.
+  static int64_t SymmetricBytes(const EngineOptions& options, const Layout& layout) {
+    int64_t most = 0;
+    for (const Unit& unit : layout.units()) most = std::max(most, unit.root ? 0 : unit.bytes);
+    return options.symmetric_memory() ? most : 0;
+  }
+
+  // The numbers that each rank sends along with its part of a step's gradient norm.
+  static constexpr int kReportWords = 9;
 
   // So that a chunk has room for a block's worth of elements of all five arrays of an update.
   static constexpr int64_t kChunkBlocks = 16;
 
   int64_t max_width = 0;    // Of the widest round, in elements.
-  int64_t prefetch = 0;     // In elements.
+  int64_t prefetch = 0;     // As in Placement.
   int64_t chunk_bytes = 0;  // A power of two. State moves between tiers in pieces of this size.
 
   // What one checksum covers. Rounds and chunks are cut between such blocks.

@@ -11,7 +11,6 @@
 #include "core/base/status_macros.h"
 #include "core/base/usable_memory.h"
 #include "core/kernels/jobs.h"
-#include "zero/layout/arena_size.h"
 #include "zero/layout/format_bytes.h"
 #include "zero/memory/footprint.h"
 
@@ -33,8 +32,8 @@ Sizes Aligned(Sizes sizes, const Layout& layout) {
 Sizes Preferred(const EngineOptions& options, const Layout& layout, bool on_host) {
   int64_t all_shards = 0;
   for (const ParamId id : layout.ids()) all_shards += layout[id].shard_numel;
-  const int64_t bucket =
-      std::min(options.reduce_bucket_size(), PreferredBucketBytes(on_host) / kFloatBytes);
+  const int64_t bucket_bytes = std::max(PreferredBucketBytes(on_host), layout.launch_bytes());
+  const int64_t bucket = std::min(options.reduce_bucket_size(), bucket_bytes / kFloatBytes);
   const int64_t chunk = options.chunk_bytes() > 0
                             ? options.chunk_bytes()
                             : std::max(8 * kMiB, PreferredBucketBytes(on_host) / 4);
@@ -48,11 +47,10 @@ Sizes Preferred(const EngineOptions& options, const Layout& layout, bool on_host
 // `sizes` with one of them halved, for each that can be.
 std::vector<Sizes> Smaller(const Sizes& sizes, const Layout& layout) {
   std::vector<Sizes> smaller;
-  if (sizes.prefetch > 0) {
+  if (sizes.prefetch != Placement::kNoPrefetch) {
     smaller.push_back(sizes);
-    const int64_t useful =
-        std::min(sizes.prefetch, ArenaSize(layout, sizes.prefetch, ParamSet(layout.size())).bytes);
-    smaller.back().prefetch = useful < kMinWidth ? 0 : useful / 2;
+    const int64_t useful = std::min(sizes.prefetch, layout.sharded_numel());
+    smaller.back().prefetch = useful < kMinWidth ? Placement::kNoPrefetch : useful / 2;
   }
   if (sizes.max_width > kMinWidth) {
     smaller.push_back(sizes);

@@ -6,7 +6,7 @@
 #include "core/base/math.h"
 #include "core/kernels/exact_sum.h"
 #include "core/kernels/step_state.h"
-#include "zero/layout/arena_size.h"
+#include "zero/layout/gather_slots.h"
 
 namespace shardline {
 namespace {
@@ -20,6 +20,7 @@ class Predictor {
         sizes_(sizes),
         placement_(placement),
         trace_(trace),
+        on_host_(on_host),
         device_(result_.memory.device),
         host_(on_host ? device_ : result_.memory.host) {
     AddWeights();
@@ -55,18 +56,14 @@ class Predictor {
       }
       Rest(layout_.weight_tier(), placement_.weights[id], MemoryCategory::kWeightShards,
            layout_[id].shard_bytes());
-      if (placement_.kept.Has(id))
-        device_[MemoryCategory::kGatheredWeights] += layout_.WholeBytes(id);
     }
     if (!layout_.gathers()) return;
-    const ArenaSize arena = options_.planner().fixed_arena()
-                                ? ArenaSize(layout_, sizes_.prefetch, ParamSet(layout_.size()))
-                                : ArenaSize(layout_, placement_.prefetch, placement_.kept);
-    device_[MemoryCategory::kGatheredWeights] += arena.bytes + arena.small();
-    if (options_.planner().prefetches() && layout_.owners() > 1) {
-      device_[MemoryCategory::kStaging] += std::min(
-          Sizes::kFusedBytes, ArenaSize(layout_, INT64_MAX, ParamSet(layout_.size())).bytes);
+    for (const Unit& unit : layout_.units()) {
+      if (placement_.Keeps(layout_, unit)) device_[MemoryCategory::kGatheredWeights] += unit.bytes;
     }
+    device_[MemoryCategory::kGatheredWeights] += GatherSlots(layout_, placement_).bytes();
+    device_[MemoryCategory::kStaging] +=
+        Sizes::PackedBytes(layout_, on_host_) + Sizes::SymmetricBytes(options_, layout_);
   }
 
   void AddState() {
@@ -86,11 +83,11 @@ class Predictor {
     // Norms, step counts and the step's state.
     const auto counters = static_cast<int64_t>(layout_.size() * sizeof(double));
     const int64_t terms = layout_.reproducible() ? kLimbs : 1;
+    const int64_t rows = layout_.world_size() * (terms + Sizes::kReportWords);
     device_[MemoryCategory::kGradientShards] +=
         counters * (layout_.reproducible() ? kLimbs + 1 : 1);
     device_[MemoryCategory::kOptimizerState] +=
-        counters + ((layout_.owners() + 1) * terms + 1) * int64_t{sizeof(double)} +
-        2 * int64_t{sizeof(StepState)};
+        counters + (rows + terms + 1) * int64_t{sizeof(double)} + 2 * int64_t{sizeof(StepState)};
   }
 
   void AddReductions() {
@@ -114,7 +111,12 @@ class Predictor {
       }
     }
     // The caller's gradients, which wait in the pool. A trace has seen the one that overfills it.
-    if (trace_ != nullptr) largest = 0;
+    // Where rounds wait for gathers, the rest of a unit's gradients may come on top.
+    int64_t beside = 0;
+    for (const Unit& unit : layout_.units()) {
+      if (unit.trainable && layout_.gathers()) beside = std::max(beside, unit.bytes - largest);
+    }
+    largest = (trace_ == nullptr ? largest : 0) + beside;
     device_[MemoryCategory::kWholeGradients] +=
         std::min(all, Sizes::kPoolBuckets * bucket + largest);
   }
@@ -146,6 +148,7 @@ class Predictor {
   const Sizes& sizes_;
   const Placement& placement_;
   const Trace* const trace_;
+  const bool on_host_;
   Footprint result_;
   MemoryUsage& device_;
   MemoryUsage& host_;

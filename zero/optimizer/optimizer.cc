@@ -1,17 +1,20 @@
 #include "zero/optimizer/optimizer.h"
 
 #include <algorithm>
+#include <cstring>
 #include <tuple>
 #include <utility>
 
 #include "absl/memory/memory.h"
-#include "absl/strings/str_cat.h"
-#include "comm/collective/exchange.h"
 #include "core/base/fingerprint.h"
 #include "core/base/status_macros.h"
 
 namespace shardline {
 namespace {
+
+constexpr int64_t kWordBytes = sizeof(double);
+
+StepState* Second(const Buffer& pair) { return pair.as<StepState>() + 1; }
 
 StepRules Rules(const EngineOptions& options, const Layout& layout, bool clips) {
   const int summed =
@@ -41,8 +44,10 @@ absl::StatusOr<std::unique_ptr<Optimizer>> Optimizer::Create(const Context& cont
   };
   SHARDLINE_RETURN_IF_ERROR(optimizer->arrays_.Allocate());
   const int terms = GradientShards::terms(context.layout);
-  SHARDLINE_ASSIGN_OR_RETURN(
-      optimizer->squares_, allocate(((context.layout.owners() + 1) * terms + 1) * sizeof(double)));
+  const int64_t rows = context.layout.world_size() * optimizer->row_words();
+  SHARDLINE_ASSIGN_OR_RETURN(optimizer->rows_, allocate((rows + terms + 1) * sizeof(double)));
+  SHARDLINE_ASSIGN_OR_RETURN(optimizer->host_rows_, context.device.AllocatePinned(
+                                                        rows * kWordBytes, "the ranks' reports"));
   SHARDLINE_ASSIGN_OR_RETURN(optimizer->state_, allocate(2 * sizeof(StepState)));
   SHARDLINE_ASSIGN_OR_RETURN(
       optimizer->host_state_,
@@ -63,87 +68,76 @@ absl::Status Optimizer::SetStepState(const StepState& state) {
   return context_.compute.Synchronize();
 }
 
-absl::Status Optimizer::CheckAgreement(std::span<const ParamGroup> groups) const {
+uint64_t Optimizer::DigestOf(std::span<const ParamGroup> groups) {
   std::vector<double> values;
   for (const auto& [h, params] : groups) {
     AppendAll(values, h.algorithm, h.learning_rate, h.weight_decay, h.maximize, h.beta1, h.beta2,
               h.epsilon, h.bias_correction, h.momentum, h.dampening, h.nesterov, params.size());
     for (const ParamId id : params) AppendAll(values, id);
   }
-  Channel& control = *context_.group.control;
-  SHARDLINE_ASSIGN_OR_RETURN(const int differing,
-                             FirstDifferingRank(control, "the comparison of optimizers",
-                                                Fingerprint(std::as_bytes(std::span(values)))));
-  if (differing == 0) return absl::OkStatus();
-  return absl::FailedPreconditionError(absl::StrCat(
-      "the learning rate, another optimizer setting or the parameter groups of rank ",
-      control.job_rank(differing), " differ from those of rank ", control.job_rank(0)));
+  return Fingerprint(std::as_bytes(std::span(values)));
 }
 
-// 1. The reduce stream waits until all gradient sums are at rest, and adds up this rank's squares.
-// 2. The owners all-gather their sums. Every rank adds the same numbers in the same order, so all
-//    reach the same decision without a broadcast.
-// 3. A kernel turns the total into the decision, in `state`.
-// 4. The copy stream takes that to the host, so that an update on the reduce stream need not queue
-//    behind the copy.
-EventPtr Optimizer::Decide(const GradientShards& gradients, const Buffer& state,
-                           const Buffer& on_host) {
-  gradients.Finish(context_.reduce);
+// 1. The reduce stream waits for the compute and gather streams, which may still be reading
+//    weights, and until all gradient sums are at rest. It adds up this rank's squares.
+// 2. The ranks all-gather their sums and reports. That is also a barrier: once it ends no rank is
+//    reading a weight, and shards in shared memory may change.
+// 3. Every rank adds the owners' sums in the same order, so all reach the same decision without a
+//    broadcast. A kernel makes it, in a copy of the state.
+// 4. The host waits for the decision and the reports.
+absl::StatusOr<Optimizer::Decision> Optimizer::Decide(const GradientShards& gradients,
+                                                      const Report& report) {
   const Layout& layout = context_.layout;
+  Stream& stream = context_.reduce;
+  Kernels& kernels = context_.kernels;
+  stream.WaitFor(context_.compute);
+  stream.WaitFor(context_.gather);
+  gradients.Finish(stream);
   const int64_t terms = GradientShards::terms(layout);
-  const auto add_up = [&](const double* rows, int64_t count, double* sums) {
-    for (int term = 0; term < terms; ++term) {
-      context_.kernels.Total(context_.reduce, rows + term, count, terms, sums + term);
-    }
+  const auto add_up = [&](const double* rows, int64_t count, int64_t stride, double* sums) {
+    for (int term = 0; term < terms; ++term)
+      kernels.Total(stream, rows + term, count, stride, sums + term);
   };
-  auto* squares = squares_.as<double>();
-  double* own = squares + layout.owner() * terms;
-  double* sums = squares + layout.owners() * terms;
+  auto* rows = rows_.as<double>();
+  double* own = rows + layout.rank() * row_words();
+  double* sums = rows + layout.world_size() * row_words();
   double* total = terms == 1 ? sums : sums + terms;
-  add_up(gradients.squares(), std::ssize(layout.ids()), own);
-  if (layout.owners() > 1) {
-    context_.group.reduce->Launch(context_.reduce, {.kind = Collective::Kind::kAllGather,
-                                                    .label = "the gradient norm",
-                                                    .send = own,
-                                                    .receive = squares,
-                                                    .bytes = terms * int64_t{sizeof(double)}});
+  add_up(gradients.squares(), std::ssize(layout.ids()), terms, own);
+  std::memcpy(host_rows_.data(), report.data(), sizeof(report));
+  kernels.Copy(stream, host_rows_.data(), own + terms, sizeof(report));
+  if (layout.world_size() > 1) {
+    context_.group.reduce->Launch(stream, {.kind = Collective::Kind::kAllGather,
+                                           .label = "the gradient norm",
+                                           .send = own,
+                                           .receive = rows,
+                                           .bytes = row_words() * kWordBytes});
   }
-  add_up(squares, layout.owners(), sums);
-  if (terms > 1) context_.kernels.Total(context_.reduce, sums, terms, 1, total);
-  context_.kernels.Decide(context_.reduce, total, Rules(context_.options, layout, clips_),
-                          state.as<StepState>());
-  context_.copy.WaitFor(context_.reduce);
-  context_.kernels.Copy(context_.copy, state.data(), on_host.data(), sizeof(StepState));
-  return context_.copy.Record();
-}
+  add_up(rows, layout.owners(), row_words(), sums);
+  if (terms > 1) kernels.Total(stream, sums, terms, 1, total);
+  kernels.Copy(stream, state_.data(), Second(state_), sizeof(StepState));
+  kernels.Decide(stream, total, Rules(context_.options, layout, clips_), Second(state_));
+  kernels.Copy(stream, Second(state_), Second(host_state_), sizeof(StepState));
+  kernels.Copy(stream, rows, host_rows_.data(), host_rows_.size());
+  SHARDLINE_RETURN_IF_ERROR(stream.Synchronize());
+  context_.compute.WaitFor(stream);
 
-absl::StatusOr<StepState> Optimizer::Preview(const GradientShards& gradients) {
-  const auto second = [](const Buffer& pair) {
-    return pair.Slice(sizeof(StepState), sizeof(StepState));
-  };
-  context_.reduce.WaitFor(context_.compute);
-  context_.reduce.WaitFor(context_.gather);
-  context_.kernels.Copy(context_.reduce, state_.data(), second(state_).data(), sizeof(StepState));
-  SHARDLINE_RETURN_IF_ERROR(Decide(gradients, second(state_), second(host_state_))->Synchronize());
-  context_.compute.WaitFor(context_.reduce);
-  return *second(host_state_).as<StepState>();
+  Decision decision = {*Second(host_state_), std::vector<Report>(layout.world_size())};
+  for (int rank = 0; rank < layout.world_size(); ++rank) {
+    const char* words = host_rows_.data() + (rank * row_words() + terms) * kWordBytes;
+    std::memcpy(decision.reports[rank].data(), words, sizeof(Report));
+  }
+  return decision;
 }
 
 // 1. Create the state that the updated parameters lack, and drop the gathered copies of their
 //    weights, which are about to be stale.
-// 2. The reduce stream waits for the compute and gather streams, which may still be reading
-//    weights.
-// 3. Decide, on the reduce stream. Its all-gather is also a barrier: every owner enters it after
-//    step 2, so once it ends no rank is reading a weight, and shards in shared memory may change.
-// 4. Store the caller's waiting writes, so that the update starts from the written values.
-// 5. Without offload, queue the update and Weights::Publish before the host knows the decision. The
-//    kernel reads the decision on the device, so the device does not idle while it travels.
-// 6. The host waits for the decision alone. It can queue the next forward pass during the update,
-//    because Publish has ordered the compute stream after that.
-// 7. With offload, the host's kernels need the decision, so UpdateInTiers can start only now.
-absl::StatusOr<StepState> Optimizer::Step(std::span<const ParamGroup> groups,
-                                          const ParamSet& present, const GradientShards& gradients,
-                                          Weights& weights, std::span<const ParamId> uses) {
+// 2. The reduce stream waits for that work. It makes the decision the state, and stores the
+//    caller's waiting writes, so that the update starts from the written values.
+// 3. It updates and publishes. The host can queue the next forward pass meanwhile, because Publish
+//    has ordered the compute stream after that.
+absl::Status Optimizer::Apply(std::span<const ParamGroup> groups, const ParamSet& present,
+                              const GradientShards& gradients, Weights& weights,
+                              std::span<const ParamId> uses) {
   std::vector<Update> updates;
   std::vector<ParamId> updated;
   for (const auto& [hyper, params] : groups) {
@@ -154,20 +148,19 @@ absl::StatusOr<StepState> Optimizer::Step(std::span<const ParamGroup> groups,
     updated.insert(updated.end(), ids.begin(), ids.end());
   }
 
-  weights.sharded().Rewind();
   weights.sharded().Invalidate(updated);
   context_.reduce.WaitFor(context_.compute);
   context_.reduce.WaitFor(context_.gather);
-  const EventPtr decided = Decide(gradients, state_, host_state_);
+  *host_state_.as<StepState>() = *Second(host_state_);
+  context_.kernels.Copy(context_.reduce, Second(state_), state_.data(), sizeof(StepState));
   weights.CommitWrites();
   if (host_update_ == nullptr) {
     UpdateOnDevice(updates, gradients, weights, arrays_.steps({}));
     weights.Publish(updated);
+  } else {
+    UpdateInTiers(std::move(updates), gradients, weights, uses);
   }
-  SHARDLINE_RETURN_IF_ERROR(decided->Synchronize());
-  if (host_update_ != nullptr) UpdateInTiers(std::move(updates), gradients, weights, uses);
-  SHARDLINE_RETURN_IF_ERROR(context_.compute.status());
-  return *host_state_.as<StepState>();
+  return context_.compute.status();
 }
 
 HostUpdate::Job Optimizer::MakeJob(const Update& update, const GradientShards& gradients,
@@ -198,8 +191,9 @@ void Optimizer::UpdateOnDevice(std::span<const Update> updates, const GradientSh
 
 // 1. Order the updates: whole weights first, then sharded ones by their first use. A skipped step
 //    has none, but still publishes, for the sake of the caller's writes.
-// 2. Start the host's jobs after the reduce stream's work so far, which includes the barrier and
-//    the writes of Step. Parameters with all arrays on the device are updated there meanwhile.
+// 2. Start the host's jobs after the reduce stream's work so far, which includes the barrier of
+//    Decide and the writes of Apply. Parameters with all arrays on the device are updated there
+//    meanwhile.
 // 3. The reduce stream waits for the host's last whole weight, and publishes those and the
 //    device's.
 // 4. The host's sharded weights are published later: each gather waits for its own weight's update.

@@ -1,6 +1,8 @@
 #ifndef SHARDLINE_ZERO_OPTIMIZER_OPTIMIZER_H_
 #define SHARDLINE_ZERO_OPTIMIZER_OPTIMIZER_H_
 
+#include <array>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <vector>
@@ -32,23 +34,31 @@ class Optimizer {
   // Masters and moments come with their first use. `context` must outlive the result.
   static absl::StatusOr<std::unique_ptr<Optimizer>> Create(const Context& context);
 
-  // Collective. Fails unless all ranks pass the same groups.
-  absl::Status CheckAgreement(std::span<const ParamGroup> groups) const;
+  // What a rank tells the others along with its part of the norm. That needs no exchange of its
+  // own, since the host waits for the norm anyway.
+  using Report = std::array<uint64_t, Sizes::kReportWords>;
+  struct Decision {
+    StepState state;
+    std::vector<Report> reports;  // Of all ranks.
+  };
 
-  // Collective. Updates the parameters in `present`, or none if a gradient is not finite, and
-  // publishes the weights. Waits for that decision, and not for the update. The host takes sharded
+  // The same on ranks that have the same groups.
+  static uint64_t DigestOf(std::span<const ParamGroup> groups);
+
+  // Collective. Waits for the norm, and returns what Apply would do. Changes nothing.
+  absl::StatusOr<Decision> Decide(const GradientShards& gradients, const Report& report = {});
+
+  // Collective, and right after Decide. Updates the parameters in `present`, or none if a gradient
+  // is not finite, and publishes the weights. It does not wait for that. The host takes sharded
   // weights in the order of `uses`, so that a forward pass can follow close behind.
-  absl::StatusOr<StepState> Step(std::span<const ParamGroup> groups, const ParamSet& present,
-                                 const GradientShards& gradients, Weights& weights,
-                                 std::span<const ParamId> uses);
+  absl::Status Apply(std::span<const ParamGroup> groups, const ParamSet& present,
+                     const GradientShards& gradients, Weights& weights,
+                     std::span<const ParamId> uses);
 
-  // Collective. What Step will decide. Changes nothing.
-  absl::StatusOr<StepState> Preview(const GradientShards& gradients);
-
-  // Whether those two clip to the options' norm, as they do at first.
+  // Whether Decide clips to the options' norm, as it does at first.
   void set_clips(bool clips) { clips_ = clips; }
 
-  // Waits for an update on the host. It must come between Step and any use of gradients or state.
+  // Waits for an update on the host. It must come between Apply and any use of gradients or state.
   absl::Status Finish();
   // Makes such an update end soon, and fail.
   void Cancel();
@@ -69,8 +79,8 @@ class Optimizer {
 
   explicit Optimizer(const Context& context) : context_(context), arrays_(context) {}
 
-  // Returns the event after which `on_host` has the decision.
-  EventPtr Decide(const GradientShards& gradients, const Buffer& state, const Buffer& on_host);
+  // The 8-byte words in which a rank sends the terms of its sum of squares, and its report.
+  int64_t row_words() const { return GradientShards::terms(context_.layout) + Sizes::kReportWords; }
   HostUpdate::Job MakeJob(const Update& update, const GradientShards& gradients,
                           const Weights& weights) const;
   // `steps` are the device's counts of all parameters.
@@ -81,9 +91,10 @@ class Optimizer {
 
   const Context& context_;
   OptimizerState arrays_;
-  Buffer squares_;  // The terms of each owner, their sums, and the total.
-  Buffer state_;    // A StepState, and one for previews.
+  Buffer rows_;   // Of each rank, and then the sums of the terms, and their total.
+  Buffer state_;  // A StepState, and one for the last decision.
   Buffer host_state_;
+  Buffer host_rows_;
   bool clips_ = true;
   EventPtr unfinished_;
   std::unique_ptr<HostUpdate> host_update_;  // Last, so that its work ends before the rest goes.

@@ -16,15 +16,20 @@ Costs::Costs(const PlanRequest& request, const Layout& layout, const Sizes& size
       sizes_(sizes),
       passes_(std::max(options_.passes(), 1)) {}
 
-int64_t Costs::GatherBytes(ParamId id) const {
-  return layout_[id].shard_bytes() * (layout_.owners() - 1);
+int64_t Costs::GatherBytes(int64_t whole_bytes) const {
+  return whole_bytes / layout_.owners() * (layout_.owners() - 1);
 }
 
-// Small gathers and reductions share launches, and so their latency.
-double Costs::Gather(ParamId id) const {
+double Costs::Gather(const Unit& unit) const {
   if (layout_.owners() == 1) return 0;
-  const double launches = std::min(Seconds(layout_.WholeBytes(id), Sizes::kFusedBytes), 1.0);
-  return launches * latency() + Seconds(GatherBytes(id), machine_.link_rate());
+  return latency() + Seconds(GatherBytes(unit.bytes), machine_.link_rate());
+}
+
+// Small weights share launches, and so their latency.
+double Costs::Publish(ParamId id) const {
+  const double rounds = Seconds(layout_[id].shard_numel, static_cast<double>(sizes_.max_width));
+  return std::min(rounds, 1.0) * latency() +
+         Seconds(GatherBytes(layout_.WholeBytes(id)), machine_.link_rate());
 }
 
 int64_t Costs::ReduceBytes(ParamId id, bool wide) const {

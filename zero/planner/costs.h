@@ -21,9 +21,11 @@ class Costs {
   // The time of a collective that carries next to nothing.
   double latency() const { return machine_.link_latency_seconds(); }
 
-  // What this rank receives in one gather of the weight, and how long that takes.
-  int64_t GatherBytes(ParamId id) const;
-  double Gather(ParamId id) const;
+  // What this rank receives in a gather of `whole_bytes`.
+  int64_t GatherBytes(int64_t whole_bytes) const;
+  // The time to gather a unit, and to gather a whole weight after its update.
+  double Gather(const Unit& unit) const;
+  double Publish(ParamId id) const;
   // What this rank sends in one reduction of the gradient, and how long that takes with its sum.
   // `wide` says that the gradient is in fp32, whatever its parameter's type.
   int64_t ReduceBytes(ParamId id, bool wide) const;

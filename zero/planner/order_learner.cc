@@ -2,34 +2,21 @@
 
 #include <algorithm>
 #include <ranges>
-#include <span>
 #include <utility>
 
 #include "comm/collective/exchange.h"
-#include "core/base/fingerprint.h"
 #include "core/base/status_macros.h"
 
 namespace shardline {
-namespace {
-
-// Bounds the record of a caller that runs forward passes without saying so.
-constexpr size_t kMaxUses = size_t{1} << 20;
-
-}  // namespace
 
 OrderLearner::OrderLearner(const Layout& layout, int64_t pool_bytes)
     : layout_(layout), pool_bytes_(pool_bytes), progress_(layout.size()) {
   for (const ParamId id : std::views::reverse(layout.ids())) {
-    if (layout[id].trainable) plan_.add_reduce_order(static_cast<int32_t>(id));
+    if (layout[id].trainable) order_.push_back(id);
   }
 }
 
-void OrderLearner::RecordUse(ParamId id) {
-  if (uses_.size() < kMaxUses) uses_.push_back(static_cast<int32_t>(id));
-}
-
 void OrderLearner::EndBackward() {
-  if (!uses_.empty()) last_uses_ = std::exchange(uses_, {});
   // A gradient that comes twice waits for its second part, while such take up half of the pool at
   // most. A full pool would send every round before its gradients have come.
   ParamSet seen(layout_.size());
@@ -46,19 +33,7 @@ void OrderLearner::EndBackward() {
 }
 
 absl::StatusOr<bool> OrderLearner::Revise(Channel& control, bool mispredicted) {
-  SHARDLINE_ASSIGN_OR_RETURN(const int differing,
-                             FirstDifferingRank(control, "the comparison of plans",
-                                                Fingerprint(std::as_bytes(std::span(last_uses_)))));
-  if (differing != 0) last_uses_.clear();
-  const bool uses_changed = !std::ranges::equal(last_uses_, plan_.gather_order());
-  if (uses_changed) plan_.mutable_gather_order()->Assign(last_uses_.begin(), last_uses_.end());
-
-  if (std::exchange(revised_, true) && !mispredicted) return uses_changed;
-  SHARDLINE_RETURN_IF_ERROR(ReviseReduceOrder(control));
-  return true;
-}
-
-absl::Status OrderLearner::ReviseReduceOrder(Channel& control) {
+  if (std::exchange(revised_, true) && !mispredicted) return false;
   SHARDLINE_ASSIGN_OR_RETURN(const std::vector<float> all,
                              Exchange<float>(control, "the order of gradients", progress_.all()));
   // A round can go only when the last rank has its gradients.
@@ -78,9 +53,8 @@ absl::Status OrderLearner::ReviseReduceOrder(Channel& control) {
     order.push_back(id);
   }
   std::ranges::stable_sort(order, {}, [&](ParamId id) { return latest[id]; });
-  plan_.clear_reduce_order();
-  for (const ParamId id : order) plan_.add_reduce_order(static_cast<int32_t>(id));
-  return absl::OkStatus();
+  order_ = std::move(order);
+  return true;
 }
 
 }  // namespace shardline

@@ -47,7 +47,7 @@ Budget LimitsOf(const PlanRequest& request) {
 // For what a trace cannot show: the allocator's gaps, and the buffers of libraries.
 int64_t Headroom(const Trace& trace) { return trace.activation_bytes() / 4; }
 
-// Each thing that memory can buy saves some time. For a few sizes of the arena, the planner buys
+// Each thing that memory can buy saves some time. For a few sizes of the slots, the planner buys
 // what saves the most for each byte, and lets the simulation pick among the results.
 class Planner {
  public:
@@ -64,7 +64,7 @@ class Planner {
   Forecast Run() const {
     std::optional<Placement> best;
     std::pair<int64_t, double> best_score;
-    for (const int64_t largest : LargestInArena()) {
+    for (const int64_t largest : LargestInSlots()) {
       for (const int64_t prefetch : PrefetchSizes(largest)) {
         Placement placement = Fill(prefetch, largest);
         const int64_t excess = Excess(Predict(placement).memory, limits_);
@@ -95,34 +95,38 @@ class Planner {
   }
 
   void ListOffers() {
-    PerParam<int> uses(layout_.size());
     ParamSet trained(layout_.size());
     for (const Trace::Event& event : request_.trace().events()) {
-      const auto id = static_cast<ParamId>(event.param());
-      if (event.kind() == Trace::Event::USE) ++uses[id];
-      if (event.kind() == Trace::Event::GRADIENT) trained.Add(id);
+      if (event.kind() == Trace::Event::GRADIENT) trained.Add(static_cast<ParamId>(event.param()));
     }
-    for (const ParamId id : layout_.ids()) {
-      if (layout_[id].sharded && layout_.gathers()) OfferWeight(id, uses[id], trained.Has(id));
-      if (trained.Has(id)) OfferState(id);
+    std::vector<int> uses(layout_.units().size());
+    for (const std::vector<int>& order : UnitOrders(request_.trace(), layout_)) {
+      for (const int unit : order) ++uses[unit];
     }
+    for (size_t unit = 0; unit < uses.size() && layout_.gathers(); ++unit) {
+      OfferUnit(layout_.units()[unit], uses[unit], trained);
+    }
+    for (const ParamId id : trained.Ids()) OfferState(id);
     const int64_t movable = request_.trace().movable_bytes();
     Add(Offer::kActivations, {}, movable,
         costs_.passes() * costs_.Move(2 * movable, passes_.offload_activations().tier()));
     std::ranges::stable_sort(offers_, std::greater(), &Offer::seconds_per_byte);
   }
 
-  void OfferWeight(ParamId id, int uses, bool trained) {
-    const Tier home = layout_.weight_tier();
-    const double gathers = static_cast<double>(uses) * costs_.passes();
-    const double fetch = costs_.Move(layout_[id].shard_bytes(), home);
-    if (passes_.keeps()) {
-      Add(Offer::kKeep, id, layout_.WholeBytes(id),
-          (gathers - (trained ? 1 : 0)) * (costs_.Gather(id) + fetch));
+  void OfferUnit(const Unit& unit, int uses, const ParamSet& trained) {
+    const double gathers = unit.root ? 1 : static_cast<double>(uses) * costs_.passes();
+    double seconds = costs_.Gather(unit);
+    for (const ParamId id : unit.params) {
+      const int64_t bytes = layout_[id].shard_bytes();
+      const double fetch = costs_.Move(bytes, layout_.weight_tier());
+      seconds += fetch;
+      if (!passes_.moves_weights()) continue;
+      Add(Offer::kWeights, id, bytes, (gathers + (trained.Has(id) ? 2 : 0)) * fetch);
     }
-    if (passes_.moves_weights()) {
-      Add(Offer::kWeights, id, layout_[id].shard_bytes(), (gathers + (trained ? 2 : 0)) * fetch);
-    }
+    if (!passes_.keeps() || unit.root) return;
+    const bool changes =
+        std::ranges::any_of(unit.params, [&](ParamId id) { return trained.Has(id); });
+    Add(Offer::kKeep, unit.params.front(), unit.bytes, (gathers - (changes ? 1 : 0)) * seconds);
   }
 
   void OfferState(ParamId id) {
@@ -145,8 +149,8 @@ class Planner {
     }
   }
 
-  // Keeping the largest weights shrinks the arena, which their own offers do not count.
-  std::vector<int64_t> LargestInArena() const {
+  // Keeping the largest units shrinks the slots, which their own offers do not count.
+  std::vector<int64_t> LargestInSlots() const {
     std::set<int64_t, std::greater<>> sizes;
     for (const Offer& offer : offers_) {
       if (offer.kind == Offer::kKeep) sizes.insert(offer.bytes);
@@ -160,15 +164,16 @@ class Planner {
   std::vector<int64_t> PrefetchSizes(int64_t largest) const {
     const int64_t most = sizes_.prefetch;
     if (!passes_.prefetches()) return {Placement::kNoPrefetch};
-    if (!layout_.gathers() || largest == 0 || passes_.fixed_arena()) return {most};
-    return {0, most / 16, most / 4, most};
+    if (!layout_.gathers() || largest == 0) return {std::min<int64_t>(most, 0)};
+    const std::set<int64_t> sizes = {Placement::kNoPrefetch, 0, most / 4, most};
+    return {sizes.begin(), sizes.end()};
   }
 
   Placement Fill(int64_t prefetch, int64_t largest) const {
     Placement placement(layout_, prefetch);
     placement.offloaded_activations = request_.trace().movable_bytes();
     for (const Offer& offer : offers_) {
-      if (offer.kind == Offer::kKeep && offer.bytes > largest) placement.kept.Add(offer.id);
+      if (offer.kind == Offer::kKeep && offer.bytes > largest) Take(offer, Tier::DEVICE, placement);
     }
     const PerMemory<MemoryUsage> base = Predict(placement).memory;
     int64_t spare = limits_.device.bytes - base.device.total() - Headroom(request_.trace());
@@ -193,14 +198,19 @@ class Planner {
   }
 
   // Returns whether that changes anything.
-  static bool Take(const Offer& offer, Tier tier, Placement& placement) {
+  bool Take(const Offer& offer, Tier tier, Placement& placement) const {
     if (offer.kind == Offer::kState || offer.kind == Offer::kWeights) {
       Tier& place = (offer.kind == Offer::kState ? placement.state : placement.weights)[offer.id];
       return std::exchange(place, tier) != tier;
     }
-    ParamSet& set = offer.kind == Offer::kKeep ? placement.kept : placement.deferred;
-    if (tier != Tier::DEVICE || set.Has(offer.id)) return false;
-    set.Add(offer.id);
+    if (tier != Tier::DEVICE) return false;
+    if (offer.kind == Offer::kDefer) {
+      placement.deferred.Add(offer.id);
+      return true;
+    }
+    const Unit& unit = layout_.units()[layout_[offer.id].unit];
+    if (placement.Keeps(layout_, unit)) return false;
+    for (const ParamId id : unit.params) placement.kept.Add(id);
     return true;
   }
 
@@ -238,6 +248,7 @@ Trace AssumedTrace(const EngineOptions& options) {
     event.set_param(index);
   };
   for (int index = 0; index < options.params_size(); ++index) add(Trace::Event::USE, index);
+  add(Trace::Event::BACKWARD, 0);
   for (int index = options.params_size() - 1; index >= 0; --index) {
     add(Trace::Event::USE, index);
     if (options.params(index).trainable()) add(Trace::Event::GRADIENT, index);
@@ -302,9 +313,15 @@ absl::StatusOr<Forecast> MakePlan(const PlanRequest& request, const Sizes& sizes
 
 absl::StatusOr<Forecast> MakePlan(const PlanRequest& request) {
   SHARDLINE_RETURN_IF_ERROR(Validate(request));
-  const Layout layout(request.options(), 0, request.world_size());
+  PlanRequest sized = request;  // As the engine would be, once it has measured that link.
+  EngineOptions& options = *sized.mutable_options();
+  if (!options.share_memory() && !options.has_link()) {
+    options.mutable_link()->set_latency_seconds(request.machine().link_latency_seconds());
+    options.mutable_link()->set_rate(request.machine().link_rate());
+  }
+  const Layout layout(options, 0, request.world_size());
   const bool on_host = request.machine().on_host();
-  return MakePlan(request, ShrinkSizes(request.options(), layout, on_host, LimitsOf(request)));
+  return MakePlan(sized, ShrinkSizes(options, layout, on_host, LimitsOf(request)));
 }
 
 absl::StatusOr<Forecast> ChooseStage(PlanRequest request) {

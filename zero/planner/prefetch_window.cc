@@ -1,72 +1,36 @@
 #include "zero/planner/prefetch_window.h"
 
-#include <algorithm>
 #include <utility>
 
 namespace shardline {
 
-PrefetchWindow::PrefetchWindow(const Layout& layout)
-    : layout_(layout),
-      free_(layout.size()),
-      positions_(layout.size()),
-      uses_in_window_(layout.size()) {}
+PrefetchWindow::PrefetchWindow(std::vector<int> order, int64_t ahead, std::vector<bool> free)
+    : order_(std::move(order)), ahead_(ahead), free_(std::move(free)), uses_(free_.size()) {}
 
-void PrefetchWindow::SetOrder(std::vector<ParamId> order, int64_t capacity, ParamSet free) {
-  capacity_ = capacity;
-  free_ = std::move(free);
-  order_ = std::move(order);
-  begin_ = end_ = 0;
-  most_uses_.reset();
-  for (std::vector<size_t>& positions : positions_.all()) positions.clear();
-  for (size_t i = 0; i < order_.size(); ++i) positions_[order_[i]].push_back(i);
-}
-
-std::vector<ParamId> PrefetchWindow::Use(ParamId id) {
-  const std::vector<size_t>& positions = positions_[id];
-  if (positions.empty()) return {};
-  const auto next = std::ranges::lower_bound(positions, begin_);
-  const size_t position = next == positions.end() ? positions.front() : *next;
-  const size_t expected = begin_ % order_.size();
-  if (position != expected && (position < begin_ || position > end_)) {
-    most_uses_ = 0;
-  } else if (most_uses_.has_value()) {
-    const size_t skipped = position - expected;
-    most_uses_ = std::max(*most_uses_ + 1, skipped) - skipped;
+std::vector<int> PrefetchWindow::Fill() {
+  std::vector<int> entered;
+  for (; end_ < order_.size(); ++end_) {
+    const int unit = order_[end_];
+    if (end_ >= reached_) {
+      if (ahead_ == 0 || (!free_[unit] && counted_ == ahead_)) break;
+      counted_ += free_[unit] ? 0 : 1;
+    }
+    if (uses_[unit]++ == 0) entered.push_back(unit);
   }
-  return MoveTo(position + 1);
+  return entered;
 }
 
-std::vector<ParamId> PrefetchWindow::Rewind() {
-  std::vector<ParamId> dropped = MoveTo(end_);
-  begin_ = end_ = 0;
-  most_uses_.reset();
-  return dropped;
+void PrefetchWindow::Advance() {
+  if (reached_ > 0) --uses_[order_[reached_ - 1]];
+  if (reached_ < end_ && !free_[order_[reached_]]) --counted_;
+  ++reached_;
 }
 
-std::vector<ParamId> PrefetchWindow::MoveTo(size_t position) {
-  const bool inside = position > begin_ && position <= end_;
-  std::vector<ParamId> dropped;
-  for (size_t i = begin_; i < (inside ? position : end_); ++i) {
-    if (--uses_in_window_[order_[i]] > 0) continue;
-    elements_ -= Size(order_[i]);
-    dropped.push_back(order_[i]);
+std::optional<size_t> PrefetchWindow::StepsTo(int unit) const {
+  for (size_t i = reached_; i < order_.size(); ++i) {
+    if (order_[i] == unit) return i + 1 - reached_;
   }
-  begin_ = position;
-  if (!inside) end_ = position;
-  return dropped;
-}
-
-std::optional<ParamId> PrefetchWindow::Next() const {
-  if (end_ == order_.size()) return std::nullopt;
-  if (most_uses_.has_value() && end_ - begin_ >= *most_uses_) return std::nullopt;
-  const ParamId id = order_[end_];
-  if (!Contains(id) && Size(id) > capacity_ - elements_) return std::nullopt;
-  return id;
-}
-
-void PrefetchWindow::Extend() {
-  const ParamId id = order_[end_++];
-  if (uses_in_window_[id]++ == 0) elements_ += Size(id);
+  return std::nullopt;
 }
 
 }  // namespace shardline

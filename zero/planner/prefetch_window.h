@@ -6,54 +6,37 @@
 #include <optional>
 #include <vector>
 
-#include "zero/layout/layout.h"
-#include "zero/layout/param_id.h"
-
 namespace shardline {
 
-// Tracks the place in an expected order of uses, and the stretch just ahead of it whose weights
-// are worth having gathered. Real uses may leave the order at any point.
-//
-// A use that lies before the window, or further than just past it, has left the order. After such
-// a use, the window starts empty and grows by one use for each that follows the order. So a run of
-// reads in another order, such as an export, gathers each weight about once.
+// Walks along an order of units, with a window on the unit that is in use and on those that are
+// gathered ahead of it. What enters the window depends on the position alone, so ranks that walk
+// one order launch the same gathers, whichever units they use.
 class PrefetchWindow {
  public:
-  explicit PrefetchWindow(const Layout& layout);
+  // The window reaches `ahead` units past the position. Those that are `free` do not count, unless
+  // `ahead` is 0. `free` has an entry for every unit. It starts empty, before the first position.
+  PrefetchWindow(std::vector<int> order, int64_t ahead, std::vector<bool> free);
 
-  // The window must be empty. The weights in it, but for `free` ones, will never add up to more
-  // than `capacity` elements. If that is negative it stays empty.
-  void SetOrder(std::vector<ParamId> order, int64_t capacity, ParamSet free);
+  // Takes in what it has room for, and returns the units that were not in it.
+  std::vector<int> Fill();
+  // Moves to the next position, which must exist. Fill must follow.
+  void Advance();
 
-  // Moves past the next expected use of `id`, or its first if none is left. Returns the weights
-  // that have left the window.
-  std::vector<ParamId> Use(ParamId id);
-  // Empties the window and goes back to the start. Returns the weights that were in it.
-  std::vector<ParamId> Rewind();
-
-  // The weight that Extend would take in, if it fits.
-  std::optional<ParamId> Next() const;
-  // Takes that weight in. Next must have returned one.
-  void Extend();
-
-  // Whether a use of the weight lies in the window.
-  bool Contains(ParamId id) const { return uses_in_window_[id] > 0; }
+  // How many positions it has reached, and how many it has yet to.
+  size_t reached() const { return reached_; }
+  size_t remaining() const { return order_.size() - reached_; }
+  // How often it must advance to reach `unit`, if that is still to come.
+  std::optional<size_t> StepsTo(int unit) const;
+  bool Contains(int unit) const { return uses_[unit] > 0; }
 
  private:
-  std::vector<ParamId> MoveTo(size_t position);
-  int64_t Size(ParamId id) const { return free_.Has(id) ? 0 : layout_[id].numel; }
-
-  const Layout& layout_;
-  int64_t capacity_ = 0;
-  ParamSet free_;
-  std::vector<ParamId> order_;
-  PerParam<std::vector<size_t>> positions_;
-  size_t begin_ = 0;
+  std::vector<int> order_;
+  int64_t ahead_;
+  std::vector<bool> free_;
+  std::vector<int> uses_;  // Within the window.
+  size_t reached_ = 0;
   size_t end_ = 0;
-  // The most uses that the window may have. There is no limit while the order has been followed.
-  std::optional<size_t> most_uses_;
-  PerParam<int> uses_in_window_;
-  int64_t elements_ = 0;
+  int64_t counted_ = 0;  // Past the position.
 };
 
 }  // namespace shardline

@@ -4,7 +4,6 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "zero/layout/test_options.h"
 
 namespace shardline {
 namespace {
@@ -12,57 +11,46 @@ namespace {
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
 
-class PrefetchWindowTest : public testing::Test {
- protected:
-  PrefetchWindowTest() {
-    window_.SetOrder({P(0), P(1), P(2), P(3), P(3), P(2), P(1), P(0)}, 25,
-                     ParamSet(layout_.size()));
-  }
-
-  std::vector<ParamId> Fill() {
-    std::vector<ParamId> added;
-    for (auto next = window_.Next(); next.has_value(); next = window_.Next()) {
-      added.push_back(*next);
-      window_.Extend();
-    }
-    return added;
-  }
-
-  Layout layout_{TestOptions(3, {10, 10, 10, 10, 10}), 0, 2};
-  PrefetchWindow window_{layout_};
-};
-
-TEST_F(PrefetchWindowTest, SlidesAndKeepsWhatIsSoonUsedAgain) {
-  window_.Use(P(0));
-  EXPECT_THAT(Fill(), ElementsAre(P(1), P(2)));
-  EXPECT_THAT(window_.Use(P(1)), ElementsAre(P(1)));
-  EXPECT_THAT(Fill(), ElementsAre(P(3), P(3), P(2)));
-  EXPECT_THAT(window_.Use(P(2)), IsEmpty());
-  EXPECT_TRUE(window_.Contains(P(2)));
+std::vector<int> Next(PrefetchWindow& window) {
+  window.Advance();
+  return window.Fill();
 }
 
-TEST_F(PrefetchWindowTest, FindsItsPlaceAfterSkippedAndUnplannedUses) {
-  window_.Use(P(0));
-  Fill();
-  EXPECT_THAT(window_.Use(P(4)), IsEmpty());
-  EXPECT_THAT(window_.Use(P(3)), ElementsAre(P(1), P(2)));
-  EXPECT_THAT(Fill(), ElementsAre(P(3), P(2)));
-  EXPECT_THAT(window_.Rewind(), ElementsAre(P(3), P(2)));
-  EXPECT_THAT(Fill(), ElementsAre(P(0), P(1)));
+TEST(PrefetchWindowTest, StaysAFixedNumberOfUnitsAhead) {
+  PrefetchWindow window({3, 1, 0, 2}, 2, std::vector<bool>(4));
+  EXPECT_THAT(window.Fill(), ElementsAre(3, 1));
+  EXPECT_THAT(Next(window), ElementsAre(0));
+  EXPECT_TRUE(window.Contains(3));
+  EXPECT_THAT(Next(window), ElementsAre(2));
+  EXPECT_FALSE(window.Contains(3));
+  EXPECT_THAT(Next(window), IsEmpty());
+  EXPECT_EQ(window.remaining(), 1);
 }
 
-TEST_F(PrefetchWindowTest, GrowsAgainOnlyAsUsesFollowTheOrder) {
-  window_.Use(P(2));
-  EXPECT_THAT(Fill(), IsEmpty());
-  window_.Use(P(3));
-  EXPECT_THAT(Fill(), ElementsAre(P(3)));
-  window_.Use(P(3));
-  EXPECT_THAT(Fill(), ElementsAre(P(2), P(1)));
-  EXPECT_THAT(window_.Use(P(0)), ElementsAre(P(2), P(1)));
-  window_.Use(P(1));
-  EXPECT_THAT(Fill(), IsEmpty());
-  window_.Rewind();
-  EXPECT_THAT(Fill(), ElementsAre(P(0), P(1)));
+TEST(PrefetchWindowTest, FreeUnitsTakeNoRoom) {
+  PrefetchWindow window({0, 1, 2, 3, 4}, 1, {false, true, true, false, false});
+  EXPECT_THAT(window.Fill(), ElementsAre(0, 1, 2));
+  EXPECT_THAT(Next(window), ElementsAre(3));
+  EXPECT_THAT(Next(window), IsEmpty());
+  EXPECT_THAT(Next(window), IsEmpty());
+  EXPECT_THAT(Next(window), ElementsAre(4));
+}
+
+TEST(PrefetchWindowTest, WithoutPrefetchItHasOnlyTheUnitInUse) {
+  PrefetchWindow window({0, 1}, 0, {false, true});
+  EXPECT_THAT(window.Fill(), IsEmpty());
+  EXPECT_THAT(Next(window), ElementsAre(0));
+  EXPECT_THAT(Next(window), ElementsAre(1));
+  EXPECT_FALSE(window.Contains(0));
+}
+
+TEST(PrefetchWindowTest, FindsOnlyWhatIsStillToCome) {
+  PrefetchWindow window({0, 1, 2}, 1, std::vector<bool>(4));
+  window.Fill();
+  Next(window);
+  EXPECT_EQ(window.StepsTo(2), 2);
+  EXPECT_EQ(window.StepsTo(0), std::nullopt);
+  EXPECT_EQ(window.StepsTo(3), std::nullopt);
 }
 
 }  // namespace

@@ -5,12 +5,15 @@
 #include <utility>
 #include <vector>
 
+#include "zero/layout/gather_slots.h"
 #include "zero/planner/prefetch_window.h"
 
 namespace shardline {
 namespace {
 
 constexpr int kMostDrawnPasses = 16;
+
+bool IsGathered(const Layout& layout, ParamId id) { return layout[id].sharded && layout.gathers(); }
 
 class Simulation {
  public:
@@ -21,16 +24,12 @@ class Simulation {
         costs_(costs),
         placement_(placement),
         with_timeline_(with_timeline),
-        window_(layout),
-        in_place_(layout.size()),
+        orders_(UnitOrders(request.trace(), layout)),
+        ahead_(GatherSlots(layout, placement).ahead),
+        in_place_(layout.units().size()),
         trained_(layout.size()),
-        ready_(layout.size()) {
-    std::vector<ParamId> order;
-    for (const Trace::Event& event : request.trace().events()) {
-      const auto id = static_cast<ParamId>(event.param());
-      if (event.kind() == Trace::Event::USE && IsGathered(id)) order.push_back(id);
-    }
-    window_.SetOrder(std::move(order), placement.prefetch, placement.kept);
+        ready_(layout.units().size()) {
+    for (const Unit& unit : layout.units()) kept_.push_back(placement.Keeps(layout, unit));
   }
 
   Forecast Run() && {
@@ -53,8 +52,6 @@ class Simulation {
   struct Lane {
     double free = 0;
   };
-
-  bool IsGathered(ParamId id) const { return layout_[id].sharded && layout_.gathers(); }
 
   // Returns its end.
   double Book(Lane& lane, double earliest, double seconds, std::string_view drawn_in,
@@ -93,35 +90,41 @@ class Simulation {
     return Book(tiers_, earliest, costs_.Move(bytes, tier), "offload", name);
   }
 
-  double Gather(double earliest, ParamId id) {
-    result_.set_gathered_bytes(result_.gathered_bytes() + repeats_ * costs_.GatherBytes(id));
-    return Book(link_, earliest, costs_.Gather(id), "gather", layout_[id].name);
+  double Gather(double earliest, int64_t whole_bytes, double seconds, std::string_view name) {
+    result_.set_gathered_bytes(result_.gathered_bytes() +
+                               repeats_ * costs_.GatherBytes(whole_bytes));
+    return Book(link_, earliest, seconds, "gather", name);
   }
 
-  void Bring(ParamId id) {
-    if (in_place_.Has(id)) return;
-    in_place_.Add(id);
-    const Param& param = layout_[id];
-    ready_[id] =
-        Gather(Move(compute_.free, param.shard_bytes(), placement_.weights[id], param.name), id);
-  }
-
-  void Drop(ParamId id) {
-    if (!placement_.kept.Has(id) && !window_.Contains(id)) in_place_.Remove(id);
-  }
-
-  void Use(ParamId id) {
-    const std::vector<ParamId> passed = window_.Use(id);
-    for (const ParamId other : passed) {
-      if (other != id) Drop(other);
+  void Bring(int index) {
+    if (kept_[index] && in_place_[index]) return;
+    in_place_[index] = true;
+    const Unit& unit = layout_.units()[index];
+    double loaded = compute_.free;
+    for (const ParamId id : unit.params) {
+      const Param& param = layout_[id];
+      loaded = std::max(
+          loaded, Move(compute_.free, param.shard_bytes(), placement_.weights[id], param.name));
     }
-    Bring(id);
-    for (auto next = window_.Next(); next.has_value(); next = window_.Next()) {
-      Bring(*next);
-      window_.Extend();
+    ready_[index] = Gather(loaded, unit.bytes, costs_.Gather(unit), layout_[unit.params[0]].name);
+  }
+
+  void FillWindow() {
+    for (const int unit : window_.Fill()) Bring(unit);
+  }
+
+  void Follow(const std::vector<int>& order) {
+    window_ = PrefetchWindow(order, ahead_, kept_);
+    last_ = -1;
+    FillWindow();
+  }
+
+  void Use(int unit) {
+    if (!layout_.units()[unit].root && std::exchange(last_, unit) != unit) {
+      window_.Advance();
+      FillWindow();
     }
-    WaitUntil(ready_[id]);
-    Drop(id);
+    WaitUntil(ready_[unit]);
   }
 
   void Reduce(ParamId id, bool first, bool last) {
@@ -142,14 +145,18 @@ class Simulation {
 
   void Pass(bool first, bool last) {
     const Trace& trace = request_.trace();
-    for (const ParamId id : window_.Rewind()) Drop(id);
+    if (layout_.gathers() && !kept_.empty() && layout_.units()[0].root) Bring(0);
+    Follow(orders_[0]);
+    bool backward = false;
     for (const Trace::Event& event : trace.events()) {
       Compute(event.seconds());
       const auto id = static_cast<ParamId>(event.param());
       if (event.kind() == Trace::Event::GRADIENT) {
         Reduce(id, first, last);
-      } else if (IsGathered(id)) {
-        Use(id);
+      } else if (event.kind() == Trace::Event::BACKWARD) {
+        if (!std::exchange(backward, true)) Follow(orders_[1]);
+      } else if (IsGathered(layout_, id)) {
+        Use(layout_[id].unit);
       }
     }
     Compute(trace.last_seconds());
@@ -170,7 +177,9 @@ class Simulation {
     }
     Work(seconds, "update");
     for (const ParamId id : trained_.Ids()) {
-      if (!layout_[id].sharded) WaitUntil(Gather(compute_.free, id));
+      if (layout_[id].sharded || layout_.owners() == 1) continue;
+      const int64_t bytes = layout_.WholeBytes(id);
+      WaitUntil(Gather(compute_.free, bytes, costs_.Publish(id), layout_[id].name));
     }
   }
 
@@ -179,10 +188,14 @@ class Simulation {
   const Costs& costs_;
   const Placement& placement_;
   const bool with_timeline_;
-  PrefetchWindow window_;
-  ParamSet in_place_;
+  const std::array<std::vector<int>, 2> orders_;
+  const int64_t ahead_;
+  PrefetchWindow window_{{}, 0, {}};
+  int last_ = -1;
+  std::vector<bool> kept_;
+  std::vector<bool> in_place_;
   ParamSet trained_;
-  PerParam<double> ready_;
+  std::vector<double> ready_;
   Lane compute_;
   Lane link_;
   Lane tiers_;
@@ -191,6 +204,20 @@ class Simulation {
 };
 
 }  // namespace
+
+std::array<std::vector<int>, 2> UnitOrders(const Trace& trace, const Layout& layout) {
+  std::array<std::vector<int>, 2> orders;
+  std::vector<int>* order = &orders.front();
+  for (const Trace::Event& event : trace.events()) {
+    const auto id = static_cast<ParamId>(event.param());
+    if (event.kind() == Trace::Event::BACKWARD) order = &orders.back();
+    if (event.kind() != Trace::Event::USE || !IsGathered(layout, id)) continue;
+    const int unit = layout[id].unit;
+    const bool again = !order->empty() && order->back() == unit;
+    if (!again && !layout.units()[unit].root) order->push_back(unit);
+  }
+  return orders;
+}
 
 Forecast Simulate(const PlanRequest& request, const Layout& layout, const Costs& costs,
                   const Placement& placement, bool with_timeline) {

@@ -1,6 +1,9 @@
 #ifndef SHARDLINE_ZERO_PLANNER_SIMULATOR_H_
 #define SHARDLINE_ZERO_PLANNER_SIMULATOR_H_
 
+#include <array>
+#include <vector>
+
 #include "zero/layout/layout.h"
 #include "zero/layout/placement.h"
 #include "zero/layout/plan.pb.h"
@@ -13,6 +16,10 @@ namespace shardline {
 // time. Without `with_timeline` it takes the time of three passes at most.
 Forecast Simulate(const PlanRequest& request, const Layout& layout, const Costs& costs,
                   const Placement& placement, bool with_timeline);
+
+// The units that the trace's forward and backward pass turn to, one after the other, without the
+// root.
+std::array<std::vector<int>, 2> UnitOrders(const Trace& trace, const Layout& layout);
 
 }  // namespace shardline
 

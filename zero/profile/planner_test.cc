@@ -41,6 +41,7 @@ PlanRequest Request(const std::vector<int64_t>& sizes, int64_t limit = INT64_MAX
     event.set_seconds(3e-9 * static_cast<double>(sizes[index]));
   };
   for (int index = 0; index < std::ssize(sizes); ++index) add(Trace::Event::USE, index);
+  request.mutable_trace()->add_events()->set_kind(Trace::Event::BACKWARD);
   for (int index = static_cast<int>(sizes.size()) - 1; index >= 0; --index) {
     add(Trace::Event::USE, index);
     add(Trace::Event::GRADIENT, index);

@@ -1,7 +1,7 @@
 #include "zero/profile/probe.h"
 
 #include <algorithm>
-#include <array>
+#include <limits>
 #include <vector>
 
 #include "comm/collective/exchange.h"
@@ -15,39 +15,39 @@ namespace {
 constexpr int64_t kMostBytes = 64 * kMiB;
 constexpr int64_t kSmallBytes = 64;
 
-// The faster of two runs, after one that warms up.
+// The fastest of some runs, after one that warms up.
 template <typename Queue>
-absl::StatusOr<double> Time(Stream& stream, const Queue& queue) {
-  std::array<double, 3> seconds = {};
-  for (double& run : seconds) {
+absl::StatusOr<double> Time(Stream& stream, const Queue& queue, int runs = 2) {
+  double fastest = std::numeric_limits<double>::infinity();
+  for (int run = 0; run <= runs; ++run) {
     const double begin = NowSeconds();
     queue();
     SHARDLINE_RETURN_IF_ERROR(stream.Synchronize());
-    run = std::max(NowSeconds() - begin, 1e-9);
+    if (run > 0) fastest = std::min(fastest, std::max(NowSeconds() - begin, 1e-9));
   }
-  return std::min(seconds[1], seconds[2]);
+  return fastest;
 }
 
-absl::Status MeasureLink(const Context& context, const Buffer& buffer, Machine& machine) {
-  const int ranks = context.layout.world_size();
-  const auto time = [&](int64_t bytes) {
-    return Time(context.gather, [&] {
-      context.group.gather->Launch(context.gather,
-                                   {.kind = Collective::Kind::kAllGather,
-                                    .label = "the measuring of the link",
-                                    .send = buffer.data() + context.layout.rank() * bytes,
-                                    .receive = buffer.data(),
-                                    .bytes = bytes});
-    });
+// This rank's own figures. `buffer` is free for the stream to use.
+absl::StatusOr<Link> TimeLink(Communicator& ranks, Stream& stream, const Buffer& buffer) {
+  const auto time = [&](int64_t bytes, int runs) {
+    const auto gather = [&] {
+      ranks.Launch(stream, {.kind = Collective::Kind::kAllGather,
+                            .label = "the measuring of the link",
+                            .send = buffer.data() + ranks.rank() * bytes,
+                            .receive = buffer.data(),
+                            .bytes = bytes});
+    };
+    return Time(stream, gather, runs);
   };
-  const int64_t total = std::min(buffer.size(), 2 * PreferredBucketBytes(machine.on_host()));
-  const int64_t bytes = std::max<int64_t>(total / ranks / kSmallBytes, 1) * kSmallBytes;
-  SHARDLINE_ASSIGN_OR_RETURN(const double small, time(kSmallBytes));
-  SHARDLINE_ASSIGN_OR_RETURN(const double large, time(bytes));
-  machine.set_link_latency_seconds(small);
-  machine.set_link_rate(static_cast<double>(bytes * (ranks - 1)) /
-                        std::max(large - small, large / 2));
-  return absl::OkStatus();
+  const int64_t bytes = buffer.size() / ranks.size() / kSmallBytes * kSmallBytes;
+  SHARDLINE_ASSIGN_OR_RETURN(const double small, time(kSmallBytes, /*runs=*/6));
+  SHARDLINE_ASSIGN_OR_RETURN(const double large, time(bytes, /*runs=*/2));
+  Link link;
+  link.set_latency_seconds(small);
+  link.set_rate(static_cast<double>(bytes * (ranks.size() - 1)) /
+                std::max(large - small, large / 2));
+  return link;
 }
 
 absl::Status MeasureTier(const Context& context, Mover& mover, const Location& sample,
@@ -64,21 +64,22 @@ absl::Status MeasureTier(const Context& context, Mover& mover, const Location& s
   return absl::OkStatus();
 }
 
-absl::Status AgreeOnSlowest(Channel& control, Machine& machine) {
-  const std::array own = {machine.memory_rate(), machine.link_rate(),
-                          -machine.link_latency_seconds(), machine.host_link_rate(),
-                          machine.disk_rate()};
+absl::StatusOr<std::vector<double>> LeastOfAllRanks(Channel& control, std::vector<double> own) {
   SHARDLINE_ASSIGN_OR_RETURN(const std::vector<double> all,
                              Exchange<double>(control, "the machine's figures", own));
-  auto least = own;
-  for (size_t i = 0; i < all.size(); ++i) {
-    least[i % own.size()] = std::min(least[i % own.size()], all[i]);
-  }
+  for (size_t i = 0; i < all.size(); ++i)
+    own[i % own.size()] = std::min(own[i % own.size()], all[i]);
+  return own;
+}
+
+absl::Status AgreeOnSlowest(Channel& control, Machine& machine) {
+  SHARDLINE_ASSIGN_OR_RETURN(
+      const std::vector<double> least,
+      LeastOfAllRanks(control,
+                      {machine.memory_rate(), machine.host_link_rate(), machine.disk_rate()}));
   machine.set_memory_rate(least[0]);
-  machine.set_link_rate(least[1]);
-  machine.set_link_latency_seconds(-least[2]);
-  machine.set_host_link_rate(least[3]);
-  machine.set_disk_rate(least[4]);
+  machine.set_host_link_rate(least[1]);
+  machine.set_disk_rate(least[2]);
   if (machine.on_host()) machine.set_host_memory_rate(least[0]);
   return absl::OkStatus();
 }
@@ -97,36 +98,56 @@ Machine AssumedMachine(bool on_host) {
   return machine;
 }
 
+// The buffer is no larger than a gradient, which training needs room for anyway.
+absl::StatusOr<Link> MeasureLink(const Layout& layout, Device& device, Group& group,
+                                 Stream& stream) {
+  int64_t largest = 0;
+  for (const ParamId id : layout.ids()) largest = std::max(largest, layout.WholeBytes(id));
+  const int64_t bytes = std::max(std::min(largest, 2 * PreferredBucketBytes(device.is_host())),
+                                 kSmallBytes * layout.world_size());
+  const absl::StatusOr<Buffer> buffer = device.Allocate(bytes, "the measuring of the link");
+  if (!buffer.ok()) return group.fail(buffer.status());
+  device.kernels().Fill(device.compute_stream(), buffer->data(), 0, bytes);
+  stream.WaitFor(device.compute_stream());
+  absl::StatusOr<Link> link = TimeLink(*group.gather, stream, *buffer);
+  device.compute_stream().WaitFor(stream);
+  SHARDLINE_RETURN_IF_ERROR(link.status());
+  SHARDLINE_ASSIGN_OR_RETURN(
+      const std::vector<double> least,
+      LeastOfAllRanks(*group.control, {link->rate(), -link->latency_seconds()}));
+  link->set_rate(least[0]);
+  link->set_latency_seconds(-least[1]);
+  return link;
+}
+
 // One thing runs at a time, and the host waits for each, so no measurement disturbs another:
-// 1. Time a copy within the device's memory.
-// 2. Time a small and a large all-gather, for the latency and the rate. They run on the gather
-//    stream, which takes the buffer over from the compute stream and hands it back.
+// 1. Time a small and a large all-gather, for the link's latency and rate.
+// 2. Time a copy within the device's memory.
 // 3. Time a load from each tier that has a sample. The others keep their assumed rates.
 // 4. Take the worst of each figure over the ranks. Each rank plans by itself, and the plans must be
 //    equal.
 absl::StatusOr<Machine> MeasureMachine(const Context& context, const TierSamples& samples) {
   const Layout& layout = context.layout;
+  Machine machine = AssumedMachine(context.device.is_host());
+  if (layout.world_size() > 1) {
+    SHARDLINE_ASSIGN_OR_RETURN(const Link link,
+                               MeasureLink(layout, context.device, context.group, context.gather));
+    machine.set_link_rate(link.rate());
+    machine.set_link_latency_seconds(link.latency_seconds());
+  }
   int64_t largest = 0;
   for (const ParamId id : layout.ids()) largest = std::max(largest, layout.WholeBytes(id));
-  const int64_t bytes = std::max({std::min(largest, kMostBytes), context.sizes.block_bytes(),
-                                  kSmallBytes * layout.world_size()});
+  const int64_t bytes = std::max(std::min(largest, kMostBytes), context.sizes.block_bytes());
   SHARDLINE_ASSIGN_OR_RETURN(
       const Buffer buffer,
       context.ledger.Allocate(MemoryCategory::kCopies, bytes, "the machine's probe"));
   context.kernels.Fill(context.compute, buffer.data(), 0, bytes);
 
-  Machine machine = AssumedMachine(context.device.is_host());
   const auto copy = [&] {
     context.kernels.Copy(context.compute, buffer.data(), buffer.data() + bytes / 2, bytes / 2);
   };
   SHARDLINE_ASSIGN_OR_RETURN(const double seconds, Time(context.compute, copy));
   machine.set_memory_rate(static_cast<double>(bytes) / seconds);
-  if (layout.world_size() > 1) {
-    context.gather.WaitFor(context.compute);
-    const absl::Status status = MeasureLink(context, buffer, machine);
-    context.compute.WaitFor(context.gather);
-    SHARDLINE_RETURN_IF_ERROR(status);
-  }
   Tiers& tiers = context.tiers;
   SHARDLINE_RETURN_IF_ERROR(
       MeasureTier(context, *tiers.weights().mover, samples.weights, buffer, machine));

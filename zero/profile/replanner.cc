@@ -33,25 +33,23 @@ Placement Replanner::FirstPlacement(const Context& context) {
   if (!options.has_planner()) return {context.layout, context.sizes.prefetch};
   if (!options.planner().prefetches()) return {context.layout, Placement::kNoPrefetch};
   const bool tight = options.memory_budget().has_device() || options.memory_budget().has_host();
-  return {context.layout, tight ? 0 : context.sizes.prefetch};
+  return {context.layout, tight ? Placement::kNoPrefetch : context.sizes.prefetch};
 }
 
 void Replanner::Restart() {
   tracer_.SetProfiling(true);
   forecast_.reset();
+  report_.reset();
   profiled_steps_ = 0;
 }
 
-absl::StatusOr<Replanner::Report> Replanner::LargestOfAllRanks(const Report& own) {
-  SHARDLINE_ASSIGN_OR_RETURN(
-      const std::vector<Report> all,
-      Exchange<Report>(*context_.group.control, "the review of the plan", {&own, 1}));
-  Report most = own;
-  for (const auto field : {&Report::atypical, &Report::untraced, &Report::activation_bytes,
-                           &Report::movable_bytes, &Report::held_bytes}) {
-    most.*field = std::ranges::max(all, {}, field).*field;
+Replanner::Report Replanner::OwnReport() {
+  if (!report_.has_value()) {
+    own_trace_ = tracer_.TakeTrace().value_or(Trace());
+    report_ = {std::exchange(atypical_, false) ? 1 : 0, own_trace_.events().empty() ? 1 : 0,
+               own_trace_.activation_bytes(), tracer_.TakeMovableBytes(), tracer_.TakeHeldBytes()};
   }
-  return most;
+  return *report_;
 }
 
 absl::Status Replanner::ShareTrace(const Trace& own) {
@@ -61,12 +59,13 @@ absl::Status Replanner::ShareTrace(const Trace& own) {
   return absl::InternalError("the first rank's trace cannot be read");
 }
 
-absl::StatusOr<bool> Replanner::IsDue() {
-  const Trace own = tracer_.TakeTrace().value_or(Trace());
-  SHARDLINE_ASSIGN_OR_RETURN(
-      const Report most, LargestOfAllRanks({std::exchange(atypical_, false) ? 1 : 0,
-                                            own.events().empty() ? 1 : 0, own.activation_bytes(),
-                                            tracer_.TakeMovableBytes(), tracer_.TakeHeldBytes()}));
+absl::StatusOr<bool> Replanner::IsDue(std::span<const Report> all) {
+  report_.reset();
+  Report most = {};
+  for (const auto field : {&Report::atypical, &Report::untraced, &Report::activation_bytes,
+                           &Report::movable_bytes, &Report::held_bytes}) {
+    most.*field = std::ranges::max(all, {}, field).*field;
+  }
   Trace& trace = *request_.mutable_trace();
   if (tracer_.profiling()) {
     ++profiled_steps_;
@@ -74,7 +73,7 @@ absl::StatusOr<bool> Replanner::IsDue() {
     const int wanted = usable && most.atypical == 0 ? kProfiledSteps : kMostProfiledSteps;
     tracer_.SetProfiling(profiled_steps_ < wanted);
     if (!usable) return false;
-    SHARDLINE_RETURN_IF_ERROR(ShareTrace(own));
+    SHARDLINE_RETURN_IF_ERROR(ShareTrace(own_trace_));
     trace.set_activation_bytes(most.activation_bytes);
     trace.set_movable_bytes(most.movable_bytes);
     held_bytes_ = most.held_bytes;

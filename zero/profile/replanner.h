@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 
 #include "absl/status/statusor.h"
 #include "zero/layout/placement.h"
@@ -20,6 +21,15 @@ namespace shardline {
 // holds more activations than the last plan left room for.
 class Replanner {
  public:
+  // What a rank has seen in a step.
+  struct Report {
+    int64_t atypical;
+    int64_t untraced;
+    int64_t activation_bytes;
+    int64_t movable_bytes;
+    int64_t held_bytes;
+  };
+
   Replanner(const Context& context, Tracer& tracer);
 
   // What is safe before anything is known.
@@ -30,8 +40,11 @@ class Replanner {
   // Says that this step's time and memory include something rare, such as compiling.
   void MarkAtypicalStep() { atypical_ = true; }
 
-  // Collective, after each step. Returns whether Decide must follow.
-  absl::StatusOr<bool> IsDue();
+  // Of the present step. It stays the same until IsDue.
+  Report OwnReport();
+  // Collective while it profiles, after each step. Takes every rank's report, and returns whether
+  // Decide must follow.
+  absl::StatusOr<bool> IsDue(std::span<const Report> all);
   // Collective, and needs idle streams.
   absl::StatusOr<Placement> Decide(const TierSamples& samples);
 
@@ -42,21 +55,14 @@ class Replanner {
   bool settled() const { return !tracer_.profiling(); }
 
  private:
-  struct Report {
-    int64_t atypical;
-    int64_t untraced;
-    int64_t activation_bytes;
-    int64_t movable_bytes;
-    int64_t held_bytes;
-  };
-
-  absl::StatusOr<Report> LargestOfAllRanks(const Report& own);
   absl::Status ShareTrace(const Trace& own);
 
   const Context& context_;
   Tracer& tracer_;
   PlanRequest request_;
   std::optional<Forecast> forecast_;
+  std::optional<Report> report_;
+  Trace own_trace_;
   int profiled_steps_ = 0;
   bool atypical_ = false;
   // At the start of a backward pass, as far as the plan knows.

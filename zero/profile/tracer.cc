@@ -91,6 +91,7 @@ void Tracer::Sample() {
 }
 
 void Tracer::BeginBackward() {
+  if (!context_.layout.units().empty()) Record(Trace::Event::BACKWARD, {});
   if (base_.has_value()) held_ = std::max(held_, Allocated() - *base_);
   current_.set_activation_bytes(std::max(current_.activation_bytes(), held_));
 }

@@ -1,86 +1,93 @@
 #include "zero/weights/gather_launcher.h"
 
-#include <algorithm>
-#include <string>
 #include <utility>
-#include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "core/base/math.h"
 #include "core/base/status_macros.h"
-#include "zero/layout/arena_size.h"
 
 namespace shardline {
-namespace {
-
-// A weight is ready only when its whole launch is, so groups stop growing here.
-constexpr int64_t kGroupBytes = 16 * kMiB;
-
-}  // namespace
 
 absl::Status GatherLauncher::Allocate() {
-  const Layout& layout = context_.layout;
-  const int64_t all = ArenaSize(layout, INT64_MAX, ParamSet(layout.size())).bytes;
-  const bool packs = context_.options.planner().prefetches() && !context_.group.one_order;
-  if (!packs || layout.owners() == 1 || all == 0) return absl::OkStatus();
-  SHARDLINE_ASSIGN_OR_RETURN(
-      packed_, context_.ledger.Allocate(MemoryCategory::kStaging, std::min(Sizes::kFusedBytes, all),
-                                        "fused gathers"));
+  if (const int64_t bytes = Sizes::PackedBytes(context_.layout, context_.device.is_host())) {
+    SHARDLINE_ASSIGN_OR_RETURN(
+        packed_, context_.ledger.Allocate(MemoryCategory::kStaging, bytes, "small gathers"));
+  }
+  if (const int64_t bytes = Sizes::SymmetricBytes(context_.options, context_.layout)) {
+    SHARDLINE_ASSIGN_OR_RETURN(symmetric_,
+                               AllocateIn(BufferTable::MemoryKind::kSymmetric, context_,
+                                          MemoryCategory::kStaging, bytes, "gathered weights"));
+  }
   return absl::OkStatus();
 }
 
-size_t GatherLauncher::CountTogether(std::span<const ParamId> ids) const {
-  size_t count = 0;
-  for (int64_t bytes = 0; count < ids.size(); ++count) {
-    const int64_t next = context_.layout.WholeBytes(ids[count]);
-    if (context_.group.one_order ? bytes >= kGroupBytes : bytes + next > packed_.size()) break;
-    bytes += next;
-  }
-  return std::max<size_t>(count, 1);
+// 1. The gather stream waits for the compute stream, which may still be reading what `to` held, or
+//    writing a shard.
+// 2. If the host is still updating a shard, the gather stream and the mover wait for that.
+// 3. The gather stream loads offloaded shards into their places, and runs the all-gather.
+// 4. A gather into symmetric memory must have the same place on every rank, which `to` need not. So
+//    it lands in a buffer of its own, and is copied from there.
+EventPtr GatherLauncher::Launch(std::span<const ParamId> ids, const Buffer& to) {
+  context_.gather.WaitFor(context_.compute);
+  const bool staged = to.size() <= symmetric_.size();
+  const Arrays arrays = Fetch(ids, staged ? symmetric_.data() : to.data());
+  if (!context_.layout.alone()) Run(ids, arrays);
+  if (staged) context_.kernels.Copy(context_.gather, symmetric_.data(), to.data(), to.size());
+  return context_.gather.Record();
 }
 
-void GatherLauncher::Launch(std::span<const Part> parts) const {
-  if (context_.layout.alone()) return;
-  if (packed_ && parts.size() > 1) return LaunchPacked(parts);
-  std::vector<Collective> calls;
-  calls.reserve(parts.size());
-  for (const auto& [id, shard, whole] : parts) {
-    calls.push_back({.kind = Collective::Kind::kAllGather,
-                     .label = absl::StrCat("the gather of '", context_.layout[id].name, "'"),
-                     .send = shard,
-                     .receive = whole,
-                     .bytes = context_.layout[id].shard_bytes()});
-  }
-  context_.group.gather->LaunchTogether(context_.gather, std::move(calls));
-}
-
-void GatherLauncher::LaunchPacked(std::span<const Part> parts) const {
+GatherLauncher::Arrays GatherLauncher::Fetch(std::span<const ParamId> ids, char* to) {
   const Layout& layout = context_.layout;
-  std::string label = "the gather of";  // With every name, since the ranks compare it.
-  int64_t row = 0;
-  for (const Part& part : parts) {
-    absl::StrAppend(&label, row == 0 ? " '" : ", '", layout[part.id].name, "'");
-    row += layout[part.id].shard_bytes();
-  }
-  char* own = packed_.data() + layout.owner() * row;
-  int64_t column = 0;
-  for (const Part& part : parts) {
-    context_.kernels.Copy(context_.gather, part.shard, own + column, layout[part.id].shard_bytes());
-    column += layout[part.id].shard_bytes();
-  }
-  context_.group.gather->Launch(context_.gather, {.kind = Collective::Kind::kAllGather,
-                                                  .label = label,
-                                                  .send = own,
-                                                  .receive = packed_.data(),
-                                                  .bytes = row});
-  column = 0;
-  for (const Part& part : parts) {
-    const int64_t bytes = layout[part.id].shard_bytes();
-    for (int owner = 0; owner < layout.owners(); ++owner) {
-      context_.kernels.Copy(context_.gather, packed_.data() + owner * row + column,
-                            part.whole + owner * bytes, bytes);
+  Mover& mover = *context_.tiers.weights().mover;
+  Arrays arrays;
+  std::vector<Mover::Move> moves;
+  for (const ParamId id : ids) {
+    if (const EventPtr updated = std::exchange(updated_[id], nullptr)) {
+      context_.gather.Wait(updated);
+      mover.After(updated);
     }
-    column += bytes;
+    const bool offloaded = layout.weight_tier() != Tier::DEVICE;
+    char* own = offloaded ? to + layout.owner() * layout[id].shard_bytes() : shards_[id].data();
+    if (offloaded) moves.push_back({shards_.Locate(id), own});
+    arrays.push_back({own, to, layout[id].shard_bytes()});
+    to += layout.WholeBytes(id);
+  }
+  mover.Load(context_.gather, moves);
+  return arrays;
+}
+
+void GatherLauncher::Run(std::span<const ParamId> ids, const Arrays& arrays) const {
+  const int owners = context_.layout.owners();
+  Arrays apart;
+  Arrays small;
+  int64_t row = 0;
+  for (const Collective::Array& array : arrays) {
+    const bool packs = array.bytes * owners <= Sizes::kLargestPacked &&
+                       (row + array.bytes) * owners <= packed_.size();
+    (packs ? small : apart).push_back(array);
+    row += packs ? array.bytes : 0;
+  }
+  if (!small.empty()) {
+    char* own = packed_.data() + context_.layout.owner() * row;
+    apart.push_back({own, packed_.data(), row});
+    for (const Collective::Array& array : small) {
+      context_.kernels.Copy(context_.gather, array.send, own, array.bytes);
+      own += array.bytes;
+    }
+  }
+  context_.group.gather->Launch(
+      context_.gather, {.kind = Collective::Kind::kAllGather,
+                        .label = absl::StrCat("the gather of ", Describe(context_.layout, ids)),
+                        .send = apart.front().send,
+                        .receive = apart.front().receive,
+                        .bytes = apart.front().bytes,
+                        .further = {apart.begin() + 1, apart.end()}});
+  const char* column = packed_.data();
+  for (const Collective::Array& array : small) {
+    for (int owner = 0; owner < owners; ++owner) {
+      context_.kernels.Copy(context_.gather, column + owner * row,
+                            static_cast<char*>(array.receive) + owner * array.bytes, array.bytes);
+    }
+    column += array.bytes;
   }
 }
 

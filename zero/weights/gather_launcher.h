@@ -1,41 +1,47 @@
 #ifndef SHARDLINE_ZERO_WEIGHTS_GATHER_LAUNCHER_H_
 #define SHARDLINE_ZERO_WEIGHTS_GATHER_LAUNCHER_H_
 
-#include <cstddef>
 #include <span>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "core/device/buffer.h"
 #include "zero/layout/param_id.h"
+#include "zero/state/buffer_table.h"
 #include "zero/state/context.h"
 
 namespace shardline {
 
-// Launches gathers on the gather stream, several at once where that saves time. NCCL groups them
-// itself. Elsewhere, for a planner that prefetches, small ones are packed into one collective.
+// Gathers several weights from their shards in one launch.
+//
+// Large weights go straight to their places. On the host each array of a launch costs a round trip,
+// so small ones are packed into one. NCCL groups them itself.
 class GatherLauncher {
  public:
-  struct Part {
-    ParamId id;
-    const char* shard;
-    char* whole;
-  };
-
-  explicit GatherLauncher(const Context& context) : context_(context) {}
-  // Allocates the buffer for packed gathers, if any will be packed. It must come first.
+  // `shards` must outlive it.
+  GatherLauncher(const Context& context, const BufferTable& shards)
+      : context_(context), shards_(shards), updated_(context.layout.size()) {}
+  // Collective. Allocates the staging buffers. It must come first.
   absl::Status Allocate();
 
-  // How many from the start of `ids` should share a launch. At least 1.
-  size_t CountTogether(std::span<const ParamId> ids) const;
-  // Collective. Queues the gather of each `shard` into its `whole`, for as many parts as
-  // CountTogether allows. The caller orders the gather stream with the others.
-  void Launch(std::span<const Part> parts) const;
+  // Makes the weight's next gather wait for `updated`.
+  void SetUpdateEvent(ParamId id, EventPtr updated) { updated_[id] = std::move(updated); }
+
+  // Collective. Gathers the weights into `to`, one after the other with their padding. It follows
+  // the compute stream's work so far, and returns the event after which `to` may be read.
+  EventPtr Launch(std::span<const ParamId> ids, const Buffer& to);
 
  private:
-  void LaunchPacked(std::span<const Part> parts) const;
+  using Arrays = std::vector<Collective::Array>;
+
+  Arrays Fetch(std::span<const ParamId> ids, char* to);
+  void Run(std::span<const ParamId> ids, const Arrays& arrays) const;
 
   const Context& context_;
+  const BufferTable& shards_;
+  PerParam<EventPtr> updated_;  // Null unless the shard has yet to be awaited.
   Buffer packed_;
+  Buffer symmetric_;
 };
 
 }  // namespace shardline

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "core/device/buffer.h"
@@ -12,6 +11,7 @@
 #include "zero/layout/placement.h"
 #include "zero/state/context.h"
 #include "zero/tiers/location.h"
+#include "zero/weights/gather_scheduler.h"
 
 namespace shardline {
 
@@ -25,9 +25,9 @@ class ShardedWeights {
   // Makes later gathers of the weight wait until `updated`.
   virtual void SetUpdateEvent(ParamId id, EventPtr updated) = 0;
 
-  // Starts to bring the whole weight in, and holds it until the matching Release. With
-  // `prefetch` this counts as a use in the order, and the next ones are gathered too.
-  virtual absl::Status Gather(ParamId id, bool prefetch) = 0;
+  // Starts to bring the whole weight in, and holds it until the matching Release. Within a pass,
+  // the rest of its unit comes along.
+  virtual absl::Status Gather(ParamId id) = 0;
   // Where a held weight is, for reading only, once Wait has ordered the compute stream after its
   // gather.
   virtual Buffer Destination(ParamId id) const = 0;
@@ -35,12 +35,20 @@ class ShardedWeights {
   // Work that is already queued on the compute stream may still read the weight.
   virtual void Release(ParamId id) = 0;
 
-  // Sets the order of uses to prefetch along.
-  virtual void SetOrder(std::vector<ParamId> order) = 0;
-  // Gathers ahead from the place in the order.
-  virtual void Prefetch() = 0;
-  // Drops what was prefetched, and goes back to the start of the order.
-  virtual void Rewind() = 0;
+  // Gather and Wait for all of the unit that `member` is in, until the matching ReleaseUnit.
+  // Returns where `member` is.
+  virtual absl::StatusOr<Buffer> HoldUnit(ParamId member) = 0;
+  virtual void ReleaseUnit(int unit) = 0;
+
+  // Null where nothing is gathered.
+  virtual GatherScheduler* scheduler() = 0;
+
+  // As WeightAccess's methods of the same names.
+  virtual absl::Status KeepWithin(int64_t bytes) = 0;
+  virtual void EndKeeping() = 0;
+
+  // Gives any gathered copy the values of a weight whose shard is about to take them.
+  virtual void Overwrite(ParamId id, const Buffer& whole) = 0;
   // Drops any gathered copy of weights whose shards are about to change. None may be held.
   virtual void Invalidate(std::span<const ParamId> ids) = 0;
 
@@ -60,8 +68,8 @@ class ShardedWeights {
 // reads.
 absl::StatusOr<std::unique_ptr<ShardedWeights>> MakeSharedWeights(const Context& context);
 
-// Each rank keeps its shards to itself, in any tier, and gathers into a window of fixed size.
-// Gathers are collective: all ranks must make the same calls in the same order.
+// Each rank keeps its shards to itself, in any tier, and gathers into memory of fixed size. Gathers
+// are collective, as GatherScheduler describes.
 absl::StatusOr<std::unique_ptr<ShardedWeights>> MakeCopiedWeights(const Context& context);
 
 }  // namespace shardline

@@ -29,12 +29,19 @@ class SharedWeights final : public ShardedWeights {
     if (updated_[id] != nullptr) context_.compute.Wait(std::exchange(updated_[id], nullptr));
   }
 
+  absl::StatusOr<Buffer> HoldUnit(ParamId member) override {
+    for (const ParamId id : context_.layout.units()[context_.layout[member].unit].params) Wait(id);
+    return weights_[member];
+  }
+
   // Every weight is always in place.
-  absl::Status Gather(ParamId /*id*/, bool /*prefetch*/) override { return absl::OkStatus(); }
+  absl::Status Gather(ParamId /*id*/) override { return absl::OkStatus(); }
   void Release(ParamId /*id*/) override {}
-  void SetOrder(std::vector<ParamId> /*order*/) override {}
-  void Rewind() override {}
-  void Prefetch() override {}
+  void ReleaseUnit(int /*unit*/) override {}
+  GatherScheduler* scheduler() override { return nullptr; }
+  absl::Status KeepWithin(int64_t /*bytes*/) override { return absl::OkStatus(); }
+  void EndKeeping() override {}
+  void Overwrite(ParamId /*id*/, const Buffer& /*whole*/) override {}
   void Invalidate(std::span<const ParamId> /*ids*/) override {}
   void FreeUnneeded(const Placement& /*placement*/) override {}
   absl::Status AllocateNeeded(const Placement& /*placement*/) override { return absl::OkStatus(); }

@@ -8,6 +8,7 @@
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
 #include "comm/collective/exchange.h"
+#include "core/base/fingerprint.h"
 #include "core/base/status_macros.h"
 
 namespace shardline {
@@ -26,7 +27,7 @@ bool Weights::NeedsGather(ParamId id) const {
 }
 
 absl::Status Weights::Gather(ParamId id) {
-  return NeedsGather(id) ? sharded_->Gather(id, /*prefetch=*/true) : absl::OkStatus();
+  return NeedsGather(id) ? sharded_->Gather(id) : absl::OkStatus();
 }
 
 Buffer Weights::Destination(ParamId id) {
@@ -45,9 +46,7 @@ absl::StatusOr<Buffer> Weights::BeginWrite(ParamId id) {
         const Buffer copy,
         context_.ledger.Allocate(MemoryCategory::kCopies, context_.layout.WholeBytes(id),
                                  absl::StrCat("a copy of '", context_.layout[id].name, "'")));
-    // From here one rank may run a forward pass alone, whose Rewind must then change nothing.
-    sharded_->Rewind();
-    SHARDLINE_RETURN_IF_ERROR(sharded_->Gather(id, /*prefetch=*/false));
+    SHARDLINE_RETURN_IF_ERROR(sharded_->Gather(id));
     sharded_->Wait(id);
     context_.kernels.Copy(context_.compute, sharded_->Destination(id).data(), copy.data(),
                           copy.size());
@@ -66,7 +65,7 @@ void Weights::EndWrite(ParamId id, bool written) {
   if (written) written_.Add(id);
   if (--copy.open_writes > 0 || (copy.written && context_.layout.shares_weights())) return;
   if (copy.written) {
-    sharded_->Invalidate({&id, 1});
+    sharded_->Overwrite(id, copy.buffer);
     StoreShard(context_.compute, id, copy.buffer);
   }
   copies_.erase(entry);
@@ -110,6 +109,8 @@ std::optional<ParamId> Weights::AnyOpenWrite() const {
   }
   return std::nullopt;
 }
+
+uint64_t Weights::DigestOfWrites() const { return Fingerprint(std::as_bytes(written_.words())); }
 
 absl::Status Weights::CheckWrites() {
   const size_t words = written_.words().size();

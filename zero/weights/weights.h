@@ -55,6 +55,9 @@ class Weights {
   std::optional<ParamId> AnyOpenWrite() const;
   // Collective. Fails if a sharded weight is written on some ranks but not on all.
   absl::Status CheckWrites();
+  // Ranks that have the same digest would pass that check.
+  uint64_t DigestOfWrites() const;
+  bool has_private_copies() const { return !copies_.empty(); }
   // Queues the waiting writes on the reduce stream, which must be past every rank's last read.
   void CommitWrites();
   // Collective. After the update on the reduce stream, shows every rank the new values, and

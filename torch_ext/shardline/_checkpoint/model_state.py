@@ -39,7 +39,7 @@ class ModelState:
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
     # The engine's parameters under all the names that `named_parameters` gives them.
     attributes: dict[str, ParamHandle] = dataclasses.field(default_factory=dict)
-    # The buffers that are parameters which cannot train, and the entries that no export may cast.
+    # The entries that are parameters which cannot train, and the entries that no export may cast.
     untrainable: set[str] = dataclasses.field(default_factory=set)
     uncast: set[str] = dataclasses.field(default_factory=set)
 
@@ -60,6 +60,8 @@ class ModelState:
             return None if handle is None or handle.contexts else handle  # One rank may be alone.
 
         state, deferral = cls(), Deferral(origin_of)
+        # A checkpoint has an opaque weight as a plain entry, whether or not it was sharded.
+        handles = [handle for handle in handles if not handle.opaque]
         with deferral.running():
             entries = model.state_dict()
             with torch._C.DisableTorchFunction():  # Our look at a storage is no use of its values.
@@ -92,7 +94,8 @@ class ModelState:
                 self.derived[name] = recipe
             else:
                 self.buffers[name] = value
-                self.untrainable.update([name] if param is not None else [])
+            if param is not None and id(param) not in by_param and name not in self.others:
+                self.untrainable.add(name)
         self.handles = {name: handle for handle, name in names.items()}
         self.metadata = {plain_name(k): v for k, v in getattr(entries, "_metadata", {}).items()}
 

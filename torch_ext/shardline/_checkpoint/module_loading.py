@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from shardline._checkpoint.deferred import Deferral, Deferred, Recipe, assigns_data
 from shardline._checkpoint.model_state import plain_name
 from shardline._checkpoint.weights_file import state_dict_of
-from shardline._params.handle import BaseHandle
+from shardline._params.base_handle import BaseHandle
 from shardline._params.sharded_tensor import ShardedTensor
 from shardline._params.tensors import memory_of
 from shardline._util.freed_memory import Trimmer

@@ -36,17 +36,21 @@ class Hardware:
     def machine(self, world_size: int) -> dict[str, Any]:
         """Machine in zero/layout/plan.proto."""
         fields = {name: getattr(self, name) for name in _native.assumed_machine(self.on_host)}
-        if world_size > self.ranks_per_host:
-            hops = math.ceil(math.log2(world_size / self.ranks_per_host))
+        # A ring takes one step for each rank but one. Those that leave a host use the network.
+        hosts = math.ceil(world_size / self.ranks_per_host)
+        step = self.link_latency_seconds / max(self.ranks_per_host - 1, 1)
+        between = (hosts - 1) * self.network_latency_seconds
+        fields["link_latency_seconds"] = (world_size - hosts) * step + between
+        if hosts > 1:
             fields["link_rate"] = min(self.link_rate, self.network_rate)
-            fields["link_latency_seconds"] += hops * self.network_latency_seconds
         return fields
 
 
 def _server(
     flops: float, fp32: float, memory: float, link: float, nic: float, pcie: float
 ) -> Hardware:
-    """Eight 80 GB cards, each with a network card. The figures are their data sheets'."""
+    """Eight 80 GB cards, each with a network card. The figures are their data sheets', and the
+    latencies those that NCCL assumes for its rings."""
     return Hardware(
         on_host=False,
         device_memory=0.9 * 80e9,
@@ -59,9 +63,9 @@ def _server(
         disk_rate=3e9,
         ranks_per_host=8,
         link_rate=0.75 * link,
-        link_latency_seconds=20e-6,
+        link_latency_seconds=14e-6,
         network_rate=0.75 * 8 * nic,
-        network_latency_seconds=30e-6,
+        network_latency_seconds=4e-6,
     )
 
 

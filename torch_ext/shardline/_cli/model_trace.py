@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from shardline._cli.hardware import Hardware
+from shardline._options import Leaves
+from shardline._params.units import find_units
 from shardline._util.bridge import ParamType
 
 aten = torch.ops.aten
@@ -31,6 +33,7 @@ class _Kind(enum.Enum):
 
     USE = enum.auto()
     GRADIENT = enum.auto()
+    BACKWARD = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,9 +163,18 @@ def _trace(
             param.register_post_accumulate_grad_hook(lambda p, index=index: take(p, index))
         tokens = torch.zeros(shape, dtype=torch.int64)
         with recorder:
-            model(input_ids=tokens, labels=tokens).loss.backward()
+            loss = model(input_ids=tokens, labels=tokens).loss
+            recorder.note(_Kind.BACKWARD, 0)
+            loss.backward()
+    units = find_units(model, Leaves()).of_params
     params = [
-        {"name": name, "type": ParamType(param.dtype), "numel": param.numel(), "trainable": True}
+        {
+            "name": name,
+            "type": ParamType(param.dtype),
+            "numel": param.numel(),
+            "trainable": True,
+            "unit": units[id(param)],
+        }
         for name, param in named.items()
     ]
     trace = {"last_seconds": recorder.seconds, "activation_bytes": recorder.peak_bytes}

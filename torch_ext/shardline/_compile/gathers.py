@@ -9,6 +9,7 @@ from shardline._compile import graphs
 from shardline._compile.graph_ops import ops
 from shardline._compile.graphs import add, calls, is_tensor, is_view, value
 from shardline._params.operators import read_param
+from shardline._util.bridge import PARAM_DTYPES
 
 
 def sink(graph: fx.Graph) -> None:
@@ -35,12 +36,12 @@ def prefetch(graph: fx.Graph) -> None:
 
 
 def insert(graph: fx.Graph) -> None:
-    """A read whose users cannot be followed stays as it is, and copies the weight."""
+    """A read stays, and copies, if its users cannot be followed or the engine lacks its dtype."""
     previous: list[fx.Node] = []
     for read, results in [(read, _results(read)) for read in calls(graph, read_param)]:
-        if not results:
-            continue
         token, numel, dtype, device, _ = read.args
+        if not results or dtype not in PARAM_DTYPES:
+            continue
         # Each waits for the last, so that no rank's compiler can put them in another order.
         gather = add(read, ops.allgather_param.default, token, numel, dtype, device, previous)
         read.replace_all_uses_with(add(read, ops.wait_allgather.default, gather, token))

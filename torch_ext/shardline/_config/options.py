@@ -8,7 +8,7 @@ import torch
 from shardline._config.schema import KEYS
 from shardline._config.zero_schema import MOVABLE, OFFLOADS
 from shardline._job.default_group import default_timeout_s
-from shardline._options import LossScale, Offload, Options, Tier
+from shardline._options import Leaves, LossScale, Offload, Options, Tier
 
 # DeepSpeed's `device` for each tier.
 DEVICES = {Tier.DEVICE: "none", Tier.HOST: "cpu", Tier.DISK: "nvme"}
@@ -36,6 +36,7 @@ _KEYS = {
     "async_save": "shardline.async_save",
 }
 # With them, the other settings and values that messages mention.
+_LEAF_KEYS = ("classes", "names", "name_suffixes")
 _NAMES = _KEYS | {
     "micro_batch_size": "train_micro_batch_size_per_gpu",
     "prefetch_size": f"{_ZERO}stage3_prefetch_bucket_size",
@@ -73,13 +74,14 @@ def to_options(
     bf16, fixed_scale = values["bf16.enabled"], values["fp16.loss_scale"]
     fields = {field: values[path] for field, path in _KEYS.items()}
     fields["timeout_s"] = fields["timeout_s"] or default_timeout_s()
+    ahead = values[f"{_ZERO}stage3_prefetch_bucket_size"]
     return Options(
         **fields,
         auto_stage=auto_stage,
-        prefetch_size=min(
-            values[f"{_ZERO}stage3_prefetch_bucket_size"],
-            values[f"{_ZERO}stage3_max_live_parameters"],
-        ),
+        prefetch_size=None
+        if ahead is None
+        else min(ahead, values[f"{_ZERO}stage3_max_live_parameters"]),
+        leaves=Leaves(*(tuple(values[f"{_ZERO}leaf_module.{key}"]) for key in _LEAF_KEYS)),
         predivide_factor=(
             world_size if values["prescale_gradients"] else values["gradient_predivide_factor"]
         ),

@@ -5,7 +5,6 @@ from shardline._config.key import (
     ALWAYS,
     ANY_SIZE,
     QUANTISED,
-    SECTION,
     Key,
     idle,
     idle_feature,
@@ -14,7 +13,7 @@ from shardline._config.key import (
 )
 
 _CHUNKS = "state streams in chunks, which shardline.memory_budget bounds"
-_BY_WEIGHT = "weights are gathered one by one as they are used, and small ones together"
+_BY_WEIGHT = "weights are gathered a [unit](units.md) at a time"
 _ALL_RANKS = "state is sharded over all ranks"
 
 # The offload sections of zero_optimization, each with the first stage that it applies to.
@@ -41,13 +40,19 @@ def _offload(name: str, what: str, **own: Key) -> dict[str, Key]:
 
 ZERO_KEYS = {
     **under(
+        "zero_optimization.leaf_module",
+        classes=Key(r.list_of_text, (), "each module of these classes is one [unit](units.md)"),
+        names=Key(r.list_of_text, (), "so is each module with one of these names"),
+        name_suffixes=Key(r.list_of_text, (), "and each whose name ends with one of these"),
+    ),
+    **under(
         "zero_optimization",
         stage=Key(r.stage, 0, '0 to 3, or [`"auto"`](planner.md#stage-auto)'),
         reduce_bucket_size=Key(
             r.size(1),
             500_000_000,
-            "the most gradient elements in one reduction. Whatever it says, there are at most "
-            "2^21 on the CPU and 2^25 on a GPU, and at least 64 for each rank",
+            "the most gradient elements in one reduction. Below that, there are 2^21 on the CPU "
+            "and 2^25 on a GPU, or more if the link's latency asks for it",
         ),
         stage3_param_persistence_threshold=Key(
             r.size(), 100_000, "weights with up to this many elements are not sharded"
@@ -56,13 +61,16 @@ ZERO_KEYS = {
             r.size(), r.MAX_SIZE, "the most elements that those weights may have together"
         ),
         stage3_prefetch_bucket_size=Key(
-            r.size(), 50_000_000, "on the copying path, how many elements are gathered ahead"
+            r.size(),
+            None,
+            "on the copying path, how many elements are gathered ahead, if that is more than the "
+            "next [unit](units.md). A model that is no larger stays gathered until its update",
         ),
         stage3_max_live_parameters=Key(
             r.size(), 1_000_000_000, "a second limit on the elements that are gathered ahead"
         ),
         stage3_max_reuse_distance=idle(
-            "a weight stays gathered if its next use is within the prefetch size", r.size()
+            "the root unit stays gathered, and others if the planner finds room", r.size()
         ),
         stage3_gather_16bit_weights_on_model_save=idle(
             "save_16bit_model always saves, and gathers one weight at a time"
@@ -70,7 +78,6 @@ ZERO_KEYS = {
         stage3_module_granularity_threshold=idle(_BY_WEIGHT, r.size()),
         stage3_use_all_reduce_for_fetch_params=idle(_BY_WEIGHT),
         stage3_allgather_sequential=idle(_BY_WEIGHT),
-        leaf_module=idle_feature(_BY_WEIGHT, SECTION),
         overlap_comm=idle(ALWAYS),
         contiguous_gradients=idle(ALWAYS),
         reduce_scatter=idle(ALWAYS),

@@ -374,11 +374,13 @@ class DeepSpeedEngine(Accessors, nn.Module):
 
     def replan(self) -> None:
         """On every rank, between accumulation windows: profiles the next steps for a new plan."""
+        self._session.release_holds()
         self._session.runtime.native.replan()
         self._session.budget.restart()
 
     def empty_partition_cache(self) -> None:
         """On every rank: drops gathered weights, and frees the kept ones until the next step."""
+        self._session.release_holds()
         self._session.runtime.native.drop_gathered()
 
     @contextlib.contextmanager

@@ -60,7 +60,7 @@ def initialize(
         if not isinstance(model, nn.Module):
             raise ValueError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
         basic = make_optimizer(optimizer, model_parameters, model, settings)
-        inputs = Inputs(model, basic, settings.options)
+        inputs = Inputs(model, basic, settings.options, rendezvous.size)
         facts = settings.facts() | inputs.facts
         if training_data is not None:
             check_dataset(training_data)

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import rotate_checkpoints
@@ -29,6 +30,18 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
     def _together(self) -> Any:
         session = session_of(self.accelerator.engine_of(self.model))
         return fail_together(session.runtime.native, "the Trainer's save")
+
+    @contextlib.contextmanager
+    def _reading_alone(self) -> Iterator[None]:
+        """Collective. Goes around code that only rank 0 may run, and that may read weights."""
+        engine = self.engine if self._shardline else None
+        with contextlib.nullcontext() if engine is None else session_of(engine).serving():
+            yield
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        handler = self.callback_handler
+        with mock.patch.object(handler, "on_save", self._reading_alone()(handler.on_save)):
+            return super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self._shardline and resume_from_checkpoint:
@@ -127,7 +140,10 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
         # Scripts call it on rank 0 alone where nothing needs gathering.
         alone = not _internal_call and not self._shardline.shards_weights
         state = None if alone else self.accelerator.get_state_dict(self.model)
-        with contextlib.nullcontext() if alone else self._together():
+        with contextlib.ExitStack() as stack:
+            if not alone:
+                stack.enter_context(self._together())
+                stack.enter_context(self._reading_alone())
             if self.args.should_save:
                 self._save(output_dir, state_dict=state)
         if self.args.push_to_hub and not _internal_call:

@@ -1,12 +1,15 @@
 """Connects the ranks of a rendezvous: by shared memory within a host, and by Gloo between hosts."""
 
+import functools
 import os
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from shardline import _native
-from shardline._job import gloo
+from shardline._job.gloo import connect_over_gloo
+from shardline._job.health.failure import Failure
 from shardline._job.health.service import HealthService
 from shardline._job.rendezvous import Rendezvous
 from shardline._util import interrupts
@@ -49,25 +52,23 @@ class JobConnection:
         self._elsewhere = {
             rank for rank, host in enumerate(hosts) if host != hosts[rendezvous.rank]
         }
-        network = None
+        self._links = None
         if self.remote:
-            network = gloo.Network(
-                rendezvous, self.health.explain, map(LANES.index, lanes), timeout_s
-            )
-        self._network = network
-        self.native = _native.Connection(text_proto(options), network)
+            self._links = connect_over_gloo(rendezvous, map(LANES.index, lanes), timeout_s)
+        explain = functools.partial(_explain, self.health.explain)
+        self.native = _native.Connection(text_proto(options), self._links, explain)
         self.health.start(self.native)
         interrupts.waiters.add(self)
 
     def departed(self, ranks: Iterable[int]) -> list[int]:
         """Those of `ranks` that have exited or closed the group. A failure hides other hosts'."""
         here = self.native.departed()
-        network = None if self.native.failed() or self._closed else self._network
+        links = None if self.native.failed() or self._closed else self._links
         return [
             rank
             for rank in ranks
             if self.rendezvous.job_ranks[rank] in here
-            or (network and rank in self._elsewhere and network.has_disconnected(rank))
+            or (links and rank in self._elsewhere and links.is_cut_off(rank))
         ]
 
     def has_failed_call(self) -> bool:
@@ -95,5 +96,10 @@ class JobConnection:
     def release(self) -> None:
         """Closes it, and frees Gloo's threads and all descriptors. Nothing may use it again."""
         self.close()
-        self._network = None
+        self._links = None
         self.native.release()
+
+
+def _explain(decide: Callable[[Failure], Failure], failure: dict[str, Any]) -> str:
+    """Network::Explain, in the forms that the extension uses for messages."""
+    return decide(Failure.from_dict(failure)).to_text_proto()

@@ -53,7 +53,7 @@ class Updater(Protocol):
     @property
     def scales_loss(self) -> bool: ...
     def preview(self) -> StepState: ...
-    def updating(self) -> contextlib.AbstractContextManager[Pending]: ...
+    def updating(self, reads_weights: bool) -> contextlib.AbstractContextManager[Pending]: ...
     def apply(self, groups: Groups) -> StepState: ...
 
 
@@ -221,7 +221,7 @@ class ManagedOptimizer:
 
     def drop_step(self, session: Updater) -> StepState:
         """Collective. Ends the window without an update, since `step` has not been called."""
-        with session.updating():
+        with session.updating(reads_weights=False):
             return session.apply([])
 
     @contextlib.contextmanager
@@ -234,14 +234,14 @@ class ManagedOptimizer:
         if self.update is None:
             if has_closure:
                 raise RuntimeError("the fused update cannot call a closure that `step` is given")
-            with session.updating() as pending:
+            with session.updating(reads_weights=False) as pending:
                 groups = self.optimizer.param_groups
                 settings = [hyperparameters(self.optimizer, group) for group in groups]
                 results.append(session.apply(list(zip(settings, pending.members, strict=True))))
             self.refresh()
             yield
             return
-        with session.updating() as pending:
+        with session.updating(reads_weights=True) as pending:
             self.update.compare_settings()
             decision = self._runtime.native.preview_step()
             if not decision.skipped:

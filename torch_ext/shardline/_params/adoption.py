@@ -11,8 +11,9 @@ from shardline._params.inventory import Inventory
 from shardline._params.module_dtypes import cast_companions
 from shardline._params.module_references import recompute_weights, released_references
 from shardline._params.sharded_tensor import ShardedTensor, init_handle
-from shardline._params.tensors import DATA, swap_in
+from shardline._params.tensors import DATA, data_of, memory_of, swap_in, users_attributes
 from shardline._params.unrecorded_uses import watch_parameters
+from shardline._params.weight_view import geometry_of
 from shardline._params.weight_writes import PendingWrites
 from shardline._runtime.runtime import Runtime
 from shardline._util.bridge import to_capsule
@@ -36,16 +37,18 @@ def _adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[Par
             entry = inventory.entries[index]
             handle = ParamHandle(runtime, index, entry, sharded, pending)
             first = _copy(entry.param, runtime.device, entry.dtype)
-            runtime.native.set_initial_value(index, to_capsule(first))
+            runtime.native.set_initial_value(index, to_capsule(_padded(first)))
             del first
+            aliases = _attributes_over(entry.param) if entry.opaque else []
             _replace(handle)
+            vars(entry.param).update({name: data_of(entry.param) for name in aliases})
             trimmer.note(entry.param.nbytes)
             handle.register()
             handles.append(handle)
     runtime.native.commit_writes()
 
     for name, tensor in inventory.others.items():
-        if isinstance(tensor, ShardedTensor):  # A buffer that was made from a sharded weight.
+        if isinstance(tensor, ShardedTensor):  # It was made from a sharded weight, or was one.
             swap_in(tensor, _copy(tensor, runtime.device, tensor.dtype))
         if tensor.device != runtime.device:
             tensor.data = tensor.data.to(runtime.device)
@@ -63,7 +66,22 @@ def _copy(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> tor
     """Loading overwrites it, and the original may be a mapped file."""
     if isinstance(tensor, ShardedTensor) and (handle := init_handle(tensor)):
         return tensor._within(handle.copy()).to(device, dtype, copy=not tensor._is_whole())
-    return tensor.detach().to(device, dtype, copy=True)
+    return data_of(tensor).to(device, dtype, copy=True)
+
+
+def _padded(tensor: torch.Tensor) -> torch.Tensor:
+    """Its bytes, with one more if they are odd in number."""
+    raw = tensor.contiguous().view(-1).view(torch.uint8)
+    return torch.cat([raw, raw.new_zeros(1)]) if len(raw) % 2 else raw
+
+
+def _attributes_over(param: torch.Tensor) -> list[str]:
+    """The attributes that are its data once more, as in bitsandbytes' 8-bit weights."""
+    place = memory_of(param), geometry_of(param)
+    tensors = (
+        (name, value) for name, value in users_attributes(param).items() if torch.is_tensor(value)
+    )
+    return [name for name, value in tensors if (memory_of(value), geometry_of(value)) == place]
 
 
 def _replace(handle: ParamHandle) -> None:

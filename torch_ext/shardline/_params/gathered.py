@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from shardline._params.handle import BaseHandle, find_handle
+from shardline._params.base_handle import BaseHandle
+from shardline._params.handle import find_handle
 from shardline._params.init_store import InitHandle
 from shardline._params.sharded_tensor import init_handle
 from shardline._util import interrupts
@@ -34,9 +35,9 @@ class GatheredParameters:
         if params is None or not enabled:
             params = []
         tensors = [params] if isinstance(params, torch.Tensor) else list(params)
-        found = dict.fromkeys(handle_of(tensor) for tensor in tensors)
+        self._params = {h: t for t in tensors if t is not None and (h := handle_of(t))}
         # In the engine's order, since a set of parameters has another order on each rank.
-        self._handles = sorted(filter(None, found), key=lambda handle: (handle.index, handle.label))
+        self._handles = sorted(self._params, key=lambda handle: (handle.index, handle.label))
         self._modifier_rank = modifier_rank
         self._exits: list[contextlib.ExitStack] = []
         sizes = {handle.connection.rendezvous.size for handle in self._handles}
@@ -48,7 +49,7 @@ class GatheredParameters:
         with contextlib.ExitStack() as stack:
             with interrupts.atomic:
                 for handle in self._handles:
-                    handle.enter_block(self._modifier_rank is not None)
+                    handle.enter_block(self._modifier_rank is not None, self._params[handle])
                     stack.callback(handle.leave_block)
             self._exits.append(stack.pop_all())
 

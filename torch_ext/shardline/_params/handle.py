@@ -1,194 +1,21 @@
 """The handle by which one parameter reaches its values in the C++ engine."""
 
-import abc
 import contextlib
 import dataclasses
 import functools
-import weakref
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import nn
 
-from shardline._job.connection import JobConnection
+from shardline._params.base_handle import BaseHandle, Binding, find_by_key
 from shardline._params.memoryless import MemorylessTensor
 from shardline._params.tensors import data_of
 from shardline._params.weight_aliases import Alias, can_be_written, store
 from shardline._params.weight_writes import Block, PendingWrites
 from shardline._runtime.runtime import Runtime
-from shardline._util import interrupts
-from shardline._util.bridge import from_capsule, to_capsule
-
-if TYPE_CHECKING:
-    import numpy
-
-# By key, which for an engine's handle is id(parameter). DeepSpeed's helpers take a bare parameter
-# and compiled graphs a bare integer, so there has to be one index per process. It owns nothing.
-_handles: "weakref.WeakValueDictionary[int, BaseHandle]" = weakref.WeakValueDictionary()
-
-
-@dataclasses.dataclass
-class Binding:
-    """What a sharded parameter and its views stand for, until its `.data` is assigned.
-
-    The views then keep the old values, as in plain PyTorch, in a flat snapshot.
-    """
-
-    handle: "BaseHandle"
-    snapshot: torch.Tensor | None = None
-
-
-class BaseHandle(abc.ABC):
-    """A weight's place in an engine or, before `initialize`, in an init store."""
-
-    # Whether one rank can read the weight without the others.
-    reads_alone: bool
-
-    def __init__(
-        self,
-        connection: JobConnection,
-        index: int,
-        name: str,
-        dtype: torch.dtype,
-        device: torch.device,
-        key: int,
-    ) -> None:
-        self.connection = connection
-        self.index = index
-        self.name = name
-        self.dtype = dtype
-        self.device = device
-        self.key = key
-        # For each GatheredParameters around it, whether that has a `modifier_rank`; their memory,
-        # if the weight is sharded; and the arrays that were handed out there.
-        self.contexts: list[bool] = []
-        self.block: Block | None = None
-        self.arrays: list[numpy.ndarray] = []
-        self._moved = False
-
-    def register(self) -> None:
-        if previous := _handles.get(self.key):
-            previous._moved = True
-        _handles[self.key] = self
-
-    def unregister(self) -> None:
-        if _handles.get(self.key) is self:
-            del _handles[self.key]
-
-    @property
-    def label(self) -> str:
-        """What collectives call it. The same on all ranks."""
-        return repr(self.name)
-
-    @property
-    @abc.abstractmethod
-    def binding(self) -> Binding: ...
-
-    @abc.abstractmethod
-    def _new_binding(self) -> Binding: ...
-
-    @abc.abstractmethod
-    def acquire(self) -> torch.Tensor:
-        """The whole weight, flat and for reading only, until `release`."""
-
-    @abc.abstractmethod
-    def release(self) -> None: ...
-
-    @abc.abstractmethod
-    def begin_write(self) -> torch.Tensor:
-        """The whole weight, flat and writable, until `end_write`."""
-
-    @abc.abstractmethod
-    def end_write(self, written: bool) -> None: ...
-
-    @abc.abstractmethod
-    def broadcast(self, tensor: torch.Tensor, root: int, label: str) -> None:
-        """Collective. Replaces any contiguous tensor on the handle's device by the root's."""
-
-    @abc.abstractmethod
-    def commit_writes(self) -> None:
-        """Collective. Frees the copies that writes left, for all handles on its connection."""
-
-    def forget_writes(self) -> None:  # noqa: B027 - an init store takes rank 0's values.
-        """All of the weight is about to be replaced, so earlier differences no longer matter."""
-
-    def overwrite(self, fill: Callable[[torch.Tensor], object]) -> bool:
-        """If it saves a gather, has `fill` write all of a flat tensor that becomes the weight."""
-        return False
-
-    def enter_block(self, has_modifier: bool) -> None:
-        """Collective. The start of a GatheredParameters."""
-        whole = self.begin_write()
-        self.block = self.block or Block(whole, self._on_lost_write())
-        self.contexts.append(has_modifier)
-
-    def leave_block(self) -> None:
-        block = self.block
-        assert block is not None
-        self.contexts.pop()
-        if self.contexts:
-            return self.end_write(written=False)
-        while self.arrays:
-            self.arrays.pop().flags.writeable = False  # It is a snapshot from here on.
-        self.block = None
-        self.end_write(written=block.has_changed() or block.written)
-        return self._keep(block)
-
-    def expect_write(self) -> None:
-        """Comes before a possible write. In a block, only one that changes a value counts."""
-        if self.block is None:
-            return
-        if any(self.contexts):
-            self.block.written = True
-        else:
-            self.block.watch()
-
-    def _on_lost_write(self) -> Callable[[], None]:
-        return lambda: None
-
-    def _keep(self, block: Block) -> None:
-        block.expire()
-
-    def kept(self, block: Block | None) -> torch.Tensor | None:
-        """The whole weight, flat, if a block that has ended still has its values."""
-        return None if block is None or self.contexts else block.whole
-
-    def share(self, root: int) -> None:
-        """Collective, in a block. The root's values replace everyone's."""
-        whole = self.begin_write()
-        try:
-            self.expect_write()
-            self.broadcast(whole, root, f"the new value of {self.label}")
-        finally:
-            self.end_write(written=True)
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[torch.Tensor]:
-        """`acquire` and `release` around a block."""
-        with interrupts.atomic:
-            whole = self.acquire()
-            try:
-                yield whole
-            finally:
-                self.release()
-
-    @interrupts.atomic
-    def copy(self) -> torch.Tensor:
-        """The whole weight, flat and the caller's own."""
-        whole = self.acquire()
-        try:  # Compiled graphs call this at every step, and `held` would cost them time.
-            return whole.clone()
-        finally:
-            self.release()
-
-    def rebind(self) -> Binding:
-        """Leaves all existing views with the present values."""
-        self.binding.snapshot = self._snapshot()
-        return self._new_binding()
-
-    def _snapshot(self) -> torch.Tensor:
-        return self.copy()
+from shardline._util.bridge import PARAM_DTYPES, from_capsule, to_capsule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -201,6 +28,15 @@ class Entry:
     tied: bool  # The model has it under several names.
     recurrent: bool  # It belongs to one of torch's recurrent layers.
     scripted: bool  # It belongs to a TorchScript module.
+    # It can never train, and the engine only keeps its bytes: a code, or a dtype that it lacks.
+    opaque: bool
+
+    @property
+    def stored(self) -> tuple[torch.dtype, int]:
+        """The dtype and the number of the elements that the engine sees."""
+        if self.dtype in PARAM_DTYPES:
+            return self.dtype, self.param.numel()
+        return torch.float16, -(-self.param.nbytes // 2)
 
 
 class Owner(Protocol):
@@ -224,6 +60,22 @@ class Owner(Protocol):
     def end_with_graph(self) -> None:
         """Within a backward pass of autograd: has the pass end when autograd is done."""
 
+    def begin_with_graph(self) -> bool:
+        """The same before any gradient has come. Returns False if none can."""
+
+
+class Unit(Protocol):
+    """The HeldUnit of a sharded weight, as far as the weight needs it."""
+
+    holds: int
+    autocast: bool
+
+    def hold_for_kernel(self) -> None: ...
+
+    def add_cast(self, binding: Binding, values: torch.Tensor) -> None: ...
+
+    def keep_casts_of(self, handle: "ParamHandle") -> None: ...
+
 
 class ParamHandle(BaseHandle):
     """A parameter's place in an engine. It may outlive its owner, to which it refers weakly."""
@@ -238,10 +90,14 @@ class ParamHandle(BaseHandle):
         self.param: torch.Tensor = entry.param
         self.shape = entry.param.shape
         self.tied = entry.tied
+        self.opaque = entry.opaque
         self.sharded = sharded
         self.reads_alone = runtime.shares_memory
         self.owner: Callable[[], Owner | None] = lambda: None
         self.pending = pending
+        # Those of a sharded weight. `Scopes` sets them.
+        self.unit: Unit | None = None
+        self.lend: Callable[[], Callable[[ParamHandle], None] | None] = lambda: None
         self._binding = Binding(self)
         self._open_writes: list[torch.Tensor] = []
         self._pulled = False  # The open write has taken in new values from the alias.
@@ -284,10 +140,47 @@ class ParamHandle(BaseHandle):
         self._open_writes.append(whole)
         try:
             self._pull(whole)
+            if self.unit is not None and len(self._open_writes) == 1:
+                if self.unit.holds:
+                    self.attach()
+                self.unit.keep_casts_of(self)
         except BaseException:
             self.end_write(written=False)
             raise
         return whole
+
+    def attach(self) -> None:
+        held = self.unit is not None and self.unit.holds > 0
+        if not (held or (self.contexts and self.sharded)):
+            return self._binding.detach()
+        whole = self.acquire()
+        self.release()
+        if whole.storage_offset():  # It is an alias's.
+            whole = from_capsule(to_capsule(whole.view(torch.uint8)), self.dtype)
+        direct = held and self.index not in self.pending.aliases
+        return self._binding.attach(whole, direct, self.param)
+
+    def is_autocast(self, dtype: torch.dtype) -> bool:
+        """Whether a cast to `dtype` is autocast's, as far as that can be told."""
+        unit = self.unit
+        if unit is None or not (unit.holds and unit.autocast) or self.contexts:
+            return False
+        if self.index in self.pending.aliases:  # A write to that would change the cast unseen.
+            return False
+        return not self.opaque and self.dtype != dtype == torch.get_autocast_dtype(self.device.type)
+
+    def make_whole(self) -> None:
+        if lend := self.lend():
+            lend(self)
+
+    def _lay_open(self, whole: torch.Tensor, param: torch.Tensor) -> None:
+        self.pending.in_blocks += 1
+        if self.sharded:
+            super()._lay_open(whole, param)
+
+    def leave_block(self) -> None:
+        self.pending.in_blocks -= 1
+        super().leave_block()
 
     def _pull(self, whole: torch.Tensor) -> None:
         if alias := self.pending.aliases.get(self.index):
@@ -306,6 +199,8 @@ class ParamHandle(BaseHandle):
                     self.pending.note(self.index, whole)
         finally:
             self.native.end_write(self.index, counts)
+            if self._binding.memory is not None and not self._open_writes:
+                self.attach()
 
     def forget_writes(self) -> None:
         if not self.contexts:
@@ -380,32 +275,40 @@ class ParamHandle(BaseHandle):
                 store(data, values)
 
     def broadcast(self, tensor: torch.Tensor, root: int, label: str) -> None:
-        self.native.broadcast(to_capsule(tensor), root, label)
+        self.native.broadcast(to_capsule(tensor.view(-1).view(torch.uint8)), root, label)
 
     def commit_writes(self) -> None:
         self.native.commit_writes()
+
+    def to_tensor(self, capsule: object) -> torch.Tensor:
+        """The flat weight. The engine rounds an opaque one up to whole elements of its own."""
+        if not self.opaque:
+            return from_capsule(capsule, self.dtype)
+        raw = from_capsule(capsule, torch.uint8)
+        return raw[: self.shape.numel() * self.dtype.itemsize].view(self.dtype)
 
     def _fetch(self, call: Callable[[int], object]) -> torch.Tensor:
         if self._moved:
             raise RuntimeError(f"this view of {self.name!r} is from before its latest initialize")
         try:
-            return from_capsule(call(self.index), self.dtype)
+            return self.to_tensor(call(self.index))
         except RuntimeError as error:
-            if not self.reads_alone and not isinstance(error, torch.OutOfMemoryError):
-                error.add_note(
-                    f"Every rank takes part in reading {self.name!r}. To read or save on one rank, "
-                    "enter zero.GatheredParameters on all ranks first."
-                )
+            self.explain(error)
             raise
 
-
-def find_by_key(key: int) -> BaseHandle | None:
-    return _handles.get(key)
+    def explain(self, error: RuntimeError) -> None:
+        """Adds the remedies to the error of a gather."""
+        if not self.reads_alone and not isinstance(error, torch.OutOfMemoryError):
+            error.add_note(
+                f"Every rank takes part in reading {self.name!r}. To read, evaluate or save on one "
+                "rank, enter zero.GatheredParameters on all ranks first. If ranks take different "
+                "ways through a module, mark it with utils.set_z3_leaf_modules before initialize."
+            )
 
 
 def find_handle(param_id: int) -> ParamHandle | None:
     """The parameter's handle in an engine."""
-    handle = _handles.get(param_id)
+    handle = find_by_key(param_id)
     return handle if isinstance(handle, ParamHandle) else None
 
 

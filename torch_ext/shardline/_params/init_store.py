@@ -22,7 +22,7 @@ import torch
 from shardline import _native
 from shardline._job.connection import LANES, JobConnection
 from shardline._job.rendezvous import Rendezvous
-from shardline._params.handle import BaseHandle, Binding
+from shardline._params.base_handle import BaseHandle, Binding
 from shardline._util.bridge import from_capsule, text_proto, to_capsule
 from shardline._util.freed_memory import Trimmer
 

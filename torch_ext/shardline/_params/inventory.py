@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardline._options import Options
+from shardline._options import Options, Tier
 from shardline._params.handle import Entry, find_handle
 from shardline._params.init_store import shared_memory_error
 from shardline._params.module_dtypes import packed_params, uncast_params
@@ -23,13 +23,14 @@ from shardline._util.bridge import PARAM_DTYPES
 @dataclasses.dataclass(frozen=True)
 class Inventory:
     entries: list[Entry]
-    # Buffers, and parameters that cannot train. They stay as they are, with rank 0's values.
+    # Buffers, and parameters that neither train nor are sharded.
+    # They stay as they are, with rank 0's values.
     others: dict[str, torch.Tensor]
     # What must be the same on all ranks.
     facts: dict[str, str]
 
 
-def survey(model: nn.Module, options: Options) -> Inventory:
+def survey(model: nn.Module, options: Options, ranks: int) -> Inventory:
     cast = options.param_dtype
     uncast, packed = uncast_params(model), packed_params(model)
     scripted = scripted_params(model)
@@ -50,11 +51,13 @@ def survey(model: nn.Module, options: Options) -> Inventory:
         if isinstance(param, ShardedTensor) or (options.stage == 3 and id(param) not in scripted):
             swapped[name] = param
         dtype = cast if cast and id(param) not in uncast else param.dtype
-        if dtype in PARAM_DTYPES and param.numel() > 0 and id(param) not in packed:
-            kinds = name_counts[id(param)] > 1, id(param) in recurrent, id(param) in scripted
-            inventory.entries.append(Entry(name, param, dtype, *kinds))
-        elif param.requires_grad and param.numel() > 0:
+        opaque = dtype not in PARAM_DTYPES or id(param) in packed
+        if opaque and param.requires_grad and param.numel() > 0:
             raise ValueError(f"parameter {name!r} is {dtype}; only fp32, bf16 and fp16 can train")
+        kinds = name_counts[id(param)] > 1, id(param) in recurrent, id(param) in scripted
+        entry = Entry(name, param, dtype, *kinds, opaque)
+        if param.numel() > 0 and (not opaque or _is_worth_sharding(entry, options, ranks)):
+            inventory.entries.append(entry)
         else:
             inventory.others[name] = param
         role = "trainable" if param.requires_grad else "frozen"
@@ -68,6 +71,14 @@ def survey(model: nn.Module, options: Options) -> Inventory:
             _check_swappable(name, param)
     _check_no_overlap(inventory.entries)
     return inventory
+
+
+def _is_worth_sharding(entry: Entry, options: Options, ranks: int) -> bool:
+    """For a weight that the engine could do nothing else with."""
+    copies = options.share_memory is False or options.transport == "gloo"
+    shards = ranks > 1 or copies or options.offload_weights.tier is not Tier.DEVICE
+    is_large = entry.stored[1] > options.persistence_threshold
+    return options.stage == 3 and shards and is_large and not entry.param.is_quantized
 
 
 def _describe(tensor: torch.Tensor) -> str:
@@ -84,7 +95,7 @@ def _check_tensor(what: str, tensor: torch.Tensor) -> None:
 
 
 def _check_unclaimed(name: str, param: nn.Parameter) -> None:
-    if type(param) is not ShardedTensor and hasattr(param, "__tensor_flatten__"):  # type: ignore[comparison-overlap]
+    if not isinstance(param, ShardedTensor) and hasattr(param, "__tensor_flatten__"):
         raise ValueError(f"parameter {name!r} is a {type(param).__name__}, which is not supported")
 
     def claimed() -> bool:

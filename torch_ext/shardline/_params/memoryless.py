@@ -89,6 +89,17 @@ class MemorylessTensor(torch.Tensor):
         return self.copy_(self.clone().map2_(x.clone(), y.clone(), callable))
 
 
+def absent_memory(nbytes: int, device: torch.device) -> torch.Tensor:
+    """A tensor with the storage that a MemorylessTensor is made with."""
+    return _Absent._allocate(((nbytes,), (1,), 0, torch.uint8), device)
+
+
+class _Absent(MemorylessTensor):
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError
+
+
 def _refuse(label: str, problem: str, remedy: str) -> NoReturn:
     raise RuntimeError(f"{label} is sharded, and {problem}. {remedy}")
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardline._params.handle import find_by_key
+from shardline._params.base_handle import find_by_key
 
 _SHAPE_ONLY = frozenset(
     f"aten::{name}"

@@ -6,16 +6,26 @@ Here is what does not go through the dispatcher: access to memory, copying, and 
 
 import functools
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch
 from torch.overrides import _is_torch_function_mode_enabled, handle_torch_function
 
+from shardline._params.base_handle import BaseHandle, find_by_key
+from shardline._params.casts import CastHandle, flat
 from shardline._params.fake_pointer import Alignment
-from shardline._params.handle import BaseHandle, ParamHandle, find_by_key, note_assigned_gradient
+from shardline._params.handle import ParamHandle, note_assigned_gradient
 from shardline._params.init_store import InitHandle, InitStore
 from shardline._params.memoryless import MemorylessTensor
-from shardline._params.tensors import DATA, SHARDED_ATTRIBUTES, fits_init_store, swap_in
+from shardline._params.subclasses import as_parameter, own_class
+from shardline._params.tensors import (
+    DATA,
+    SHARDED_ATTRIBUTES,
+    fits_init_store,
+    swap_in,
+    users_attributes,
+)
 from shardline._params.weight_view import COPY_REMEDY, WeightView, geometry_of
 
 
@@ -30,8 +40,7 @@ class ShardedTensor(WeightView):
         cls, init_store: InitStore, name: str, value: torch.Tensor, index: int | None = None
     ) -> "ShardedTensor":
         """Collective. `value` must fit an init store, and lends it its memory."""
-        flat = value.detach().as_strided((value.numel(),), (1,)).data
-        return cls._all_of(init_store.add(name, flat, index), value)
+        return cls._all_of(init_store.add(name, flat(value.detach()).data, index), value)
 
     @classmethod
     def _all_of(cls, handle: BaseHandle, like: torch.Tensor) -> "ShardedTensor":
@@ -39,17 +48,42 @@ class ShardedTensor(WeightView):
         whole = (like.numel(), handle.dtype, handle.device)
         return cls(token, whole, handle.binding, (like.shape, like.stride(), 0, handle.dtype))
 
+    def _cast(self, options: dict[str, Any]) -> torch.Tensor | None:
+        weight = self._handle
+        changes = {k for k, v in options.items() if v is not None and v != getattr(self, k, False)}
+        if (
+            not isinstance(weight, ParamHandle)
+            or changes != {"dtype"}
+            or self._snapshot is not None
+        ):
+            return None
+        if weight.unit is None or not self.numel() or not weight.is_autocast(options["dtype"]):
+            return None
+        if weight.param.requires_grad and not self.requires_grad:  # The user may be keeping a copy.
+            return None
+        handle = CastHandle(weight, self._sibling(geometry_of(self)), options["dtype"])
+        values = handle.compute()
+        cast = ShardedTensor._all_of(handle, values)
+        handle.binding.add(cast, swappable=False)
+        weight.unit.add_cast(handle.binding, flat(values))
+        return cast
+
     def _has_memory(self) -> bool:
         """It has inside GatheredParameters, and afterwards if it was made there."""
         return bool(self._handle and self._handle.contexts) or self._unshared() is not None
+
+    def _comes_to_have_memory(self) -> bool:
+        if self._handle and not self._has_memory():
+            self._handle.make_whole()
+        return self._has_memory()
 
     def _unshared(self) -> torch.Tensor | None:
         """The flat values, if it has them without the handle."""
         return self._kept() if self._snapshot is None else self._snapshot
 
-    def _memory(self, what: str) -> torch.Tensor:
+    def _plain_memory(self, what: str) -> torch.Tensor:
         """The plain tensor behind this one, which the caller may write without torch."""
-        if self._handle is None or not self._has_memory():
+        if self._handle is None or not self._comes_to_have_memory():
             self._refuse(f"{what} needs it whole in memory", COPY_REMEDY)
         if (whole := self._unshared()) is not None:
             if self._snapshot is None and self._block:
@@ -61,12 +95,15 @@ class ShardedTensor(WeightView):
 
     def _plain_copy(self) -> torch.Tensor:
         copy = self.detach().clone()
-        if isinstance(self, torch.nn.Parameter):
-            return torch.nn.Parameter(copy, self.requires_grad)
-        return copy.requires_grad_(self.requires_grad)
+        if "_is_param" not in vars(self):
+            return copy.requires_grad_(self.requires_grad)
+        copy = as_parameter(copy, self)
+        if own_class(self):
+            vars(copy).update(users_attributes(self))
+        return copy
 
     def numpy(self, *, force: bool = False) -> Any:
-        array = self._memory("numpy()").requires_grad_(self.requires_grad).numpy(force=force)
+        array = self._plain_memory("numpy()").requires_grad_(self.requires_grad).numpy(force=force)
         if self._handle and self._snapshot is None:
             if self._handle.contexts:
                 self._handle.arrays.append(array)
@@ -75,24 +112,34 @@ class ShardedTensor(WeightView):
         return array
 
     def data_ptr(self) -> Any:
-        if isinstance(self._handle, ParamHandle) and not self._has_memory():
+        binding = self._binding
+        if binding and isinstance(binding.handle, CastHandle):
+            binding.handle.attach()
+        elif binding and isinstance(weight := binding.handle, ParamHandle) and weight.unit:
+            weight.unit.hold_for_kernel()
+        if binding and binding.memory is not None and not binding.handle.contexts:
+            return binding.memory.data_ptr() + int(self.storage_offset()) * self.itemsize
+        if isinstance(self._handle, ParamHandle) and not self._comes_to_have_memory():
             problem = "data_ptr() needs it whole in memory"
             refuse = functools.partial(self._refuse, problem, COPY_REMEDY)
             return Alignment(int(self.storage_offset()) * self.itemsize, refuse)
-        return self._memory("data_ptr()").data_ptr() if self._handle else 0
+        return self._plain_memory("data_ptr()").data_ptr() if self._handle else 0
 
     def untyped_storage(self) -> torch.UntypedStorage:
         if self._handle is None:  # The compiler finds the views that it traces by their storage.
             return torch.Tensor.untyped_storage(self)
-        if self._has_memory():
-            return self._memory("its storage").untyped_storage()
+        if self._has_memory() if torch.compiler.is_compiling() else self._comes_to_have_memory():
+            return self._plain_memory("its storage").untyped_storage()
         return super().untyped_storage()
 
     def storage(self) -> Any:
-        return self._memory("its storage").storage()
+        return self._plain_memory("its storage").storage()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         copy, handle = self._plain_copy(), self._handle
+        if own_class(copy):
+            memo[id(self)] = copy
+            vars(copy).update(deepcopy(vars(copy), memo))
         if isinstance(handle, InitHandle) and handle.init_store.building and not handle.contexts:
             handle.init_store.building(copy, handle, memo)
         return copy
@@ -152,8 +199,11 @@ class ShardedTensor(WeightView):
         if isinstance(handle, ParamHandle):
             source = value._resolved() if isinstance(value, ShardedTensor) else value
             self._binding = handle.assign(source, earlier)
+            handle.attach()
         else:
             self.data.copy_(value)
+            handle.attach()
+            self._binding.add(self, swappable=True)
 
     def _point_at(self, value: torch.Tensor) -> None:
         if not isinstance(value, ShardedTensor):
@@ -219,6 +269,9 @@ class ShardedTensor(WeightView):
         return ShardedTensor(
             token, whole, handle.binding if handle else None, (size, stride, offset, dtype)
         )
+
+
+ShardedTensor._view_class = ShardedTensor
 
 
 def assign_data(tensor: torch.Tensor, value: torch.Tensor) -> None:

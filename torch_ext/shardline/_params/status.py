@@ -4,7 +4,8 @@ import enum
 
 import torch
 
-from shardline._params.handle import BaseHandle, ParamHandle
+from shardline._params.base_handle import BaseHandle
+from shardline._params.handle import ParamHandle
 from shardline._params.memoryless import MemorylessTensor
 
 _NAMES = ("ds_id", "ds_numel", "ds_shape", "ds_status")

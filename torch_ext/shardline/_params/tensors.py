@@ -6,10 +6,19 @@ import torch
 
 from shardline._params import memoryless_guards  # noqa: F401 - before any such tensor exists.
 from shardline._params.memoryless import MemorylessTensor
+from shardline._params.subclasses import as_parameter
 from shardline._util.bridge import PARAM_DTYPES
 
 # What a sharded tensor keeps in its `__dict__`. It belongs to the tensor, not to the parameter.
-SHARDED_ATTRIBUTES = ("_token", "_whole", "_binding", "_block", "_marked", "_absent_storage")
+SHARDED_ATTRIBUTES = (
+    "_token",
+    "_whole",
+    "_binding",
+    "_block",
+    "_marked",
+    "_memory",
+    "_absent_storage",
+)
 # torch's own attribute `.data`. Going through it is not taken for an access by the user.
 DATA: Any = torch.Tensor.data
 
@@ -58,17 +67,23 @@ def memory_of(tensor: torch.Tensor) -> object:
     return tensor.untyped_storage()._cdata if plain else id(tensor)
 
 
+def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    own = (*SHARDED_ATTRIBUTES, "_is_param")
+    return {name: value for name, value in vars(tensor).items() if name not in own}
+
+
 def swap_in(tensor: torch.Tensor, data: torch.Tensor, keep_grad: bool = False) -> None:
     """Like assigning `.data`, but it may change between plain and sharded."""
     if isinstance(tensor, torch.nn.Parameter):
-        new: torch.Tensor = torch.nn.Parameter(data, tensor.requires_grad)
+        new = as_parameter(data, tensor)
     else:
         new = data.detach().requires_grad_(tensor.requires_grad)
-    own = (*SHARDED_ATTRIBUTES, "_is_param")
-    vars(new).update({name: value for name, value in vars(tensor).items() if name not in own})
+    vars(new).update(users_attributes(tensor))
     gradient = tensor.grad if keep_grad and tensor.is_leaf else None
     if gradient is not None and (gradient.shape, gradient.dtype) == (new.shape, new.dtype):
         new.grad = gradient.to(new.device)
+    if (binding := vars(tensor).get("_binding")) is not None:
+        binding.forget(tensor)
     torch.utils.swap_tensors(tensor, new)
     reattach_hooks(tensor)
 

@@ -1,10 +1,12 @@
 """How torch's operators run on a sharded weight, or on a view of one.
 
 A view is another tensor without memory, so whatever autograd or the user holds on to stays valid
-while weights come and go. Any other operator gathers the weight for just as long as it runs.
+while weights come and go. Any other operator reads the memory of a weight whose unit is held, and
+else gathers the weight for just as long as it runs.
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self
@@ -12,7 +14,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
 
-from shardline._params.handle import BaseHandle, Binding
+from shardline._params.base_handle import BaseHandle, Binding
 from shardline._params.operators import (
     Access,
     classify,
@@ -33,6 +35,20 @@ COPY_REMEDY = (
 )
 _aten = torch.ops.aten
 _TRANSPOSE = _aten.t.default
+_DETACH = _aten.detach.default
+_CAST = _aten._to_copy.default
+# They take single tensors, write none and return no alias, so they can run on attached memory as it
+# is. By `id`, since hashing an operator runs Python.
+_DIRECT = {
+    id(func): func._op
+    for func in (
+        *(_aten.addmm.default, _aten.mm.default, _aten.bmm.default, _aten.baddbmm.default),
+        *(_aten.add.Tensor, _aten.mul.Tensor, _aten.embedding.default),
+        *(_aten.convolution.default, _aten.convolution_backward.default),
+        *(_aten.native_layer_norm.default, _aten.native_layer_norm_backward.default),
+    )
+}
+_AUTOCAST = (torch.DispatchKey.AutocastCPU, torch.DispatchKey.AutocastCUDA)
 _trace_counter = itertools.count()
 # Sizes, strides, offset and dtype.
 Geometry = tuple[Sequence[int], Sequence[int], Any, torch.dtype]
@@ -53,6 +69,10 @@ class WeightView(StatusAttributes):
     _block: Block | None = None
     # Whether it is a conjugated or negated view, which torch only marks as such.
     _marked = False
+    # What its views are, also if it has a subclass of Parameter too.
+    _view_class: Any
+    # The flat weight whose storage it was last given.
+    _memory: torch.Tensor | None = None
 
     @staticmethod
     def __new__(
@@ -94,6 +114,13 @@ class WeightView(StatusAttributes):
         cls, func: Any, types: Any, args: _Arguments = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is _TRANSPOSE and (view := args[0]._transposed()) is not None:
+            return view
+        if (direct := _DIRECT.get(id(func))) and len(types) == 1 and _have_memory(types[0], args):
+            with torch._C._DisableTorchDispatch():
+                return direct(*args, **kwargs)
+        if func is _CAST and (view := args[0]._cast(kwargs)) is not None:
+            return view
         access = classify(func)
         if access is Access.VALUES:
             return _run_gathered(func, args, kwargs)
@@ -118,30 +145,41 @@ class WeightView(StatusAttributes):
                 return first
         return _run_gathered(func, args, kwargs)
 
+    def _cast(self, options: dict[str, Any]) -> torch.Tensor | None:
+        """The result of `_to_copy`, if it needs no memory of its own."""
+        raise NotImplementedError
+
+    def _transposed(self) -> Self | None:
+        """Each linear layer takes two transposes a step, and `_view`'s meta tensors are slow."""
+        size = self.shape
+        if len(size) != 2 or self._marked or not self._binding or torch.is_inference_mode_enabled():
+            return None
+        return self._sibling((size[::-1], self.stride()[::-1], self.storage_offset(), self.dtype))
+
     def _view(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
-        # Each linear layer takes two transposes a step, and meta tensors are slow.
-        if func is _TRANSPOSE and self._binding and not torch.is_inference_mode_enabled():
-            size, stride, offset, dtype = geometry_of(self)
-            if len(size) == 2 and not self._marked:
-                return self._sibling((size[::-1], stride[::-1], offset, dtype))
         with contextlib.nullcontext() if self._handle else _disable_current_modes():
             whole = torch.empty(self._whole[0], dtype=self._whole[1], device="meta")
             result = func(self._within(whole), *args, **kwargs)
-        return map_leaves(self._like, result)
+        return map_leaves(functools.partial(self._like, swappable=func is _DETACH), result)
 
-    def _sibling(self, geometry: Geometry) -> Self:
-        view = type(self)(self._token, self._whole, self._binding, geometry)
-        if block := (self._binding and self._binding.handle.block) or self._block:
+    def _sibling(self, geometry: Geometry, swappable: bool = False) -> Self:
+        """`swappable` is as for `Attachment.add`."""
+        binding = self._binding
+        kind: type[Self] = self._view_class
+        view = WeightView.__new__(kind, self._token, self._whole, binding, geometry)
+        if block := (binding and binding.handle.block) or self._block:
             view._block = block
+        if binding:
+            binding.add(view, swappable)
         return view
 
-    def _like(self, plain: torch.Tensor, start: int = 0) -> Self:
+    def _like(self, plain: torch.Tensor, start: int = 0, swappable: bool = False) -> Self:
         """What stands for a view of the flat weight, which lies `start` bytes into its storage."""
         offset = plain.storage_offset() - start // plain.itemsize
         # Autograd cannot make an inference tensor a view of an ordinary one.
         leave = torch.is_inference_mode_enabled() and not self.is_inference()
         with torch.inference_mode(False) if leave else contextlib.nullcontext():
-            view = self._sibling((plain.shape, plain.stride(), offset, plain.dtype))
+            view = self._sibling((plain.shape, plain.stride(), offset, plain.dtype), swappable)
         if plain.is_conj() or plain.is_neg():
             view._marked = True
             _copy_marks(plain, view)
@@ -170,6 +208,15 @@ class WeightView(StatusAttributes):
         if self._marked:
             _copy_marks(self, plain)
         return plain
+
+
+def _have_memory(kind: type[WeightView], args: _Arguments) -> bool:
+    for value in args:
+        if type(value) is kind:
+            binding = value._binding
+            if binding is None or binding.direct is None or value._memory is not binding.direct:
+                return False
+    return True
 
 
 def geometry_of(tensor: torch.Tensor) -> Geometry:
@@ -210,7 +257,7 @@ def _run_gathered(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
             return value
         if (binding := value._binding) is None:
             return value._within(read_param(value._token, *value._whole, next(_trace_counter)))
-        whole = binding.snapshot
+        whole = binding.direct if binding.snapshot is None else binding.snapshot
         if whole is None and value._block and binding.handle not in written:
             whole = value._kept()
         if whole is None:
@@ -247,7 +294,8 @@ def _run_gathered(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
         plain_args = [a if type(a) is torch.Tensor else map_leaves(unwrap, a) for a in args]
         plain_kwargs = {name: map_leaves(unwrap, value) for name, value in kwargs.items()}
         try:
-            result = func(*plain_args, **plain_kwargs)
+            with _callers_autocast(func):
+                result = func(*plain_args, **plain_kwargs)
         except RuntimeError as error:
             if targets and "not resizable" in str(error):
                 _refuse_resizing(targets[0], func)
@@ -261,6 +309,21 @@ def _run_gathered(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
             handle.release()
         for handle in written:
             handle.end_write(written=True)
+
+
+def _callers_autocast(func: Any) -> contextlib.AbstractContextManager[Any]:
+    """torch turns autocast off below `__torch_dispatch__`, but a custom op's body runs under it."""
+    stack = contextlib.ExitStack()
+    if func.namespace == "aten":
+        return stack
+    with torch.overrides.enable_reentrant_dispatch():
+        keys = [
+            key for key in _AUTOCAST if not torch._C._dispatch_tls_is_dispatch_key_excluded(key)
+        ]
+    for key in keys:
+        if not func.has_kernel_for_dispatch_key(key):  # Such a rule has turned it off itself.
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+    return stack
 
 
 def _refuse_resizing(tensor: WeightView, func: Any) -> NoReturn:

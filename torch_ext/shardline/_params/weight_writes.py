@@ -54,6 +54,8 @@ class PendingWrites:
         # Sharded weights whose memory from a GatheredParameters was written after its end.
         self.lost: set[int] = set()
         self.aliases: dict[int, Alias] = {}
+        # How many times weights are inside a GatheredParameters.
+        self.in_blocks = 0
         self._blocks: dict[int, weakref.WeakSet[Block]] = {}
         self._next_pruning = 0
 

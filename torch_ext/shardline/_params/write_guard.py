@@ -134,11 +134,21 @@ class WriteGuard:
 
         With `everything` it also compares the whole weights that show no sign of a write.
         """
-        own = self._states(everything)
+        self.compare(self.survey(everything))
+
+    def survey(self, everything: bool = False) -> dict[int, int]:
+        """The first half of `compare_writes`, which needs no other rank.
+
+        If it finds nothing on any rank, and the ranks' edits are the same, that is enough.
+        """
         self._aliased = []
-        edits = self._runtime.edits
         if self._runtime.ranks > 1:
             self._added.note_writes()
+        return self._states(everything)
+
+    def compare(self, own: dict[int, int]) -> None:
+        """Collective. The second half, with what `survey` has found."""
+        edits = self._runtime.edits
         found = self._exchange([len(own), edits.summary()], "the search for writes")
         edits.compare(found[1::2])
         if not any(found[::2]):

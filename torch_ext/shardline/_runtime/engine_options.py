@@ -25,25 +25,29 @@ def engine_options(options: Options, on_gpu: bool) -> dict[str, Any]:
     library = on_gpu and not options.reproducible and sums_in_fp32
     rounding = {} if library or not travels_in else {"communication_type": ParamType(travels_in)}
     unscaled = {} if options.scales_loss(on_gpu) else {"initial": 1.0, "dynamic": False}
-    return rounding | {
-        "stage": options.stage,
-        "passes": options.passes,
-        "reduction": _Reduction.LIBRARY if library else _Reduction.ORDERED,
-        "bf16_masters": options.bf16_masters,
-        "bf16_moments": options.bf16_moments,
-        "reproducible": options.reproducible,
-        "persistence_threshold": options.persistence_threshold,
-        "persistence_total": options.persistence_total,
-        "prefetch_size": options.prefetch_size,
-        "reduce_bucket_size": options.reduce_bucket_size,
-        "predivide_factor": 1 if options.reproducible else options.predivide_factor,
-        "max_norm": options.max_norm,
-        "loss_scale": dataclasses.asdict(options.loss_scale) | unscaled,
-        "offload_state": offload_options(options.offload_state),
-        "offload_weights": offload_options(options.offload_weights),
-        "memory_budget": options.memory_budget,
-        "names": [{"field": field, "name": name} for field, name in options.names.items()],
-    }
+    prefetch = {} if options.prefetch_size is None else {"prefetch_size": options.prefetch_size}
+    return (
+        rounding
+        | prefetch
+        | {
+            "stage": options.stage,
+            "passes": options.passes,
+            "reduction": _Reduction.LIBRARY if library else _Reduction.ORDERED,
+            "bf16_masters": options.bf16_masters,
+            "bf16_moments": options.bf16_moments,
+            "reproducible": options.reproducible,
+            "persistence_threshold": options.persistence_threshold,
+            "persistence_total": options.persistence_total,
+            "reduce_bucket_size": options.reduce_bucket_size,
+            "predivide_factor": 1 if options.reproducible else options.predivide_factor,
+            "max_norm": options.max_norm,
+            "loss_scale": dataclasses.asdict(options.loss_scale) | unscaled,
+            "offload_state": offload_options(options.offload_state),
+            "offload_weights": offload_options(options.offload_weights),
+            "memory_budget": options.memory_budget,
+            "names": [{"field": field, "name": name} for field, name in options.names.items()],
+        }
+    )
 
 
 def offload_options(offload: Offload) -> dict[str, Any]:

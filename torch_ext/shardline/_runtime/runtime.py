@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 import weakref
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -46,6 +47,7 @@ class Runtime:
         self.options = options
         self.rank, self.ranks = rendezvous.rank, rendezvous.size
         self.on_gpu = gpu is not None
+        self._gpu = gpu
         self.device = gpu.device if gpu else torch.device("cpu")
         self.names: list[str] = [param["name"] for param in model["params"]]
         host_map = rendezvous.map_hosts(options.timeout_s, gloo_only=options.transport == "gloo")
@@ -77,9 +79,11 @@ class Runtime:
         rendezvous, options, on_gpu = self.connection.rendezvous, self.options, self.on_gpu
         always_copy = options.share_memory is False or options.transport == "gloo"
         fixed = model | _native.choose_path(host_map, self.rank, on_gpu, always_copy)
+        self._ranks_on_host: int = fixed["ranks_on_host"]
         if options.plans():
-            neighbours = fixed["ranks_on_host"]
-            fixed["planner"] = planner_options(options, rendezvous, gpu, neighbours, gpu_bytes)
+            fixed["planner"] = planner_options(
+                options, rendezvous, gpu, self._ranks_on_host, gpu_bytes
+            )
         if options.auto_stage:
             farthest = fixed | engine_options(options, on_gpu)
             self.options = choose_stage(options, farthest, self.ranks, on_gpu)
@@ -100,6 +104,13 @@ class Runtime:
             self.options.symmetric_memory,
         )
 
+    def free_bytes(self) -> int:
+        """What this rank could still allocate on its device."""
+        if self._gpu is not None:
+            return self._gpu.usable_bytes()
+        own = _native.usable_memory() // self._ranks_on_host - _kib("self/status", "VmRSS") * 1024
+        return max(0, min(own, _kib("meminfo", "MemAvailable") * 1024 // self._ranks_on_host))
+
     def close(self) -> None:
         """Ends the engine now, and not when the last reference goes. Whole weights stay valid."""
         self._close()
@@ -108,6 +119,10 @@ class Runtime:
         """Says where the disk is not reached in the fastest way, once for a host's directory."""
         for notice in self.native.take_notices() if self._reports_fallbacks else ():
             logger.warning("%s", notice)
+
+
+def _kib(file: str, field: str) -> int:
+    return int(Path("/proc", file).read_bytes().split(f"{field}:".encode())[1].split()[0])
 
 
 def finish_last_save(native: _native.Engine) -> None:

@@ -58,7 +58,7 @@ class BackwardPasses:
         self._shown = ShownGradients(runtime.edits, keeps_overflow=scaler.enabled)
         self._untrained = UntrainedGradients(runtime, handles)
         self._tied_rows = TiedRows([handle for handle in handles if handle.tied])
-        self._hooks: list[GradientHooks] = []
+        self._hooks: dict[int, GradientHooks] = {}
         self._pass = _Pass.NONE
         self._in_run = False
         self._run_conversion = 1.0  # As `LossScaler.conversion` gives it within `run`.
@@ -74,24 +74,25 @@ class BackwardPasses:
 
     def install_hooks(self) -> None:
         """They keep this object alive until `remove_hooks`."""
-        self._hooks = [
-            GradientHooks(
+        self._hooks = {
+            handle.index: GradientHooks(
                 handle.param,
                 functools.partial(self._before_gradient, handle),
                 functools.partial(self._after_gradient, handle),
             )
             for handle in self._handles
-        ]
+            if not handle.opaque
+        }
 
     def remove_hooks(self) -> None:
         """Also takes the engine's gradients off the parameters. No other rank takes part."""
-        for hooks in self._hooks:
+        for hooks in self._hooks.values():
             hooks.remove()
         self._put_back()
         self._shown.abandon()
         if self._hooks:
             self._untrained.drop()
-        self._hooks = []
+        self._hooks = {}
 
     def train(self, handle: ParamHandle) -> None:
         """From now on the parameter's gradients go to the engine."""
@@ -178,7 +179,7 @@ class BackwardPasses:
             self._pass_on_overflow()
         self._native.end_backward()
         self._pass = _Pass.ENDED
-        hooked = [i for i, hooks in enumerate(self._hooks) if len(hooks.after_hooks) > 1]
+        hooked = [i for i, hooks in self._hooks.items() if len(hooks.after_hooks) > 1]
         if hooked:  # All ranks must call the same hooks.
             self._native.settle_gradients()
         self._note_arrivals(of_a_pass=True)
@@ -356,6 +357,14 @@ class BackwardPasses:
         if not self._in_run:
             self._begin()
             self._call_after_graph()
+
+    def begin_with_graph(self) -> bool:
+        """The same before any gradient has come. Returns False if none can."""
+        entries = self._shown.entries.values()
+        if not (self._in_run or any(entry.param.requires_grad for entry in entries)):
+            return False
+        self.end_with_graph()
+        return True
 
     def _call_after_graph(self) -> None:
         if self._callback_task != (task := torch._C._current_graph_task_id()):

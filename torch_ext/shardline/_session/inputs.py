@@ -10,7 +10,9 @@ from shardline._job.rendezvous import Rendezvous
 from shardline._optim import optimizers
 from shardline._options import Options
 from shardline._params.inventory import survey
+from shardline._params.scopes import release_scopes
 from shardline._params.sharded_tensor import init_handle
+from shardline._params.units import find_units, leaf_modules
 from shardline._runtime.runtime import Runtime
 from shardline._util.bridge import ParamType
 
@@ -27,17 +29,25 @@ class Inputs:
     4. `Session` moves the model's weights into it.
     """
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer | None, options: Options) -> None:
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer | None, options: Options, ranks: int
+    ) -> None:
         self.model = model
         self.optimizer = optimizer
         self.options = options
         self.gpu = choose_gpu(model, options)
-        self.inventory = survey(model, options)
+        release_scopes(model)
+        self.inventory = survey(model, options, ranks)
+        self.units = find_units(model, options.leaves)
         # What must be the same on all ranks.
         self.facts = {
             "the device": "a GPU" if self.gpu else "the CPU",
             **self.inventory.facts,
             **optimizers.describe(optimizer, model),
+            **{
+                f"the leaf module {name!r}": "marked"
+                for name in leaf_modules(model, options.leaves)
+            },
         }
 
     def param_specs(self) -> list[dict[str, Any]]:
@@ -47,11 +57,12 @@ class Inputs:
         return [
             {
                 "name": entry.name,
-                "type": ParamType(entry.dtype),
-                "numel": entry.param.numel(),
+                "type": ParamType(entry.stored[0]),
+                "numel": entry.stored[1],
                 "trainable": entry.param.requires_grad and id(entry.param) in optimized,
                 # TorchScript and cuDNN use their addresses.
                 "whole": entry.scripted or (self.gpu is not None and entry.recurrent),
+                "unit": self.units.of_params[id(entry.param)],
             }
             for entry in self.inventory.entries
         ]

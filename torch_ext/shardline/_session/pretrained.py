@@ -22,8 +22,9 @@ from shardline._checkpoint.module_loading import (
 )
 from shardline._job.agreement import agree
 from shardline._job.rendezvous import Rendezvous
+from shardline._params.base_handle import BaseHandle
 from shardline._params.gathered import handle_of
-from shardline._params.handle import BaseHandle, ParamHandle
+from shardline._params.handle import ParamHandle
 from shardline._session.full_values import safe_set_full_fp32_param
 from shardline._util.freed_memory import return_freed_memory
 from shardline._util.paths import local_path

@@ -15,10 +15,13 @@ from shardline._optim.managed import Groups, ManagedOptimizer, Pending
 from shardline._optim.optimizers import foreign_parameter
 from shardline._optim.stand_in import Call, StandIn, sets_to_none
 from shardline._params.adoption import adopt
-from shardline._params.generation import keep_in_step
+from shardline._params.generation import take_over_generate
 from shardline._params.handle import ParamHandle
+from shardline._params.scopes import Scopes
+from shardline._params.serving import Serving
 from shardline._params.status import mark_whole_parameters
 from shardline._params.trained import Trained
+from shardline._params.units import mark_leaves
 from shardline._params.write_guard import WriteGuard
 from shardline._runtime.runtime import Runtime
 from shardline._session.backward_passes import BackwardPasses
@@ -71,7 +74,10 @@ class Session(Generic[_W]):
         runtime.port = open_port(runtime.native, handles)
         runtime.report_fallbacks()
         mark_whole_parameters(handles, options.stage)
-        keep_in_step(model, needed=runtime.ranks > 1 and not runtime.shares_memory)
+        mark_leaves(model, options.leaves)
+        self.scopes = Scopes(model, inputs.units, handles)
+        self.serving = Serving(self.scopes, handles)
+        take_over_generate(model, self.scopes, self.serving, runtime)
 
         self.model = model
         self.optimizer = optimizer
@@ -93,10 +99,11 @@ class Session(Generic[_W]):
         self.compiled = False  # With our passes.
         self._native = runtime.native
         self._autocast = options.autocast_to(runtime.on_gpu)
-        self._handles = {id(handle.param): handle for handle in handles}
+        self._handles = {id(handle.param): handle for handle in handles if not handle.opaque}
         self._group_count = 0
         self._compiled_graphs = _count_compiled_graphs()
         self._updates = 0
+        self._survey: dict[int, int] = {}  # The write guard's, until the ranks have compared it.
         self._step_keeps_zeros = False  # The optimizer's `step` has called `zero_grad(False)`.
 
         for handle in handles:
@@ -142,7 +149,8 @@ class Session(Generic[_W]):
         """As `compile_model`."""
         wrapper = compile_model(self.model, self.runtime, arguments, passes)
         self.compiled = self.options.graph_passes
-        return wrapper
+        self.scopes.cover_compiled(self.model)
+        return wrapper and self.scopes.around(wrapper)
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         """The autocast that the options ask for. Dynamo can trace it."""
@@ -154,9 +162,12 @@ class Session(Generic[_W]):
     def forward_pass(self) -> Iterator[None]:
         """Goes around a call of the model, and includes `precision`."""
         self.take_new_groups()
-        self._release_leftovers()
+        if self.scopes.is_idle or self.scopes.is_empty:  # It may be a part that is recomputed.
+            self.release_holds()
         self.write_guard.before_forward(self.compiled)
-        self._native.begin_forward()
+        self.scopes.cover_compiled(self.model)
+        if self.scopes.is_empty:  # Otherwise the model's scope does, also in a direct call.
+            self._native.begin_forward()
         try:
             with interrupts.patient, self.precision():
                 yield
@@ -173,7 +184,9 @@ class Session(Generic[_W]):
                 + self._native.describe_memory()
             )
 
-    def _release_leftovers(self) -> None:
+    def release_holds(self) -> None:
+        """Ends those that have outlasted a pass."""
+        self.scopes.release()
         if self.compiled:
             self.runtime.port.release_all()
 
@@ -189,6 +202,8 @@ class Session(Generic[_W]):
         except torch.OutOfMemoryError as error:
             self._explain(error, "backward")
             raise
+        finally:
+            self.scopes.release_layers()
         self.runtime.stop_points.after_pass()
         return loss / self.options.passes if averaged and self.options.passes > 1 else loss
 
@@ -201,9 +216,12 @@ class Session(Generic[_W]):
     def end_with_graph(self) -> None:
         self.passes.end_with_graph()
 
+    def begin_with_graph(self) -> bool:
+        return self.passes.begin_with_graph()
+
     def _end_window(self) -> None:
         self.write_guard.check()
-        self._release_leftovers()
+        self.release_holds()
         self.take_new_groups()
         self.passes.complete()
 
@@ -230,11 +248,18 @@ class Session(Generic[_W]):
         return state
 
     @contextlib.contextmanager
-    def updating(self) -> Iterator[Pending]:
-        """Collective. Ends the window, for a block that calls `apply`."""
+    def updating(self, reads_weights: bool) -> Iterator[Pending]:
+        """Collective. Ends the window, for a block that calls `apply`.
+
+        Unless the block `reads_weights` first, the ranks' writes are compared only in `apply`.
+        """
         members = self._groups()
         self._end_window()
-        self._compare_writes()
+        if self.managed is not None:
+            self.managed.settle()
+        self._survey = self.write_guard.survey()
+        if reads_weights:
+            self._compare_survey()
         with self.passes.released() as present:
             self.trained.add(self.handles[index] for index in present)
             yield Pending(members, present)
@@ -247,8 +272,9 @@ class Session(Generic[_W]):
         if (graphs := _count_compiled_graphs()) != self._compiled_graphs:
             self._compiled_graphs = graphs
             self._native.mark_atypical_step()
-        with self.write_guard.lent_for_writing(update=True):
-            state = self._native.step([(hyper, [h.index for h in own]) for hyper, own in groups])
+        indices = [(hyper, [handle.index for handle in own]) for hyper, own in groups]
+        while (state := self._try_step(indices)) is None:
+            self._compare_survey()
         self.scaler.loss_scale, self.skipped = state.loss_scale, bool(state.skipped)
         if self.skipped and self.scales_loss:
             self.passes.after_overflow()
@@ -259,10 +285,22 @@ class Session(Generic[_W]):
         self.write_guard.accept_versions()
         return state
 
-    def _compare_writes(self, everything: bool = False) -> None:
-        if self.managed is not None:
-            self.managed.settle()
-        self.write_guard.compare_writes(everything)
+    def _try_step(
+        self, groups: list[tuple[_native.Hyperparameters, list[int]]]
+    ) -> _native.StepState | None:
+        """Collective. The engine declines if any rank has writes that have yet to be compared."""
+        edits = self.runtime.edits
+        if self._survey:
+            return self._native.step(groups, True, edits.summary())
+        with self.write_guard.lent_for_writing(update=True):
+            state = self._native.step(groups, False, edits.summary())
+        if state is not None:
+            edits.forget()
+        return state
+
+    def _compare_survey(self) -> None:
+        survey, self._survey = self._survey, {}
+        self.write_guard.compare(survey)
 
     def report_skip(self, step: int, futile_skips: int) -> None:
         """Logs the skip of the adapter's step number `step`, and raises if it is one too many."""
@@ -281,6 +319,7 @@ class Session(Generic[_W]):
             self._native.finish_update()  # First, since what follows puts up with a failed engine.
         finally:
             self._detach()
+            self.scopes.release()
             if self.managed is not None:
                 self.managed.close()
             self._native.stop_training()
@@ -288,8 +327,10 @@ class Session(Generic[_W]):
     def settle_weights(self, saving: bool = True) -> None:
         """Collective, before the weights are saved, exported or loaded."""
         self.take_new_groups()
-        self._release_leftovers()
-        self._compare_writes(everything=saving)
+        self.release_holds()
+        if self.managed is not None:
+            self.managed.settle()
+        self.write_guard.compare_writes(everything=saving)
 
     def after_restore(self) -> None:
         """The engine has new weights, and no gradients."""

@@ -38,24 +38,6 @@ def see_memory_usage(message: str, force: bool = False) -> None:
     log_dist(f"{message}: {text}", [0])
 
 
-def set_z3_leaf_modules(
-    model: nn.Module, leaf_module_classes: Sequence[type | str], raise_if_not_found: bool = True
-) -> list[nn.Module]:
-    """Returns the modules of those classes."""
-    kinds = tuple(kind for kind in leaf_module_classes if isinstance(kind, type))
-
-    def is_named(kind: type) -> bool:
-        names = (kind.__name__, f"{kind.__module__}.{kind.__qualname__}")
-        return any(name in leaf_module_classes for name in names)
-
-    found = [m for m in model.modules() if isinstance(m, kinds) or is_named(type(m))]
-    if not found and raise_if_not_found:
-        raise ValueError(f"the model has no module of {list(leaf_module_classes)}")
-    for module in found:
-        vars(module)["_z3_leaf"] = True
-    return found
-
-
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
     """Never needed: any module may read any parameter."""
     if not isinstance(parameter, nn.Parameter):

@@ -1,0 +1,92 @@
+"""Keeps autocast's copies of sharded weights from staying whole until the backward pass.
+
+Autograd and autocast's cache both keep such a copy, which would add up to the whole model on every
+rank. So the copy is a sharded tensor too, which is made anew from the weight whenever it is needed.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import NoReturn
+
+import torch
+
+from shardline._params.base_handle import BaseHandle, Binding
+from shardline._params.handle import ParamHandle
+
+
+class CastHandle(BaseHandle):
+    """A cast takes memory of its own for good when it is written, or its weight is."""
+
+    reads_alone = False
+
+    def __init__(self, weight: ParamHandle, source: torch.Tensor, dtype: torch.dtype) -> None:
+        """`source` is a view of the weight, which no graph refers to."""
+        super().__init__(weight.connection, -1, weight.name, dtype, weight.device, key=id(self))
+        self.weight = weight
+        self._source = source
+        self._version = weight.param._version
+        self._next_node = torch._C._autograd._get_sequence_nr()
+        self._binding: Callable[[], Binding | None] = lambda: None
+        self.register()
+
+    @property
+    def binding(self) -> Binding:
+        return self._binding() or self._new_binding()
+
+    def _new_binding(self) -> Binding:
+        binding = Binding(self)
+        self._binding = weakref.ref(binding)
+        return binding
+
+    def is_current(self) -> bool:
+        return self.weight.param._version == self._version
+
+    def may_serve(self, nodes: range) -> bool:
+        """Whether these nodes of autograd may use it. Autocast reuses a trained weight's cast."""
+        return self._next_node in nodes or self.weight.param.requires_grad
+
+    def compute(self) -> torch.Tensor:
+        """Collective, unless the weight's unit is held. The cast, with the source's shape."""
+        if not self.is_current():
+            raise RuntimeError(
+                f"autocast's copy of {self.label} is from before the weight's last update, and was "
+                "not kept. Leave the autocast block before the step, and run the forward pass "
+                "again. To keep a cast of your own, clone it"
+            )
+        with torch.no_grad():
+            return torch.empty_like(self._source, dtype=self.dtype).copy_(self._source)
+
+    def acquire(self) -> torch.Tensor:
+        return self.binding.memory if self.binding.memory is not None else flat(self.compute())
+
+    def release(self) -> None:
+        pass
+
+    def attach(self) -> None:
+        if self.binding.memory is None and self.is_current():
+            self.binding.attach(self.acquire(), True, None)
+
+    def keep(self) -> None:
+        """Collective, unless the weight's unit is held or a write to it is open."""
+        binding = self.binding
+        if binding.snapshot is None and self.is_current():
+            binding.snapshot = self.acquire()
+            binding.attach(binding.snapshot, True, None)
+
+    def begin_write(self) -> torch.Tensor:
+        self.binding.snapshot = whole = self.acquire()
+        self.binding.attach(whole, True, None)
+        return whole
+
+    def end_write(self, written: bool) -> None:
+        pass
+
+    def broadcast(self, tensor: torch.Tensor, root: int, label: str) -> NoReturn:
+        raise RuntimeError(f"autocast's copy of {self.label} is no parameter")
+
+    def commit_writes(self) -> None:
+        pass
+
+
+def flat(dense: torch.Tensor) -> torch.Tensor:
+    return dense.as_strided((dense.numel(),), (1,))
