@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import statistics
 import sys
 import time
@@ -53,14 +54,15 @@ def measure(size: int, own: Any) -> dict[str, float]:
         cases[f"reduce-scatter/{system}"] = scatter, piece, total.chunk(ranks)[rank]
 
     # Both are the extension's own entry point, with nothing of torch.distributed around it.
-    ours, theirs = own._host._channel.run, torch.ops.deepspeed.inference_all_reduce_
-    kind, add = Kind.ALL_REDUCE, OPS["SUM"].code
-    cases["direct all-reduce/Shardline"] = (
-        lambda: ours(kind, 0, whole.data_ptr(), whole.nbytes, SCALARS[whole.dtype], add, 0, 0.0),
-        whole,
-        total,
-    )
-    cases["direct all-reduce/DeepSpeed"] = lambda: theirs(whole), whole, total
+    if int(os.environ["LOCAL_SIZE"]) == ranks:  # DeepSpeed's works only within a host.
+        ours, theirs = own._host._channel.run, torch.ops.deepspeed.inference_all_reduce_
+        kind, scalar, add = Kind.ALL_REDUCE, SCALARS[whole.dtype], OPS["SUM"].code
+        cases["direct all-reduce/Shardline"] = (
+            lambda: ours(kind, 0, whole.data_ptr(), whole.nbytes, scalar, add, 0, 0.0),
+            whole,
+            total,
+        )
+        cases["direct all-reduce/DeepSpeed"] = lambda: theirs(whole), whole, total
 
     results = {}
     for name, (call, output, expected) in sorted(cases.items()):

@@ -68,6 +68,20 @@ def tensors(trial: Trial) -> Outcome:
     return Outcome(targets, "Small tensors", table, list(runs.items()))
 
 
+def host(trial: Trial) -> Outcome:
+    runs: dict[str, list[Any]] = {system: [] for system in ("floor", "fsdp2-3", "shardline-gloo-3")}
+    for _ in range(trial.rounds):
+        for system, done in runs.items():
+            done.append(launch.run(trial.setup.python, "host_rank.py", [system]))
+    report.check_curves([run["losses"] for s in runs if s != "floor" for run in runs[s]])
+    times = {s: [[1e3 * run[key] for run in runs[s]] for key in ("host", "step")] for s in runs}
+    ours, theirs = (statistics.median(times[s][0]) for s in ("shardline-gloo-3", "fsdp2-3"))
+    target = Target("Llama's structure, FSDP2's host time over ours", theirs / ours, "over", 1)
+    rows = [(system, *map(_spread, columns)) for system, columns in times.items()]
+    table = tables.table(["System", "Host, ms (range of rounds)", "Step, ms"], rows)
+    return Outcome([target], "The host's time", table, runs)
+
+
 def _formula(stage: int, ranks: int) -> float:
     """Bytes a parameter in fp32 with Adam: 4 of weight, 4 of gradient and 8 of moments."""
     sharded = (0, 8, 12, 16)[stage]

@@ -49,8 +49,9 @@ def ddp(model: Any) -> Step:
 
 def fsdp2(model: Any, stage: int) -> Step:
     mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
-    for block in model.transformer.h:
-        fully_shard(block, mesh=mesh, reshard_after_forward=stage == 3)
+    for block in list(model.modules()):
+        if type(block).__name__ in model._no_split_modules:
+            fully_shard(block, mesh=mesh, reshard_after_forward=stage == 3)
     fully_shard(model, mesh=mesh)
     return _with_optimizer(model)
 

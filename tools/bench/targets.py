@@ -22,6 +22,7 @@ PARTS = {
         training_targets.long,
         overhead_targets.update,
         overhead_targets.tensors,
+        overhead_targets.host,
         overhead_targets.state,
         overhead_targets.endurance,
     )
