@@ -94,7 +94,7 @@ def test_more_forward_passes_that_need_gathers_are_named(layout, backend):
             evaluate_unequally(pair, rank)
         rows = table(failure.value)
         assert rows["0"].startswith("torch.distributed.all_reduce, at uneven_ranks_test.py:")
-        assert rows["1"].startswith("the gather of '0.")
+        assert rows["1"].startswith("the request for the gather of '0.")
         dist.all_reduce(torch.tensor(0))  # The default group is still whole.
 
 

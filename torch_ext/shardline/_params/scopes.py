@@ -56,7 +56,7 @@ class Scopes:
         self.is_empty = not held
         self._handles = {id(handle.param): handle for handle in sharded}
         self._root = held.get(ROOT)
-        self.depth = 0  # Of the scopes that are running.
+        self.running: list[_Scope] = []
         self._resting: list[HeldUnit] = []  # Held by no running scope.
         self._in_backward = False
         self._nodes = range(0)  # The numbers of those whose scope `before_backward` saw last.
@@ -94,7 +94,7 @@ class Scopes:
     def enter(self, scope: "_Scope") -> bool:
         """Collective. Returns whether the scope is the outermost of a forward pass."""
         outermost = False
-        if not self.depth:
+        if not self.running:
             if _graph_task() != -1:
                 self._enter_backward()
                 self._before_recomputation(scope.units)
@@ -114,7 +114,7 @@ class Scopes:
                 unit.runs -= 1
                 unit.release()
             raise
-        self.depth += 1
+        self.running.append(scope)
         return outermost
 
     def _before_recomputation(self, units: _Units) -> None:
@@ -134,9 +134,8 @@ class Scopes:
             self._any.explain(error)
             raise
 
-    def leave(self, scope: "_Scope") -> None:
-        self.depth -= 1
-        for unit in scope.units:
+    def leave(self) -> None:
+        for unit in self.running.pop().units:
             unit.runs -= 1
             if unit is self._root and unit not in self._resting:
                 self._resting.append(unit)
@@ -181,7 +180,7 @@ class Scopes:
             return
         self._in_backward, self._nodes = True, range(0)
         torch.autograd.Variable._execution_engine.queue_callback(self._after_graph)
-        if self.depth or self._any.reads_alone:  # A forward pass may take gradients itself.
+        if self.running or self._any.reads_alone:  # A forward pass may take gradients itself.
             return
         owner = self._any.owner()
         # `torch.autograd.grad` and `backward(inputs=...)` fail that test.
@@ -191,7 +190,7 @@ class Scopes:
 
     def _after_graph(self) -> None:
         ends_call = self._ends_call
-        if self.depth:
+        if self.running:
             self._in_backward = False
             self._release_resting(())
         else:
@@ -225,11 +224,11 @@ class Scopes:
     @property
     def is_idle(self) -> bool:
         """Whether it has sharded weights, and no module is running."""
-        return not self.is_empty and not self.depth and _graph_task() == -1
+        return not self.is_empty and not self.running and _graph_task() == -1
 
     def needs_no_gather(self, module: nn.Module) -> bool:
         """Whether its sharded weights are all inside GatheredParameters, or swapped out."""
-        if self.depth and not self._any.pending.in_blocks:
+        if self.running and not self._any.pending.in_blocks:
             return False
         handles = (self._handles.get(id(param)) for param in module.parameters())
         return all(handle.contexts for handle in handles if handle is not None)
@@ -254,30 +253,36 @@ class _Scope:
         if torch.compiler.is_dynamo_compiling():
             return module._call_impl(*args, **kwargs)
         call = self.inner or module._call_impl
-        if (entered := self._enter(module)) is None:
-            return call(*args, **kwargs)
+        depth = len(self._scopes.running)
         try:
+            if (entered := self._enter(module)) is None:
+                return call(*args, **kwargs)
             result = call(*args, **kwargs)
-        finally:
-            self._leave()
+            self._leave(depth)
+        except BaseException:  # Ctrl-C could come between the start of a `finally` and its call.
+            self._leave(depth)
+            raise
         self._finish(result, *entered)
         return result
 
     def _enter(self, module: nn.Module) -> tuple[bool, int] | None:
         """Returns nothing if there is nothing to hold, and else what `_finish` needs."""
         scopes, autocast = self._scopes, _is_autocast_on()
-        is_inner = scopes.depth > 0
+        is_inner = bool(scopes.running)
         for unit in self.units:
             unit.autocast = autocast
             is_inner = is_inner and unit.runs > 0
-        if is_inner or scopes.needs_no_gather(module):
+        if is_inner:
             return None
         with interrupts.atomic:
+            if scopes.needs_no_gather(module):
+                return None
             return scopes.enter(self), _next_node_number()
 
-    def _leave(self) -> None:
+    def _leave(self, depth: int) -> None:
         with interrupts.atomic:
-            self._scopes.leave(self)
+            while len(self._scopes.running) > depth:
+                self._scopes.leave()
 
     def _finish(self, result: Any, outermost: bool, first_node: int) -> None:
         if torch.is_grad_enabled():
