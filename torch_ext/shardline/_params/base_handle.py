@@ -60,6 +60,8 @@ class BaseHandle(abc.ABC):
         self.block: Block | None = None
         self.arrays: list[numpy.ndarray] = []
         self._moved = False
+        # Weak, so that a handle which only its tensors keep ends with the last of them.
+        self._weak_binding: Callable[[], Binding | None] = lambda: None
 
     def register(self) -> None:
         if previous := _handles.get(self.key):
@@ -76,11 +78,13 @@ class BaseHandle(abc.ABC):
         return repr(self.name)
 
     @property
-    @abc.abstractmethod
-    def binding(self) -> Binding: ...
+    def binding(self) -> Binding:
+        return self._weak_binding() or self._new_binding()
 
-    @abc.abstractmethod
-    def _new_binding(self) -> Binding: ...
+    def _new_binding(self) -> Binding:
+        binding = Binding(self)
+        self._weak_binding = weakref.ref(binding)
+        return binding
 
     @abc.abstractmethod
     def acquire(self) -> torch.Tensor:

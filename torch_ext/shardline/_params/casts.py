@@ -4,13 +4,11 @@ Autograd and autocast's cache both keep such a copy, which would add up to the w
 rank. So the copy is a sharded tensor too, which is made anew from the weight whenever it is needed.
 """
 
-import weakref
-from collections.abc import Callable
 from typing import NoReturn
 
 import torch
 
-from shardline._params.base_handle import BaseHandle, Binding
+from shardline._params.base_handle import BaseHandle
 from shardline._params.handle import ParamHandle
 
 
@@ -26,17 +24,7 @@ class CastHandle(BaseHandle):
         self._source = source
         self._version = weight.param._version
         self._next_node = torch._C._autograd._get_sequence_nr()
-        self._binding: Callable[[], Binding | None] = lambda: None
         self.register()
-
-    @property
-    def binding(self) -> Binding:
-        return self._binding() or self._new_binding()
-
-    def _new_binding(self) -> Binding:
-        binding = Binding(self)
-        self._binding = weakref.ref(binding)
-        return binding
 
     def is_current(self) -> bool:
         return self.weight.param._version == self._version

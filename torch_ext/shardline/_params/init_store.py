@@ -22,7 +22,7 @@ import torch
 from shardline import _native
 from shardline._job.connection import LANES, JobConnection
 from shardline._job.rendezvous import Rendezvous
-from shardline._params.base_handle import BaseHandle, Binding
+from shardline._params.base_handle import BaseHandle
 from shardline._util.bridge import from_capsule, text_proto, to_capsule
 from shardline._util.freed_memory import Trimmer
 
@@ -49,7 +49,6 @@ class InitHandle(BaseHandle):
         self.holds = 0
         self.written = True
         self.borrowed = True  # `whole` is the user's memory, of which there may be other tensors.
-        self._binding: Callable[[], Binding | None] = lambda: None
         self.register()
         dropping: Any = weakref.finalize(self, _drop, init_store.native.drop, index, os.getpid())
         dropping.atexit = False
@@ -60,15 +59,6 @@ class InitHandle(BaseHandle):
 
     def take_after(self, other: "InitHandle") -> None:
         self.name, self.first_name, self.recurrent = other.name, other.first_name, other.recurrent
-
-    @property
-    def binding(self) -> Binding:
-        return self._binding() or self._new_binding()
-
-    def _new_binding(self) -> Binding:
-        binding = Binding(self)
-        self._binding = weakref.ref(binding)
-        return binding
 
     def acquire(self) -> torch.Tensor:
         if self.written and not self.holds and not self.init_store.building:

@@ -155,8 +155,7 @@ class Scopes:
     def before_backward(self, units: _Units, nodes: range) -> None:
         """Collective. Autograd is about to run the nodes of a scope, from the last of `nodes`."""
         with interrupts.atomic:
-            if not self._in_backward:
-                self._enter_backward()
+            self._enter_backward()
             # A module that ends with a call of another has its last node in common with that.
             resting = self._resting
             if nodes.stop != self._nodes.stop:

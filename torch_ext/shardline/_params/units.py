@@ -105,10 +105,11 @@ class _Placing:
 
     def relieve_root(self, model: nn.Module) -> None:
         """No module holds a unit of a single weight, so each operator gathers it."""
+        root = [param for param in model.parameters() if self.of_params[id(param)] == ROOT]
+        if (excess := _excess(root)) <= 0:
+            return
         named = model.named_parameters(remove_duplicate=False)
         heads = {id(param) for name, param in named if _is_head(name)}
-        root = [param for param in model.parameters() if self.of_params[id(param)] == ROOT]
-        excess = _excess(root)
         for number, param in enumerate(root[:-1], len(self._numbers) + 1):
             if excess > 0 and id(param) not in heads:
                 self.of_params[id(param)] = number
