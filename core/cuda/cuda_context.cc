@@ -14,6 +14,10 @@ absl::StatusOr<std::shared_ptr<CudaContext>> CudaContext::Open(const CudaApi& ap
   SHARDLINE_RETURN_IF_ERROR(
       api.Check(api.cuDevicePrimaryCtxRetain(&primary, device), "create a context"));
   std::shared_ptr<CudaContext> context(new CudaContext(api, device, primary));
+  // Drivers before that of CUDA 12.2 do not know the attribute, and a host without NUMA gives -1.
+  int node = -1;
+  const CUresult known = api.cuDeviceGetAttribute(&node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, device);
+  if (known == CUDA_SUCCESS && node >= 0) context->numa_node_ = node;
   SHARDLINE_ASSIGN_OR_RETURN(void* flag, context->Pin(sizeof(int32_t), "the failure flag"));
   context->failed_ = new (flag) int32_t(0);
   return context;

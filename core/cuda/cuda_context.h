@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -27,6 +28,8 @@ class CudaContext final : public Allocator, public std::enable_shared_from_this<
   ~CudaContext() override;
 
   const CudaApi& api() const { return api_; }
+  // As in Device.
+  std::optional<int> numa_node() const { return numa_node_; }
 
   // Runs `body` with the context current, and restores the thread's own after it.
   absl::Status Within(absl::FunctionRef<absl::Status()> body) const;
@@ -64,6 +67,7 @@ class CudaContext final : public Allocator, public std::enable_shared_from_this<
   const CudaApi api_;
   const CUdevice device_;
   CUcontext context_;
+  std::optional<int> numa_node_;
   int32_t* failed_ = nullptr;
   mutable absl::Mutex mutex_;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);

@@ -2,6 +2,7 @@
 #define SHARDLINE_CORE_CUDA_CUDA_DEVICE_H_
 
 #include <memory>
+#include <optional>
 
 #include "absl/status/statusor.h"
 #include "core/cuda/cuda_context.h"
@@ -31,6 +32,7 @@ class CudaDevice final : public Device {
   const std::shared_ptr<CudaContext>& context() const { return context_; }
 
   bool is_host() const override { return false; }
+  std::optional<int> numa_node() const override { return context_->numa_node(); }
   Stream& compute_stream() override { return *compute_; }
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override;
   absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view purpose) override;

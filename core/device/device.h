@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string_view>
 
 #include "absl/status/statusor.h"
@@ -19,6 +20,9 @@ class Device {
 
   // Whether its memory is the host's, so that host code may read and write it.
   virtual bool is_host() const = 0;
+
+  // The host's NUMA node that is closest to it, if it has one and that is known.
+  virtual std::optional<int> numa_node() const { return std::nullopt; }
 
   // The stream on which the caller's own computation runs.
   virtual Stream& compute_stream() = 0;

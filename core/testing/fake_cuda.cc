@@ -99,9 +99,16 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
-  if (attribute != CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return CUDA_ERROR_INVALID_VALUE;
-  return On(FakeGpu::Find(device), "cuDeviceGetAttribute",
-            [&](FakeGpu& gpu) { *value = gpu.options().compute_capability; });
+  return On(FakeGpu::Find(device), "cuDeviceGetAttribute", [&](FakeGpu& gpu) {
+    if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) {
+      *value = gpu.options().compute_capability;
+    } else if (attribute == CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID) {
+      *value = gpu.options().numa_node;
+    } else {
+      return CUDA_ERROR_INVALID_VALUE;
+    }
+    return CUDA_SUCCESS;
+  });
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {

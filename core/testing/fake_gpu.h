@@ -33,6 +33,7 @@ class FakeGpu {
     absl::Duration max_delay = absl::Microseconds(50);
     int compute_capability = 9;
     int driver_version = 12000;
+    int numa_node = -1;
     int nccl_version = 22903;
     bool maps_peers = true;
     int64_t memory_bytes = int64_t{80} << 30;
