@@ -30,7 +30,7 @@ import shardline
 from shardline import _native
 
 pytestmark = pytest.mark.cpu_only
-CONNECT = _native.GlooLinks.connect
+LISTEN = _native.GlooLinks.listen
 
 
 def new_group_error(timeout=LONG):
@@ -40,16 +40,16 @@ def new_group_error(timeout=LONG):
 
 
 def in_place_of_gloo(action):
-    """`action` runs when this rank is about to make the connections of its second lane."""
+    """`action` runs when this rank is about to open its second lane."""
 
     count = itertools.count(1)
 
-    def connect(*arguments):
+    def listen(*arguments):
         if next(count) == 2:
             action()
-        CONNECT(*arguments)
+        LISTEN(*arguments)
 
-    _native.GlooLinks.connect = connect
+    _native.GlooLinks.listen = listen
 
 
 @pytest.mark.parametrize("default", ["shardline", "gloo"])

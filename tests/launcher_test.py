@@ -263,11 +263,14 @@ def test_given_ranks_and_backend_go_straight_to_torch(monkeypatch, variables, ar
     export(srun(1) | {"PMI_SIZE": "junk"} | variables)
     monkeypatch.setattr(_distributed, "dist", fake := mock.Mock())
     fake.is_initialized.return_value, fake.get_world_size.return_value = False, 3
+    fake.rendezvous.return_value = iter([("the store", 2, 3)])
+    monkeypatch.setattr(_distributed, "_start_group", start_group := mock.Mock())
     shardline.init_distributed("shardline", **arguments)
     method, size, rank = map(arguments.get, ("init_method", "world_size", "rank"))
-    fake.init_process_group.assert_called_once_with(
-        "shardline", method, mock.ANY, size or -1, rank or -1
+    fake.rendezvous.assert_called_once_with(
+        method or "env://", rank or -1, size or -1, timeout=mock.ANY
     )
+    start_group.assert_called_once_with("shardline", "the store", 2, 3, mock.ANY)
 
 
 @pytest.mark.parametrize(
@@ -395,7 +398,8 @@ def test_the_gpu_is_picked(monkeypatch, variables, cards, current, expected):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
     monkeypatch.setattr(torch.cuda, "set_device", set_device)
-    monkeypatch.setattr(dist, "init_process_group", mock.Mock())
+    monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(None, 2, 4)]))
+    monkeypatch.setattr(_distributed, "_start_group", mock.Mock())
     monkeypatch.setattr(dist, "get_world_size", lambda: 4)
     shardline.init_distributed(verbose=False)
     assert [call.args[0] for call in set_device.call_args_list] == expected

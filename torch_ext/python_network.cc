@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "comm/gloo/gloo_links.h"
+#include "comm/gloo/interfaces.h"
 #include "comm/health/failure.h"
+#include "pybind11/stl.h"
 #include "torch_ext/handle.h"
 #include "torch_ext/python_errors.h"
 #include "torch_ext/python_options.h"
@@ -32,6 +34,7 @@ class PythonNetwork final : public Network {
     return links_->Transfer(lane, sends, receives, keep_waiting);
   }
 
+  absl::Status Obstacle(Lane lane, int rank) const override { return links_->Obstacle(lane, rank); }
   void Disconnect() override { links_->Disconnect(); }
 
   // Python runs signal handlers on its main thread, and one that ran in the middle of a failure
@@ -54,36 +57,6 @@ class PythonNetwork final : public Network {
   py::object explain_;
 };
 
-// Returns call(), which needs the GIL, or the text of the exception that it raises.
-template <typename Call>
-absl::StatusOr<std::string> InPython(const Call& call) {
-  const py::gil_scoped_acquire gil;
-  try {
-    return call();
-  } catch (const py::error_already_set& error) {
-    return absl::UnavailableError(std::string(py::str(error.value())));
-  }
-}
-
-void ConnectLane(const Handle<GlooLinks>& links, int lane, const py::object& store,
-                 const std::string& interface, double timeout_s) {
-  const GlooLinks::Store adapted = {
-      .set =
-          [&](const std::string& key, const std::string& value) {
-            return InPython([&] {
-                     store.attr("set")(key, py::bytes(value));
-                     return std::string();
-                   })
-                .status();
-          },
-      .get =
-          [&](const std::string& key) {
-            return InPython([&] { return store.attr("get")(key).cast<std::string>(); });
-          }};
-  const py::gil_scoped_release no_gil;
-  Unwrap(links->Connect(static_cast<Lane>(lane), adapted, interface, timeout_s));
-}
-
 }  // namespace
 
 void DefineGlooLinks(py::module_& module) {
@@ -91,8 +64,23 @@ void DefineGlooLinks(py::module_& module) {
   py::class_<Links>(module, "GlooLinks")
       .def(py::init(
           [](int rank, int size) { return Links(std::make_shared<GlooLinks>(rank, size)); }))
-      .def("connect", ConnectLane)
+      .def("listen",
+           [](const Links& links, int lane, const std::string& interface) {
+             Unwrap(links->Listen(static_cast<Lane>(lane), interface));
+           })
+      .def("address", [](const Links& links) { return py::bytes(links->address()); })
+      .def(
+          "connect",
+          [](const Links& links, const std::string& addresses) {
+            Unwrap(links->Connect(addresses));
+          },
+          py::call_guard<py::gil_scoped_release>())
+      .def(
+          "disconnect", [](const Links& links) { links->Disconnect(); },
+          py::call_guard<py::gil_scoped_release>())
+      .def("watch", [](const Links& links, int rank) { links->Watch(rank); })
       .def("is_cut_off", [](const Links& links, int rank) { return links->IsCutOff(rank); });
+  module.def("list_interfaces", ListInterfaces);
 }
 
 std::unique_ptr<Network> MakePythonNetwork(const py::object& links, py::object explain) {

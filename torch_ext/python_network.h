@@ -8,7 +8,7 @@
 
 namespace shardline {
 
-// Binds GlooLinks.
+// Binds GlooLinks and ListInterfaces.
 void DefineGlooLinks(pybind11::module_& module);
 
 // A network over `links`, which is Python's GlooLinks. Only a failure takes the GIL, for `explain`,

@@ -33,6 +33,10 @@ class Network {
                                       std::span<const PeerPiece> receives,
                                       KeepWaiting keep_waiting) = 0;
 
+  // What has kept this rank from connecting to a `rank` that Transfer has returned, such as a limit
+  // of this process. OK if that rank has exited or closed its connection.
+  virtual absl::Status Obstacle(Lane /*lane*/, int /*rank*/) const { return absl::OkStatus(); }
+
   // Makes all transfers with this rank fail, here and on the other hosts.
   virtual void Disconnect() = 0;
 

@@ -2,23 +2,28 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstring>
 #include <exception>
 #include <iterator>
-#include <stdexcept>
+#include <map>
 #include <utility>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/cleanup/cleanup.h"
 #include "absl/synchronization/mutex.h"
+#include "comm/gloo/dialer.h"
+#include "core/base/status_macros.h"
 #include "core/base/wait_hook.h"
-#include "gloo/common/store.h"
-#include "gloo/transport/context.h"
+#include "gloo/transport/tcp/context.h"
 #include "gloo/transport/tcp/device.h"
+#include "gloo/transport/tcp/pair.h"
 #include "gloo/transport/unbound_buffer.h"
 
 namespace shardline {
 namespace {
+
+namespace tcp = gloo::transport::tcp;
 
 using GlooBuffer = gloo::transport::UnboundBuffer;
 
@@ -27,61 +32,49 @@ constexpr uint64_t kUnansweredSlot = 1;
 // Gloo closes all connections when a wait of its own times out.
 constexpr std::chrono::hours kNever(24 * 365);
 
-class StoreAdapter final : public gloo::IStore {
+// Gloo's own way to connect blocks until both ranks take it, and does not notice an exit.
+class AdoptedPair final : public tcp::Pair {
  public:
-  explicit StoreAdapter(const GlooLinks::Store& store) : store_(store) {}
-
-  void set(const std::string& key, const std::vector<char>& data) override {
-    Check(store_.set(key, {data.begin(), data.end()}));
-  }
-  std::vector<char> get(const std::string& key) override {
-    const absl::StatusOr<std::string> value = store_.get(key);
-    Check(value.status());
-    return {value->begin(), value->end()};
-  }
-  void wait(const std::vector<std::string>& /*keys*/,
-            const std::chrono::milliseconds& /*timeout*/) override {}
-
- private:
-  static void Check(const absl::Status& status) {
-    if (!status.ok()) throw std::runtime_error(std::string(status.message()));
-  }
-
-  const GlooLinks::Store& store_;
+  using Pair::Pair;
+  void Adopt(SocketPtr socket) { connectCallback(std::move(socket), tcp::Error::kSuccess); }
 };
 
 // As torch does, it makes do with the loopback address if the host's name has none.
-std::shared_ptr<gloo::transport::Device> OpenDevice(const std::string& interface) {
-  gloo::transport::tcp::attr place;
+tcp::attr PlaceOf(const std::string& interface) {
+  tcp::attr place = tcp::attr();
   place.iface = interface;
   try {
-    return gloo::transport::tcp::CreateDevice(place);
+    return tcp::CreateDeviceAttr(place);
   } catch (const std::exception&) {
     if (!interface.empty()) throw;
   }
-  return gloo::transport::tcp::CreateDevice("127.0.0.1");
+  return tcp::CreateDeviceAttr("127.0.0.1");
 }
 
 }  // namespace
 
 class GlooLinks::LaneLinks {
  public:
-  void Connect(int rank, int size, const Store& store, const std::string& interface,
-               double timeout_s) {
-    const auto context = OpenDevice(interface)->createContext(rank, size);
-    context->setTimeout(absl::ToChronoMilliseconds(absl::Seconds(timeout_s)));
-    StoreAdapter adapter(store);
-    context->createAndConnectAllPairs(adapter);
-    std::vector<std::unique_ptr<GlooBuffer>> unanswered(size);
-    for (int peer = 0; peer < size; ++peer) {
-      unanswered[peer] = context->createUnboundBuffer(nullptr, 0);
-      if (peer != rank) unanswered[peer]->recv(peer, kUnansweredSlot);
-    }
+  void Open(int rank, int size, const tcp::attr& place) {
+    device_ = std::make_shared<tcp::Device>(place);
     const absl::MutexLock lock(&mutex_);
-    context_ = context;
-    unanswered_ = std::move(unanswered);
+    context_ = std::make_shared<tcp::Context>(device_, rank, size);
   }
 
+  bool Adopt(int peer, SocketPtr socket) {
+    const absl::MutexLock lock(&mutex_);
+    return !Throws([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      auto made = std::make_unique<AdoptedPair>(context_.get(), device_.get(), peer, kNever);
+      AdoptedPair& pair = *made;
+      context_->getPair(peer) = std::move(made);
+      pair.Adopt(std::move(socket));
+      std::unique_ptr<GlooBuffer> unanswered = context_->createUnboundBuffer(nullptr, 0);
+      unanswered->recv(peer, kUnansweredSlot, 0, 0);
+      unanswered_[peer] = std::move(unanswered);
+    });
+  }
+
+  // All the ranks have been adopted.
   std::optional<int> Transfer(std::span<const Network::PeerPiece> sends,
                               std::span<const Network::PeerPiece> receives,
                               Network::KeepWaiting keep_waiting) {
@@ -121,7 +114,7 @@ class GlooLinks::LaneLinks {
 
   bool IsCutOff(int rank) {
     const absl::MutexLock lock(&mutex_);
-    if (unanswered_.empty()) return false;
+    if (!unanswered_.contains(rank)) return false;
     unanswered_[rank]->abortWaitRecv();
     return Throws([&buffer = *unanswered_[rank]] { buffer.waitRecv(kNever); });
   }
@@ -173,15 +166,19 @@ class GlooLinks::LaneLinks {
     return true;
   }
 
-  std::shared_ptr<gloo::transport::Context> context_;
+  std::shared_ptr<tcp::Device> device_;
+  std::shared_ptr<tcp::Context> context_;
   absl::Mutex mutex_;
-  std::vector<std::unique_ptr<GlooBuffer>> unanswered_ ABSL_GUARDED_BY(mutex_);
+  std::map<int, std::unique_ptr<GlooBuffer>> unanswered_ ABSL_GUARDED_BY(mutex_);
   std::vector<const Posted*> awaited_ ABSL_GUARDED_BY(mutex_);
   std::vector<Posted> abandoned_ ABSL_GUARDED_BY(mutex_);
 };
 
 GlooLinks::GlooLinks(int rank, int size) : rank_(rank), size_(size) {
   for (auto& lane : lanes_) lane = std::make_unique<LaneLinks>();
+  dialer_ = std::make_unique<Dialer>(rank, [this](Lane lane, int peer, SocketPtr socket) {
+    return peer >= 0 && peer < size_ && lanes_[lane]->Adopt(peer, std::move(socket));
+  });
   interrupter_ = std::thread([this] {
     while (!stop_.WaitForNotificationWithTimeout(WaitHook::kNap)) {
       for (const auto& lane : lanes_) lane->Interrupt();
@@ -195,26 +192,88 @@ GlooLinks::~GlooLinks() {
   interrupter_.join();
 }
 
-absl::Status GlooLinks::Connect(Lane lane, const Store& store, const std::string& interface,
-                                double timeout_s) try {
-  lanes_[lane]->Connect(rank_, size_, store, interface, timeout_s);
-  return absl::OkStatus();
+absl::Status GlooLinks::Listen(Lane lane, const std::string& interface) try {
+  const tcp::attr place = PlaceOf(interface);
+  lanes_[lane]->Open(rank_, size_, place);
+  first_lane_ = first_lane_.value_or(lane);
+  return dialer_->Listen(lane, place.ai_addr);
 } catch (const std::exception& error) {
   return absl::UnavailableError(error.what());
+}
+
+std::string GlooLinks::address() const {
+  const Dialer::Address own = dialer_->address();
+  return {reinterpret_cast<const char*>(&own), sizeof(own)};
+}
+
+absl::Status GlooLinks::Connect(std::string_view addresses) {
+  if (!first_lane_.has_value()) return absl::FailedPreconditionError("no lane is open");
+  const Lane lane = *first_lane_;
+  std::vector<Dialer::Address> all(size_);
+  const Piece piece(reinterpret_cast<char*>(all.data()), all.size() * sizeof(Dialer::Address));
+  const auto move = [&](const std::vector<Network::PeerPiece>& sends,
+                        const std::vector<Network::PeerPiece>& receives) {
+    const std::optional<int> lost = Transfer(lane, sends, receives, [] { return true; });
+    if (!lost.has_value()) return absl::OkStatus();
+    absl::Status error = dialer_->link(lane, *lost).error;
+    error.Update(absl::UnavailableError("a connection was closed"));
+    return error;
+  };
+  if (rank_ > 0) {
+    SHARDLINE_RETURN_IF_ERROR(move({}, {{(rank_ - 1) / 2, piece}}));
+  } else if (addresses.size() == piece.size()) {
+    std::memcpy(piece.data(), addresses.data(), piece.size());
+  } else {
+    return absl::InvalidArgumentError("the list of the ranks' addresses is damaged");
+  }
+  dialer_->SetAddresses(all);
+  std::vector<Network::PeerPiece> children;
+  for (const int child : {2 * rank_ + 1, 2 * rank_ + 2}) {
+    if (child < size_) children.push_back({child, piece});
+  }
+  return move(children, {});
 }
 
 std::optional<int> GlooLinks::Transfer(Lane lane, std::span<const Network::PeerPiece> sends,
                                        std::span<const Network::PeerPiece> receives,
                                        Network::KeepWaiting keep_waiting) {
+  using State = Dialer::State;
+  std::vector<int> called;
+  for (const auto& pieces : {sends, receives}) {
+    for (const auto& [rank, piece] : pieces) {
+      if (dialer_->Call(lane, rank).state != State::kConnected) called.push_back(rank);
+    }
+  }
+  for (const int rank : called) {
+    while (true) {
+      const State state = dialer_->Call(lane, rank, WaitHook::kNap).state;
+      if (state == State::kConnected) break;
+      if (state == State::kGone || state == State::kBlocked || !keep_waiting()) return rank;
+    }
+  }
   return lanes_[lane]->Transfer(sends, receives, keep_waiting);
 }
 
+absl::Status GlooLinks::Obstacle(Lane lane, int rank) const {
+  const Dialer::Link link = dialer_->link(lane, rank);
+  return link.state == Dialer::State::kBlocked ? link.error : absl::OkStatus();
+}
+
 void GlooLinks::Disconnect() {
+  dialer_->Close();
   for (const auto& lane : lanes_) lane->Disconnect();
 }
 
 bool GlooLinks::IsCutOff(int rank) const {
-  return std::ranges::any_of(lanes_, [&](const auto& lane) { return lane->IsCutOff(rank); });
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const Dialer::State state = dialer_->link(static_cast<Lane>(lane), rank).state;
+    if (state == Dialer::State::kGone || lanes_[lane]->IsCutOff(rank)) return true;
+  }
+  return false;
+}
+
+void GlooLinks::Watch(int rank) {
+  if (first_lane_.has_value() && rank != rank_) dialer_->Call(*first_lane_, rank);
 }
 
 }  // namespace shardline

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
+#include "comm/testing/fake_network.h"
 #include "comm/testing/test_hosts.h"
 #include "core/base/test_matchers.h"
 #include "core/base/wait_hook.h"
@@ -160,6 +161,36 @@ TEST_P(ChannelTest, AHookCanEndAWait) {
 }
 
 INSTANTIATE_TEST_SUITE_P(All, ChannelTest, HostLayouts(), NameOfHosts);
+
+// The hosts have three or four ranks, which are not in a row.
+TEST(LargeGroup, PeersGrowWithTheHostsAndThoseOfSmallGathersWithTheirLogarithm) {
+  constexpr int kHosts = 30;
+  constexpr int kDoublings = 5;
+  Hosts hosts(100);
+  for (int rank = 0; rank < std::ssize(hosts); ++rank) hosts[rank] = rank % kHosts;
+  std::mt19937 random(1);
+  std::vector<Ints> counts(hosts.size(), Ints(hosts.size()));
+  for (Ints& row : counts) {
+    for (int& count : row) count = static_cast<int>(random() % 5);
+  }
+  counts[0][0] = 3;
+  RunOnHosts(hosts, [&](const std::shared_ptr<Connection>& connection, int rank) {
+    const std::unique_ptr<Channel> channel = *OpenChannel(connection, kControlLane);
+    const int leads = rank < kHosts ? 1 : 0;
+    Check(*channel, Kind::kAllGather, 0, counts);
+    // A send and a receive in each step, for the digests and for the data.
+    EXPECT_LE(TrafficOf(*connection->network()).pieces, leads * 4 * kDoublings);
+    Check(*channel, Kind::kBroadcast, 77, counts);
+    EXPECT_LE(TrafficOf(*connection->network()).peers, leads * 2 * kDoublings);
+
+    for (const Kind kind : {Kind::kAllToAll, Kind::kGather, Kind::kScatter}) {
+      Check(*channel, kind, 95, counts);
+    }
+    EXPECT_OK(channel->Run({}));
+    // The first member of a small host is the relay of a large host's fourth as well.
+    EXPECT_LE(TrafficOf(*connection->network()).peers, kHosts - 1 + leads * 10);
+  });
+}
 
 }  // namespace
 }  // namespace shardline

@@ -17,6 +17,11 @@ using PeerPieces = std::vector<Network::PeerPiece>;
 using Pattern = Route::Pattern;
 
 constexpr int kNobody = -1;
+// The longest piece of a multicast that goes through the hosts' first members.
+constexpr int64_t kSmallPieceBytes = int64_t{8} * 1024;
+// An exchange goes through relays, at the price of a copy, if that saves more connections than
+// this.
+constexpr int kMostSpareConnections = 64;
 
 template <typename T>
 Piece PieceOf(std::span<T> values) {
@@ -42,23 +47,29 @@ std::vector<std::vector<int>> Assignments(const Topology& topology) {
   return assignments;
 }
 
-// A host's sum could overflow fp16 where the average does not. So hosts first divide by this
-// power of two, which is exact.
-double Headroom(const Route& route, const Topology& topology) {
-  if (route.op != ReduceOp::kAverage || route.scalar != Scalar::kFloat16) return 1;
+size_t MostMembers(const Topology& topology) {
   size_t members = 1;
   for (int host = 0; host < topology.hosts(); ++host) {
     members = std::max(members, topology.members(host).size());
   }
-  return static_cast<double>(std::bit_ceil(members));
+  return members;
+}
+
+// A host's sum could overflow fp16 where the average does not. So hosts first divide by this
+// power of two, which is exact.
+double Headroom(const Route& route, const Topology& topology) {
+  if (route.op != ReduceOp::kAverage || route.scalar != Scalar::kFloat16) return 1;
+  return static_cast<double>(std::bit_ceil(MostMembers(topology)));
 }
 
 // Each rank has a *relay* on every host, so that all members share the work on the network.
 // 1. If there is a digest, each host merges its members'. The hosts' first members gather those,
 //    and each tells its host the result. So all ranks stop together, before any data has moved.
 // 2. The data moves by the route's pattern:
-//    - An exchange goes straight to ranks on other hosts, and through shared memory to the rest.
+//    - An exchange goes straight to ranks on other hosts, and through shared memory to the rest. In
+//      a large group it goes to the sender's relays, so that a rank has one peer on each host.
 //    - In a multicast, each rank sends its piece to its relays, who pass it on within their hosts.
+//      Small pieces travel as the digests do, in one message for each doubling of the hosts.
 //    - In a reduction, a rank's relays reduce their hosts' pieces for it and send it the results.
 //      It reduces those in the order of the hosts, so that the bits do not depend on timing.
 // 3. Every route ends with a barrier of the host. A member that is gone during a transfer has
@@ -73,6 +84,7 @@ class HostsTransport final : public LaneTransport {
         share_bytes_(RoundUp(
             std::max(connection.slot_bytes() * 8 / topology_.hosts(), connection.slot_bytes() / 4),
             64)),
+        relays_exchanges_(topology_.size() - topology_.hosts() > kMostSpareConnections),
         local_(std::move(local)),
         combine_(SupportedVectorOps().front().combine) {}
 
@@ -107,7 +119,7 @@ class HostsTransport final : public LaneTransport {
           return status.ok();
         });
     if (!lost.has_value()) return absl::OkStatus();
-    return connection_.Fail(status.ok() ? connection_.control_block().ExitOf(*lost, wait) : status);
+    return connection_.Fail(status.ok() ? connection_.LossOf(*lost, wait) : status);
   }
 
   absl::Status Inspect(const Wait& wait, bool late) const {
@@ -131,24 +143,35 @@ class HostsTransport final : public LaneTransport {
     return all;
   }
 
+  const std::vector<int>& MembersAt(int distance) const {
+    return topology_.members((topology_.host() + distance) % topology_.hosts());
+  }
+
+  // For the hosts' first members, who double what they know in each step. The block of the i-th
+  // next host lies in `all` from start(i) to start(i + 1), and this host's is filled in.
+  absl::Status GatherAmongHosts(Piece all, absl::FunctionRef<size_t(int)> start, const Wait& wait) {
+    const int hosts = topology_.hosts();
+    for (int known = 1; known < hosts; known *= 2) {
+      const int count = std::min(known, hosts - known);
+      PeerPieces sends;
+      PeerPieces receives;
+      Add(sends, MembersAt(hosts - known).front(), all.first(start(count)));
+      Add(receives, MembersAt(known).front(),
+          all.first(start(known + count)).subspan(start(known)));
+      SHARDLINE_RETURN_IF_ERROR(Remotely(sends, receives, wait));
+    }
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<CallDigest> MergeDigests(CallDigest own, const Wait& wait) {
     std::vector<CallDigest> digests(members_);
     const Piece piece = PieceOf(std::span(&own, 1));
     SHARDLINE_RETURN_IF_ERROR(Locally(
         Route::Multicast(piece, EvenPieces(digests.data(), sizeof(CallDigest), members_)), wait));
     if (topology_.member() == 0) {
-      // The hosts' first members double what they know in each step. Entry i is of the i-th next.
-      const int hosts = topology_.hosts();
-      digests.assign(hosts, Merged(digests));
-      for (int known = 1; known < hosts; known *= 2) {
-        const auto first = [&](int distance) {
-          return topology_.members((topology_.host() + distance) % hosts).front();
-        };
-        const size_t count = std::min(known, hosts - known);
-        SHARDLINE_RETURN_IF_ERROR(Remotely(
-            PeerPieces{{first(hosts - known), PieceOf(std::span(digests).first(count))}},
-            PeerPieces{{first(known), PieceOf(std::span(digests).subspan(known, count))}}, wait));
-      }
+      digests.assign(topology_.hosts(), Merged(digests));
+      const auto start = [](int host) { return host * sizeof(CallDigest); };
+      SHARDLINE_RETURN_IF_ERROR(GatherAmongHosts(PieceOf(std::span(digests)), start, wait));
       own = Merged(digests);
     }
     SHARDLINE_RETURN_IF_ERROR(
@@ -157,6 +180,14 @@ class HostsTransport final : public LaneTransport {
   }
 
   absl::Status Exchange(const Route& route, const Wait& wait) {
+    SHARDLINE_RETURN_IF_ERROR(relays_exchanges_ ? ExchangeThroughRelays(route, wait)
+                                                : ExchangeDirectly(route, wait));
+    return Locally({Pattern::kExchange, Select(route.sends, assignments_.front()),
+                    Select(route.receives, assignments_.front())},
+                   wait);
+  }
+
+  absl::Status ExchangeDirectly(const Route& route, const Wait& wait) {
     PeerPieces sends;
     PeerPieces receives;
     for (int distance = 1; distance < topology_.size(); ++distance) {
@@ -165,13 +196,89 @@ class HostsTransport final : public LaneTransport {
       Add(sends, peer, route.sends[peer]);
       Add(receives, peer, route.receives[peer]);
     }
-    SHARDLINE_RETURN_IF_ERROR(Remotely(sends, receives, wait));
-    return Locally({Pattern::kExchange, Select(route.sends, assignments_.front()),
-                    Select(route.receives, assignments_.front())},
-                   wait);
+    return Remotely(sends, receives, wait);
+  }
+
+  // 1. The members tell each other what they expect, since a relay must know the sizes.
+  // 2. In turn i, each rank sends each of its relays the piece for the i-th member of that host.
+  // 3. The relays pass the pieces on, an assignment at a time.
+  absl::Status ExchangeThroughRelays(const Route& route, const Wait& wait) {
+    const auto others = std::span(assignments_).subspan(1);
+    std::vector<size_t> own;
+    own.reserve(route.receives.size());
+    for (const Piece piece : route.receives) own.push_back(piece.size());
+    std::vector<size_t> sizes(own.size() * members_);
+    const Piece told = PieceOf(std::span(own));
+    SHARDLINE_RETURN_IF_ERROR(Locally(
+        Route::Multicast(told, EvenPieces(sizes.data(), std::ssize(told), members_)), wait));
+    const auto expected = [&](int member, int sender) {
+      return sender == kNobody ? 0 : sizes[member * own.size() + sender];
+    };
+
+    std::vector<std::vector<char>> rooms;
+    std::vector<Route::Pieces> relayed(others.size(), Route::Pieces(members_));
+    for (size_t member = 0; member < MostMembers(topology_); ++member) {
+      PeerPieces sends;
+      PeerPieces receives;
+      for (int host = 0; host < topology_.hosts(); ++host) {
+        if (host == topology_.host() || member >= topology_.members(host).size()) continue;
+        Add(sends, topology_.Relay(topology_.rank(), host),
+            route.sends[topology_.members(host)[member]]);
+      }
+      for (size_t i = 0; i < others.size() && std::cmp_less(member, members_); ++i) {
+        const int served = others[i][topology_.member()];
+        relayed[i][member] = rooms.emplace_back(expected(static_cast<int>(member), served));
+        Add(receives, served, relayed[i][member]);
+      }
+      SHARDLINE_RETURN_IF_ERROR(Remotely(sends, receives, wait));
+    }
+
+    for (size_t i = 0; i < others.size(); ++i) {
+      size_t bytes = 0;
+      for (int member = 0; member < members_; ++member) {
+        for (const int sender : others[i]) bytes += expected(member, sender);
+      }
+      if (bytes == 0) continue;
+      SHARDLINE_RETURN_IF_ERROR(
+          Locally({Pattern::kExchange, relayed[i], Select(route.receives, others[i])}, wait));
+    }
+    return absl::OkStatus();
+  }
+
+  // The first member gets its host's pieces, gathers the other hosts', and passes all on at once.
+  absl::Status MulticastSmall(const Route& route, const Wait& wait) {
+    std::vector<size_t> starts = {0};
+    for (int distance = 0; distance < topology_.hosts(); ++distance) {
+      size_t end = starts.back();
+      for (const int rank : MembersAt(distance)) end += route.receives[rank].size();
+      starts.push_back(end);
+    }
+    std::vector<char> all(starts.back());
+    Route::Pieces packed(topology_.size());
+    char* room = all.data();
+    for (int distance = 0; distance < topology_.hosts(); ++distance) {
+      for (const int rank : MembersAt(distance)) {
+        const size_t bytes = route.receives[rank].size();
+        packed[rank] = {std::exchange(room, room + bytes), bytes};
+      }
+    }
+    SHARDLINE_RETURN_IF_ERROR(Locally(
+        Route::Multicast(route.sends[topology_.rank()], Select(packed, topology_.members())),
+        wait));
+    if (topology_.member() == 0) {
+      SHARDLINE_RETURN_IF_ERROR(GatherAmongHosts(all, [&](int i) { return starts[i]; }, wait));
+    }
+    SHARDLINE_RETURN_IF_ERROR(Locally(
+        Route::Broadcast(Piece(all).subspan(starts[1]), 0, topology_.member(), members_), wait));
+    for (int rank = 0; rank < topology_.size(); ++rank) Copy(packed[rank], route.receives[rank]);
+    return absl::OkStatus();
   }
 
   absl::Status Multicast(const Route& route, const Wait& wait) {
+    if (std::ranges::all_of(route.receives,
+                            [](Piece piece) { return std::ssize(piece) <= kSmallPieceBytes; })) {
+      return MulticastSmall(route, wait);
+    }
     const int rank = topology_.rank();
     Copy(route.sends[rank], route.receives[rank]);
     PeerPieces sends;
@@ -254,6 +361,7 @@ class HostsTransport final : public LaneTransport {
   const int members_;
   const std::vector<std::vector<int>> assignments_;
   const int64_t share_bytes_;
+  const bool relays_exchanges_;
   const std::unique_ptr<LaneTransport> local_;
   std::vector<char> scratch_;
   void (*const combine_)(const CombineJob&);

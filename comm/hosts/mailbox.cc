@@ -175,7 +175,7 @@ void Mailbox::FailMessage(Message& message, int rank) {
   if (rank == kAnyRank) rank = topology.rank() == 0 ? 1 : 0;  // All the others are gone.
   // The connection fails only if someone waits for it.
   const Wait wait = {kSideLane, message.description_, 0};
-  Finish(message, connection_->control_block().ExitOf(rank, wait));
+  Finish(message, connection_->LossOf(rank, wait));
 }
 
 void Mailbox::Write(int rank) {

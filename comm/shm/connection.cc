@@ -77,6 +77,16 @@ void Connection::Abort() {
   Close();
 }
 
+absl::Status Connection::LossOf(int rank, const Wait& wait) const {
+  const absl::Status obstacle =
+      network_ == nullptr ? absl::OkStatus() : network_->Obstacle(wait.lane, rank);
+  if (obstacle.ok()) return control_block_.ExitOf(rank, wait);
+  return OnRank(
+      topology_.job_rank(topology_.rank()),
+      absl::UnavailableError(absl::StrCat("no connection to rank ", topology_.job_rank(rank),
+                                          " could be made: ", obstacle.message())));
+}
+
 void Connection::Close() {
   if (closed_.exchange(true)) return;
   control_block_.Leave();

@@ -50,6 +50,9 @@ class Connection {
   // OK until this rank has heard of a failure. Fail then returns its cause.
   absl::Status status() const { return control_block_.status(); }
 
+  // The failure of a wait for `rank` that shared memory or the network has given up.
+  absl::Status LossOf(int rank, const Wait& wait) const;
+
   // Tells the others that this rank makes no more calls. That is no failure for the others until
   // they need this rank.
   void Close();

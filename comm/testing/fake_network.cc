@@ -41,6 +41,8 @@ class FakeNetwork final : public Network {
       for (const auto& [rank, piece] : sending ? sends : receives) {
         Posted& own = all.emplace_back(
             std::tuple(lane, sending ? rank_ : rank, sending ? rank : rank_), rank, false);
+        peers_.insert(rank);
+        ++pieces_;
         if (IsCut(rank)) continue;
         const auto [other, first] = switch_->waiting.try_emplace(own.key, piece, &own.done);
         if (first) continue;
@@ -80,6 +82,11 @@ class FakeNetwork final : public Network {
     return switch_->failure;
   }
 
+  FakeTraffic traffic() const {
+    const absl::MutexLock lock(&switch_->mutex);
+    return {static_cast<int>(peers_.size()), pieces_};
+  }
+
  private:
   bool IsCut(int rank) const {
     return switch_->disconnected.contains(rank) || switch_->disconnected.contains(rank_);
@@ -87,6 +94,8 @@ class FakeNetwork final : public Network {
 
   const std::shared_ptr<Switch> switch_;
   const int rank_;
+  std::set<int> peers_;
+  int pieces_ = 0;
 };
 
 }  // namespace
@@ -97,6 +106,10 @@ std::vector<std::unique_ptr<Network>> MakeFakeNetworks(int ranks) {
   for (int rank = 0; rank < ranks; ++rank)
     networks[rank] = std::make_unique<FakeNetwork>(shared, rank);
   return networks;
+}
+
+FakeTraffic TrafficOf(const Network& fake) {
+  return static_cast<const FakeNetwork&>(fake).traffic();
 }
 
 }  // namespace shardline

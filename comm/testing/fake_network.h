@@ -12,6 +12,13 @@ namespace shardline {
 // receive has been posted. All report the first failure that any is asked to explain.
 std::vector<std::unique_ptr<Network>> MakeFakeNetworks(int ranks);
 
+// How many ranks one of them has had transfers with, and how many pieces it has sent and received.
+struct FakeTraffic {
+  int peers = 0;
+  int pieces = 0;
+};
+FakeTraffic TrafficOf(const Network& fake);
+
 }  // namespace shardline
 
 #endif  // SHARDLINE_COMM_TESTING_FAKE_NETWORK_H_

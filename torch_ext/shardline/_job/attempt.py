@@ -39,12 +39,15 @@ class Attempt:
             name = self._store.get(f"answer/{name}").decode()
         return dist.PrefixStore(f"{name}/{self._number}", self._store)
 
+    def is_asked(self) -> bool:
+        """Whether other ranks may be waiting for this one's `answer`."""
+        return bool(self._name) and self._rank == 0
+
     def answer(self, ranks: Iterable[int]) -> None:
         """Rank 0 calls it while it waits for `ranks`. A question may still be a predecessor's."""
-        if self._name and self._rank == 0:
-            for key in (f"asks/{rank}" for rank in ranks):
-                if self._store.check([key]):
-                    self._store.set(f"answer/{self._store.get(key).decode()}", self._name)
+        for key in (f"asks/{rank}" for rank in ranks):
+            if self._store.check([key]):
+                self._store.set(f"answer/{self._store.get(key).decode()}", self._name)
 
 
 @functools.cache

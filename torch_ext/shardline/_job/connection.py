@@ -1,5 +1,6 @@
 """Connects the ranks of a rendezvous: by shared memory within a host, and by Gloo between hosts."""
 
+import bisect
 import functools
 import os
 import threading
@@ -61,9 +62,18 @@ class JobConnection:
         interrupts.waiters.add(self)
 
     def departed(self, ranks: Iterable[int]) -> list[int]:
-        """Those of `ranks` that have exited or closed the group. A failure hides other hosts'."""
+        """Those of `ranks` that have exited or closed the group. A failure hides other hosts'.
+
+        Of other hosts' ranks it knows those that it is connected to. From now on these include the
+        next of `ranks` on either side, so that ranks that all ask notice every exit between them.
+        """
         here = self.native.departed()
         links = None if self.native.failed() or self._closed else self._links
+        ranks, own = list(ranks), self.rendezvous.rank
+        if links and (others := sorted(self._elsewhere.intersection(ranks))):
+            after = bisect.bisect(others, own)
+            for neighbour in (others[after - 1], others[after % len(others)]):
+                links.watch(neighbour)
         return [
             rank
             for rank in ranks

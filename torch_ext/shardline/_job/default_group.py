@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +13,31 @@ import torch.distributed as dist
 _LONGEST_S = 1e6
 # No program is likely to send a message with this tag.
 _UNUSED_TAG = 0x5AAD_11FE
+# Up to this many ranks, torch's Gloo may connect each to all others.
+_MOST_IN_A_MESH = 64
+_LAZY = "TORCH_GLOO_LAZY_INIT"
+
+# Groups that connect lazily, but in which each rank is connected to its neighbours.
+_rings: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def avoid_a_large_mesh(ranks: int) -> None:
+    """Has the Gloo groups that torch starts from now on connect two ranks on their first use."""
+    if ranks > _MOST_IN_A_MESH:
+        os.environ.setdefault(_LAZY, "1")
+
+
+def connect_neighbours() -> None:
+    """Collective. If torch's Gloo connects lazily, this lets `departed` notice an exit."""
+    group: Any = dist.group.WORLD
+    gloo, rank, size = _cpu_gloo(), group.rank(), group.size()
+    if gloo is None or size == 1 or not _is_lazy():
+        return
+    token = [torch.zeros(1, dtype=torch.uint8, device="cpu")]
+    calls = [(gloo.send, (rank + 1) % size), (gloo.recv, (rank - 1) % size)]
+    for call, peer in calls[:: -1 if rank % 2 else 1]:
+        call(token, peer, _UNUSED_TAG + 1).wait()
+    _rings.add(group)
 
 
 def default_timeout_s() -> float:
@@ -28,17 +54,32 @@ def default_timeout_s() -> float:
 
 
 def departed(ranks: Iterable[int]) -> list[int]:
-    """Those of the job's `ranks` that have exited, if the group is Shardline's or has Gloo."""
+    """Those of the job's `ranks` that have exited, if the group is Shardline's or has Gloo.
+
+    In a large job, a rank knows that only of a few others, such as its neighbours.
+    """
     group: Any = dist.group.WORLD
     if connection := getattr(group, "_connection", None):
         return list(connection.departed(ranks))
-    # With lazy connections, the question would wait for the rank.
-    if group is None or os.environ.get("TORCH_GLOO_LAZY_INIT", "0") != "0":
+    # With no connection yet, the question would wait for the rank.
+    if group is None or (gloo := _cpu_gloo()) is None or (_is_lazy() and group not in _rings):
         return []
+    own, size = group.rank(), group.size()
+    if _is_lazy() or size > _MOST_IN_A_MESH:
+        ranks = [rank for rank in ranks if (rank - own) % size in (1, size - 1)]
+    return [rank for rank in ranks if rank != own and is_cut_off(gloo, rank)]
+
+
+def _is_lazy() -> bool:
+    return os.environ.get(_LAZY, "0") != "0"
+
+
+def _cpu_gloo() -> Any:
+    """The default group's backend for CPU tensors, if that is torch's Gloo."""
+    group: Any = dist.group.WORLD
     cpu = torch.device("cpu")
-    if cpu not in group._device_types or not isinstance(_backend(cpu), dist.ProcessGroupGloo):
-        return []
-    return [rank for rank in ranks if rank != group.rank() and is_cut_off(_backend(cpu), rank)]
+    backend = _backend(cpu) if cpu in group._device_types else None
+    return backend if isinstance(backend, dist.ProcessGroupGloo) else None
 
 
 def is_cut_off(gloo: Any, rank: int) -> bool:

@@ -11,10 +11,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardline._job.attempt import store_is_reused
+from shardline._job import default_group
 from shardline._job.gpu import gpu_by_default, pick_gpu, require_gpu
 from shardline._job.health.failure import RankState, not_reached
+from shardline._job.interface import settle_interface
 from shardline._job.launcher import LOOPBACK, locate
+from shardline._job.open_files import make_room_for_store, raise_limit
 from shardline._job.rendezvous import Rendezvous
 from shardline._job.sockets import kept_from_children
 from shardline._native import Launch, find_tasks, integer_variable, name_ranks, sign_of_other_tasks
@@ -25,6 +27,7 @@ DEFAULT_PORT = 29500
 # Below torchrun's ports, and those that Linux gives to outgoing connections.
 _JOB_PORTS = range(12000, 29000)
 _OWNER_KEY = "shardline/owner"
+_ALL_CAME_KEY = "all came"
 # After this, rank 0 says who is missing, and the others give up on a store that is not signed.
 _LONG_WAIT_S = 30.0
 _DEFAULT_TIMEOUT = datetime.timedelta(minutes=30)
@@ -80,10 +83,14 @@ def init_distributed(
         if init_method in (None, "env://"):
             _check_variables(rank, size)
         with kept_from_children():
-            if init_method in (None, "env://") and store_is_reused():
-                _start_under_torchrun(backend, rank, world_size, timeout)
-            else:
+            if backend.lower() == "mpi":  # It has no store.
                 dist.init_process_group(backend, init_method, timeout, world_size, rank)
+            else:
+                _make_room(init_method, rank if rank >= 0 else integer_variable("RANK"), size)
+                place = next(
+                    dist.rendezvous(init_method or "env://", rank, world_size, timeout=timeout)
+                )
+                _start_group(backend, *place, timeout)
         if auto_mpi_discovery:
             _take_local_rank()
 
@@ -129,12 +136,22 @@ def _check_variables(rank: int, size: int | None) -> None:
         raise ValueError(f"{name} is {given}, but the {size} ranks are counted from 0")
 
 
-def _start_under_torchrun(backend: str, rank: int, size: int, timeout: datetime.timedelta) -> None:
-    """By itself, torch would connect to the addresses of ranks from before a restart."""
-    store, rank, size = next(dist.rendezvous("env://", rank, size, timeout=timeout))
+def _make_room(init_method: str | None, rank: int | None, size: int | None) -> None:
+    if size and (init_method or "env://").startswith(("env://", "tcp://")):
+        make_room_for_store(rank, size)
+    raise_limit(size or 1)
+
+
+def _start_group(
+    backend: str, store: dist.Store, rank: int, size: int, timeout: datetime.timedelta
+) -> None:
+    """In a store of the rendezvous, or torch would find the addresses from before a restart."""
+    store.set_timeout(timeout)
     rendezvous = Rendezvous(store, rank, range(size), "init_distributed")
-    rendezvous.exchange("start", None, timeout.total_seconds())
+    settle_interface(rendezvous, timeout.total_seconds())
+    default_group.avoid_a_large_mesh(size)
     dist.init_process_group(backend, None, timeout, size, rank, rendezvous.store)
+    default_group.connect_neighbours()
 
 
 def _take_local_rank() -> None:
@@ -149,6 +166,7 @@ def _start(
     job: Launch, backend: str, init_method: str | None, port: int, timeout: datetime.timedelta
 ) -> None:
     store: dist.Store
+    _make_room(init_method, job.rank, job.size)
     if init_method is None or init_method == "env://":
         address, job.name = locate(job)
         port = _port(job, port)
@@ -163,9 +181,7 @@ def _start(
     os.environ.update(
         where, RANK=str(job.rank), WORLD_SIZE=str(job.size), LOCAL_RANK=str(local_rank)
     )
-    dist.init_process_group(
-        backend, store=store, rank=job.rank, world_size=job.size, timeout=timeout
-    )
+    _start_group(backend, store, job.rank, job.size, timeout)
 
 
 def _port(job: Launch, given: int) -> int:
@@ -224,7 +240,9 @@ def _await_tasks(job: Launch, store: dist.Store, timeout: datetime.timedelta) ->
     if store.add(f"claims/{job.rank}", 1) > 1:
         raise RuntimeError(f"rank {job.rank} came twice. Give each job its own MASTER_PORT")
     keys = [f"hosts/{rank}" for rank in range(job.size)]
-    store.set(keys[job.rank], socket.gethostname())
+    host = f"ranks of {socket.gethostname()}"
+    store.append(host, f"{job.rank} ")
+    store.set(keys[job.rank], "")
 
     def absent() -> list[int]:
         return [rank for rank, key in enumerate(keys) if not store.check([key])]
@@ -236,10 +254,12 @@ def _await_tasks(job: Launch, store: dist.Store, timeout: datetime.timedelta) ->
         if not _appear(store, keys, seconds - _LONG_WAIT_S):
             failure = not_reached(absent(), RankState(0, "init_distributed"), seconds)
             raise RuntimeError(failure.describe())
+    if job.rank == 0:
+        store.set(_ALL_CAME_KEY, "")
     if job.local_rank is not None:
         return job.local_rank
-    *earlier, own = store.multi_get(keys[: job.rank + 1])
-    return earlier.count(own)
+    store.wait([_ALL_CAME_KEY])
+    return sum(int(rank) < job.rank for rank in store.get(host).split())
 
 
 def _appear(store: dist.Store, keys: list[str], seconds: float) -> bool:

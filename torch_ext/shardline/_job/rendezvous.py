@@ -1,10 +1,13 @@
 """Lets the ranks talk through torch's store, which works before and after any transport does."""
 
 import contextlib
+import dataclasses
+import itertools
 import json
 import socket
 import time
 import uuid
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +19,17 @@ from shardline._job.attempt import Attempt
 from shardline._job.health.failure import Failure, Kind, RankState, not_reached
 
 _LOOK_S = 0.5
+# How long the ranks wait for the one that works out the end of an exchange.
+_JUDGE_S = 5.0
+
+
+def pauses() -> Iterator[float]:
+    """Gives the time again and again, after ever longer sleeps."""
+    pause = 0.001
+    while True:
+        yield time.monotonic()
+        time.sleep(pause)
+        pause = min(1.5 * pause, 0.1)
 
 
 class Rendezvous:
@@ -24,7 +38,9 @@ class Rendezvous:
     Start-up hands it down, and all below knows the group only through it. Ranks are the group's
     own, from 0. Errors call them by `job_ranks`. A group's ranks must make their rendezvous in the
     same order, since each finds its part of the store by counting its own. The first thing that
-    they do in one is an `exchange`.
+    they do in one is an `exchange` or a `combine`.
+
+    One server answers all ranks. So only one of them at a time should read a key of each rank.
     """
 
     def __init__(self, store: dist.Store, rank: int, job_ranks: Sequence[int], call: str) -> None:
@@ -57,6 +73,10 @@ class Rendezvous:
     def post(self, topic: str, value: Any) -> None:
         self.store.set(f"{topic}/{self.rank}", json.dumps(value))
 
+    def is_last_at(self, topic: str) -> bool:
+        """Counts this rank. Returns whether all others have been counted before."""
+        return self.store.add(f"{topic}/count", 1) == self.size
+
     def collect(
         self, topic: str, timeout_s: float, give_up: Callable[[list[int]], object] | None = None
     ) -> dict[int, Any]:
@@ -64,38 +84,96 @@ class Rendezvous:
 
         Now and then `give_up` gets the missing ranks, and may end the wait.
         """
-        keys = [f"{topic}/{rank}" for rank in range(self.size)]
         missing = list(range(self.size))
         deadline, next_look = time.monotonic() + timeout_s, time.monotonic() + _LOOK_S
-        pause = 0.001
-        while not self.store.check(keys):
-            if (now := time.monotonic()) >= min(deadline, next_look):
-                missing = [rank for rank in missing if not self.store.check([keys[rank]])]
-                if now >= deadline or (give_up and give_up(missing)):
+        for now in pauses():
+            if self.store.check(_keys(topic, missing)):
+                missing = []
+            elif now >= min(deadline, next_look):
+                missing = self._missing(topic, missing)
+                if now >= deadline or (give_up and missing and give_up(missing)):
                     break
                 next_look = time.monotonic() + _LOOK_S
-            if not self._has_met:
-                self._attempt.answer(missing)
-            time.sleep(pause)
-            pause = min(2 * pause, 0.1)
-        else:
-            missing = []
+            if not missing:
+                break
         ranks = sorted(set(range(self.size)) - set(missing))
-        values = self.store.multi_get([keys[rank] for rank in ranks]) if ranks else []
+        values = self.store.multi_get(_keys(topic, ranks)) if ranks else []
         return {rank: json.loads(value) for rank, value in zip(ranks, values, strict=True)}
 
+    def _missing(self, topic: str, ranks: list[int]) -> list[int]:
+        """Those that have not posted, by bisection."""
+        if not ranks or self.store.check(_keys(topic, ranks)):
+            return []
+        if half := len(ranks) // 2:
+            return self._missing(topic, ranks[:half]) + self._missing(topic, ranks[half:])
+        return ranks
+
+    def decide(self, topic: str, judge: Callable[[], Any], patience_s: float) -> Any:
+        """The same answer for all ranks that ask, which the first of them gets from `judge`.
+
+        If that takes longer than `patience_s`, the others try too.
+        """
+        key, deadline = f"{topic}/result", time.monotonic() + patience_s
+        if self.store.add(f"{topic}/judges", 1) > 1:
+            for now in pauses():
+                if self.store.check([key]):
+                    return self._result(topic)
+                if now >= deadline:
+                    break
+        packed: Any = zlib.compress(json.dumps(judge()).encode())
+        return json.loads(zlib.decompress(self.store.compare_set(key, "", packed)))
+
+    def _result(self, topic: str) -> Any:
+        return json.loads(zlib.decompress(self.store.get(f"{topic}/result")))
+
     def exchange(self, topic: str, value: Any, timeout_s: float) -> list[Any]:
-        """Every rank's value, in rank order."""
+        """Every rank's value, in rank order. Equal values of ranks in a row travel as one."""
+        runs = self.combine(topic, value, timeout_s, _runs)
+        return [json.loads(text) for text, count in runs for _ in range(count)]
+
+    def combine(
+        self, topic: str, value: Any, timeout_s: float, combiner: Callable[[list[Any]], Any]
+    ) -> Any:
+        """What `combiner` makes of every rank's value. It runs on the rank that comes last."""
+
+        def judge() -> dict[str, Any]:
+            values = self.collect(topic, 0)
+            if missing := [rank for rank in range(self.size) if rank not in values]:
+                return {"failure": self.absence(missing, timeout_s).to_json()}
+            return {"value": combiner(list(values.values()))}
+
         deadline = time.monotonic() + timeout_s
         with self.naming_a_lost_store():
             if not self._has_met:
                 self._await_attempt(timeout_s)
             self.post(topic, value)
-            values = self.collect(topic, deadline - time.monotonic(), self.departed)
-        if missing := [rank for rank in range(self.size) if rank not in values]:
-            raise dist.DistBackendError(self.absence(missing, timeout_s).describe())
+            if not self.is_last_at(topic) and self._await_result(topic, deadline):
+                result = self._result(topic)
+            else:
+                result = self.decide(topic, judge, _JUDGE_S)
+        if "failure" in result:
+            raise self.error(result["failure"])
         self._has_met = True
-        return list(values.values())
+        return result["value"]
+
+    def _await_result(self, topic: str, deadline: float) -> bool:
+        """Returns False at the deadline, or if a rank has exited without having posted."""
+        everyone = list(range(self.size))
+        unanswered = everyone if not self._has_met and self._attempt.is_asked() else []
+        next_look = time.monotonic() + _LOOK_S
+        for now in pauses():
+            if self.store.check([f"{topic}/result"]):
+                return True
+            if now >= deadline:
+                break
+            if now >= next_look:
+                gone = set(self.departed(everyone))
+                if self._missing(topic, [r for r in everyone if self.job_ranks[r] in gone]):
+                    break
+                unanswered = self._missing(topic, unanswered)
+                next_look = time.monotonic() + _LOOK_S
+            self._attempt.answer(unanswered)
+        return False
 
     def _await_attempt(self, timeout_s: float) -> None:
         deadline, pause = time.monotonic() + timeout_s, 0.001
@@ -118,6 +196,14 @@ class Rendezvous:
             return Failure(Kind.EXIT, [RankState(rank) for rank in gone], waiter)
         return not_reached(absent, waiter, timeout_s)
 
+    def error(self, stored: str) -> dist.DistBackendError:
+        """For a Failure's JSON, which another rank may have written as the one that waited."""
+        failure = Failure.from_dict(json.loads(stored))
+        if failure.waiter.operation:
+            waiter = RankState(self.job_ranks[self.rank], self._call)
+            failure = dataclasses.replace(failure, waiter=waiter)
+        return dist.DistBackendError(failure.describe())
+
     @contextlib.contextmanager
     def naming_a_lost_store(self) -> Iterator[None]:
         """torch's error names nobody. The store is served by the job's rank 0, or its launcher."""
@@ -131,9 +217,10 @@ class Rendezvous:
 
     def map_hosts(self, timeout_s: float, *, gloo_only: bool = False) -> _native.HostMap:
         """Collective. Which ranks share memory. With `gloo_only` none do."""
-        own = uuid.uuid4().hex, _native.own_host_id(socket.gethostname())
-        names, host_ids = zip(*self.exchange("hosts", own, timeout_s), strict=True)
-        return _native.HostMap(names[0], host_ids, not gloo_only)
+        own = _native.own_host_id(socket.gethostname())
+        name, offsets = self.combine("hosts", own, timeout_s, _pack_hosts)
+        ids = [f"{rank - machine}|{rank - host}" for rank, (machine, host) in enumerate(offsets)]
+        return _native.HostMap(name, ids, not gloo_only)
 
     def leave(self) -> None:
         """Before raising on all ranks: rank 0 may host the store, which the others still read."""
@@ -141,3 +228,18 @@ class Rendezvous:
             self.post("left", True)
             if self.job_ranks[self.rank] == 0:
                 self.collect("left", timeout_s=2)
+
+
+def _keys(topic: str, ranks: Iterable[int]) -> list[str]:
+    return [f"{topic}/{rank}" for rank in ranks]
+
+
+def _runs(values: list[Any]) -> list[tuple[str, int]]:
+    return [(text, len(list(run))) for text, run in itertools.groupby(map(json.dumps, values))]
+
+
+def _pack_hosts(host_ids: list[str]) -> tuple[str, list[tuple[int, int]]]:
+    """A rank's distances from the first ranks of its machine and host repeat, and so compress."""
+    found = _native.HostMap(uuid.uuid4().hex, host_ids, True)
+    firsts = enumerate(zip(found.machines, found.hosts, strict=True))
+    return found.name, [(rank - machine, rank - host) for rank, (machine, host) in firsts]

@@ -57,11 +57,8 @@ class StopPoints:
         rendezvous = self.connection.rendezvous
         store, key = rendezvous.store, f"stop/{self._stops}/{self._steps}/{self._passes}"
         deadline = time.monotonic() + _ATTEMPT_S
-        keys = [f"{key}/{rank}" for rank in range(rendezvous.size)]
-        store.set(keys[rendezvous.rank], "")
-        while not (all_came := store.check(keys)) and time.monotonic() < deadline:
-            if store.check([key]):
-                break
+        all_came = rendezvous.is_last_at(key)
+        while not all_came and not store.check([key]) and time.monotonic() < deadline:
             time.sleep(0.01)
         stops = store.compare_set(key, "", "stop" if all_came else "go") == b"stop"
         self._stops += stops

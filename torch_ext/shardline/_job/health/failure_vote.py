@@ -3,7 +3,8 @@
 A rank sees only those that it waits for, which may be waiting themselves. So:
 
 1. A rank that has waited for a tick posts a Report in the job's store, at every tick.
-2. A rank whose deadline passes reads the reports twice, a second apart, to see who is absent.
+2. The first rank whose deadline passes reads the reports twice, a second apart, to see who is
+   absent. The others wait for it, because the store could not serve all the reports to all.
 3. A rank that has a failure offers it to the store, which keeps the first. That is the result, and
    the rank reports it in place of its own.
 4. Only then does it close its connections, so a rank that sees them close finds the result.
@@ -25,6 +26,7 @@ from shardline._job.rendezvous import Rendezvous
 T = TypeVar("T")
 
 _STORE_TIMEOUT_S = 3.0
+_TRACE_S = 4 * TICK_S
 _RESULT = "failure"  # Its key in the store.
 
 
@@ -68,13 +70,22 @@ class FailureVote:
         return Failure.from_dict(json.loads(stored))
 
     def _trace_timeout(self, timeout: Failure) -> Failure:
+        store = self._rendezvous.store
+        is_first = self._ask(lambda: store.add("tracers", 1)) == 1
+        if not is_first and (result := self._await_result(_TRACE_S + _STORE_TIMEOUT_S)):
+            return result
         earlier = self.collect("report")
-        for _ in range(4):
+        if result := self._await_result(_TRACE_S):
+            return result
+        own, job_ranks = self._rendezvous.rank, self._rendezvous.job_ranks
+        return name_the_absent(timeout, earlier, self.collect("report"), own, job_ranks)
+
+    def _await_result(self, seconds: float) -> Failure | None:
+        for _ in range(round(seconds / TICK_S)):
             time.sleep(TICK_S)
             if result := self.result():
                 return result
-        own, job_ranks = self._rendezvous.rank, self._rendezvous.job_ranks
-        return name_the_absent(timeout, earlier, self.collect("report"), own, job_ranks)
+        return None
 
     def _ask(self, question: Callable[[], T], extra_s: float = 0) -> T:
         """On a thread, because a store whose host is stopped never answers."""
