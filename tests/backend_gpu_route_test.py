@@ -19,7 +19,8 @@ from backend_ranks import (
     one_host,
     table,
 )
-from nccl_stand_in import stand_in_for_nccl
+from nccl_stand_in import open_plain_group, stand_in_for_nccl
+from torch.utils._pytree import tree_leaves
 
 from shardline._backend import gpu_route
 from shardline._util.logging import logger
@@ -53,6 +54,31 @@ def test_torchs_own_backend_takes_the_forwarded_calls():
             Call(kind).check()
         for kind in ("all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single"):
             Call(kind, async_op=True).check()
+
+
+def test_tensors_with_gaps_reach_nccl_as_copies():
+    @on(one_host(2), start=False)
+    def _(rank):
+        def open_strict_group(*arguments):
+            group = open_plain_group(*arguments)
+            submit = group._submit
+
+            def strict(calls, like, opts, method, *given, **more):
+                tensors = filter(torch.is_tensor, tree_leaves(given))
+                assert all(tensor.is_contiguous() for tensor in tensors), "as NCCL demands"
+                return submit(calls, like, opts, method, *given, **more)
+
+            group._submit = strict
+            return group
+
+        stand_in_for_nccl(open_strict_group)
+        init()
+        table = torch.full((3, 4), rank + 1.0)
+        dist.all_reduce(table[:, 0], async_op=True).wait()
+        dist.broadcast(table[:, 1] if rank else torch.tensor(7.0).expand(3), 0)
+        assert table[:, :2].tolist() == [[3, 7 if rank else 1]] * 3
+        dist.all_gather([table[:, 2], table[:, 3]], torch.tensor(rank + 5.0).expand(3))
+        assert table[:, 2:].tolist() == [[5, 6]] * 3
 
 
 def test_a_mismatch_never_reaches_nccl():

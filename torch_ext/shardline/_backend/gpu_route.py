@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from shardline import _native
+from shardline._backend.host import is_plain, write_back
 from shardline._backend.lifetime import GroupLifetime
 from shardline._job.health.failure import Failure, Kind, RankState
 from shardline._job.health.reports import TICK_S
@@ -62,8 +63,17 @@ class GpuRoute:
         connection.health.on_tick = self._report_deaths
 
     def launch(self, method: str, arguments: tuple[Any, ...], opts: Any) -> dist.Work | None:
+        """The first of the `arguments` has the results. NCCL gets copies of tensors with gaps."""
+        results: list[tuple[torch.Tensor, torch.Tensor]] = []
         try:
-            work: dist.Work | None = getattr(self._group, method)(*arguments, opts)
+            given = [_plain(arguments[0], results), *(_plain(a, []) for a in arguments[1:])]
+            work: dist.Work | None = getattr(self._group, method)(*given, opts)
+            if method == "broadcast" and opts.rootRank == self._group.rank():
+                return work
+            if results and work is not None:
+                work.wait()  # With NCCL it is the stream that waits, and not the host.
+            for tensor, copy in results:
+                write_back(tensor, copy)
         except Exception as error:  # The other ranks have launched theirs.
             raise self._lifetime.fail(error) from error
         return work
@@ -95,6 +105,18 @@ class GpuRoute:
                 "torch ends this process at the deadline",
                 _native.name_ranks(dead),
             )
+
+
+def _plain(value: Any, copies: list[tuple[torch.Tensor, torch.Tensor]]) -> Any:
+    """Replaces the tensors whose values do not lie in order, and notes each with its copy."""
+    if isinstance(value, list):
+        return [_plain(item, copies) for item in value]
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or is_plain(value):
+        return value
+    copy = torch.empty(value.shape, dtype=value.dtype, device=value.device)
+    write_back(copy, value)
+    copies.append((value, copy))
+    return copy
 
 
 def open_group(
