@@ -5,11 +5,22 @@
 #include <string>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "torch_ext/dlpack.h"
 
 namespace shardline {
 
 namespace py = pybind11;
+
+namespace {
+
+// A pending call of Python's, which owns its argument.
+int Raise(void* error) {
+  std::unique_ptr<py::error_already_set>(static_cast<py::error_already_set*>(error))->restore();
+  return -1;
+}
+
+}  // namespace
 
 PythonGpu::PythonGpu(py::object gpu)
     : gpu_(std::move(gpu)),
@@ -45,13 +56,25 @@ int64_t PythonGpu::AllocatedBytes() const {
 
 absl::StatusOr<Buffer> PythonGpu::Allocate(int64_t bytes, std::string_view /*purpose*/) {
   const py::gil_scoped_acquire gil;
-  try {
-    const py::capsule memory = gpu_.attr("allocate")(std::max<int64_t>(bytes, 1));
-    return FromDlpack(memory, tensor_device_).Slice(0, bytes);
-  } catch (const py::error_already_set& error) {
-    const bool full = error.matches(py::module_::import("torch").attr("OutOfMemoryError"));
-    return absl::Status(full ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInternal,
-                        std::string(py::str(error.value())));
+  // A signal's handler may raise in any Python code. Its KeyboardInterrupt or SystemExit is no
+  // failure of the engine's call, so it comes once Python runs again.
+  std::unique_ptr<py::error_already_set> interrupt;
+  const absl::Cleanup raise = [&] {
+    if (interrupt != nullptr) Py_AddPendingCall(Raise, interrupt.release());
+  };
+  while (true) {
+    try {
+      const py::capsule memory = gpu_.attr("allocate")(std::max<int64_t>(bytes, 1));
+      return FromDlpack(memory, tensor_device_).Slice(0, bytes);
+    } catch (const py::error_already_set& error) {
+      if (interrupt == nullptr && !error.matches(PyExc_Exception)) {
+        interrupt = std::make_unique<py::error_already_set>(error);
+        continue;
+      }
+      const bool full = error.matches(py::module_::import("torch").attr("OutOfMemoryError"));
+      return absl::Status(full ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInternal,
+                          std::string(py::str(error.value())));
+    }
   }
 }
 

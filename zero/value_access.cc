@@ -135,9 +135,10 @@ absl::Status ValueAccess::SetNextWeight(ParamId id, const Buffer& own) {
     return absl::InvalidArgumentError(
         absl::StrCat("'", layout_[id].name, "' has no gradient of ", own.size(), " bytes here"));
   }
-  mover().Save(context_.compute, own.data(), shard);
+  const Buffer kept = context_.device.Adopt(own);
+  mover().Save(context_.compute, kept.data(), shard);
   mover().Finish(context_.compute);
-  return context_.compute.Synchronize();
+  return context_.compute.status();
 }
 
 absl::StatusOr<Buffer> ValueAccess::ReadMaster(ParamId id, bool whole) {

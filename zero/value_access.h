@@ -49,7 +49,7 @@ class ValueAccess {
   // Ends the backward pass. The parameter has no gradient afterwards, if all ranks drop it.
   absl::Status DropGradient(ParamId id);
   // After PreviewStep. Replaces this rank's elements of a gradient by `own`, which the weight
-  // is to become, and leaves the norm as it is. Waits for the compute stream.
+  // is to become, and leaves the norm as it is. The compute stream reads `own`.
   absl::Status SetNextWeight(ParamId id, const Buffer& own);
 
   // Returns what the next update would start from: the master weight, with the caller's writes to

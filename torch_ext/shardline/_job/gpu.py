@@ -35,7 +35,8 @@ class Gpu:
         return f"{card} {os.environ.get('NCCL_HOSTID', '')}"
 
     def current_stream(self) -> int:
-        return int(torch.cuda.current_stream(self.index).cuda_stream)
+        """Each call of the engine asks, so it does without a `torch.cuda.Stream`."""
+        return int(torch._C._cuda_getCurrentRawStream(self.index))
 
     def allocated_bytes(self) -> int:
         return int(torch.cuda.memory_allocated(self.index))

@@ -14,7 +14,7 @@ from shardline._params.memoryless import MemorylessTensor
 from shardline._params.operators import call_mapped
 from shardline._params.sharded_tensor import ShardedTensor, assign_data
 from shardline._params.tensors import data_of
-from shardline._util.bridge import from_capsule, to_capsule
+from shardline._util.bridge import for_user, to_capsule
 from shardline._util.checksum import checksum
 
 # A tensor's properties and methods that give its values and take no part in autograd.
@@ -39,7 +39,7 @@ def read_master(handle: ParamHandle) -> torch.Tensor:
         owner.take_in(handle)
     if not has_master(handle):
         return handle.param.detach().to(torch.float32, copy=True)
-    return from_capsule(master_capsule(handle, whole=True), torch.float32).view(handle.shape)
+    return for_user(master_capsule(handle, whole=True), torch.float32).view(handle.shape)
 
 
 def master_capsule(handle: ParamHandle, whole: bool) -> Any:

@@ -21,7 +21,7 @@ from shardline._params.tensors import data_of
 from shardline._params.weight_aliases import count_users
 from shardline._runtime.edits import digest_of
 from shardline._runtime.runtime import Runtime
-from shardline._util.bridge import from_capsule, to_capsule
+from shardline._util.bridge import for_user, from_capsule, to_capsule
 from shardline._util.fail_together import fail_together
 from shardline._util.logging import logger
 
@@ -139,8 +139,9 @@ class TorchUpdate:
     def _own(self, capsule: Any, part: Part) -> torch.Tensor:
         if capsule is None:
             return torch.empty(0, dtype=torch.float32, device=self.device)
+        flat = (from_capsule if self.device.type == "cpu" else for_user)(capsule, torch.float32)
         # Detached from the views in between, which would count as users of its memory.
-        return data_of(from_capsule(capsule, torch.float32).view(part.shape).to(self.device))
+        return data_of(flat.view(part.shape).to(self.device))
 
     @contextlib.contextmanager
     def _setting(self, handles: list[ParamHandle], own: list[ParamHandle]) -> Iterator[None]:

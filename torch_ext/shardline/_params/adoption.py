@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from shardline._job.gpu import Gpu
 from shardline._params.handle import ParamHandle
 from shardline._params.inventory import Inventory
 from shardline._params.module_dtypes import cast_companions
@@ -19,18 +20,64 @@ from shardline._runtime.runtime import Runtime
 from shardline._util.bridge import to_capsule
 from shardline._util.freed_memory import Trimmer, return_freed_memory
 
+# Of the GPU's free memory. The rest is for the engine's buckets and for one weight in transit.
+_WEIGHTS_SHARE = 0.75
+
 
 def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[ParamHandle]:
     """Collective. Rank 0's values win."""
+    pending = PendingWrites()
     with released_references(model):
-        handles = _adopt(model, inventory, runtime)
+        handles = _adopt(model, inventory, runtime, pending)
+        if runtime.on_gpu:
+            _move_the_rest(model, inventory, runtime.device)
+            pending.suspects.clear()  # It has assigned each parameter's `.data` to itself.
     cast_companions(model)
     recompute_weights(model)
     return handles
 
 
-def _adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[ParamHandle]:
-    handles, trimmer, pending = [], Trimmer(), PendingWrites()
+def _move_the_rest(model: nn.Module, inventory: Inventory, device: torch.device) -> None:
+    """Modules move tensors of their own in `_apply`, as metrics do, or note the device in `to`."""
+    with without_weak_references(model):
+        if inventory.devices <= {device}:  # Its own `to` may refuse, as a quantized model's does.
+            nn.Module.to(model, device)
+        else:
+            model.to(device)
+
+
+@contextlib.contextmanager
+def making_room(model: nn.Module, inventory: Inventory, needed: int, gpu: Gpu) -> Iterator[None]:
+    """Goes around the start of an engine, which allocates `needed` bytes of weights at once.
+
+    If those do not fit beside the model's, the model's go to the host, from where `adopt` takes
+    them one at a time.
+    """
+    plain = (entry.param for entry in inventory.entries if not entry.opaque)
+    params = [p for p in plain if p.device == gpu.device and not isinstance(p, ShardedTensor)]
+    if not params or needed <= _WEIGHTS_SHARE * gpu.usable_bytes():
+        yield
+        return
+
+    def move(device: torch.device) -> None:
+        with released_references(model):
+            for param in params:
+                DATA.__set__(param, data_of(param).to(device))
+
+    try:
+        move(torch.device("cpu"))
+        return_freed_memory(gpu.device)
+        yield
+    except BaseException:
+        with contextlib.suppress(torch.OutOfMemoryError):  # The first error says more.
+            move(gpu.device)
+        raise
+
+
+def _adopt(
+    model: nn.Module, inventory: Inventory, runtime: Runtime, pending: PendingWrites
+) -> list[ParamHandle]:
+    handles, trimmer = [], Trimmer()
     watch_parameters()
     with without_weak_references(model):
         for index, sharded in enumerate(runtime.native.sharded()):
@@ -106,13 +153,19 @@ def without_weak_references(model: nn.Module) -> Iterator[None]:
     layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
     for layer in layers:
         layer._flat_weight_refs = []
+    with _without_cudnn() if layers else contextlib.nullcontext():
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer._init_flat_weights()
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """With it, a recurrent layer moves its weights out of the engine, into a buffer of its own."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
         yield
     finally:
-        # With cuDNN it would move the weights out of the engine, into a buffer of its own.
-        for layer in layers:
-            enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-            try:
-                layer._init_flat_weights()
-            finally:
-                torch.backends.cudnn.enabled = enabled
+        torch.backends.cudnn.enabled = enabled

@@ -208,5 +208,9 @@ class BaseHandle(abc.ABC):
         return self.copy()
 
 
+def registered() -> list[BaseHandle]:
+    return list(_handles.values())
+
+
 def find_by_key(key: int) -> BaseHandle | None:
     return _handles.get(key)

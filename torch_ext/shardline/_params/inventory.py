@@ -28,6 +28,8 @@ class Inventory:
     others: dict[str, torch.Tensor]
     # What must be the same on all ranks.
     facts: dict[str, str]
+    # Where the parameters were.
+    devices: set[torch.device]
 
 
 def survey(model: nn.Module, options: Options, ranks: int) -> Inventory:
@@ -37,7 +39,7 @@ def survey(model: nn.Module, options: Options, ranks: int) -> Inventory:
     layers = (module for module in model.modules() if isinstance(module, nn.RNNBase))
     recurrent = {id(param) for layer in layers for param in layer.parameters()}
 
-    inventory = Inventory([], {}, {})
+    inventory = Inventory([], {}, {}, {param.device for param in model.parameters()})
     names: dict[int, str] = {}
     swapped: dict[str, nn.Parameter] = {}
     named = list(model.named_parameters(remove_duplicate=False))

@@ -14,7 +14,7 @@ from shardline._optim.masters import read_master, write_master
 from shardline._optim.state_stores import EngineStore
 from shardline._params.handle import ParamHandle, find_handle
 from shardline._session.session import Session
-from shardline._util.bridge import from_capsule, to_capsule
+from shardline._util.bridge import for_user, to_capsule
 
 
 def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor | None:
@@ -60,7 +60,7 @@ def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> 
         if optim_state_key == "step":
             return torch.tensor(float(handle.native.read_steps(handle.index)), device="cpu")
         whole = handle.native.read_state(handle.index, _state(store, optim_state_key), True)
-    return from_capsule(whole, torch.float32).view(handle.shape)
+    return for_user(whole, torch.float32).view(handle.shape)
 
 
 def safe_set_full_optimizer_state(

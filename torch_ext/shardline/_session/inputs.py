@@ -9,6 +9,7 @@ from shardline._job.gpu import choose_gpu
 from shardline._job.rendezvous import Rendezvous
 from shardline._optim import optimizers
 from shardline._options import Options
+from shardline._params.adoption import making_room
 from shardline._params.inventory import survey
 from shardline._params.scopes import release_scopes
 from shardline._params.sharded_tensor import init_handle
@@ -70,5 +71,14 @@ class Inputs:
     def start(self, rendezvous: Rendezvous) -> Runtime:
         """Collective over the ranks of `rendezvous`, which will share the model."""
         model = {"params": self.param_specs(), "moments": optimizers.count_moments(self.optimizer)}
-        on_gpu = (p for p in self.model.parameters() if p.is_cuda and not init_handle(p))
-        return Runtime(rendezvous, self.options, self.gpu, model, sum(p.nbytes for p in on_gpu))
+        if self.gpu is None:
+            return Runtime(rendezvous, self.options, None, model, 0)
+        with making_room(self.model, self.inventory, self._weight_bytes(rendezvous.size), self.gpu):
+            on_gpu = (p for p in self.model.parameters() if p.is_cuda and not init_handle(p))
+            return Runtime(rendezvous, self.options, self.gpu, model, sum(p.nbytes for p in on_gpu))
+
+    def _weight_bytes(self, ranks: int) -> int:
+        """About what the engine's weights take of a rank's GPU."""
+        stored = (entry.stored for entry in self.inventory.entries)
+        whole = sum(dtype.itemsize * numel for dtype, numel in stored)
+        return whole // ranks if self.options.stage == 3 and not self.options.auto_stage else whole

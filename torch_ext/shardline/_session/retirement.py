@@ -3,9 +3,11 @@
 import gc
 import sys
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
-from shardline._params.handle import ParamHandle
+from shardline._params.base_handle import registered
+from shardline._params.handle import ParamHandle, find_handle
 from shardline._runtime.runtime import Runtime
 
 _ATTRIBUTE = "_shardline_retired"
@@ -25,6 +27,24 @@ def retire(runtime: Runtime, handles: list[ParamHandle], *holders: object) -> No
         # As the last attribute, it is dropped after those that lead to the parameters.
         vars(holder).pop(_ATTRIBUTE, None)
         vars(holder)[_ATTRIBUTE] = collector
+
+
+def earlier_runtimes(params: Iterable[object]) -> list[Runtime]:
+    """Those of the closed sessions that still have any of these weights."""
+    handles = (find_handle(id(param)) for param in params)
+    return list(dict.fromkeys(handle.runtime for handle in handles if handle))
+
+
+def close_emptied(runtimes: list[Runtime]) -> None:
+    """Collective. Ends those whose weights have all moved to another engine.
+
+    The ranks of a host end NCCL's communicators together, so it cannot wait for each one's garbage
+    collector.
+    """
+    in_use = {handle.runtime for handle in registered() if isinstance(handle, ParamHandle)}
+    for runtime in runtimes:
+        if runtime not in in_use:
+            runtime.close()
 
 
 class _Collector:

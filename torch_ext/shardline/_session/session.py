@@ -28,6 +28,7 @@ from shardline._session.backward_passes import BackwardPasses
 from shardline._session.budget import ActivationBudget
 from shardline._session.inputs import Inputs
 from shardline._session.loss_scaling import LossScaler
+from shardline._session.retirement import close_emptied, earlier_runtimes
 from shardline._util import interrupts
 from shardline._util.logging import logger
 
@@ -69,7 +70,7 @@ class Session(Generic[_W]):
     def __init__(self, inputs: Inputs, runtime: Runtime, window: _W) -> None:
         """Collective. Moves the model's weights into the engine. Rank 0's values win."""
         model, optimizer, options = inputs.model, inputs.optimizer, runtime.options
-        origins = {param.device for param in model.parameters()}
+        earlier = earlier_runtimes(model.parameters())
         handles = adopt(model, inputs.inventory, runtime)
         runtime.port = open_port(runtime.native, handles)
         runtime.report_fallbacks()
@@ -78,6 +79,7 @@ class Session(Generic[_W]):
         self.scopes = Scopes(model, inputs.units, handles)
         self.serving = Serving(self.scopes, handles)
         take_over_generate(model, self.scopes, self.serving, runtime)
+        close_emptied(earlier)
 
         self.model = model
         self.optimizer = optimizer
@@ -94,6 +96,7 @@ class Session(Generic[_W]):
         )
         self.managed = None
         if optimizer is not None:
+            origins = inputs.inventory.devices
             self.managed = ManagedOptimizer(optimizer, model, handles, runtime, origins)
         self.skipped = False  # The last update.
         self.compiled = False  # With our passes.

@@ -29,6 +29,15 @@ def from_capsule(capsule: Any, dtype: torch.dtype) -> torch.Tensor:
     return from_dlpack(capsule).view(dtype)
 
 
+def for_user(capsule: Any, dtype: torch.dtype) -> torch.Tensor:
+    """The same for a copy that the engine has made for the user's code.
+
+    On a GPU it is in memory that torch knows as its own, as `record_stream` and CUDA IPC need.
+    """
+    tensor = from_capsule(capsule, dtype)
+    return tensor if tensor.is_cpu else tensor.clone()
+
+
 def text_proto(message: Mapping[str, Any]) -> str:
     """Protobuf's text format. It spares the wheel a dependency on Python's Protobuf."""
     return " ".join(f"{name}: {_text(value)}" for name, value in message.items())
