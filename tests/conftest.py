@@ -15,6 +15,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: not for GPUs")
     if os.environ.get("SHARDLINE_TEST_GPU"):
         config.option.markexpr = "not cpu_only"
+        # On a GPU, transformers would download kernels.
+        os.environ.update(USE_HUB_KERNELS="0", HF_HUB_OFFLINE="1")
 
     # Gloo's network thread spins while another thread holds a connection's lock. With more ranks
     # than cores it has often preempted that very thread, which this policy rules out. That halves

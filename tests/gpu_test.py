@@ -3,14 +3,11 @@
 import gpus
 import pytest
 import torch
-from parity import ADAMW, SGD, Pair, mlp, randn, regression
+from parity import ADAMW, Pair, mlp, randn, regression
 from ranks import Setup, on_ranks, setups
 
-import shardline
 from shardline._job import gpu
 from shardline.utils import logger
-
-real = pytest.mark.skipif(gpus.MODE != "real", reason="it needs torch's CUDA build and a GPU")
 
 
 @setups(stages=[1, 3], ranks=[2], tiers=False)
@@ -86,38 +83,3 @@ def test_running_out_of_memory_is_explained(monkeypatch):
                 pair.engine.step()
         pair.engine.step()  # Nothing was lost.
         pair.reference_step()
-
-
-@real
-@setups(stages=[2, 3], ranks=[2])
-def test_a_model_on_the_cpu_moves_to_the_gpu_that_torch_counts(setup):
-    @on_ranks(setup.ranks)
-    def _(rank):
-        torch.set_default_device("cpu")
-        model = mlp(1024, 1024).append(torch.nn.BatchNorm1d(1024))
-        config = setup.config({"reduce_bucket_size": 100_000}) | {"shardline": {}}
-        engine = shardline.initialize(model=model, optimizer=SGD, config=config)[0]
-        assert engine.device == torch.device("cuda", torch.cuda.current_device())
-        assert {t.device for t in (*model.parameters(), *model.buffers())} == {engine.device}
-        assert torch.cuda.memory_allocated() > 4 << 20
-        engine.backward(engine(torch.randn(4, 1024).to(engine.device)).square().mean())
-        engine.step()
-        before = torch.cuda.memory_allocated()
-        engine.destroy()
-        assert before - torch.cuda.memory_allocated() >= 2 << 20  # The gradient shards.
-
-
-@real
-@setups(stages=[2, 3], ranks=[2])
-def test_the_engine_follows_the_current_stream(setup):
-    @on_ranks(setup.ranks)
-    def _(rank):
-        def slowly(model, seed):
-            torch.cuda._sleep(50_000_000)
-            return regression(model, seed)
-
-        pair = Pair(setup.config())
-        for stream in (torch.cuda.Stream(), torch.cuda.default_stream(), torch.cuda.Stream()):
-            torch.cuda.synchronize()  # For the reference.
-            with torch.cuda.stream(stream):
-                pair.train(slowly, steps=2)

@@ -1,16 +1,21 @@
-"""Runs the suites on GPUs: real ones, or simulated ones whose tensors are torch's CPU tensors."""
+"""Runs the suites on GPUs, real or simulated."""
 
 import ctypes
 import functools
 import os
 from pathlib import Path
 
+import simulated_cuda
 import torch
 
 from shardline._job import gpu
 
 # "real", "simulated", or None for the CPU paths.
 MODE = os.environ.get("SHARDLINE_TEST_GPU")
+# Whether tensors are CUDA tensors. On a simulated GPU they are otherwise torch's CPU tensors, which
+# cost less and have every kernel.
+CUDA = MODE == "real" or (MODE == "simulated" and bool(os.environ.get("SHARDLINE_TEST_CUDA")))
+HAS_SPARSE = MODE == "real" or not CUDA
 LIBRARY = str(Path(__file__).with_name("libsimulated_gpu.so"))
 
 
@@ -42,7 +47,11 @@ def simulator():
 
 def start(rank, size):
     """In a rank's own process: CUDA does not survive a fork."""
-    if MODE == "simulated":
+    if MODE == "simulated" and CUDA:
+        simulated_cuda.install(seed=10 * rank)
+        gpu.Gpu.driver = gpu.Gpu.nccl = LIBRARY
+        _use(simulated_cuda.INDEX)
+    elif MODE == "simulated":
         simulator().SimulateGpu(ctypes.c_uint64(10 * rank), ctypes.c_bool(False))
         gpu.Gpu = SimulatedGpu
     elif MODE == "real":
@@ -50,14 +59,18 @@ def start(rank, size):
         if size > cards:  # NCCL refuses two ranks on one card unless they seem to be on two hosts.
             os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
             os.environ.update(NCCL_IB_DISABLE="1")
-        os.environ["LOCAL_RANK"] = str(rank % cards)
-        torch.cuda.set_device(rank % cards)
-        torch.set_default_device(torch.device("cuda", rank % cards))
+        _use(rank % cards)
         torch.backends.cudnn.deterministic = True
         torch.backends.cudnn.allow_tf32 = False
 
 
+def _use(index):
+    os.environ["LOCAL_RANK"] = str(index)
+    torch.cuda.set_device(index)
+    torch.set_default_device(torch.device("cuda", index))
+
+
 def check():
     if MODE == "simulated":
-        violations = simulator().SimulatedViolations()
-        assert not violations, violations.decode()
+        found = simulated_cuda.violations() if CUDA else simulator().SimulatedViolations().decode()
+        assert not found, found

@@ -1,5 +1,6 @@
 """Real architectures train as in plain PyTorch, unchanged."""
 
+import gpus
 import pytest
 import torch
 from parity import ADAMW, SGD, Pair, randint, randn
@@ -71,7 +72,7 @@ class Assorted(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.embedding = nn.Embedding(11, 12, sparse=True)
+        self.embedding = nn.Embedding(11, 12, sparse=gpus.HAS_SPARSE)
         self.convolution = nn.Conv2d(2, 6, 3).to(memory_format=torch.channels_last)
         self.norm = nn.BatchNorm2d(6)
         self.recurrent = nn.LSTM(12, 12)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 
+import gpus
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -33,8 +34,9 @@ def randint(seed, high, *shape):
 
 def regression(model, seed):
     """A loss for `mlp()` on the micro-batch that `seed` stands for."""
-    inputs = randn(seed, 4, 13).to(next(model.parameters()).dtype)
-    return (model(inputs).float() - randn(seed + 1, 4, 3)).square().mean()
+    weight = next(model.parameters())
+    outputs = model(randn(seed, 4, 13).to(weight.device, weight.dtype)).float()
+    return (outputs - randn(seed + 1, 4, 3).to(weight.device)).square().mean()
 
 
 class Experts(nn.Module):
@@ -87,7 +89,7 @@ class Pair:
     def __init__(self, config, make_model=mlp, make_optimizer=SGD, **arguments):
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         torch.manual_seed(0)
-        plain = make_model()
+        plain = make_model().cuda() if gpus.CUDA else make_model()
         torch.manual_seed(self.rank)
         self.model = make_model()
         self.tolerance = 2e-6

@@ -47,7 +47,7 @@ class Setup:
         }
 
     def _own_keys(self):
-        if self.path != "gpu":
+        if self.path != "gpu" and not gpus.CUDA:  # A CUDA model can take no other path.
             return PATHS[self.path]
         return {"transport": "nccl", **({"share_memory": False} if self.stage == 3 else {})}
 
@@ -124,7 +124,8 @@ def _main(body, rank, size, directory, stress):
             os.environ["_SHARDLINE_STRESS_SEED"] = "1"
         torch.set_num_threads(1)
         store = dist.FileStore(str(directory / "store"), size)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+        backend = "cpu:gloo,cuda:nccl" if gpus.MODE == "real" else "gloo"  # As `initialize` would.
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         gpus.start(rank, size)
         body(rank)
         gpus.check()
