@@ -6,6 +6,7 @@ namespace shardline {
 namespace {
 
 thread_local const WaitHook* innermost = nullptr;
+thread_local const WaitHook::End* stalled_wait = nullptr;
 
 }  // namespace
 
@@ -14,8 +15,13 @@ WaitHook::WaitHook(absl::FunctionRef<void()> hook)
 
 WaitHook::~WaitHook() { innermost = outer_; }
 
-void WaitHook::Call() {
-  if (innermost != nullptr) innermost->hook_();
+void WaitHook::Call(const End* stalled) {
+  if (innermost == nullptr) return;
+  const End* outer = std::exchange(stalled_wait, stalled);
+  innermost->hook_();
+  stalled_wait = outer;
 }
+
+const WaitHook::End* WaitHook::Stalled() { return stalled_wait; }
 
 }  // namespace shardline

@@ -2,15 +2,19 @@
 #define SHARDLINE_CORE_BASE_WAIT_HOOK_H_
 
 #include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
 #include "absl/time/time.h"
 
 namespace shardline {
 
-// While it lives, its thread calls `hook` between the naps of any wait for a CPU stream or for
+// While it lives, its thread calls `hook` between the naps of any wait for a stream or for
 // another rank. The hook can end the wait by failing what is waited for, as for Ctrl-C.
 class WaitHook {
  public:
   static constexpr absl::Duration kNap = absl::Milliseconds(50);
+
+  // Ends a wait with an error.
+  using End = absl::FunctionRef<void(const absl::Status&)>;
 
   // `hook` must outlive this object.
   explicit WaitHook(absl::FunctionRef<void()> hook);
@@ -18,8 +22,10 @@ class WaitHook {
   WaitHook& operator=(const WaitHook&) = delete;
   ~WaitHook();
 
-  // Calls this thread's innermost hook, if it has one.
-  static void Call();
+  // Calls this thread's innermost hook, if it has one. A wait for a GPU that has lasted too long to
+  // be ordinary work passes the means to end it, which Stalled then gives the hook.
+  static void Call(const End* stalled = nullptr);
+  static const End* Stalled();
 
  private:
   const absl::FunctionRef<void()> hook_;

@@ -49,6 +49,17 @@ Job Narrow(const std::vector<Job>& jobs, const Piece& piece, Array Job::*... arr
   return job;
 }
 
+std::vector<ConvertJob> RowByRow(const std::vector<ConvertJob>& jobs) {
+  std::vector<ConvertJob> rows;
+  for (const ConvertJob& job : jobs) {
+    for (int row = 0; row < job.rows; ++row) {
+      rows.push_back({job.from + row * job.from_stride, job.to + row * job.to_stride, job.count,
+                      job.scale, job.add});
+    }
+  }
+  return rows;
+}
+
 template <typename Work>
 void Launch(Stream& stream, Work work) {
   stream.Enqueue([work = std::move(work)] {
@@ -70,7 +81,7 @@ class CpuKernels final : public Kernels {
   }
 
   void Convert(Stream& stream, std::vector<ConvertJob> jobs) override {
-    Launch(stream, [this, jobs = std::move(jobs)] {
+    Launch(stream, [this, jobs = RowByRow(jobs)] {
       const std::vector<Piece> pieces = Cut(jobs);
       pool_.ParallelFor(std::ssize(pieces), [&](int64_t i) {
         ops_.convert(Narrow(jobs, pieces[i], &ConvertJob::from, &ConvertJob::to));
@@ -86,9 +97,11 @@ class CpuKernels final : public Kernels {
         squares[i] = ops_.sum(Narrow(jobs, pieces[i], &SumJob::first_row, &SumJob::to));
       });
       for (const SumJob& job : jobs) {
-        if (!job.add_squares) *job.squares = 0;
+        if (job.squares != nullptr && !job.add_squares) *job.squares = 0;
       }
-      for (size_t i = 0; i < pieces.size(); ++i) *jobs[pieces[i].job].squares += squares[i];
+      for (size_t i = 0; i < pieces.size(); ++i) {
+        if (double* total = jobs[pieces[i].job].squares) *total += squares[i];
+      }
     });
   }
 

@@ -15,6 +15,14 @@ absl::Status CudaApi::Check(CUresult result, std::string_view what) const {
           absl::StrCat("CUDA failed to ", what, ": ", text, " (error ", result, ")")};
 }
 
+absl::Status CudaApi::Within(CUcontext context, absl::FunctionRef<absl::Status()> body) const {
+  SHARDLINE_RETURN_IF_ERROR(Check(cuCtxPushCurrent(context), "enter its context"));
+  absl::Status status = body();
+  CUcontext popped = nullptr;
+  status.Update(Check(cuCtxPopCurrent(&popped), "leave its context"));
+  return status;
+}
+
 absl::StatusOr<CudaApi> LoadCudaApi(const std::string& library) {
   const absl::StatusOr<SharedLibrary> driver = SharedLibrary::Open(library);
   if (!driver.ok()) {

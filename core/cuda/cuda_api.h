@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 
 // cuda.h turns some of these names into versioned ones, such as cuMemAlloc_v2.
@@ -37,6 +38,8 @@
   X(cuMemFree)                      \
   X(cuMemHostAlloc)                 \
   X(cuMemFreeHost)                  \
+  X(cuMemHostRegister)              \
+  X(cuMemHostUnregister)            \
   X(cuMemcpyAsync)                  \
   X(cuMemsetD8Async)
 
@@ -51,6 +54,8 @@ struct CudaApi {
 
   // `what` ends the sentence "CUDA failed to ...".
   absl::Status Check(CUresult result, std::string_view what) const;
+  // Runs `body` with `context` current, and restores the thread's own after it.
+  absl::Status Within(CUcontext context, absl::FunctionRef<absl::Status()> body) const;
 };
 
 // Loads the driver and binds its functions. The code is kNotFound if `library` cannot be loaded.

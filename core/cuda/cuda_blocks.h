@@ -85,10 +85,17 @@ SHARDLINE_HOST_DEVICE void ForEachQuad(const Tile& tile, int thread, bool aligne
 
 template <typename Block>
 SHARDLINE_HOST_DEVICE void ConvertTile(const Block& block, const ConvertLaunch& launch) {
-  const Tile tile = FindTile(launch.table, block.index());
+  Tile tile = FindTile(launch.table, block.index());
   const ConvertJob job = launch.table.jobs[tile.job];
-  WithPointer(job.from, [&](auto* from) {
-    WithPointer(job.to, [&](auto* to) {
+  // The job's tiles are those of its rows in turn.
+  const auto row_tiles = static_cast<int32_t>((job.count + kTileElements - 1) / kTileElements);
+  const int32_t row = (block.index() - FirstTile(launch.table, tile.job)) / row_tiles;
+  tile.begin -= int64_t{row} * row_tiles * kTileElements;
+  tile.end = tile.begin + kTileElements < job.count ? tile.begin + kTileElements : job.count;
+  WithPointer(job.from, [&](auto* first_from) {
+    WithPointer(job.to, [&](auto* first_to) {
+      const auto* from = first_from == nullptr ? first_from : first_from + row * job.from_stride;
+      auto* to = first_to + row * job.to_stride;
       const auto read = [&](int64_t i, auto n) {
         return from == nullptr ? Quad{} : Load(from + i, n);
       };
@@ -158,6 +165,7 @@ SHARDLINE_HOST_DEVICE void AddUp(const Block& block, const double* values, int64
 template <typename Block>
 SHARDLINE_HOST_DEVICE void FinishSum(const Block& block, const SumLaunch& launch) {
   const SumJob& job = launch.table.jobs[block.index()];
+  if (job.squares == nullptr) return;
   const int32_t first = FirstTile(launch.table, block.index());
   AddUp(block, launch.tile_squares + first, launch.table.end_tile[block.index()] - first, 1,
         [&](double squares) { *job.squares = job.add_squares ? *job.squares + squares : squares; });

@@ -2,11 +2,29 @@
 
 #include <algorithm>
 #include <bit>
+#include <chrono>
+#include <thread>
+#include <utility>
 
+#include "absl/debugging/leak_check.h"
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/notification.h"
+#include "core/base/poll.h"
 #include "core/base/status_macros.h"
+#include "core/base/wait_hook.h"
 
 namespace shardline {
+namespace {
+
+// Longer than the work that a host can have queued should take.
+constexpr absl::Duration kStallTime = absl::Seconds(10);
+
+}  // namespace
+
+struct CudaContext::Errand {
+  absl::Status result;
+  absl::Notification done;
+};
 
 absl::StatusOr<std::shared_ptr<CudaContext>> CudaContext::Open(const CudaApi& api, int ordinal) {
   SHARDLINE_ASSIGN_OR_RETURN(const CUdevice device, FindGpu(api, ordinal));
@@ -18,27 +36,33 @@ absl::StatusOr<std::shared_ptr<CudaContext>> CudaContext::Open(const CudaApi& ap
   int node = -1;
   const CUresult known = api.cuDeviceGetAttribute(&node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, device);
   if (known == CUDA_SUCCESS && node >= 0) context->numa_node_ = node;
-  SHARDLINE_ASSIGN_OR_RETURN(void* flag, context->Pin(sizeof(int32_t), "the failure flag"));
+  void* flag = nullptr;
+  SHARDLINE_RETURN_IF_ERROR(context->Call("pin the failure flag", [&](const CudaApi&) {
+    // With unified addressing, which 64-bit Linux always has, kernels use the same address.
+    return api.cuMemHostAlloc(&flag, sizeof(int32_t), CU_MEMHOSTALLOC_DEVICEMAP);
+  }));
   context->failed_ = new (flag) int32_t(0);
   return context;
 }
 
+// The hold outlasts any release that is still going on.
 CudaContext::~CudaContext() {
-  for (CUevent event : spare_events_) {
-    Call("destroy an event", [&](const CudaApi& api) {
-      return api.cuEventDestroy(event);
-    }).IgnoreError();
-  }
-  if (failed_ != nullptr) Unpin(failed_);
-  api_.cuDevicePrimaryCtxRelease(device_);
+  if (getpid() != pid_) return;
+  RunAside([api = api_, device = device_, context = context_, flag = failed_, late = late_,
+            events = std::move(spare_events_)] {
+    if (late != nullptr) late->done.WaitForNotification();
+    const absl::Status status = api.Within(context, [&] {
+      for (CUevent event : events) api.cuEventDestroy(event);
+      if (flag != nullptr) api.cuMemFreeHost(flag);
+      return absl::OkStatus();
+    });
+    api.cuDevicePrimaryCtxRelease(device);
+    return status;
+  });
 }
 
 absl::Status CudaContext::Within(absl::FunctionRef<absl::Status()> body) const {
-  SHARDLINE_RETURN_IF_ERROR(api_.Check(api_.cuCtxPushCurrent(context_), "enter its context"));
-  absl::Status status = body();
-  CUcontext popped = nullptr;
-  status.Update(api_.Check(api_.cuCtxPopCurrent(&popped), "leave its context"));
-  return status;
+  return api_.Within(context_, body);
 }
 
 absl::Status CudaContext::Call(std::string_view what,
@@ -60,6 +84,59 @@ void CudaContext::Fail(const absl::Status& cause) {
 absl::Status CudaContext::status() const {
   const absl::MutexLock lock(&mutex_);
   return status_;
+}
+
+void CudaContext::Await(absl::FunctionRef<bool()> done) {
+  const auto start = std::chrono::steady_clock::now();
+  const auto fail = [this](const absl::Status& cause) { Fail(cause); };
+  const WaitHook::End end(fail);
+  while (!Poll([&] { return done() || !status().ok(); }, WaitHook::kNap)) {
+    const bool stalled = absl::FromChrono(std::chrono::steady_clock::now() - start) >= kStallTime;
+    WaitHook::Call(stalled ? &end : nullptr);
+  }
+}
+
+void CudaContext::Drain(absl::FunctionRef<bool()> done) {
+  if (!status().ok() && !Poll([&] { return lost_ || done(); }, kStallTime)) Lose();
+}
+
+// Host tasks that are still queued refer to this object.
+void CudaContext::Lose() {
+  if (!lost_.exchange(true)) absl::IgnoreLeak(new std::shared_ptr(shared_from_this()));
+}
+
+void CudaContext::Release(absl::AnyInvocable<absl::Status(const CudaApi&)> call) {
+  if (lost_ || getpid() != pid_) {
+    absl::IgnoreLeak(new auto(std::move(call)));
+    return;
+  }
+  const std::optional<absl::Status> result =
+      RunAside([api = api_, context = context_, call = std::move(call)]() mutable {
+        return api.Within(context, [&] { return call(api); });
+      });
+  if (result.has_value()) return Fail(*result);
+  if (!status().ok()) Lose();
+}
+
+std::optional<absl::Status> CudaContext::RunAside(absl::AnyInvocable<absl::Status()> work) {
+  const auto errand = std::make_shared<Errand>();
+  std::thread thread([errand, work = std::move(work)]() mutable {
+    errand->result = work();
+    errand->done.Notify();
+  });
+  absl::Duration patience = kStallTime;
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (late_ != nullptr && !late_->done.HasBeenNotified()) patience = absl::ZeroDuration();
+  }
+  if (errand->done.WaitForNotificationWithTimeout(patience)) {
+    thread.join();
+    return errand->result;
+  }
+  thread.detach();
+  const absl::MutexLock lock(&mutex_);
+  late_ = errand;
+  return std::nullopt;
 }
 
 CUevent CudaContext::TakeEvent() {
@@ -89,31 +166,11 @@ absl::StatusOr<Buffer> CudaContext::Allocate(int64_t bytes, std::string_view pur
       absl::StrCat("allocate ", bytes, " bytes for ", purpose),
       [&](const CudaApi& api) { return api.cuMemAlloc(&address, std::max<int64_t>(bytes, 1)); }));
   const auto free = [self = shared_from_this(), address](void* /*data*/) {
-    self->Fail(
-        self->Call("free memory", [&](const CudaApi& api) { return api.cuMemFree(address); }));
+    self->Release(
+        [address](const CudaApi& api) { return api.Check(api.cuMemFree(address), "free memory"); });
   };
   void* data = std::bit_cast<void*>(address);
   return Buffer(data, bytes, std::shared_ptr<void>(data, free));
-}
-
-absl::StatusOr<Buffer> CudaContext::AllocatePinned(int64_t bytes, std::string_view purpose) {
-  SHARDLINE_ASSIGN_OR_RETURN(void* data, Pin(bytes, purpose));
-  const auto free = [self = shared_from_this()](void* pinned) { self->Unpin(pinned); };
-  return Buffer(data, bytes, std::shared_ptr<void>(data, free));
-}
-
-absl::StatusOr<void*> CudaContext::Pin(int64_t bytes, std::string_view purpose) const {
-  void* data = nullptr;
-  SHARDLINE_RETURN_IF_ERROR(
-      Call(absl::StrCat("pin ", bytes, " bytes for ", purpose), [&](const CudaApi& api) {
-        // With unified addressing, which 64-bit Linux always has, kernels use the same address.
-        return api.cuMemHostAlloc(&data, std::max<int64_t>(bytes, 1), CU_MEMHOSTALLOC_DEVICEMAP);
-      }));
-  return data;
-}
-
-void CudaContext::Unpin(void* data) const {
-  Call("unpin memory", [&](const CudaApi& api) { return api.cuMemFreeHost(data); }).IgnoreError();
 }
 
 }  // namespace shardline

@@ -1,6 +1,8 @@
 #ifndef SHARDLINE_CORE_CUDA_CUDA_CONTEXT_H_
 #define SHARDLINE_CORE_CUDA_CUDA_CONTEXT_H_
 
+#include <unistd.h>
+
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -9,6 +11,7 @@
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/functional/any_invocable.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -20,6 +23,9 @@ namespace shardline {
 
 // A hold on a GPU's primary context, which torch and NCCL use too, and the first error of the
 // device that is built on it. Events and buffers keep it alive. Thread-safe.
+//
+// A GPU whose work has not ended ten seconds after a failure is *lost*: some kernel is stuck that
+// no abort reaches. Nothing waits for it again, and whatever its work may still touch is leaked.
 class CudaContext final : public Allocator, public std::enable_shared_from_this<CudaContext> {
  public:
   // Retains the primary context of GPU `ordinal`, without making it current. It fails if FindGpu
@@ -46,6 +52,18 @@ class CudaContext final : public Allocator, public std::enable_shared_from_this<
   // Nonzero after a failure, where kernels that are already queued can read it.
   const int32_t* failed() const { return failed_; }
 
+  // Polls `done`, which may call the driver, until that is true or the context has failed. The
+  // driver's own waits could not be ended. It calls the thread's WaitHook.
+  void Await(absl::FunctionRef<bool()> done);
+  // After a failure, gives `done` time to become true as aborted collectives leave the GPU.
+  void Drain(absl::FunctionRef<bool()> done);
+  bool lost() const { return lost_; }
+
+  // For a call that frees something, and so waits for all work on the GPU, the caller's included.
+  // If it takes long it goes on in the background, so `call` must own what it uses and must not
+  // refer to this object. It is leaked if the GPU is lost, or in a forked child.
+  void Release(absl::AnyInvocable<absl::Status(const CudaApi&)> call);
+
   // Events are reused and not destroyed, since that can block while a collective is stuck, and a
   // watchdog must not. TakeEvent returns null after an error.
   CUevent TakeEvent();
@@ -54,22 +72,26 @@ class CudaContext final : public Allocator, public std::enable_shared_from_this<
 
   // The driver's own memory. Freeing it waits for the whole GPU.
   absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view purpose) override;
-  // Uninitialised, page-locked host memory, which kernels reach at the same address.
-  absl::StatusOr<Buffer> AllocatePinned(int64_t bytes, std::string_view purpose);
 
  private:
   CudaContext(const CudaApi& api, CUdevice device, CUcontext context)
       : api_(api), device_(device), context_(context) {}
 
-  absl::StatusOr<void*> Pin(int64_t bytes, std::string_view purpose) const;
-  void Unpin(void* data) const;
+  struct Errand;
 
+  // Runs `work` on a thread of its own. Returns its result, or nothing if it is still going on.
+  std::optional<absl::Status> RunAside(absl::AnyInvocable<absl::Status()> work);
+  void Lose();
+
+  const pid_t pid_ = getpid();
   const CudaApi api_;
   const CUdevice device_;
   CUcontext context_;
   std::optional<int> numa_node_;
   int32_t* failed_ = nullptr;
+  std::atomic<bool> lost_ = false;
   mutable absl::Mutex mutex_;
+  std::shared_ptr<Errand> late_ ABSL_GUARDED_BY(mutex_);  // The last that was left to go on.
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
   std::vector<CUevent> spare_events_ ABSL_GUARDED_BY(mutex_);
 };

@@ -2,10 +2,12 @@
 
 #include <utility>
 
+#include "absl/debugging/leak_check.h"
 #include "absl/memory/memory.h"
 #include "core/base/math.h"
 #include "core/base/status_macros.h"
 #include "core/cuda/cuda_launches.h"
+#include "core/cuda/cuda_pinning.h"
 
 namespace shardline {
 
@@ -40,14 +42,18 @@ absl::StatusOr<Buffer> CudaDevice::Allocate(int64_t bytes, std::string_view purp
 
 Buffer CudaDevice::Adopt(Buffer buffer) {
   // The allocator will reuse it on `home`, which the compute stream may have left by then.
-  return buffer.OnRelease(
-      [home = compute_->handle(), compute = std::weak_ptr(compute_)](const Buffer& /*memory*/) {
-        if (const auto stream = compute.lock()) stream->Precede(home);
-      });
+  return buffer.OnRelease([home = compute_->handle(), compute = std::weak_ptr(compute_),
+                           weak = std::weak_ptr(context_)](const Buffer& memory) {
+    if (const auto context = weak.lock(); context != nullptr && context->lost()) {
+      absl::IgnoreLeak(new Buffer(memory));
+    } else if (const auto stream = compute.lock()) {
+      stream->Precede(home);
+    }
+  });
 }
 
 absl::StatusOr<Buffer> CudaDevice::AllocatePinned(int64_t bytes, std::string_view purpose) {
-  return context_->AllocatePinned(bytes, purpose);
+  return PinHostMemory(context_, bytes, purpose);
 }
 
 }  // namespace shardline

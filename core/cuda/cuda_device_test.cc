@@ -2,10 +2,18 @@
 
 #include "core/cuda/cuda_device.h"
 
+#include <linux/mempolicy.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <string>
 #include <vector>
 
 #include "core/base/test_matchers.h"
+#include "core/base/wait_hook.h"
+#include "core/cuda/cuda_pinning.h"
 #include "core/testing/fake_cuda.h"
 #include "core/testing/test_device.h"
 #include "gtest/gtest.h"
@@ -36,6 +44,9 @@ absl::Status Exercise(int ordinal) {
   if (!side.ok()) return side.status();
   const auto memory = (*device)->Allocate(16, "a test");
   if (!memory.ok()) return memory.status();
+  if (const auto pinned = (*device)->AllocatePinned(1, "a test"); !pinned.ok()) {
+    return pinned.status();
+  }
   Kernels& kernels = (*device)->kernels();
   Stream& compute = (*device)->compute_stream();
   kernels.Fill(compute, memory->data(), 0, 8);
@@ -51,7 +62,7 @@ TEST(CudaDevice, ReportsEachFailedCallAndLeaksNothing) {
         "cuCtxGetStreamPriorityRange", "cuModuleLoadData", "cuModuleGetFunction", "cuLaunchKernel",
         "cuLaunchHostFunc", "cuStreamCreateWithPriority", "cuStreamWaitEvent", "cuEventCreate",
         "cuEventRecord", "cuEventQuery", "cuMemAlloc", "cuMemHostAlloc", "cuMemcpyAsync",
-        "cuMemsetD8Async"}) {
+        "cuMemsetD8Async", "cuMemHostRegister"}) {
     FakeGpu gpu({});
     gpu.FailCall(function, CUDA_ERROR_UNKNOWN);
     EXPECT_THAT(Exercise(gpu.ordinal()), FailsWith("(error 999)")) << function;
@@ -66,6 +77,62 @@ TEST(CudaDevice, AFaultOnTheGpuEndsWaits) {
   const EventPtr event = test->compute().Record();
   test->gpu().Fault();
   EXPECT_THAT(event->Synchronize(), FailsWith("(error 700)"));
+}
+
+TEST(CudaDevice, PinsInSlabsAndCopiesAcrossThem) {
+  const auto test = TestDevice::Simulate({});
+  const int before = test->gpu().calls("cuMemHostRegister");
+  const absl::StatusOr<Buffer> pinned = test->device().AllocatePinned(5 * kSlabBytes / 2, "a test");
+  ASSERT_OK(pinned);
+  EXPECT_GE(test->gpu().calls("cuMemHostRegister") - before, 3);
+  auto* across =
+      reinterpret_cast<float*>(pinned->data() + BytesInSlab(pinned->data(), kSlabBytes)) - 1;
+  const Buffer memory = test->Upload(std::vector<float>{1, 2, 0, 0});
+  test->device().kernels().Copy(test->compute(), memory.data(), across, 8);
+  test->device().kernels().Copy(test->compute(), across, memory.data() + 8, 8);
+  EXPECT_THAT(test->Download<float>(memory), testing::ElementsAre(1, 2, 1, 2));
+}
+
+TEST(CudaDevice, PinsOnTheNodeOfTheGpu) {
+  for (const int node : {-1, 0}) {
+    const auto test = TestDevice::Simulate({.numa_node = node});
+    const Buffer pinned = *test->device().AllocatePinned(1, "a test");
+    int policy = -1;
+    if (syscall(SYS_get_mempolicy, &policy, nullptr, 0, pinned.data(), MPOL_F_ADDR) != 0) {
+      GTEST_SKIP() << "this kernel or container has no NUMA policies";
+    }
+    EXPECT_EQ(policy, node < 0 ? MPOL_DEFAULT : MPOL_PREFERRED);
+  }
+}
+
+TEST(CudaDevice, AForkedChildHasNoPinnedMemory) {
+  const auto test = TestDevice::Simulate({});
+  const Buffer pinned = *test->device().AllocatePinned(1, "a test");
+  const pid_t child = fork();
+  if (child == 0) _exit(madvise(pinned.data(), 1, MADV_NORMAL) == 0 ? 1 : 0);
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+}
+
+// Returns whether the wait ended with the hook's error. Nothing can be destroyed afterwards.
+bool InterruptAStuckGpuAndLeaveIt() {
+  auto* gpu = new FakeGpu({});
+  auto device = *CudaDevice::Create(FakeCudaApi(), gpu->ordinal());
+  const auto side = *device->CreateStream();
+  const Buffer pinned = *device->AllocatePinned(1, "a test");
+  const Buffer memory = *device->Allocate(1, "a test");
+  gpu->Stall(nullptr);
+  const auto interrupt = [] {
+    if (const WaitHook::End* end = WaitHook::Stalled()) (*end)(absl::CancelledError("Ctrl-C"));
+  };
+  const WaitHook hook(interrupt);
+  return absl::IsCancelled(device->compute_stream().Synchronize());
+}
+
+TEST(CudaDeviceDeathTest, AHookEndsAStalledWaitAndTeardownLeavesALostGpuAlone) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(_exit(InterruptAStuckGpuAndLeaveIt() ? 0 : 1), testing::ExitedWithCode(0), "");
 }
 
 // The caller fills memory on one stream, moves to another, reads and frees it there, and then

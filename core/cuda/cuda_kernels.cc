@@ -9,6 +9,7 @@
 #include "core/base/math.h"
 #include "core/base/status_macros.h"
 #include "core/cuda/cuda_launches.h"
+#include "core/cuda/cuda_pinning.h"
 #include "core/cuda/cuda_stream.h"
 
 namespace shardline {
@@ -22,12 +23,18 @@ struct Kernel {
   CUfunction function = nullptr;
 };
 
+template <typename Job>
+int64_t TilesOf(const Job& job) {
+  return CeilDiv(job.count, kTileElements);
+}
+int64_t TilesOf(const ConvertJob& job) { return job.rows * CeilDiv(job.count, kTileElements); }
+
 // Fills `table` with the jobs, and calls `launch` each time it is full and at the end.
 template <typename Job, typename Function>
 void InBatches(const std::vector<Job>& jobs, int32_t max_tiles, JobTable<Job>& table,
                Function launch) {
   for (const Job& job : jobs) {
-    const auto tiles = static_cast<int32_t>(CeilDiv(job.count, kTileElements));
+    const auto tiles = static_cast<int32_t>(TilesOf(job));
     if (table.size == JobTable<Job>::kCapacity || tiles > max_tiles - table.tiles()) {
       launch();
       table.size = 0;
@@ -61,8 +68,9 @@ class CudaKernels final : public Kernels {
 
   ~CudaKernels() override {
     if (module_ == nullptr) return;
-    context_->Fail(context_->Call("unload the kernels",
-                                  [&](const CudaApi& api) { return api.cuModuleUnload(module_); }));
+    context_->Release([module = module_](const CudaApi& api) {
+      return api.Check(api.cuModuleUnload(module), "unload the kernels");
+    });
   }
 
   // All at once: loading a kernel may wait for the GPU, and so for another rank.
@@ -79,11 +87,16 @@ class CudaKernels final : public Kernels {
   }
 
   void Copy(Stream& stream, const void* from, void* to, int64_t bytes) override {
-    if (bytes == 0) return;
-    context_->Queue("copy memory", [&](const CudaApi& api) {
-      return api.cuMemcpyAsync(DevicePointer(to), DevicePointer(from), bytes,
-                               CudaStream::From(stream).handle());
-    });
+    for (int64_t done = 0; done < bytes;) {
+      const char* source = static_cast<const char*>(from) + done;
+      char* target = static_cast<char*>(to) + done;
+      const int64_t piece = BytesInSlab(source, BytesInSlab(target, bytes - done));
+      context_->Queue("copy memory", [&](const CudaApi& api) {
+        return api.cuMemcpyAsync(DevicePointer(target), DevicePointer(source), piece,
+                                 CudaStream::From(stream).handle());
+      });
+      done += piece;
+    }
   }
 
   void Fill(Stream& stream, void* to, uint8_t byte, int64_t bytes) override {

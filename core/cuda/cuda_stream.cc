@@ -2,21 +2,16 @@
 
 #include <utility>
 
-#include "absl/time/time.h"
-#include "core/base/poll.h"
 #include "core/base/status_macros.h"
 
 namespace shardline {
 namespace {
 
-// How long a wait goes on after a failure, for aborted collectives to leave the GPU.
-constexpr absl::Duration kDrainTime = absl::Seconds(10);
-
 class CudaEvent final : public Event {
  public:
   // It records after a failure too, so that memory can be freed safely.
   CudaEvent(std::shared_ptr<CudaContext> context, CUstream stream)
-      : context_(std::move(context)), handle_(context_->TakeEvent()) {
+      : context_(std::move(context)), handle_(context_->lost() ? nullptr : context_->TakeEvent()) {
     if (handle_ == nullptr) return;
     context_->Fail(context_->Call(
         "record an event", [&](const CudaApi& api) { return api.cuEventRecord(handle_, stream); }));
@@ -28,7 +23,7 @@ class CudaEvent final : public Event {
   }
 
   bool Reached() const override {
-    if (handle_ == nullptr) return true;
+    if (handle_ == nullptr || context_->lost()) return true;
     bool waiting = false;
     context_->Fail(context_->Call("run the GPU's work", [&](const CudaApi& api) {
       const CUresult result = api.cuEventQuery(handle_);
@@ -38,10 +33,9 @@ class CudaEvent final : public Event {
     return !waiting;
   }
 
-  // The driver's own wait could not be ended.
   absl::Status Synchronize() const override {
-    Poll([&] { return Reached() || !context_->status().ok(); }, absl::InfiniteDuration());
-    Poll([&] { return Reached(); }, kDrainTime);
+    context_->Await([&] { return Reached(); });
+    context_->Drain([&] { return Reached(); });
     return context_->status();
   }
 
@@ -84,7 +78,7 @@ absl::StatusOr<std::unique_ptr<CudaStream>> CudaStream::Create(
 
 CudaStream::~CudaStream() {
   CudaEvent(context_, handle_).Synchronize().IgnoreError();
-  if (!owned_) return;
+  if (!owned_ || context_->lost()) return;
   context_->Fail(context_->Call("destroy a stream",
                                 [&](const CudaApi& api) { return api.cuStreamDestroy(handle_); }));
 }

@@ -38,7 +38,7 @@ class Device {
   virtual Buffer Adopt(Buffer buffer) = 0;
 
   // Returns host memory that copies reach without making the host wait. The last Buffer must
-  // outlive the work that uses it.
+  // outlive the work that uses it. Other kernels cannot use it, and neither may a forked child.
   virtual absl::StatusOr<Buffer> AllocatePinned(int64_t bytes, std::string_view purpose) = 0;
 
   // They live as long as the device, and take only its streams.

@@ -16,18 +16,23 @@ namespace shardline {
 constexpr int64_t kBlockElements = 64;
 
 // to = scale * from, or with `add`, to += scale * from. A null `from` stands for zeros.
+// That is done for `rows` rows of `count` elements, whose starts are a stride apart.
 struct ConvertJob {
   Elements from;
   Elements to;
   int64_t count = 0;
   float scale = 1;
   bool add = false;
+  int rows = 1;
+  int64_t from_stride = 0;  // In elements.
+  int64_t to_stride = 0;
 };
 
 // to = scale * (row 0 + row 1 + ...), summed in that order, or with `add`, to += that.
 // With `in_order` the sum starts from `to`, or from 0, and `scale` must be 1. So its bits depend
 // only on the order of all rows, and not on which of them came together.
-// The sum of the squares of the result goes to `squares`; it is not finite if an element is not.
+// The sum of the squares of the result goes to `squares`, unless that is null. It is not finite if
+// an element is not.
 struct SumJob {
   Elements first_row;
   int64_t row_stride = 0;  // In elements.

@@ -97,8 +97,9 @@ TEST_P(DeviceTest, AnUpdateThatIsQueuedBeforeAnErrorDoesNotRunAfterIt) {
     float gradient = 1;
     int64_t steps = 0;
   };
-  const Buffer pinned = *device().AllocatePinned(sizeof(Memory), "a test");
-  auto* memory = new (pinned.data()) Memory();
+  const Buffer buffer = test_->Upload(std::vector<Memory>(1));
+  auto* memory = buffer.as<Memory>();
+  ASSERT_OK(device().compute_stream().Synchronize());
   absl::Notification queued;
   side_->Enqueue([&] {
     queued.WaitForNotification();
@@ -114,7 +115,15 @@ TEST_P(DeviceTest, AnUpdateThatIsQueuedBeforeAnErrorDoesNotRunAfterIt) {
                    &memory->state);
   queued.Notify();
   EXPECT_THAT(side_->Synchronize(), FailsWith("aborted"));
-  EXPECT_EQ(memory->weight, 1);
+  float weight = 0;
+  if (device().is_host()) {
+    weight = memory->weight;
+  } else {  // A device that has failed drops copies, and the driver waits for this one.
+    ASSERT_OK(test_->cuda().context()->Call("read a weight", [&](const CudaApi& api) {
+      return api.cuMemcpyAsync(DevicePointer(&weight), DevicePointer(&memory->weight), 4, nullptr);
+    }));
+  }
+  EXPECT_EQ(weight, 1);
 }
 
 TEST_P(DeviceTest, MemoryLivesUntilTheComputeStreamIsPastIt) {

@@ -13,6 +13,9 @@
 namespace shardline {
 namespace {
 
+// What some kernels of Linux allow in one call.
+constexpr size_t kMostPinned = size_t{2} << 30;
+
 thread_local std::vector<FakeGpu*> contexts;
 thread_local FakeGpu* in_host_function = nullptr;
 
@@ -42,6 +45,7 @@ CUresult InContext(const char* function, Body body) {
 
 CUresult Allocate(FakeGpu& gpu, size_t bytes, bool pinned, void*& data) {
   if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
+  if (pinned && bytes > kMostPinned) return CUDA_ERROR_INVALID_VALUE;
   data = gpu.Allocate(static_cast<int64_t>(bytes), pinned);
   return data == nullptr ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
 }
@@ -151,7 +155,10 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 }
 
 CUresult cuModuleUnload(CUmodule /*module*/) {
-  return InContext("cuModuleUnload", [&](FakeGpu& gpu) { gpu.Track("module", -1); });
+  return InContext("cuModuleUnload", [&](FakeGpu& gpu) {
+    gpu.AwaitAll();
+    gpu.Track("module", -1);
+  });
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
@@ -173,6 +180,11 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
   return InContext("cuLaunchKernel", [&](FakeGpu& gpu) {
     const auto& kernel = *reinterpret_cast<const FakeKernel*>(function);
     FakeKernel::Work work = kernel.prepare(arguments[0], static_cast<int32_t>(grid_x));
+    for (const Access& access : work.accesses) {
+      if (access.bytes > 0 && gpu.IsRegistered(access.data)) {
+        gpu.Violation(absl::StrCat(kernel.name, " uses host memory that is not mapped"));
+      }
+    }
     gpu.Submit(stream, {kernel.name, std::move(work.accesses), std::move(work.run)});
   });
 }
@@ -245,6 +257,19 @@ CUresult cuMemFreeHost(void* data) {
   return InContext("cuMemFreeHost", [&](FakeGpu& gpu) { gpu.Free(data); });
 }
 
+CUresult cuMemHostRegister(void* data, size_t bytes, unsigned flags) {
+  if (bytes == 0 || bytes > kMostPinned || flags != 0) return CUDA_ERROR_INVALID_VALUE;
+  return InContext("cuMemHostRegister", [&](FakeGpu& gpu) {
+    if (gpu.IsRegistered(data)) return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
+    gpu.Register(data, static_cast<int64_t>(bytes));
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemHostUnregister(void* data) {
+  return InContext("cuMemHostUnregister", [&](FakeGpu& gpu) { gpu.Unregister(data); });
+}
+
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
   return InContext("cuMemcpyAsync", [&](FakeGpu& gpu) {
     void* target = std::bit_cast<void*>(to);
@@ -252,7 +277,11 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream 
     std::vector<Access> accesses = {{source, static_cast<int64_t>(bytes), false},
                                     {target, static_cast<int64_t>(bytes), true}};
     if (from < to + bytes && to < from + bytes) gpu.Violation("a copy overlaps itself");
-    const size_t pageable = std::erase_if(accesses, [&](const Access& a) { return !gpu.Knows(a); });
+    const size_t pageable = std::erase_if(accesses, [&](const Access& access) {
+      if (gpu.Knows(access)) return false;
+      if (gpu.IsRegistered(access.data)) gpu.Violation("a copy leaves its registered range");
+      return true;
+    });
     gpu.Submit(stream, {"a copy", accesses, [=] { std::memmove(target, source, bytes); }});
     if (pageable > 0) gpu.Synchronize(stream);
   });

@@ -7,6 +7,7 @@
 
 #include "absl/base/no_destructor.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "core/base/math.h"
 #include "core/cpu/cpu_stream.h"
 
@@ -68,6 +69,19 @@ void FakeGpu::DropWait(int skip) {
   waits_until_drop_ = skip;
 }
 
+void FakeGpu::Block(const std::string& function, bool blocked) {
+  const absl::MutexLock lock(&mutex_);
+  if (blocked) {
+    blocked_.insert(function);
+  } else {
+    blocked_.erase(function);
+  }
+}
+
+void FakeGpu::Stall(CUstream stream) {
+  Submit(stream, {"a stuck kernel", {}, [] { absl::SleepFor(absl::InfiniteDuration()); }});
+}
+
 int FakeGpu::calls(const std::string& function) const {
   const absl::MutexLock lock(&mutex_);
   return calls_.contains(function) ? calls_.at(function) : 0;
@@ -76,7 +90,7 @@ int FakeGpu::calls(const std::string& function) const {
 int FakeGpu::host_waits() const {
   const absl::MutexLock lock(&mutex_);
   const auto host = hosts_.find(std::this_thread::get_id());
-  return host == hosts_.end() ? 0 : host->second.waits;
+  return frees_ + (host == hosts_.end() ? 0 : host->second.waits);
 }
 
 std::vector<std::string> FakeGpu::violations() const {
@@ -91,8 +105,18 @@ std::map<std::string, int> FakeGpu::open() const {
 
 int FakeGpu::Enter(const std::string& function) {
   const absl::MutexLock lock(&mutex_);
-  const auto failure = failures_.find({function, calls_[function]++});
+  const int number = calls_[function]++;
+  const auto is_free = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return !blocked_.contains(function);
+  };
+  mutex_.Await(absl::Condition(&is_free));
+  const auto failure = failures_.find({function, number});
   return failure == failures_.end() ? 0 : failure->second;
+}
+
+void FakeGpu::Count(const std::string& name, int amount) {
+  const absl::MutexLock lock(&mutex_);
+  calls_[name] += amount;
 }
 
 bool FakeGpu::faulted() const {
@@ -122,14 +146,42 @@ void* FakeGpu::Allocate(int64_t bytes, bool pinned) {
   return data;
 }
 
-void FakeGpu::Free(void* data) {
+void FakeGpu::AwaitAll() {
   std::vector<EventPtr> ends;
   {
     const absl::MutexLock lock(&mutex_);
     for (const auto& [handle, queue] : queues_) ends.push_back(queue.thread->Record());
-    ++hosts_[std::this_thread::get_id()].waits;
+    ++frees_;
   }
   for (const EventPtr& end : ends) end->Synchronize().IgnoreError();
+}
+
+void FakeGpu::Register(void* data, int64_t bytes) {
+  Track("registration", 1);
+  const absl::MutexLock lock(&mutex_);
+  registered_[static_cast<char*>(data)] = bytes;
+  allocations_[static_cast<char*>(data)] = {bytes, true};
+}
+
+void FakeGpu::Unregister(void* data) {
+  AwaitAll();
+  Track("registration", -1);
+  const absl::MutexLock lock(&mutex_);
+  races_.Forget(data, registered_.at(static_cast<char*>(data)));
+  registered_.erase(static_cast<char*>(data));
+  allocations_.erase(static_cast<char*>(data));
+}
+
+bool FakeGpu::IsRegistered(const void* data) const {
+  const absl::MutexLock lock(&mutex_);
+  auto after = registered_.upper_bound(static_cast<const char*>(data));
+  if (after == registered_.begin()) return false;
+  --after;
+  return data < after->first + after->second;
+}
+
+void FakeGpu::Free(void* data) {
+  AwaitAll();
   Track("allocation", -1);
   const absl::MutexLock lock(&mutex_);
   const auto [bytes, pinned] = allocations_.at(static_cast<char*>(data));

@@ -34,7 +34,7 @@ class FakeGpu {
     int compute_capability = 9;
     int driver_version = 12000;
     int numa_node = -1;
-    int nccl_version = 22903;
+    int nccl_version = 22907;
     bool maps_peers = true;
     int64_t memory_bytes = int64_t{80} << 30;
     // The caller computes on the host, as torch's CPU build does: the default stream works within
@@ -68,8 +68,15 @@ class FakeGpu {
   void Fault();
   // The wait for an event that follows `skip` others does nothing.
   void DropWait(int skip);
+  // While `blocked`, calls of `function` do not return, as when a stuck call holds the driver's
+  // lock.
+  void Block(const std::string& function, bool blocked = true);
+  // Queues a kernel of someone else's that never ends. The object must then never be destroyed.
+  void Stall(CUstream stream);
+  // Also of what Count has added.
   int calls(const std::string& function) const;
-  // How often this thread has waited for the GPU, or asked about a new event.
+  // How often this thread has waited for the GPU or asked about a new event, or any thread has
+  // freed memory.
   int host_waits() const;
   std::vector<std::string> violations() const;
   // Handles and allocations that are still open, by kind.
@@ -79,14 +86,21 @@ class FakeGpu {
 
   // Counts a call. Returns the error that it must give, or 0.
   int Enter(const std::string& function);
+  void Count(const std::string& name, int amount);
   bool faulted() const;
   void Violation(std::string text);
   void Track(const std::string& kind, int change);
 
-  // Null if the GPU is full. Free waits for all streams.
+  // Null if the GPU is full. Free, Unregister and AwaitAll wait for all streams.
   void* Allocate(int64_t bytes, bool pinned);
   void Free(void* data);
+  void Register(void* data, int64_t bytes);
+  void Unregister(void* data);
+  void AwaitAll();
+  // Whether the range lies within one allocation or registration, and whether it begins in one of
+  // the latter.
   bool Knows(const Access& access) const;
+  bool IsRegistered(const void* data) const;
 
   CUstream CreateStream();
   void DestroyStream(CUstream stream);
@@ -131,6 +145,9 @@ class FakeGpu {
   mutable absl::Mutex mutex_;
   std::map<std::string, int> calls_ ABSL_GUARDED_BY(mutex_);
   std::map<std::pair<std::string, int>, int> failures_ ABSL_GUARDED_BY(mutex_);
+  std::set<std::string> blocked_ ABSL_GUARDED_BY(mutex_);
+  int frees_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::map<const char*, int64_t> registered_ ABSL_GUARDED_BY(mutex_);
   bool faulted_ ABSL_GUARDED_BY(mutex_) = false;
   int waits_until_drop_ ABSL_GUARDED_BY(mutex_) = -1;
   std::vector<std::string> violations_ ABSL_GUARDED_BY(mutex_);

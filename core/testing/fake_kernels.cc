@@ -35,8 +35,10 @@ class Accesses : public std::vector<Access> {
  public:
   explicit Accesses(const ConvertLaunch& launch) {
     for (const ConvertJob& job : Jobs(launch.table)) {
-      Add(job.from, job.count, false);
-      Add(job.to, job.count, true);
+      for (int row = 0; row < job.rows; ++row) {
+        Add(job.from + row * job.from_stride, job.count, false);
+        Add(job.to + row * job.to_stride, job.count, true);
+      }
     }
   }
 

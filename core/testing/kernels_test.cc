@@ -126,6 +126,24 @@ TEST_P(KernelsTest, ConvertRoundsToNearestEven) {
   EXPECT_EQ(Get(half, count), expected_half);
 }
 
+TEST_P(KernelsTest, ConvertTakesRowsAStrideApart) {
+  constexpr int kRows = 3;
+  for (const int64_t count : {5, 4096, 9001}) {
+    const int64_t from_stride = count + 3;
+    const int64_t to_stride = count + 8;
+    const Floats values = Random(kRows * from_stride, 1);
+    Floats expected(kRows * to_stride, 7);
+    float* to = Put(expected);
+    kernels().Convert(stream(),
+                      {{{Put(values)}, {to}, count, 1, false, kRows, from_stride, to_stride},
+                       {{}, {to + count}, 2, 1, false, kRows, from_stride, to_stride}});
+    for (int row = 0; row < kRows; ++row) {
+      std::fill_n(std::copy_n(&values[row * from_stride], count, &expected[row * to_stride]), 2, 0);
+    }
+    EXPECT_EQ(Get(to, kRows * to_stride), expected) << count;
+  }
+}
+
 TEST_P(KernelsTest, ConvertScalesAddsAndZeroesOnlyItsRange) {
   float* to = Put(Floats(6, 10));
   kernels().Convert(stream(), {{{Put(Floats{1, 2, 3})}, {to}, 3, 0.5, true}, {{}, {to + 4}, 1}});
