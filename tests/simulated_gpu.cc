@@ -28,6 +28,14 @@ const char* SimulatedViolations() {
 
 int SimulatedCalls(const char* function) { return shardline::FakeGpu::Find(0)->calls(function); }
 
+// Queues a kernel that never ends, on a stream of its own.
+void SimulateStall() {
+  shardline::FakeGpu& gpu = *shardline::FakeGpu::Find(0);
+  gpu.Stall(gpu.CreateStream());
+}
+
+void SimulateFailure(const char* function) { shardline::FakeGpu::Find(0)->FailCall(function, 1); }
+
 int SimulatedHostWaits() { return shardline::FakeGpu::Find(0)->host_waits(); }
 
 }  // extern "C"

@@ -11,7 +11,8 @@ namespace shardline {
 void Interruptible::Look() {
   if (!first_look_.has_value()) first_look_ = absl::Now();
   if (raised_ || absl::Now() - *first_look_ < absl::Seconds(1)) return;
-  if (may_compute_ && !WaitsForOthers()) return;
+  const WaitHook::End* stalled = WaitHook::Stalled();
+  if (may_compute_ && stalled == nullptr && !WaitsForOthers()) return;
   {
     const pybind11::gil_scoped_acquire gil;
     // Other signals' handlers, which may well call a collective, stay put until the call returns.
@@ -22,7 +23,8 @@ void Interruptible::Look() {
   }
   const Topology& topology = connection_.topology();
   const int rank = topology.job_rank(topology.rank());
-  connection_.Fail(ToStatus(MakeFailure(Failure::INTERRUPT, rank))).IgnoreError();
+  const absl::Status failure = connection_.Fail(ToStatus(MakeFailure(Failure::INTERRUPT, rank)));
+  if (stalled != nullptr) (*stalled)(failure);
 }
 
 bool Interruptible::WaitsForOthers() const {

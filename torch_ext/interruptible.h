@@ -12,7 +12,8 @@ namespace shardline {
 
 // Lets Ctrl-C end a wait for other ranks. Half a collective cannot be taken back, so that fails the
 // connection. A wait that ends within a second is left to finish, which keeps the group usable for
-// a program that catches the interrupt and saves its work.
+// a program that catches the interrupt and saves its work. A wait for a GPU is ordinary work for
+// longer, and is ended only once it has stalled.
 class Interruptible {
  public:
   // With `may_compute`, the call may also wait for this rank's own work, which is left to finish.

@@ -8,6 +8,7 @@
 #include "comm/start/host_map.h"
 #include "comm/start/launcher.h"
 #include "core/base/heap_gauge.h"
+#include "core/base/wait_hook.h"
 #include "pybind11/stl.h"
 #include "torch_ext/bindings.h"
 #include "torch_ext/engine_handle.h"
@@ -21,6 +22,9 @@ namespace shardline {
 namespace {
 
 namespace py = pybind11;
+
+// Time enough to raise the error and to close the engine, which waits ten seconds for the GPU.
+constexpr double kExitAfterSeconds = 30;
 
 // These keep the GIL, so that no thread of Python changes the environment meanwhile.
 void DefineLauncher(py::module_& module) {
@@ -70,7 +74,10 @@ std::unique_ptr<EngineHandle> StartForPython(const Handle<Connection>& connectio
                           .symmetric_memory = symmetric_memory};
   const auto gpu =
       given_gpu.is_none() ? nullptr : std::make_shared<PythonGpu>(std::move(given_gpu));
-  if (gpu != nullptr) request.gpu = gpu->Request();
+  if (gpu != nullptr) {
+    request.gpu = gpu->Request();
+    request.gpu->exit_after_s = kExitAfterSeconds;
+  }
   const py::gil_scoped_release no_gil;
   StartedEngine started = Unwrap(StartEngine(connection.get(), request));
   Tracer& tracer = started.engine->planning().tracer();
@@ -89,6 +96,7 @@ void DefineStart(py::module_& module) {
   DefineLauncher(module);
   DefineHostMap(module);
   module.def("check_gpu", CheckGpu, py::call_guard<py::gil_scoped_release>());
+  module.def("in_stalled_wait", [] { return WaitHook::Stalled() != nullptr; });
   module.def("choose_path", PathOptions);
   module.def("start_engine", StartForPython);
 }

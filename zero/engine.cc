@@ -53,10 +53,9 @@ void Engine::Quiesce() {
   parts_->AwaitSave();
   parts_->AwaitUpdate().IgnoreError();
   if (context.group.one_order) {
-    // The host may be far ahead of its GPU and of the other ranks. The watchdog bounds the wait.
-    for (Stream* stream : {&context.gather, &context.reduce, &context.copy, &context.compute}) {
-      stream->Synchronize().IgnoreError();
-    }
+    // The host may be far ahead of its GPU and of the other ranks. The watchdog ends a wait for
+    // the group's own work, and names the cause. This deadline is for the caller's other work.
+    AbortAfter(2 * context.group.timeout);
   } else {
     Abandon();
   }
@@ -65,12 +64,19 @@ void Engine::Quiesce() {
 }
 
 void Engine::Abandon() {
-  constexpr absl::Duration kGracePeriod = absl::Seconds(2);
-  const Context& context = parts_->context;
   if (parts_->optimizer != nullptr) parts_->optimizer->Cancel();
+  AbortAfter(absl::Seconds(2));
+}
+
+void Engine::AbortAfter(absl::Duration grace) {
+  const Context& context = parts_->context;
   const std::vector<EventPtr> ends = {context.gather.Record(), context.reduce.Record(),
                                       context.copy.Record(), context.compute.Record()};
-  if (!Poll([&] { return std::ranges::all_of(ends, &Event::Reached); }, kGracePeriod)) {
+  const auto ended = [&] {
+    if (!context.device.is_host() && !context.compute.status().ok()) return true;
+    return std::ranges::all_of(ends, &Event::Reached);
+  };
+  if (!Poll(ended, grace)) {
     context.group.gather->Abort();
     context.group.reduce->Abort();
   }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "zero/checkpoints.h"
 #include "zero/engine_group.h"
 #include "zero/engine_parts.h"
@@ -118,6 +119,8 @@ class Engine {
   explicit Engine(std::unique_ptr<EngineParts> parts) : parts_(std::move(parts)) {}
 
   void Quiesce();
+  // Waits for the streams, and fails the group if that takes longer than `grace`.
+  void AbortAfter(absl::Duration grace);
   absl::Status CheckGroups(std::span<const ParamGroup> groups) const;
 
   const std::unique_ptr<EngineParts> parts_;

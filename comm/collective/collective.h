@@ -57,7 +57,7 @@ struct Collective {
   // What an all-gather moves besides `send`, as a part of the same operation.
   std::vector<Array> further;
 
-  // The rest is for a Channel only.
+  // The rest is for a Channel only, except that any all-to-all may have `sends` and `receives`.
 
   // What errors say in the label's place. It may differ between the ranks.
   std::string purpose;

@@ -6,8 +6,10 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "comm/collective/channel.h"
 #include "comm/collective/communicator.h"
 #include "core/device/buffer.h"
@@ -56,6 +58,10 @@ struct Group {
   // All ranks must launch on the three in one order, and not only on each. Collectives that wait
   // on a GPU can hold each other up.
   bool one_order = false;
+  // The longest that work on a GPU may go without progress.
+  absl::Duration timeout = absl::InfiniteDuration();
+  // The ranks of each host in ascending order, if gradients should be summed within a host first.
+  std::vector<std::vector<int>> hosts;
 };
 
 // The channels between the ranks' hosts, from which a group is made.
@@ -66,6 +72,10 @@ struct HostChannels {
   std::unique_ptr<Channel> background;
   std::unique_ptr<SharedMemory> shared_memory;  // May be null.
   FailGroup fail;
+  // The first failure that this host has heard of, before the hosts agree on its cause. It does not
+  // block.
+  std::function<absl::Status()> status;
+  std::vector<std::vector<int>> hosts;  // The ranks of each, in ascending order.
 };
 
 // A group for devices whose memory is the host's.

@@ -21,6 +21,11 @@ constexpr absl::Duration kAnswerTime = absl::Seconds(3);
 // For a call to finish that a departed rank has done its part of.
 constexpr absl::Duration kLastCallTime = absl::Seconds(1);
 
+// Between the looks of the poller, and of the guard.
+constexpr absl::Duration kLookTime = absl::Milliseconds(50);
+// For the hosts to agree on the cause of a failure.
+constexpr absl::Duration kVoteTime = absl::Seconds(10);
+
 // How many ranks' own errors a failure lists.
 constexpr int kMostErrors = 4;
 
@@ -45,7 +50,9 @@ Watchdog::Watchdog(std::unique_ptr<Channel> channel, absl::Duration timeout, Hoo
       timeout_(timeout),
       period_(absl::Milliseconds(std::max(100, 5 * channel_->size()))),
       hooks_(std::move(hooks)),
-      thread_([this] { Run(); }) {}
+      poller_([this] { RunPoller(); }),
+      heartbeat_([this] { RunHeartbeat(); }),
+      guard_([this] { RunGuard(); }) {}
 
 Watchdog::~Watchdog() {
   {
@@ -53,7 +60,7 @@ Watchdog::~Watchdog() {
     leaving_ = true;
   }
   if (!stopped_.WaitForNotificationWithTimeout(period_ + kAnswerTime)) channel_->Abort();
-  thread_.join();
+  for (std::thread* thread : {&heartbeat_, &poller_, &guard_}) thread->join();
 }
 
 Watchdog::Ticket Watchdog::Begin(std::string description) {
@@ -91,7 +98,50 @@ absl::Status Watchdog::status() const {
   return failure_;
 }
 
-void Watchdog::Run() {
+void Watchdog::RunPoller() {
+  while (!stopped_.WaitForNotificationWithTimeout(kLookTime) && status().ok()) {
+    while (PollOldest()) continue;
+    const absl::Status polled = hooks_.poll();
+    const absl::MutexLock lock(&mutex_);
+    error_.Update(polled);
+  }
+}
+
+bool Watchdog::PollOldest() {
+  EventPtr done;
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (finished_ == begun() || !call(finished_).ended) return false;
+    done = call(finished_).done;
+  }
+  if (done != nullptr && !done->Reached()) return false;
+  const absl::MutexLock lock(&mutex_);
+  ++finished_;
+  return true;
+}
+
+// Times are counted in looks, so that a job that was suspended does not time out on waking.
+void Watchdog::RunGuard() {
+  int64_t seen = 0;
+  absl::Duration silent;  // Since the last heartbeat.
+  absl::Duration broken;  // The part of that in which the connection had failed.
+  while (!stopped_.WaitForNotificationWithTimeout(kLookTime)) {
+    const absl::Status connection = hooks_.connection();
+    absl::Status failure;
+    {
+      const absl::MutexLock lock(&mutex_);
+      if (std::exchange(seen, beats_) != beats_) silent = broken = absl::ZeroDuration();
+      silent += kLookTime;
+      if (!connection.ok()) broken += kLookTime;
+      const bool is_stuck = broken > period_ + kVoteTime || silent > period_ + timeout_ + kVoteTime;
+      if (!is_stuck || finished_ == begun()) continue;
+      failure = connection.ok() ? Timeout(finished_, {}) : HeldUpBy(connection);
+    }
+    return Fail(failure);
+  }
+}
+
+void Watchdog::RunHeartbeat() {
   while (true) {
     {
       const auto urgent = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
@@ -104,19 +154,15 @@ void Watchdog::Run() {
     if (const absl::Status failure = absence_.ok() ? Beat() : CheckAlone(); !failure.ok()) {
       Fail(failure);
     }
+    const absl::MutexLock lock(&mutex_);
+    ++beats_;
   }
   stopped_.Notify();
 }
 
 Watchdog::Heartbeat Watchdog::OwnHeartbeat() {
-  const absl::Status polled = hooks_.poll();
   const absl::MutexLock lock(&mutex_);
-  error_.Update(polled);
-  const int64_t before = finished_;
-  for (; finished_ < begun(); ++finished_) {
-    const Call& oldest = call(finished_);
-    if (!oldest.ended || (oldest.done != nullptr && !oldest.done->Reached())) break;
-  }
+  const int64_t before = std::exchange(last_finished_, finished_);
   for (; first_ < std::min(finished_, compared_); ++first_) log_.pop_front();
   // Counted in heartbeats, so that a job that was suspended does not time out on waking.
   idle_ = finished_ > before || finished_ == begun() ? absl::ZeroDuration() : idle_ + period_;
@@ -176,10 +222,11 @@ absl::Status Watchdog::AgreeOnFailure(const std::vector<Heartbeat>& heartbeats) 
   SerializedFailure own = {};
   {
     const absl::MutexLock lock(&mutex_);
-    const bool late = heartbeats[channel_->rank()].overdue &&
-                      std::ranges::none_of(heartbeats, &Heartbeat::has_error);
-    own.size = SerializeFailure(late ? Timeout(heartbeats) : error_, own.bytes.size())
-                   .copy(own.bytes.data(), own.bytes.size());
+    const Heartbeat& sent = heartbeats[channel_->rank()];
+    const bool late = sent.overdue && std::ranges::none_of(heartbeats, &Heartbeat::has_error);
+    own.size =
+        SerializeFailure(late ? Timeout(sent.finished, heartbeats) : error_, own.bytes.size())
+            .copy(own.bytes.data(), own.bytes.size());
   }
   const std::vector<SerializedFailure> all = AllGather(own);
   absl::Status first;
@@ -194,16 +241,15 @@ absl::Status Watchdog::AgreeOnFailure(const std::vector<Heartbeat>& heartbeats) 
   return errors.ranks().empty() ? first : ToStatus(errors);
 }
 
-// This rank's oldest unfinished call is overdue.
-absl::Status Watchdog::Timeout(const std::vector<Heartbeat>& heartbeats) const {
+// This rank's call `number` is overdue.
+absl::Status Watchdog::Timeout(int64_t number, const std::vector<Heartbeat>& heartbeats) const {
   std::vector<int> absent;
   for (int rank = 0; rank < std::ssize(heartbeats); ++rank) {
-    if (heartbeats[rank].begun <= finished_) absent.push_back(channel_->job_rank(rank));
+    if (heartbeats[rank].begun <= number) absent.push_back(channel_->job_rank(rank));
   }
   Failure failure =
       MakeFailure(absent.empty() ? Failure::DEVICE_TIMEOUT : Failure::TIMEOUT, absent);
-  *failure.mutable_waiter() =
-      StateOf(channel_->job_rank(channel_->rank()), call(finished_).description);
+  *failure.mutable_waiter() = StateIn(number);
   failure.set_timeout_s(absl::ToDoubleSeconds(timeout_));
   return ToStatus(failure);
 }
@@ -213,11 +259,17 @@ absl::Status Watchdog::CheckAlone() {
   const Heartbeat heartbeat = OwnHeartbeat();
   if (!heartbeat.has_error && idle_ <= kLastCallTime) return absl::OkStatus();
   const absl::MutexLock lock(&mutex_);
-  if (finished_ == begun()) return error_;
-  Failure failure = FailureOf(absence_);
-  *failure.mutable_needed_by() =
-      StateOf(channel_->job_rank(channel_->rank()), call(finished_).description);
+  return finished_ == begun() ? error_ : HeldUpBy(absence_);
+}
+
+absl::Status Watchdog::HeldUpBy(const absl::Status& cause) const {
+  Failure failure = FailureOf(cause);
+  *failure.mutable_needed_by() = StateIn(finished_);
   return ToStatus(failure);
+}
+
+RankState Watchdog::StateIn(int64_t number) const {
+  return StateOf(channel_->job_rank(channel_->rank()), call(number).description);
 }
 
 }  // namespace shardline

@@ -14,6 +14,7 @@
 #include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
 #include "comm/collective/channel.h"
+#include "comm/health/failure.pb.h"
 #include "core/device/stream.h"
 
 namespace shardline {
@@ -33,13 +34,25 @@ namespace shardline {
 // 4. If a rank is leaving or gone, the heartbeat ends. That is no failure until a call of this
 //    rank's makes no progress without it.
 //
+// Either of the things that a heartbeat needs can be held up by the very failure that it should
+// end, so each has a thread of its own:
+//
+// - The *poller* asks the device which calls have finished. The driver may keep it waiting behind
+//   another thread's launch, which then only looks like a lack of progress.
+// - The *heartbeat* never calls the device. But when its channel fails, the hosts may settle the
+//   cause in Python, whose lock a thread that is blocked in a launch may hold.
+// - The *guard* needs neither. It fails the rank if a call is unfinished and the heartbeat is
+// stuck.
+//
 // Thread-safe.
 class Watchdog {
  public:
   // How the watchdog reaches the transport. Any thread may call them.
   struct Hooks {
-    // Returns the transport's asynchronous error. Called before each heartbeat.
+    // Returns the transport's asynchronous error. The poller calls it.
     absl::AnyInvocable<absl::Status()> poll;
+    // Returns the failure of the channel's connection, and must not block. The guard calls it.
+    absl::AnyInvocable<absl::Status()> connection;
     // Ends the transport's waits. Called once, and must not block.
     absl::AnyInvocable<void(const absl::Status&)> fail;
   };
@@ -77,15 +90,22 @@ class Watchdog {
   };
   struct Heartbeat;
 
-  void Run();
+  void RunPoller();
+  void RunHeartbeat();
+  void RunGuard();
+  // Returns whether the oldest unfinished call has finished.
+  bool PollOldest();
   // Each returns the group's failure, or notes in `absence_` that the heartbeat has ended.
   absl::Status Beat();
   absl::Status Compare(int64_t count);
   absl::Status AgreeOnFailure(const std::vector<Heartbeat>& heartbeats);
   absl::Status CheckAlone();
 
-  absl::Status Timeout(const std::vector<Heartbeat>& heartbeats) const
+  absl::Status Timeout(int64_t number, const std::vector<Heartbeat>& heartbeats) const
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  // The oldest unfinished call cannot finish because of `cause`.
+  absl::Status HeldUpBy(const absl::Status& cause) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  RankState StateIn(int64_t number) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   Heartbeat OwnHeartbeat();
   template <typename T>
   std::vector<T> AllGather(const T& own);
@@ -107,14 +127,18 @@ class Watchdog {
   absl::Status error_ ABSL_GUARDED_BY(mutex_);  // This rank's own.
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   bool leaving_ ABSL_GUARDED_BY(mutex_) = false;
+  int64_t beats_ ABSL_GUARDED_BY(mutex_) = 0;  // That have ended.
 
-  // The thread's own.
+  // The heartbeat's own.
+  int64_t last_finished_ = 0;
   int64_t compared_ = 0;
   absl::Duration idle_;  // How long the oldest unfinished call has been so.
   absl::Status absence_;
 
-  absl::Notification stopped_;
-  std::thread thread_;
+  absl::Notification stopped_;  // The heartbeat has. The other two threads then end.
+  std::thread poller_;
+  std::thread heartbeat_;
+  std::thread guard_;
 };
 
 }  // namespace shardline

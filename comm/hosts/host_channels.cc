@@ -64,6 +64,10 @@ absl::StatusOr<HostChannels> OpenHostChannels(const std::shared_ptr<Connection>&
   if (connection->network() == nullptr)
     channels.shared_memory = std::make_unique<ShmMemory>(connection);
   channels.fail = std::bind_front(&Connection::Fail, connection);
+  channels.status = std::bind_front(&Connection::status, connection);
+  for (int host = 0; host < connection->topology().hosts(); ++host) {
+    channels.hosts.push_back(connection->topology().members(host));
+  }
   return channels;
 }
 

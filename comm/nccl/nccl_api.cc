@@ -2,7 +2,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/base/shared_library.h"
-#include "core/base/status_macros.h"
 
 namespace shardline {
 
@@ -12,11 +11,13 @@ absl::StatusOr<NcclApi> FindNcclApi(const std::string& library) {
     return absl::NotFoundError(absl::StrCat("NCCL is missing: ", nccl.status().message()));
   }
   NcclApi api;
-#define SHARDLINE_BIND(name) SHARDLINE_RETURN_IF_ERROR(nccl->Bind(#name, api.name));
+  absl::Status bound;
+#define SHARDLINE_BIND(name) bound.Update(nccl->Bind(#name, api.name));
   SHARDLINE_NCCL_FUNCTIONS(SHARDLINE_BIND)
 #undef SHARDLINE_BIND
-  nccl->Bind("ncclCommWindowRegister", api.ncclCommWindowRegister).IgnoreError();
-  return api;
+  if (bound.ok()) return api;
+  return absl::FailedPreconditionError(
+      absl::StrCat(bound.message(), ". Shardline needs NCCL 2.27 or later"));
 }
 
 }  // namespace shardline

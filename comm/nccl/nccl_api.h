@@ -26,7 +26,8 @@
   X(ncclRecv)                       \
   X(ncclMemAlloc)                   \
   X(ncclMemFree)                    \
-  X(ncclCommRegister)
+  X(ncclCommRegister)               \
+  X(ncclCommWindowRegister)
 
 namespace shardline {
 
@@ -35,7 +36,6 @@ struct NcclApi {
   // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares the name.
 #define SHARDLINE_FIELD(name) decltype(&::name) name = nullptr;
   SHARDLINE_NCCL_FUNCTIONS(SHARDLINE_FIELD)
-  SHARDLINE_FIELD(ncclCommWindowRegister)  // Null before NCCL 2.27.
 #undef SHARDLINE_FIELD
 };
 

@@ -1,5 +1,7 @@
 #include "comm/nccl/nccl_group.h"
 
+#include <algorithm>
+#include <cstdlib>
 #include <memory>
 #include <string>
 #include <utility>
@@ -20,22 +22,30 @@ namespace {
 using Kind = Collective::Kind;
 using Lane = NcclSession::Lane;
 
-// The first release that aborts several communicators at once.
-constexpr int kOldestVersion = NCCL_VERSION(2, 22, 0);
-// Earlier releases register a window whether or not the hardware can map it.
-constexpr int kWindowVersion = NCCL_VERSION(2, 29, 0);
+// Earlier releases keep the job of a call that does not block with the thread, and not with the
+// communicator, so calls from two threads overwrite each other's.
+constexpr int kOldestVersion = NCCL_VERSION(2, 27, 0);
+// In earlier releases an abort neither ends the kernels that use a window nor frees it.
+constexpr int kWindowVersion = NCCL_VERSION(2, 29, 7);
 constexpr absl::Duration kFlushTime = absl::Seconds(2);
 
 std::string VersionText(int code) {
   return absl::StrCat(code / 10000, ".", code / 100 % 100, ".", code % 100);
 }
 
+// As NCCL reads its variables.
+bool IsSetToOne(const char* variable) {
+  const char* text = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): as NCCL does.
+  return text != nullptr && std::strtoll(text, nullptr, 0) == 1;
+}
+
 // What the parts of one group share.
 class NcclState {
  public:
   NcclState(const NcclApi& api, const std::shared_ptr<CudaContext>& context, HostChannels channels,
-            absl::Duration timeout)
-      : session(std::make_shared<NcclSession>(api, context)), control(std::move(channels.control)) {
+            const NcclOptions& options)
+      : session(std::make_shared<NcclSession>(api, context, absl::Seconds(options.exit_after_s()))),
+        control(std::move(channels.control)) {
     const auto poll = [this, context] {
       absl::Status status = context->status();
       status.Update(session->PollErrors());
@@ -46,8 +56,9 @@ class NcclState {
       session->Abort();
       control->Abort();
     };
-    watchdog = std::make_unique<Watchdog>(std::move(channels.gather), timeout,
-                                          Watchdog::Hooks{poll, fail});
+    watchdog =
+        std::make_unique<Watchdog>(std::move(channels.gather), absl::Seconds(options.timeout_s()),
+                                   Watchdog::Hooks{poll, std::move(channels.status), fail});
   }
 
   ~NcclState() {
@@ -113,8 +124,15 @@ class NcclCommunicator final : public Communicator {
 
   void LaunchTogether(Stream& stream, std::vector<Collective> calls) override {
     if (calls.empty()) return;
-    const std::string description = absl::StrJoin(
-        calls, " and ", [](std::string* text, const Collective& c) { *text += Describe(c); });
+    // The ranks compare it, so it leaves out the sizes of a rank's own pieces.
+    const auto describe = [](std::string* text, Collective& call) {
+      std::vector<Piece> sends = std::exchange(call.sends, {});
+      std::vector<Piece> receives = std::exchange(call.receives, {});
+      *text += Describe(call);
+      call.sends = std::move(sends);
+      call.receives = std::move(receives);
+    };
+    const std::string description = absl::StrJoin(calls.begin(), calls.end(), " and ", describe);
     const auto launch = [&](ncclComm_t comm) {
       ncclResult_t result = api_.ncclGroupStart();
       if (result != ncclSuccess) return result;
@@ -179,12 +197,16 @@ class NcclCommunicator final : public Communicator {
   ncclResult_t AddAllToAll(const Collective& call, ncclComm_t comm, CUstream stream) const {
     ncclResult_t result = ncclSuccess;
     for (int peer = 0; peer < size() && Succeeded(result); ++peer) {
-      const int64_t offset = peer * call.bytes;
-      result = api_.ncclSend(static_cast<const char*>(call.send) + offset, call.bytes, ncclUint8,
-                             peer, comm, stream);
-      if (!Succeeded(result)) break;
-      result = api_.ncclRecv(static_cast<char*>(call.receive) + offset, call.bytes, ncclUint8, peer,
-                             comm, stream);
+      const auto piece = [&](const std::vector<Piece>& pieces, const void* even) {
+        if (!pieces.empty()) return pieces[peer];
+        return Piece(static_cast<char*>(const_cast<void*>(even)) + peer * call.bytes, call.bytes);
+      };
+      if (const Piece out = piece(call.sends, call.send); !out.empty()) {
+        result = api_.ncclSend(out.data(), out.size(), ncclUint8, peer, comm, stream);
+      }
+      if (const Piece in = piece(call.receives, call.receive); !in.empty() && Succeeded(result)) {
+        result = api_.ncclRecv(in.data(), in.size(), ncclUint8, peer, comm, stream);
+      }
     }
     return result;
   }
@@ -216,7 +238,7 @@ class NcclMemory final : public SymmetricMemory {
   absl::Status Register(const Buffer& memory, const std::string& what) {
     NcclSession& session = *state_->session;
     const NcclApi& api = session.api();
-    const bool has_windows = version_ >= kWindowVersion && api.ncclCommWindowRegister != nullptr;
+    const bool has_windows = version_ >= kWindowVersion;
     if (has_windows) {
       SHARDLINE_RETURN_IF_ERROR(session.Run(Lane::kGather, what, [&](ncclComm_t comm) {
         return api.ncclCommWindowRegister(comm, memory.data(), memory.size(), &session.window,
@@ -260,6 +282,24 @@ absl::StatusOr<int> AgreedVersion(const NcclSession& session, Channel& control) 
   return version;
 }
 
+absl::Status RefuseBlocking(const NcclState& state) {
+  return state.Watch("the check of NCCL's variables", nullptr, [](uint64_t) {
+    if (!IsSetToOne("NCCL_COMM_BLOCKING")) return absl::OkStatus();
+    return absl::FailedPreconditionError(
+        "NCCL_COMM_BLOCKING is 1, and a call that blocks cannot be ended when a rank is lost. "
+        "Unset it");
+  });
+}
+
+// NCCL promises that the kernels of two communicators do not hold each other up only if it orders
+// their launches. With one communicator it runs the collectives in turn, whatever their streams.
+absl::StatusOr<bool> MayUseTwoCommunicators(Channel& control) {
+  const int own = IsSetToOne("NCCL_LAUNCH_ORDER_IMPLICIT") ? 1 : 0;
+  SHARDLINE_ASSIGN_OR_RETURN(const std::vector<int> all,
+                             Exchange<int>(control, "the choice of communicators", {&own, 1}));
+  return std::ranges::min(all) == 1;
+}
+
 absl::Status Connect(const NcclState& state, Channel& control, Lane lane) {
   NcclSession& session = *state.session;
   ncclUniqueId id = {};
@@ -279,26 +319,34 @@ absl::Status Connect(const NcclState& state, Channel& control, Lane lane) {
 // 1. Start the watchdog on the host's gather channel, which is free because NCCL does the gathers.
 //    It comes first so that the calls below have a deadline, and one rank's error reaches all.
 // 2. Compare the ranks' versions of NCCL, before any rank waits inside it.
-// 3. For each lane, rank 0 chooses an address and broadcasts it, and all ranks connect to it.
+// 3. For each communicator, rank 0 chooses an address and broadcasts it, and all ranks connect to
+//    it. Only then has NCCL put the variables of its configuration files into the environment.
 // 4. Wait for the barriers' tokens to be zeroed, since the lanes use them on other streams.
 absl::StatusOr<Group> ConnectNcclGroup(const NcclOptions& options, const NcclApi& api,
                                        CudaDevice& device, HostChannels channels) {
   if (!(options.timeout_s() > 0)) return absl::InvalidArgumentError("timeout_s must be positive");
   FailGroup fail = std::move(channels.fail);  // The watchdogs hear of it in their next heartbeat.
   std::unique_ptr<Channel> background = std::move(channels.background);
-  const auto state = std::make_shared<NcclState>(api, device.context(), std::move(channels),
-                                                 absl::Seconds(options.timeout_s()));
+  std::vector<std::vector<int>> hosts = std::move(channels.hosts);
+  const auto state =
+      std::make_shared<NcclState>(api, device.context(), std::move(channels), options);
   Group group = {.control = std::make_unique<WatchedChannel>(state),
                  .background = std::move(background),
                  .fail = std::move(fail),
-                 .one_order = true};
+                 .one_order = true,
+                 .timeout = absl::Seconds(options.timeout_s()),
+                 .hosts = std::move(hosts)};
   SHARDLINE_ASSIGN_OR_RETURN(const int version, AgreedVersion(*state->session, *group.control));
+  SHARDLINE_RETURN_IF_ERROR(RefuseBlocking(*state));
+  SHARDLINE_RETURN_IF_ERROR(Connect(*state, *group.control, Lane::kGather));
+  SHARDLINE_RETURN_IF_ERROR(RefuseBlocking(*state));
+  SHARDLINE_ASSIGN_OR_RETURN(const bool two, MayUseTwoCommunicators(*group.control));
+  if (two) SHARDLINE_RETURN_IF_ERROR(Connect(*state, *group.control, Lane::kReduce));
   for (const Lane lane : NcclSession::kLanes) {
-    SHARDLINE_RETURN_IF_ERROR(Connect(*state, *group.control, lane));
     SHARDLINE_ASSIGN_OR_RETURN(const Buffer token, device.Allocate(sizeof(float), "barriers"));
     device.kernels().Fill(device.compute_stream(), token.data(), 0, token.size());
     (lane == Lane::kGather ? group.gather : group.reduce) =
-        std::make_unique<NcclCommunicator>(state, lane, token);
+        std::make_unique<NcclCommunicator>(state, two ? lane : Lane::kGather, token);
   }
   SHARDLINE_RETURN_IF_ERROR(device.compute_stream().Synchronize());
   if (options.symmetric_memory())

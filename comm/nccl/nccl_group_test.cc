@@ -5,11 +5,16 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <cstdlib>
+#include <memory>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
+#include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
+#include "comm/health/failure.h"
 #include "comm/testing/fake_nccl.h"
 #include "comm/testing/test_ranks.h"
 #include "core/base/poll.h"
@@ -23,6 +28,22 @@ using Kind = Collective::Kind;
 using ::testing::AllOf;
 
 constexpr DeviceKind kSimulated = DeviceKind::kSimulated;
+
+// Sets one of NCCL's variables to 1 for a test.
+class Variable {
+ public:
+  // NOLINTBEGIN(concurrency-mt-unsafe): no rank runs meanwhile.
+  explicit Variable(const char* name) : name_(name) { setenv(name, "1", 1); }
+  ~Variable() { unsetenv(name_); }
+  // NOLINTEND(concurrency-mt-unsafe)
+
+ private:
+  const char* name_;
+};
+
+void AwaitAbort(TestDevice& test) {
+  EXPECT_TRUE(Poll([&] { return test.gpu().calls("ncclCommAbort") > 0; }, absl::Seconds(40)));
+}
 
 // Makes every call of NCCL that a healthy group needs.
 absl::Status Exercise(absl::StatusOr<Group>& group, TestDevice& test) {
@@ -101,12 +122,90 @@ TEST(NcclGroup, AsynchronousErrorsAndGpuFaultsEndAWait) {
       }
       test.gpu().FailCall(fault ? "cuEventQuery" : "nccl background", 2);
       if (fault) test.compute().Synchronize().IgnoreError();
-      while (test.gpu().calls("ncclCommAbort") == 0) absl::SleepFor(absl::Milliseconds(10));
+      AwaitAbort(test);
     });
   }
 }
 
+TEST(NcclGroup, HasOneCommunicatorUnlessNcclOrdersTheLaunches) {
+  RunRanks({2, kSimulated}, [](Group /*group*/, TestDevice& test, int /*rank*/) {
+    EXPECT_EQ(test.gpu().calls("ncclCommInitRankConfig"), 1);
+  });
+}
+
+TEST(NcclGroup, RefusesCallsThatBlock) {
+  const Variable blocking("NCCL_COMM_BLOCKING");
+  TryRanks({.kind = kSimulated}, [](const absl::StatusOr<Group>& group, TestDevice&, int) {
+    EXPECT_THAT(group, FailsWith("NCCL_COMM_BLOCKING is 1"));
+  });
+}
+
+TEST(NcclGroup, AnAbortReachesTheKernelThatHoldsUpALaunch) {
+  const Variable ordered("NCCL_LAUNCH_ORDER_IMPLICIT");
+  RunRanks({1, kSimulated, /*timeout_s=*/1}, [](Group group, TestDevice& test, int /*rank*/) {
+    const auto side = *test.device().CreateStream();
+    test.gpu().FailCall("nccl kernel", 1);
+    group.reduce->Launch(*side, {.label = "a round"});
+    test.gpu().FailCall("nccl launch", 1);
+    group.gather->Launch(test.compute(), {.label = "a gather"});
+    EXPECT_THAT(side->Synchronize(), FailsWith("waited 1 s in a round"));
+    EXPECT_FALSE(test.cuda().context()->lost());
+  });
+}
+
+TEST(NcclGroup, ALostRankIsNoticedWhileTheDriverDoesNotAnswer) {
+  RunRanks({2, kSimulated}, [](Group group, TestDevice& test, int rank) {
+    if (rank == 0) {
+      test.gpu().Block("cuEventQuery");
+      const int queries = test.gpu().calls("cuEventQuery");
+      group.gather->Launch(test.compute(), {.label = "a gather"});
+      Poll([&] { return test.gpu().calls("cuEventQuery") > queries; }, absl::Seconds(40));
+    }
+    EXPECT_OK(group.background->Run({.label = "the driver is stuck"}));
+    if (rank == 1) return group.gather->Abort();
+    AwaitAbort(test);
+    test.gpu().Block("cuEventQuery", false);
+    EXPECT_THAT(test.compute().Synchronize(), FailsWith("rank 1 exited"));
+  });
+}
+
+// As one whose failure is being explained in Python, while another thread has Python's lock.
+class StuckChannel final : public Channel {
+ public:
+  explicit StuckChannel(const absl::Notification& freed) : freed_(freed) {}
+  int rank() const override { return 0; }
+  int size() const override { return 1; }
+  int job_rank(int rank) const override { return rank; }
+  void Abort() override {}
+  absl::Status Run(const Collective& /*collective*/) override {
+    freed_.WaitForNotification();
+    return absl::AbortedError("too late");
+  }
+
+ private:
+  const absl::Notification& freed_;
+};
+
+TEST(NcclGroup, AbortsWhileTheHeartbeatIsStuck) {
+  const auto test = TestDevice::Simulate({});
+  absl::Notification freed;
+  HostChannels channels = *ConnectOneHost(TestConnectionOptions(1, 60));
+  channels.gather = std::make_unique<StuckChannel>(freed);
+  NcclOptions options;
+  options.set_timeout_s(60);
+  auto group = ConnectNcclGroup(options, FakeNcclApi(), test->cuda(), std::move(channels));
+  ASSERT_OK(group);
+  test->gpu().FailCall("nccl kernel", 1);
+  group->gather->Launch(test->compute(), {.label = "a gather"});
+  group->fail(ToStatus(MakeFailure(Failure::EXIT, 7))).IgnoreError();
+  AwaitAbort(*test);
+  freed.Notify();
+  EXPECT_THAT(test->compute().Synchronize(),
+              AllOf(FailsWith("rank 7 exited"), FailsWith("needs it for a gather")));
+}
+
 TEST(NcclGroup, AbortsBothCommunicatorsAtTheDeadline) {
+  const Variable ordered("NCCL_LAUNCH_ORDER_IMPLICIT");
   RunRanks({2, kSimulated, /*timeout_s=*/2}, [](Group group, TestDevice& test, int rank) {
     const auto side = *test.device().CreateStream();
     if (rank == 1) test.gpu().FailCall("nccl kernel", 1);
@@ -150,19 +249,19 @@ TEST(NcclGroup, ARankMayLeaveAfterItsLastCollective) {
     if (rank == 0) absl::SleepFor(absl::Seconds(1.5));
     EXPECT_OK(test.compute().Synchronize());
     group = {};
-    EXPECT_EQ(test.gpu().calls("ncclCommFinalize"), 2);
+    EXPECT_EQ(test.gpu().calls("ncclCommFinalize"), 1);
   });
 }
 
 TEST(NcclGroup, RefusesOldAndDifferingReleases) {
   EXPECT_THAT(FindNcclApi("libabsent.so"), FailsWith("NCCL is missing"));
-  for (const int step : {0, 700}) {
+  for (const int step : {0, 200}) {
     const auto options = [&](int rank) {
-      return FakeGpu::Options{.nccl_version = 22105 + (1 + rank) * step};
+      return FakeGpu::Options{.nccl_version = 22605 + (1 + rank) * step};
     };
     TryRanks({.kind = kSimulated, .options = options},
              [&](const absl::StatusOr<Group>& group, TestDevice&, int) {
-               EXPECT_THAT(group, FailsWith(step == 0 ? "NCCL 2.21.5, and Shardline needs 2.22.0"
+               EXPECT_THAT(group, FailsWith(step == 0 ? "NCCL 2.26.5, and Shardline needs 2.27.0"
                                                       : "rank 0 has 2.28.5"));
              });
   }
@@ -178,8 +277,8 @@ TEST(NcclGroup, SymmetricMemorySaysWhereItFallsShort) {
            {{.maps_peers = false},
             "NCCL finds that these GPUs cannot map each other's memory; gathers use registered "
             "buffers"},
-           {{.nccl_version = 22705},
-            "peer-mapped buffers need NCCL 2.29.0 and this is 2.27.5; gathers use registered "
+           {{.nccl_version = 22903},
+            "peer-mapped buffers need NCCL 2.29.7 and this is 2.29.3; gathers use registered "
             "buffers"}}) {
     TryRanks({.kind = kSimulated,
               .symmetric_memory = true,
@@ -209,6 +308,18 @@ TEST(NcclGroupDeathTest, RankKilledInsideACollectiveIsNamed) {
   EXPECT_THAT(test->compute().Synchronize(),
               AllOf(FailsWith("rank 1 exited"), FailsWith("rank 0 needs it for a gather")));
   waitpid(child, nullptr, 0);
+}
+
+TEST(NcclGroupDeathTest, AProcessWhoseGpuStaysStuckExits) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto wait_in_the_driver = [](Group group, TestDevice& test, int /*rank*/) {
+    test.gpu().Stall(nullptr);
+    group.gather->Launch(test.compute(), {.label = "a gather"});
+    test.gpu().Synchronize(nullptr);
+  };
+  EXPECT_EXIT(RunRanks({.size = 1, .kind = kSimulated, .timeout_s = 1, .exit_after_s = 1},
+                       wait_in_the_driver),
+              testing::ExitedWithCode(1), "still stuck 1s after this failure.*in a gather");
 }
 
 }  // namespace

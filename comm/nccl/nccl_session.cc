@@ -1,5 +1,8 @@
 #include "comm/nccl/nccl_session.h"
 
+#include <unistd.h>
+
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -32,10 +35,10 @@ absl::Status NcclSession::Call(std::string_view what,
 absl::Status NcclSession::Start(Lane lane, std::string_view what,
                                 absl::FunctionRef<ncclResult_t(ncclComm_t&)> call) {
   SHARDLINE_RETURN_IF_ERROR(context_->status());
-  const absl::MutexLock lock(&mutex_);
-  if (ended_) return Ended();
-  ncclComm_t& comm = comms_[lane];
-  return Call(what, [&] { return call(comm); });
+  return context_->Within([&] {
+    const absl::MutexLock lock(&mutex_);
+    return ended_ ? Ended() : Check(call(comms_[lane]), what);
+  });
 }
 
 ncclResult_t NcclSession::State(Lane lane) const {
@@ -45,16 +48,20 @@ ncclResult_t NcclSession::State(Lane lane) const {
   return asked == ncclSuccess ? state : asked;
 }
 
-absl::Status NcclSession::Finish(Lane lane, std::string_view what, absl::Duration timeout) {
+bool NcclSession::HasEnded(Lane lane, std::string_view what, absl::Status& status) {
+  const absl::MutexLock lock(&mutex_);
+  const ncclResult_t state = State(lane);
+  status = context_->status();
+  status.Update(ended_ ? Ended() : Check(state, what));
+  return state != ncclInProgress || !status.ok();
+}
+
+absl::Status NcclSession::Finish(Lane lane, std::string_view what) {
   absl::Status status;
-  const auto done = [&] {
-    const absl::MutexLock lock(&mutex_);
-    const ncclResult_t state = State(lane);
-    status = context_->status();
-    status.Update(ended_ ? Ended() : Check(state, what));
-    return state != ncclInProgress || !status.ok();
-  };
-  return Poll(done, timeout) ? status : absl::DeadlineExceededError(what);
+  context_->Await([&] { return HasEnded(lane, what, status); });
+  absl::Status first = context_->status();
+  first.Update(status);
+  return first;
 }
 
 absl::Status NcclSession::Connect(Lane lane, const ncclUniqueId& id, int rank, int size) {
@@ -63,13 +70,13 @@ absl::Status NcclSession::Connect(Lane lane, const ncclUniqueId& id, int rank, i
   SHARDLINE_RETURN_IF_ERROR(Start(lane, "its start", [&](ncclComm_t& comm) {
     return api_.ncclCommInitRankConfig(&comm, size, id, rank, &config);
   }));
-  return Finish(lane, "its start", absl::InfiniteDuration());
+  return Finish(lane, "its start");
 }
 
 absl::Status NcclSession::Run(Lane lane, std::string_view what,
                               absl::FunctionRef<ncclResult_t(ncclComm_t)> call) {
   SHARDLINE_RETURN_IF_ERROR(Start(lane, what, [&](ncclComm_t& comm) { return call(comm); }));
-  return Finish(lane, what, absl::InfiniteDuration());
+  return Finish(lane, what);
 }
 
 absl::StatusOr<Buffer> NcclSession::Allocate(int64_t bytes, std::string_view purpose) {
@@ -78,11 +85,10 @@ absl::StatusOr<Buffer> NcclSession::Allocate(int64_t bytes, std::string_view pur
                                       [&] { return api_.ncclMemAlloc(&data, bytes); });
   if (!allocated.ok()) return absl::ResourceExhaustedError(allocated.message());
   const auto free = [context = context_, free = api_.ncclMemFree](void* memory) {
-    const auto body = [&] {
+    context->Release([free, memory](const CudaApi& /*api*/) {
       return free(memory) == ncclSuccess ? absl::OkStatus()
                                          : absl::InternalError("NCCL failed to free memory");
-    };
-    context->Fail(context->Within(body));
+    });
   };
   const absl::MutexLock lock(&mutex_);
   return memory_.emplace_back(data, bytes, std::shared_ptr<void>(data, free));
@@ -98,43 +104,65 @@ absl::Status NcclSession::PollErrors() {
 
 void NcclSession::Abort() {
   absl::call_once(abort_once_, [&] {
+    if (!context_->status().ok() && exit_after_ > absl::ZeroDuration()) ExitIfStuck();
     aborter_ = std::thread([self = weak_from_this().lock()] {
       self->AbortAll();
-      self->aborted_.Notify();
+      self->aborted_->Notify();
     });
   });
 }
 
-// In one group, or the first abort could wait for a kernel of the other communicator.
+// The abort ends when the whole GPU has come to rest. The thread that waits for that outlives this
+// object, since the end of a process can wait for the GPU too. It counts its naps, so that a job
+// that was suspended is not ended on waking.
+void NcclSession::ExitIfStuck() {
+  std::string text = absl::StrCat("[shardline] The process exits, because its GPU is still stuck ",
+                                  absl::FormatDuration(exit_after_),
+                                  " after this failure: ", context_->status().message(), "\n");
+  std::thread([aborted = aborted_, limit = exit_after_, text = std::move(text)] {
+    constexpr absl::Duration kNap = absl::Milliseconds(250);
+    for (absl::Duration waited; waited < limit; waited += kNap) {
+      if (aborted->WaitForNotificationWithTimeout(kNap)) return;
+    }
+    [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, text.data(), text.size());
+    _exit(1);
+  }).detach();
+}
+
+// 1. ncclCommAbort tells the communicator's kernels to end, and then joins any launch that is under
+//    way. That launch may be held up by a kernel of the other communicator, so it comes last.
+// 2. The memory is freed at the end of the group, or the first abort would wait for the kernels of
+//    the second. Only that step calls the driver.
 void NcclSession::AbortAll() {
   decltype(comms_) comms = {};
   {
     const absl::MutexLock lock(&mutex_);
+    const bool gather_is_launching = State(kGather) == ncclInProgress;
     std::swap(comms, comms_);
+    if (gather_is_launching) std::ranges::reverse(comms);
     ended_ = true;
   }
-  context_->Fail(Call("an abort", [&] {
-    ncclResult_t result = api_.ncclGroupStart();
-    const bool grouped = result == ncclSuccess;
-    for (ncclComm_t comm : comms) {
-      const ncclResult_t next = comm == nullptr ? ncclSuccess : api_.ncclCommAbort(comm);
-      if (result == ncclSuccess) result = next;
-    }
-    const ncclResult_t ended = grouped ? api_.ncclGroupEnd() : ncclSuccess;
-    return result == ncclSuccess ? ended : result;
-  }));
+  const absl::Status grouped = Check(api_.ncclGroupStart(), "an abort");
+  absl::Status status = grouped;
+  for (ncclComm_t comm : comms) {
+    if (comm != nullptr) status.Update(Check(api_.ncclCommAbort(comm), "an abort"));
+  }
+  if (grouped.ok()) status.Update(Call("an abort", api_.ncclGroupEnd));
+  context_->Fail(status);
 }
 
 // ncclCommDestroy could wait without end for another rank, so an abort frees them in any case.
 void NcclSession::Close(absl::Duration grace) {
   for (const Lane lane : kLanes) {
-    const auto flush = [&](ncclComm_t& comm) {
+    absl::Status status = Start(lane, "its end", [&](ncclComm_t& comm) {
       return comm == nullptr ? ncclSuccess : api_.ncclCommFinalize(comm);
-    };
-    if (!Start(lane, "its end", flush).ok() || !Finish(lane, "its end", grace).ok()) break;
+    });
+    const auto flushed = [&] { return HasEnded(lane, "its end", status); };
+    if (!status.ok() || !Poll(flushed, grace) || !status.ok()) break;
   }
   Abort();
-  if (aborted_.WaitForNotificationWithTimeout(kAbortTime)) {
+  const absl::Duration patience = context_->lost() ? absl::ZeroDuration() : kAbortTime;
+  if (aborted_->WaitForNotificationWithTimeout(patience)) {
     aborter_.join();
   } else {
     aborter_.detach();

@@ -32,9 +32,10 @@ class NcclSession : public std::enable_shared_from_this<NcclSession> {
   enum Lane : uint8_t { kGather, kReduce };
   static constexpr std::array kLanes = {kGather, kReduce};
 
-  // It starts without communicators, and must be owned by a shared_ptr.
-  NcclSession(const NcclApi& api, std::shared_ptr<CudaContext> context)
-      : api_(api), context_(std::move(context)) {}
+  // It starts without communicators, and must be owned by a shared_ptr. `exit_after` is as in
+  // NcclOptions.
+  NcclSession(const NcclApi& api, std::shared_ptr<CudaContext> context, absl::Duration exit_after)
+      : api_(api), context_(std::move(context)), exit_after_(exit_after) {}
 
   const NcclApi& api() const { return api_; }
 
@@ -65,12 +66,16 @@ class NcclSession : public std::enable_shared_from_this<NcclSession> {
   absl::Status Check(ncclResult_t result, std::string_view what) const;
   absl::Status Start(Lane lane, std::string_view what,
                      absl::FunctionRef<ncclResult_t(ncclComm_t&)> call);
-  absl::Status Finish(Lane lane, std::string_view what, absl::Duration timeout);
+  // Whether the last call has ended or failed, which `status` then tells.
+  bool HasEnded(Lane lane, std::string_view what, absl::Status& status);
+  absl::Status Finish(Lane lane, std::string_view what);
   ncclResult_t State(Lane lane) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AbortAll();
+  void ExitIfStuck();
 
   const NcclApi api_;
   const std::shared_ptr<CudaContext> context_;
+  const absl::Duration exit_after_;
   absl::Mutex mutex_;
   std::array<ncclComm_t, kLanes.size()> comms_ ABSL_GUARDED_BY(mutex_) = {};
   std::vector<Buffer> memory_ ABSL_GUARDED_BY(mutex_);
@@ -78,7 +83,7 @@ class NcclSession : public std::enable_shared_from_this<NcclSession> {
 
   absl::once_flag abort_once_;
   std::thread aborter_;
-  absl::Notification aborted_;
+  const std::shared_ptr<absl::Notification> aborted_ = std::make_shared<absl::Notification>();
 };
 
 }  // namespace shardline

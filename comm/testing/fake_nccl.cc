@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <random>
@@ -45,6 +46,7 @@ struct ncclComm {
   std::atomic<bool> in_use = false;
   ncclResult_t error = ncclSuccess;
   int polls_left = 0;
+  bool launch_is_blocked = false;
   absl::AnyInvocable<void()> pending;  // What NCCL's own thread does meanwhile.
 };
 
@@ -56,7 +58,7 @@ struct OpenGroup {
   int depth = 0;
   ncclComm_t comm = nullptr;
   std::vector<Call> calls;
-  int transfers = 0;
+  bool has_transfers = false;  // The last of `calls` is made of them.
   std::vector<ncclComm_t> aborted;
 };
 thread_local OpenGroup group;
@@ -92,48 +94,92 @@ ncclResult_t InContext(const char* function, Body body) {
 ncclResult_t Later(ncclComm_t comm, absl::AnyInvocable<void()> work) {
   comm->pending = std::move(work);
   comm->polls_left = 2;
+  comm->launch_is_blocked = comm->gpu.Enter("nccl launch") != 0;
   return ncclInProgress;
 }
 
 ReduceOp OpOf(ncclRedOp_t op) { return op == ncclAvg ? ReduceOp::kAverage : ReduceOp::kSum; }
 
+bool IsSet(const char* variable) {
+  return std::getenv(variable) != nullptr;  // NOLINT(concurrency-mt-unsafe)
+}
+
+// The memory that a call reads, and that which it writes.
+std::vector<Piece> Inputs(const Collective& call, int size) {
+  if (call.kind == Kind::kAllToAll) return call.sends;
+  return {Piece(static_cast<char*>(const_cast<void*>(call.send)), call.send_bytes(size))};
+}
+
+std::vector<Piece> Outputs(const Collective& call, int size) {
+  if (call.kind == Kind::kAllToAll) return call.receives;
+  return {Piece(static_cast<char*>(call.receive), call.receive_bytes(size))};
+}
+
 // The data goes through copies, so that memory is locked only briefly.
 void RunKernel(FakeGpu& gpu, Wire& wire, const Collective& call) {
-  const int size = wire.channel->size();
-  std::vector<char> send(call.send_bytes(size));
-  std::vector<char> receive(call.receive_bytes(size));
-  {
+  const auto copy = [&](const std::vector<Piece>& pieces) {
     const absl::MutexLock lock(&gpu.memory_mutex);
-    if (!send.empty()) std::memcpy(send.data(), call.send, send.size());
-    std::memcpy(receive.data(), call.receive, receive.size());
-  }
+    std::vector<std::vector<char>> copies;
+    copies.reserve(pieces.size());
+    for (const Piece piece : pieces) copies.emplace_back(piece.begin(), piece.end());
+    return copies;
+  };
+  const std::vector<Piece> outputs = Outputs(call, wire.channel->size());
+  std::vector<std::vector<char>> sends = copy(Inputs(call, wire.channel->size()));
+  std::vector<std::vector<char>> receives = copy(outputs);
   Collective staged = call;
-  staged.send = send.data();
-  staged.receive = receive.data();
+  if (call.kind == Kind::kAllToAll) {
+    staged.sends.assign(sends.begin(), sends.end());
+    staged.receives.assign(receives.begin(), receives.end());
+  } else {
+    staged.send = sends.front().data();
+    staged.receive = receives.front().data();
+  }
   if (gpu.Enter("nccl kernel") != 0 || !wire.channel->Run(staged).ok()) {
     wire.aborted.WaitForNotification();
-    std::ranges::fill(receive, 1);
+    for (std::vector<char>& garbage : receives) std::ranges::fill(garbage, 1);
   }
   const absl::MutexLock lock(&gpu.memory_mutex);
-  std::memcpy(call.receive, receive.data(), receive.size());
+  for (size_t i = 0; i < outputs.size(); ++i) std::ranges::copy(receives[i], outputs[i].begin());
+}
+
+void CountTraffic(ncclComm_t comm, const Collective& call) {
+  const auto count = [&](int peer, int64_t bytes) {
+    comm->gpu.Count(absl::StrCat("bytes to ", peer), static_cast<int>(bytes));
+  };
+  const int next = (comm->rank + 1) % comm->size;
+  if (call.kind == Kind::kAllToAll) {
+    for (int peer = 0; peer < comm->size; ++peer) count(peer, std::ssize(call.sends[peer]));
+  } else if (call.kind == Kind::kAllReduce) {
+    count(next, 2 * call.bytes * (comm->size - 1) / comm->size);
+  } else {
+    count(next, call.bytes * (call.kind == Kind::kBroadcast ? 1 : comm->size - 1));
+  }
 }
 
 void Submit(ncclComm_t comm, const Call& call) {
   const Collective& c = call.collective;
-  comm->gpu.Submit(
-      call.stream,
-      {"a collective",
-       {{c.send, c.send_bytes(comm->size), false}, {c.receive, c.receive_bytes(comm->size), true}},
-       [&gpu = comm->gpu, wire = comm->wire, c] { RunKernel(gpu, *wire, c); },
-       /*collective=*/true});
+  CountTraffic(comm, c);
+  std::vector<Access> accesses;
+  for (const Piece in : Inputs(c, comm->size))
+    accesses.push_back({in.data(), std::ssize(in), false});
+  for (const Piece out : Outputs(c, comm->size)) {
+    accesses.push_back({out.data(), std::ssize(out), true});
+  }
+  comm->gpu.Submit(call.stream,
+                   {"a collective", std::move(accesses),
+                    [&gpu = comm->gpu, wire = comm->wire, c] { RunKernel(gpu, *wire, c); },
+                    /*collective=*/true});
 }
 
 ncclResult_t Add(ncclComm_t comm, const char* function, CUstream stream, Collective collective) {
   return WhenReady(comm, function, [&] {
     if (group.depth == 0) return ncclInvalidUsage;  // Shardline always opens a group.
+    if (collective.op == ReduceOp::kAverage) comm->gpu.Count("averages, which rule out NVLS", 1);
     if (collective.op == ReduceOp::kAverage && comm->size == 1)
       comm->gpu.Violation("a lone average may be wrong");
     group.comm = comm;
+    group.has_transfers = false;
     group.calls.push_back({std::move(collective), stream});
     return ncclSuccess;
   });
@@ -141,6 +187,23 @@ ncclResult_t Add(ncclComm_t comm, const char* function, CUstream stream, Collect
 
 int64_t Bytes(size_t count, ncclDataType_t type) {
   return static_cast<int64_t>(count) * (type == ncclFloat32 ? 4 : 1);
+}
+
+// Sends and receives that follow each other become one all-to-all, so every rank must have some. A
+// second piece for the same peer starts another.
+ncclResult_t AddTransfer(ncclComm_t comm, const char* function, CUstream stream, int peer,
+                         std::vector<Piece> Collective::* side, Piece piece) {
+  return WhenReady(comm, function, [&] {
+    if (group.depth == 0 || peer < 0 || peer >= comm->size) return ncclInvalidUsage;
+    if (!group.has_transfers || !(group.calls.back().collective.*side)[peer].empty()) {
+      const std::vector<Piece> none(comm->size);
+      group.calls.push_back({{.kind = Kind::kAllToAll, .sends = none, .receives = none}, stream});
+    }
+    group.comm = comm;
+    group.has_transfers = true;
+    (group.calls.back().collective.*side)[peer] = piece;
+    return ncclSuccess;
+  });
 }
 
 // Freeing a communicator's memory waits for all kernels on the GPU.
@@ -154,7 +217,7 @@ void Reclaim(ncclComm_t comm) {
 
 NcclApi FakeNcclApi() {
 #define SHARDLINE_ADDRESS(name) &::name,
-  return {SHARDLINE_NCCL_FUNCTIONS(SHARDLINE_ADDRESS) & ::ncclCommWindowRegister};
+  return {SHARDLINE_NCCL_FUNCTIONS(SHARDLINE_ADDRESS)};
 #undef SHARDLINE_ADDRESS
 }
 
@@ -182,7 +245,12 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
   return InContext("ncclCommInitRankConfig", [&](FakeGpu& gpu) {
-    if (config->blocking != 0) gpu.Violation("a communicator that blocks cannot be aborted");
+    if (config->blocking != 0 || IsSet("NCCL_COMM_BLOCKING")) {
+      gpu.Violation("a communicator that blocks cannot be aborted");
+    }
+    if (gpu.options().nccl_version < NCCL_VERSION(2, 27, 0)) {
+      gpu.Violation("this release mixes up the jobs of two threads");
+    }
     *comm = new ncclComm{gpu, rank, size};
     gpu.Track("communicator", 1);
     if (gpu.Enter("nccl start") != 0) return ncclInProgress;
@@ -207,7 +275,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
     if (const int error = comm->gpu.Enter("nccl background")) {
       comm->error = static_cast<ncclResult_t>(error);
     }
-    if (comm->pending != nullptr && comm->polls_left-- == 0)
+    if (comm->pending != nullptr && !comm->launch_is_blocked && comm->polls_left-- == 0)
       std::exchange(comm->pending, nullptr)();
     const bool busy = comm->pending != nullptr || !comm->wire->connected;
     *state = comm->error == ncclSuccess && busy ? ncclInProgress : comm->error;
@@ -223,6 +291,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   const ncclResult_t result = On(comm, "ncclCommAbort", [&] {
     comm->wire->aborted.Notify();
     if (comm->wire->connected) comm->wire->channel->Abort();
+    if (comm->launch_is_blocked) comm->gpu.AwaitAll();  // It joins the launch's thread.
     return ncclSuccess;
   });
   if (group.depth > 0) {
@@ -234,10 +303,10 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 }
 
 ncclResult_t ncclGroupStart() {
-  return InContext("ncclGroupStart", [](FakeGpu&) {
-    ++group.depth;
-    return ncclSuccess;
-  });
+  FakeGpu* gpu = CurrentFakeGpu();
+  const int error = gpu == nullptr ? 0 : gpu->Enter("ncclGroupStart");
+  if (error == 0) ++group.depth;
+  return static_cast<ncclResult_t>(error);
 }
 
 ncclResult_t ncclGroupEnd() {
@@ -246,7 +315,6 @@ ncclResult_t ncclGroupEnd() {
   OpenGroup ended = std::exchange(group, {});
   for (ncclComm_t comm : ended.aborted) Reclaim(comm);
   if (ended.comm == nullptr) return ncclSuccess;
-  if (ended.transfers != 0) return ncclInvalidUsage;
   return WhenReady(ended.comm, "ncclGroupEnd", [&] {
     for (const Call& call : ended.calls) ended.comm->gpu.Announce(call.stream);
     return Later(ended.comm, [comm = ended.comm, calls = std::move(ended.calls)] {
@@ -286,26 +354,16 @@ ncclResult_t ncclReduceScatter(const void* send, void* receive, size_t count, nc
              {Kind::kReduceScatter, "", send, receive, Bytes(count, type), 0, OpOf(op)});
 }
 
-// Of sends and receives it knows one pattern: a pair for each peer in turn, over adjacent pieces.
 ncclResult_t ncclSend(const void* send, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, cudaStream_t stream) {
-  const int64_t bytes = Bytes(count, type);
-  if (group.transfers++ != 2 * peer) return ncclInvalidUsage;
-  if (peer == 0) return Add(comm, "ncclSend", stream, {Kind::kAllToAll, "", send, nullptr, bytes});
-  const auto* first = static_cast<const char*>(group.calls.back().collective.send);
-  return send == first + peer * bytes ? ncclSuccess : ncclInvalidUsage;
+  return AddTransfer(comm, "ncclSend", stream, peer, &Collective::sends,
+                     Piece(static_cast<char*>(const_cast<void*>(send)), Bytes(count, type)));
 }
 
 ncclResult_t ncclRecv(void* receive, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
-                      cudaStream_t /*stream*/) {
-  return WhenReady(comm, "ncclRecv", [&] {
-    if (group.transfers++ != 2 * peer + 1) return ncclInvalidUsage;
-    if (peer == comm->size - 1) group.transfers = 0;
-    void*& first = group.calls.back().collective.receive;
-    if (peer == 0) first = receive;
-    return receive == static_cast<char*>(first) + peer * Bytes(count, type) ? ncclSuccess
-                                                                            : ncclInvalidUsage;
-  });
+                      cudaStream_t stream) {
+  return AddTransfer(comm, "ncclRecv", stream, peer, &Collective::receives,
+                     Piece(static_cast<char*>(receive), Bytes(count, type)));
 }
 
 ncclResult_t ncclMemAlloc(void** data, size_t bytes) {
@@ -335,6 +393,9 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* data, size_t bytes, n
   *window = nullptr;
   if (bytes == 0 || flags != NCCL_WIN_COLL_SYMMETRIC) return ncclInvalidArgument;
   if (!comm->gpu.options().maps_peers) return ncclSuccess;
+  if (comm->gpu.options().nccl_version < NCCL_VERSION(2, 29, 7)) {
+    comm->gpu.Violation("this release cannot abort the kernels that use a window");
+  }
   return WhenReady(comm, "ncclCommWindowRegister",
                    [&] { return Later(comm, [=] { *window = static_cast<ncclWindow_t>(data); }); });
 }

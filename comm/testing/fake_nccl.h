@@ -15,6 +15,9 @@ namespace shardline {
 //   "nccl background"   an asynchronous error
 //   "nccl kernel"       a collective that never ends
 //   "nccl start"        a creation that never ends
+//   "nccl launch"       a launch that waits for all work on the GPU, as when CUDA's queue is full
+//
+// FakeGpu::calls("bytes to N") tells what a GPU has sent to rank N. Collectives go round a ring.
 NcclApi FakeNcclApi();
 
 }  // namespace shardline

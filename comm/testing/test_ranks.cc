@@ -27,6 +27,7 @@ absl::StatusOr<Group> Connect(const TestJob& job, const ConnectionOptions& shm,
                               TestDevice& device) {
   SHARDLINE_ASSIGN_OR_RETURN(HostChannels channels, ConnectOneHost(shm));
   if (job.kind < DeviceKind::kSimulated) return MakeHostGroup(std::move(channels));
+  if (!job.hosts.empty()) channels.hosts = job.hosts;
   NcclApi api = FakeNcclApi();
   if (job.kind == DeviceKind::kGpu) {
     SHARDLINE_RETURN_IF_ERROR(SharedLibrary::Open("libnccl.so.2").status());
@@ -35,6 +36,7 @@ absl::StatusOr<Group> Connect(const TestJob& job, const ConnectionOptions& shm,
   NcclOptions options;
   options.set_timeout_s(job.timeout_s);
   options.set_symmetric_memory(job.symmetric_memory);
+  options.set_exit_after_s(job.exit_after_s);
   return ConnectNcclGroup(options, api, device.cuda(), std::move(channels));
 }
 

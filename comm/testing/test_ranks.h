@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "comm/collective/group.h"
@@ -23,6 +24,9 @@ struct TestJob {
   DeviceKind kind = DeviceKind::kQueuedCpu;
   double timeout_s = 60;
   bool symmetric_memory = false;
+  double exit_after_s = 0;
+  // What the group is told about the ranks of each host, in place of the truth.
+  std::vector<std::vector<int>> hosts;
   // For simulated GPUs.
   std::function<FakeGpu::Options(int rank)> options;
   std::function<void(TestDevice&, int rank)> before_connecting;

@@ -130,6 +130,7 @@ absl::StatusOr<StartedEngine> StartEngine(const std::shared_ptr<Connection>& con
   NcclOptions nccl;
   nccl.set_timeout_s(connection->timeout_s());
   nccl.set_symmetric_memory(request->symmetric_memory);
+  nccl.set_exit_after_s(request->gpu.value_or(GpuRequest()).exit_after_s);
   const std::optional<NcclApi>& api = parts->nccl;
   SHARDLINE_ASSIGN_OR_RETURN(
       Group group, api.has_value() ? ConnectNcclGroup(nccl, *api, *parts->cuda, std::move(channels))

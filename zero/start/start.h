@@ -54,6 +54,8 @@ struct GpuRequest {
   std::string nccl;
   // Whether NCCL may be loaded here. A process that has torch must use the copy that torch loaded.
   bool load_nccl = false;
+  // As in NcclOptions.
+  double exit_after_s = 0;
   // The arguments of CudaDevice::Create.
   int ordinal = 0;
   CUstream stream = nullptr;

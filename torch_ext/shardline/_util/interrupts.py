@@ -9,8 +9,8 @@ with it. There are two kinds of section, which nest:
   the signal in the same pass leave it at the same point. But the model may do anything, so the
   handler runs after all if the signal is repeated or the pass takes too long.
 
-In both, SIGINT's handler may end a long wait for other ranks, as torch_ext/interruptible.h says.
-The handlers are replaced only for the outermost section, and other threads are left alone.
+In both, SIGINT's handler may end a long wait for other ranks or a GPU, as torch_ext/interruptible.h
+says. The handlers are replaced only for the outermost section, and other threads are left alone.
 """
 
 import _thread
@@ -27,6 +27,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, ParamSpec, Protocol, TypeVar
+
+from shardline import _native
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -178,6 +180,8 @@ class _Hold:
         is_repeat = is_known and not reminder.has_sent and reminder.age_s() > REPEAT_S
         reminder.has_sent = False
         self.is_urgent |= is_repeat or reminder.age_s() >= _PATIENCE_S
+        if number == signal.SIGINT and _native.in_stalled_wait():
+            return True, True
         held_up = [w for w in waiters if w.is_held_up()] if number == signal.SIGINT else []
         return any(w.has_main_thread() for w in held_up), self.is_urgent or bool(held_up)
 
