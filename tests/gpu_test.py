@@ -24,7 +24,7 @@ def test_a_step_makes_the_host_wait_once(setup):
         pair.engine.step()
         if gpus.MODE == "simulated":
             assert gpus.simulator().SimulatedHostWaits() == before + 1
-            assert gpus.simulator().SimulatedCalls(b"ncclReduceScatter") > 0
+            assert gpus.simulator().SimulatedCalls(b"ncclSend") > 0
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -48,6 +48,22 @@ def test_hosts_talk_through_gloo_beside_nccl(monkeypatch, tmp_path):
         pair = Pair(Setup(3, 2, "gpu").config())
         with pytest.raises(RuntimeError, match="different operations"):
             (pair.engine.save_16bit_model if rank else pair.engine.save_checkpoint)(tmp_path)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_gradients_are_rounded_for_travel_and_once_more_between_hosts(stage, monkeypatch):
+    @on_ranks(4)
+    def _(rank):
+        monkeypatch.setattr("socket.gethostname", lambda: f"host{rank // 2}")
+        model = torch.nn.Linear(500, 1, bias=False)
+        config = Setup(stage, 4, "gpu").config(communication_data_type="bf16")
+        engine = shardline.initialize(model=model, optimizer=SGD, config=config)[0]
+        inputs = randn(0, 4, 500).to(engine.device)
+        engine.backward(engine(inputs[rank]).sum())
+        gradient = shardline.utils.safe_get_full_grad(model.weight)[0]
+        of_hosts = inputs.cpu().bfloat16().float().view(2, 2, 500).mean(1).bfloat16()
+        expected = of_hosts.float().mean(0)
+        assert torch.equal(gradient.cpu(), expected if stage else expected.bfloat16().float())
 
 
 def test_two_ranks_on_one_gpu_are_refused(monkeypatch):

@@ -42,9 +42,6 @@ absl::Status Validate(const EngineOptions& options, const Group& group) {
        (options.predivide_factor() != 0 && options.predivide_factor() != 1))) {
     return invalid("reproducible needs the ORDERED reduction, and no predivide_factor");
   }
-  if (options.has_communication_type() && options.reduction() != EngineOptions::ORDERED) {
-    return invalid("communication_type needs the ORDERED reduction");
-  }
   if (options.moments() < 0 || options.moments() > 2) return invalid("moments must be 0, 1 or 2");
   if (options.chunk_bytes() < 0 || std::popcount<uint64_t>(options.chunk_bytes()) > 1) {
     return invalid("chunk_bytes must be a power of two");

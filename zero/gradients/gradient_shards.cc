@@ -65,8 +65,7 @@ absl::StatusOr<std::unique_ptr<GradientShards>> GradientShards::Create(const Con
 // 3. After ReduceStrategy::Finish no rank reads the bucket, which `free_` records for step 1.
 void GradientShards::Reduce(const Round& round, bool widen,
                             absl::FunctionRef<Elements(ParamId)> source, const Buffer& lent) {
-  widen = (widen || context_.predivide_factor() != 1) && !context_.options.has_communication_type();
-  widen |= strategy_->sums_in_transit();
+  widen = (widen && !context_.options.has_communication_type()) || strategy_->needs_fp32();
   const DType dtype = widen ? DType::kFloat32 : round.dtype;
   if (free_[next_] != nullptr) context_.compute.Wait(free_[next_]);
   std::vector<Piece> loose = LooseRows(round, dtype, lent);
@@ -75,10 +74,18 @@ void GradientShards::Reduce(const Round& round, bool widen,
 
   const std::string label = absl::StrCat("the reduction of ", Describe(context_.layout, round));
   context_.reduce.WaitFor(context_.compute);
-  Accumulate(round, strategy_->Start(next_, std::move(loose), dtype, round.width, label));
+  Accumulate(round, Predivisor(dtype),
+             strategy_->Start(next_, std::move(loose), dtype, round.width, label,
+                              [&](float* row) { WriteEarlier(round, row); }));
   strategy_->Finish(label);
   free_[next_] = context_.reduce.Record();
   next_ = (next_ + 1) % ReduceStrategy::kBuckets;
+}
+
+// Dividing would round gradients that travel in their own 16 bits, and their sum is in fp32 anyway.
+double GradientShards::Predivisor(DType dtype) const {
+  const bool divides = dtype == DType::kFloat32 || context_.options.has_communication_type();
+  return divides ? context_.predivide_factor() : 1;
 }
 
 // A large gradient's last rounds are packed, or it would stay in memory beside the next one.
@@ -87,7 +94,7 @@ std::vector<Piece> GradientShards::LooseRows(const Round& round, DType dtype,
   const Layout& layout = context_.layout;
   const Segment& segment = round.segments.front();
   const Param& param = layout[segment.id];
-  const bool as_it_is = whole && dtype == param.dtype && context_.predivide_factor() == 1 &&
+  const bool as_it_is = whole && dtype == param.dtype && Predivisor(dtype) == 1 &&
                         Filled(layout, segment, layout.owners() - 1) == round.width;
   const bool lingers = whole.size() > ReduceStrategy::kBuckets * context_.bucket_bytes() &&
                        segment.begin + ReduceStrategy::kBuckets * round.width >= param.shard_numel;
@@ -106,19 +113,40 @@ void GradientShards::Pack(const Round& round, Elements bucket,
   std::vector<ConvertJob> jobs;
   for (const Segment& segment : round.segments) {
     const Elements whole = source(segment.id);
-    for (int owner = 0; owner < layout.owners() && Filled(layout, segment, owner) > 0; ++owner) {
-      jobs.push_back({.from = whole + (owner * layout[segment.id].shard_numel + segment.begin),
+    const Param& param = layout[segment.id];
+    const auto add = [&](int owner, int rows) {
+      if (rows == 0 || owner == layout.owners() || Filled(layout, segment, owner) == 0) return;
+      jobs.push_back({.from = whole + (owner * param.shard_numel + segment.begin),
                       .to = bucket + (owner * round.width + segment.column),
                       .count = Filled(layout, segment, owner),
-                      .scale = static_cast<float>(1 / context_.predivide_factor())});
-    }
+                      .scale = static_cast<float>(1 / Predivisor(bucket.dtype)),
+                      .rows = rows,
+                      .from_stride = param.shard_numel,
+                      .to_stride = round.width});
+    };
+    // The owners whose shards have no padding, and the one in whose shard the parameter ends.
+    const auto full = static_cast<int>(param.numel / param.shard_numel);
+    add(0, full);
+    add(full, 1);
   }
   context_.kernels.Convert(context_.compute, std::move(jobs));
 }
 
-void GradientShards::Accumulate(const Round& round, const ReduceStrategy::Rows& rows) {
+void GradientShards::WriteEarlier(const Round& round, float* row) {
+  std::vector<ConvertJob> jobs;
+  jobs.reserve(round.segments.size());
+  for (const Segment& segment : round.segments) {
+    const Elements shard = {started_.Has(segment.id) ? shards_.Locate(segment.id).data : nullptr};
+    jobs.push_back({shard + segment.begin, Elements{row} + segment.column,
+                    Filled(context_.layout, segment, context_.layout.owner())});
+  }
+  context_.kernels.Convert(context_.reduce, std::move(jobs));
+}
+
+void GradientShards::Accumulate(const Round& round, double predivisor,
+                                const ReduceStrategy::Rows& rows) {
   const Layout& layout = context_.layout;
-  const auto scale = static_cast<float>(context_.predivide_factor() / layout.world_size());
+  const auto scale = static_cast<float>(predivisor * rows.divided_by / layout.world_size());
   std::vector<Sum> sums;
   for (const Segment& segment : round.segments) {
     sums.push_back({segment.id,
@@ -127,8 +155,8 @@ void GradientShards::Accumulate(const Round& round, const ReduceStrategy::Rows& 
                      .row_stride = rows.stride,
                      .rows = rows.count,
                      .count = Filled(layout, segment, layout.owner()),
-                     .scale = rows.averaged || layout.reproducible() ? 1 : scale,
-                     .add = started_.Has(segment.id),
+                     .scale = layout.reproducible() ? 1 : scale,
+                     .add = started_.Has(segment.id) && !rows.has_earlier,
                      .squares = SquaresOf(segment.id),
                      .add_squares = segment.begin > 0}});
     if (IsLast(layout, segment)) started_.Add(segment.id);

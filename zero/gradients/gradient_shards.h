@@ -95,8 +95,12 @@ class GradientShards {
 
   // The rows of `round` within `whole`, or none if it must be packed.
   std::vector<Piece> LooseRows(const Round& round, DType dtype, const Buffer& whole) const;
+  // What gradients are divided by before they travel in `dtype`.
+  double Predivisor(DType dtype) const;
   void Pack(const Round& round, Elements bucket, absl::FunctionRef<Elements(ParamId)> source);
-  void Accumulate(const Round& round, const ReduceStrategy::Rows& rows);
+  // As ReduceStrategy::WriteEarlier. The shards must be on the device.
+  void WriteEarlier(const Round& round, float* row);
+  void Accumulate(const Round& round, double predivisor, const ReduceStrategy::Rows& rows);
   double* SquaresOf(ParamId id) const { return squares_.as<double>() + static_cast<int>(id); }
 
   const Context& context_;

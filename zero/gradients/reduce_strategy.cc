@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/base/status_macros.h"
+#include "zero/gradients/host_relay.h"
 #include "zero/state/buffer_table.h"
 
 namespace shardline {
@@ -21,11 +22,11 @@ class SharedStrategy final : public ReduceStrategy {
       : context_(context), memory_(std::move(memory)) {}
 
   Buffer bucket(int index) const override { return BucketOf(context_.layout.rank(), index); }
-  bool sums_in_transit() const override { return false; }
+  bool needs_fp32() const override { return false; }
   bool takes_loose_rows() const override { return false; }
 
   Rows Start(int index, std::vector<Piece> /*loose*/, DType dtype, int64_t width,
-             const std::string& label) override {
+             const std::string& label, WriteEarlier /*write_earlier*/) override {
     // A barrier has no size that the ranks could compare, so the label says it.
     Barrier(label + (dtype == DType::kFloat32 ? " in 32 bits" : " in 16 bits"));
     return {Elements{BucketOf(0, index).data(), dtype} + context_.layout.owner() * width,
@@ -48,46 +49,110 @@ class SharedStrategy final : public ReduceStrategy {
   const Buffer memory_;
 };
 
-// One collective of `kind` moves the bucket. The memory after the two buckets receives.
+// Collectives move the bucket. The memory after the two buckets receives.
+//
+// A library sums in the type that it sends, and would round after every rank. So it gets only
+// fp32. Other rows are exchanged as they are, which moves no more bytes, and summed here in fp32.
 class CopiedStrategy final : public ReduceStrategy {
  public:
-  CopiedStrategy(const Context& context, Kind kind, Buffer memory)
-      : context_(context), kind_(kind), memory_(std::move(memory)) {}
+  CopiedStrategy(const Context& context, Buffer memory)
+      : context_(context),
+        layout_(context.layout),
+        ordered_(context.options.reduction() == EngineOptions::ORDERED),
+        replicated_(layout_.owners() < layout_.world_size()),
+        memory_(std::move(memory)) {}
 
   Buffer bucket(int index) const override {
     return memory_.Slice(index * context_.bucket_bytes(), context_.bucket_bytes());
   }
 
-  bool sums_in_transit() const override {
-    return kind_ == Kind::kAllReduce || kind_ == Kind::kReduceScatter;
-  }
+  bool needs_fp32() const override { return replicated_ && ordered_ && !layout_.reproducible(); }
 
   bool takes_loose_rows() const override {
-    return context_.device.is_host() && kind_ == Kind::kAllToAll;
+    return context_.device.is_host() && ordered_ && !replicated_;
   }
 
   Rows Start(int index, std::vector<Piece> loose, DType dtype, int64_t width,
-             const std::string& label) override {
-    const bool average = sums_in_transit() && context_.predivide_factor() == 1;
-    char* received = bucket(kind_ == Kind::kAllReduce ? index : kBuckets).data();
-    context_.group.reduce->Launch(context_.reduce,
-                                  {.kind = kind_,
-                                   .label = label,
-                                   .send = bucket(index).data(),
-                                   .receive = received,
-                                   .bytes = width * SizeOf(dtype),
-                                   .op = average ? ReduceOp::kAverage : ReduceOp::kSum,
-                                   .sends = std::move(loose)});
-    return {
-        {received, dtype}, width, sums_in_transit() ? 1 : context_.layout.world_size(), average};
+             const std::string& label, WriteEarlier write_earlier) override {
+    const Elements packed = {bucket(index).data(), dtype};
+    if (needs_fp32() || (!ordered_ && dtype == DType::kFloat32)) {
+      return ReduceInTransit(packed, width, label);
+    }
+    const int64_t share = Sizes::Share(layout_, width);
+    const Rows rows = Scatter(packed, std::move(loose), share, label);
+    return replicated_ ? Replicate(rows, bucket(index).as<float>(), share, label, write_earlier)
+                       : rows;
   }
 
   // No other rank reads this rank's bucket once the collective has ended here.
   void Finish(const std::string& /*label*/) override {}
 
  private:
+  char* received() const { return bucket(kBuckets).data(); }
+  void Launch(Collective call) const {
+    context_.group.reduce->Launch(context_.reduce, std::move(call));
+  }
+
+  // A sum, since NCCL's average cannot use the switches that reduce.
+  Rows ReduceInTransit(Elements packed, int64_t width, const std::string& label) const {
+    void* result = replicated_ ? packed.data : received();
+    Launch({.kind = replicated_ ? Kind::kAllReduce : Kind::kReduceScatter,
+            .label = label,
+            .send = packed.data,
+            .receive = result,
+            .bytes = width * kFloatBytes});
+    return {{result}, width, 1};
+  }
+
+  // Brings each rank the rows of its `share` of the elements.
+  Rows Scatter(Elements packed, std::vector<Piece> loose, int64_t share,
+               const std::string& label) const {
+    if (!ordered_ && HasHostRelay(context_)) {
+      return RelayThroughHosts(context_, packed, received(), share, label);
+    }
+    Launch({.kind = Kind::kAllToAll,
+            .label = label,
+            .send = packed.data,
+            .receive = received(),
+            .bytes = share * SizeOf(packed.dtype),
+            .sends = std::move(loose)});
+    return {{received(), packed.dtype}, share, layout_.world_size()};
+  }
+
+  // At stage 0 each rank sums its share, and all gather the results. `sums` is the bucket, which
+  // has been sent. Between hosts the results travel in the type of the rows, unless the bits must
+  // be those of one process.
+  Rows Replicate(const Rows& rows, float* sums, int64_t share, const std::string& label,
+                 WriteEarlier write_earlier) const {
+    const bool in_order = layout_.reproducible();
+    const double divisor = in_order ? 1 : layout_.world_size();
+    const int64_t own = layout_.rank() * share;
+    if (in_order) write_earlier(sums);
+    context_.kernels.Sum(context_.reduce, {{.first_row = rows.first,
+                                            .row_stride = rows.stride,
+                                            .rows = rows.count,
+                                            .to = sums + own,
+                                            .count = share,
+                                            .scale = static_cast<float>(rows.divided_by / divisor),
+                                            .add = in_order,
+                                            .in_order = in_order}});
+    Elements result = {sums};
+    if (!in_order && context_.group.hosts.size() > 1) {
+      result = {received(), rows.first.dtype};
+      context_.kernels.Convert(context_.reduce, {{{sums + own}, result + own, share}});
+    }
+    Launch({.kind = Kind::kAllGather,
+            .label = label,
+            .send = (result + own).data,
+            .receive = result.data,
+            .bytes = share * SizeOf(result.dtype)});
+    return {result, 0, 1, divisor, in_order};
+  }
+
   const Context& context_;
-  const Kind kind_;
+  const Layout& layout_;
+  const bool ordered_;
+  const bool replicated_;  // Every rank owns everything.
   const Buffer memory_;
 };
 
@@ -103,16 +168,10 @@ absl::StatusOr<std::unique_ptr<ReduceStrategy>> MakeReduceStrategy(const Context
                                                          layout.world_size() * bytes, "buckets"));
     return std::make_unique<SharedStrategy>(context, std::move(memory));
   }
-  Kind kind = ordered ? Kind::kAllToAll : Kind::kReduceScatter;
-  // Where every rank owns everything, an exchange sends each bucket to each rank.
-  if (layout.owners() < layout.world_size()) {
-    kind = layout.reproducible() ? Kind::kAllGather : Kind::kAllReduce;
-  }
   SHARDLINE_ASSIGN_OR_RETURN(
-      Buffer memory, context.ledger.Allocate(
-                         MemoryCategory::kBuckets,
-                         bytes + layout.received_buckets() * context.bucket_bytes(), "buckets"));
-  return std::make_unique<CopiedStrategy>(context, kind, std::move(memory));
+      Buffer memory,
+      context.ledger.Allocate(MemoryCategory::kBuckets, bytes + context.bucket_bytes(), "buckets"));
+  return std::make_unique<CopiedStrategy>(context, std::move(memory));
 }
 
 }  // namespace shardline

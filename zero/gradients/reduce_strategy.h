@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "core/device/buffer.h"
 #include "core/kernels/dtype.h"
@@ -24,16 +25,21 @@ class ReduceStrategy {
     Elements first;
     int64_t stride;  // In elements.
     int count;
-    bool averaged = false;  // The sum is divided by the number of ranks already.
+    double divided_by = 1;
+    bool has_earlier = false;  // The sum has begun with what WriteEarlier gave.
   };
+
+  // Queues a copy of the round's part of the shards, with zeros for those that have nothing yet,
+  // into one row of fp32 on the reduce stream.
+  using WriteEarlier = absl::FunctionRef<void(float* row)>;
 
   virtual ~ReduceStrategy() = default;
 
   // This rank's bucket `index`, below kBuckets. It is packed with one row for each owner.
   virtual Buffer bucket(int index) const = 0;
 
-  // Whether the transport does the sum itself, which it must do in fp32.
-  virtual bool sums_in_transit() const = 0;
+  // Whether buckets must be packed in fp32.
+  virtual bool needs_fp32() const = 0;
 
   // Whether it can send rows from anywhere, and not only from a bucket.
   virtual bool takes_loose_rows() const = 0;
@@ -41,7 +47,7 @@ class ReduceStrategy {
   // Collective, on the reduce stream. Any `loose` rows stand for the bucket's, one for each owner.
   // The result is valid until Finish.
   virtual Rows Start(int index, std::vector<Piece> loose, DType dtype, int64_t width,
-                     const std::string& label) = 0;
+                     const std::string& label, WriteEarlier write_earlier) = 0;
   // Collective, on the reduce stream. After it, the bucket may be packed again.
   virtual void Finish(const std::string& label) = 0;
 };

@@ -86,8 +86,6 @@ class Layout {
   }
 
   bool reproducible() const { return reproducible_; }
-  // The buckets that a rank receives in a round. An ordered sum at stage 0 takes everyone's.
-  int received_buckets() const { return reproducible_ && stage_ == 0 ? world_size_ : 1; }
 
   // Where the shards of gradients and optimizer state rest, and where those of sharded weights do.
   Tier state_tier() const { return state_tier_; }

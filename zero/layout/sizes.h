@@ -8,6 +8,7 @@
 #include "aio/operation.h"
 #include "core/base/math.h"
 #include "core/kernels/dtype.h"
+#include "core/kernels/jobs.h"
 #include "zero/layout/layout.h"
 
 namespace shardline {
@@ -66,9 +67,14 @@ struct Sizes {
     return std::clamp(std::min(row, chunk_bytes / kChunkBlocks), kPageBytes, 16 * kPageBytes);
   }
 
+  // How many elements of a round of `width` each rank sums. At stage 0 they share its one row.
+  static int64_t Share(const Layout& layout, int64_t width) {
+    return RoundUp(CeilDiv(width * layout.owners(), layout.world_size()), kBlockElements);
+  }
+
   // Enough for the widest round in fp32.
   int64_t bucket_bytes(const Layout& layout) const {
-    return max_width * layout.owners() * kFloatBytes;
+    return Share(layout, max_width) * layout.world_size() * kFloatBytes;
   }
 };
 

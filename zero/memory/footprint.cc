@@ -96,8 +96,7 @@ class Predictor {
     const bool shared = options_.share_memory() && options_.reduction() == EngineOptions::ORDERED;
     // One more receives, unless owners read in place, and one carries small weights.
     device_[MemoryCategory::kBuckets] =
-        bucket * (Sizes::kBuckets + (shared ? 0 : layout_.received_buckets()) +
-                  (layout_.owners() > 1 ? 1 : 0));
+        bucket * (Sizes::kBuckets + (shared ? 0 : 1) + (layout_.owners() > 1 ? 1 : 0));
 
     const bool sums_locally = options_.passes() > 1 && !layout_.reduces_every_pass();
     int64_t all = 0;

@@ -34,11 +34,16 @@ double Costs::Publish(ParamId id) const {
 
 int64_t Costs::ReduceBytes(ParamId id, bool wide) const {
   const int64_t ranks = layout_.world_size();
-  wide |= options_.reduction() == EngineOptions::LIBRARY;
   wide &= !options_.has_communication_type();
   const int64_t shard =
       wide ? GradientBytes(id) : layout_[id].shard_numel * SizeOf(layout_[id].round_dtype);
-  return layout_.owners() == ranks ? shard * (ranks - 1) : 2 * shard * (ranks - 1) / ranks;
+  if (layout_.owners() == ranks) return shard * (ranks - 1);
+  // At stage 0 the sums come back in fp32. Between hosts of GPUs that is an upper limit.
+  const bool narrows = options_.reduction() == EngineOptions::LIBRARY || layout_.reproducible();
+  const int64_t both = options_.share_memory()
+                           ? 2 * shard
+                           : GradientBytes(id) + (narrows ? shard : GradientBytes(id));
+  return both * (ranks - 1) / ranks;
 }
 
 double Costs::Transfer(int64_t bytes) const {

@@ -73,8 +73,11 @@ def _for_traffic(config: Config, runtime: Runtime) -> dict[str, str]:
         config["zero_optimization.stage"]
         or config["shardline.reproducible"]
         or runtime.shares_memory
+        or runtime.on_gpu
     ):
-        reasons["communication_data_type"] = "stage 0 sums gradients in transit, always in fp32"
+        reasons["communication_data_type"] = (
+            "on CPUs stage 0 sums gradients in transit, always in fp32"
+        )
     return {path: reason for path, reason in reasons.items() if config[path]}
 
 

@@ -73,7 +73,8 @@ _TOP = {
     "communication_data_type": Key(
         _DTYPE,
         None,
-        "`fp32`, `bf16` or `fp16`: gradients are rounded to this type to be sent. Sums are in fp32",
+        "`fp32`, `bf16` or `fp16`: gradients are rounded to this type to be sent. "
+        "By default they travel in their own. Sums are in fp32",
     ),
     "dataloader_drop_last": Key(r.flag, False, "the data loader leaves out a short last batch"),
     "steps_per_print": Key(

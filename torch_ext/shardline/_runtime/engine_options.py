@@ -4,8 +4,6 @@ import dataclasses
 import enum
 from typing import Any
 
-import torch
-
 from shardline._options import Offload, Options
 from shardline._util.bridge import ParamType
 
@@ -20,10 +18,8 @@ class _Reduction(enum.Enum):
 def engine_options(options: Options, on_gpu: bool) -> dict[str, Any]:
     """The part of EngineOptions that depends on neither the model nor the ranks."""
     travels_in = options.communication_dtype
-    # NCCL would also sum in 16 bits.
-    sums_in_fp32 = travels_in in (None, torch.float32) or not options.stage
-    library = on_gpu and not options.reproducible and sums_in_fp32
-    rounding = {} if library or not travels_in else {"communication_type": ParamType(travels_in)}
+    library = on_gpu and not options.reproducible
+    rounding = {"communication_type": ParamType(travels_in)} if travels_in else {}
     unscaled = {} if options.scales_loss(on_gpu) else {"initial": 1.0, "dynamic": False}
     prefetch = {} if options.prefetch_size is None else {"prefetch_size": options.prefetch_size}
     return (

@@ -1,0 +1,99 @@
+#include "zero/gradients/host_relay.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+#include <vector>
+
+#include "core/base/math.h"
+#include "core/kernels/jobs.h"
+
+namespace shardline {
+namespace {
+
+// Elements of a bucket.
+struct BucketRange {
+  int64_t begin;
+  int64_t end;
+
+  int64_t size() const { return std::max<int64_t>(end - begin, 0); }
+  BucketRange Within(BucketRange other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
+};
+
+// What the host's `member` relays, of `total` elements.
+BucketRange RelayedBy(const std::vector<int>& host, int64_t member, int64_t total) {
+  const int64_t span = RoundUp(CeilDiv(total, std::ssize(host)), kBlockElements);
+  return BucketRange{member * span, (member + 1) * span}.Within({0, total});
+}
+
+// The memory of `part`, in an array that holds `whole`.
+Piece PieceOf(Elements array, BucketRange whole, BucketRange part) {
+  if (part.size() == 0) return {};
+  return {static_cast<char*>((array + (part.begin - whole.begin)).data),
+          static_cast<size_t>(part.size() * SizeOf(array.dtype))};
+}
+
+}  // namespace
+
+bool HasHostRelay(const Context& context) {
+  const int64_t hosts = std::ssize(context.group.hosts);
+  return hosts > 1 && hosts < context.layout.world_size();
+}
+
+ReduceStrategy::Rows RelayThroughHosts(const Context& context, Elements packed, char* room,
+                                       int64_t share, const std::string& label) {
+  const std::vector<std::vector<int>>& hosts = context.group.hosts;
+  const int rank = context.layout.rank();
+  const int ranks = context.layout.world_size();
+  const BucketRange all = {0, ranks * share};
+  const auto owned_by = [&](int64_t owner) {
+    return BucketRange{owner * share, (owner + 1) * share};
+  };
+  const std::vector<int>& home = *std::ranges::find_if(
+      hosts, [&](const std::vector<int>& host) { return std::ranges::binary_search(host, rank); });
+  const BucketRange relayed =
+      RelayedBy(home, std::ranges::find(home, rank) - home.begin(), all.end);
+  const auto exchange = [&](const char* where) {
+    return Collective{.kind = Collective::Kind::kAllToAll,
+                      .label = label + where,
+                      .bytes = share * SizeOf(packed.dtype),
+                      .sends = std::vector<Piece>(ranks),
+                      .receives = std::vector<Piece>(ranks)};
+  };
+
+  const Elements first = {room, packed.dtype};
+  Collective within = exchange(" within each host");
+  for (int member = 0; member < std::ssize(home); ++member) {
+    within.sends[home[member]] = PieceOf(packed, all, RelayedBy(home, member, all.end));
+    within.receives[home[member]] = PieceOf(first + member * relayed.size(), relayed, relayed);
+  }
+  context.group.reduce->Launch(context.reduce, std::move(within));
+
+  const auto divisor = static_cast<float>(
+      std::bit_ceil(std::ranges::max_element(hosts, {}, &std::vector<int>::size)->size()));
+  context.kernels.Sum(context.reduce, {{.first_row = first,
+                                        .row_stride = relayed.size(),
+                                        .rows = static_cast<int>(home.size()),
+                                        .to = static_cast<float*>(packed.data),
+                                        .count = relayed.size(),
+                                        .scale = 1 / divisor}});
+  context.kernels.Convert(context.reduce, {{{packed.data}, first, relayed.size()}});
+
+  const Elements rows = first + all.end;
+  Collective between = exchange(" between the hosts");
+  for (int host = 0; host < std::ssize(hosts); ++host) {
+    for (int member = 0; member < std::ssize(hosts[host]); ++member) {
+      const int peer = hosts[host][member];
+      const BucketRange theirs = RelayedBy(hosts[host], member, all.end);
+      between.sends[peer] = PieceOf(first, relayed, relayed.Within(owned_by(peer)));
+      between.receives[peer] =
+          PieceOf(rows + host * share, owned_by(rank), theirs.Within(owned_by(rank)));
+    }
+  }
+  context.group.reduce->Launch(context.reduce, std::move(between));
+  return {rows, share, static_cast<int>(hosts.size()), divisor};
+}
+
+}  // namespace shardline

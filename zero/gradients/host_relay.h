@@ -1,0 +1,35 @@
+// Brings 16-bit gradients to their owners with the least traffic between hosts.
+//
+// If each rank sent its rows straight to their owners, a host of L ranks would send L times what a
+// ring does. So the ranks of a host sum among themselves first. Each is the *relay* of one range of
+// the bucket:
+//
+// 1. The host's ranks send each range to its relay.
+// 2. The relay sums in fp32, and rounds the result to 16 bits. That is the only rounding, however
+//    many ranks there are. It first divides by at least their number, so that fp16 cannot overflow.
+// 3. The relays send their ranges on to the owners, each of which gets one row from each host.
+
+#ifndef SHARDLINE_ZERO_GRADIENTS_HOST_RELAY_H_
+#define SHARDLINE_ZERO_GRADIENTS_HOST_RELAY_H_
+
+#include <cstdint>
+#include <string>
+
+#include "core/kernels/dtype.h"
+#include "zero/gradients/reduce_strategy.h"
+#include "zero/state/context.h"
+
+namespace shardline {
+
+// Whether the group has several hosts, and several ranks on one of them.
+bool HasHostRelay(const Context& context);
+
+// Collective, on the reduce stream. `packed` has `share` elements for each rank. It and `room` must
+// each have space for as many in fp32, and both are overwritten. The result lies in `room`, after
+// as many elements as `packed` has.
+ReduceStrategy::Rows RelayThroughHosts(const Context& context, Elements packed, char* room,
+                                       int64_t share, const std::string& label);
+
+}  // namespace shardline
+
+#endif  // SHARDLINE_ZERO_GRADIENTS_HOST_RELAY_H_
