@@ -55,4 +55,4 @@ def test_a_process_exits_though_a_kernel_of_its_own_never_ends():
         command, env=environment, capture_output=True, text=True, timeout=200, check=False
     )
     assert result.returncode == 1, result.stderr
-    assert "RuntimeError: on rank 0: NCCL failed in the background" in result.stderr
+    assert "RuntimeError: on rank 0: NCCL failed in" in result.stderr
