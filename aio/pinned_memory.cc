@@ -19,22 +19,28 @@ absl::Status CheckSize(int64_t bytes, std::string_view purpose) {
   return absl::InvalidArgumentError(absl::StrCat(purpose, " cannot have ", bytes, " bytes"));
 }
 
-}  // namespace
-
-absl::StatusOr<Buffer> AllocateLocked(int64_t bytes, std::string_view purpose) {
+absl::StatusOr<Buffer> MapLocked(int64_t bytes, std::string_view purpose) {
   SHARDLINE_RETURN_IF_ERROR(CheckSize(bytes, purpose));
   const int64_t mapped = RoundUp(std::max<int64_t>(bytes, 1), kPageBytes);
-  SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory, MapMemory(mapped, -1, 0, purpose));
   // A block on huge pages is one segment for the disk, and not 256.
-  madvise(memory.data(), mapped, MADV_HUGEPAGE);
+  SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory, MapZeros(mapped, purpose));
   if (mlock(memory.data(), mapped) != 0) {  // Locking would have brought the pages in.
     for (int64_t at = 0; at < mapped; at += kPageBytes) memory.data()[at] = 0;
   }
   return memory.Slice(0, bytes);
 }
 
+bool IsGpu(const Device* device) { return device != nullptr && !device->is_host(); }
+
+}  // namespace
+
+absl::StatusOr<Buffer> AllocateLocked(int64_t bytes, std::string_view purpose) {
+  SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory, MapLocked(bytes, purpose));
+  return KeepFromChildren(memory);
+}
+
 absl::StatusOr<Buffer> AllocatePinned(Device* device, int64_t bytes, std::string_view purpose) {
-  if (device == nullptr || device->is_host()) return AllocateLocked(bytes, purpose);
+  if (!IsGpu(device)) return AllocateLocked(bytes, purpose);
   SHARDLINE_RETURN_IF_ERROR(CheckSize(bytes, purpose));
   SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory,
                              device->AllocatePinned(bytes + kPageBytes, purpose));
@@ -44,7 +50,9 @@ absl::StatusOr<Buffer> AllocatePinned(Device* device, int64_t bytes, std::string
 
 absl::StatusOr<Buffer> AllocateRegistered(const std::shared_ptr<Io>& io, Device* device,
                                           int64_t bytes, std::string_view purpose) {
-  SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory, AllocatePinned(device, bytes, purpose));
+  SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory, IsGpu(device)
+                                                      ? AllocatePinned(device, bytes, purpose)
+                                                      : MapLocked(bytes, purpose));
   io->Register(memory);
   return memory.OnRelease([weak = std::weak_ptr(io), pid = getpid()](const Buffer& released) {
     if (getpid() != pid) {

@@ -13,7 +13,7 @@
 namespace shardline {
 
 // Returns zeros that direct I/O can use as they are: aligned, resident, on huge pages where the
-// kernel has them, and locked as far as RLIMIT_MEMLOCK allows.
+// kernel has them, and locked as far as RLIMIT_MEMLOCK allows. A forked child must not touch them.
 absl::StatusOr<Buffer> AllocateLocked(int64_t bytes, std::string_view purpose);
 
 // The same, unless `device` is a GPU. Then it is aligned, uninitialised memory that the GPU's
@@ -21,7 +21,8 @@ absl::StatusOr<Buffer> AllocateLocked(int64_t bytes, std::string_view purpose);
 absl::StatusOr<Buffer> AllocatePinned(Device* device, int64_t bytes, std::string_view purpose);
 
 // The same, registered with `io` until the last copy of the result is gone, which is the memory
-// that an Io moves fastest. It may outlive the Io, and a forked child may drop it.
+// that an Io moves fastest. It may outlive the Io, and a forked child may drop it. Unless a GPU has
+// pinned it, the child has a copy.
 absl::StatusOr<Buffer> AllocateRegistered(const std::shared_ptr<Io>& io, Device* device,
                                           int64_t bytes, std::string_view purpose);
 

@@ -232,3 +232,31 @@ def test_keys_that_change_nothing_are_reported_once(zero, extra, idle, caplog, t
         Pair(base | extra).train(steps=1)
         keys = [record.args[0] for record in caplog.records if "no effect" in record.msg]
         assert sorted(key.rpartition(".")[2] for key in keys) == sorted(idle)
+
+
+def mapped_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+
+
+@pytest.mark.cpu_only
+def test_a_forked_child_reads_the_weights_and_gets_no_optimizer_state():
+    @on_ranks(1)
+    def _(rank):
+        pair = Pair(Setup(2, 1, "shared").config(), lambda: mlp(13, 1500, 1500, 3), ADAMW)
+        pair.engine.backward(regression(pair.engine, 0))
+        pair.engine.step()
+        weight = pair.model[2].weight
+        expected, parents = weight.detach().clone(), mapped_bytes()
+        if (child := os.fork()) == 0:
+            code = 1
+            try:
+                assert parents - mapped_bytes() > 2.5 * weight.nbytes  # Gradients and two moments.
+                assert torch.equal(weight, expected)
+                with pytest.raises(RuntimeError, match="a forked process"):
+                    safe_get_full_optimizer_state(weight, "exp_avg")
+                pair.engine._session.runtime.close()
+                code = 0
+            finally:
+                os._exit(code)
+        assert os.waitpid(child, 0)[1] == 0
+        assert safe_get_full_optimizer_state(weight, "exp_avg").any()

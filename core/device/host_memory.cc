@@ -1,6 +1,7 @@
 #include "core/device/host_memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -42,6 +43,25 @@ absl::StatusOr<Buffer> MapZeros(int64_t bytes, std::string_view purpose) {
   SHARDLINE_ASSIGN_OR_RETURN(Buffer buffer, MapMemory(bytes, -1, 0, purpose));
   madvise(buffer.data(), bytes, MADV_HUGEPAGE);  // Only a hint.
   return buffer;
+}
+
+Buffer KeepFromChildren(const Buffer& memory) {
+  if (memory.size() < kHugePageBytes) return memory;
+  // The pages at its ends may hold something else too.
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  const auto address = reinterpret_cast<intptr_t>(memory.data());
+  const int64_t skipped = RoundUp(address, page) - address;
+  char* first = memory.data() + skipped;
+  const int64_t bytes = (memory.size() - skipped) / page * page;
+  madvise(first, bytes, MADV_DONTFORK);  // If it fails, a child only costs more memory.
+  return memory.OnRelease([first, bytes, pid = getpid()](const Buffer& released) {
+    if (getpid() == pid) {
+      madvise(first, bytes, MADV_DOFORK);  // The allocator may give the pages to anyone next.
+    } else {
+      // The child may have mapped something else at these addresses, which freeing would unmap.
+      [[maybe_unused]] const auto* abandoned = new Buffer(released);
+    }
+  });
 }
 
 absl::StatusOr<Buffer> HostAllocator::Allocate(int64_t bytes, std::string_view purpose) {

@@ -21,6 +21,12 @@ absl::StatusOr<Buffer> MapMemory(int64_t bytes, int fd, int64_t offset, std::str
 // Private zeros, on huge pages where the kernel allows. Pages are taken when first touched.
 absl::StatusOr<Buffer> MapZeros(int64_t bytes, std::string_view purpose);
 
+// The same host memory, which forked children do not get for as long as the result lives. Else a
+// child, such as a data loader's worker, would keep the old copy of each page that the parent goes
+// on to write. A child must not touch the memory, but may drop the buffer. One smaller than a huge
+// page is returned as it is.
+Buffer KeepFromChildren(const Buffer& memory);
+
 // Serves large requests from MapZeros.
 class HostAllocator final : public Allocator {
  public:

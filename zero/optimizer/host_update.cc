@@ -39,6 +39,7 @@ struct HostUpdate::Chunk {
   // The kernel counts a step for each job, and a parameter may take many. So each has a copy.
   std::vector<int64_t> steps;
   StepState state;
+  EventPtr downloaded;  // Null if nothing comes from the device.
 };
 
 UpdateJob HostUpdate::Job::At(const Addresses& data, int64_t elements) const {
@@ -57,10 +58,11 @@ absl::StatusOr<std::unique_ptr<HostUpdate>> HostUpdate::Create(const Context& co
   SHARDLINE_ASSIGN_OR_RETURN(
       update->memory_, context.tiers.AllocateChunks(context.tiers.state(), Sizes::kUpdateChunks));
   if (!context.device.is_host()) {
-    SHARDLINE_ASSIGN_OR_RETURN(update->copies_, context.device.CreateStream());
+    SHARDLINE_ASSIGN_OR_RETURN(update->downloads_, context.device.CreateStream());
+    SHARDLINE_ASSIGN_OR_RETURN(update->uploads_, context.device.CreateStream());
   }
   for (std::unique_ptr<Stream>* stream : {&update->reads_, &update->updates_, &update->writes_}) {
-    SHARDLINE_ASSIGN_OR_RETURN(*stream, context.tiers.host().CreateStream());
+    SHARDLINE_ASSIGN_OR_RETURN(*stream, context.tiers.CreateHostStream());
   }
   return update;
 }
@@ -114,7 +116,10 @@ int64_t HostUpdate::Fill(Chunk& chunk, const Job& job, int64_t begin) const {
 // follow a chunk's read, so holding back the reads and the device's copies holds back everything.
 std::vector<EventPtr> HostUpdate::Start(std::span<const Job> jobs, const StepState& state,
                                         EventPtr start) {
-  if (copies_ != nullptr) copies_->Wait(start);
+  if (downloads_ != nullptr) {
+    downloads_->Wait(start);
+    uploads_->Wait(start);
+  }
   reads_->Wait(std::move(start));
   std::vector<EventPtr> ends;
   const auto empty_chunk = [&] { return Chunk{.room = memory_[next_]}; };
@@ -138,6 +143,7 @@ std::vector<EventPtr> HostUpdate::Start(std::span<const Job> jobs, const StepSta
 // 3. `writes_` waits for the kernel, writes to the disk, and only queues the copies to the device.
 //    So the chunk's event has two parts, the thread's and the device's, and is reached when both
 //    are.
+// The two directions have a stream each, so that a later chunk comes down while this one goes up.
 EventPtr HostUpdate::Launch(Chunk filled, const StepState& state) {
   const auto chunk = std::make_shared<Chunk>(std::move(filled));
   chunk->state = state;
@@ -158,27 +164,29 @@ EventPtr HostUpdate::Launch(Chunk filled, const StepState& state) {
   return free = written;
 }
 
-absl::Status HostUpdate::Read(const Chunk& chunk) const {
+absl::Status HostUpdate::Read(Chunk& chunk) const {
   if (cancelled_) return absl::CancelledError("the update was abandoned");
   const auto& [weights, state, copies] = chunk.in;
   for (const auto& [device, host, bytes] : copies) {
-    context_.kernels.Copy(*copies_, device, host, bytes);
+    context_.kernels.Copy(*downloads_, device, host, bytes);
   }
-  const EventPtr copied = copies.empty() ? nullptr : copies_->Record();
+  if (!copies.empty()) chunk.downloaded = downloads_->Record();
   absl::Status status;
   if (!state.empty()) status = context_.tiers.state().disk->Read(state);
   if (!weights.empty()) status.Update(context_.tiers.weights().disk->Read(weights));
-  if (copied != nullptr) status.Update(copied->Synchronize());
+  if (chunk.downloaded != nullptr) status.Update(chunk.downloaded->Synchronize());
   return status;
 }
 
 absl::Status HostUpdate::Write(const Chunk& chunk, EventPtr& copied) const {
   const auto& [weights, state, copies] = chunk.out;
+  // The host has seen this event already, but on another thread.
+  if (chunk.downloaded != nullptr) uploads_->Wait(chunk.downloaded);
   for (const auto& [device, host, bytes] : copies) {
-    context_.kernels.Copy(*copies_, host, device, bytes);
+    context_.kernels.Copy(*uploads_, host, device, bytes);
   }
   // Even with no copy of its own, since whoever waits for this chunk counts on the earlier ones.
-  if (copies_ != nullptr) copied = copies_->Record();
+  if (uploads_ != nullptr) copied = uploads_->Record();
   if (!weights.empty()) SHARDLINE_RETURN_IF_ERROR(context_.tiers.weights().disk->Write(weights));
   return state.empty() ? absl::OkStatus() : context_.tiers.state().disk->Write(state);
 }

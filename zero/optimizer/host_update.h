@@ -57,7 +57,7 @@ class HostUpdate {
   // Adds as much of `job` from `begin` on as fits, and returns how much that is.
   int64_t Fill(Chunk& chunk, const Job& job, int64_t begin) const;
   EventPtr Launch(Chunk filled, const StepState& state);
-  absl::Status Read(const Chunk& chunk) const;
+  absl::Status Read(Chunk& chunk) const;
   absl::Status Write(const Chunk& chunk, EventPtr& copied) const;
 
   const Context& context_;
@@ -65,9 +65,10 @@ class HostUpdate {
   std::array<EventPtr, Sizes::kUpdateChunks> free_;
   size_t next_ = 0;
   std::atomic<bool> cancelled_ = false;
-  // Last, so that their work ends before the rest goes. `copies_` is the device's, and null on a
-  // CPU.
-  std::unique_ptr<Stream> copies_;
+  // Last, so that their work ends before the rest goes. The first two are the device's, and null on
+  // a CPU.
+  std::unique_ptr<Stream> downloads_;
+  std::unique_ptr<Stream> uploads_;
   std::unique_ptr<Stream> reads_;
   std::unique_ptr<Stream> updates_;
   std::unique_ptr<Stream> writes_;

@@ -9,6 +9,15 @@
 #include "core/device/host_memory.h"
 
 namespace shardline {
+namespace {
+
+// Whether the caller's tensors may lie in it. A forked child can read those without the engine.
+bool IsShownToCaller(MemoryCategory category) {
+  return category == MemoryCategory::kWholeWeights || category == MemoryCategory::kWeightShards ||
+         category == MemoryCategory::kGatheredWeights;
+}
+
+}  // namespace
 
 BufferTable::BufferTable(const Context& context, MemoryCategory category, std::string purpose,
                          Extent extent, Precision precision, MemoryKind kind)
@@ -122,7 +131,7 @@ absl::StatusOr<Buffer> AllocateIn(BufferTable::MemoryKind kind, const Context& c
       case MemoryKind::kSymmetric:
         return context.group.symmetric_memory->Allocate(size, name);
       case MemoryKind::kHost:
-        return MapZeros(size, name);
+        return context.tiers.AllocateOnHost(size, name);
       case MemoryKind::kPinned:
         return context.device.AllocatePinned(size, name);
       default:
@@ -130,11 +139,17 @@ absl::StatusOr<Buffer> AllocateIn(BufferTable::MemoryKind kind, const Context& c
     }
   };
   const bool on_host = kind == MemoryKind::kHost || kind == MemoryKind::kPinned;
-  return context.ledger.Allocate(
-      category, bytes, purpose,
-      {.allocate = allocate,
-       .memory = on_host ? Memory::kHost : Memory::kDevice,
-       .sharers = kind == MemoryKind::kShared ? context.layout.world_size() : 1});
+  SHARDLINE_ASSIGN_OR_RETURN(
+      const Buffer memory,
+      context.ledger.Allocate(
+          category, bytes, purpose,
+          {.allocate = allocate,
+           .memory = on_host ? Memory::kHost : Memory::kDevice,
+           .sharers = kind == MemoryKind::kShared ? context.layout.world_size() : 1}));
+  // What a GPU's driver has pinned is kept from children already.
+  const bool is_private =
+      kind == MemoryKind::kHost || (context.device.is_host() && kind != MemoryKind::kShared);
+  return is_private && !IsShownToCaller(category) ? KeepFromChildren(memory) : memory;
 }
 
 }  // namespace shardline

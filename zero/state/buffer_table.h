@@ -71,7 +71,7 @@ class BufferTable {
 BufferTable::MemoryKind MemoryKindOf(Tier tier, bool pinned);
 
 // Memory from `kind`, which is not the disk, through the ledger. It is zeroed if it is shared or
-// the host's.
+// the host's. Forked children get it only if it is shared, or holds weights on a CPU.
 absl::StatusOr<Buffer> AllocateIn(BufferTable::MemoryKind kind, const Context& context,
                                   MemoryCategory category, int64_t bytes, std::string_view purpose);
 

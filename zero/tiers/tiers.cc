@@ -1,11 +1,14 @@
 #include "zero/tiers/tiers.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <utility>
 
+#include "core/base/cpu_count.h"
 #include "core/base/math.h"
 #include "core/base/status_macros.h"
 #include "core/cpu/cpu_device.h"
+#include "core/device/host_memory.h"
 #include "zero/memory/footprint.h"
 
 namespace shardline {
@@ -24,8 +27,9 @@ absl::Status Tiers::Open(const EngineOptions& options, const Layout& layout, Gro
   if (!layout.offloads() && activations.tier() != Tier::DISK) return absl::OkStatus();
   if (!device_.is_host() && resources_.host == nullptr) {
     CpuDeviceOptions host;
-    host.set_ranks_on_host(options.ranks_on_host());
-    resources_.host = MakeCpuDevice(host);
+    host.set_threads(std::max(1, UsableCpus() / std::max(1, options.ranks_on_host())));
+    place_ = HostPlace(device_.numa_node(), host.threads(), resources_.root);
+    place_.StartThreads([&] { resources_.host = MakeCpuDevice(host); });
   }
   const MemoryUsage needed =
       PredictFootprint(options, layout, sizes_, device_.is_host(), Placement(layout, 0)).disk;
@@ -51,11 +55,23 @@ absl::Status Tiers::OpenDisk(TierPath& path, const std::string& directory, int64
   SHARDLINE_ASSIGN_OR_RETURN(path.disk, SwapFile::Create(*resources_.io, directory, job_rank,
                                                          sizes_.block_bytes(), group.fail));
   SHARDLINE_RETURN_IF_ERROR(path.disk->Reserve(bytes));
-  SHARDLINE_ASSIGN_OR_RETURN(auto stream, host().CreateStream());
+  SHARDLINE_ASSIGN_OR_RETURN(auto stream, CreateHostStream());
   SHARDLINE_ASSIGN_OR_RETURN(const auto chunks, AllocateChunks(path, Sizes::kMoverChunks));
   path.mover = std::make_unique<Mover>(device_.kernels(), *path.disk, std::move(stream), chunks,
                                        sizes_.block_bytes());
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<Stream>> Tiers::CreateHostStream() {
+  absl::StatusOr<std::unique_ptr<Stream>> stream;
+  place_.StartThreads([&] { stream = host().CreateStream(); });
+  return stream;
+}
+
+absl::StatusOr<Buffer> Tiers::AllocateOnHost(int64_t bytes, std::string_view purpose) const {
+  SHARDLINE_ASSIGN_OR_RETURN(Buffer memory, MapZeros(bytes, purpose));
+  place_.Place(memory);
+  return memory;
 }
 
 void Tiers::Synchronize() {
@@ -82,6 +98,7 @@ absl::StatusOr<std::vector<Buffer>> Tiers::AllocateChunks(TierPath& path, int co
   SHARDLINE_ASSIGN_OR_RETURN(Buffer memory,
                              ledger_.Allocate(MemoryCategory::kStaging, bytes + kPageBytes,
                                               "staging buffers", {pin, Memory::kHost}));
+  if (device_.is_host()) memory = KeepFromChildren(memory);
   const auto address = reinterpret_cast<intptr_t>(memory.data());
   memory = memory.Slice(RoundUp(address, kPageBytes) - address, bytes);
   if (resources_.io != nullptr) resources_.io->Register(path.registered.emplace_back(memory));

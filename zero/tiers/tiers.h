@@ -1,8 +1,10 @@
 #ifndef SHARDLINE_ZERO_TIERS_TIERS_H_
 #define SHARDLINE_ZERO_TIERS_TIERS_H_
 
+#include <filesystem>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -13,6 +15,7 @@
 #include "zero/layout/options.pb.h"
 #include "zero/layout/sizes.h"
 #include "zero/memory/ledger.h"
+#include "zero/tiers/host_place.h"
 #include "zero/tiers/mover.h"
 #include "zero/tiers/swap_file.h"
 
@@ -22,6 +25,7 @@ namespace shardline {
 struct OffloadResources {
   std::unique_ptr<Device> host;  // A CPU device, unless the engine's own is one.
   std::unique_ptr<Io> io;
+  std::filesystem::path root = "/";  // Under which sysfs describes the NUMA nodes.
 };
 
 // The ways to the tiers outside the device: one for the weights, one for gradients and optimizer
@@ -48,6 +52,10 @@ class Tiers {
   TierPath& activations() { return activations_; }
   // Only an engine that offloads has it.
   Device& host() { return device_.is_host() ? device_ : *resources_.host; }
+  // A stream of that, whose thread is in the same place as the kernels' threads.
+  absl::StatusOr<std::unique_ptr<Stream>> CreateHostStream();
+  // Zeros in that place too. They are not pinned.
+  absl::StatusOr<Buffer> AllocateOnHost(int64_t bytes, std::string_view purpose) const;
 
   // Pinned, and aligned for the disk. They stay as long as `path`.
   absl::StatusOr<std::vector<Buffer>> AllocateChunks(TierPath& path, int count);
@@ -63,6 +71,7 @@ class Tiers {
   Ledger& ledger_;
   const Sizes& sizes_;
   OffloadResources resources_;
+  HostPlace place_;
   TierPath weights_;
   TierPath state_;
   TierPath activations_;
