@@ -19,20 +19,29 @@ namespace shardline {
 // GPUDirect Storage for one GPU. Thread-safe.
 class CuFile {
  public:
+  // A file that cuFile has taken, until the last copy is gone. It must not outlive the CuFile.
+  using Handle = std::shared_ptr<void>;
+
   // cuFile's driver stays open for the life of the process, which may have other users of it.
+  // Fails with kUnavailable if no storage has a direct path to the GPU. By default cuFile would
+  // then stage every transfer in host memory itself, without a word.
   static absl::StatusOr<std::unique_ptr<CuFile>> Open(const CuFileApi& api,
                                                       std::shared_ptr<CudaContext> context);
   // Unregisters all memory. No transfer may be in flight.
   ~CuFile();
 
   // Lets the disk reach `memory` without cuFile's own staging, and holds it until Unregister.
+  // What another part of the process has registered stays that part's.
   absl::Status Register(const Buffer& memory);
   // Returns whether memory that begins at `data` was registered. No transfer may be using it.
   absl::StatusOr<bool> Unregister(const void* data);
 
-  // Reads or writes whole pages of a file, and blocks meanwhile. If cuFile does not take the file,
-  // nothing has moved and the code is kUnimplemented.
-  absl::Status Move(Operation::Kind kind, const File& file, int64_t offset, const Buffer& memory);
+  // Checks that cuFile can use the file, which is slow enough to do only once for a request.
+  absl::StatusOr<Handle> Take(const File& file);
+  // Reads or writes whole pages of that file, and blocks meanwhile. The code is kUnimplemented if
+  // the error is cuFile's own and not the disk's. Then another way may still move the bytes.
+  absl::Status Move(Operation::Kind kind, const Handle& handle, const File& file, int64_t offset,
+                    const Buffer& memory);
 
  private:
   CuFile(const CuFileApi& api, std::shared_ptr<CudaContext> context);

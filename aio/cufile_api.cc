@@ -10,6 +10,7 @@ absl::StatusOr<CuFileApi> LoadCuFileApi(const std::string& library) {
   CuFileApi api;
 #define SHARDLINE_BIND(name) SHARDLINE_RETURN_IF_ERROR(cufile.Bind(#name, api.name))
   SHARDLINE_BIND(cuFileDriverOpen);
+  SHARDLINE_BIND(cuFileDriverGetProperties);
   SHARDLINE_BIND(cuFileHandleRegister);
   SHARDLINE_BIND(cuFileHandleDeregister);
   SHARDLINE_BIND(cuFileBufRegister);

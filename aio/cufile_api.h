@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <array>
 #include <cstddef>
 #include <string>
 
@@ -24,9 +25,28 @@ struct CuFileApi {
     alignas(void*) int fd = -1;
     const void* operations = nullptr;
   };
+  // CUfileDrvProps_t.
+  struct Properties {
+    // Of the kernel module nvidia-fs. Both are 0 without it.
+    unsigned major_version;
+    unsigned minor_version;
+    size_t poll_threshold;
+    size_t max_direct_io_size;
+    unsigned storage;  // A bit for each kind of storage that has a direct path.
+    unsigned controls;
+    unsigned features;
+    std::array<unsigned, 5> limits;
+  };
+  // The storage that needs no nvidia-fs: WekaFS and GPFS by RDMA, and NVMe by the kernel's own
+  // peer-to-peer DMA. Later releases have a feature for the last instead.
+  static constexpr unsigned kStorageWithoutModule = (1U << 1) | (1U << 3) | (1U << 11);
+  static constexpr unsigned kPeerToPeerFeature = 1U << 4;
+
+  static constexpr int kMemoryAlreadyRegistered = 5023;
   static constexpr int kDriverAlreadyOpen = 5026;
 
   Result (*cuFileDriverOpen)() = nullptr;
+  Result (*cuFileDriverGetProperties)(Properties* properties) = nullptr;
   Result (*cuFileHandleRegister)(void** handle, Descriptor* descriptor) = nullptr;
   void (*cuFileHandleDeregister)(void* handle) = nullptr;
   Result (*cuFileBufRegister)(const void* base, size_t bytes, int flags) = nullptr;

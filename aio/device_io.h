@@ -40,7 +40,7 @@ class DeviceIo {
   EventPtr Write(std::shared_ptr<File> file, int64_t offset, Buffer from);
   EventPtr Sync(std::shared_ptr<File> file);
 
-  // A sentence for each file system that cuFile has refused since the last call.
+  // A sentence for each file system on which cuFile has given up since the last call.
   std::vector<std::string> TakeNotices() { return notices_.Take(); }
 
  private:

@@ -1,5 +1,6 @@
 #include "aio/device_io.h"
 
+#include <atomic>
 #include <cerrno>
 #include <filesystem>
 #include <memory>
@@ -15,6 +16,7 @@
 #include "aio/pinned_memory.h"
 #include "aio/test_files.h"
 #include "core/base/poll.h"
+#include "core/base/status_macros.h"
 #include "core/testing/test_device.h"
 
 namespace shardline {
@@ -149,8 +151,16 @@ class CuFileTest : public DeviceIoTest {
     if (!file_->is_direct()) GTEST_SKIP() << "the temporary directory refuses O_DIRECT";
     const auto api = GetParam() == DeviceKind::kGpu ? LoadCuFileApi() : FakeCuFileApi();
     if (!api.ok()) GTEST_SKIP() << api.status().message();
-    cufile_ = CuFile::Open(*api, test_->cuda().context()).value();
+    const absl::Status status = Use(*api);
+    if (GetParam() == DeviceKind::kGpu && absl::IsUnavailable(status)) GTEST_SKIP() << status;
+    ASSERT_OK(status);
+  }
+
+  absl::Status Use(const CuFileApi& api) {
+    device_io_.reset();
+    SHARDLINE_ASSIGN_OR_RETURN(cufile_, CuFile::Open(api, test_->cuda().context()));
     device_io_ = DeviceIo::Create(*io_, test_->device(), cufile_.get()).value();
+    return absl::OkStatus();
   }
 };
 
@@ -161,11 +171,11 @@ TEST_P(CuFileTest, MovesWholePagesAndLeavesTheEndsToThePool) {
 }
 
 TEST_P(CuFileTest, ReadsIntoMemoryThatItHasJustWritten) {
-  const Buffer data = Noise(kSlot);
+  const Buffer data = Noise(kMany);
   const Buffer memory = Upload(data);
   ASSERT_OK(device_io_->Write(file_, 0, memory)->Synchronize());
   ASSERT_OK(device_io_->Read(file_, 0, memory)->Synchronize());
-  ASSERT_OK(device_io_->Write(file_, kSlot, memory)->Synchronize());
+  ASSERT_OK(device_io_->Write(file_, kMany, memory)->Synchronize());
   EXPECT_TRUE(ContentsOf(path_) == std::string(BytesOf(data)).append(BytesOf(data)));
 }
 
@@ -177,11 +187,35 @@ TEST_P(CuFileTest, UsesSlicesOfRegisteredMemory) {
   ASSERT_OK(device_io_->Write(file_, 0, memory.Slice(kSlot, kSlot))->Synchronize());
   EXPECT_TRUE(ContentsOf(path_) == BytesOf(data.Slice(kSlot, kSlot)));
   if (GetParam() == DeviceKind::kSimulated) {
-    EXPECT_EQ(test_->gpu().calls("cuFile on registered memory"), 1);
+    EXPECT_EQ(test_->gpu().calls("cuFile on registered memory"), 2);  // The first comes up short.
   }
   EXPECT_TRUE(cufile_->Unregister(memory.data()).value());
   EXPECT_FALSE(cufile_->Unregister(memory.data()).value());
   ASSERT_OK(cufile_->Register(memory));  // For the destructor.
+}
+
+TEST_P(CuFileTest, SharesMemoryAndFilesWithOtherUsersInTheProcess) {
+  const std::unique_ptr<CuFile> other = std::move(cufile_);
+  ASSERT_OK(Use(GetParam() == DeviceKind::kGpu ? *LoadCuFileApi() : FakeCuFileApi()));
+  const Buffer data = Noise(kSlot);
+  const Buffer memory = Upload(data);
+  const absl::StatusOr<CuFile::Handle> handle = other->Take(*file_);
+  ASSERT_OK(handle);
+  ASSERT_OK(other->Register(memory));
+  ASSERT_OK(cufile_->Register(memory));
+  ASSERT_OK(device_io_->Write(file_, 0, memory)->Synchronize());
+  EXPECT_TRUE(ContentsOf(path_) == BytesOf(data));
+  EXPECT_THAT(device_io_->TakeNotices(), testing::IsEmpty());
+  EXPECT_FALSE(cufile_->Unregister(memory.data()).value());
+  EXPECT_TRUE(other->Unregister(memory.data()).value());
+}
+
+TEST_P(CuFileTest, MovesMemoryOfWhichOnlyTheStartIsRegistered) {
+  const Buffer data = Noise(3 * kSlot);
+  const Buffer memory = Upload(data);
+  ASSERT_OK(cufile_->Register(memory.Slice(0, kPageBytes)));
+  ASSERT_OK(device_io_->Write(file_, 0, memory)->Synchronize());
+  EXPECT_TRUE(ContentsOf(path_) == BytesOf(data));
 }
 
 // Its cases on a real GPU are run by name, since cuFile and a file system for it may be missing.
@@ -199,16 +233,53 @@ TEST_P(FailingGpuTest, ARefusedFileGoesThroughThePoolWithOneNotice) {
   EXPECT_THAT(device_io_->TakeNotices(), testing::ElementsAre(testing::HasSubstr("error 5008")));
 }
 
+TEST_P(FailingGpuTest, WhatCuFileGivesUpHalfwayGoesThroughThePool) {
+  test_->gpu().FailCall("cuFileWrite", 5030, 7);
+  test_->gpu().FailCall("cuFileRead", 5016, 7);
+  RoundTrip(1, kMany);
+  EXPECT_THAT(device_io_->TakeNotices(), testing::ElementsAre(testing::HasSubstr("error 5030")));
+}
+
+TEST_P(FailingGpuTest, CuFileIsNotUsedIfItHasOnlyItsCompatibilityMode) {
+  static CuFileApi::Properties reported;
+  CuFileApi api = FakeCuFileApi();
+  api.cuFileDriverGetProperties = [](CuFileApi::Properties* properties) {
+    *properties = reported;
+    return CuFileApi::Result{};
+  };
+  const auto use = [&](const CuFileApi::Properties& properties) {
+    reported = properties;
+    return Use(api);
+  };
+  EXPECT_THAT(use({}), FailsWith("compatibility mode"));
+  EXPECT_THAT(use({.major_version = 2}), FailsWith("compatibility mode"));  // No disk's driver.
+  EXPECT_OK(use({.major_version = 2, .storage = 1}));
+  EXPECT_OK(use({.storage = 1U << 11}));
+  EXPECT_OK(use({.features = 1U << 4}));
+}
+
+TEST_P(FailingGpuTest, ARequestHasOneHandleAndItsPiecesMoveSideBySide) {
+  static std::atomic<int> begun;
+  begun = 0;
+  CuFileApi api = FakeCuFileApi();
+  api.cuFileWrite = [](void* handle, const void* base, size_t bytes, off_t offset, off_t within) {
+    ++begun;
+    EXPECT_TRUE(Poll([] { return begun >= 4; }, absl::Seconds(10)));
+    return FakeCuFileApi().cuFileWrite(handle, base, bytes, offset, within);
+  };
+  ASSERT_OK(Use(api));
+  RoundTrip(0, 3 * kMany);
+  EXPECT_EQ(test_->gpu().calls("cuFileHandleRegister"), 2);
+}
+
 TEST_P(FailingGpuTest, ErrorsOfCuFileAreNamed) {
-  const Buffer memory = Upload(Noise(2 * kSlot));
+  const Buffer memory = Upload(Noise(kSlot));
   test_->gpu().FailCall("cuFileWrite", ENOSPC, 1);
   EXPECT_THAT(device_io_->Write(file_, 0, memory)->Synchronize(),
-              FailsWith("at offset 20480 of '" + path_ + "': No space left"));
+              FailsWith("at offset 12288 of '" + path_ + "': No space left"));
   EXPECT_THAT(device_io_->Read(file_, kMany, memory)->Synchronize(), FailsWith("the file ends"));
-  test_->gpu().FailCall("cuFileRead", 5030);
-  EXPECT_THAT(device_io_->Read(file_, 0, memory)->Synchronize(), FailsWith("error 5030"));
   test_->gpu().FailCall("cuFileBufRegister", 5036);
-  EXPECT_THAT(cufile_->Register(memory), FailsWith("error 5036"));
+  EXPECT_THAT(cufile_->Register(memory), FailsWith("error 5036 (no more of the GPU's memory"));
   test_->gpu().FailCall("cuFileDriverOpen", 5001);
   EXPECT_THAT(CuFile::Open(FakeCuFileApi(), test_->cuda().context()), FailsWith("error 5001"));
   EXPECT_THAT(LoadCuFileApi("libnone.so"), FailsWith("libnone.so"));

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
 #include "aio/pinned_memory.h"
 #include "core/base/math.h"
 #include "core/base/status_macros.h"
@@ -29,7 +30,8 @@ DevicePipeline::DevicePipeline(Io& io, Device& device, Stream& stream, CuFile* c
       stream_(stream),
       cufile_(cufile),
       notices_(notices),
-      slot_bytes_(4 * std::min(io.settings().block_bytes, kMiB)) {}
+      slot_bytes_(4 * std::min(io.settings().block_bytes, kMiB)),
+      cufile_threads_(cufile == nullptr ? 1 : kSlots) {}
 
 DevicePipeline::~DevicePipeline() {
   Drain();
@@ -51,45 +53,60 @@ void DevicePipeline::Add(Request request, const EventPtr& ready) {
     own.file->Lengthen(own.offset, own.memory.size());
   }
   stream_.Wait(ready);
-  for (int64_t start = 0; start < own.memory.size();) {
-    if (!job->status.ok() || own.future->finished()) return;
-    int64_t bytes = TryCuFile(*job, start, *ready);
-    if (bytes == 0) {
-      const int64_t within_page = (own.offset + start) % kPageBytes;
-      const bool cufile_next = cufile_ != nullptr && within_page != 0;
-      bytes = std::min(own.memory.size() - start,
-                       (cufile_next ? kPageBytes : slot_bytes_) - within_page);
-      job->status.Update(Stage(job, start, bytes));
-    }
+  // cuFile gets only the whole pages, since it would rewrite the neighbours of a request's ends.
+  const int64_t size = own.memory.size();
+  const int64_t start = (kPageBytes - own.offset % kPageBytes) % kPageBytes;
+  const int64_t end = size - (own.offset + size) % kPageBytes;
+  if (cufile_ == nullptr || !own.file->is_direct() || start >= end ||
+      !TryCuFile(*job, start, end)) {
+    return Bounce(job, 0, size);
+  }
+  Bounce(job, 0, start);
+  Bounce(job, end, size);
+}
+
+void DevicePipeline::Bounce(const std::shared_ptr<Job>& job, int64_t start, int64_t end) {
+  const Request& request = job->request;
+  while (start < end && job->status.ok() && !request.future->finished()) {
+    const int64_t bytes =
+        std::min(end - start, slot_bytes_ - (request.offset + start) % kPageBytes);
+    job->status.Update(Stage(job, start, bytes));
     start += bytes;
   }
 }
 
-// The ends of a request are left out, since cuFile would rewrite their neighbours.
-int64_t DevicePipeline::TryCuFile(Job& job, int64_t start, const Event& ready) {
+bool DevicePipeline::TryCuFile(Job& job, int64_t start, int64_t end) {
   const Request& request = job.request;
-  const int64_t left = request.memory.size() - start;
-  const int64_t bytes =
-      std::min(left - left % kPageBytes, io_.settings().block_bytes * io_.settings().depth);
-  if (cufile_ == nullptr || job.refused_by_cufile || !request.file->is_direct() || bytes == 0 ||
-      (request.offset + start) % kPageBytes != 0) {
-    return 0;
-  }
-  Drain();
-  absl::Status status = ready.Synchronize();
-  if (status.ok()) {
-    status = cufile_->Move(request.kind, *request.file, request.offset + start,
-                           request.memory.Slice(start, bytes));
-  }
-  if (absl::IsUnimplemented(status)) {
-    job.refused_by_cufile = true;
+  const auto give_up = [&](const absl::Status& cause) {
     notices_.Add(absl::StrCat(request.file->identity().first),
-                 absl::StrCat(status.message(), "; I/O there goes through host memory"));
-    return 0;
-  }
+                 absl::StrCat(cause.message(), "; such I/O goes through host memory"));
+    return false;
+  };
+  const absl::StatusOr<CuFile::Handle> handle = cufile_->Take(*request.file);
+  if (!handle.ok()) return give_up(handle.status());
+  Drain();
+  const EventPtr ready = stream_.Record();  // cuFile knows of no stream, so its threads wait.
+  absl::Status status;
+  absl::Mutex mutex;
+  const auto has_ended = [&] {
+    const absl::MutexLock lock(&mutex);
+    return !status.ok() || request.future->finished();
+  };
+  cufile_threads_.ParallelFor(CeilDiv(end - start, slot_bytes_), [&](int64_t piece) {
+    if (has_ended()) return;
+    const int64_t at = start + piece * slot_bytes_;
+    const Buffer memory = request.memory.Slice(at, std::min(slot_bytes_, end - at));
+    absl::Status moved = ready->Synchronize();
+    if (moved.ok()) {
+      moved = cufile_->Move(request.kind, *handle, *request.file, request.offset + at, memory);
+    }
+    request.future->Progress();
+    const absl::MutexLock lock(&mutex);
+    status.Update(moved);
+  });
+  if (absl::IsUnimplemented(status)) return give_up(status);
   job.status.Update(status);
-  request.future->Progress();
-  return bytes;
+  return true;
 }
 
 absl::StatusOr<std::shared_ptr<Buffer>> DevicePipeline::TakeSlot() {

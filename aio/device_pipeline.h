@@ -12,6 +12,7 @@
 #include "aio/io.h"
 #include "aio/notices.h"
 #include "aio/request.h"
+#include "core/base/thread_pool.h"
 #include "core/device/device.h"
 #include "core/device/stream.h"
 
@@ -21,6 +22,7 @@ namespace shardline {
 // and an Io request, and the stages of different chunks overlap. For one thread.
 class DevicePipeline {
  public:
+  // It is also the number of transfers that cuFile is given at once.
   static constexpr int kSlots = 8;
 
   // All must outlive it. `cufile` may be null.
@@ -44,7 +46,6 @@ class DevicePipeline {
 
     Request request;
     absl::Status status;
-    bool refused_by_cufile = false;
   };
 
   struct Chunk {
@@ -57,9 +58,12 @@ class DevicePipeline {
     EventPtr stage;
   };
 
+  // Starts the request's bytes from `start` to `end` on their way through the slots.
+  void Bounce(const std::shared_ptr<Job>& job, int64_t start, int64_t end);
   absl::Status Stage(const std::shared_ptr<Job>& job, int64_t start, int64_t bytes);
-  // Returns how many bytes from `start` it has dealt with.
-  int64_t TryCuFile(Job& job, int64_t start, const Event& ready);
+  // Blocks until cuFile has moved those bytes, or the job has failed. Returns false, after a
+  // notice, if they have to go through the slots instead.
+  bool TryCuFile(Job& job, int64_t start, int64_t end);
   EventPtr Copy(const Chunk& chunk);
   EventPtr Transfer(const Chunk& chunk);
   absl::StatusOr<std::shared_ptr<Buffer>> TakeSlot();
@@ -71,6 +75,7 @@ class DevicePipeline {
   CuFile* const cufile_;
   Notices& notices_;
   const int64_t slot_bytes_;
+  ThreadPool cufile_threads_;  // Its calls block.
   Buffer pool_;
   std::vector<std::shared_ptr<Buffer>> slots_;     // One without another reference is free.
   Operation::Kind kind_ = Operation::Kind::kSync;  // Of all chunks in flight.

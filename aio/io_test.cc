@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -25,6 +26,7 @@
 #include "core/base/poll.h"
 #include "core/base/status_macros.h"
 #include "core/base/wait_hook.h"
+#include "core/device/host_memory.h"
 
 namespace shardline {
 namespace {
@@ -232,7 +234,7 @@ TEST_P(IoTest, RepeatsInterruptedCalls) {
 TEST_P(IoTest, ErrorsNameTheFileTheOffsetAndTheCause) {
   options_.set_queue_depth(1);
   Restart();
-  for (const int error : {ENOSPC, ENOMEM, EDQUOT, EMFILE, EFAULT}) {
+  for (const int error : {ENOSPC, ENOMEM, EDQUOT, EMFILE, EROFS}) {
     calls_->Fail(Call::kWrite, 2, error);
     const absl::Status status = Write(kBlock, Noise(3 * kBlock));
     EXPECT_EQ(status.message(), absl::StrCat("cannot write 49152 bytes at offset 16384 of '", path_,
@@ -400,6 +402,24 @@ TEST_P(IoTest, SaysOnceThatDirectIsRefused) {
     ASSERT_OK(io_->Open(directory_ / "other", File::Mode::kWrite));
     EXPECT_THAT(io_->TakeNotices(), IsEmpty());
   }
+}
+
+// The kernel cannot pin secret memory, just as it cannot pin what some drivers map.
+TEST_P(IoTest, MovesMemoryThatDirectIoCannotReach) {
+  SKIP_UNLESS_DIRECT();
+  constexpr int kMemfdSecret = 447;
+  const FileDescriptor secret(static_cast<int>(syscall(kMemfdSecret, 0)));
+  const Buffer data = Noise(kBlock);
+  Buffer memory = data;
+  if (secret && ftruncate(secret.get(), kBlock) == 0) {
+    memory = MapMemory(kBlock, secret.get(), 0, "a test").value();
+    std::ranges::copy(BytesOf(data), memory.data());
+  } else {
+    calls_->Fail(Call::kWrite, 1, EFAULT);
+  }
+  ASSERT_OK(Write(0, memory));
+  EXPECT_TRUE(ContentsOf(path_) == BytesOf(data));
+  EXPECT_THAT(io_->TakeNotices(), ElementsAre(HasSubstr("Bad address")));
 }
 
 TEST_P(IoTest, NamelessFilesArePrivateAndLeaveNothing) {

@@ -70,7 +70,7 @@ absl::Status Worker::Start(const Backlog::Piece& piece, const Request::Range& ra
 void Worker::Push(int tag) {
   InFlight& flight = flights_[tag];
   const Request& request = flight.piece.request();
-  flight.direct = flight.range.direct && !flight.refused && flight.moved % kPageBytes == 0;
+  flight.direct = flight.range.direct && flight.refusal == 0 && flight.moved % kPageBytes == 0;
   queue_->Push(tag, {request.kind, request.file->fd(flight.direct),
                      request.offset + flight.range.start + flight.moved, flight.data + flight.moved,
                      flight.range.bytes - flight.moved});
@@ -87,8 +87,9 @@ void Worker::Complete(int tag, int64_t result) {
     absl::SleepFor(absl::Microseconds(100));
     return Push(tag);
   }
-  if (result == -EINVAL && flight.direct) {
-    flight.refused = true;
+  // EFAULT is for memory whose pages the kernel cannot pin, such as a driver's own mapping.
+  if ((result == -EINVAL || result == -EFAULT) && flight.direct) {
+    flight.refusal = static_cast<int>(-result);
     return Push(tag);
   }
   if (result < 0 || (result == 0 && request.kind != kSync)) {
@@ -104,7 +105,7 @@ void Worker::Complete(int tag, int64_t result) {
   if (flight.moved < flight.range.bytes) return Push(tag);
   // Only now is it clear that O_DIRECT was at fault. A file size limit within a page gives EINVAL
   // too.
-  if (flight.refused) file.DisableDirect(EINVAL);
+  if (flight.refusal != 0) file.DisableDirect(flight.refusal);
   if (flight.range.bounced && request.kind == kRead) {
     std::memcpy(request.memory.data() + flight.range.start, flight.data, flight.range.bytes);
   }

@@ -33,8 +33,8 @@ class Worker {
     Request::Range range;
     char* data = nullptr;  // The request's memory, or a slot of the pool.
     int64_t moved = 0;
-    bool direct = false;   // Of the operation in flight.
-    bool refused = false;  // A direct operation has given EINVAL.
+    bool direct = false;  // Of the operation in flight.
+    int refusal = 0;      // The errno with which a direct operation was refused.
   };
 
   void Fill();

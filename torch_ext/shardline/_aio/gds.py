@@ -28,7 +28,7 @@ class gds_handle(aio_handle):
     def pin_device_tensor(self, tensor: torch.Tensor) -> bool:
         """Registers it with cuFile, and keeps it alive until it is unpinned.
 
-        Returns false only where cuFile is missing.
+        Returns false only where GPUDirect Storage is missing.
         """
         tensors.check(tensor, writes=True)
         if (index := cuda.index_of(tensor)) is None or not tensors.is_plain(tensor):
