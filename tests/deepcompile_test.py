@@ -12,9 +12,11 @@ from ranks import Setup, on_ranks, setups
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
-from shardline._compile import activations
+from shardline._compile import activations, gradients
+from shardline._compile.graph_ops import ops
 
 pytestmark = pytest.mark.usefixtures("warm_inductor")
 slow = functools.partial(on_ranks, timeout_s=900)
@@ -246,3 +248,48 @@ def test_compiled_code_gathers_a_unit_at_a_time(setup, tmp_path):
         names = [event["name"] for event in json.loads(path.read_text())["traceEvents"]]
         units = [f"the gather of '{i}.0.weight' and 2 more" for i in range(3)]
         assert [name for name in names if "the gather of" in name] == units + units[::-1]
+
+
+@pytest.mark.parametrize("cast_twice", [False, True])
+def test_a_gradient_is_copied_if_inductor_may_merge_its_cast_with_another(cast_twice):
+    cast = torch.ops.prims.convert_element_type.default
+
+    def backward(incoming, token):
+        ops.reduce_grad(cast(incoming, torch.float32), token)
+        return (cast(incoming.view(-1), torch.float32) if cast_twice else incoming) * 2
+
+    inputs = torch.ones(3, 4, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int64)
+    graph = make_fx(backward, tracing_mode="fake")(*inputs).graph
+    gradients.isolate(graph)
+    (reduction,) = graph.find_nodes(op="call_function", target=ops.reduce_grad.default)
+    assert reduction.args[0].target is (torch.ops.aten.clone.default if cast_twice else cast)
+
+
+@one_setup
+def test_a_graph_that_uses_a_stream_of_its_own_gets_none_of_our_waits(setup):
+    class OnStream(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(13, 3)
+
+        def forward(self, inputs):
+            # How Dynamo marks the operators under `with torch.cuda.stream(...)`.
+            with torch.fx.traceback.annotate({"stream": 0}):
+                return self.layer(inputs)
+
+    class Seen(Exception):
+        pass
+
+    @slow(setup.ranks)
+    def _(rank):
+        targets = []
+
+        def look(graph, direction):
+            targets.extend(str(node.target) for node in graph.nodes)
+            raise Seen
+
+        pair = compiled(setup, OnStream, passes=[look], fullgraph=True)
+        with pytest.raises(Exception, match="Seen"), torch.no_grad():
+            pair.engine(randn(0, 4, 13))
+        assert "_shardline.read_param.default" in targets
+        assert "shardline.wait_allgather.default" not in targets

@@ -81,6 +81,10 @@ def test_activations_go_and_come_back(setup):
         assert torch.equal(back, value)
         offloads = setup.path == "gpu" or setup.tiers[0] == "nvme"
         assert (back.data_ptr() != value.data_ptr()) == offloads
+        skewed = ops.offload_tensor(value.view(-1)[1:], port.register_port())
+        back = ops.wait_reload(ops.reload_tensor(skewed, value.dtype, value.device), skewed)
+        assert torch.equal(back, value.view(-1)[1:])
+        assert back.data_ptr() % 16 == 0  # Inductor's kernels for GPUs count on it.
         leaf = torch.zeros((), requires_grad=True)
         leaf.register_hook(lambda _: ops.free_tensors([ticket], []))
         leaf.backward(retain_graph=True)

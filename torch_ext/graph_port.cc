@@ -12,6 +12,8 @@ namespace py = pybind11;
 
 // A ticket has its port's number above these bits.
 constexpr int kTicketBits = 40;
+// Inductor's kernels for GPUs take an op's result to be aligned to this many bytes.
+constexpr int kResultAlignment = 16;
 
 // Ops belong to the process, so there has to be one index for them. It owns nothing.
 struct Index {
@@ -193,7 +195,10 @@ GraphPort::Saved& GraphPort::Find(const Tensor& ticket) {
 
 GraphPort::Tensor GraphPort::Reload(const Tensor& ticket) {
   const Saved saved = Find(ticket);
-  if (!saved.offloaded) return saved.resident;
+  if (!saved.offloaded) {
+    const bool aligned = reinterpret_cast<intptr_t>(saved.resident.data()) % kResultAlignment == 0;
+    return aligned ? saved.resident : saved.resident.Clone();
+  }
   Tensor value = Tensor::Empty(ticket.sizes(), saved.dtype, engine_.device());
   const Buffer memory = value.Memory(engine_.device());
   WithActivations(engine_,

@@ -64,6 +64,7 @@ struct Api {
   Call<void*, int64_t, Sizes, Sizes, int64_t, int32_t, int32_t, int32_t, void**> over =
       "aoti_torch_create_tensor_from_blob";
   Call<void*, void**> share = "aoti_torch_new_tensor_handle";
+  Call<void*, void**> clone = "aoti_torch_clone";
   Call<void*> drop = "aoti_torch_delete_tensor_object";
 
   Call<void*, void**> data = "aoti_torch_get_data_ptr";
@@ -151,6 +152,8 @@ Tensor Tensor::Repeating(int64_t number, std::span<const int64_t> sizes) {
 }
 
 Value Tensor::Share() const { return std::bit_cast<Value>(Get(Torch().share, handle_)); }
+
+Tensor Tensor::Clone() const { return Tensor(std::bit_cast<Value>(Get(Torch().clone, handle_))); }
 
 char* Tensor::data() const { return static_cast<char*>(Get(Torch().data, handle_)); }
 int64_t Tensor::numel() const { return Get(Torch().numel, handle_); }

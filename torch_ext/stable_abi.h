@@ -40,6 +40,8 @@ class Tensor {
   explicit operator bool() const { return handle_ != nullptr; }
   // For a result.
   Value Share() const;
+  // A copy from torch's allocator, made on torch's current stream.
+  Tensor Clone() const;
 
   // These read the tensor's properties, so there must be a tensor.
   char* data() const;

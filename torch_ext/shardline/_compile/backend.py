@@ -1,7 +1,7 @@
 """The backend for `torch.compile`: Inductor with our passes."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,28 +13,6 @@ from shardline._options import GRAPH_PASSES
 from shardline._params.handle import find_handle
 from shardline._params.tied_rows import only_we_watch
 from shardline._runtime.runtime import Runtime
-
-_FIXED = {
-    # The engine still holds a gradient or an activation after the op that takes it.
-    "allow_buffer_reuse": False,
-    # Its order depends on the sizes, and all ranks must gather alike.
-    "reorder_for_peak_memory": False,
-    "triton.cudagraphs": False,
-}
-_HOOKS = ("custom_partitioner_fn", "post_grad_custom_post_pass")
-
-
-def inductor_options(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
-    """torch.compile's arguments, as one dict. Raises ValueError for those that the passes need."""
-    given = dict(torch._inductor.list_mode_options(mode or "default")) | dict(options or {})
-    for name, needed in _FIXED.items():
-        if given.get(name, needed) != needed:
-            remedy = "; use a mode without CUDA graphs" * (name == "triton.cudagraphs")
-            raise ValueError(f"deepcompile needs Inductor's option {name!r} to be {needed}{remedy}")
-    for name in _HOOKS:
-        if given.get(name, getattr(torch._inductor.config, name)) is not None:
-            raise ValueError(f"deepcompile sets Inductor's {name!r}; use register_compile_pass")
-    return given | _FIXED
 
 
 class InductorBackend:

@@ -1,5 +1,6 @@
 """Reduces each gradient where it is made, and not when the whole graph has returned."""
 
+import collections
 from collections.abc import Mapping
 
 import torch
@@ -7,7 +8,7 @@ from torch import fx
 from torch._functorch._aot_autograd import descriptors
 
 from shardline._compile.graph_ops import ops
-from shardline._compile.graphs import add, aten, calls, fix_strides, is_cast, is_view, value
+from shardline._compile.graphs import add, aten, calls, fix_strides, is_cast, is_view, root, value
 
 
 def inputs_by_index(joint: fx.Graph) -> dict[int, fx.Node]:
@@ -42,12 +43,16 @@ def insert(joint: fx.Graph, params: Mapping[int, fx.Node]) -> None:
 
 def isolate(graph: fx.Graph) -> None:
     """The engine keeps a gradient for a while, so it must have memory that nothing else touches."""
+    # On a GPU, a later pass of Inductor's makes the casts of one tensor share their memory.
+    casts = calls(graph, torch.ops.prims.convert_element_type.default)
+    times_cast = collections.Counter(root(cast.all_input_nodes[0]) for cast in casts)
     for node in calls(graph, ops.reduce_grad.default):
         gradient = source = node.all_input_nodes[0]
         while len(source.users) == 1 and is_view(source):
             source = source.all_input_nodes[0]
         own = len(source.users) == 1 and source.op == "call_function"
-        if not own or not value(gradient).is_contiguous():
+        merges = source in casts and times_cast[root(source.all_input_nodes[0])] > 1
+        if not own or merges or not value(gradient).is_contiguous():
             copy = add(node, aten.clone.default, gradient, memory_format=torch.contiguous_format)
             node.replace_input_with(gradient, copy)
         fix_strides(node)

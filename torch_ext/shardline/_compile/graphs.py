@@ -50,6 +50,11 @@ def calls(graph: fx.Graph, target: Any) -> list[fx.Node]:
     return list(graph.find_nodes(op="call_function", target=target))
 
 
+def switches_streams(graph: fx.Graph) -> bool:
+    """Whether the model runs some of it on a stream of its own. Our ops would not follow there."""
+    return any(node.meta.get("custom", {}).get("stream") is not None for node in graph.nodes)
+
+
 def made_from_weights(graph: fx.Graph, whole: Iterable[fx.Node] = ()) -> dict[fx.Node, None]:
     """In order, the reads of sharded weights and all that cheap operators make from weights alone.
 

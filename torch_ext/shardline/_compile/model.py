@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardline._params.handle import find_handle
 from shardline._runtime.runtime import Runtime
 
 
@@ -20,17 +21,32 @@ def compile_model(
 
     Returns what to call in the model's stead, or None if the model is compiled in place.
     """
-    if runtime.options.graph_passes:
-        from shardline._compile.backend import InductorBackend, inductor_options  # A slow import.
-
-        if arguments["backend"] != "inductor":
-            raise ValueError(f"{runtime.options.name('graph_passes')} needs the backend 'inductor'")
-        arguments = dict(arguments)
-        options = inductor_options(arguments.pop("mode", None), arguments.pop("options", None))
-        arguments["backend"] = InductorBackend(runtime, options, passes)
+    if runtime.options.graph_passes and arguments["backend"] != "inductor":
+        raise ValueError(f"{runtime.options.name('graph_passes')} needs the backend 'inductor'")
+    if arguments["backend"] == "inductor":
+        arguments = _for_inductor(model, runtime, dict(arguments), passes)
     if type(model).forward.__module__.startswith("torch."):
         # Dynamo starts a graph in torch's own code, as in nn.Sequential, only if it wraps it.
         # `partial` keeps the wrapper from becoming a submodule of whoever holds it.
         return functools.partial(torch.compile(model, **arguments))
     model.compile(**arguments)
     return None
+
+
+def _for_inductor(
+    model: nn.Module,
+    runtime: Runtime,
+    arguments: dict[str, Any],
+    passes: list[Callable[[torch.fx.Graph, str], None]],
+) -> dict[str, Any]:
+    from shardline._compile import alignment, backend, inductor_options  # Slow imports.
+
+    gathers = any((h := find_handle(id(param))) and h.sharded for param in model.parameters())
+    if not gathers and not runtime.options.graph_passes:
+        return arguments
+    alignment.register()
+    given = arguments.pop("mode", None), arguments.pop("options", None)
+    if not runtime.options.graph_passes:
+        return arguments | {"options": inductor_options.for_gathers(*given)}
+    options = inductor_options.for_passes(*given)
+    return arguments | {"backend": backend.InductorBackend(runtime, options, passes)}

@@ -42,10 +42,11 @@ class Partitioner(CustomPartitionerFn):
         inputs = gradients.inputs_by_index(gm.graph)
         if "recompute" not in self.disabled:
             recompute.mark(gm.graph, [inputs[i] for i in self.whole if i in inputs])
-        if "reduce" not in self.disabled:
+        one_stream = not graphs.switches_streams(gm.graph)
+        if "reduce" not in self.disabled and one_stream:
             gradients.insert(gm.graph, {i: inputs[i] for i in self.reduced if i in inputs})
         forward, backward = min_cut_rematerialization_partition(gm, joint_inputs, **kwargs)
-        if self.offload is not None:
+        if self.offload is not None and one_stream:
             activations.insert(
                 forward.graph, backward.graph, kwargs["num_fwd_outputs"], *self.offload
             )
@@ -66,12 +67,13 @@ class PostGradPasses(CustomGraphPass):
         gradients.isolate(graph)
         for node in graphs.calls(graph, ops.offload_tensor.default):
             graphs.fix_strides(node)
-        if "order" not in self.disabled:
+        one_stream = not graphs.switches_streams(graph)
+        if "order" not in self.disabled and one_stream:
             gathers.sink(graph)
             gradients.hoist(graph)
         if "prefetch" not in self.disabled:
             gathers.prefetch(graph)
-        if "gather" not in self.disabled:
+        if "gather" not in self.disabled and one_stream:
             gathers.insert(graph)
         backward = any("tangents" in node.name for node in graph.find_nodes(op="placeholder"))
         for user_pass in self.added:
