@@ -10,6 +10,7 @@ from parity import ADAMW, Experts, Pair, mlp, randn, regression
 from ranks import Setup, on_ranks, setups
 
 import shardline
+from shardline._runtime.peak_gauge import PeakGauge
 from shardline.utils import logger, safe_get_full_grad
 
 MOVABLE = {"offload_opt_states": True, "offload_parameters": True}
@@ -208,3 +209,41 @@ def test_an_engine_without_a_budget_spends_nothing():
             pair.engine.replan()
         with pytest.raises(ValueError, match=r"disabled_passes.*some of recompute"):
             shardline.initialize(model=mlp(), config=planned(Setup(3, 2, "gloo"), disabled=["x"]))
+
+
+class Allocator:
+    """The counters of torch's allocator for a GPU."""
+
+    def __init__(self, old_peak):
+        self.counters = {"current": 0, "peak": old_peak, "allocated": 0}
+
+    def change(self, size):
+        counters = self.counters
+        counters["current"] += size
+        counters["allocated"] += max(size, 0)
+        counters["peak"] = max(counters["peak"], counters["current"])
+
+
+@pytest.mark.parametrize("old_peak", [0, 1 << 40])
+@setups(stages=[2, 3], ranks=[2], paths=["copying"], tiers=False)
+def test_a_temporary_between_two_looks_counts_and_later_growth_too(setup, old_peak):
+    temporary, held = 64 << 20, 8 << 20
+
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair, allocator = Pair(planned(setup, steps=1)), Allocator(old_peak)
+        engine = pair.engine
+        engine._session.runtime.native.set_memory_gauge(PeakGauge(allocator.counters.copy))
+
+        def activations_after(steps, saved):
+            for _ in range(steps):
+                loss = regression(engine, rank)
+                for size in (saved, temporary, -temporary):
+                    allocator.change(size)
+                engine.backward(loss)
+                allocator.change(-saved)
+                engine.step()
+            return engine.memory_report()["prediction"]["memory"]["device"]["activations"]
+
+        assert activations_after(4, held) == pytest.approx(held + temporary, rel=0.01)
+        assert activations_after(1, 2 * held) == pytest.approx(2 * held + temporary, rel=0.01)

@@ -1,4 +1,5 @@
 #include <array>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -60,6 +61,24 @@ std::array<int64_t, 3> PlannedBytes(EngineHandle& handle) {
   return {all.memory.device.total(), all.memory.host.total(), all.disk.total()};
 }
 
+// gauge(peak) returns the bytes that are allocated: now, or with `peak` the most since the last
+// call.
+void SetMemoryGauge(EngineHandle& handle, py::function given) {
+  const std::shared_ptr<py::function> gauge(new py::function(std::move(given)), [](auto* function) {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    delete function;
+    PyGILState_Release(state);
+  });
+  handle.Run([&](Engine& engine) {
+    Tracer& tracer = engine.planning().tracer();
+    tracer.SetGauge([gauge, &tracer](bool restart) {
+      const bool peak = tracer.profiling() && !restart;
+      const py::gil_scoped_acquire gil;
+      return (*gauge)(peak).cast<int64_t>();
+    });
+  });
+}
+
 }  // namespace
 
 void DefinePlans(py::module_& module, py::class_<EngineHandle>& engine) {
@@ -84,6 +103,7 @@ void DefinePlans(py::module_& module, py::class_<EngineHandle>& engine) {
       .def("peaks", with_planning([](Planning& p) {
              return std::pair(p.peaks().gathered_bytes, p.peaks().waiting_gradient_bytes);
            }))
+      .def("set_memory_gauge", SetMemoryGauge)
       .def("sample_memory", with_planning([](Planning& p) { p.tracer().Sample(); }))
       .def("start_timeline", with_planning([](Planning& p) { p.timeline().Start(); }))
       .def("stop_timeline", [](EngineHandle& handle) {

@@ -108,6 +108,7 @@ absl::Status Engine::BeginForward() {
 absl::Status Engine::BeginBackward(bool last) {
   const Tracer::Call call(parts_->tracer, "begin backward");
   SHARDLINE_RETURN_IF_ERROR(parts_->CheckTraining());
+  parts_->tracer.Sample();  // The forward pass's peak, which is not what it leaves allocated.
   if (!parts_->scheduler->in_pass()) parts_->tracer.BeginBackward();
   // Not at creation, when the caller's own copy of the model still takes up memory.
   if (!std::exchange(has_trained_, true)) SHARDLINE_RETURN_IF_ERROR(planning_.ApplyOrders());
