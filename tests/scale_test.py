@@ -183,7 +183,7 @@ def test_a_death_is_named_by_ranks_that_never_were_connected_to_it():
         wait_for("named")
 
 
-def test_a_large_default_group_is_no_mesh_and_still_shows_a_death():
+def test_a_large_default_group_is_no_mesh_and_still_shows_a_death(capfd):
     @on(host_each(5), start=False, killed=[2])
     def _(rank):
         default_group._MOST_IN_A_MESH = 4
@@ -198,6 +198,8 @@ def test_a_large_default_group_is_no_mesh_and_still_shows_a_death():
         post(f"named {rank}")
         for other in (0, 1, 3, 4):
             wait_for(f"named {other}")
+
+    assert "NOT connected" not in capfd.readouterr().out
 
 
 def test_the_stores_server_gets_room_or_an_error_that_names_the_limit():

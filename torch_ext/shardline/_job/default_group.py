@@ -3,7 +3,7 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,13 +21,28 @@ _LAZY = "TORCH_GLOO_LAZY_INIT"
 _rings: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def avoid_a_large_mesh(ranks: int) -> None:
-    """Has the Gloo groups that torch starts from now on connect two ranks on their first use."""
+@contextlib.contextmanager
+def without_a_large_mesh(backend: str, ranks: int) -> Iterator[None]:
+    """Around the start of the default group. Later Gloo groups connect on first use too."""
     if ranks > _MOST_IN_A_MESH:
         os.environ.setdefault(_LAZY, "1")
+    # torch 2.10 would have each rank print all the ranks that it is not connected to yet.
+    with _muted_stdout() if _is_lazy() and "gloo" in backend.lower() else contextlib.nullcontext():
+        yield
+    _connect_neighbours()
 
 
-def connect_neighbours() -> None:
+@contextlib.contextmanager
+def _muted_stdout() -> Iterator[None]:
+    with open(os.devnull, "wb") as nowhere, open(os.dup(1), "wb") as kept:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(kept.fileno(), 1)
+
+
+def _connect_neighbours() -> None:
     """Collective. If torch's Gloo connects lazily, this lets `departed` notice an exit."""
     group: Any = dist.group.WORLD
     gloo, rank, size = _cpu_gloo(), group.rank(), group.size()

@@ -149,9 +149,8 @@ def _start_group(
     store.set_timeout(timeout)
     rendezvous = Rendezvous(store, rank, range(size), "init_distributed")
     settle_interface(rendezvous, timeout.total_seconds())
-    default_group.avoid_a_large_mesh(size)
-    dist.init_process_group(backend, None, timeout, size, rank, rendezvous.store)
-    default_group.connect_neighbours()
+    with default_group.without_a_large_mesh(backend, size):
+        dist.init_process_group(backend, None, timeout, size, rank, rendezvous.store)
 
 
 def _take_local_rank() -> None:
