@@ -115,6 +115,7 @@ void Dialer::Run() {
   for (bool accepts = true; !closed_;) {
     for (const LinkKey& key : std::exchange(wanted_, {})) Dial(key);
     std::vector<pollfd> polled;
+    polled.reserve(kLanes + attempts_.size() + 1);
     for (const SocketPtr& listener : listeners_) {
       polled.push_back({accepts && listener != nullptr ? listener->fd() : -1, POLLIN, 0});
     }

@@ -61,17 +61,18 @@ class GlooLinks::LaneLinks {
     context_ = std::make_shared<tcp::Context>(device_, rank, size);
   }
 
-  bool Adopt(int peer, SocketPtr socket) {
+  bool Adopt(int peer, SocketPtr socket) try {
     const absl::MutexLock lock(&mutex_);
-    return !Throws([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-      auto made = std::make_unique<AdoptedPair>(context_.get(), device_.get(), peer, kNever);
-      AdoptedPair& pair = *made;
-      context_->getPair(peer) = std::move(made);
-      pair.Adopt(std::move(socket));
-      std::unique_ptr<GlooBuffer> unanswered = context_->createUnboundBuffer(nullptr, 0);
-      unanswered->recv(peer, kUnansweredSlot, 0, 0);
-      unanswered_[peer] = std::move(unanswered);
-    });
+    auto made = std::make_unique<AdoptedPair>(context_.get(), device_.get(), peer, kNever);
+    AdoptedPair& pair = *made;
+    context_->getPair(peer) = std::move(made);
+    pair.Adopt(std::move(socket));
+    std::unique_ptr<GlooBuffer> unanswered = context_->createUnboundBuffer(nullptr, 0);
+    unanswered->recv(peer, kUnansweredSlot);
+    unanswered_[peer] = std::move(unanswered);
+    return true;
+  } catch (const std::exception&) {
+    return false;
   }
 
   // All the ranks have been adopted.
