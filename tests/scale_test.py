@@ -10,6 +10,7 @@ import re
 import resource
 import socket
 import subprocess
+import time
 
 import pytest
 import torch
@@ -177,10 +178,16 @@ def test_a_death_is_named_by_ranks_that_never_were_connected_to_it():
         if rank == 3:
             die()
         elif rank == 2:
+            wait_for("noticed")  # Afterwards the group has failed.
             with pytest.raises(dist.DistBackendError, match="rank 3 exited"):
                 dist.recv(torch.zeros(1), 3)
             post("named")
+        elif rank == 0:  # As while a subgroup starts.
+            while default_group.departed([3]) != [3]:
+                time.sleep(0.01)
+            post("noticed")
         wait_for("named")
+        wait_for("noticed")
 
 
 def test_a_large_default_group_is_no_mesh_and_still_shows_a_death(capfd):

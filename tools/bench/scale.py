@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import cluster
-import gpus
+import gpus  # type: ignore[import-not-found]
 import peers
 import tables
 import torch

@@ -87,10 +87,9 @@ def init_distributed(
                 dist.init_process_group(backend, init_method, timeout, world_size, rank)
             else:
                 _make_room(init_method, rank if rank >= 0 else integer_variable("RANK"), size)
-                place = next(
-                    dist.rendezvous(init_method or "env://", rank, world_size, timeout=timeout)
-                )
-                _start_group(backend, *place, timeout)
+                method = init_method or "env://"
+                store, rank, size = next(dist.rendezvous(method, rank, world_size, timeout=timeout))
+                _start_group(backend, store, rank, size, timeout)
         if auto_mpi_discovery:
             _take_local_rank()
 
@@ -240,7 +239,7 @@ def _await_tasks(job: Launch, store: dist.Store, timeout: datetime.timedelta) ->
         raise RuntimeError(f"rank {job.rank} came twice. Give each job its own MASTER_PORT")
     keys = [f"hosts/{rank}" for rank in range(job.size)]
     host = f"ranks of {socket.gethostname()}"
-    store.append(host, f"{job.rank} ")
+    store.append(host, f"{job.rank} ")  # type: ignore[attr-defined]
     store.set(keys[job.rank], "")
 
     def absent() -> list[int]:

@@ -220,7 +220,7 @@ class Rendezvous:
         own = _native.own_host_id(socket.gethostname())
         name, offsets = self.combine("hosts", own, timeout_s, _pack_hosts)
         ids = [f"{rank - machine}|{rank - host}" for rank, (machine, host) in enumerate(offsets)]
-        return _native.HostMap(name, ids, not gloo_only)
+        return _native.HostMap(name, tuple(ids), not gloo_only)
 
     def leave(self) -> None:
         """Before raising on all ranks: rank 0 may host the store, which the others still read."""
@@ -240,6 +240,6 @@ def _runs(values: list[Any]) -> list[tuple[str, int]]:
 
 def _pack_hosts(host_ids: list[str]) -> tuple[str, list[tuple[int, int]]]:
     """A rank's distances from the first ranks of its machine and host repeat, and so compress."""
-    found = _native.HostMap(uuid.uuid4().hex, host_ids, True)
+    found = _native.HostMap(uuid.uuid4().hex, tuple(host_ids), True)
     firsts = enumerate(zip(found.machines, found.hosts, strict=True))
     return found.name, [(rank - machine, rank - host) for rank, (machine, host) in firsts]
