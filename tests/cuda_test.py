@@ -141,6 +141,18 @@ def test_a_model_from_the_cpu_trains_on_the_current_stream(settings):
             before.wait_stream(stream)
 
 
+def test_a_parameter_keeps_its_hooks_and_attributes_on_the_way():
+    @on_gpus(2)
+    def _(rank):
+        model, seen = mlp(13, 37, 3), []
+        weight = model[0].weight
+        weight.decays = False
+        weight.register_hook(lambda gradient: seen.append(gradient.device.type))
+        step(start(model, config(3)))
+        assert model[0].weight is weight
+        assert (weight.decays, seen) == (False, ["cuda"])
+
+
 @simulated
 def test_a_rank_takes_the_gpu_of_its_local_rank():
     @on_gpus(2)

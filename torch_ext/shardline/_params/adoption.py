@@ -12,7 +12,14 @@ from shardline._params.inventory import Inventory
 from shardline._params.module_dtypes import cast_companions
 from shardline._params.module_references import recompute_weights, released_references
 from shardline._params.sharded_tensor import ShardedTensor, init_handle
-from shardline._params.tensors import DATA, data_of, memory_of, swap_in, users_attributes
+from shardline._params.tensors import (
+    DATA,
+    data_of,
+    memory_of,
+    reattach_hooks,
+    swap_in,
+    users_attributes,
+)
 from shardline._params.unrecorded_uses import watch_parameters
 from shardline._params.weight_view import geometry_of
 from shardline._params.weight_writes import PendingWrites
@@ -39,11 +46,15 @@ def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[Para
 
 def _move_the_rest(model: nn.Module, inventory: Inventory, device: torch.device) -> None:
     """Modules move tensors of their own in `_apply`, as metrics do, or note the device in `to`."""
+    attributes = [(param, users_attributes(param)) for param in model.parameters()]
     with without_weak_references(model):
         if inventory.devices <= {device}:  # Its own `to` may refuse, as a quantized model's does.
             nn.Module.to(model, device)
         else:
             model.to(device)
+    for param, own in attributes:  # It swaps the tensor inside a sharded one, even for the same.
+        vars(param).update(own)
+        reattach_hooks(param)
 
 
 @contextlib.contextmanager
