@@ -6,6 +6,7 @@ import torch
 from parity import ADAMW, Pair, mlp, randn, regression
 from ranks import Setup, on_ranks, setups
 
+import shardline
 from shardline._job import gpu
 from shardline.utils import logger
 
