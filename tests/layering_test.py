@@ -54,7 +54,7 @@ ORDER = [
     *("_config", "_deepspeed", "_hf"),
     # The public modules.
     *("aio", "ops", "utils", "zero", "hf", "__init__"),
-    *("_cli", "__main__"),
+    *("_doctor", "_cli", "__main__"),
 ]
 
 

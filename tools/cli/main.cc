@@ -72,7 +72,11 @@ class CommandLine {
   void AddDoctor() {
     CLI::App& doctor =
         Add(app_, "doctor", "try what this machine offers, and say how to mend what is missing",
-            "doctor --directory /mnt/nvme", [this] { return Doctor(doctor_); });
+            "doctor --directory /mnt/nvme", [this]() -> absl::StatusOr<Report> {
+              if (!train_) return Doctor(doctor_);
+              return absl::InvalidArgumentError("--train needs Python; use the wheel's command");
+            });
+    doctor.add_flag("--train", train_, "check training against plain PyTorch; see --train --help");
     doctor.add_option("--directory", doctor_.directory, "where to try the disk")
         ->capture_default_str();
     doctor.add_option("--driver", doctor_.driver, "NVIDIA's library")->capture_default_str();
@@ -138,6 +142,7 @@ class CommandLine {
   Action chosen_;
   int bad_argument_ = kBadInput;
   bool json_ = false;
+  bool train_ = false;
   std::string path_;
   std::string profile_ = "shardline-profile.json";
   DoctorOptions doctor_;

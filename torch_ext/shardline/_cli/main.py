@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from shardline._cli import bench, checkpoint, native, plan, run
+from shardline._cli import bench, checkpoint, doctor, native, plan, run
 from shardline._util.paths import expand
 from shardline._version import __version__
 
@@ -21,14 +21,15 @@ def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="shardline", epilog="example: shardline doctor")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    native.list_in(commands)
-    for command in (bench, checkpoint, plan, run):
+    for command in (doctor, bench, checkpoint, plan, run):
         command.add_to(commands)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments and arguments[0].startswith("--local_rank="):  # From `shardline run --module`.
+        arguments = arguments[1:]
     try:
         if native.has(arguments):
             return native.run(arguments)

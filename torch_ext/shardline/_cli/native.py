@@ -12,7 +12,6 @@ from shardline._util.paths import expand
 
 _PROGRAM = Path(__file__).parents[1] / "_bin/shardline"
 _SUMMARIES: dict[tuple[str, ...], str] = {
-    ("doctor",): "try what this machine offers, and say how to mend what is missing",
     ("checkpoint", "inspect"): "say what a checkpoint holds; --json lists its tensors",
     ("checkpoint", "verify"): "check every byte of a checkpoint",
     ("bench", "comm"): "measure collectives through this host's shared memory",
@@ -21,11 +20,11 @@ _SUMMARIES: dict[tuple[str, ...], str] = {
 }
 
 
-def list_in(commands: Any, *group: str) -> None:
+def _list_in(commands: Any, group: str) -> None:
     """Only for the group's --help. `run` takes them before anything is parsed."""
-    for words, summary in _SUMMARIES.items():
-        if words[:-1] == group:
-            commands.add_parser(words[-1], help=summary)
+    for (parent, name), summary in _SUMMARIES.items():
+        if parent == group:
+            commands.add_parser(name, help=summary)
 
 
 def add_group(commands: Any, name: str, summary: str, example: str) -> Any:
@@ -33,12 +32,14 @@ def add_group(commands: Any, name: str, summary: str, example: str) -> Any:
         name, help=summary, description=summary, epilog=f"example: shardline {name} {example}"
     )
     actions = parser.add_subparsers(required=True, metavar="ACTION")
-    list_in(actions, name)
+    _list_in(actions, name)
     return actions
 
 
 def has(arguments: Sequence[str]) -> bool:
-    return any(tuple(arguments[: len(words)]) == words for words in _SUMMARIES)
+    if tuple(arguments[:1]) == ("doctor",):
+        return "--train" not in arguments
+    return tuple(arguments[:2]) in _SUMMARIES
 
 
 def run(arguments: Sequence[str]) -> int:
