@@ -1,52 +1,27 @@
-"""Offload on one GPU: a 7B Llama with the optimizer on the host, and a 1B one on NVMe.
-
-FSDP2's CPU offload needs more host memory, so the two are compared with as many of the 7B's layers
-as it fits. Each run has a process of its own, since torch keeps pinned memory.
-"""
+"""Offload on one GPU. Its argument names one of the functions in `PARTS`."""
 
 import dataclasses
 import functools
 import math
-import multiprocessing
 import statistics
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+import sys
 from pathlib import Path
 
 import child
+import rounds
 import torch
-import torch.distributed as dist
 import trainers
 from llama import Llama, Shape
 from rows import Row, figure
-from trainers import Run, Step
+from trainers import TINY, Run, System
 
-import shardline
-
-TINY = Shape(512, 32, 64, 2, 4, 2)
 LARGE = TINY if child.REHEARSAL else Shape(32_000, 4096, 11_008, 32, 32, 32)
 SMALL = TINY if child.REHEARSAL else Shape()
-ROUNDS = 1 if child.REHEARSAL else 3
-WARM_UP_STEPS, STEPS = 2, 3
+STEPS = (1, 1) if child.REHEARSAL else (2, 3)
 
-System = Callable[[Llama], Step]
 ON_HOST: System = functools.partial(trainers.ours, 3, offload_optimizer={"device": "cpu"})
 DISK = {"device": "nvme", "nvme_path": "swap"}
 ON_DISK: System = functools.partial(trainers.ours, 3, offload_optimizer=DISK, offload_param=DISK)
-
-
-def _measure(system: System, shape: Shape) -> Run:
-    shardline.init_distributed(verbose=False)
-    run = trainers.measure(system, shape, WARM_UP_STEPS, STEPS)
-    dist.destroy_process_group()
-    return run
-
-
-def measure(system: System, shape: Shape) -> Run:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-        run = process.submit(_measure, system, shape).result()
-    print(system, shape, run, flush=True)
-    return run
 
 
 def _fsdp2_host_bytes(shape: Shape) -> int:
@@ -75,28 +50,49 @@ def _falls(name: str, run: Run) -> Row:
     return Row(name, "pass" if run.losses[-1] < run.losses[0] else "FAIL", result)
 
 
-def main() -> None:
+def host() -> None:
+    """FSDP2 needs more host memory, so both take as many of the 7B's layers as it fits."""
     shape = _common_shape()
-    peer: System = functools.partial(trainers.fsdp2, offload=True)
-    pairs = [(measure(peer, shape), measure(ON_HOST, shape)) for _ in range(ROUNDS)]
-    ratios = [theirs.seconds / ours.seconds for theirs, ours in pairs]
-    large = pairs[0][1] if shape == LARGE else measure(ON_HOST, LARGE)
-    resident, on_disk = measure(functools.partial(trainers.ours, 3), SMALL), measure(ON_DISK, SMALL)
-    child.report(
-        [
-            _falls("offload: the 7B shape with the optimizer on the host", large),
+    title = f"offload-host, {shape.layers} layers"
+    systems: dict[str, System] = {
+        "Shardline": ON_HOST,
+        "FSDP2": functools.partial(trainers.fsdp2, offload=True),
+    }
+    runs = rounds.measure(title, systems, shape, STEPS, pins=True)
+    if "Shardline" in runs:
+        child.report(_falls(f"{title}: the optimizer on the host", runs["Shardline"][0]))
+    if len(runs) == len(systems):
+        pairs = list(zip(runs["FSDP2"], runs["Shardline"], strict=False))
+        ratios = [theirs.seconds / ours.seconds for theirs, ours in pairs]
+        child.report(
             figure(
-                f"offload: speed over FSDP2's CPU offload, {shape.layers} layers",
+                f"{title}: speed over FSDP2's CPU offload",
                 statistics.median(ratios),
                 child.target(2.0),
-                f"rounds {min(ratios):.2f}-{max(ratios):.2f}, {_speed(pairs[0][1])}",
+                f"{min(ratios):.2f}-{max(ratios):.2f} in {len(ratios)} round(s)",
             ),
-            trainers.compare_losses("offload: losses on the host", [r for p in pairs for r in p]),
-            _falls("offload: weights and optimizer on NVMe", on_disk),
-            trainers.compare_losses("offload: losses on NVMe", [resident, on_disk]),
-        ]
-    )
+            trainers.compare_losses(f"{title}: losses", [run for pair in pairs for run in pair]),
+        )
 
+
+def whole() -> None:
+    """All of the 7B's layers."""
+    systems: dict[str, System] = {"the optimizer on the host": ON_HOST}
+    for name, runs in rounds.measure("offload-7b", systems, LARGE, STEPS, True, most=1).items():
+        child.report(_falls(f"offload-7b: {name}", runs[0]))
+
+
+def nvme() -> None:
+    name = "weights and optimizer on NVMe"
+    systems: dict[str, System] = {"no offload": functools.partial(trainers.ours, 3), name: ON_DISK}
+    runs = rounds.measure("offload-nvme", systems, SMALL, STEPS, pins=True, most=1)
+    if name in runs:
+        child.report(_falls(f"offload-nvme: {name}", runs[name][0]))
+    if len(runs) == len(systems):
+        child.report(trainers.compare_losses("offload-nvme: losses", [r[0] for r in runs.values()]))
+
+
+PARTS = {"host": host, "7b": whole, "nvme": nvme}
 
 if __name__ == "__main__":
-    main()
+    PARTS[sys.argv[1]]()

@@ -73,7 +73,7 @@ def main() -> None:
         )
 
     child.report(
-        [
+        *[
             figure(
                 f"update: speed in {name} over {title}",
                 median[name] / median[peer],

@@ -8,19 +8,25 @@ import platform
 import signal
 import subprocess
 import sys
+import threading
+import time
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+
+# A program gets this long to leave its report after an interrupt, and is then killed.
+_LAST_WORDS_S = 4.0
+_PROBE_S = 120.0
 
 
 class Bundle:
-    def __init__(
-        self, archive: Path, root: Path, logs: Path, timeout_s: float, rehearsal: bool
-    ) -> None:
+    def __init__(self, archive: Path, root: Path, logs: Path, rehearsal: bool) -> None:
         self.root = root
         self.logs = logs.absolute()
         self.rehearsal = rehearsal
-        self._timeout_s = timeout_s
+        # By the monotonic clock. Every program has ended by then.
+        self.deadline = time.monotonic() + _PROBE_S
+        self.stopped = threading.Event()
         self._nccl_directory = ""
         zipfile.ZipFile(archive).extractall(root)
         zipfile.ZipFile(next(root.glob("*.whl"))).extractall(root / "site")
@@ -34,7 +40,8 @@ class Bundle:
         if not importlib.util.find_spec("torch"):
             raise RuntimeError(f"{sys.executable} has no torch; run it with a Python that has")
         if self.python("probe", "probe.py") != 0:
-            raise RuntimeError(self.log("probe").read_text().strip().rpartition("\n")[2])
+            last = self.log("probe").read_text().strip().rpartition("\n")[2]
+            raise RuntimeError(last if self.has_time() else "torch did not find the GPUs in time")
         found = json.loads(self.result("probe").read_text())
         self._nccl_directory = found["nccl_directory"]
         return str(found["description"])
@@ -46,7 +53,12 @@ class Bundle:
         """Where the program of that name leaves its results."""
         return self.root / f"{name}.result"
 
-    def python(self, name: str, *arguments: str | Path) -> int | None:
+    def has_time(self) -> bool:
+        return not self.stopped.is_set() and time.monotonic() < self.deadline - _LAST_WORDS_S
+
+    def python(
+        self, name: str, *arguments: str | Path, poll: Callable[[], None] = lambda: None
+    ) -> int | None:
         paths = [
             self.root / "site",
             self.root / "tests",
@@ -57,8 +69,10 @@ class Bundle:
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "SHARDLINE_TEST_GPU": "simulated" if self.rehearsal else "real",
             "SHARDLINE_CHECK_RESULT": str(self.result(name)),
+            "SHARDLINE_CHECK_DEADLINE": str(self.deadline - 2 * _LAST_WORDS_S),
+            "PYTHONUNBUFFERED": "1",
         }
-        return self._run(name, [sys.executable, *arguments], variables)
+        return self._run(name, [sys.executable, *arguments], variables, poll)
 
     def native(self, name: str, *command: str | Path) -> int | None:
         """The test programs take the NCCL that torch has."""
@@ -67,26 +81,40 @@ class Bundle:
             "LD_LIBRARY_PATH": ":".join(str(path) for path in paths if path),
             "GTEST_OUTPUT": f"xml:{self.result(name)}",
         }
-        return self._run(name, command, variables)
+        return self._run(name, command, variables, lambda: None)
 
     def _run(
-        self, name: str, command: Sequence[str | Path], variables: dict[str, str]
+        self,
+        name: str,
+        command: Sequence[str | Path],
+        variables: dict[str, str],
+        poll: Callable[[], None],
     ) -> int | None:
-        """Returns the exit code, or None after a timeout."""
+        """Returns the exit code, or None if the time ran out. It calls `poll` while it waits."""
         with self.log(name).open("w") as log:
+            if not self.has_time():
+                return None
             process = subprocess.Popen(
                 command,
                 cwd=self.root,
                 env=os.environ | variables,
+                stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
-            try:
-                return process.wait(self._timeout_s)
-            except subprocess.TimeoutExpired:
-                return None
-            finally:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)  # With any ranks that it has left.
-                process.wait()
+        try:
+            while (code := process.poll()) is None and self.has_time():
+                time.sleep(0.05)
+                poll()
+            if code is None:
+                process.send_signal(signal.SIGINT)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(_LAST_WORDS_S / 2)
+            return code
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # With any ranks that it has left.
+            with contextlib.suppress(subprocess.TimeoutExpired):  # A broken driver can hold it.
+                process.wait(_LAST_WORDS_S / 2)
+            poll()

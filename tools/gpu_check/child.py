@@ -16,9 +16,15 @@ if REHEARSAL:
     os.environ["DS_ACCELERATOR"] = "cpu"
 
 
-def report(value: Any) -> None:
-    text = json.dumps(value, default=dataclasses.asdict)
-    Path(os.environ["SHARDLINE_CHECK_RESULT"]).write_text(text)
+def report(*values: Any) -> None:
+    """Each becomes a line of JSON, which gpu_check reads at once."""
+    with Path(os.environ["SHARDLINE_CHECK_RESULT"]).open("a") as file:
+        file.writelines(json.dumps(value, default=dataclasses.asdict) + "\n" for value in values)
+
+
+def seconds_left() -> float:
+    """Until the program should have reported. It is ended a little later."""
+    return float(os.environ["SHARDLINE_CHECK_DEADLINE"]) - time.monotonic()
 
 
 def target(least: float) -> float | None:

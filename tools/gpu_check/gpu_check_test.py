@@ -2,14 +2,16 @@
 
 import collections
 import json
+import re
 import shutil
+import signal
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
-from rows import figure, suite
+from rows import Row, figure, suite, verdict
 
 ARCHIVE = Path("tools/gpu_check/gpu_check.pyz")
 
@@ -59,10 +61,52 @@ def test_rehearsal_runs_every_part(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr + logs
     rows = json.loads((tmp_path / "table.json").read_text())["rows"]
     passed = [row["name"] for row in rows if row["outcome"] == "pass"]
-    sections = collections.Counter(name.partition(":")[0] for name in passed)
-    assert sections == {"conformance": 6, "parity": 1, "train": 1, "offload": 4}
-    assert sum(row["outcome"] == "note" for row in rows) == 1 + 3 + 10 + 1
-    assert "| train: speed of stage 3 (forced) over the faster FSDP2's | note |" in result.stdout
+    sections = collections.Counter(re.match(r"[\w-]+", name)[0] for name in passed)
+    assert sections.pop("users") >= 13  # One more with Triton.
+    assert sections == {"conformance": 6, "parity": 2, "train-1b": 1, "train-8b": 1} | {
+        "offload-host": 2,
+        "offload-7b": 1,
+        "offload-nvme": 2,
+    }
+    assert sum(row["outcome"] == "note" for row in rows) == 3 + 2 * 11 + 1 + 5
+    assert "speed of stage 3 (forced) over the fastest FSDP2's | note |" in result.stdout
+    assert result.stdout.splitlines()[-1].startswith("PASSED: ")
+
+
+def test_each_part_fits_in_ten_minutes_and_groups_select_their_parts(tmp_path):
+    def listed(*arguments):
+        lines = gpu_check(tmp_path, "--list", *arguments).stdout.splitlines()
+        return {line.split()[0]: int(line.split()[1]) for line in lines}
+
+    parts = listed()
+    assert next(iter(parts)) == "users" and max(parts.values()) < 600
+    groups = ["users", "conformance", "parity", "sanitizer", "update", "train", "offload"]
+    assert listed("--only", *groups) == parts
+    assert listed("--quick") == {"users": 120}
+
+
+def test_what_is_cut_short_is_saved_as_not_run(tmp_path):
+    def saved():
+        rows = json.loads((tmp_path / "table.json").read_text())["rows"]
+        return [(row["name"], row["outcome"]) for row in rows]
+
+    parts = ["--only", "sanitizer", "train-1b", "update"]
+    command = [sys.executable, ARCHIVE, "--rehearse", "--json", tmp_path / "table.json", *parts]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    expected = [("compute-sanitizer", "skip"), ("train-1b", "not run"), ("update", "not run")]
+    with subprocess.Popen([*command, "--logs", tmp_path], **pipes) as process:
+        assert "== train-1b\n" in process.stderr
+        assert saved() == expected
+        process.send_signal(signal.SIGTERM)
+        output = process.communicate(timeout=120)[0]
+    assert process.returncode == 1 and saved() == expected
+    assert "INCOMPLETE: 0 passed, 0 failed, 2 not run" in output
+
+
+@pytest.mark.parametrize("outcome", ["FAIL", "not run"])
+def test_one_bad_row_decides_the_verdict(outcome):
+    rows = [Row("", good, "") for good in ("pass", "note", "skip")]
+    assert verdict(rows)[0] and not verdict([*rows, Row("", outcome, "")])[0]
 
 
 @pytest.mark.parametrize(
@@ -73,11 +117,14 @@ def test_rehearsal_runs_every_part(tmp_path):
         (0, "<testcase/><testcase><skipped/></testcase>", "FAIL"),
         (1, "<testcase/><testcase><failure/></testcase>", "FAIL"),
         (99, "<testcase/>", "FAIL"),
-        (None, "<testcase/>", "FAIL"),
+        (None, "<testcase/>", "not run"),
+        (None, "<testcase", "not run"),
+        (None, "<testcase/><testcase><failure/></testcase>", "FAIL"),
         (0, "<testcase", "FAIL"),
     ],
 )
 def test_a_suite_passes_only_if_all_of_it_ran_and_passed(tmp_path, code, cases, outcome):
+    cases = cases.replace("<testcase", "<testcase name='a'")
     (tmp_path / "report").write_text(f"<testsuite>{cases}</testsuite>")
     assert suite("a suite", code, tmp_path / "report").outcome == outcome
 
@@ -85,3 +132,29 @@ def test_a_suite_passes_only_if_all_of_it_ran_and_passed(tmp_path, code, cases, 
 def test_a_figure_below_its_target_fails():
     outcomes = [figure("", value, 0.85, "").outcome for value in (0.85, 0.849, float("nan"))]
     assert outcomes == ["pass", "FAIL", "FAIL"]
+
+
+BENCHMARK = """
+import os, bench_train, child, rounds, trainers
+def fails(model): raise MemoryError("too large")
+def dies(model): os._exit(1)
+child.REHEARSAL = False  # So the targets hold.
+slower = {name: [trainers.Run(s, [2.0, 1.0], 0)] for name, s in
+          {"FSDP2": 3, "FSDP2 with bf16 sums": 2, "stage 3": 1.9, "stage 3 (forced)": 2.1}.items()}
+child.report(*bench_train._rows("slower", slower))
+child.REHEARSAL = True
+systems = {"fails": fails, "dies": dies, "works": bench_train.OURS["stage 0"]}
+assert list(rounds.measure("broken", systems, trainers.TINY, (1, 1))) == ["works"]
+"""
+
+
+def test_a_benchmark_judges_forced_collectives_and_goes_on_after_a_failure(tmp_path):
+    zipfile.ZipFile(ARCHIVE).extractall(tmp_path)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    variables = {"PYTHONPATH": "site", "SHARDLINE_TEST_GPU": "simulated"}
+    variables |= {"SHARDLINE_CHECK_RESULT": "rows", "SHARDLINE_CHECK_DEADLINE": "1e9"}
+    command = [sys.executable, "-c", BENCHMARK]
+    subprocess.run(command, cwd=tmp_path, env=variables, timeout=300, check=True)
+    rows = [Row(**json.loads(line)) for line in (tmp_path / "rows").read_text().splitlines()]
+    assert [row.outcome for row in rows] == ["note", "note", "pass", "FAIL", "pass", "FAIL", "FAIL"]
+    assert rows[-2].details.endswith("MemoryError: too large")

@@ -17,6 +17,7 @@ class Shape:
     layers: int = 16
     heads: int = 32
     key_heads: int = 8
+    tied: bool = True
 
 
 def _rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
@@ -60,6 +61,9 @@ class Llama(nn.Module):
         self.embedding = nn.Embedding(shape.vocabulary, shape.width)
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.norm = nn.RMSNorm(shape.width, eps=1e-5)
+        self.head = nn.Linear(shape.width, shape.vocabulary, bias=False)
+        if shape.tied:
+            self.head.weight = self.embedding.weight
         nn.init.normal_(self.embedding.weight, std=0.02)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -70,5 +74,5 @@ class Llama(nn.Module):
         cos, sin = angles.cos().to(states.dtype), angles.sin().to(states.dtype)
         for block in self.blocks:
             states = block(states, cos, sin)
-        logits = functional.linear(self.norm(states), self.embedding.weight)
+        logits = self.head(self.norm(states))
         return functional.cross_entropy(logits.float().flatten(0, 1), tokens[:, 1:].flatten())

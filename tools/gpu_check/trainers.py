@@ -21,9 +21,13 @@ import shardline
 BATCH = (2, 1 + (16 if child.REHEARSAL else 2048))
 TOKENS = BATCH[0] * (BATCH[1] - 1)
 CLIP = 1.0
+# A rehearsal has only two steps in which to move its weights in bf16.
+RATE = 1e-3 if child.REHEARSAL else 1e-5
 LOSS_TOLERANCE = 0.01
 
 Step = Callable[[torch.Tensor], torch.Tensor]
+System = Callable[[Llama], Step]
+TINY = Shape(512, 32, 64, 2, 4, 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,14 +38,16 @@ class Run:
 
 
 def _adamw(model: Llama) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(model.parameters(), lr=1e-5, weight_decay=0.01, fused=True)
+    return torch.optim.AdamW(model.parameters(), lr=RATE, weight_decay=0.01, fused=True)
 
 
-def fsdp2(model: Llama, reshard: bool = True, offload: bool = False) -> Step:
-    """With fp32 masters and fp32 sums, as Shardline has."""
+def fsdp2(
+    model: Llama, reshard: bool = True, offload: bool = False, sums: torch.dtype = torch.float32
+) -> Step:
+    """With fp32 masters, as Shardline has."""
     settings: dict[str, Any] = {
         "mesh": init_device_mesh(child.DEVICE.type, (1,)),
-        "mp_policy": MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32),
+        "mp_policy": MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=sums),
         "offload_policy": CPUOffloadPolicy(not child.REHEARSAL) if offload else OffloadPolicy(),
     }
     for block in model.blocks:
@@ -79,7 +85,7 @@ def ours(stage: int, model: Llama, forced: bool = False, **zero: Any) -> Step:
     return step
 
 
-def measure(build: Callable[[Llama], Step], shape: Shape, warm_up_steps: int, count: int) -> Run:
+def measure(build: System, shape: Shape, warm_up_steps: int, count: int) -> Run:
     """One batch throughout, so that the loss falls and shows any difference in the update."""
     torch.manual_seed(0)
     with child.DEVICE:
