@@ -264,6 +264,7 @@ def test_the_hosts_waits_in_a_step_do_not_grow_with_the_weights(optimizer):
             for _ in range(2):  # The first has no writes of the user's to compare, either.
                 engine.backward(regression(engine, rank))
                 counts.append(waits_in(engine.step))
+            engine.destroy()  # Freeing its pinned memory is a wait too.
             return counts
 
         few = waits(1)

@@ -3,7 +3,7 @@
 import gpus
 import pytest
 import torch
-from parity import ADAMW, Pair, mlp, randn, regression
+from parity import ADAMW, SGD, Pair, mlp, randn, regression
 from ranks import Setup, on_ranks, setups
 
 import shardline
