@@ -29,7 +29,7 @@ WIDTH = 13
 @pytest.fixture(scope="module")
 def read():
     """The strictest kernel that can run here."""
-    if gpus.MODE == "real":
+    if gpus.CUDA:
         return read_by_address
     raw_kernels.extension()
     return read_in_cpp
