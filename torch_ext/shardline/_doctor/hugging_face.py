@@ -89,6 +89,6 @@ def lora(setting: Setting) -> str:
 
     def reload(directory: Path) -> Any:
         base = _load(directory.with_name("pretrained"))
-        return peft.PeftModel.from_pretrained(base, directory)
+        return peft.PeftModel.from_pretrained(base, directory, torch_device="cpu")
 
     return _compare(setting.own_directory / "lora", build, reload, gradient_checkpointing=True)

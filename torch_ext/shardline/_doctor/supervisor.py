@@ -207,7 +207,8 @@ class _Supervisor:
         team = self._team
         for rank in team.ranks:
             variables = {"OMP_NUM_THREADS": "1", **os.environ, **team.variables, "RANK": str(rank)}
-            variables["HF_HUB_OFFLINE"] = "1"
+            # On a GPU, transformers would fetch kernels from its hub.
+            variables |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
             if team.size == 1:
                 variables["LOCAL_RANK"] = str(rank % self._gpus if self._gpus else rank)
                 variables["LOCAL_WORLD_SIZE"] = str(team.world_size)
