@@ -82,14 +82,27 @@ def _sanitizer(bundle: Bundle, emit: Emit) -> None:
     _side_by_side(run, ("memcheck", "racecheck", "synccheck", "initcheck"), emit, cores=4)
 
 
+_OPTIONAL = ("accelerate", "peft", "safetensors", "transformers", "trl")
+
 # A suite belongs to the first of these that matches its name.
 _PARITY = {
-    "core": "(gpu|engine|failure|units|checkpoint|arithmetic)_test",
+    "core": "(gpu|cuda|engine|failure|units|checkpoint|arithmetic)_test",
     "optimizers": "optimizer.*",
     "compile": ".*(compile|graph_ops|planner)_test",
     "backend": "backend.*",
     "rest": ".*",
 }
+
+
+def _missing_packages(path: Path) -> set[str]:
+    """Of those that a file imports, itself or through the files beside it."""
+    missing = set()
+    for name in set(re.findall(r"^(?:from|import) (\w+)", path.read_text(), re.MULTILINE)):
+        if (beside := path.with_name(f"{name}.py")).exists():
+            missing |= _missing_packages(beside)
+        elif name in _OPTIONAL and not importlib.util.find_spec(name):
+            missing.add(name)
+    return missing
 
 
 def _parity(group: str, bundle: Bundle, emit: Emit) -> None:
@@ -98,14 +111,13 @@ def _parity(group: str, bundle: Bundle, emit: Emit) -> None:
     def run(path: Path) -> Row:
         title, name = f"parity: {path.stem}", f"parity-{path.stem}"
         code = bundle.python(name, *pytest, f"--junitxml={bundle.result(name)}", path)
-        return _with_log(bundle, name, suite(title, code, bundle.result(name), bundle.rehearsal))
+        return _with_log(bundle, name, suite(title, code, bundle.result(name), may_skip=True))
 
     paths = []
     for path in sorted(bundle.root.glob("tests/*_test.py")):
         if group != next(key for key, names in _PARITY.items() if re.fullmatch(names, path.stem)):
             continue
-        needed = re.findall(r"^(?:from|import) (transformers|peft|trl)\b", path.read_text(), re.M)
-        if missing := sorted({name for name in needed if not importlib.util.find_spec(name)}):
+        if missing := sorted(_missing_packages(path)):
             emit(Row(f"parity: {path.stem}", "skip", f"not installed: {', '.join(missing)}"))
         else:
             paths.append(path)

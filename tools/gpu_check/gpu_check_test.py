@@ -129,6 +129,14 @@ def test_a_suite_passes_only_if_all_of_it_ran_and_passed(tmp_path, code, cases, 
     assert suite("a suite", code, tmp_path / "report").outcome == outcome
 
 
+def test_a_python_suite_may_skip_cases_and_says_why(tmp_path):
+    skipped = "<testcase name='a'><skipped message='it asks the simulator'/></testcase>"
+    for cases, outcome in ((skipped, "FAIL"), (skipped + "<testcase name='b'/>", "pass")):
+        (tmp_path / "report").write_text(f"<testsuite>{cases}</testsuite>")
+        row = suite("a suite", 0, tmp_path / "report", may_skip=True)
+        assert row.outcome == outcome and "1 skipped (it asks the simulator)" in row.result
+
+
 def test_a_figure_below_its_target_fails():
     outcomes = [figure("", value, 0.85, "").outcome for value in (0.85, 0.849, float("nan"))]
     assert outcomes == ["pass", "FAIL", "FAIL"]

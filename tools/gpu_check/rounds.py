@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import child
 import torch
+import torch._dynamo  # torch.optim imports it on first use, which would be once in each worker.
 import trainers
 from llama import Shape
 from rows import Row, last_lines

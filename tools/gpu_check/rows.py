@@ -60,8 +60,11 @@ def suite(name: str, code: int | None, report: Path, may_skip: bool = False) -> 
         return Row(name, "FAIL", f"ended with code {code} and no report")
     failed = [case for case in cases if junit.outcome(case) == "failed"]
     skipped = sum(junit.outcome(case) == "skipped" for case in cases)
+    reasons = {skip.get("message", "") for case in cases for skip in case.iter("skipped")} - {""}
     passed = len(cases) - len(failed) - skipped
     result = f"{passed} passed, {len(failed)} failed" + f", {skipped} skipped" * bool(skipped)
+    if may_skip and reasons:
+        result += f" ({'; '.join(sorted(reasons))})"
     if code is None:
         result += " until the time ran out"
     if failed:
