@@ -31,8 +31,8 @@ class SimulatedGpu(gpu.Gpu):
     def current_stream(self):
         return 0
 
-    def allocated_bytes(self):
-        return 0
+    def memory_counters(self):
+        return {"current": 0, "peak": 0, "allocated": 0}
 
     def usable_bytes(self):
         return 1 << 30

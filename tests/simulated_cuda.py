@@ -148,6 +148,15 @@ def install(seed):
         memory_allocated=lambda _=None: device.AllocatedBytes(),
         memory_reserved=lambda _=None: device.AllocatedBytes(),
         max_memory_allocated=lambda _=None: device.PeakBytes(),
+        memory_stats_as_nested_dict=lambda _=None: {
+            "allocated_bytes": {
+                "all": {
+                    "current": device.AllocatedBytes(),
+                    "peak": device.PeakBytes(),
+                    "allocated": 0,
+                }
+            }
+        },
         reset_peak_memory_stats=lambda _=None: device.ResetPeak(),
         mem_get_info=lambda _=None: (
             device.Capacity() - device.AllocatedBytes(),

@@ -79,14 +79,27 @@ class EngineHandle {
       return;
     }
     PyThreadState* state = PyEval_SaveThread();
+    bool interrupted = false;
     {
       const absl::MutexLock lock(&mutex_);
+      if (engine_ != nullptr && cuda_ != nullptr) interrupted = !AwaitGpu(*engine_);
       engine_.reset();
     }
     PyEval_RestoreThread(state);
+    if (interrupted) PyErr_SetInterrupt();
   }
 
  private:
+  // Returns false if Ctrl-C has ended the wait.
+  bool AwaitGpu(Engine& engine) noexcept try {
+    return Interruptible(connection_, /*may_compute=*/true).Run([&] {
+      engine.Quiesce();
+      return true;
+    });
+  } catch (...) {
+    return false;
+  }
+
   const pid_t pid_ = getpid();
   Connection& connection_;
   CallMark mark_;

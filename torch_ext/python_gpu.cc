@@ -49,11 +49,6 @@ CUstream PythonGpu::CurrentStream() const {
   return std::bit_cast<CUstream>(gpu_.attr("current_stream")().cast<uintptr_t>());
 }
 
-int64_t PythonGpu::AllocatedBytes() const {
-  const py::gil_scoped_acquire gil;
-  return gpu_.attr("allocated_bytes")().cast<int64_t>();
-}
-
 absl::StatusOr<Buffer> PythonGpu::Allocate(int64_t bytes, std::string_view /*purpose*/) {
   const py::gil_scoped_acquire gil;
   // A signal's handler may raise in any Python code. Its KeyboardInterrupt or SystemExit is no

@@ -26,8 +26,6 @@ class PythonGpu final : public Allocator, public std::enable_shared_from_this<Py
 
   // The calling thread's. Throws if torch does.
   CUstream CurrentStream() const;
-  // All that torch has allocated on the GPU. Throws if torch does.
-  int64_t AllocatedBytes() const;
   absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view purpose) override;
 
  private:

@@ -80,12 +80,8 @@ std::unique_ptr<EngineHandle> StartForPython(const Handle<Connection>& connectio
   }
   const py::gil_scoped_release no_gil;
   StartedEngine started = Unwrap(StartEngine(connection.get(), request));
-  Tracer& tracer = started.engine->planning().tracer();
-  if (gpu == nullptr) {
-    tracer.SetGauge(HeapGauge());
-  } else {
-    tracer.SetGauge([gpu](bool /*restart*/) { return gpu->AllocatedBytes(); });
-  }
+  // Python gives a GPU its gauge.
+  if (gpu == nullptr) started.engine->planning().tracer().SetGauge(HeapGauge());
   return std::make_unique<EngineHandle>(std::move(started.engine), *connection.get(), gpu,
                                         started.cuda);
 }

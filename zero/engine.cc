@@ -8,8 +8,8 @@
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
-#include "core/base/poll.h"
 #include "core/base/status_macros.h"
+#include "core/base/wait_hook.h"
 
 namespace shardline {
 namespace {
@@ -76,10 +76,11 @@ void Engine::AbortAfter(absl::Duration grace) {
     if (!context.device.is_host() && !context.compute.status().ok()) return true;
     return std::ranges::all_of(ends, &Event::Reached);
   };
-  if (!Poll(ended, grace)) {
+  const auto abort = [&](const absl::Status& /*cause*/ = absl::OkStatus()) {
     context.group.gather->Abort();
     context.group.reduce->Abort();
-  }
+  };
+  if (!WaitHook::AwaitGpu(ended, grace, abort)) abort();
   for (const EventPtr& end : ends) end->Synchronize().IgnoreError();
 }
 

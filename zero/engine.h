@@ -95,6 +95,9 @@ class Engine {
   // that train fail from now on. Returns what FinishUpdate would.
   absl::Status StopTraining();
 
+  // Waits for the work that is under way, as the destructor does.
+  void Quiesce();
+
   // For a rank that gives up. Cancels an update on the host, gives the queued collectives two
   // seconds to end, and aborts them if they do not. Returns when the streams are idle.
   void Abandon();
@@ -118,7 +121,6 @@ class Engine {
  private:
   explicit Engine(std::unique_ptr<EngineParts> parts) : parts_(std::move(parts)) {}
 
-  void Quiesce();
   // Waits for the streams, and fails the group if that takes longer than `grace`.
   void AbortAfter(absl::Duration grace);
   absl::Status CheckGroups(std::span<const ParamGroup> groups) const;

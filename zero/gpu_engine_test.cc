@@ -56,6 +56,7 @@ TEST(GpuEngine, TheHostWaitsOnceAStepAndAllocatesNothing) {
         EXPECT_EQ(test.gpu().host_waits(), waits + 1);
         EXPECT_EQ(test.gpu().calls("cuMemAlloc"), allocations);
         EXPECT_EQ(test.gpu().calls("ncclGroupEnd") > 0, ranks > 1);
+        EXPECT_EQ(test.gpu().calls("averages, which rule out NVLS"), 0);
         engine.ExpectWeight(P(0), Floats(kSize, -3));
       });
     }

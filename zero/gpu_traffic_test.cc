@@ -74,6 +74,7 @@ Outcome Reduce(const Hosts& hosts, int stage, ParamSpec::Type type,
         (home ? outcomes[rank].within_hosts : outcomes[rank].between_hosts) += sign * sent_to(host);
       }
     };
+    EXPECT_GT(test.gpu().calls("ncclSend"), 0) << "peers must be connected before training";
     count(-1);
     ASSERT_OK(engine->BeginBackward(true));
     for (const int index : {2, 1, 0}) {
@@ -81,7 +82,6 @@ Outcome Reduce(const Hosts& hosts, int stage, ParamSpec::Type type,
     }
     ASSERT_OK(engine->EndBackward());
     count(1);
-    EXPECT_EQ(test.gpu().calls("averages, which rule out NVLS"), 0);
 
     for (int index = 0; index < std::ssize(kSizes); ++index) {
       std::vector<double> expected(kSizes[index]);

@@ -44,11 +44,11 @@ struct Watchdog::Heartbeat {
   int16_t leaving;
 };
 
-// A heartbeat costs each rank time in proportion to their number.
+// A heartbeat costs each rank a little time in proportion to their number.
 Watchdog::Watchdog(std::unique_ptr<Channel> channel, absl::Duration timeout, Hooks hooks)
     : channel_(std::move(channel)),
       timeout_(timeout),
-      period_(absl::Milliseconds(std::max(100, 5 * channel_->size()))),
+      period_(absl::Milliseconds(std::max(100, channel_->size()))),
       hooks_(std::move(hooks)),
       poller_([this] { RunPoller(); }),
       heartbeat_([this] { RunHeartbeat(); }),

@@ -107,22 +107,28 @@ void NcclSession::Abort() {
     if (!context_->status().ok() && exit_after_ > absl::ZeroDuration()) ExitIfStuck();
     aborter_ = std::thread([self = weak_from_this().lock()] {
       self->AbortAll();
-      self->aborted_->Notify();
+      self->aborted_.Notify();
     });
   });
 }
 
-// The abort ends when the whole GPU has come to rest. The thread that waits for that outlives this
-// object, since the end of a process can wait for the GPU too. It counts its naps, so that a job
-// that was suspended is not ended on waking.
+// One thread waits for the whole GPU to come to rest, which the abort cannot tell, since it may
+// also wait for other ranks. Another keeps the deadline. Both outlive this object, because the end
+// of a process can wait for the GPU too. Naps are counted, so that a job that was suspended is not
+// ended on waking.
 void NcclSession::ExitIfStuck() {
   std::string text = absl::StrCat("[shardline] The process exits, because its GPU is still stuck ",
                                   absl::FormatDuration(exit_after_),
                                   " after this failure: ", context_->status().message(), "\n");
-  std::thread([aborted = aborted_, limit = exit_after_, text = std::move(text)] {
+  const auto at_rest = std::make_shared<absl::Notification>();
+  std::thread([at_rest, context = context_] {
+    context->Call("wait", [](const CudaApi& api) { return api.cuCtxSynchronize(); }).IgnoreError();
+    at_rest->Notify();
+  }).detach();
+  std::thread([at_rest, limit = exit_after_, text = std::move(text)] {
     constexpr absl::Duration kNap = absl::Milliseconds(250);
     for (absl::Duration waited; waited < limit; waited += kNap) {
-      if (aborted->WaitForNotificationWithTimeout(kNap)) return;
+      if (at_rest->WaitForNotificationWithTimeout(kNap)) return;
     }
     [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, text.data(), text.size());
     _exit(1);
@@ -162,7 +168,7 @@ void NcclSession::Close(absl::Duration grace) {
   }
   Abort();
   const absl::Duration patience = context_->lost() ? absl::ZeroDuration() : kAbortTime;
-  if (aborted_->WaitForNotificationWithTimeout(patience)) {
+  if (aborted_.WaitForNotificationWithTimeout(patience)) {
     aborter_.join();
   } else {
     aborter_.detach();

@@ -83,7 +83,7 @@ class NcclSession : public std::enable_shared_from_this<NcclSession> {
 
   absl::once_flag abort_once_;
   std::thread aborter_;
-  const std::shared_ptr<absl::Notification> aborted_ = std::make_shared<absl::Notification>();
+  absl::Notification aborted_;
 };
 
 }  // namespace shardline

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "core/base/poll.h"
+
 namespace shardline {
 namespace {
 
@@ -15,11 +17,19 @@ WaitHook::WaitHook(absl::FunctionRef<void()> hook)
 
 WaitHook::~WaitHook() { innermost = outer_; }
 
-void WaitHook::Call(const End* stalled) {
-  if (innermost == nullptr) return;
-  const End* outer = std::exchange(stalled_wait, stalled);
-  innermost->hook_();
-  stalled_wait = outer;
+void WaitHook::Call() {
+  if (innermost != nullptr) innermost->hook_();
+}
+
+// It counts its naps, so that a job that was suspended does not time out on waking.
+bool WaitHook::AwaitGpu(absl::FunctionRef<bool()> done, absl::Duration timeout, End end) {
+  for (absl::Duration waited = kNap; !Poll(done, kNap); waited += kNap) {
+    if (waited >= timeout) return false;
+    const End* outer = std::exchange(stalled_wait, waited >= kStallTime ? &end : nullptr);
+    Call();
+    stalled_wait = outer;
+  }
+  return true;
 }
 
 const WaitHook::End* WaitHook::Stalled() { return stalled_wait; }

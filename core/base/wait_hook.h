@@ -12,6 +12,8 @@ namespace shardline {
 class WaitHook {
  public:
   static constexpr absl::Duration kNap = absl::Milliseconds(50);
+  // Longer than the work that a host can have queued on its GPU should take.
+  static constexpr absl::Duration kStallTime = absl::Seconds(10);
 
   // Ends a wait with an error.
   using End = absl::FunctionRef<void(const absl::Status&)>;
@@ -22,9 +24,12 @@ class WaitHook {
   WaitHook& operator=(const WaitHook&) = delete;
   ~WaitHook();
 
-  // Calls this thread's innermost hook, if it has one. A wait for a GPU that has lasted too long to
-  // be ordinary work passes the means to end it, which Stalled then gives the hook.
-  static void Call(const End* stalled = nullptr);
+  // Calls this thread's innermost hook, if it has one.
+  static void Call();
+
+  // Polls `done` for work on a GPU, and calls the hook between naps. Returns false after `timeout`.
+  // Once the wait has lasted kStallTime, the hook gets `end` from Stalled, which is otherwise null.
+  static bool AwaitGpu(absl::FunctionRef<bool()> done, absl::Duration timeout, End end);
   static const End* Stalled();
 
  private:

@@ -21,6 +21,7 @@
   X(cuDevicePrimaryCtxRelease)      \
   X(cuCtxPushCurrent)               \
   X(cuCtxPopCurrent)                \
+  X(cuCtxSynchronize)               \
   X(cuCtxGetStreamPriorityRange)    \
   X(cuModuleLoadData)               \
   X(cuModuleUnload)                 \

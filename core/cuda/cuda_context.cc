@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <chrono>
 #include <thread>
 #include <utility>
 
@@ -14,12 +13,6 @@
 #include "core/base/wait_hook.h"
 
 namespace shardline {
-namespace {
-
-// Longer than the work that a host can have queued should take.
-constexpr absl::Duration kStallTime = absl::Seconds(10);
-
-}  // namespace
 
 struct CudaContext::Errand {
   absl::Status result;
@@ -48,9 +41,8 @@ absl::StatusOr<std::shared_ptr<CudaContext>> CudaContext::Open(const CudaApi& ap
 // The hold outlasts any release that is still going on.
 CudaContext::~CudaContext() {
   if (getpid() != pid_) return;
-  RunAside([api = api_, device = device_, context = context_, flag = failed_, late = late_,
+  RunAside([api = api_, device = device_, context = context_, flag = failed_,
             events = std::move(spare_events_)] {
-    if (late != nullptr) late->done.WaitForNotification();
     const absl::Status status = api.Within(context, [&] {
       for (CUevent event : events) api.cuEventDestroy(event);
       if (flag != nullptr) api.cuMemFreeHost(flag);
@@ -87,17 +79,12 @@ absl::Status CudaContext::status() const {
 }
 
 void CudaContext::Await(absl::FunctionRef<bool()> done) {
-  const auto start = std::chrono::steady_clock::now();
-  const auto fail = [this](const absl::Status& cause) { Fail(cause); };
-  const WaitHook::End end(fail);
-  while (!Poll([&] { return done() || !status().ok(); }, WaitHook::kNap)) {
-    const bool stalled = absl::FromChrono(std::chrono::steady_clock::now() - start) >= kStallTime;
-    WaitHook::Call(stalled ? &end : nullptr);
-  }
+  WaitHook::AwaitGpu([&] { return done() || !status().ok(); }, absl::InfiniteDuration(),
+                     [this](const absl::Status& cause) { Fail(cause); });
 }
 
 void CudaContext::Drain(absl::FunctionRef<bool()> done) {
-  if (!status().ok() && !Poll([&] { return lost_ || done(); }, kStallTime)) Lose();
+  if (!status().ok() && !Poll([&] { return lost_ || done(); }, WaitHook::kStallTime)) Lose();
 }
 
 // Host tasks that are still queued refer to this object.
@@ -120,16 +107,19 @@ void CudaContext::Release(absl::AnyInvocable<absl::Status(const CudaApi&)> call)
 
 std::optional<absl::Status> CudaContext::RunAside(absl::AnyInvocable<absl::Status()> work) {
   const auto errand = std::make_shared<Errand>();
-  std::thread thread([errand, work = std::move(work)]() mutable {
+  std::shared_ptr<Errand> before;
+  bool is_behind = false;
+  {
+    const absl::MutexLock lock(&mutex_);
+    before = std::exchange(last_, errand);
+    is_behind = late_ != nullptr && !late_->done.HasBeenNotified();
+  }
+  std::thread thread([errand, before, work = std::move(work)]() mutable {
+    if (before != nullptr) before->done.WaitForNotification();
     errand->result = work();
     errand->done.Notify();
   });
-  absl::Duration patience = kStallTime;
-  {
-    const absl::MutexLock lock(&mutex_);
-    if (late_ != nullptr && !late_->done.HasBeenNotified()) patience = absl::ZeroDuration();
-  }
-  if (errand->done.WaitForNotificationWithTimeout(patience)) {
+  if (!is_behind && errand->done.WaitForNotificationWithTimeout(WaitHook::kStallTime)) {
     thread.join();
     return errand->result;
   }

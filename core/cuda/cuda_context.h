@@ -79,7 +79,8 @@ class CudaContext final : public Allocator, public std::enable_shared_from_this<
 
   struct Errand;
 
-  // Runs `work` on a thread of its own. Returns its result, or nothing if it is still going on.
+  // Runs `work` on a thread of its own, after all earlier work. Returns its result, or nothing if
+  // it is still going on.
   std::optional<absl::Status> RunAside(absl::AnyInvocable<absl::Status()> work);
   void Lose();
 
@@ -91,6 +92,7 @@ class CudaContext final : public Allocator, public std::enable_shared_from_this<
   int32_t* failed_ = nullptr;
   std::atomic<bool> lost_ = false;
   mutable absl::Mutex mutex_;
+  std::shared_ptr<Errand> last_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<Errand> late_ ABSL_GUARDED_BY(mutex_);  // The last that was left to go on.
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
   std::vector<CUevent> spare_events_ ABSL_GUARDED_BY(mutex_);

@@ -53,7 +53,11 @@ Buffer CudaDevice::Adopt(Buffer buffer) {
 }
 
 absl::StatusOr<Buffer> CudaDevice::AllocatePinned(int64_t bytes, std::string_view purpose) {
-  return PinHostMemory(context_, bytes, purpose);
+  return PinWhole(context_, bytes, purpose);
+}
+
+absl::StatusOr<Buffer> CudaDevice::AllocatePinnedSlabs(int64_t bytes, std::string_view purpose) {
+  return PinInSlabs(context_, bytes, purpose);
 }
 
 }  // namespace shardline

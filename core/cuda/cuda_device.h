@@ -38,6 +38,7 @@ class CudaDevice final : public Device {
   absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view purpose) override;
   Buffer Adopt(Buffer buffer) override;
   absl::StatusOr<Buffer> AllocatePinned(int64_t bytes, std::string_view purpose) override;
+  absl::StatusOr<Buffer> AllocatePinnedSlabs(int64_t bytes, std::string_view purpose) override;
   Kernels& kernels() override { return *kernels_; }
 
  private:

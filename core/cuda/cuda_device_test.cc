@@ -44,7 +44,7 @@ absl::Status Exercise(int ordinal) {
   if (!side.ok()) return side.status();
   const auto memory = (*device)->Allocate(16, "a test");
   if (!memory.ok()) return memory.status();
-  if (const auto pinned = (*device)->AllocatePinned(1, "a test"); !pinned.ok()) {
+  if (const auto pinned = (*device)->AllocatePinnedSlabs(1, "a test"); !pinned.ok()) {
     return pinned.status();
   }
   Kernels& kernels = (*device)->kernels();
@@ -82,7 +82,8 @@ TEST(CudaDevice, AFaultOnTheGpuEndsWaits) {
 TEST(CudaDevice, PinsInSlabsAndCopiesAcrossThem) {
   const auto test = TestDevice::Simulate({});
   const int before = test->gpu().calls("cuMemHostRegister");
-  const absl::StatusOr<Buffer> pinned = test->device().AllocatePinned(5 * kSlabBytes / 2, "a test");
+  const absl::StatusOr<Buffer> pinned =
+      test->device().AllocatePinnedSlabs(5 * kSlabBytes / 2, "a test");
   ASSERT_OK(pinned);
   EXPECT_GE(test->gpu().calls("cuMemHostRegister") - before, 3);
   auto* across =
@@ -96,7 +97,7 @@ TEST(CudaDevice, PinsInSlabsAndCopiesAcrossThem) {
 TEST(CudaDevice, PinsOnTheNodeOfTheGpu) {
   for (const int node : {-1, 0}) {
     const auto test = TestDevice::Simulate({.numa_node = node});
-    const Buffer pinned = *test->device().AllocatePinned(1, "a test");
+    const Buffer pinned = *test->device().AllocatePinnedSlabs(1, "a test");
     int policy = -1;
     if (syscall(SYS_get_mempolicy, &policy, nullptr, 0, pinned.data(), MPOL_F_ADDR) != 0) {
       GTEST_SKIP() << "this kernel or container has no NUMA policies";
@@ -107,7 +108,7 @@ TEST(CudaDevice, PinsOnTheNodeOfTheGpu) {
 
 TEST(CudaDevice, AForkedChildHasNoPinnedMemory) {
   const auto test = TestDevice::Simulate({});
-  const Buffer pinned = *test->device().AllocatePinned(1, "a test");
+  const Buffer pinned = *test->device().AllocatePinnedSlabs(1, "a test");
   const pid_t child = fork();
   if (child == 0) _exit(madvise(pinned.data(), 1, MADV_NORMAL) == 0 ? 1 : 0);
   int status = -1;
@@ -120,7 +121,8 @@ bool InterruptAStuckGpuAndLeaveIt() {
   auto* gpu = new FakeGpu({});
   auto device = *CudaDevice::Create(FakeCudaApi(), gpu->ordinal());
   const auto side = *device->CreateStream();
-  const Buffer pinned = *device->AllocatePinned(1, "a test");
+  const Buffer pinned = *device->AllocatePinnedSlabs(1, "a test");
+  const Buffer whole = *device->AllocatePinned(1, "a test");
   const Buffer memory = *device->Allocate(1, "a test");
   gpu->Stall(nullptr);
   const auto interrupt = [] {

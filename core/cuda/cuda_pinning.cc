@@ -16,8 +16,23 @@
 
 namespace shardline {
 
-absl::StatusOr<Buffer> PinHostMemory(const std::shared_ptr<CudaContext>& context, int64_t bytes,
-                                     std::string_view purpose) {
+absl::StatusOr<Buffer> PinWhole(const std::shared_ptr<CudaContext>& context, int64_t bytes,
+                                std::string_view purpose) {
+  void* data = nullptr;
+  SHARDLINE_RETURN_IF_ERROR(
+      context->Call(absl::StrCat("pin ", bytes, " bytes for ", purpose), [&](const CudaApi& api) {
+        return api.cuMemHostAlloc(&data, std::max<int64_t>(bytes, 1), 0);
+      }));
+  const auto free = [context](void* pinned) {
+    context->Release([pinned](const CudaApi& api) {
+      return api.Check(api.cuMemFreeHost(pinned), "unpin memory");
+    });
+  };
+  return Buffer(data, bytes, std::shared_ptr<void>(data, free));
+}
+
+absl::StatusOr<Buffer> PinInSlabs(const std::shared_ptr<CudaContext>& context, int64_t bytes,
+                                  std::string_view purpose) {
   const int64_t mapped = RoundUp(std::max<int64_t>(bytes, 1), getpagesize());
   SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory, MapZeros(mapped, purpose));
   // A fork would copy pinned pages at once.

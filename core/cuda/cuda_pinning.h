@@ -11,8 +11,8 @@
 
 namespace shardline {
 
-// Some kernels of Linux refuse to pin more than 2 or 4 GiB in one call. So host memory is pinned in
-// slabs, which end where the address is a multiple of this.
+// Some kernels of Linux refuse to pin more than 2 or 4 GiB in one call. So the engine's offloaded
+// state is pinned in slabs, which end where the address is a multiple of this.
 constexpr int64_t kSlabBytes = int64_t{1} << 30;
 
 // How many of the `bytes` at `data` lie in the slab of the first. One copy cannot span two slabs.
@@ -21,10 +21,14 @@ inline int64_t BytesInSlab(const void* data, int64_t bytes) {
   return bytes < left ? bytes : left;
 }
 
-// Page-locked host memory for copies to and from the GPU. It lies on the GPU's NUMA node, and on
+// The driver's own page-locked host memory, in one range that anyone's copies may span.
+absl::StatusOr<Buffer> PinWhole(const std::shared_ptr<CudaContext>& context, int64_t bytes,
+                                std::string_view purpose);
+
+// Page-locked host memory in slabs. It lies on the GPU's NUMA node, and on
 // huge pages where the kernel allows. A forked child does not have it.
-absl::StatusOr<Buffer> PinHostMemory(const std::shared_ptr<CudaContext>& context, int64_t bytes,
-                                     std::string_view purpose);
+absl::StatusOr<Buffer> PinInSlabs(const std::shared_ptr<CudaContext>& context, int64_t bytes,
+                                  std::string_view purpose);
 
 }  // namespace shardline
 

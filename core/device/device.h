@@ -38,8 +38,14 @@ class Device {
   virtual Buffer Adopt(Buffer buffer) = 0;
 
   // Returns host memory that copies reach without making the host wait. The last Buffer must
-  // outlive the work that uses it. Other kernels cannot use it, and neither may a forked child.
+  // outlive the work that uses it.
   virtual absl::StatusOr<Buffer> AllocatePinned(int64_t bytes, std::string_view purpose) = 0;
+
+  // The same for memory that may be very large, and that only `kernels().Copy` will be given.
+  // On a GPU it lies on `numa_node`, and a forked child does not have it.
+  virtual absl::StatusOr<Buffer> AllocatePinnedSlabs(int64_t bytes, std::string_view purpose) {
+    return AllocatePinned(bytes, purpose);
+  }
 
   // They live as long as the device, and take only its streams.
   virtual Kernels& kernels() = 0;

@@ -139,6 +139,10 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
   });
 }
 
+CUresult cuCtxSynchronize() {
+  return InContext("cuCtxSynchronize", [&](FakeGpu& gpu) { gpu.AwaitAll(); });
+}
+
 CUresult cuCtxGetStreamPriorityRange(int* lowest, int* highest) {
   return InContext("cuCtxGetStreamPriorityRange", [&](FakeGpu&) {
     *lowest = 0;

@@ -35,6 +35,7 @@ absl::StatusOr<std::unique_ptr<GradientShards>> GradientShards::Create(const Con
   auto shards = absl::WrapUnique(new GradientShards(context));
   if (!context.layout.alone()) {
     SHARDLINE_ASSIGN_OR_RETURN(shards->strategy_, MakeReduceStrategy(context));
+    if (!context.device.is_host()) shards->ConnectPeers();
   }
   const auto bytes = static_cast<int64_t>(context.layout.size() * sizeof(double));
   SHARDLINE_ASSIGN_OR_RETURN(
@@ -55,6 +56,22 @@ absl::StatusOr<std::unique_ptr<GradientShards>> GradientShards::Create(const Con
                                               "gradients that are being offloaded"));
   }
   return shards;
+}
+
+// NCCL allocates its buffers for a pair of ranks when they first exchange. In the first backward
+// pass, activations could have left no room for those. So a round of garbage comes now.
+void GradientShards::ConnectPeers() {
+  const Layout& layout = context_.layout;
+  const auto is_exchanged = [&](ParamId id) {
+    return layout[id].trainable &&
+           (layout[id].round_dtype != DType::kFloat32 || layout.reproducible());
+  };
+  const auto first = std::ranges::find_if(layout.ids(), is_exchanged);
+  if (first == layout.ids().end() || strategy_->needs_fp32()) return;
+  context_.reduce.WaitFor(context_.compute);
+  strategy_->Start(0, {}, layout[*first].round_dtype, context_.sizes.max_width,
+                   "the first exchange of gradients", [](float* /*row*/) {});
+  context_.compute.WaitFor(context_.reduce);
 }
 
 // The buckets take turns, so that the backward pass packs one while another travels:

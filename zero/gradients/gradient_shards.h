@@ -84,6 +84,7 @@ class GradientShards {
 
   explicit GradientShards(const Context& context);
 
+  void ConnectPeers();
   bool offloaded() const { return context_.layout.state_tier() != Tier::DEVICE; }
   // Together they must be no wider than a round.
   void Run(std::span<const Sum> sums);

@@ -133,7 +133,7 @@ absl::StatusOr<Buffer> AllocateIn(BufferTable::MemoryKind kind, const Context& c
       case MemoryKind::kHost:
         return context.tiers.AllocateOnHost(size, name);
       case MemoryKind::kPinned:
-        return context.device.AllocatePinned(size, name);
+        return context.device.AllocatePinnedSlabs(size, name);
       default:
         return context.device.Allocate(size, name);
     }

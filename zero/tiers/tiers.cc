@@ -92,7 +92,7 @@ void Tiers::CloseState() {
 
 absl::StatusOr<std::vector<Buffer>> Tiers::AllocateChunks(TierPath& path, int count) {
   const auto pin = [&](int64_t bytes, std::string_view purpose) {
-    return device_.AllocatePinned(bytes, purpose);
+    return device_.AllocatePinnedSlabs(bytes, purpose);
   };
   const int64_t bytes = count * sizes_.chunk_bytes;
   SHARDLINE_ASSIGN_OR_RETURN(Buffer memory,

@@ -43,14 +43,20 @@ void WholeWeights::PublishTogether(const Round& round) {
   std::vector<ConvertJob> pack;
   std::vector<ConvertJob> unpack;
   for (const Segment& segment : round.segments) {
-    for (int owner = 0; owner < layout.owners(); ++owner) {
-      const Elements shard = weights_.elements(segment.id) + owner * segment.length;
-      const Elements packed = rows + (owner * round.width + segment.column);
-      if (owner == layout.owner()) {
-        pack.push_back({.from = shard, .to = packed, .count = segment.length});
-      } else {
-        unpack.push_back({.from = packed, .to = shard, .count = segment.length});
-      }
+    const auto shard = [&](int owner) {
+      return weights_.elements(segment.id) + owner * segment.length;
+    };
+    const auto packed = [&](int owner) { return rows + (owner * round.width + segment.column); };
+    const int own = layout.owner();
+    pack.push_back({.from = shard(own), .to = packed(own), .count = segment.length});
+    for (const auto& [first, end] : {std::pair(0, own), std::pair(own + 1, layout.owners())}) {
+      if (first == end) continue;
+      unpack.push_back({.from = packed(first),
+                        .to = shard(first),
+                        .count = segment.length,
+                        .rows = end - first,
+                        .from_stride = round.width,
+                        .to_stride = segment.length});
     }
   }
   context_.kernels.Convert(context_.reduce, std::move(pack));

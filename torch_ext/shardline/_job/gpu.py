@@ -38,13 +38,16 @@ class Gpu:
         """Each call of the engine asks, so it does without a `torch.cuda.Stream`."""
         return int(torch._C._cuda_getCurrentRawStream(self.index))
 
-    def allocated_bytes(self) -> int:
-        return int(torch.cuda.memory_allocated(self.index))
+    def memory_counters(self) -> dict[str, int]:
+        """The bytes in torch's tensors: "current", "peak", and "allocated" in all."""
+        if not (counters := torch.cuda.memory_stats_as_nested_dict(self.index)):
+            return {"current": 0, "peak": 0, "allocated": 0}  # CUDA has not started.
+        return dict(counters["allocated_bytes"]["all"])
 
     def usable_bytes(self) -> int:
         """What torch could still give out."""
         free = torch.cuda.mem_get_info(self.index)[0] + torch.cuda.memory_reserved(self.index)
-        return int(free) - self.allocated_bytes()
+        return int(free - torch.cuda.memory_allocated(self.index))
 
     def allocate(self, size: int) -> Any:
         return to_dlpack(torch.empty(size, dtype=torch.uint8, device=self.device))

@@ -19,6 +19,7 @@ from shardline._job.stop_points import StopPoints
 from shardline._options import Options, Tier
 from shardline._runtime.edits import Edits
 from shardline._runtime.engine_options import engine_options
+from shardline._runtime.peak_gauge import PeakGauge
 from shardline._runtime.planning import choose_stage, planner_options
 from shardline._util import exit_status
 from shardline._util.bridge import text_proto
@@ -58,6 +59,8 @@ class Runtime:
             self._reports_fallbacks = _is_first_in_directory(rendezvous, host_map, options)
             engine = self._settle_options(host_map, gpu, model, gpu_bytes)
             self.native = self._start(engine, gpu)
+            if gpu is not None:
+                self.native.set_memory_gauge(PeakGauge(gpu.memory_counters))
         except BaseException:
             self.connection.close()
             raise
