@@ -6,6 +6,7 @@ As in their scripts the default device is the CPU, so a tensor that nobody moves
 import functools
 import gc
 import signal
+import threading
 
 import gpus
 import hf_runs
@@ -154,6 +155,18 @@ def test_a_parameter_keeps_its_hooks_and_attributes_on_the_way():
 
 
 @simulated
+def test_the_backward_pass_runs_where_signal_handlers_do():
+    @on_gpus(1)
+    def _(rank):
+        engine = start(mlp(), config(2))
+        threads = []
+        loss = engine(randn(0, 4, 13).to(engine.device)).sum()
+        loss.register_hook(lambda _: threads.append(threading.current_thread()))
+        engine.backward(loss)
+        assert threads == [threading.main_thread()]
+        assert torch._C._is_multithreading_enabled()
+
+
 def test_a_rank_takes_the_gpu_of_its_local_rank():
     @on_gpus(2)
     def _(rank):

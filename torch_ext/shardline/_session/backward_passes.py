@@ -129,6 +129,8 @@ class BackwardPasses:
                 with (
                     self._tied_rows.diverted(loss),
                     after_each_node(profiled, self._native.sample_memory),
+                    # On torch's own thread for a GPU, Ctrl-C could not end the engine's waits.
+                    torch.autograd.set_multithreading_enabled(False),
                 ):
                     torch.autograd.backward(scaled, retain_graph=retain_graph)
                     self._put_back()
