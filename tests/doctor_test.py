@@ -107,6 +107,7 @@ def test_nothing_runs_if_the_ranks_do_not_start(doctor):
         ("killed_rank", "stuck()"),
         ("killed_rank", "print('rank 1 exited'); sys.exit(0)"),
         ("killed_rank", "sys.exit('NCCL WARN rank 1\\nsomething broke')"),
+        ("killed_rank", "print('rank 1 exited', file=sys.stderr, flush=True); os.abort()"),
         ("plain_exit", "stuck()"),
         ("plain_exit", "os.abort()"),
     ],

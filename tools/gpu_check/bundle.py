@@ -62,6 +62,7 @@ class Bundle:
         paths = [
             self.root / "site",
             self.root / "tests",
+            self.root,  # PYTHONSAFEPATH would leave it out.
             *os.environ.get("PYTHONPATH", "").split(":"),
         ]
         variables = {

@@ -107,6 +107,7 @@ def test_what_is_cut_short_is_saved_as_not_run(tmp_path):
 def test_one_bad_row_decides_the_verdict(outcome):
     rows = [Row("", good, "") for good in ("pass", "note", "skip")]
     assert verdict(rows)[0] and not verdict([*rows, Row("", outcome, "")])[0]
+    assert not verdict(rows[-1:])[0]
 
 
 @pytest.mark.parametrize(

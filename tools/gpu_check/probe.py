@@ -15,6 +15,8 @@ def main() -> None:
             require_gpu(0, "the checks need a GPU", "--rehearse runs without one")
         except ValueError as error:
             raise SystemExit(str(error)) from None
+        if machine.count_gpus() == 0:
+            raise SystemExit("the checks need a GPU, but DS_ACCELERATOR is 'cpu'. Unset it")
     facts = machine.describe()
     if child.REHEARSAL:
         facts["GPUs"] = "none: this is a rehearsal on simulated GPUs and the CPU"

@@ -21,6 +21,8 @@ from trainers import Run, System
 
 import shardline
 
+# For a new process to import torch and start CUDA.
+_START_S = 20
 _ROUNDS = 1 if child.REHEARSAL else 3
 
 _T = TypeVar("_T")
@@ -66,6 +68,7 @@ def measure(
     keeps pinned memory.
     """
     runs: dict[str, list[Run]] = {name: [] for name in systems}
+    took_s: dict[str, float] = {}
     worker = None
     # So one that hangs leaves time for the others.
     hang_s = child.seconds_left() * min(3 / (len(systems) + 2), 1)
@@ -73,10 +76,11 @@ def measure(
         began = time.monotonic()
         for name in list(runs):
             worker, reusable = worker or Worker(), False
-            limit_s = min(hang_s, child.seconds_left())
+            limit_s, called = min(hang_s, child.seconds_left()), time.monotonic()
             try:
                 run, reusable = worker.call(limit_s, _measure, systems[name], shape, steps)
                 runs[name].append(run)
+                took_s.setdefault(name, time.monotonic() - called)
                 print(name, run, flush=True)
             except Exception as error:
                 traceback.print_exc()
@@ -84,9 +88,11 @@ def measure(
                 if not is_late:
                     details = last_lines(str(error.__cause__ or error).rstrip('"'))
                     child.report(Row(f"{title}: {name}", "FAIL", type(error).__name__, details))
-                elif limit_s == hang_s:
-                    child.report(Row(f"{title}: {name}", "FAIL", f"no end in {hang_s:.0f} s"))
+                elif limit_s >= min(hang_s, _START_S + 2 * took_s.get(name, hang_s)):
+                    child.report(Row(f"{title}: {name}", "FAIL", f"no end in {limit_s:.0f} s"))
                 elif runs[name]:
+                    result = f"the time ran out in round {len(runs[name]) + 1}"
+                    child.report(Row(f"{title}: {name}", "note", result))
                     continue  # Its earlier rounds count.
                 else:
                     child.report(Row(f"{title}: {name}", "not run", "the time ran out"))

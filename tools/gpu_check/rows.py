@@ -32,7 +32,7 @@ def table(rows: list[Row]) -> str:
 def verdict(rows: list[Row]) -> tuple[bool, str]:
     """Whether all has passed, and a sentence that says so."""
     counts = collections.Counter(row.outcome for row in rows)
-    good = not counts["FAIL"] and not counts["not run"]
+    good = not counts["FAIL"] and not counts["not run"] and counts["skip"] < len(rows)
     word = "PASSED" if good else "FAILED" if counts["FAIL"] else "INCOMPLETE"
     return good, (
         f"{word}: {counts['pass']} passed, {counts['FAIL']} failed, "

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from shardline._doctor.report import shorten
 from shardline._job.gpu import gpu_by_default
 from shardline._version import __version__
 
@@ -19,7 +20,7 @@ _RELEVANT = re.compile(
     r"(TORCH_)?(NCCL|GLOO)_.*|SHARDLINE_TRACE_DIR|DS_ACCELERATOR|FI_PROVIDER|PYTORCH_(CUDA_)?ALLOC_CONF"
     r"|CUDA_(VISIBLE_DEVICES|LAUNCH_BLOCKING|DEVICE_MAX_CONNECTIONS|MODULE_LOADING)"
 )
-# By its name, or by a URL or query in its value.
+# By its name, or by a URL in its value.
 _SECRET = re.compile(r"_KEY|APIKEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|://", re.IGNORECASE)
 
 
@@ -35,7 +36,7 @@ def describe() -> dict[str, str]:
             versions.append(f"{package} {importlib.metadata.version(package)}")
     system = f"Python {platform.python_version()}, Linux {platform.release()}"
     variables = [
-        f"{name}={'(hidden)' if _SECRET.search(f'{name}={value}') else value}"
+        f"{name}={'(hidden)' if _SECRET.search(f'{name}={value}') else shorten(value)}"
         for name, value in sorted(os.environ.items())
         if _RELEVANT.fullmatch(name)
     ]

@@ -299,4 +299,4 @@ class _Supervisor:
             return ending.exit_code == 0
         if ending.rank == self._team.world_size - 1:
             return ending.exit_code == -signal.SIGKILL
-        return bool(ending.exit_code) and ending.names_last_rank
+        return (ending.exit_code or 0) > 0 and ending.names_last_rank
