@@ -95,7 +95,11 @@ def small():
     return nn.Sequential(nn.Linear(13, 37), nn.Tanh(), nn.Linear(37, 3))
 
 
-MODELS = [every_kind, lambda: torch.jit.script(small()), lambda: traced(small())]
+def scripted_layer():
+    return nn.Sequential(torch.jit.script(nn.Linear(13, 37)), nn.Linear(37, 3))
+
+
+MODELS = [every_kind, scripted_layer, lambda: torch.jit.script(small()), lambda: traced(small())]
 
 
 def goes_on(engine, plain, optimizer, steps):

@@ -1,6 +1,7 @@
 """Applies `torch.compile` to a sharded model."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +26,7 @@ def compile_model(
         raise ValueError(f"{runtime.options.name('graph_passes')} needs the backend 'inductor'")
     if arguments["backend"] == "inductor":
         arguments = _for_inductor(model, runtime, dict(arguments), passes)
-    if type(model).forward.__module__.startswith("torch."):
+    if inspect.getattr_static(type(model), "forward").__module__.startswith("torch."):
         # Dynamo starts a graph in torch's own code, as in nn.Sequential, only if it wraps it.
         # `partial` keeps the wrapper from becoming a submodule of whoever holds it.
         return functools.partial(torch.compile(model, **arguments))

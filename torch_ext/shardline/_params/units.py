@@ -1,6 +1,7 @@
 """Divides a model into units: the weights that are gathered together, for one layer's run."""
 
 import dataclasses
+import inspect
 import re
 from collections.abc import Iterable, Iterator
 
@@ -198,4 +199,4 @@ def _size(module: nn.Module) -> int:
 
 def _runs(module: nn.Module) -> bool:
     """A list has no `forward`."""
-    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+    return inspect.getattr_static(module, "forward") is not nn.Module.forward
