@@ -326,8 +326,8 @@ def test_ctrl_c_in_an_allocation_stays_a_keyboard_interrupt(monkeypatch):
         pair.train(steps=1)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_a_second_engine_ends_the_first_without_the_garbage_collector(stage):
+@pytest.mark.parametrize(("stage", "new_head"), [(2, False), (3, False), (3, True)])
+def test_a_second_engine_ends_the_first_without_the_garbage_collector(stage, new_head):
     """Ending NCCL's communicators is collective, so it must not wait for a collection."""
 
     @on_gpus(2)
@@ -337,6 +337,8 @@ def test_a_second_engine_ends_the_first_without_the_garbage_collector(stage):
         step(engine := start(model, config(stage)))
         closing = engine._session.runtime._close
         engine.destroy()
+        if new_head:
+            model[2], engine = nn.Linear(37, 3), None
         second = start(model, config(stage))
         assert not closing.alive
         step(second)

@@ -29,22 +29,27 @@ def retire(runtime: Runtime, handles: list[ParamHandle], *holders: object) -> No
         vars(holder)[_ATTRIBUTE] = collector
 
 
-def earlier_runtimes(params: Iterable[object]) -> list[Runtime]:
+def earlier_runtimes(params: Iterable[object]) -> list[weakref.ref[Runtime]]:
     """Those of the closed sessions that still have any of these weights."""
     handles = (find_handle(id(param)) for param in params)
-    return list(dict.fromkeys(handle.runtime for handle in handles if handle))
+    return list(dict.fromkeys(weakref.ref(handle.runtime) for handle in handles if handle))
 
 
-def close_emptied(runtimes: list[Runtime]) -> None:
-    """Collective. Ends those whose weights have all moved to another engine.
+def close_emptied(runtimes: list[weakref.ref[Runtime]]) -> None:
+    """Collective. Ends those whose weights have all moved to another engine, or been dropped.
 
     The ranks of a host end NCCL's communicators together, so it cannot wait for each one's garbage
     collector.
     """
-    in_use = {handle.runtime for handle in registered() if isinstance(handle, ParamHandle)}
-    for runtime in runtimes:
-        if runtime not in in_use:
+    if any(_is_in_use(reference()) for reference in runtimes):
+        gc.collect()  # Nothing else frees a sharded weight that the model has replaced.
+    for reference in runtimes:
+        if (runtime := reference()) and not _is_in_use(runtime):
             runtime.close()
+
+
+def _is_in_use(runtime: Runtime | None) -> bool:
+    return any(isinstance(one, ParamHandle) and one.runtime is runtime for one in registered())
 
 
 class _Collector:
