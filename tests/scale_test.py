@@ -151,6 +151,7 @@ def test_ranks_connect_on_first_use_and_a_limit_on_files_is_named():
         store = dist.TCPStore("127.0.0.1", int((directory() / "port").read_text()))
         meet("joined")
         before = connections()
+        os.close(lowest_free := os.dup(0))  # All below it stay open.
         meet("counted before")
         dist.init_process_group("shardline", store=store, rank=rank, world_size=4)
         assert connections() - before == [2, 2, 1, 1][rank]  # The tree that spread the addresses.
@@ -163,8 +164,9 @@ def test_ranks_connect_on_first_use_and_a_limit_on_files_is_named():
         meet("sent")
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         if rank == 3:
-            os.close(lowest_free := os.dup(0))
             resource.setrlimit(resource.RLIMIT_NOFILE, (lowest_free, limits[1]))
+            store.set("limited", "")
+        store.wait(["limited"])  # Or rank 3 could have taken its calls already.
         with pytest.raises(dist.DistBackendError) as caught:
             dist.barrier()
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
