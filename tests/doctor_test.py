@@ -79,12 +79,33 @@ def test_a_hang_fails_with_its_place_and_what_had_no_time_is_not_passed(doctor):
     assert "in stuck" in rows["stage3"]["details"]
 
 
-def test_a_launchers_sigterm_leaves_no_rank_and_no_file(doctor, tmp_path_factory):
+def test_a_launchers_sigterm_leaves_no_rank_and_no_file(doctor, tmp_path_factory, capfd):
     note = tmp_path_factory.mktemp("note") / "pid"
     fault = f"print(os.getpid(), file=open('{note}', 'w'), flush=True); os.kill(os.getppid(), 15)"
     with pytest.raises(SystemExit, match="143"):
         doctor("", {"stage3 0": f"{fault}; stuck()"})
     assert os.listdir() == [] and not os.path.exists(f"/proc/{int(note.read_text())}")
+    text = capfd.readouterr().out
+    assert "\npass     start" in text and "INCOMPLETE: stage3, stage2" in text
+
+
+def test_tasks_that_do_not_meet_still_report():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    job = {"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    secrets = {"NCCL_PLUGIN_PWD": "hunter2", "NCCL_PLUGIN_CREDS": "hunter2"}
+    variables = {name: str(value) for name, value in (job | secrets).items()}
+    command = [sys.executable, "-m", "shardline", "doctor", "--train", "--only", "start"]
+    result = subprocess.run(
+        [*command, "--timeout", "1"],
+        env=os.environ | variables | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        text=True,
+        timeout=200,
+        check=False,
+    )
+    assert result.returncode == 1 and result.stdout.endswith("FAILED: launch.\n"), result.stderr
+    assert "NCCL_PLUGIN_PWD=(hidden)" in result.stdout and "hunter2" not in result.stdout
 
 
 def test_a_slow_import_is_no_failure(doctor, tmp_path_factory):

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardline._cli.plan import positive
 from shardline._doctor import supervisor
-from shardline._doctor.catalog import SCENARIOS
+from shardline._doctor.catalog import BY_NAME, SCENARIOS
 from shardline._doctor.report import Report, Row
 
 
@@ -22,7 +22,7 @@ def add_to(commands: Any) -> None:
     )
     parser.set_defaults(run=_run)
     add = parser.add_argument
-    names = [scenario.name for scenario in SCENARIOS]
+    names = list(BY_NAME)
     add("--train", action="store_true", required=True)
     add("--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
     add("--ranks", type=positive, metavar="N", help="default: one for each GPU, or two on the CPU")

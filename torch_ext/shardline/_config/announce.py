@@ -68,7 +68,8 @@ def _for_traffic(config: Config, runtime: Runtime) -> dict[str, str]:
             "it is for weights that stage 3 shards over several ranks"
         )
     if runtime.ranks == 1:
-        reasons["communication_data_type"] = "there is one rank"
+        if runtime.options.share_memory is not False and runtime.options.transport != "gloo":
+            reasons["communication_data_type"] = "there is one rank"
     elif not (
         config["zero_optimization.stage"]
         or config["shardline.reproducible"]

@@ -74,7 +74,8 @@ _TOP = {
         _DTYPE,
         None,
         "`fp32`, `bf16` or `fp16`: gradients are rounded to this type to be sent. "
-        "By default they travel in their own. Sums are in fp32",
+        "By default they travel in their own. Sums are in fp32. "
+        "Stage 0 on the CPU's copying path always sends fp32, except in reproducible mode",
     ),
     "dataloader_drop_last": Key(r.flag, False, "the data loader leaves out a short last batch"),
     "steps_per_print": Key(

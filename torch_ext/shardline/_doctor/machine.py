@@ -21,7 +21,7 @@ _RELEVANT = re.compile(
     r"|CUDA_(VISIBLE_DEVICES|LAUNCH_BLOCKING|DEVICE_MAX_CONNECTIONS|MODULE_LOADING)"
 )
 # By its name, or by a URL in its value.
-_SECRET = re.compile(r"_KEY|APIKEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|://", re.IGNORECASE)
+_SECRET = re.compile(r"_KEY|APIKEY|TOKEN|SECRET|(?<!BY)PASS|PWD|CRED|AUTH|://", re.IGNORECASE)
 
 
 def count_gpus() -> int:

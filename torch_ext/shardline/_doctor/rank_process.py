@@ -87,3 +87,6 @@ class RankProcess:
             os.killpg(self._process.pid, signal.SIGKILL)
         with contextlib.suppress(subprocess.TimeoutExpired):  # A broken driver can hold it.
             self._process.wait(_KILL_S)
+        # LLVM's and Intel's OpenMP remove it only in an orderly exit.
+        mark = Path(f"/dev/shm/__KMP_REGISTERED_LIB_{self._process.pid}_{os.getuid()}")
+        mark.unlink(missing_ok=True)

@@ -44,7 +44,7 @@ class Report:
         if failed := self._names("FAIL"):
             return f"FAILED: {failed}."
         if missed := self._names("not run"):
-            return f"INCOMPLETE: no time was left for {missed}. Raise --timeout."
+            return f"INCOMPLETE: {missed} did not run. If the time ran out, raise --timeout."
         where = "the GPUs." if self.on_gpus else "the CPU's copying path. No GPU was checked."
         skipped = self._names("skip")
         return f"PASSED on {where}" + (f" Skipped: {skipped}." if skipped else "")

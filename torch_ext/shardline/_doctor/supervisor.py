@@ -35,6 +35,10 @@ _VISIBLE_S = 5.0
 # For a supervisor that has nothing else to wait for.
 _ANSWER_S = 60.0
 _LAUNCH_S = 300.0
+_LAUNCH_REMEDY = (
+    "the launcher's tasks did not meet, or lost each other. Read the other tasks' output, and "
+    "check that all hosts reach MASTER_ADDR at MASTER_PORT"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,23 +67,39 @@ class Options:
 def check(
     options: Options, on_row: Callable[[Row], None], on_report: Callable[[Report], None]
 ) -> bool:
-    """Returns whether all passed. Of a launcher's tasks, only the first makes the two calls."""
+    """Returns whether all passed. Of a launcher's tasks, only the first makes the two calls,
+    unless they do not reach each other."""
     if not options.directory.is_dir():
         raise ValueError(f"--directory: {str(options.directory)!r} is no directory")
     if is_launched() and options.ranks:
         raise ValueError("--ranks cannot be used under a launcher, whose tasks are the ranks")
     gpus = machine.count_gpus()
-    if is_launched():
-        team = Team.of_launcher(options.timeout_s or _LAUNCH_S)
-    else:
-        team = Team.alone(options.ranks or gpus or 2)
-    with _ends_cleanly(), contextlib.ExitStack() as cleanup:
-        supervisor = _Supervisor(options, team, gpus, cleanup)
-        report = Report(gpus > 0, supervisor.describe_job())
-        for row in supervisor.rows():
-            report.rows.append(row)
-            if team.index == 0:
-                on_row(row)
+    report, team = Report(gpus > 0, machine.describe()), None
+    try:
+        with _ends_cleanly(), contextlib.ExitStack() as cleanup:
+            if is_launched():
+                team = Team.of_launcher(options.timeout_s or _LAUNCH_S)
+            else:
+                team = Team.alone(options.ranks or gpus or 2)
+            supervisor = _Supervisor(options, team, gpus, cleanup)
+            report.machine |= supervisor.describe_job()
+            for row in supervisor.rows():
+                report.rows.append(row)
+                if team.index == 0:
+                    on_row(row)
+    except RuntimeError as error:  # No other task may be left to tell.
+        details = shorten(str(error).partition("\nException raised from")[0])
+        report.rows.append(row := Row("launch", "FAIL", _LAUNCH_REMEDY, details))
+        on_row(row)
+        on_report(report)
+        return False
+    except (KeyboardInterrupt, SystemExit):
+        done = {row.name for row in report.rows}
+        left = [one.name for one in (START, *options.scenarios) if one.name not in done]
+        report.rows += [Row(name, "not run", "the command was stopped") for name in left]
+        if team is None or team.index == 0:
+            on_report(report)
+        raise
     # A launcher ends all tasks when one fails, so none leaves before the report is out. The first
     # may serve the store, so it leaves last.
     team.gather(None, _ANSWER_S)
@@ -124,7 +144,10 @@ class _Supervisor:
             return Path(cleanup.enter_context(made))
 
         self._scratch = directory(None, "doctor")
-        name = directory(options.directory, "shardline-doctor-").name if team.index == 0 else None
+        try:
+            name = None if team.index else directory(options.directory, "shardline-doctor-").name
+        except OSError as error:
+            raise ValueError(f"--directory must be one that can be written: {error}") from None
         self._shared: Path = options.directory.absolute() / team.broadcast(name, _ANSWER_S)
         cleanup.callback(self._stop_ranks)
 

@@ -118,7 +118,9 @@ def start(setting: Setting) -> str:
     dist.all_reduce(total)
     if total.item() != size * (size + 1) // 2:
         raise MismatchError(f"the sum of the numbers from 1 to {size} came out as {total.item()}")
-    return f"{size} rank(s) on {own_device().type}, over {dist.get_backend()}"
+    interface = os.environ.get("GLOO_SOCKET_IFNAME")
+    result = f"{size} rank(s) on {own_device().type}, over {dist.get_backend()}"
+    return f"{result}, with Gloo on {interface}" if interface else result
 
 
 def stage3(_: Setting) -> str:

@@ -30,7 +30,10 @@ _ALARM = "gloo alarm"
 _ALL_CONNECTED = "all connected"
 _LOOK_S = 0.2
 _VOTE_S = 3.0
-_REMEDY = f"Check that the hosts reach each other, and choose their interface by {VARIABLE}"
+_REMEDY = (
+    f"Check that the hosts reach each other, and choose their interface by {VARIABLE}. "
+    "If a rank has run out of open files, raise `ulimit -n`"
+)
 
 
 def connect_over_gloo(

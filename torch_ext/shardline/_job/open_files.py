@@ -23,7 +23,7 @@ def raise_limit(ranks: int, pid: int = 0) -> None:
 
 def make_room_for_store(rank: int | None, ranks: int) -> None:
     """Before the ranks connect to a TCP store. Its server drops those that it has no room for."""
-    server = "torchrun on rank 0's host" if store_is_reused() else "rank 0"
+    server = "the launcher on rank 0's host" if store_is_reused() else "rank 0"
     if store_is_reused():
         with contextlib.suppress(OSError):  # It is another user's.
             raise_limit(ranks, os.getppid())
