@@ -121,7 +121,7 @@ absl::StatusOr<CuFile::Handle> CuFile::Take(const File& file) {
   CuFileApi::Descriptor descriptor = {.fd = fcntl(file.fd(true), F_DUPFD_CLOEXEC, 0)};
   if (descriptor.fd < 0) return DiskError(action, errno);
   void* handle = nullptr;
-  const absl::Status status = context_->Within(
+  absl::Status status = context_->Within(
       [&] { return Check(api_.cuFileHandleRegister(&handle, &descriptor), action); });
   if (!status.ok()) {
     close(descriptor.fd);

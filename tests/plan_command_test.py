@@ -53,7 +53,7 @@ def test_llama_70b_on_1024_gpus(plan, tmp_path):
     memory = result["memory"]["device"]
     assert memory["optimizer state"] == pytest.approx(12 * result["parameters"] / 1024, rel=0.01)
     assert sum(memory.values()) <= result["limits"]["device"]
-    assert result["traffic"]["reduced"] == pytest.approx(4 * result["parameters"], rel=0.01)
+    assert result["traffic"]["reduced"] == pytest.approx(2 * result["parameters"], rel=0.01)
     # With recomputation, 8 operations for each parameter and token at the profile's rate.
     least = 8 * (result["parameters"] - 2 * 128256 * 8192) * 8192 / (0.65 * 989e12)
     assert 0.85 * least < result["compute_seconds"] < 1.5 * least

@@ -89,7 +89,7 @@ void CudaContext::Drain(absl::FunctionRef<bool()> done) {
 
 // Host tasks that are still queued refer to this object.
 void CudaContext::Lose() {
-  if (!lost_.exchange(true)) absl::IgnoreLeak(new std::shared_ptr(shared_from_this()));
+  if (!lost_.exchange(true)) absl::IgnoreLeak(new std::shared_ptr(weak_from_this().lock()));
 }
 
 void CudaContext::Release(absl::AnyInvocable<absl::Status(const CudaApi&)> call) {
