@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -131,7 +132,7 @@ void NcclSession::ExitIfStuck() {
       if (at_rest->WaitForNotificationWithTimeout(kNap)) return;
     }
     [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, text.data(), text.size());
-    _exit(1);
+    std::_Exit(1);
   }).detach();
 }
 
