@@ -42,7 +42,7 @@ namespace shardline {
 // - The *heartbeat* never calls the device. But when its channel fails, the hosts may settle the
 //   cause in Python, whose lock a thread that is blocked in a launch may hold.
 // - The *guard* needs neither. It fails the rank if a call is unfinished and the heartbeat is
-// stuck.
+//   stuck.
 //
 // Thread-safe.
 class Watchdog {

@@ -13,17 +13,12 @@
 namespace shardline {
 namespace {
 
-int Threads(const CpuDeviceOptions& options) {
-  if (options.threads() > 0) return options.threads();
-  return std::max(1, UsableCpus() / std::max(1, options.ranks_on_host()));
-}
-
 class CpuDevice final : public Device {
  public:
   CpuDevice(const CpuDeviceOptions& options, std::unique_ptr<Allocator> allocator)
       : options_(options),
         allocator_(std::move(allocator)),
-        kernels_(MakeCpuKernels(SupportedVectorOps().front(), Threads(options))),
+        kernels_(MakeCpuKernels(SupportedVectorOps().front(), KernelThreads(options))),
         next_seed_(options.delay_seed()),
         compute_(options.queue_compute() ? Queue() : MakeInlineStream()) {}
 
@@ -62,6 +57,11 @@ class CpuDevice final : public Device {
 };
 
 }  // namespace
+
+int KernelThreads(const CpuDeviceOptions& options) {
+  if (options.threads() > 0) return options.threads();
+  return std::max(1, UsableCpus() / std::max(1, options.ranks_on_host()));
+}
 
 std::unique_ptr<Device> MakeCpuDevice(const CpuDeviceOptions& options,
                                       std::unique_ptr<Allocator> allocator) {

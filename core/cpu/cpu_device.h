@@ -13,6 +13,9 @@ namespace shardline {
 std::unique_ptr<Device> MakeCpuDevice(const CpuDeviceOptions& options,
                                       std::unique_ptr<Allocator> allocator = nullptr);
 
+// How many threads run the kernels of such a device.
+int KernelThreads(const CpuDeviceOptions& options);
+
 }  // namespace shardline
 
 #endif  // SHARDLINE_CORE_CPU_CPU_DEVICE_H_

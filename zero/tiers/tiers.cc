@@ -1,10 +1,8 @@
 #include "zero/tiers/tiers.h"
 
-#include <algorithm>
 #include <cstdint>
 #include <utility>
 
-#include "core/base/cpu_count.h"
 #include "core/base/math.h"
 #include "core/base/status_macros.h"
 #include "core/cpu/cpu_device.h"
@@ -27,7 +25,8 @@ absl::Status Tiers::Open(const EngineOptions& options, const Layout& layout, Gro
   if (!layout.offloads() && activations.tier() != Tier::DISK) return absl::OkStatus();
   if (!device_.is_host() && resources_.host == nullptr) {
     CpuDeviceOptions host;
-    host.set_threads(std::max(1, UsableCpus() / std::max(1, options.ranks_on_host())));
+    host.set_ranks_on_host(options.ranks_on_host());
+    host.set_threads(KernelThreads(host));  // Before the place narrows the usable processors.
     place_ = HostPlace(device_.numa_node(), host.threads(), resources_.root);
     place_.StartThreads([&] { resources_.host = MakeCpuDevice(host); });
   }
