@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 from shardline import _native
+from shardline._alias.environment import variables as alias_variables
+from shardline._cli.as_deepspeed import become
 from shardline._job.gpu import gpu_by_default
 from shardline._util.logging import logger
 from shardline._util.paths import expand
@@ -35,7 +37,7 @@ Hosts = dict[str, list[int]]  # The slots of each.
 
 
 def add_to(commands: Any) -> None:
-    text = "starts a script on several ranks through torchrun"
+    text = "starts a script on several ranks through torchrun, with Shardline for DeepSpeed"
     parser = commands.add_parser("run", help=text, description=text, epilog=_EXAMPLE)
     add = parser.add_argument
     add("--num_gpus", "--num_accelerators", type=int, help="ranks on each host; default: all GPUs")
@@ -63,6 +65,7 @@ def add_to(commands: Any) -> None:
 def _run(args: argparse.Namespace) -> int:
     gpus = torch.cuda.device_count() if gpu_by_default() else 0
     flags, variables = for_torchrun(args, gpus, os.environ)
+    variables |= alias_variables(os.environ)
     for name, (_, reason) in _WITHOUT_EFFECT.items():
         if getattr(args, name):
             logger.warning("--%s has no effect: %s", name, reason)
@@ -71,7 +74,7 @@ def _run(args: argparse.Namespace) -> int:
             logger.warning("%s is not read: %s", path, _NO_SSH)
     command = [sys.executable, "-m", "torch.distributed.run", *flags]
     if not args.json:
-        os.execve(sys.executable, command, os.environ | variables)
+        become(command, variables)
     print(json.dumps({"command": command, "variables": variables}, indent=1))
     return 0
 

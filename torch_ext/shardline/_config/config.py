@@ -24,6 +24,7 @@ class Config:
     def __init__(self, source: ConfigSource, world_size: int) -> None:
         raw = source if isinstance(source, Mapping) else config_file.load(source)
         found = config_keys.read(raw)
+        self.source = raw
         # Only a Trainer knows their values. Here they count as absent: see `refuse_auto`.
         self.auto = [path for path, value in found.items() if value is config_keys.Auto]
         self.given = {path: value for path, value in found.items() if path not in self.auto}

@@ -21,6 +21,7 @@ from shardline._config.config import Config
 from shardline._deepspeed.accessors import Accessors
 from shardline._deepspeed.data_loader import DeepSpeedDataLoader, check_dataset
 from shardline._deepspeed.engine_optimizer import EngineOptimizer, update_through
+from shardline._deepspeed.library_methods import LibraryMethods
 from shardline._deepspeed.metrics import MetricsWriter
 from shardline._deepspeed.progress import MicroSteps, Progress
 from shardline._deepspeed.step_log import StepLog
@@ -32,7 +33,7 @@ from shardline._util.logging import logger
 from shardline._util.paths import local_path
 
 
-class DeepSpeedEngine(Accessors, nn.Module):
+class DeepSpeedEngine(Accessors, LibraryMethods, nn.Module):
     """Wraps a model. Create it with `initialize`. Unknown attributes go to the model."""
 
     def __init__(

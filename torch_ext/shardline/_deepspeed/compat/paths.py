@@ -1,6 +1,7 @@
 """Makes DeepSpeed's module paths importable under `shardline`."""
 
 import sys
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +12,7 @@ from shardline._deepspeed.compat import (
     checkpointing,
     comm,
     helpers,
+    library_paths,
     zero_to_fp32,
 )
 from shardline._deepspeed.data_loader import DeepSpeedDataLoader, RepeatingLoader
@@ -48,9 +50,12 @@ def install(utils: ModuleType, zero: ModuleType) -> None:
         "utils.logging": _of(utils, "logger", "log_dist"),
         "utils.zero_to_fp32": _of(zero_to_fp32),
     }
+    for path, members in library_paths.MEMBERS.items():
+        modules[path] = modules.get(path, {}) | members
     for path, members in modules.items():
         parent, _, name = f"shardline.{path}".rpartition(".")
         module = sys.modules[f"{parent}.{name}"] = ModuleType(f"{parent}.{name}")
         vars(module).update(members, __all__=sorted(members), __path__=[])
+        module.__spec__ = ModuleSpec(module.__name__, None, is_package=True)  # For find_spec.
         setattr(sys.modules[parent], name, module)
         claim_classes(module)

@@ -1,0 +1,1 @@
+"""Lets Shardline stand in for DeepSpeed: `finder.install()` here, `environment` for a command."""

@@ -1,0 +1,77 @@
+"""What transformers, Accelerate and TRL use of an engine, beyond DeepSpeed's documented methods."""
+
+import collections
+from typing import Any
+
+from torch import nn
+
+from shardline._checkpoint.model_state import ModelState
+from shardline._config.config import Config
+from shardline._session.session import Session
+from shardline._util.fail_together import fail_together
+
+
+class LibraryMethods:
+    module: nn.Module
+    _config: Config
+
+    @property
+    def _session(self) -> Session[Any]:
+        raise NotImplementedError
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """A copy of the config as it was given. Its attributes are those of the model's config."""
+        return _ConfigView(self._config.source, self.module)
+
+    @config.setter
+    def config(self, value: Any) -> None:
+        self.module.config = value
+
+    def _zero3_consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        """Collective. Rank 0 gets the model's `state_dict` in host memory, and the others None."""
+        session = self._session
+        with fail_together(session.runtime.native, "the gathering of the state dict"):
+            model = ModelState.of_source(session)
+            model = model.to_save(session.trained, exclude_frozen_parameters).entries()
+        session.settle_weights()
+        first, state = session.runtime.rank == 0, dict[str, Any]()
+        for name, handle in model.handles.items():
+            with handle.held() as whole:
+                if first:
+                    state[name] = whole.view(handle.shape).to("cpu", copy=True)
+        for name, recipe in model.derived.items():
+            value = recipe.run()
+            if first:
+                state[name] = value.cpu()
+        if not first:
+            return None
+        state |= {name: buffer.to("cpu", copy=True) for name, buffer in model.buffers.items()}
+        state |= {name: state[to] for name, to in model.ties.items()} | model.others
+        return collections.OrderedDict((key, state[name]) for name, key in model.keys.items())
+
+
+class _ConfigView(dict[str, Any]):
+    """Libraries read `engine.config` as DeepSpeed's dict, and scripts as the wrapped model's."""
+
+    def __init__(self, config: Any, model: nn.Module) -> None:
+        super().__init__(config)
+        vars(self)["_model"] = model
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._model.config, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._model.config, name, value)
+
+    def __getitem__(self, key: str) -> Any:
+        own = getattr(self._model, "config", None)
+        from_model = key not in self and isinstance(own, dict)
+        return own[key] if from_model else super().__getitem__(key)  # type: ignore[index]
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
