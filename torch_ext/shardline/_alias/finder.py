@@ -14,8 +14,8 @@ from types import ModuleType
 # The release whose interface Shardline has. Libraries choose their code by it.
 VERSION = "0.19.6"
 
-# For a module of another library: the function of ours that gets it, once it has been imported.
-ADAPTERS = {
+# For a module of another library: the functions of ours that get it, once it has been imported.
+ADAPTERS: dict[str, str | tuple[str, ...]] = {
     "accelerate.state": "shardline._alias.accelerate_state:adapt",
     "accelerate.utils": "shardline._alias.libraries:add_deepspeed_names",
     "accelerate.accelerator": "shardline._alias.libraries:add_deepspeed_names",
@@ -57,7 +57,9 @@ def _call(function: str, module: ModuleType) -> None:
 
 
 def _adapt(module: ModuleType, name: str) -> None:
-    _call(ADAPTERS[name], module)
+    functions = ADAPTERS[name]
+    for function in (functions,) if isinstance(functions, str) else functions:
+        _call(function, module)
 
 
 class _Finder:
