@@ -1,11 +1,15 @@
 """`shardline plan`."""
 
+import http.server
 import json
+import threading
 import xml.etree.ElementTree as ET
 
+import peft
 import pytest
 import torch
 import transformers
+from huggingface_hub import constants
 from ranks import on_ranks
 
 import shardline
@@ -23,6 +27,7 @@ LLAMA_70B = {
     "max_position_embeddings": 8192,
 }
 GPT2 = {"model_type": "gpt2", "vocab_size": 501, "n_embd": 128, "n_layer": 4, "n_head": 4}
+SMALL = "--world-size 2 --sequence-length 8 --hardware h100"
 LLAMA_7B = LLAMA_70B | {
     "hidden_size": 4096,
     "intermediate_size": 11008,
@@ -34,8 +39,10 @@ LLAMA_7B = LLAMA_70B | {
 @pytest.fixture
 def plan(tmp_path, capsys):
     def plan(model, arguments):
-        (tmp_path / "config.json").write_text(json.dumps(model))
-        code = main(["plan", str(tmp_path / "config.json"), *arguments.split()])
+        if isinstance(model, dict):
+            (tmp_path / "config.json").write_text(json.dumps(model))
+            model = str(tmp_path / "config.json")
+        code = main(["plan", model, *arguments.split()])
         output = capsys.readouterr()
         return code, json.loads(output.out) if "--json" in arguments else output.out + output.err
 
@@ -81,13 +88,26 @@ def test_less_memory_means_offload_and_then_a_refusal(plan):
     assert code == 0 and '"nvme_path": "/nvme"' in text and text.startswith("Prediction")
 
 
-def test_its_config_trains_in_the_memory_that_it_predicts(plan, tmp_path):
+@pytest.mark.parametrize(
+    ("flags", "lora"),
+    [
+        ("", None),
+        ("--lora-rank 4", {"r": 4}),
+        (
+            "--lora-rank 16 --lora-target-modules c_fc,attn.c_proj --lora-modules-to-save ln_f "
+            "--dtype bf16",
+            {"r": 16, "target_modules": ["c_fc", "attn.c_proj"], "modules_to_save": ["ln_f"]},
+        ),
+    ],
+    ids=["full", "lora", "lora-bf16"],
+)
+def test_its_config_trains_in_the_memory_that_it_predicts(plan, tmp_path, flags, lora):
     profile = {"base": "a100", "on_host": True, "ranks_per_host": 1, "network_rate": 1e8}
     (tmp_path / "profile.json").write_text(json.dumps(profile))
     shape = "--sequence-length 256 --micro-batch-size 4 --accumulation-steps 2"
     model = GPT2 | {"attn_pdrop": 0}
     _, result = plan(
-        model, f"--world-size 2 {shape} --stage 3 --hardware {tmp_path}/profile.json --json"
+        model, f"--world-size 2 {shape} --stage 3 --hardware {tmp_path}/profile.json --json {flags}"
     )
 
     @on_ranks(2, stress=False)
@@ -96,17 +116,96 @@ def test_its_config_trains_in_the_memory_that_it_predicts(plan, tmp_path):
         config["shardline"]["transport"] = "gloo"
         settings = transformers.AutoConfig.from_pretrained(tmp_path, use_cache=False)
         built = transformers.AutoModelForCausalLM.from_config(settings)
+        if lora:
+            built = peft.get_peft_model(built, peft.LoraConfig(**lora))
+            counts = result["trainable_parameters"], result["parameters"]
+            assert built.get_nb_trainable_parameters() == counts
         engine = shardline.initialize(model=built, config=config)[0]
         for tokens in torch.randint(501, (6, 4, 256)):
-            engine.backward(engine(tokens, labels=tokens).loss)
+            engine.backward(engine(input_ids=tokens, labels=tokens).loss)
             engine.step()
         report = engine.memory_report()
         activations = report["prediction"]["memory"]["device"]["activations"]
         predicted = result["memory"]["device"]
         assert predicted["activations"] == pytest.approx(activations, rel=0.1)
+        engines = report["prediction"]["memory"]["device"]
+        assert predicted | {"activations": activations} == engines
         assert sum(predicted.values()) == pytest.approx(
             report["peak"]["device"] + activations, rel=0.1
         )
+
+
+@pytest.mark.parametrize(
+    ("targets", "modules", "count"),
+    [
+        ("all-linear", "c_attn, c_fc, c_proj", 4 * (4 + 2 + 5 + 5) * 128),
+        (r".*\.\d{1,2}\.mlp\.c_fc", "c_fc", 4 * 5 * 128),
+        ("c_attn,q_proj", "c_attn", 4 * 4 * 128),
+    ],
+)
+def test_lora_targets_mean_what_they_mean_to_peft(plan, targets, modules, count):
+    _, text = plan(GPT2, f"{SMALL} --lora-rank 2 --lora-target-modules {targets}")
+    assert f"With LoRA on {modules}, {2 * count:,} of them train." in text
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A hub on this machine. Returns the requests that it gets."""
+    body, requests = json.dumps(GPT2).encode(), []
+    errors = {"gated": "GatedRepo", "adapter": "EntryNotFound", "absent": "RepoNotFound"}
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            requests.append(self.path)
+            _, _, name, _, revision, *_ = self.path.split("/")
+            error = errors.get(name, "" if revision == "main" else "RevisionNotFound")
+            self.send_response(404 if error else 200)
+            self.send_header(*(("X-Error-Code", error) if error else ("ETag", '"0123"')))
+            self.send_header("X-Repo-Commit", "1" * 40)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        address = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        (thread := threading.Thread(target=server.serve_forever, args=(0.01,))).start()
+        yield requests
+        server.shutdown()
+        thread.join()
+
+
+def test_a_hub_name_takes_only_the_config_and_then_works_offline(plan, hub, monkeypatch):
+    expected = plan(GPT2, f"{SMALL} --json")
+    assert plan("some/gpt", f"{SMALL} --json") == expected
+    assert set(hub) == {"/some/gpt/resolve/main/config.json"}
+    for typed, message in {
+        "some/gated": "it is gated",
+        "some/adapter": "give its base model",
+        "some/absent": "no such model",
+        "some/gpt --revision old": "no revision 'old'",
+    }.items():
+        name, _, flags = typed.partition(" ")
+        code, text = plan(name, f"{SMALL} {flags}")
+        assert code == 2 and message in text and text.count("\n") == 1
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.clear()
+    assert plan("some/gpt", f"{SMALL} --json") == expected
+    assert "the cache lacks the model" in plan("some/other", SMALL)[1]
+    assert hub == []
 
 
 @pytest.mark.parametrize(
@@ -117,6 +216,11 @@ def test_its_config_trains_in_the_memory_that_it_predicts(plan, tmp_path):
         (GPT2, "--hardware cpu --host-memory 1GB --device-memory 1GB", "one memory"),
         (GPT2, "--hardware h100 --stage 3 --nvme-path x", "needs --stage auto"),
         (GPT2 | {"n_positions": 4}, "--hardware h100", "only 4 positions"),
+        (GPT2, "--hardware h100 --lora-target-modules c_fc", "need --lora-rank"),
+        (GPT2, "--hardware h100 --lora-rank 2 --lora-target-modules q_proj", "not found"),
+        (GPT2, "--hardware h100 --revision main", "is on the disk"),
+        ("runs/config.json", "--hardware h100", "does not exist"),
+        ("./gpt", "--hardware h100", "does not exist"),
         ({"model_type": "nothing"}, "--hardware h100", "cannot trace the model"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import warnings
 import weakref
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from shardline._cli.hardware import Hardware
+from shardline._cli.model_build import Lora, build
 from shardline._options import Leaves
 from shardline._params.units import find_units
 from shardline._util.bridge import ParamType
@@ -101,31 +103,17 @@ def _count_flops(packet: Any, args: Any, kwargs: dict[str, Any], result: Any) ->
     )
 
 
-def _build(path: Path, dtype: torch.dtype) -> Any:
-    try:
-        import transformers
-    except ImportError:
-        raise ValueError("`plan` builds the model with transformers: pip install it") from None
-    transformers.logging.set_verbosity_error()
-    config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
-    config.use_cache = False
-    kinds: list[Any] = [transformers.AutoModelForCausalLM]
-    if config.is_encoder_decoder:
-        kinds.insert(0, transformers.AutoModelForSeq2SeqLM)
-    elif any("MaskedLM" in name for name in config.architectures or ()):
-        kinds.insert(0, transformers.AutoModelForMaskedLM)
-    with torch.device("meta"):
-        return kinds[0].from_config(config, dtype=dtype, trust_remote_code=False)
-
-
 def trace_model(
-    path: Path, shape: tuple[int, int], dtype: torch.dtype, checkpointing: bool, hardware: Hardware
+    path: Path,
+    lora: Lora | None,
+    shape: tuple[int, int],
+    dtype: torch.dtype,
+    checkpointing: bool,
+    hardware: Hardware,
 ) -> Traced:
     """`path` is a config.json or its directory. `shape` is a micro-batch's, in tokens."""
-    if not path.exists():
-        raise ValueError(f"{str(path)!r} does not exist; give a model's config.json")
     try:
-        return _trace(_build(path, dtype), shape, dtype, checkpointing, hardware)
+        return _trace(build(path, dtype, lora), shape, dtype, checkpointing, hardware)
     except Exception as error:
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise ValueError(f"cannot trace the model of {str(path)!r}: {reason}") from error
@@ -140,7 +128,8 @@ def _trace(
             raise ValueError(f"it has only {module.num_embeddings} positions")
     model.train()
     if checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        with warnings.catch_warnings(action="ignore"):  # Only newer releases have its new name.
+            model.gradient_checkpointing_enable({"use_reentrant": False})
     # On the meta device attention would take its plain form, which saves far more.
     with FakeTensorMode():
         twins: dict[torch.Tensor, torch.Tensor] = {}
@@ -149,7 +138,8 @@ def _trace(
                 for name, old in table.items():
                     if old is not None and old not in twins:
                         new = torch.empty(old.shape, dtype=old.dtype)
-                        twins[old] = torch.nn.Parameter(new) if table is module._parameters else new
+                        is_param = table is module._parameters
+                        twins[old] = torch.nn.Parameter(new, old.requires_grad) if is_param else new
                     table[name] = twins.get(old)
         named = dict(model.named_parameters())
         flops = hardware.fp32_flops if dtype == torch.float32 else hardware.flops
@@ -160,7 +150,8 @@ def _trace(
             param.grad = None
 
         for index, param in enumerate(named.values()):
-            param.register_post_accumulate_grad_hook(lambda p, index=index: take(p, index))
+            if param.requires_grad:
+                param.register_post_accumulate_grad_hook(lambda p, index=index: take(p, index))
         tokens = torch.zeros(shape, dtype=torch.int64)
         with recorder:
             loss = model(input_ids=tokens, labels=tokens).loss
@@ -172,7 +163,7 @@ def _trace(
             "name": name,
             "type": ParamType(param.dtype),
             "numel": param.numel(),
-            "trainable": True,
+            "trainable": param.requires_grad,
             "unit": units[id(param)],
         }
         for name, param in named.items()

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from shardline import _native
 from shardline._cli import hardware, picture
+from shardline._cli.model_build import Lora, find_config
 from shardline._config.config import Config
 from shardline._config.options import DEVICES
 from shardline._config.schema import KEYS
@@ -20,6 +22,7 @@ from shardline._util.bridge import text_proto
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _EXAMPLE = """example:
   shardline plan config.json --world-size 64 --sequence-length 4096 --hardware h100
+  shardline plan Qwen/Qwen3-8B --world-size 8 --sequence-length 4096 --hardware a100 --lora-rank 16
 
 The exit status is 0 if the model fits, 1 if it does not, and 2 for bad input."""
 
@@ -37,6 +40,13 @@ def _bytes(text: str) -> int:
         raise argparse.ArgumentTypeError(f"{text!r} is not {expected}") from None
 
 
+def _names(text: str) -> list[str]:
+    """A comma inside braces belongs to a regular expression."""
+    if not (names := re.findall(r"(?:\{[^}]*\}|[^,\s])+", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} has no name")
+    return names
+
+
 def add_to(commands: Any) -> None:
     summary = "predict a language model's memory and step time with AdamW, with no GPU or weights"
     parser = commands.add_parser(
@@ -48,7 +58,8 @@ def add_to(commands: Any) -> None:
     )
     parser.set_defaults(run=run)
     add = parser.add_argument
-    add("model", type=Path, help="a Hugging Face config.json, or its directory")
+    add("model", help="a name on the Hugging Face hub, a config.json, or its directory")
+    add("--revision", help="the branch, tag or commit on the hub")
     add("--world-size", type=positive, required=True, metavar="N", help="the number of ranks")
     add("--sequence-length", type=positive, required=True, metavar="N")
     add("--micro-batch-size", type=positive, default=1, metavar="N", help="default: 1")
@@ -56,6 +67,14 @@ def add_to(commands: Any) -> None:
     add("--hardware", required=True, help=f"{', '.join(hardware.PRESETS)}, cpu or a JSON profile")
     add("--dtype", choices=_DTYPES, help="default: bf16 on GPUs, and fp32 on the CPU")
     add("--activation-checkpointing", action="store_true", help="recompute each layer")
+    add("--lora-rank", type=positive, metavar="N", help="train only LoRA adapters of this rank")
+    add(
+        "--lora-target-modules",
+        type=_names,
+        metavar="NAMES",
+        help="as in PEFT: names with commas, all-linear or a regular expression; default: PEFT's",
+    )
+    add("--lora-modules-to-save", type=_names, metavar="NAMES", help="modules that train in full")
     add("--stage", choices=["auto", "1", "2", "3"], default="auto", help="only auto offloads")
     add("--device-memory", type=_bytes, metavar="SIZE", help="a rank's budget, such as 70GiB")
     add("--host-memory", type=_bytes, metavar="SIZE", help="the same for a GPU's host")
@@ -75,9 +94,15 @@ def run(args: argparse.Namespace) -> int:
         if args.device_memory is not None:
             raise ValueError("the CPU has one memory: give --device-memory or --host-memory")
         args.device_memory, args.host_memory = args.host_memory, None
+    lora = None
+    if args.lora_rank:
+        lora = Lora(args.lora_rank, args.lora_target_modules, args.lora_modules_to_save)
+    elif args.lora_target_modules or args.lora_modules_to_save:
+        raise ValueError("--lora-target-modules and --lora-modules-to-save need --lora-rank")
     dtype = args.dtype or ("fp32" if profile.on_host else "bf16")
     shape = (args.micro_batch_size, args.sequence_length)
-    traced = trace_model(args.model, shape, _DTYPES[dtype], args.activation_checkpointing, profile)
+    path = find_config(args.model, args.revision)
+    traced = trace_model(path, lora, shape, _DTYPES[dtype], args.activation_checkpointing, profile)
 
     given = {"device": args.device_memory, "host": args.host_memory}
     limits = {"device": int(profile.device_memory)}
@@ -95,6 +120,10 @@ def run(args: argparse.Namespace) -> int:
     result = {
         "prediction": True,
         "parameters": sum(param["numel"] for param in traced.params),
+        "trainable_parameters": sum(p["numel"] for p in traced.params if p["trainable"]),
+        "lora_modules": sorted(
+            {found[1] for p in traced.params if (found := re.search(r"(\w+)\.lora_", p["name"]))}
+        ),
         "stage": forecast["stage"],
         **report.describe_forecast(forecast),
         "limits": limits,
@@ -161,7 +190,10 @@ def _config(
 
 def _text(title: str, result: dict[str, Any]) -> str:
     size, plan = report.size, result["plan"]
-    lines = [f"{title}. Nothing was run.", "", "Memory of each rank"]
+    lines = [f"{title}. Nothing was run."]
+    if modules := ", ".join(result["lora_modules"]):
+        lines.append(f"With LoRA on {modules}, {result['trainable_parameters']:,} of them train.")
+    lines += ["", "Memory of each rank"]
     for tier, uses in result["memory"].items():
         if uses:
             limit = f" of {size(result['limits'][tier])}" if tier in result["limits"] else ""
