@@ -27,6 +27,11 @@ def check_new_run(directory: Path, tag: Any) -> None:
         raise ValueError(
             f"{where} has DeepSpeed's checkpoints. Convert one with `shardline checkpoint import`"
         )
+    if any(directory.glob("*.distcp")) or any(directory.glob("*/*.distcp")):
+        raise ValueError(
+            f"{where} has torch's distributed checkpoints. Convert one with "
+            "`shardline checkpoint import`"
+        )
     if files := [name for name in WEIGHT_FILES if (directory / name).exists()]:
         raise ValueError(
             f"{where} has no checkpoint, but the weights {files[0]!r}. Load them with "

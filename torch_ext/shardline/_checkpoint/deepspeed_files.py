@@ -1,10 +1,8 @@
 """Reads a checkpoint of DeepSpeed's, with no DeepSpeed and without running its pickles' code."""
 
-import bisect
 import dataclasses
 import itertools
 import math
-import pickle
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,37 +10,8 @@ from typing import Any
 
 import torch
 
-
-class Inert:
-    """Takes the place of every class and function that a pickle names and torch does not trust."""
-
-    def __init__(self, *arguments: Any) -> None:
-        pass
-
-    def __new__(cls, *arguments: Any) -> "Inert":
-        return super().__new__(cls)
-
-
-class Joined:
-    """A flat array that lies in several mapped tensors."""
-
-    def __init__(self, parts: list[torch.Tensor]) -> None:
-        self._parts = [part.detach().reshape(-1) for part in parts]
-        self._starts = [0, *itertools.accumulate(part.numel() for part in self._parts)]
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def slices(self, begin: int, count: int) -> list[torch.Tensor]:
-        if begin + count > len(self):
-            raise ValueError("its partitions are shorter than its parameters")
-        found, end = [], begin + count
-        while begin < end:
-            place = bisect.bisect_right(self._starts, begin) - 1
-            start = self._starts[place]
-            found.append(self._parts[place][begin - start : end - start])
-            begin += found[-1].numel()
-        return found
+from shardline._checkpoint.conversion import Joined
+from shardline._checkpoint.foreign_pickles import load_archive
 
 
 @dataclasses.dataclass
@@ -94,7 +63,8 @@ class DeepSpeedFiles:
         matches = [match for name in names if (match := re.fullmatch(pattern, name))]
         if not matches:
             raise ValueError(f"it has no *_{kind}_states.pt, as stages 1 to 3 write")
-        return [_load(self.path / m[0]) for m in sorted(matches, key=lambda m: int(m[1] or 0))]
+        matches.sort(key=lambda match: int(match[1] or 0))
+        return [dict(load_archive(self.path / match[0], match[0])) for match in matches]
 
     def flats(self) -> list[tuple[int, list[int], dict[str, torch.Size]]]:
         """For each run of parameters: its group, its indices in the optimizer, and their shapes."""
@@ -137,16 +107,3 @@ class DeepSpeedFiles:
 
 def _chain(lists: Iterable[list[torch.Tensor]]) -> list[torch.Tensor]:
     return list(itertools.chain.from_iterable(lists))
-
-
-def _load(path: Path) -> dict[str, Any]:
-    try:
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        stubs = [(type(name, (Inert,), {}), name) for name in names]
-        with torch.serialization.safe_globals(list(stubs)):
-            return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
-    except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError) as error:
-        # torch wraps its unpickler's error in advice on options that the user does not have here.
-        wrapped = isinstance(error.__context__, pickle.UnpicklingError)
-        reason = error.__context__ if wrapped else error
-        raise ValueError(f"cannot read {path.name!r}: {reason}") from None

@@ -1,27 +1,15 @@
 """Converts a checkpoint of DeepSpeed's."""
 
 import math
-import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from shardline import _native
-from shardline._checkpoint import document
-from shardline._checkpoint.deepspeed_files import DeepSpeedFiles, Joined
+from shardline._checkpoint.conversion import NOT_SETTINGS, Conversion, Joined
+from shardline._checkpoint.deepspeed_files import DeepSpeedFiles
 from shardline._checkpoint.model_state import EXTRA_STATE, plain_name
-from shardline._checkpoint.open_checkpoint import (
-    COMMON,
-    DTYPE_NAMES,
-    MOMENTS,
-    WEIGHT,
-    as_array,
-    is_array,
-    rank_key,
-)
-from shardline._util.bridge import text_proto
+from shardline._checkpoint.open_checkpoint import COMMON, MOMENTS, WEIGHT, is_array, rank_key
 
 # The rest of a model's file is the script's client_state.
 _DEEPSPEED_KEYS = frozenset(
@@ -48,50 +36,18 @@ _DEEPSPEED_KEYS = frozenset(
         "universal_checkpoint_info",
     ]
 )
-# What DeepSpeed's optimizers keep in their groups, or what chooses torch's kernels.
-_NOT_SETTINGS = frozenset({"params", "param_names", "step", "foreach", "fused", "capturable"})
 
 
-class Conversion:
+class DeepSpeedConversion(Conversion):
     def __init__(self, source: Path) -> None:
-        """Reads all but the tensors' bytes. A fault is a ValueError."""
-        self.left_out: list[str] = []
-        self._arrays: list[dict[str, Any]] = []
-        self._data: dict[str, Joined] = {}
+        super().__init__(source)
         self._others: set[str] = set()  # The entries of the state_dict that go into documents.
-        try:
+        with self._reading("DeepSpeed's stages 1 to 3"):
             files = DeepSpeedFiles(source)
             self.tag = files.path.resolve().name
             self._add_tensors(files)
             self._add_documents(files)
-            self._loss_scale = _loss_scale(files.optimizer.get("loss_scaler"))
-        except ValueError as error:
-            raise ValueError(f"cannot import {str(source)!r}: {error}") from None
-        except (KeyError, IndexError, TypeError, AttributeError) as error:
-            raise ValueError(
-                f"cannot import {str(source)!r}: it is not laid out as DeepSpeed's stages 1 to 3 "
-                f"do it ({error!r})"
-            ) from None
-
-    def write(self, directory: Path, tag: str, progress: Callable[[float], None]) -> None:
-        done, total = 0, sum(map(len, self._data.values()))
-
-        def fill(key: str, offset: int, memory: memoryview) -> None:
-            nonlocal done
-            dtype = self._data[key].slices(0, 1)[0].dtype
-            to = torch.frombuffer(memory, dtype=dtype)
-            torch.cat(self._data[key].slices(offset // dtype.itemsize, len(to)), out=to)
-            progress((done := done + len(to)) / total)
-
-        manifest = text_proto({"arrays": self._arrays} | self._loss_scale)
-        _native.write_checkpoint((os.fsencode(directory), tag.encode(), True), manifest, fill)
-
-    def _add(self, key: str, shape: list[int], parts: list[torch.Tensor], steps: int = 0) -> None:
-        self._data[key] = Joined(parts)
-        self._arrays.append(
-            {"key": key, "dtype": DTYPE_NAMES[parts[0].dtype], "shape": shape}
-            | {"piece_elements": max(math.prod(shape), 1), "steps": steps}
-        )
+            self._manifest = _loss_scale(files.optimizer.get("loss_scaler"))
 
     def _add_tensors(self, files: DeepSpeedFiles) -> None:
         first = files.models[0]
@@ -115,7 +71,7 @@ class Conversion:
             elif not files.stage3 or name in first["buffer_names"]:
                 self._add(key, list(value.shape), [value])
             else:
-                self.left_out.append(name)
+                self.left_out[name] = "the files do not have its value"
 
     def _add_documents(self, files: DeepSpeedFiles) -> None:
         first = files.models[0]
@@ -126,39 +82,27 @@ class Conversion:
             members[group] += map(plain_name, shapes)
         common |= {
             "world_size": files.world_size,
-            "ties": {name: to for name, to in ties.items() if WEIGHT + to in self._data},
+            "ties": {name: to for name, to in ties.items() if WEIGHT + to in self._arrays},
             "optimizer": {
                 "state": files.state_keys,
                 "members": members,
-                "groups": [self._storable(g, _NOT_SETTINGS, "param_groups") for g in files.groups],
+                "groups": [self._storable(g, NOT_SETTINGS, "param_groups") for g in files.groups],
             },
         }
         if first.get("lr_scheduler"):
-            state = self._storable(first["lr_scheduler"], frozenset(), "lr_scheduler")
+            state = self._storable(first["lr_scheduler"], (), "lr_scheduler")
             common["scheduler"] = {"type": None, "state": state}
         if metadata := getattr(first["module"], "_metadata", None):
-            storable = self._storable(metadata, frozenset(), "_metadata")
+            storable = self._storable(metadata, (), "_metadata")
             common["metadata"] = {plain_name(name): value for name, value in storable.items()}
         documents = {COMMON: common}
         for rank, model in enumerate(files.models):
             client_state = self._storable(model, _DEEPSPEED_KEYS, "client_state")
             others = {plain_name(n): v for n, v in model["module"].items() if n in self._others}
-            others = self._storable(others, frozenset(), "module")
+            others = self._storable(others, (), "module")
             documents[rank_key(rank)] = {"client_state": client_state, "model": others}
         for key, value in documents.items():
-            data = as_array(value)
-            self._add(key, [len(data)], [data])
-
-    def _storable(self, values: dict[str, Any], skip: frozenset[str], what: str) -> dict[str, Any]:
-        kept = {}
-        for key in (key for key in values if key not in skip):
-            try:
-                document.dumps(values[key])
-                kept[key] = values[key]
-            except ValueError:
-                if (name := f"{what}[{key!r}]") not in self.left_out:
-                    self.left_out.append(name)
-        return kept
+            self._add_document(key, value)
 
 
 def _loss_scale(scaler: Any) -> dict[str, Any]:

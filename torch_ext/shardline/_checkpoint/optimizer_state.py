@@ -35,7 +35,7 @@ from shardline._params.handle import ParamHandle, find_handle
 from shardline._runtime.runtime import Runtime
 from shardline._util.fail_together import fail_together
 
-_DOCUMENT, _PIECE = "optimizer/", "optimizer_piece/"
+DOCUMENT, PIECE = "optimizer/", "optimizer_piece/"
 _OBJECT, _STORAGE = "state/optimizer", "optimizer_storage/"
 _MOST_INLINE_BYTES = 1024
 _LABEL = "the saving of the optimizer's state"
@@ -110,7 +110,7 @@ def _one_parameter(
             return None
         key = str(len(shapes))
         shapes[key] = list(handle.shape if part.cut else value.shape)
-        found[f"{_PIECE}{part.first}/{key}/{name}"] = value.reshape(-1)
+        found[f"{PIECE}{part.first}/{key}/{name}"] = value.reshape(-1)
         return key
 
     encoder = Encoder(managed.classes, piece, managed.device)
@@ -119,7 +119,7 @@ def _one_parameter(
     if part.first == 0:
         storages = [bytes_of(raw) for raw in graph.storages]
         described = {"root": graph.root, "nodes": graph.nodes, "storages": storages}
-        found[_DOCUMENT + name] = as_array(described | {"shapes": shapes})
+        found[DOCUMENT + name] = as_array(described | {"shapes": shapes})
     return found
 
 
@@ -232,8 +232,8 @@ def _read_parameters(
         return
     starts = collections.defaultdict(list)
     for key in checkpoint.arrays:
-        if key.startswith(_PIECE):
-            first, _, rest = key.removeprefix(_PIECE).partition("/")
+        if key.startswith(PIECE):
+            first, _, rest = key.removeprefix(PIECE).partition("/")
             starts[rest].append(int(first))
 
     def join(rest: str, shape: list[int], handle: ParamHandle, part: Part) -> torch.Tensor:
@@ -241,14 +241,14 @@ def _read_parameters(
         begin, end = (part.first, part.first + part.count) if cut else (0, math.prod(shape))
         pieces = []
         for first in sorted(starts[rest]):
-            key = f"{_PIECE}{first}/{rest}"
+            key = f"{PIECE}{first}/{rest}"
             low, high = max(begin, first), min(end, first + checkpoint.arrays[key].numel)
             pieces.append(checkpoint.read(key, min(low, high) - first, max(high - low, 0)))
         return torch.cat(pieces).view(part.shape if cut else shape).to(managed.device)
 
     for handle, name in names.items():
         part = managed.update.parts[handle]
-        if not (part.count or part.cut) or not (described := checkpoint.document(_DOCUMENT + name)):
+        if not (part.count or part.cut) or not (described := checkpoint.document(DOCUMENT + name)):
             continue
         pieces = {k: join(f"{k}/{name}", s, handle, part) for k, s in described["shapes"].items()}
         if "nodes" in described:

@@ -98,6 +98,8 @@ def check(
 ) -> None:
     optimizer, first = source.optimizer, source.runtime.rank == 0
     saved = checkpoint.common.get("optimizer")
+    if optimizer and saved and saved.get("by_parameter"):
+        _regroup(saved, _members(optimizer, model))
     if parts.optimizer and optimizer:
         what = _difference(optimizer, saved, model) if saved else _lack(optimizer, checkpoint)
         if what:
@@ -109,6 +111,18 @@ def check(
     before = checkpoint.common.get("arithmetic", now := _arithmetic(source.runtime.device))
     if source.runtime.options.reproducible and before != now and first:
         logger.warning("the bits may differ: the run was on %s, and is on %s", before, now)
+
+
+def _regroup(saved: dict[str, Any], ours: list[list[str]]) -> None:
+    """For an import that had each parameter's settings, and not the groups: takes our groups.
+
+    They stay as they are if one of ours has members whose settings differed.
+    """
+    theirs = {name: i for i, names in enumerate(saved["members"]) for name in names}
+    places = [{theirs[name] for name in names if name in theirs} for names in ours]
+    if all(len(found) <= 1 for found in places):
+        saved["groups"] = [saved["groups"][found.pop()] if found else {} for found in places]
+        saved["members"] = [[name for name in names if name in theirs] for names in ours]
 
 
 def check_members(checkpoint: OpenCheckpoint, names: dict[str, str]) -> None:
@@ -128,7 +142,7 @@ def _refusal(checkpoint: OpenCheckpoint, what: str, argument: str) -> ValueError
 
 def _lack(optimizer: Optimizer, checkpoint: OpenCheckpoint) -> str:
     """The SDK describes no optimizer, and only its arrays tell which state it has."""
-    if "arithmetic" in checkpoint.common or not is_fused(optimizer):
+    if "ties" in checkpoint.common or not is_fused(optimizer):
         return "no optimizer state"
     theirs = sum(any(key.startswith(prefix) for key in checkpoint.arrays) for prefix in MOMENTS)
     has_stepped = checkpoint.common.get("global_steps") != 0
@@ -177,4 +191,5 @@ def restore(source: CheckpointSource, scheduler: Any, common: dict[str, Any], pa
             if parts.optimizer:
                 group.update(saved)
             elif scheduled and len(groups) == len(saved_groups):
-                group["lr"] = saved["lr"]  # Most of torch's schedulers go on from the group's.
+                # Most of torch's schedulers go on from the group's.
+                group["lr"] = saved.get("lr", group["lr"])

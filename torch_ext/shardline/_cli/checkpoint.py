@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from shardline._checkpoint.deepspeed_import import Conversion
+from shardline._checkpoint.conversion import Conversion
+from shardline._checkpoint.deepspeed_import import DeepSpeedConversion
 from shardline._checkpoint.export import export
 from shardline._checkpoint.open_checkpoint import OpenCheckpoint
 from shardline._cli import native
@@ -37,9 +38,12 @@ def add_to(commands: Any) -> None:
     argument = add("export", _export, "write the weights for from_pretrained", "runs/gpt model")
     argument("output", type=Path, help="a directory for model.safetensors and config.json")
     argument("--dtype", choices=_DTYPES, help="of floating-point tensors; default: as trained")
-    argument = add("import", _import, "convert DeepSpeed's ZeRO checkpoint", "old_run new_run")
+    summary = "convert DeepSpeed's ZeRO checkpoint, or torch's distributed one from FSDP2"
+    argument = add("import", _import, summary, "old_run new_run")
     argument("output", type=Path, help="the directory to give to load_checkpoint")
     argument("--tag", help="default: the tag that it has")
+    argument("--model-key", metavar="KEY", help="which of several models in torch's checkpoint")
+    argument("--optimizer-key", metavar="KEY", help="which of several optimizers, or `none`")
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -68,10 +72,28 @@ def _export(args: argparse.Namespace) -> _Result:
     return {"files": files, "excluded": excluded}, f"wrote {' and '.join(files)}{lacks}"
 
 
+def _conversion(args: argparse.Namespace) -> Conversion:
+    from shardline._checkpoint import dcp_import  # It loads much of torch.
+
+    if dcp_import.recognises(args.path):
+        return dcp_import.DcpConversion(args.path, args.model_key, args.optimizer_key)
+    if args.model_key is not None or args.optimizer_key is not None:
+        raise ValueError("--model-key and --optimizer-key are for torch's distributed checkpoints")
+    return DeepSpeedConversion(args.path)
+
+
 def _import(args: argparse.Namespace) -> _Result:
-    conversion = Conversion(args.path)
+    conversion = _conversion(args)
     tag = args.tag or conversion.tag
+    if (args.output / tag).resolve() == args.path.resolve():
+        raise ValueError(f"the result would go into {str(args.path)!r}; give another output")
     conversion.write(args.output, tag, _progress("importing"))
-    lines = [f"left out, since it cannot be read without code: {n}" for n in conversion.left_out]
-    facts = {"path": str(args.output / tag), "left_out": conversion.left_out}
+    lines = [f"left out, since {why}: {name}" for name, why in conversion.left_out.items()]
+    if not conversion.has_optimizer:
+        lines.append("it has no optimizer state, so load it with load_module_only=True")
+    facts = {
+        "path": str(args.output / tag),
+        "left_out": list(conversion.left_out),
+        "optimizer": conversion.has_optimizer,
+    }
     return facts, "\n".join([*lines, f"wrote {facts['path']}"])
