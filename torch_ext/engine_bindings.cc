@@ -32,11 +32,12 @@ std::pair<int64_t, int64_t> OwnElements(EngineHandle& handle, int32_t index) {
 std::optional<StepState> StepGroups(
     EngineHandle& handle,
     const std::vector<std::pair<Hyperparameters, std::vector<int32_t>>>& given, bool objects,
-    uint64_t digest) {
+    uint64_t digest, bool keep) {
   std::vector<ParamGroup> groups;
   groups.reserve(given.size());
   for (const auto& [hyper, indices] : given) groups.push_back({hyper, ToIds(indices)});
-  return handle.Run([&](Engine& engine) { return engine.StepIfAgreed(groups, objects, digest); });
+  return handle.Run(
+      [&](Engine& engine) { return engine.StepIfAgreed(groups, objects, digest, keep); });
 }
 
 // The memory of a weight whose unit is held. It keeps nothing alive, so it can be used again
@@ -126,6 +127,8 @@ void DefineEngine(py::module_& module, py::class_<EngineHandle>& engine) {
       .def("commit_writes", Bind(&WeightAccess::CommitWrites));
   engine.def("preview_step", Bind(&ValueAccess::PreviewStep))
       .def("set_clipping", Bind(&ValueAccess::SetClipping))
+      .def("set_gradient_factor", Bind(&ValueAccess::SetGradientFactor))
+      .def("read_squares", Bind(&ValueAccess::ReadSquares))
       .def("settle_gradients", Bind(&ValueAccess::SettleGradients))
       .def("take_arrivals", Bind(&ValueAccess::TakeArrivals))
       .def("drop_gradient", Bind(&ValueAccess::DropGradient))

@@ -164,7 +164,8 @@ absl::StatusOr<StepState> Engine::Step(std::span<const ParamGroup> groups) {
 // 5. Update, as Optimizer::Apply describes, and start a new window.
 // 6. Let the planner review the step, and move shards if it has a new placement.
 absl::StatusOr<std::optional<StepState>> Engine::StepIfAgreed(std::span<const ParamGroup> groups,
-                                                              bool objects, uint64_t digest) {
+                                                              bool objects, uint64_t digest,
+                                                              bool keep) {
   SHARDLINE_RETURN_IF_ERROR(CheckGroups(groups));
   const Tracer::Call call(parts_->tracer, "update");
   SHARDLINE_RETURN_IF_ERROR(checkpoints_.FinishSave());
@@ -203,13 +204,15 @@ absl::StatusOr<std::optional<StepState>> Engine::StepIfAgreed(std::span<const Pa
   SHARDLINE_RETURN_IF_ERROR(parts_->optimizer->Apply(groups, scheduler.present(),
                                                      scheduler.shards(), *parts_->weights,
                                                      planning_.GatherOrder(/*with_root=*/true)));
-  scheduler.Clear();
+  keep ? scheduler.BeginWindow() : scheduler.Clear();
   SHARDLINE_RETURN_IF_ERROR(planning_.ReviewStep(plans));
   return decision.state;
 }
 
 absl::Status Engine::DiscardGradients() {
-  SHARDLINE_RETURN_IF_ERROR(EndBackward());
+  if (parts_->scheduler == nullptr || parts_->scheduler->in_pass()) {
+    SHARDLINE_RETURN_IF_ERROR(EndBackward());
+  }
   parts_->scheduler->Clear();
   return absl::OkStatus();
 }

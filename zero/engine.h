@@ -81,11 +81,14 @@ class Engine {
 
   // The same, with a check of the caller's that needs no exchange of its own. If any rank
   // `objects`, or the ranks' `digest`s differ, it returns nothing on all ranks, and the window
-  // stays open.
+  // stays open. With `keep`, the next window starts from these gradients, unless they are
+  // discarded first.
   absl::StatusOr<std::optional<StepState>> StepIfAgreed(std::span<const ParamGroup> groups,
-                                                        bool objects, uint64_t digest);
+                                                        bool objects, uint64_t digest,
+                                                        bool keep = false);
 
-  // Ends the window without an update. Collective if a backward pass is under way.
+  // Ends the window without an update. Collective if a backward pass is under way. It does not
+  // wait for the last update.
   absl::Status DiscardGradients();
 
   // Waits for the last update, and returns its error if no other call has.

@@ -1,5 +1,6 @@
 #include "zero/value_access.h"
 
+#include <cmath>
 #include <string>
 #include <utility>
 #include <vector>
@@ -83,6 +84,15 @@ absl::Status ValueAccess::SetClipping(bool clips) {
   return absl::OkStatus();
 }
 
+absl::Status ValueAccess::SetGradientFactor(double factor) {
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckTraining());
+  if (!std::isfinite(factor) || factor <= 0) {
+    return absl::InvalidArgumentError(absl::StrCat("the gradients' factor cannot be ", factor));
+  }
+  parts_.optimizer->set_gradient_factor(factor);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<StepState> ValueAccess::PreviewStep() {
   const Tracer::Call call(parts_.tracer, "update");
   SHARDLINE_RETURN_IF_ERROR(parts_.FlushGradients());
@@ -113,6 +123,30 @@ absl::StatusOr<Buffer> ValueAccess::ReadGradient(ParamId id, bool whole) {
     mover().Load(context_.compute, parts_.scheduler->shards()[id], own.data());
     return absl::OkStatus();
   });
+}
+
+absl::StatusOr<std::vector<double>> ValueAccess::ReadSquares(const std::vector<int32_t>& ids) {
+  if (layout_.reproducible()) {
+    return absl::FailedPreconditionError("reproducible mode keeps no rounded sums of squares");
+  }
+  SHARDLINE_RETURN_IF_ERROR(SettleGradients());
+  if (!squares_) {
+    SHARDLINE_ASSIGN_OR_RETURN(
+        squares_, context_.device.AllocatePinned(
+                      static_cast<int64_t>(layout_.size() * sizeof(double)), "gradient norms"));
+  }
+  // The sums are ready before offloaded shards have come to rest.
+  context_.compute.WaitFor(context_.reduce);
+  context_.kernels.Copy(context_.compute, parts_.scheduler->shards().squares(), squares_.data(),
+                        squares_.size());
+  SHARDLINE_RETURN_IF_ERROR(context_.compute.Synchronize());
+  std::vector<double> sums;
+  sums.reserve(ids.size());
+  for (const int32_t id : ids) {
+    SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(static_cast<ParamId>(id)));
+    sums.push_back(squares_.as<double>()[id]);
+  }
+  return sums;
 }
 
 absl::Status ValueAccess::WriteGradient(ParamId id, const Buffer& own) {

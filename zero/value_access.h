@@ -33,6 +33,9 @@ class ValueAccess {
   absl::StatusOr<StepState> PreviewStep();
   // Turns the clipping of later steps off or on, for a caller that has clipped the gradients.
   absl::Status SetClipping(bool clips);
+  // Has later steps take every gradient times `factor`, which is above 0. That costs no pass over
+  // them. Reads and writes of gradients do not heed it.
+  absl::Status SetGradientFactor(double factor);
 
   // Completes the reduction of the window's gradients so far. That is collective, unless they are
   // settled: it is complete already, as after a window's last pass.
@@ -44,6 +47,9 @@ class ValueAccess {
   // Settles the gradients. Returns one, which still carries the loss scale, or an empty buffer if
   // no rank has one.
   absl::StatusOr<Buffer> ReadGradient(ParamId id, bool whole);
+  // Settles the gradients. Returns for each of `ids` the sum of the squares of this rank's elements,
+  // which the reduction has left, and waits for the compute stream. Not in reproducible mode.
+  absl::StatusOr<std::vector<double>> ReadSquares(const std::vector<int32_t>& ids);
   // Settles the gradients. Replaces this rank's elements of one, and their part in the norm.
   absl::Status WriteGradient(ParamId id, const Buffer& own);
   // Ends the backward pass. The parameter has no gradient afterwards, if all ranks drop it.
@@ -87,6 +93,7 @@ class ValueAccess {
   EngineGroup& group_;
   const Context& context_ = parts_.context;
   const Layout& layout_ = parts_.layout;
+  Buffer squares_;  // The host's copy.
 };
 
 }  // namespace shardline

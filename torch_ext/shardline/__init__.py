@@ -1,4 +1,4 @@
-"""Shardline trains PyTorch models with ZeRO sharding, behind DeepSpeed's interface."""
+"""Shardline trains PyTorch models with ZeRO sharding, in a plain loop or as DeepSpeed does."""
 
 import importlib as _importlib
 import sys as _sys
@@ -15,6 +15,8 @@ from shardline._deepspeed.dump_trace import dump_trace
 from shardline._deepspeed.engine import DeepSpeedEngine
 from shardline._deepspeed.initialize import add_config_arguments, initialize
 from shardline._job.distributed import init_distributed
+from shardline._plain.checkpoints import load_checkpoint, save_checkpoint, save_weights
+from shardline._plain.shard import shard
 from shardline._util import exit as _exit
 from shardline._util import public as _public
 from shardline._version import __version__
@@ -28,7 +30,11 @@ __all__ = [
     "get_accelerator",
     "init_distributed",
     "initialize",
+    "load_checkpoint",
     "ops",
+    "save_checkpoint",
+    "save_weights",
+    "shard",
     "utils",
     "zero",
 ]

@@ -281,10 +281,14 @@ void RoundScheduler::Clear(ParamId id) {
 
 void RoundScheduler::Clear() {
   shards_->Clear();
-  if (context_.layout.shards_lie_in_sums()) local_sums_.Clear();  // Few windows need them.
   summed_locally_.Clear();
-  untaken_.Clear();
   present_.Clear();
+  BeginWindow();
+}
+
+void RoundScheduler::BeginWindow() {
+  if (context_.layout.shards_lie_in_sums()) local_sums_.Clear();  // Few windows need them.
+  untaken_.Clear();
   settled_ = true;
   exchanged_ = false;
   had_local_pass_ = false;

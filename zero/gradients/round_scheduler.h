@@ -54,6 +54,8 @@ class RoundScheduler final : public RoundPace {
   // Starts a new window, for all parameters or for one, between passes.
   void Clear();
   void Clear(ParamId id);
+  // After Flush: starts a new window, whose passes add to the gradients of the last.
+  void BeginWindow();
 
   // Returns the parameters that got a gradient since the last call: on this rank, and on the
   // others as far as it has heard.

@@ -57,6 +57,8 @@ class Optimizer {
 
   // Whether Decide clips to the options' norm, as it does at first.
   void set_clips(bool clips) { clips_ = clips; }
+  // What Decide and Apply multiply all gradients by, before anything else. It is 1 at first.
+  void set_gradient_factor(double factor) { gradient_factor_ = factor; }
 
   // Waits for an update on the host. It must come between Apply and any use of gradients or state.
   absl::Status Finish();
@@ -96,6 +98,7 @@ class Optimizer {
   Buffer host_state_;
   Buffer host_rows_;
   bool clips_ = true;
+  double gradient_factor_ = 1;
   EventPtr unfinished_;
   std::unique_ptr<HostUpdate> host_update_;  // Last, so that its work ends before the rest goes.
 };

@@ -73,7 +73,7 @@ def save(
     if first and source.has_gradients:
         logger.warning(
             "a checkpoint holds no gradients, so this one resumes at the start of the accumulation "
-            "window. Save after a step for which is_gradient_accumulation_boundary() was true"
+            "window. Save right after a step that updates the weights"
         )
 
     params = [(handle.index, key, list(handle.shape)) for key, handle in model.handles.items()]

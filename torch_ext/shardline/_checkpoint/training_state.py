@@ -23,6 +23,12 @@ class Parts:
     scheduler: bool
     progress: bool  # The counters, the data position, the loss scale and the random state.
 
+    @classmethod
+    def of(cls, strict: Any, optimizer: Any, scheduler: Any, only_weights: Any) -> "Parts":
+        """From the arguments of `load_checkpoint`."""
+        rest = not only_weights
+        return cls(bool(strict), rest and bool(optimizer), rest and bool(scheduler), rest)
+
 
 def describe(source: CheckpointSource, scheduler: Any, model: ModelState) -> dict[str, Any]:
     common: dict[str, Any] = {
@@ -152,7 +158,7 @@ def _lack(optimizer: Optimizer, checkpoint: OpenCheckpoint) -> str:
 def _scheduler_difference(scheduler: Any, common: dict[str, Any]) -> str:
     saved, kind = common.get("scheduler"), type(scheduler).__name__
     if scheduler is None:
-        return "a scheduler's state, but the engine has no scheduler" * (saved is not None)
+        return "a scheduler's state, but no scheduler is given" * (saved is not None)
     if not hasattr(scheduler, "state_dict"):
         return f"no state for the scheduler, since {kind} has no state_dict method"
     if saved is None:

@@ -1,6 +1,5 @@
 """Applies `torch.compile` to a sharded model."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -17,21 +16,24 @@ def compile_model(
     runtime: Runtime,
     arguments: dict[str, Any],
     passes: list[Callable[[torch.fx.Graph, str], None]],
-) -> Callable[..., Any] | None:
-    """Takes `torch.compile`'s arguments, and the user's passes, which run after ours.
-
-    Returns what to call in the model's stead, or None if the model is compiled in place.
-    """
+) -> None:
+    """Takes `torch.compile`'s arguments, and the user's passes, which run after ours."""
     if runtime.options.graph_passes and arguments["backend"] != "inductor":
         raise ValueError(f"{runtime.options.name('graph_passes')} needs the backend 'inductor'")
     if arguments["backend"] == "inductor":
         arguments = _for_inductor(model, runtime, dict(arguments), passes)
     if inspect.getattr_static(type(model), "forward").__module__.startswith("torch."):
-        # Dynamo starts a graph in torch's own code, as in nn.Sequential, only if it wraps it.
-        # `partial` keeps the wrapper from becoming a submodule of whoever holds it.
-        return functools.partial(torch.compile(model, **arguments))
-    model.compile(**arguments)
-    return None
+        # Dynamo starts a graph in torch's own code, as in nn.Sequential, only below a caller's.
+        model._compiled_call_impl = torch.compile(_calling(model), **arguments)
+    else:
+        type(model).compile(model, **arguments)
+
+
+def _calling(model: nn.Module) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return model._call_impl(*args, **kwargs)
+
+    return call
 
 
 def _for_inductor(

@@ -10,8 +10,7 @@ from shardline._optim.optimizers import is_fused, known_needs
 from shardline._runtime.runtime import Runtime
 from shardline._util.logging import logger
 
-_ALWAYS_SHOWN = (
-    "zero_optimization.stage",
+_BATCH_KEYS = (
     "train_batch_size",
     "train_micro_batch_size_per_gpu",
     "gradient_accumulation_steps",
@@ -24,17 +23,21 @@ def announce(
     runtime: Runtime,
     specs: list[dict[str, Any]],
     optimizer: Optimizer | None,
-    overridden: list[str],
+    idle: dict[str, str],
+    batches: bool = True,
 ) -> None:
-    """`overridden` has the config's sections for which `initialize` got an argument."""
+    """`idle` has the keys and sections that the adapter has no use for, each with the reason.
+
+    With `batches`, it is the adapter that counts micro-batches and clips.
+    """
     if config.auto_stage:
         devices = {name: config.offload_device(name) for name in OFFLOADS}
         text = "".join(f", {name} on {at}" for name, at in devices.items() if at != "none")
         logger.info('the stage "auto" is %d%s', config.options.stage, text)
     reasons = config.without_effect(runtime.on_gpu) | _for_traffic(config, runtime)
-    for name in overridden:
+    for name, reason in idle.items():
         reasons = {path: why for path, why in reasons.items() if not path.startswith(f"{name}.")}
-        reasons[name] = f"the {name} passed to initialize is used"
+        reasons[name] = reason
     if optimizer is None and config["scheduler.type"]:
         reasons["scheduler"] = "there is no optimizer"
     reasons |= _for_other_optimizers(config, optimizer)
@@ -50,9 +53,10 @@ def announce(
         logger.warning("config key 'compile.symmetric_memory' falls short: %s", shortfall)
 
     def has_effect(path: str) -> bool:
-        return not any(f"{path}.".startswith(f"{idle}.") for idle in reasons)
+        return not any(f"{path}.".startswith(f"{name}.") for name in reasons)
 
-    shown = dict.fromkeys([*_ALWAYS_SHOWN, *filter(has_effect, config.given)])
+    always = ("zero_optimization.stage", *_BATCH_KEYS * batches)
+    shown = dict.fromkeys([*always, *filter(has_effect, config.given)])
     logger.info("settings: %s", ", ".join(f"{path}={config[path]}" for path in shown))
     logger.info("%s", _memory(runtime, specs, optimizer))
     if optimizer is not None and not is_fused(optimizer):

@@ -77,7 +77,8 @@ def initialize(
     if rendezvous.rank == 0:
         given = {"optimizer": optimizer, "scheduler": lr_scheduler}
         overridden = [k for k, v in given.items() if v is not None and settings[f"{k}.type"]]
-        announce(settings, runtime, inputs.param_specs(), basic, overridden)
+        idle = {name: f"the {name} passed to initialize is used" for name in overridden}
+        announce(settings, runtime, inputs.param_specs(), basic, idle)
     session = Session(inputs, runtime, MicroSteps(settings.options.passes))
     engine = DeepSpeedEngine(model, session, settings, scheduler, monitor)
     engine.collate_fn = collate_fn

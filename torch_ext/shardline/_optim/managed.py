@@ -55,6 +55,7 @@ class Updater(Protocol):
     def preview(self) -> StepState: ...
     def updating(self, reads_weights: bool) -> contextlib.AbstractContextManager[Pending]: ...
     def apply(self, groups: Groups) -> StepState: ...
+    def show_kept_gradients(self) -> None: ...
 
 
 class _SkippedError(Exception):
@@ -240,6 +241,7 @@ class ManagedOptimizer:
                 results.append(session.apply(list(zip(settings, pending.members, strict=True))))
             self.refresh()
             yield
+            session.show_kept_gradients()
             return
         with session.updating(reads_weights=True) as pending:
             self.update.compare_settings()
@@ -251,6 +253,7 @@ class ManagedOptimizer:
             assign.algorithm = Algorithm.ASSIGN
             results.append(session.apply([(assign, handles) for handles in pending.members]))
         self.refresh()
+        session.show_kept_gradients()
         if decision.skipped:
             raise _SkippedError
 

@@ -32,7 +32,8 @@ class Inventory:
     devices: set[torch.device]
 
 
-def survey(model: nn.Module, options: Options, ranks: int) -> Inventory:
+def survey(model: nn.Module, options: Options, ranks: int, replaced: object = None) -> Inventory:
+    """Its parameters may belong to no session but `replaced`."""
     cast = options.param_dtype
     uncast, packed = uncast_params(model), packed_params(model)
     scripted = scripted_params(model)
@@ -49,7 +50,7 @@ def survey(model: nn.Module, options: Options, ranks: int) -> Inventory:
             inventory.facts[f"parameter {name!r}"] = f"tied to {names[id(param)]!r}"
             continue
         _check_tensor(f"parameter {name!r}", param)
-        _check_unclaimed(name, param)
+        _check_unclaimed(name, param, replaced)
         if isinstance(param, ShardedTensor) or (options.stage == 3 and id(param) not in scripted):
             swapped[name] = param
         dtype = cast if cast and id(param) not in uncast else param.dtype
@@ -96,13 +97,13 @@ def _check_tensor(what: str, tensor: torch.Tensor) -> None:
         raise ValueError(f"{what} has the layout {tensor.layout}; only dense tensors are supported")
 
 
-def _check_unclaimed(name: str, param: nn.Parameter) -> None:
+def _check_unclaimed(name: str, param: nn.Parameter, replaced: object) -> None:
     if not isinstance(param, ShardedTensor) and hasattr(param, "__tensor_flatten__"):
         raise ValueError(f"parameter {name!r} is a {type(param).__name__}, which is not supported")
 
     def claimed() -> bool:
         handle = find_handle(id(param))
-        return handle is not None and handle.owner() is not None
+        return handle is not None and handle.owner() not in (None, replaced)
 
     if _even_without_garbage(claimed):
         raise ValueError(f"parameter {name!r} belongs to another engine; destroy() that first")

@@ -35,6 +35,19 @@ class Partition(abc.ABC):
         """All of this rank's own values, if the partition stands for their average to come."""
         return None
 
+    def own_squares(self, partitions: list["Partition"]) -> list[float] | None:
+        """For each, the sum of the squares of this rank's elements, if that is known already."""
+        return None
+
+    def multiply(self, factor: float) -> bool:
+        """As a `store` of the product, if that needs no pass over the values. Else it is False."""
+        if done := self._frozen is None and self._multiply_later(factor):
+            self.handle.runtime.edits.note(self.name, hash(factor))
+        return done
+
+    def _multiply_later(self, factor: float) -> bool:
+        return False
+
     def freeze(self) -> None:
         """From now on it has its own copy of the values, for tensors that outlive their source."""
         self._frozen = self.load()

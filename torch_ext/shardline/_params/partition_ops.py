@@ -36,6 +36,16 @@ def commutes_with_average(func: Any, kwargs: dict[str, Any]) -> bool:
     return func._opname.endswith("_") and _stem(func) in _LINEAR and not kwargs.get("rounding_mode")
 
 
+def factor_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> float | None:
+    """The number by which the operator multiplies its first argument in place, if that is all."""
+    if not func._opname.endswith("_") or _stem(func) not in ("mul", "div") or kwargs:
+        return None
+    value = args[1].item() if type(args[1]) is torch.Tensor and args[1].dim() == 0 else args[1]
+    if not isinstance(value, int | float) or value == 0:
+        return None
+    return float(value) if _stem(func) == "mul" else 1 / value
+
+
 @functools.cache
 def is_elementwise(func: Any) -> bool:
     """Whether each element of the result depends only on the operands' elements at its place."""
@@ -78,21 +88,35 @@ class Reduction:
         """Collective, in one exchange for all of `partitions`, which must be of one engine."""
         first = partitions[0]
         runtime = first.handle.runtime
+        if self._order() == 2 and (squares := first.own_squares(partitions)) is not None:
+            if not first.is_replicated:
+                squares = self._exchange(partitions, squares)[0].sum(0).tolist()
+            norms = torch.tensor(squares, dtype=torch.float64, device="cpu").sqrt()
+            return list(norms.to(first.handle.device, self._settings.get("dtype") or torch.float32))
         if first.is_replicated or runtime.options.reproducible:  # The cut would show in the bits.
             return [self._apply(partition.gather()) for partition in partitions]
         parts = [self._own_result(partition) for partition in partitions]
-        own = array.array("d", torch.stack([part.double() for part in parts]).tolist())
+        values, owned = self._exchange(
+            partitions, torch.stack([p.double() for p in parts]).tolist()
+        )
+        return [
+            self._combine(values[owned[:, i], i]).to(part.device, part.dtype)
+            for i, part in enumerate(parts)
+        ]
+
+    def _exchange(
+        self, partitions: list[Partition], results: list[float]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """For each rank and partition, its result and whether it has any elements."""
+        first, own = partitions[0], array.array("d", results)
+        runtime = first.handle.runtime
         names = digest_of([(each.name, each.digest) for each in partitions], self._settings)
         others = f" and {len(partitions) - 1} more" * (len(partitions) > 1)
         label = f"the {self._stem} of {first.name}{others} ({names:08x})"
         counts = [partition.count for partition in partitions]
         numbers = runtime.native.exchange([*array.array("q", own.tobytes()), *counts], label)
         rows = torch.tensor(numbers, device="cpu").view(runtime.ranks, 2, -1)
-        values, owned = rows[:, 0].view(torch.float64), rows[:, 1] > 0
-        return [
-            self._combine(values[owned[:, i], i]).to(part.device, part.dtype)
-            for i, part in enumerate(parts)
-        ]
+        return rows[:, 0].view(torch.float64), rows[:, 1] > 0
 
     def _apply(self, flat: torch.Tensor) -> torch.Tensor:
         if is_foreach(self._func):
@@ -105,10 +129,13 @@ class Reduction:
         share = partition.count / partition.handle.shape.numel()
         return result * share if self._stem == "mean" else result
 
-    def _combine(self, values: torch.Tensor) -> torch.Tensor:
-        if self._stem not in _NORMS:
-            return _COMBINE[self._stem](values)
+    def _order(self) -> float | None:
+        """That of a norm."""
         order = next((self._settings[k] for k in ("ord", "p") if k in self._settings), None)
-        order = 2 if order is None else order
+        return None if self._stem not in _NORMS else 2 if order is None else order
+
+    def _combine(self, values: torch.Tensor) -> torch.Tensor:
+        if (order := self._order()) is None:
+            return _COMBINE[self._stem](values)
         # The norm of order 0 counts elements.
         return values.sum() if order == 0 else torch.linalg.vector_norm(values, order)

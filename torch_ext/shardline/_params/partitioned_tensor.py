@@ -28,6 +28,7 @@ from shardline._params.partition import Computed, Partition
 from shardline._params.partition_ops import (
     Reduction,
     commutes_with_average,
+    factor_of,
     is_elementwise,
     is_foreach,
 )
@@ -95,6 +96,15 @@ class PartitionedTensor(MemorylessTensor):
             return func(like, *args[1:], **kwargs)
         if (reduction := Reduction.of(func, args, kwargs)) and all(map(_is_whole, ours)):
             return _reduce(reduction, func, args, kwargs)
+        if func is _aten._amp_foreach_non_finite_check_and_unscale_.default:
+            return _unscale(*args)
+        if (factor := factor_of(func, args, kwargs)) is not None:
+            if is_foreach(func):
+                if not (rest := [tensor for tensor in args[0] if not _multiply(tensor, factor)]):
+                    return None
+                return _run_each(func, (rest, args[1]), kwargs)
+            if _multiply(args[0], factor):
+                return args[0]
         return _run_each(func, args, kwargs) if is_foreach(func) else _run(func, args, kwargs, {})
 
     def _within(self, whole: torch.Tensor) -> torch.Tensor:
@@ -180,6 +190,19 @@ def own_elements(tensor: torch.Tensor, like: Partition) -> tuple[torch.Tensor, i
 def _is_whole(tensor: Any) -> bool:
     """Whether it has all of its partition's elements, in their order."""
     return bool(tensor.numel() == tensor._partition.handle.shape.numel() and tensor.is_contiguous())
+
+
+def _multiply(tensor: torch.Tensor, factor: float) -> bool:
+    """As `Partition.multiply`."""
+    ours = isinstance(tensor, PartitionedTensor) and _is_whole(tensor)
+    return ours and tensor._partition.multiply(factor)  # type: ignore[attr-defined]
+
+
+def _unscale(gradients: list[torch.Tensor], found_inf: torch.Tensor, factor: torch.Tensor) -> None:
+    """GradScaler's operator. The norms tell all ranks alike of an overflow on any."""
+    is_finite = torch.stack(torch._foreach_norm(gradients)).isfinite().all()
+    found_inf.masked_fill_(~is_finite, 1)
+    torch._foreach_mul_(gradients, factor.reshape(()))
 
 
 def _widen(tensor: torch.Tensor) -> torch.Tensor:

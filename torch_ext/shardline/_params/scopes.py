@@ -24,6 +24,7 @@ from torch import nn
 
 from shardline._params.handle import ParamHandle
 from shardline._params.held_unit import HeldUnit
+from shardline._params.model_call import Around, ModelCall
 from shardline._params.units import ROOT, UnitMap
 from shardline._util import interrupts
 from shardline._util.dynamo import hide_from_dynamo
@@ -63,6 +64,7 @@ class Scopes:
         self._ends_call = False
         self.is_served = False  # A rank may run the model alone, as `Serving` allows.
         self._model_scope: _Scope | None = None
+        self._model_call: ModelCall | None = None
         for module in model.modules():
             _remove_scope(module)
             numbers = units.of_modules.get(id(module), ())
@@ -80,16 +82,17 @@ class Scopes:
             unit.on_demand = weakref.WeakMethod(self._hold_in_backward)
 
     def cover_compiled(self, model: nn.Module) -> None:
-        """Puts the model's scope back, if `compile` has taken its place."""
-        scope = self._model_scope
-        if scope is not None and (inner := vars(model).get(_PLACE)) is not scope:
-            scope.inner, vars(model)[_PLACE] = inner, scope
+        """Puts what goes around a call of the model back, if `compile` has taken its place."""
+        outermost = self._model_call or self._model_scope
+        if outermost is not None and (inner := vars(model).get(_PLACE)) is not outermost:
+            (self._model_scope or outermost).inner, vars(model)[_PLACE] = inner, outermost
 
-    def around(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        """For what is called in the model's stead."""
-        if (scope := self._model_scope) is None:
-            return call
-        return scope.around(call)
+    def surround(self, model: nn.Module, around: Around | None) -> None:
+        """Has `around` go around each call of the model, outside its scope. None ends that."""
+        self.cover_compiled(model)
+        inner = self._model_call.inner if self._model_call else vars(model).get(_PLACE)
+        self._model_call = ModelCall(model, around, inner) if around else None
+        vars(model)[_PLACE] = self._model_call or inner
 
     def enter(self, scope: "_Scope") -> bool:
         """Collective. Returns whether the scope is the outermost of a forward pass."""
@@ -242,11 +245,6 @@ class _Scope:
         self._scopes = scopes
         self._module: Callable[[], Any] = weakref.ref(module)
 
-    def around(self, call: Callable[..., Any]) -> "_Scope":
-        scope = _Scope(self._scopes, self._module(), self.units, self.extent)
-        scope.inner = call
-        return scope
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
         if torch.compiler.is_dynamo_compiling():
@@ -285,7 +283,7 @@ class _Scope:
 
     def _finish(self, result: Any, outermost: bool, first_node: int) -> None:
         if torch.is_grad_enabled():
-            for tensor in (result,) if type(result) is torch.Tensor else _tensors_in(result, set()):
+            for tensor in (result,) if type(result) is torch.Tensor else tensors_in(result):
                 # A later write in place cuts a view's own node out of the graph.
                 for made in (tensor,) if tensor._base is None else (tensor, tensor._base):
                     # An older node belongs to an input that the module has only passed on.
@@ -316,7 +314,9 @@ def release_scopes(model: nn.Module) -> None:
             scope._scopes.release()
 
 
-def _tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[torch.Tensor]:
+    """Those of a module's result."""
+    seen = set() if seen is None else seen
     if isinstance(value, torch.Tensor):
         yield value
     elif value is not None and id(value) not in seen:
@@ -328,7 +328,7 @@ def _tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
         elif not isinstance(value, list | tuple):  # Such as a namespace, but not a whole cache.
             value = [v for v in getattr(value, "__dict__", {}).values() if torch.is_tensor(v)]
         for item in value:
-            yield from _tensors_in(item, seen)
+            yield from tensors_in(item, seen)
 
 
 # Dynamo still compiles the frames that the scope calls, which are the module's.

@@ -28,11 +28,11 @@ class TiedRows:
         self._rows: dict[ParamHandle, list[_Rows]] = {}
 
     @contextlib.contextmanager
-    def diverted(self, loss: torch.Tensor) -> Iterator[None]:
-        """Around the backward pass of `loss`."""
+    def diverted(self, root: Any, is_loss: bool) -> Iterator[None]:
+        """Around the backward pass of the nodes below `root`, which are all if it `is_loss`."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._rows.clear)
-            for node, handle in self._lookups(loss) if self._tied else ():
+            for node, handle in self._lookups(root, is_loss) if self._tied else ():
                 stack.callback(
                     node.register_prehook(functools.partial(self._take, node, handle)).remove
                 )
@@ -48,12 +48,15 @@ class TiedRows:
             gradient.index_add_(0, numbers, values)
         return gradient
 
-    def _lookups(self, loss: torch.Tensor) -> Iterator[tuple[Any, ParamHandle]]:
-        feeders = find_feeders(loss.grad_fn)
+    def _lookups(self, root: Any, is_loss: bool) -> Iterator[tuple[Any, ParamHandle]]:
+        feeders = find_feeders(root)
         for node, sources in feeders.items():
             handle = self._tied.get(id(getattr(node, "variable", None)))
             if handle and only_we_watch(handle) and all(_is_fresh(s, feeders) for s in sources):
-                yield from ((source, handle) for source in sources if _is_plain_lookup(source))
+                lookups = [source for source in sources if _is_plain_lookup(source)]
+                # While one source stays, the sum is fresh even if nodes above the root add to it.
+                if is_loss or len(lookups) < len(sources):
+                    yield from ((source, handle) for source in lookups)
 
     def _take(
         self, node: Any, handle: ParamHandle, gradients: tuple[torch.Tensor | None]

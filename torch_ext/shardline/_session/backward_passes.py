@@ -5,6 +5,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch.utils.dlpack import to_dlpack
@@ -14,6 +15,7 @@ from shardline._params.partitioned_tensor import PartitionedTensor
 from shardline._params.tied_rows import TiedRows, only_we_watch
 from shardline._runtime.runtime import Runtime
 from shardline._session.budget import ActivationBudget
+from shardline._session.gradient_factors import GradientFactors
 from shardline._session.gradient_hooks import GradientHooks
 from shardline._session.gradient_values import averaged_on_use
 from shardline._session.loss_scaling import LossScaler
@@ -56,6 +58,7 @@ class BackwardPasses:
         self._budget = budget
         self._is_last_pass = is_last_pass
         self._shown = ShownGradients(runtime.edits, keeps_overflow=scaler.enabled)
+        self.pending = GradientFactors(runtime.native, handles)
         self._untrained = UntrainedGradients(runtime, handles)
         self._tied_rows = TiedRows([handle for handle in handles if handle.tied])
         self._hooks: dict[int, GradientHooks] = {}
@@ -66,7 +69,10 @@ class BackwardPasses:
         self._is_released = False
         self._last_present: list[int] = []
         self._zeroed: list[int] = []
+        self._kept: list[int] = []  # The last update has left them, and they are yet to be shown.
         self._callback_task = -1
+        self._followed_task = -1
+        self._followed = contextlib.ExitStack()  # Undoes `_watching` for that task of autograd.
         # All by the parameter's index.
         self._aside: dict[int, torch.Tensor] = {}
         self._assigned: dict[int, torch.Tensor] = {}  # With the factor that the engine wants.
@@ -88,6 +94,7 @@ class BackwardPasses:
         """Also takes the engine's gradients off the parameters. No other rank takes part."""
         for hooks in self._hooks.values():
             hooks.remove()
+        self._followed.close()
         self._put_back()
         self._shown.abandon()
         if self._hooks:
@@ -121,31 +128,60 @@ class BackwardPasses:
         try:
             with self._scaler.backward(loss, averaged) as scaled:
                 self._run_conversion = self._scaler.conversion()
-                if compiled:
-                    plain = self._handles if self._run_conversion == 1 else []
-                    direct = [h.index for h in plain if self.trains(h) and only_we_watch(h)]
-                    self._runtime.port.open_pass(direct)
-                profiled = loss.grad_fn if self._native.profiling() else None
                 with (
-                    self._tied_rows.diverted(loss),
-                    after_each_node(profiled, self._native.sample_memory),
+                    self._watching(loss.grad_fn, compiled, self._run_conversion),
                     # On torch's own thread for a GPU, Ctrl-C could not end the engine's waits.
                     torch.autograd.set_multithreading_enabled(False),
                 ):
                     torch.autograd.backward(scaled, retain_graph=retain_graph)
-                    self._put_back()
-                    for handle in self._tied_rows.waiting():  # The other layer was idle.
-                        self._take(handle, None)
+                    self._take_waiting_rows()
         finally:
             self._in_run = False
             self._put_back()
-            self.has_gradients |= compiled and self._runtime.port.close_pass()
         self.end()
+
+    def can_follow(self) -> bool:
+        """Within a backward pass of the user's: whether it is new, and gives `.grad` gradients."""
+        is_new = self._followed_task != torch._C._current_graph_task_id()
+        # `torch.autograd.grad` and `backward(inputs=...)` fail that test.
+        return is_new and not self._in_run and torch.autograd._is_checkpoint_valid()
+
+    def follow(self, compiled: bool) -> None:
+        """Collective. Takes the rest of that pass, from the node that is running, as `run` does."""
+        self._followed_task = torch._C._current_graph_task_id()
+        self._followed.close()
+        self._absorb(adding=True)
+        if self.begin_with_graph():
+            node = torch._C._current_autograd_node()
+            self._followed.enter_context(self._watching(node, compiled, self._scaler.conversion()))
+
+    @contextlib.contextmanager
+    def _watching(self, root: Any, compiled: bool, conversion: float) -> Iterator[None]:
+        """Around the graph below `root`. Its gradients are yet to be multiplied by `conversion`."""
+        if compiled:
+            plain = self._handles if conversion == 1 else []
+            direct = [h.index for h in plain if self.trains(h) and only_we_watch(h)]
+            self._runtime.port.open_pass(direct)
+        profiled = root if self._native.profiling() else None
+        try:
+            with (
+                self._tied_rows.diverted(root, is_loss=self._in_run),
+                after_each_node(profiled, self._native.sample_memory),
+            ):
+                yield
+        finally:
+            self.has_gradients |= compiled and self._runtime.port.close_pass()
+
+    def _take_waiting_rows(self) -> None:
+        self._put_back()
+        for handle in self._tied_rows.waiting():  # The other layer was idle.
+            self._take(handle, None)
 
     def _begin(self, absorb: bool = False, adding: bool = True) -> None:
         """Without `adding`, no gradient of autograd's will follow."""
         if absorb or self._pass is not _Pass.OPEN:
             self._absorb(adding=adding)
+            self.pending.apply()
         self._native.begin_backward(self._is_last_pass())
         self._pass, self.is_settled = _Pass.OPEN, False
 
@@ -171,6 +207,7 @@ class BackwardPasses:
 
     def end(self) -> None:
         """Collective. Also ends a pass that `loss.backward()` began, or would have on this rank."""
+        self._followed.close()
         if self._pass is _Pass.ENDED:
             return
         self._begin(adding=False)
@@ -230,10 +267,11 @@ class BackwardPasses:
                         index, torch.zeros(handle.shape, device=handle.device), self
                     )
         self._zeroed = []
+        self.pending.leave_to_update(self._shown.present())
 
-    def keep_zeros(self, keep: bool) -> None:
+    def keep_zeros(self, keep: bool, present: list[int] | None = None) -> None:
         """Whether the parameters of the last update have a gradient in the next, if only zeros."""
-        self._zeroed = self._last_present = self._last_present if keep else []
+        self._zeroed = self._last_present = (present or self._last_present) if keep else []
         for index in self._zeroed:
             self._shown.entries[index].reuse_kept(self)
 
@@ -255,8 +293,12 @@ class BackwardPasses:
         self.has_gradients = True
 
     @contextlib.contextmanager
-    def released(self) -> Iterator[list[int]]:
-        """Around the call by which the engine uses up or forgets its gradients, which it lists."""
+    def released(self, keep: bool = False) -> Iterator[list[int]]:
+        """Around the call by which the engine uses up or forgets its gradients, which it lists.
+
+        With `keep` the engine still has them afterwards, for `show_kept`.
+        """
+        self._followed.close()
         self._put_back()
         shown = self._shown.withdraw_all()
         self._is_released = True
@@ -267,11 +309,22 @@ class BackwardPasses:
             raise
         finally:
             self._is_released = False
-        self._last_present = shown
+        self._last_present, self._kept = shown, shown if keep else []
+        if not keep:
+            self.pending.forget()
         self._assigned.clear()
         self._scaler.overflowed = False
         self._arrived.clear()
         self.has_gradients, self.is_settled, self._pass = False, True, _Pass.NONE
+
+    def show_kept(self) -> None:
+        """`.grad` is again what it was before the update, until a `zero_grad`."""
+        kept, self._kept = self._kept, []
+        for index in kept:
+            self._shown.entries[index].reuse_kept(self)
+        if kept:
+            self._shown.show(kept, self, common=True)
+            self._pass = _Pass.ENDED
 
     def discard(self) -> None:
         """Drops all gradients of the window. Collective if a backward pass is under way."""
@@ -326,7 +379,7 @@ class BackwardPasses:
         if entry is None:
             self._take_untrained(handle, gradient)
             return
-        if scale != 1 or not in_run:  # The user may still hold and change it.
+        if scale != 1:
             gradient = gradient * scale
         if index in self._assigned:
             gradient = gradient + self._assigned.pop(index)
@@ -375,7 +428,9 @@ class BackwardPasses:
 
     def _after_graph(self) -> None:
         """Ends a plain `loss.backward()`, or a rank could go on to wait for one that needs it."""
-        self._put_back()
+        self._take_waiting_rows()
+        if self._followed_task == torch._C._current_graph_task_id():
+            self._followed.close()
         if torch._C._current_autograd_node() is not None:  # A reentrant checkpoint's inner graph.
             return
         if self._pass is _Pass.OPEN:

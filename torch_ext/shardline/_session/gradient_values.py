@@ -11,6 +11,7 @@ from shardline._params.handle import ParamHandle
 from shardline._params.partition import Partition
 from shardline._params.partitioned_tensor import PartitionedTensor, own_elements
 from shardline._session.assigned_gradients import Given
+from shardline._session.gradient_factors import GradientFactors
 from shardline._util.bridge import from_capsule, to_capsule
 
 
@@ -19,6 +20,8 @@ def gradient_name(handle: ParamHandle) -> str:
 
 
 class GradientStore(Protocol):
+    pending: GradientFactors
+
     @property
     def factor(self) -> float:
         """What the engine's gradients are, over the window's average."""
@@ -64,7 +67,8 @@ class EngineGradient(Partition):
         if capsule is None:
             return self.none().new_zeros(self.count)
         own = from_capsule(capsule, torch.float32)
-        return own if store.factor == 1 else own.div_(store.factor)
+        divisor = store.factor / store.pending[self.handle.index]
+        return own if divisor == 1 else own.div_(divisor)
 
     def write(self, own: torch.Tensor) -> None:
         store, own = self._alive(), own.float()
@@ -74,6 +78,21 @@ class EngineGradient(Partition):
         with store.settled():
             scaled = own if store.factor == 1 else own * store.factor
             self.handle.native.write_gradient(self.handle.index, to_capsule(scaled))
+        store.pending.forget(self.handle.index)
+
+    def _multiply_later(self, factor: float) -> bool:
+        store = self._alive()
+        return store.is_settled and store.pending.multiply(self.handle.index, factor)
+
+    def own_squares(self, partitions: list[Partition]) -> list[float] | None:
+        is_ours = (isinstance(each, EngineGradient) and each._frozen is None for each in partitions)
+        if self.handle.runtime.options.reproducible or not all(is_ours):
+            return None
+        store, indices = self._alive(), [each.handle.index for each in partitions]
+        with store.settled():
+            sums = self.handle.native.read_squares(indices)
+        factors = (store.pending[index] / store.factor for index in indices)
+        return [total * factor**2 for total, factor in zip(sums, factors, strict=True)]
 
 
 class LocalGradient(Partition):

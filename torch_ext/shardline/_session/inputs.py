@@ -31,14 +31,20 @@ class Inputs:
     """
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer | None, options: Options, ranks: int
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        options: Options,
+        ranks: int,
+        replaced: object = None,
     ) -> None:
+        """`replaced` is a session of this model that the adapter will close before `start`."""
         self.model = model
         self.optimizer = optimizer
         self.options = options
         self.gpu = choose_gpu(model, options)
         release_scopes(model)
-        self.inventory = survey(model, options, ranks)
+        self.inventory = survey(model, options, ranks, replaced)
         self.units = find_units(model, options.leaves)
         # What must be the same on all ranks.
         self.facts = {

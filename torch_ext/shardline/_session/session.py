@@ -30,6 +30,7 @@ from shardline._session.inputs import Inputs
 from shardline._session.loss_scaling import LossScaler
 from shardline._session.retirement import close_emptied, earlier_runtimes
 from shardline._util import interrupts
+from shardline._util.bridge import from_capsule, to_capsule
 from shardline._util.logging import logger
 
 # Skipped steps in a row, with no smaller loss scale left to try, that end the run.
@@ -67,8 +68,13 @@ class Session(Generic[_W]):
     | Loading data, and its place  | the engine, if asked to  | the Trainer                    |
     """
 
-    def __init__(self, inputs: Inputs, runtime: Runtime, window: _W) -> None:
-        """Collective. Moves the model's weights into the engine. Rank 0's values win."""
+    def __init__(
+        self, inputs: Inputs, runtime: Runtime, window: _W, keeps_gradients: bool = False
+    ) -> None:
+        """Collective. Moves the model's weights into the engine. Rank 0's values win.
+
+        With `keeps_gradients` they outlast an update until `zero_grad`, as in PyTorch.
+        """
         model, optimizer, options = inputs.model, inputs.optimizer, runtime.options
         earlier = earlier_runtimes(model.parameters())
         handles = adopt(model, inputs.inventory, runtime)
@@ -107,7 +113,9 @@ class Session(Generic[_W]):
         self._compiled_graphs = _count_compiled_graphs()
         self._updates = 0
         self._survey: dict[int, int] = {}  # The write guard's, until the ranks have compared it.
-        self._step_keeps_zeros = False  # The optimizer's `step` has called `zero_grad(False)`.
+        self._keeps_gradients = keeps_gradients
+        # Its `set_to_none`, if the optimizer's `step` has called `zero_grad`.
+        self._step_set_to_none: bool | None = None
 
         for handle in handles:
             handle.owner = weakref.ref(self)
@@ -148,12 +156,11 @@ class Session(Generic[_W]):
 
     def compile(
         self, arguments: dict[str, Any], passes: list[Callable[[torch.fx.Graph, str], None]]
-    ) -> Callable[..., Any] | None:
+    ) -> None:
         """As `compile_model`."""
-        wrapper = compile_model(self.model, self.runtime, arguments, passes)
+        compile_model(self.model, self.runtime, arguments, passes)
         self.compiled = self.options.graph_passes
         self.scopes.cover_compiled(self.model)
-        return wrapper and self.scopes.around(wrapper)
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         """The autocast that the options ask for. Dynamo can trace it."""
@@ -197,9 +204,7 @@ class Session(Generic[_W]):
     def backward(self, loss: torch.Tensor, retain_graph: bool, averaged: bool) -> torch.Tensor:
         """Collective. Returns the loss as it counts: if `averaged`, over `options.passes`."""
         self._param_groups()  # Raises without an optimizer.
-        self.write_guard.check()
-        self.take_new_groups()
-        self.budget.before_backward()
+        self._before_backward()
         try:
             self.passes.run(loss, retain_graph, averaged, self.compiled)
         except torch.OutOfMemoryError as error:
@@ -209,6 +214,17 @@ class Session(Generic[_W]):
             self.scopes.release_layers()
         self.runtime.stop_points.after_pass()
         return loss / self.options.passes if averaged and self.options.passes > 1 else loss
+
+    def follow_backward(self) -> None:
+        """Within the user's `loss.backward()`, at a result of the model: goes on as `backward`."""
+        if self.passes.can_follow():
+            self._before_backward()
+            self.passes.follow(self.compiled)
+
+    def _before_backward(self) -> None:
+        self.write_guard.check()
+        self.take_new_groups()
+        self.budget.before_backward()
 
     def note_assigned_gradient(self, handle: ParamHandle) -> None:
         self.passes.note_assigned(handle)
@@ -242,8 +258,9 @@ class Session(Generic[_W]):
         self._param_groups()  # Raises without an optimizer.
         assert self.managed is not None
         state = self.managed.drop_step(self) if drop else self.managed.step(self)
+        self.show_kept_gradients()
         if not had_gradients and state.gradient_norm == 0:
-            logger.warning("engine.step() changed nothing: there were no gradients")
+            logger.warning("step() changed nothing: there were no gradients")
         self._updates += 1
         if self._updates <= 2:  # A file system may refuse only a transfer.
             self.runtime.report_fallbacks()
@@ -263,12 +280,32 @@ class Session(Generic[_W]):
         self._survey = self.write_guard.survey()
         if reads_weights:
             self._compare_survey()
-        with self.passes.released() as present:
+        keep = self._keeps_gradients
+        with self.passes.released(keep) as present:
             self.trained.add(self.handles[index] for index in present)
-            yield Pending(members, present)
-        if self._step_keeps_zeros:
-            self._step_keeps_zeros = False
-            self.passes.keep_zeros(True)
+            # The engine takes the weights from such a block in the gradients' place.
+            with self._gradients_restored(present if keep and reads_weights else []):
+                yield Pending(members, present)
+        if (set_to_none := self._step_set_to_none) is not None:
+            self._step_set_to_none = None
+            if keep:
+                self.passes.discard()
+            self.passes.keep_zeros(not set_to_none, present)
+
+    @contextlib.contextmanager
+    def _gradients_restored(self, indices: list[int]) -> Iterator[None]:
+        copies = {}
+        for index in indices:
+            if self.managed and (own := self._native.read_gradient(index, False)) is not None:
+                copies[index] = from_capsule(own, torch.float32).to(self.managed.device)
+        yield
+        while copies:
+            index, copy = copies.popitem()
+            self._native.write_gradient(index, to_capsule(copy.to(self.runtime.device)))
+
+    def show_kept_gradients(self) -> None:
+        """After the body of the optimizer's `step`, which must not find them."""
+        self.passes.show_kept()
 
     def apply(self, groups: Groups) -> _native.StepState:
         """Collective. The engine's update of these parameters."""
@@ -294,9 +331,9 @@ class Session(Generic[_W]):
         """Collective. The engine declines if any rank has writes that have yet to be compared."""
         edits = self.runtime.edits
         if self._survey:
-            return self._native.step(groups, True, edits.summary())
+            return self._native.step(groups, True, edits.summary(), self._keeps_gradients)
         with self.write_guard.lent_for_writing(update=True):
-            state = self._native.step(groups, False, edits.summary())
+            state = self._native.step(groups, False, edits.summary(), self._keeps_gradients)
         if state is not None:
             edits.forget()
         return state
@@ -359,7 +396,7 @@ class Session(Generic[_W]):
         """
         set_to_none = sets_to_none(own_method)
         if self.managed is not None and self.managed.in_update:
-            self._step_keeps_zeros = not set_to_none
+            self._step_set_to_none = set_to_none
             return own_method()
         if self.saw_backward and set_to_none:
             self.passes.discard()

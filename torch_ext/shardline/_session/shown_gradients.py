@@ -105,6 +105,10 @@ class ShownGradients:
             if (entry := self.entries[index]).expected is None:
                 entry.show(store)
 
+    def present(self) -> list[int]:
+        """Those for which the engine has a gradient."""
+        return [index for index, entry in self.entries.items() if entry.expected is not None]
+
     def withdraw_all(self) -> list[int]:
         """Returns those for which the engine has a gradient."""
         shown = [index for index, entry in self.entries.items() if entry.withdraw()]
@@ -165,6 +169,7 @@ class ShownGradients:
             overflowed = value is not None and entry.has_overflowed()
             entry.withdraw()
             entry.handle.native.drop_gradient(index)
+            store.pending.forget(index)
             if index in self._common:
                 self._common.remove(index)
                 self._edits.note(gradient_name(entry.handle), _DROPPED)

@@ -1,0 +1,497 @@
+"""`shardline.shard`: what a loop calls means what it means in PyTorch."""
+
+import contextlib
+import copy
+import functools
+import gc
+import io
+import math
+import warnings
+import weakref
+from unittest import mock
+
+import gpus
+import pytest
+import torch
+import torch.distributed as dist
+from parity import ADAMW, SGD, Experts, mlp, randint, regression
+from plain_loops import (
+    assert_same_weights,
+    compare,
+    loop_config,
+    mean_loss,
+    own_loss,
+    plain,
+    sharded,
+)
+from ranks import Setup, on_ranks, setups
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
+
+import shardline
+from shardline._params.partition import Partition
+from shardline._plain.checkpoints import loop_of
+from shardline._session.gradient_values import EngineGradient
+
+RMSPROP = functools.partial(torch.optim.RMSprop, lr=0.01, eps=1e-2)
+FUSED = functools.partial(ADAMW, fused=True)
+MAIN = Setup(3, 2, "gpu" if gpus.MODE else "copying")
+
+
+def device_of(model):
+    return next(model.parameters()).device
+
+
+def simple(model, optimizer, loss, steps=range(3)):
+    for step in steps:
+        optimizer.zero_grad()
+        loss(step).backward()
+        optimizer.step()
+
+
+def clipped(model, optimizer, loss):
+    norms = []
+    for step, limit in enumerate((0.05, 100, 0.01)):
+        loss(step).backward()
+        norms.append(clip_grad_norm_(model.parameters(), limit))
+        norms.append(clip_grad_norm_(model.parameters(), limit / 2, foreach=False))
+        norms.append(clip_grad_norm_(model.parameters(), limit, norm_type=math.inf))
+        optimizer.step()
+        model.zero_grad()
+    return norms
+
+
+def clipped_in_parts(model, optimizer, loss):
+    params = list(model.parameters())
+    for step in range(3):
+        loss(step).backward()
+        clip_grad_norm_(params[:2], 0.01)
+        clip_grad_norm_(params[3:], 0.03)
+        params[0].grad.mul_(3)
+        params[1].grad /= 2
+        params[2].grad.mul_(-0.5)
+        clip_grad_value_(params[-1:], 0.005)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def accumulated(model, optimizer, loss):
+    """Windows of unequal lengths, with and without `no_sync`, and clipping inside one."""
+    for step, length in enumerate((3, 1, 2, 3)):
+        for micro in range(length):
+            waits = step % 2 == 0 and micro < length - 1 and hasattr(model, "no_sync")
+            with model.no_sync() if waits else contextlib.nullcontext():
+                (loss(10 * step + micro) / length).backward()
+            if step >= 2:
+                clip_grad_norm_(model.parameters(), 0.05)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def without_zero_grad(model, optimizer, loss):
+    """Gradients outlast a step, so these add up, and the last step uses them again."""
+    seen = []
+    optimizer.register_step_post_hook(lambda *_: seen.append(model[0].weight.grad.norm()))
+    for step in range(3):
+        loss(step).backward()
+        clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        seen += [param.grad.clone() for param in model.parameters()]
+    optimizer.step()
+    optimizer.zero_grad()
+    assert all(param.grad is None for param in model.parameters())
+    return seen
+
+
+def dropped(model, optimizer, loss):
+    for step in range(4):
+        loss(step + 10).backward()
+        clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.zero_grad(set_to_none=step % 2 == 0)  # Also between micro-batches.
+        loss(step).backward()
+        clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        if step < 2:
+            optimizer.zero_grad(set_to_none=False)
+            assert not model[0].weight.grad.any()
+            optimizer.step()
+        else:
+            for param in model.parameters():
+                param.grad = None
+
+
+def with_closure(model, optimizer, loss):
+    for step in range(2):
+        value = loss(step)
+
+        def closure(value=value):
+            optimizer.zero_grad()
+            value.backward()
+            return value
+
+        with torch.no_grad():
+            assert optimizer.step(closure=closure) is value
+
+
+def scaled(model, optimizer, loss):
+    """The second step overflows, in one element and on one rank."""
+    scaler = torch.amp.GradScaler(device_of(model).type, init_scale=2.0**10, growth_interval=2)
+    seen = []
+    for step in range(5):
+        value = loss(step)
+        if step == 1 and (not hasattr(model, "no_sync") or dist.get_rank() == 0):
+            value = value + model[-2].bias[0] * math.inf
+        scaler.scale(value).backward()
+        if step % 2 == 0:
+            scaler.unscale_(optimizer)
+            seen.append(clip_grad_norm_(model.parameters(), 0.05).item())
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        seen.append(scaler.get_scale())
+    assert 2.0**9 in seen
+    return seen
+
+
+def scheduled(model, optimizer, loss):
+    rates = []
+    with warnings.catch_warnings(action="error"):
+        schedule = lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=5)
+        plateau = lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+        for step in range(4):
+            simple(model, optimizer, loss, [step])
+            schedule.step()
+            plateau.step(step)
+            rates.append(optimizer.param_groups[0]["lr"])
+    return rates
+
+
+LOOPS = [simple, clipped, clipped_in_parts, accumulated, without_zero_grad, dropped]
+LOOPS += [with_closure, scaled, scheduled]
+
+
+@setups(ranks=(1, 2, 3))
+def test_loops_have_pytorchs_numbers(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        for loop in LOOPS:
+            compare(setup, loop)
+
+
+@setups(stages=(1, 3), ranks=(2,), paths=["copying"])
+def test_other_optimizers(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        for loop in (clipped, without_zero_grad, dropped, scaled):
+            compare(setup, loop, make_optimizer=RMSPROP)
+        compare(setup, clipped, make_optimizer=functools.partial(SGD, momentum=0.9))
+        if not gpus.CUDA:
+            compare(setup, scaled, make_optimizer=FUSED)
+
+
+def test_clipping_and_unscaling_make_no_pass_over_the_gradients():
+    @on_ranks(2)
+    def _(rank):
+        model, optimizer = sharded(MAIN)
+        with (
+            mock.patch.object(EngineGradient, "read", side_effect=AssertionError),
+            mock.patch.object(Partition, "freeze", side_effect=AssertionError),
+            mock.patch(
+                "shardline._session.gradient_factors.to_capsule", side_effect=AssertionError
+            ),
+        ):
+            assert len(scaled(model, optimizer, own_loss(model))) == 8
+
+
+def test_ranks_that_clip_differently_get_an_error():
+    @on_ranks(2)
+    def _(rank):
+        model, optimizer = sharded(MAIN)
+        own_loss(model)(0).backward()
+        clip_grad_norm_(model.parameters(), 0.01 * (1 + rank))
+        with pytest.raises(RuntimeError, match="written differently on rank 1"):
+            optimizer.step()
+
+
+class Tied(nn.Module):
+    def __init__(self, reentrant=None):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(50, 13), nn.Linear(13, 50, bias=False)
+        self.layers = nn.ModuleList(mlp(13, 13) for _ in range(2))
+        self.head.weight, self.reentrant = self.embed.weight, reentrant
+
+    def forward(self, tokens):
+        hidden = self.embed(tokens)
+        for layer in self.layers:
+            recomputed = self.reentrant is not None
+            hidden = (
+                checkpoint(layer, hidden, use_reentrant=self.reentrant)
+                if recomputed
+                else layer(hidden)
+            )
+        return {"logits": self.head(hidden), "hidden": hidden}
+
+
+def language(model, seed):
+    tokens = randint(seed, 50, 6)
+    result = model(tokens)
+    penalty = result["hidden"].square().mean() + model.embed.weight.square().mean()
+    return nn.functional.cross_entropy(result["logits"], tokens.flip(0)) + penalty
+
+
+def twice(model, seed):
+    return language(model, seed) + language(model, seed + 1)
+
+
+def with_penalty(model, seed):
+    value = language(model, seed)
+    (gradient,) = torch.autograd.grad(value, model.embed.weight, create_graph=True)
+    return value + gradient.square().sum()
+
+
+@setups(stages=(0, 2, 3), ranks=(2,), paths=["copying"], tiers=False)
+def test_models(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        for reentrant in (None, False, True):
+            compare(setup, clipped, functools.partial(Tied, reentrant), loss_of=language)
+        compare(setup, accumulated, Tied, loss_of=twice)
+        compare(setup, simple, Tied, loss_of=with_penalty)
+        compare(setup, clipped, Experts, loss_of=lambda model, seed: model(seed))
+
+
+def test_autocast_and_bf16_weights():
+    def in_bf16(model, seed):
+        with torch.autocast(device_of(model).type, torch.bfloat16):
+            return regression(model, seed)
+
+    @on_ranks(1)
+    def _(rank):
+        compare(MAIN, clipped, loss_of=in_bf16)
+        reference, its_optimizer = plain()
+        simple(reference, its_optimizer, mean_loss(reference, in_bf16))
+        model, optimizer = sharded(MAIN, torch_autocast={"enabled": True, "dtype": "bfloat16"})
+        simple(model, optimizer, own_loss(model))
+        assert_same_weights(model, reference)
+
+        # Each of these steps is too small for a bf16 weight, but not for its master.
+        model, optimizer = sharded(MAIN, lambda: nn.Linear(1, 1), SGD, bf16={"enabled": True})
+        nn.init.ones_(model.weight)
+        simple(model, optimizer, lambda _: model.weight.sum() / 128, range(20))
+        assert model.weight.dtype == torch.bfloat16
+        assert model.weight.item() == 1 - 2 / 128
+
+
+def test_what_was_made_before_the_call_still_works():
+    @on_ranks(2)
+    def _(rank):
+        results = []
+        for shards in (False, True):
+            model, optimizer = plain()
+            schedule = lr_scheduler.ExponentialLR(optimizer, 0.5)
+            calls = []
+            for place in ("inner", "outer"):
+                if shards and place == "outer":
+                    pair = shardline.shard(model, optimizer, config=loop_config(MAIN))
+                    assert pair[0] is model and pair[1] is optimizer
+
+                def wrapper(step=optimizer.step, place=place, calls=calls):
+                    calls.append(place)
+                    step()
+
+                optimizer.step = functools.wraps(optimizer.step)(wrapper)
+            for step in range(2):
+                simple(model, optimizer, (own_loss if shards else mean_loss)(model), [step])
+                with warnings.catch_warnings(action="error"):
+                    schedule.step()
+            assert calls == ["outer", "inner"] * 2
+            results.append(model)
+        assert_same_weights(*results)
+
+
+@setups(stages=(2, 3), ranks=(2,), paths=["copying"], tiers=False)
+def test_two_models_and_a_second_optimizer(setup):
+    def run(shard, loss_for):
+        (first, one), (second, two) = plain(lambda: mlp(13, 20, 13)), plain()
+        shard(first, one)
+        shard(second, two)
+        loss = loss_for(nn.Sequential(first, second))
+        for step in range(4):
+            if step == 2:  # A second phase.
+                old, one = one, SGD(first.parameters())
+                shard(first, one)
+            loss(step).backward()
+            for optimizer in (one, two):
+                optimizer.step()
+                optimizer.zero_grad()
+        return nn.Sequential(first, second), old
+
+    @on_ranks(setup.ranks)
+    def _(rank):
+        shard = functools.partial(shardline.shard, stage=setup.stage, config=loop_config(setup))
+        model, old = run(shard, own_loss)
+        assert_same_weights(model, run(lambda *_: None, mean_loss)[0])
+        with pytest.raises(RuntimeError, match=r"given to shard\(\) again"):
+            old.step()
+
+
+@setups(stages=(1, 3), ranks=(2,), paths=["copying"])
+def test_checkpoints(setup, tmp_path):
+    def train(model, optimizer, schedule, steps):
+        for step in steps:
+            simple(model, optimizer, own_loss(model), [step])
+            schedule.step()
+
+    def start(setup):
+        model, optimizer = sharded(setup)
+        return model, optimizer, lr_scheduler.ExponentialLR(optimizer, 0.7)
+
+    @on_ranks(setup.ranks)
+    def _(rank):
+        model, optimizer, schedule = start(setup)
+        assert shardline.load_checkpoint(model, tmp_path / "run") == (None, None)
+        train(model, optimizer, schedule, range(2))
+        with mock.patch("shardline._checkpoint.save.logger") as logger:
+            shardline.save_checkpoint(
+                model, tmp_path / "run", client_state={"epoch": 7}, scheduler=schedule
+            )
+        assert not logger.warning.called
+        file = io.BytesIO()
+        torch.save([each.state_dict() for each in (model, optimizer, schedule)], file)
+        train(model, optimizer, schedule, range(2, 4))
+
+        resumed = start(Setup(4 - setup.stage, setup.ranks, setup.path))
+        train(*resumed, [9])
+        with pytest.raises(ValueError, match="no scheduler is given"):
+            shardline.load_checkpoint(resumed[0], tmp_path / "run")
+        path, state = shardline.load_checkpoint(resumed[0], tmp_path / "run", scheduler=resumed[2])
+        assert path.endswith("global_step2") and state == {"epoch": 7}
+        train(*resumed, range(2, 4))
+        assert_same_weights(resumed[0], copy.deepcopy(model))
+
+        file.seek(0)
+        for each, state in zip(resumed, torch.load(file), strict=True):
+            each.load_state_dict(state)
+        train(*resumed, range(2, 4))
+        assert_same_weights(resumed[0], copy.deepcopy(model))
+
+        shardline.save_weights(model, tmp_path / "weights.pt")
+        reference = plain()[0]
+        reference.load_state_dict(torch.load(tmp_path / "weights.pt"))
+        assert_same_weights(model, reference, tolerance=0)
+
+        fresh = mlp()
+        engine = shardline.initialize(
+            model=fresh, optimizer=ADAMW(fresh.parameters()), config=setup.config()
+        )[0]
+        engine.load_checkpoint(tmp_path / "run", load_lr_scheduler_states=False)
+        assert engine.global_steps == 2
+        with pytest.raises(ValueError, match=r"a model that shard\(\) has returned"):
+            shardline.save_checkpoint(model[0], tmp_path)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("way", ["method", "function", "before", "passes"])
+def test_compiling(way, warm_inductor):
+    @on_ranks(2, stress=False)
+    def _(rank):
+        counters = torch._dynamo.utils.counters["stats"]
+        reference, its_optimizer = plain()
+        expected = clipped(reference, its_optimizer, mean_loss(reference))
+        model, optimizer = plain()
+        backend = "inductor" if way == "passes" else "aot_eager"
+        called = torch.compile(model, backend=backend) if way == "before" else model
+        config = loop_config(MAIN, compile={"deepcompile": way == "passes"})
+        shardline.shard(called, optimizer, config=config)
+        if way == "function":
+            called = torch.compile(model, backend=backend)
+        elif way != "before":
+            model.compile(backend=backend)
+        with mock.patch.object(
+            passes := loop_of(called).session.passes, "_reduce", wraps=passes._reduce
+        ):
+            torch.testing.assert_close(clipped(called, optimizer, own_loss(called)), expected)
+            assert passes._reduce.called == (way != "passes")
+        assert counters["unique_graphs"] == 1
+        assert_same_weights(model, reference)
+
+
+def test_the_budget_is_planned_for():
+    @on_ranks(2)
+    def _(rank):
+        own = MAIN.config()["shardline"] | {"memory_budget": {"device": "1GiB"}}
+        loop = functools.partial(simple, steps=range(8))
+        model, _ = compare(MAIN, loop, shardline=own)
+        report = loop_of(model).session.runtime.native.report()
+        assert report["forecast"]["memory"] and report["plan"]["kept"]
+
+
+def test_a_copy_is_plain_and_a_dropped_model_is_freed():
+    @on_ranks(2)
+    def _(rank):
+        model, optimizer = compare(MAIN, simple)
+        file = io.BytesIO()
+        torch.save(model, file)
+        assert b"shardline._" not in file.getvalue()
+        twin = copy.deepcopy(model)
+        with twin.no_sync():
+            regression(twin, 0).backward()
+        assert type(twin[0].weight.grad) is torch.Tensor and model[0].weight.grad is not None
+
+        # A container that only served the call may go.
+        parts = [nn.Linear(13, 30), nn.Linear(30, 3)]
+        together = nn.ModuleList(parts)
+        _, other = shardline.shard(together, SGD(together.parameters()), config=loop_config(MAIN))
+        del together, _
+        gc.collect()
+        before = parts[0].weight.clone()
+        simple(None, other, own_loss(nn.Sequential(*parts)))
+        assert not torch.equal(before, parts[0].weight)
+
+        runtime = weakref.ref(loop_of(model).session.runtime)
+        del model, optimizer
+        gc.collect()
+        gc.collect()
+        assert runtime() is None
+
+
+def test_bad_input_names_its_cause_and_changes_nothing():
+    @on_ranks(2)
+    def _(rank):
+        model, optimizer = plain()
+        device = device_of(model).type
+        for arguments, message in [
+            ({"config": {"gradient_clipping": 1.0}}, "clip_grad_norm_"),
+            ({"config": {"gradient_accumulation_steps": 2}}, "after the last micro-batch"),
+            ({"config": {"train_batch_size": 8}}, "chooses its batches"),
+            ({"config": {"optimizer": {"type": "Adam"}}}, "as an argument"),
+            ({"config": {"fp16": {"enabled": True}}}, "GradScaler"),
+            ({"config": {"torch_autocast": {"enabled": True, "dtype": "float16"}}}, "GradScaler"),
+            ({"config": {"zero_optimization": {"stage": 2}}}, "Pass stage=2"),
+            ({"config": {"shardline": {"typo": 1}}}, "typo"),
+            ({"stage": 4}, "must be 0, 1, 2, 3"),
+            ({"stage": 1 + rank}, "stage"),
+            ({"mesh": (2,)}, "must be a DeviceMesh"),
+            ({"mesh": init_device_mesh("cpu", (2, 1))}, "shards over all 2"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                shardline.shard(model, optimizer, **arguments)
+        with pytest.raises(ValueError, match="must be a torch optimizer"):
+            shardline.shard(model, ADAMW)
+        with pytest.raises(ValueError, match="takes the place of DataParallel"):
+            shardline.shard(nn.DataParallel(nn.Identity()), optimizer)
+        assert type(model[0].weight) is nn.Parameter and "step" not in vars(optimizer)
+
+        mesh = None if gpus.MODE else init_device_mesh(device, (1, 2))
+        shardline.shard(model, optimizer, mesh=mesh, config=loop_config(MAIN))
+        with pytest.raises(ValueError, match="sharded already"):
+            shardline.shard(model, optimizer)
+        with pytest.raises(ValueError, match="not a parameter of the model"):
+            shardline.shard(model, SGD(mlp().parameters()))
+        reference, its_optimizer = plain()
+        simple(reference, its_optimizer, mean_loss(reference))
+        simple(model, optimizer, own_loss(model))
+        assert_same_weights(model, reference)

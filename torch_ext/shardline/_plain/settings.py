@@ -1,0 +1,86 @@
+"""What `shard` takes besides the model and the optimizer: the stage, the mesh and the config."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardline._config import file as config_file
+from shardline._config import keys as config_keys
+from shardline._config.config import Config, ConfigSource
+
+_STAGE = "zero_optimization.stage"
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
+_SCALING = "Use torch.autocast with a GradScaler"
+# The keys and sections for what the loop does by itself, with the values that say just that.
+_THE_LOOPS: dict[str, tuple[Any, str]] = {
+    "train_batch_size": (None, "The loop chooses its batches"),
+    "gradient_accumulation_steps": (1, "Call optimizer.step() after the last micro-batch"),
+    "gradient_clipping": (0, "Call torch.nn.utils.clip_grad_norm_"),
+    "optimizer": (None, "Pass the optimizer as an argument"),
+    "scheduler": (None, "Make a scheduler, and step it in the loop"),
+    "fp16.enabled": (False, _SCALING),
+}
+_LOGS = ("steps_per_print", "wall_clock_breakdown", "tensorboard", "csv_monitor", "wandb", "comet")
+
+
+def read_config(source: ConfigSource | None, stage: int | str, ranks: int) -> Config:
+    """Raises ValueError for a key that would have the engine do a job of the loop's."""
+    raw = {} if source is None else source
+    raw = raw if isinstance(raw, Mapping) else config_file.load(raw)
+    given = config_keys.read(raw)
+    for path, value in given.items():
+        harmless, remedy = _THE_LOOPS.get(path) or _THE_LOOPS.get(_section(path), (value, ""))
+        if value != harmless and value is not config_keys.Auto:
+            raise ValueError(f"config key {path!r} is not for shard(). {remedy}")
+    if given.get(_STAGE, stage) != stage:
+        raise ValueError(
+            f"config key {_STAGE!r} is {given[_STAGE]!r}, but shard() has stage={stage!r}. "
+            f"Pass stage={given[_STAGE]!r}, or remove the key"
+        )
+    if isinstance(stage, bool) or stage not in (0, 1, 2, 3, "auto"):
+        raise ValueError(f"`stage` must be 0, 1, 2, 3 or 'auto', not {stage!r}")
+    zero = raw.get("zero_optimization")
+    fixed = {
+        "zero_optimization": {**(zero if isinstance(zero, Mapping) else {}), "stage": stage},
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": 0,
+        _MICRO_BATCH: 1,
+    }
+    config = Config({**raw, **fixed}, ranks)
+    config.refuse_auto()
+    if config.options.autocast and config.options.autocast_dtype != torch.bfloat16:
+        raise ValueError(f"under shard(), 'torch_autocast.dtype' must be bfloat16. {_SCALING}")
+    config.given = {path: config.given[path] for path in given if path in config.given}
+    return config
+
+
+def without_effect(config: Config) -> dict[str, str]:
+    """As `Config.without_effect`, for the keys that only an engine has a use for."""
+    sections = {_section(path) for path in config.given}
+    reasons = dict.fromkeys(_LOGS, "under shard() the loop does its own logging")
+    reasons |= dict.fromkeys((_MICRO_BATCH, "dataloader_drop_last"), "the loop loads its own data")
+    return {section: reason for section, reason in reasons.items() if section in sections}
+
+
+def _section(path: str) -> str:
+    return path.partition(".")[0]
+
+
+def check_mesh(mesh: Any, ranks: int, on_gpu: bool) -> None:
+    """Raises ValueError unless it shards over all ranks."""
+    if mesh is None:
+        return
+    if not isinstance(mesh, DeviceMesh):
+        raise ValueError(f"`mesh` must be a DeviceMesh, not {type(mesh).__name__}")
+    if mesh.ndim > 2 or mesh.shape[-1] != ranks:
+        raise ValueError(
+            f"the mesh has the shape {tuple(mesh.shape)}, but the only one that is supported "
+            f"shards over all {ranks} rank(s)"
+        )
+    if mesh.device_type != (device := "cuda" if on_gpu else "cpu"):
+        raise ValueError(
+            f"the mesh is for {mesh.device_type!r}, but the model would train on {device!r}. "
+            "DS_ACCELERATOR chooses between the two"
+        )
