@@ -462,7 +462,6 @@ def test_bad_input_names_its_cause_and_changes_nothing():
     @on_ranks(2)
     def _(rank):
         model, optimizer = plain()
-        device = device_of(model).type
         for arguments, message in [
             ({"config": {"gradient_clipping": 1.0}}, "clip_grad_norm_"),
             ({"config": {"gradient_accumulation_steps": 2}}, "after the last micro-batch"),
@@ -475,7 +474,6 @@ def test_bad_input_names_its_cause_and_changes_nothing():
             ({"stage": 4}, "must be 0, 1, 2, 3"),
             ({"stage": 1 + rank}, "stage"),
             ({"mesh": (2,)}, "must be a DeviceMesh"),
-            ({"mesh": init_device_mesh("cpu", (2, 1))}, "shards over all 2"),
         ]:
             with pytest.raises(ValueError, match=message):
                 shardline.shard(model, optimizer, **arguments)
@@ -485,7 +483,11 @@ def test_bad_input_names_its_cause_and_changes_nothing():
             shardline.shard(nn.DataParallel(nn.Identity()), optimizer)
         assert type(model[0].weight) is nn.Parameter and "step" not in vars(optimizer)
 
-        mesh = None if gpus.MODE else init_device_mesh(device, (1, 2))
+        mesh = None
+        if not gpus.MODE:  # torch would make a group of its own NCCL.
+            with pytest.raises(ValueError, match="shards over all 2"):
+                shardline.shard(model, optimizer, mesh=init_device_mesh("cpu", (2, 1)))
+            mesh = init_device_mesh("cpu", (1, 2))
         shardline.shard(model, optimizer, mesh=mesh, config=loop_config(MAIN))
         with pytest.raises(ValueError, match="sharded already"):
             shardline.shard(model, optimizer)

@@ -29,8 +29,8 @@ def floor(model: Any) -> Step:
     return step
 
 
-def _with_optimizer(model: Any) -> Step:
-    optimizer, parameters = adamw(model), list(model.parameters())
+def _with_optimizer(model: Any, optimizer: torch.optim.Optimizer | None = None) -> Step:
+    optimizer, parameters = optimizer or adamw(model), list(model.parameters())
 
     def step(tokens: torch.Tensor) -> torch.Tensor:
         loss: torch.Tensor = model(tokens, labels=tokens).loss
@@ -99,6 +99,14 @@ def shardline(model: Any, stage: int, zero: Any = (), **settings: Any) -> Step:
     return _with_engine(library, model, stage, zero=dict(zero), shardline=settings)
 
 
+def shardline_loop(model: Any, stage: int, **settings: Any) -> Step:
+    """The loop that DDP and FSDP2 run."""
+    import shardline as library
+
+    config = {"shardline": settings}
+    return _with_optimizer(*library.shard(model, adamw(model), stage, config=config))
+
+
 def build(name: str, model: Any, swap: Path) -> Step:
     """`name` is `floor`, `ddp`, or a family and a stage, as in `fsdp2-3`."""
     if name in ("floor", "ddp"):
@@ -111,6 +119,8 @@ def build(name: str, model: Any, swap: Path) -> Step:
         "shardline": shardline,
         "shardline-copying": functools.partial(shardline, share_memory=False),
         "shardline-gloo": functools.partial(shardline, transport="gloo"),
+        "shardline-loop": shardline_loop,
+        "shardline-loop-gloo": functools.partial(shardline_loop, transport="gloo"),
         "shardline-sharded": functools.partial(
             shardline, zero={"stage3_param_persistence_threshold": 0}
         ),

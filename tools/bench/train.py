@@ -13,6 +13,7 @@ SYSTEMS = [
     *("deepspeed-1", "shardline-1", "shardline-copying-1"),
     *("deepspeed-2", "fsdp2-2", "shardline-2", "shardline-copying-2"),
     *("deepspeed-3", "fsdp2-3", "shardline-3", "shardline-copying-3", "shardline-gloo-3"),
+    *("shardline-loop-3", "shardline-loop-gloo-3"),
     *("shardline-reproducible-1", "shardline-reproducible-3"),
     *("deepspeed-nvme-3", "shardline-nvme-3", "shardline-nvme-weights-3"),
 ]

@@ -86,7 +86,7 @@ _OPTIONAL = ("accelerate", "peft", "safetensors", "transformers", "trl")
 
 # A suite belongs to the first of these that matches its name.
 _PARITY = {
-    "core": "(gpu|cuda|engine|failure|units|checkpoint|arithmetic)_test",
+    "core": "(gpu|cuda|engine|shard|failure|units|checkpoint|arithmetic)_test",
     "optimizers": "optimizer.*",
     "compile": ".*(compile|graph_ops|planner)_test",
     "backend": "backend.*",

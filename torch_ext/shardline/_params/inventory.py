@@ -92,7 +92,10 @@ def _check_tensor(what: str, tensor: torch.Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
         raise ValueError(f"{what} is lazy; run one forward pass before initialize")
     if tensor.device.type not in ("cpu", "cuda"):
-        raise ValueError(f"{what} is on {tensor.device}; only the CPU and CUDA are supported")
+        remedy = ". To save memory, build the model inside shardline.zero.Init()" * tensor.is_meta
+        raise ValueError(
+            f"{what} is on {tensor.device}; only the CPU and CUDA are supported{remedy}"
+        )
     if tensor.layout != torch.strided:
         raise ValueError(f"{what} has the layout {tensor.layout}; only dense tensors are supported")
 
