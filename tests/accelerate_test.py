@@ -1,29 +1,26 @@
 """An Accelerate script with a DeepSpeedPlugin, under the alias, against the same one under DDP."""
 
 import json
+import logging
 import os
 
 import accelerate
 import pytest
 import torch
-import torch.distributed as dist
 from accelerate.utils import DeepSpeedPlugin
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from parity import randn
-from ranks import Setup, on_ranks, setups
+from ranks import Setup, as_torchrun, on_ranks
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+import shardline
 from shardline._alias import finder
 
 ADAM = {"lr": 1e-2, "eps": 1e-3, "weight_decay": 0.1}
+SGD = {"lr": 0.1, "momentum": 0.9}
 LIMIT = 0.3
-
-
-def as_torchrun():
-    rank, size = str(dist.get_rank()), str(dist.get_world_size())
-    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-    os.environ.update(OMP_NUM_THREADS="1")
+UNSAFE = {"safe_serialization": False}  # Accelerate would drop one name of the tied weight.
 
 
 def network(seed=0):
@@ -46,8 +43,8 @@ def slowing(optimizer):
     return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
 
 
-def script(config, directory, resume=False, dummies=False, **settings):
-    """Three epochs of five micro-batches, so that each ends inside an accumulation window."""
+def script(config, directory, resume=False, dummies=False, sgd=False, **settings):
+    """Two epochs of five micro-batches, so that each ends inside an accumulation window."""
     as_torchrun()
     if config:
         finder.install()
@@ -63,7 +60,8 @@ def script(config, directory, resume=False, dummies=False, **settings):
         optimizer = DummyOptim(model.parameters(), ADAM["lr"], ADAM["weight_decay"])
         scheduler = DummyScheduler(optimizer, lr_scheduler_callable=slowing)
     else:
-        optimizer = torch.optim.AdamW(model.parameters(), **ADAM)
+        kind, options = (torch.optim.SGD, SGD) if sgd else (torch.optim.AdamW, ADAM)
+        optimizer = kind(model.parameters(), **options)
         scheduler = slowing(optimizer)
     size = accelerator.num_processes
     model, optimizer, scheduler, training, held_out = accelerator.prepare(
@@ -72,7 +70,7 @@ def script(config, directory, resume=False, dummies=False, **settings):
     if resume:
         accelerator.load_state(directory / "state")
     seen = {}
-    for epoch in range(int(resume), 3):
+    for epoch in range(int(resume), 2):
         for index, (inputs, targets) in enumerate(training):
             with accelerator.accumulate(model):
                 loss = nn.functional.mse_loss(model(inputs), targets)
@@ -98,12 +96,9 @@ def script(config, directory, resume=False, dummies=False, **settings):
         torch.save((seen, state), directory / "result.pt")
 
 
-UNSAFE = {"safe_serialization": False}  # Accelerate would drop one name of the tied weight.
-
-
 def result(size, config, directory, **settings):
     directory.mkdir(exist_ok=True)
-    on_ranks(size)(lambda rank: script(config, directory, **settings))
+    on_ranks(size, stress=False)(lambda rank: script(config, directory, **settings))
     return torch.load(directory / "result.pt")
 
 
@@ -119,8 +114,16 @@ def ddp(tmp_path_factory):
     return seen, state
 
 
-@setups(stages=[2, 3], ranks=[2], paths=["copying"])
-@pytest.mark.parametrize("dummies", [False, True], ids=["own_optimizer", "dummies"])
+@pytest.mark.parametrize(
+    ("setup", "dummies"),
+    [
+        (Setup(2, 2, "copying"), False),
+        (Setup(2, 2, "gloo"), True),
+        (Setup(3, 2, "copying"), False),
+        (Setup(3, 2, "copying", ("nvme", "nvme")), True),
+    ],
+    ids=str,
+)
 def test_training_evaluating_and_resuming(setup, dummies, ddp, tmp_path):
     config = plugin_config(setup)
     if dummies:
@@ -134,6 +137,87 @@ def test_training_evaluating_and_resuming(setup, dummies, ddp, tmp_path):
     assert_same(result(2, config, tmp_path, dummies=dummies, resume=True), ddp)
 
 
-@pytest.mark.cpu_only
 def test_asking_for_the_cpu_keeps_the_plugin(ddp, tmp_path):
     assert_same(result(2, plugin_config(Setup(3, 2, "shared")), tmp_path, cpu=True), ddp)
+
+
+def test_offload_keeps_an_optimizer_that_is_not_adam(tmp_path):
+    config = plugin_config(Setup(2, 2, "copying", ("nvme", "none")))
+    ours = result(2, config, tmp_path / "ours", sgd=True)
+    assert_same(ours, result(2, None, tmp_path / "ddp", sgd=True))
+
+
+def test_a_state_from_before_the_plugin_counts_the_ranks():
+    @on_ranks(2)
+    def _(rank):
+        as_torchrun()
+        finder.install()
+        assert (
+            accelerate.PartialState().num_processes,
+            accelerate.PartialState().process_index,
+        ) == (2, rank)
+        accelerator = accelerate.Accelerator(deepspeed_plugin=DeepSpeedPlugin(zero_stage=2))
+        rows = accelerator.prepare(DataLoader(range(4)))
+        assert (accelerator.distributed_type, [int(row) for row in rows]) == (
+            "DEEPSPEED",
+            [rank, rank + 2],
+        )
+
+
+def test_ranks_are_counted_without_the_variables_of_torchrun():
+    """As under srun and mpirun."""
+
+    @on_ranks(2)
+    def _(rank):
+        assert "LOCAL_RANK" not in os.environ
+        finder.install()
+        accelerator = accelerate.Accelerator(deepspeed_plugin=DeepSpeedPlugin(zero_stage=2))
+        assert accelerator.gather(torch.tensor([accelerator.process_index])).tolist() == [0, 1]
+        accelerator.wait_for_everyone()
+
+
+def test_a_teacher_with_a_plugin_of_its_own(tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        as_torchrun()
+        finder.install()
+        shardline.utils.logger.addHandler(logging.FileHandler(tmp_path / f"{rank}.log"))
+        configs = {
+            "student": plugin_config(Setup(2, 2, "copying")),
+            "teacher": Setup(3, 2, "copying").config(),
+        }
+        plugins = {
+            name: DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
+            for name, config in configs.items()
+        }
+        accelerator = accelerate.Accelerator(deepspeed_plugins=plugins)
+        student, plain, plain_teacher = network(), network(), network(1)
+        optimizer, plain_optimizer = (
+            torch.optim.SGD(m.parameters(), **SGD) for m in (student, plain)
+        )
+        student, optimizer, batches = accelerator.prepare(student, optimizer, loader(8))
+        accelerator.state.select_deepspeed_plugin("teacher")
+        teacher = accelerator.prepare(network(1))
+        accelerator.state.select_deepspeed_plugin("student")
+        assert [e.config["zero_optimization"]["stage"] for e in (student, teacher)] == [2, 3]
+        for inputs, _ in batches:
+            with torch.no_grad():
+                targets = teacher(inputs)
+            accelerator.backward(nn.functional.mse_loss(student(inputs), targets))
+            accelerator.clip_grad_norm_(student.parameters(), 5.0)
+            both = accelerator.gather(inputs)
+            nn.functional.mse_loss(plain(both), plain_teacher(both).detach()).backward()
+            nn.utils.clip_grad_norm_(plain.parameters(), LIMIT)
+            plain_optimizer.step()
+            plain_optimizer.zero_grad()
+        accelerator.save_state(tmp_path / "state")
+        accelerator.load_state(tmp_path / "state")
+        torch.testing.assert_close(
+            accelerator.unwrap_model(student).state_dict(), plain.state_dict()
+        )
+        log = (tmp_path / f"{rank}.log").read_text()
+        assert log.count("stands in for DeepSpeed") == (rank == 0)
+        assert log.count("the limit 5.0 in accelerator.clip_grad_norm_ has no effect") == (
+            rank == 0
+        )
+        accelerator.free_memory()

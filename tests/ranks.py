@@ -117,6 +117,13 @@ def setups(stages=range(4), ranks=(1, 2, 3), paths=PATHS, gpu=True, tiers=True):
     return pytest.mark.parametrize("setup", matrix, ids=str)
 
 
+def as_torchrun():
+    """Sets the variables by which libraries know their rank."""
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ.update(OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1")
+
+
 def _main(body, rank, size, directory, stress):
     try:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"

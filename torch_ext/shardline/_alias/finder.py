@@ -18,7 +18,12 @@ VERSION = "0.19.6"
 ADAPTERS: dict[str, str | tuple[str, ...]] = {
     "accelerate.state": "shardline._alias.accelerate_state:adapt",
     "accelerate.utils": "shardline._alias.libraries:add_deepspeed_names",
-    "accelerate.accelerator": "shardline._alias.libraries:add_deepspeed_names",
+    "accelerate.accelerator": (
+        "shardline._alias.libraries:add_deepspeed_names",
+        "shardline._alias.libraries:keep_optimizers",
+        "shardline._alias.libraries:report_idle_clipping",
+    ),
+    "transformers.integrations.deepspeed": "shardline._alias.libraries:give_config_its_base",
     "transformers.trainer": "shardline._alias.libraries:add_deepspeed_names",
     "trl.models.utils": "shardline._alias.libraries:leave_hooks_alone",
 }
