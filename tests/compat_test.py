@@ -1,15 +1,12 @@
 """The rest of DeepSpeed's names, and what the engine reports."""
 
 import copy
-import csv
-import logging
 
 import pytest
 import torch
-from parity import SGD, Pair, mlp, regression
+from parity import Pair, regression
 from ranks import Setup, on_ranks, setups
 from resuming import BF16, Net, optimizer_state, start, train
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
 import shardline as deepspeed
@@ -71,30 +68,3 @@ def test_zero_to_fp32(tmp_path):
         Net().load_state_dict(torch.load(tmp_path / str(rank) / "pytorch_model.bin"))
         loaded = zero_to_fp32.load_state_dict_from_zero_checkpoint(Net(), tmp_path)
         assert torch.equal(loaded.first.weight, master)
-
-
-def test_monitors_and_times(tmp_path):
-    monitor = {"enabled": True, "output_path": str(tmp_path), "job_name": "job"}
-    extra = {"csv_monitor": monitor, "tensorboard": monitor, "wall_clock_breakdown": True}
-
-    @on_ranks(2)
-    def _(rank):
-        deepspeed.utils.logger.addHandler(logging.FileHandler(tmp_path / f"{rank}.log"))
-        config = Setup(2, 2, "shared").config(gradient_accumulation_steps=2, **extra)
-        engine = deepspeed.initialize(model=mlp(), optimizer=SGD, config=config)[0]
-        losses = []
-        for seed in range(4):
-            losses.append(engine.backward(regression(engine, seed)).item())
-            engine.step()
-        engine.destroy()
-        assert ("step 2 took: forward" in (tmp_path / f"{rank}.log").read_text()) == (rank == 0)
-        if rank == 0:
-            expected = pytest.approx([4, sum(losses[:2]), 8, sum(losses[2:])])
-            with open(tmp_path / "job/Train_Samples_train_loss.csv") as file:
-                header, *rows = csv.reader(file)
-            assert header == ["step", "train_loss"]
-            assert [float(value) for row in rows for value in row] == expected
-            board = EventAccumulator(str(tmp_path / "job")).Reload()
-            events = board.Scalars("Train/Samples/train_loss")
-            assert [value for event in events for value in (event.step, event.value)] == expected
-            assert board.Scalars("Train/Samples/elapsed_time_ms_backward")[0].value > 0

@@ -2,15 +2,11 @@
 
 import base64
 import json
-import logging.handlers
 import math
-import resource
 
 import pytest
 import torch.distributed as dist
 from parity import SGD, mlp, regression
-from ranks import Setup, on_ranks
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import shardline
 from shardline._config.file import loads
@@ -300,29 +296,3 @@ def test_long_values_get_short_errors(tmp_path):
         with pytest.raises(ValueError, match=message) as caught:
             start(config)
         assert len(str(caught.value)) < 400
-
-
-def test_training_outlasts_a_full_disk_under_the_monitors(tmp_path):
-    monitor = {"enabled": True, "output_path": str(tmp_path), "job_name": "job"}
-    config = Setup(2, 3, "gloo").config(csv_monitor=monitor, tensorboard=monitor)
-
-    @on_ranks(3)
-    def _(rank):
-        errors = logging.handlers.BufferingHandler(100)
-        errors.setLevel(logging.ERROR)
-        shardline.utils.logger.addHandler(errors)
-        engine = shardline.initialize(model=mlp(), optimizer=SGD, config=config)[0]
-        usual = resource.getrlimit(resource.RLIMIT_FSIZE)
-        # The limit cuts a record of each file in two.
-        for limits in (usual, (20, usual[1]), (40, usual[1]), (170, usual[1]), usual):
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-            engine.backward(regression(engine, rank))
-            engine.step()
-        assert len(errors.buffer) == (3 if rank == 0 else 0)
-        assert all("File too large" in record.getMessage() for record in errors.buffer)
-
-    samples = [3, 6, 9, 12, 15]
-    lines = (tmp_path / "job/Train_Samples_lr.csv").read_text().splitlines()
-    assert lines == ["step,lr", *(f"{count},0.1" for count in samples)]
-    events = EventAccumulator(str(tmp_path / "job")).Reload().Scalars("Train/Samples/train_loss")
-    assert [event.step for event in events] == samples

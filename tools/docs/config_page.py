@@ -36,8 +36,6 @@ settings in force and the memory that they will take.
   nested past 32 levels is refused, and so is a string of more than 4,096 characters.
 - A key is a comment if it starts with `_`, `#`, `$`, `//`, `/*` or `comment`, or if it is `note`,
   `notes` or `description`.
-- If a monitor's file cannot be written, as on a full disk, rank 0 logs an error and training goes
-  on. Up to 4 MiB of values for each file wait in memory until it can be written again.
 - An unknown or duplicate key, a bad value or batch sizes that disagree are an error that names the
   key.
 """

@@ -5,6 +5,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from shardline._config.config import Config
+from shardline._config.schema import key_at
 from shardline._config.zero_schema import OFFLOADS
 from shardline._optim.optimizers import is_fused, known_needs
 from shardline._runtime.runtime import Runtime
@@ -57,10 +58,14 @@ def announce(
 
     always = ("zero_optimization.stage", *_BATCH_KEYS * batches)
     shown = dict.fromkeys([*always, *filter(has_effect, config.given)])
-    logger.info("settings: %s", ", ".join(f"{path}={config[path]}" for path in shown))
+    logger.info("settings: %s", ", ".join(f"{path}={_shown(config, path)}" for path in shown))
     logger.info("%s", _memory(runtime, specs, optimizer))
     if optimizer is not None and not is_fused(optimizer):
         _warn_of_memory(config, optimizer)
+
+
+def _shown(config: Config, path: str) -> Any:
+    return "***" if key_at(path).secret else config[path]
 
 
 def _for_traffic(config: Config, runtime: Runtime) -> dict[str, str]:

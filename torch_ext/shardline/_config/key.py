@@ -23,6 +23,7 @@ class Key:
     is_feature: bool = False  # With whatever it holds, it counts as absent if it is off.
     neutral: tuple[Any, ...] = ()  # Values that count as absent.
     for_each_rank: bool = False  # Ranks may give different values.
+    secret: bool = False  # Its value is never printed.
 
 
 def idle(reason: str, read: r.Reader = r.flag) -> Key:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from shardline._config import value_types
+from shardline._config.monitor_schema import MONITORS
 from shardline._config.schema import ALIASES, KEYS, OLD_FLAGS, OPEN_SECTIONS, SWITCHABLE, key_at
 from shardline._config.value_types import checked, or_quoted, shown, unquoted
 
@@ -13,7 +14,7 @@ _SECTIONS = frozenset(path.rpartition(".")[0] for path in KEYS) - {""} | set(OPE
 # Here "auto" is a value, and not a gap for a Trainer to fill.
 _TAKE_AUTO = ("shardline.transport", "zero_optimization.stage")
 # DeepSpeed reads these sections with pydantic, which takes flags and numbers in quotes.
-_TAKE_QUOTES = ("bf16.", "fp16.", "zero_optimization.", "compile.", "tensorboard.", "csv_monitor.")
+_TAKE_QUOTES = ("bf16.", "fp16.", "zero_optimization.", "compile.", *MONITORS)
 # Here null would bring back the default, which nobody who writes it means.
 _TAKE_NO_NULL = ("gradient_clipping", *(f"{section}." for section in OPEN_SECTIONS))
 # The names of keys in which people write comments, since strict JSON has none.

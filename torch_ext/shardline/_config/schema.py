@@ -16,6 +16,7 @@ from shardline._config.key import (
     refused,
     under,
 )
+from shardline._config.monitor_schema import MONITOR_KEYS
 from shardline._config.zero_schema import OFFLOADS, ZERO_KEYS
 from shardline._options import GRAPH_PASSES, PLANNER_PASSES
 
@@ -28,23 +29,8 @@ _ORDERED = "events order all work; engine.record_timeline() shows it"
 _REAL = "profiles come from real steps, and not from copies of inputs"
 _FREED = "the compiled backward pass frees each input after its last use"
 _FINITE = "every update checks that the gradients are finite"
-_NO_LOG = "use tensorboard or csv_monitor"
 _REPORT = "engine.memory_report() and record_timeline() show memory and time"
 _OWN_SAVE = "Shardline has its own checkpoints; see shardline.async_save"
-
-
-def _monitor(name: str, what: str) -> dict[str, Key]:
-    return under(
-        name,
-        enabled=Key(r.flag, False, f"rank 0 writes loss, learning rate and loss scale {what}"),
-        output_path=Key(r.text, "", "the directory for the logs", for_each_rank=True),
-        job_name=Key(
-            r.text,
-            "DeepSpeedJobName",
-            "the name of a directory in `output_path`",
-            for_each_rank=True,
-        ),
-    )
 
 
 _TOP = {
@@ -81,7 +67,7 @@ _TOP = {
     "steps_per_print": Key(
         r.whole(1, r.MAX_SIZE),
         None,
-        "the steps between two log lines with the learning rate",
+        "the steps between two [log lines](monitoring.md) with the loss, speed and memory",
         neutral=(math.inf,),
     ),
     "wall_clock_breakdown": Key(
@@ -115,8 +101,6 @@ _TOP = {
     "log_level": idle_feature("set the level of utils.logger", r.level),
     "memory_breakdown": idle_feature(_REPORT, r.flag),
     "timers": idle_feature("no timer runs without wall_clock_breakdown", SECTION),
-    "wandb": idle_feature(_NO_LOG, SECTION),
-    "comet": idle_feature(_NO_LOG, SECTION),
     "nebula": idle_feature(_OWN_SAVE, SECTION),
     "datastates_ckpt": idle_feature(_OWN_SAVE, SECTION),
     "vocabulary_size": idle_feature("nothing depends on it", r.whole(0)),
@@ -336,8 +320,7 @@ KEYS: dict[str, Key] = {
     **_PRECISION,
     **ZERO_KEYS,
     **_COMPILE,
-    **_monitor("tensorboard", "for TensorBoard"),
-    **_monitor("csv_monitor", "as CSV files"),
+    **MONITOR_KEYS,
     **_CHECKPOINT,
     **_OWN,
 }

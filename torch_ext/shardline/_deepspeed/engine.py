@@ -22,7 +22,7 @@ from shardline._deepspeed.accessors import Accessors
 from shardline._deepspeed.data_loader import DeepSpeedDataLoader, check_dataset
 from shardline._deepspeed.engine_optimizer import EngineOptimizer, update_through
 from shardline._deepspeed.library_methods import LibraryMethods
-from shardline._deepspeed.metrics import MetricsWriter
+from shardline._deepspeed.monitors.master import MonitorMaster
 from shardline._deepspeed.progress import MicroSteps, Progress
 from shardline._deepspeed.step_log import StepLog
 from shardline._session.retirement import retire
@@ -42,7 +42,7 @@ class DeepSpeedEngine(Accessors, LibraryMethods, nn.Module):
         trainer: Session[MicroSteps],
         config: Config,
         scheduler: Any,
-        monitor: MetricsWriter,
+        monitor: MonitorMaster,
     ) -> None:
         super().__init__()
         session = trainer  # The argument's name is part of the public signature.
@@ -126,9 +126,10 @@ class DeepSpeedEngine(Accessors, LibraryMethods, nn.Module):
         """Adds the gradient of `loss`, divided by the accumulation steps. Returns that loss."""
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise ValueError("`loss` must be a tensor of one element")
+        is_first = not self._session.has_gradients
         with self._log.timed("backward"):
             counted = self._session.backward(loss, retain_graph, scale_wrt_gas)
-        self._log.add_loss(counted)
+        self._log.add_loss(counted, self.global_steps + 1, is_first)
         return counted
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
@@ -183,7 +184,7 @@ class DeepSpeedEngine(Accessors, LibraryMethods, nn.Module):
             self._schedule(lr_kwargs)
         scale = session.loss_scale if session.scales_loss else None
         counts = (self.global_steps, self.global_samples, self.skipped_steps)
-        self._log.end_step(*counts, self.get_lr(), scale)
+        self._log.end_step(session.runtime, *counts, self.get_lr(), state.gradient_norm, scale)
         if self._preemption and (number := self._preemption.agreed_signal(session.runtime.native)):
             self._save_and_exit(self._preemption, number)
 

@@ -11,7 +11,8 @@ from shardline._config.announce import announce
 from shardline._config.config import Config, ConfigSource
 from shardline._deepspeed.data_loader import DeepSpeedDataLoader, check_dataset
 from shardline._deepspeed.engine import DeepSpeedEngine
-from shardline._deepspeed.metrics import MetricsWriter
+from shardline._deepspeed.monitors.config import monitor_config_of
+from shardline._deepspeed.monitors.master import MonitorMaster
 from shardline._deepspeed.optimizers import OptimizerSource, make_optimizer
 from shardline._deepspeed.progress import MicroSteps
 from shardline._deepspeed.schedulers import make_scheduler
@@ -66,7 +67,7 @@ def initialize(
             check_dataset(training_data)
             facts["the length of `training_data`"] = str(len(training_data))
         scheduler = make_scheduler(lr_scheduler, basic, settings)
-        monitor = MetricsWriter(settings, writes=rendezvous.rank == 0)
+        monitor = MonitorMaster(monitor_config_of(settings), timeout_s)
     except Exception as error:
         agree(rendezvous, error, timeout_s)
         raise

@@ -114,6 +114,12 @@ class Runtime:
         own = _native.usable_memory() // self._ranks_on_host - _kib("self/status", "VmRSS") * 1024
         return max(0, min(own, _kib("meminfo", "MemAvailable") * 1024 // self._ranks_on_host))
 
+    def peak_bytes(self) -> int:
+        """The most that torch has had allocated on the GPU, or that the process has had in RAM."""
+        if self._gpu is not None:
+            return self._gpu.memory_counters()["peak"]
+        return _kib("self/status", "VmHWM") * 1024
+
     def close(self) -> None:
         """Ends the engine now, and not when the last reference goes. Whole weights stay valid."""
         self._close()

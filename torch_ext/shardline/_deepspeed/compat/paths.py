@@ -17,6 +17,7 @@ from shardline._deepspeed.compat import (
 )
 from shardline._deepspeed.data_loader import DeepSpeedDataLoader, RepeatingLoader
 from shardline._deepspeed.engine import DeepSpeedEngine
+from shardline._deepspeed.monitors.paths import MONITOR_PATHS
 from shardline._util.public import claim_classes
 
 
@@ -34,6 +35,7 @@ def install(utils: ModuleType, zero: ModuleType) -> None:
         "moe.utils": _of(
             helpers, "is_moe_param", "split_params_into_different_moe_groups_for_optimizer"
         ),
+        **MONITOR_PATHS,
         "ops.adam": _of(adam),
         "runtime": {},
         "runtime.activation_checkpointing": {},

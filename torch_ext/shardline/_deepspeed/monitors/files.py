@@ -10,53 +10,74 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from shardline._config.config import Config
+from shardline._deepspeed.monitors.base import Event, SectionMonitor
 from shardline._util.logging import logger
 from shardline._util.paths import local_path
-
-Event = tuple[str, float, int]  # The series, the value and the samples so far.
 
 _MOST_WAITING_BYTES = 1 << 22  # For each file.
 
 
-class MetricsWriter:
-    """`engine.monitor`. Only rank 0 writes, so a failure to write must not stop its training."""
+class _FileMonitor(SectionMonitor):
+    output_path: str
+    job_name: str
 
-    def __init__(self, config: Config, writes: bool) -> None:
-        self.enabled = bool(config["tensorboard.enabled"] or config["csv_monitor.enabled"])
-        self._csv = _directory(config, "csv_monitor") if writes else None
-        self._files: dict[Path, _LogFile] = {}
-        self._board: Path | None = None
-        if writes and (directory := _directory(config, "tensorboard")):
-            try:
-                header = _board_record(file_version="brain.Event:2")
-            except ImportError as error:
-                raise ValueError(
-                    "config key 'tensorboard.enabled' needs the package tensorboard"
-                ) from error
-            # TensorBoard reads a directory's files in the order of their names.
-            name = f"{int(time.time()):010}.{socket.gethostname()}.{uuid.uuid4().hex[:8]}"
-            self._board = directory / f"events.out.tfevents.{name}"
-            self._files[self._board] = _LogFile(self._board, header)
+    def _check(self) -> None:
+        try:
+            self._directory = local_path(Path(self.output_path, self.job_name))
+            self._directory.mkdir(parents=True, exist_ok=True)
+        except (OSError, ValueError) as error:
+            key = f"{self._section}.output_path"
+            raise ValueError(f"config key {key!r} cannot be used: {error}") from None
+        self.log_dir = str(self._directory)
+        self._files: dict[str, _LogFile] = {}
 
-    def write_events(self, event_list: Iterable[Event]) -> None:
-        for name, value, step in event_list:
-            if self._board is not None:
-                summary = {"value": [{"tag": name, "simple_value": float(value)}]}
-                self._files[self._board].add(_board_record(step=int(step), summary=summary))
-            if self._csv is not None:
-                path = self._csv / f"{name.replace('/', '_').replace(' ', '_')}.csv"
-                if path not in self._files:
-                    self._files[path] = _LogFile(path, _csv_row("step", name.rpartition("/")[2]))
-                self._files[path].add(_csv_row(step, float(value)))
+    def _add(self, file_name: str, header: bytes, record: bytes) -> None:
+        if file_name not in self._files:
+            self._files[file_name] = _LogFile(self._directory / file_name, header)
+        self._files[file_name].add(record)
+
+    def _flush(self) -> None:
         for file in self._files.values():
             file.flush()
 
-    def close(self) -> None:
+    def _close(self) -> None:
         for file in self._files.values():
             file.close()
-        self._files.clear()
-        self._board = self._csv = None
+
+
+class TensorBoardMonitor(_FileMonitor):
+    _section = "tensorboard"
+
+    def write_events(self, event_list: Iterable[Event], flush: bool = True) -> None:
+        """It flushes in any case."""
+        super().write_events(event_list)
+
+    def _check(self) -> None:
+        self._require("tensorboard")
+        super()._check()
+        self._header = _board_record(file_version="brain.Event:2")
+        # TensorBoard reads a directory's files in the order of their names.
+        name = f"{int(time.time()):010}.{socket.gethostname()}.{uuid.uuid4().hex[:8]}"
+        self._file_name = f"events.out.tfevents.{name}"
+
+    def _write(self, events: list[Event]) -> None:
+        for name, value, step in events:
+            summary = {"value": [{"tag": name, "simple_value": value}]}
+            self._add(self._file_name, self._header, _board_record(step=step, summary=summary))
+        self._flush()
+
+
+class csvMonitor(_FileMonitor):
+    _section = "csv_monitor"
+
+    def _write(self, events: list[Event]) -> None:
+        for name, value, step in events:
+            title = name.rpartition("/")[2]
+            if title.startswith(tuple("=+-@\t\r")):  # A spreadsheet would take it for a formula.
+                title = f"'{title}"
+            file_name = f"{name.replace('/', '_').replace(' ', '_')}.csv"
+            self._add(file_name, _csv_row("step", title), _csv_row(step, value))
+        self._flush()
 
 
 class _LogFile:
@@ -126,15 +147,3 @@ def _board_record(**fields: Any) -> bytes:
     record = io.BytesIO()
     RecordWriter(record).write(event_pb2.Event(wall_time=time.time(), **fields).SerializeToString())
     return record.getvalue()
-
-
-def _directory(config: Config, section: str) -> Path | None:
-    if not config[f"{section}.enabled"]:
-        return None
-    path = Path(config[f"{section}.output_path"], config[f"{section}.job_name"])
-    try:
-        path = local_path(path)
-        path.mkdir(parents=True, exist_ok=True)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"config key '{section}.output_path' cannot be used: {error}") from None
-    return path

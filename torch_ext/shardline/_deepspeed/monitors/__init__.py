@@ -1,0 +1,1 @@
+"""DeepSpeed's monitors, which take series of numbers to TensorBoard, CSV, wandb and Comet."""
