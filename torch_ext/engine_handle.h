@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/cleanup/cleanup.h"
 #include "absl/synchronization/mutex.h"
 #include "pybind11/pybind11.h"
 #include "torch_ext/call_mark.h"
@@ -64,6 +65,7 @@ class EngineHandle {
     if (cuda_ != nullptr) cuda_->Join(stream);
     const auto inside = mark_.Enter(thread);
     Engine& engine = *engine_;
+    const absl::Cleanup deliver = [&engine] { engine.planning().ranges().Deliver(); };
     return Unwrap(Interruptible(connection_, /*may_compute=*/true).Run([&] {
       return ResultOf(call, engine);
     }));

@@ -79,6 +79,12 @@ void SetMemoryGauge(EngineHandle& handle, py::function given) {
   });
 }
 
+void AddEndedRange(EngineHandle& handle, const std::string& name, double seconds) {
+  handle.Run([&](Engine& engine) {
+    engine.planning().ranges().AddEnded("passes", name, absl::Seconds(seconds));
+  });
+}
+
 }  // namespace
 
 void DefinePlans(py::module_& module, py::class_<EngineHandle>& engine) {
@@ -105,6 +111,7 @@ void DefinePlans(py::module_& module, py::class_<EngineHandle>& engine) {
            }))
       .def("set_memory_gauge", SetMemoryGauge)
       .def("sample_memory", with_planning([](Planning& p) { p.tracer().Sample(); }))
+      .def("add_ended_range", AddEndedRange)
       .def("start_timeline", with_planning([](Planning& p) { p.timeline().Start(); }))
       .def("stop_timeline", [](EngineHandle& handle) {
         return ToDict(handle.Run([](Engine& given) { return given.planning().timeline().Stop(); }));

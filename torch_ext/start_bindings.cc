@@ -16,6 +16,7 @@
 #include "torch_ext/python_errors.h"
 #include "torch_ext/python_gpu.h"
 #include "torch_ext/python_options.h"
+#include "torch_ext/torch_profiler.h"
 #include "zero/start/start.h"
 
 namespace shardline {
@@ -82,6 +83,7 @@ std::unique_ptr<EngineHandle> StartForPython(const Handle<Connection>& connectio
   StartedEngine started = Unwrap(StartEngine(connection.get(), request));
   // Python gives a GPU its gauge.
   if (gpu == nullptr) started.engine->planning().tracer().SetGauge(HeapGauge());
+  started.engine->planning().ranges().SetProfiler(MakeTorchProfiler());
   return std::make_unique<EngineHandle>(std::move(started.engine), *connection.get(), gpu,
                                         started.cuda);
 }

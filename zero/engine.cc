@@ -124,6 +124,7 @@ absl::Status Engine::Reduce(ParamId id, const Buffer& gradient) {
     return absl::FailedPreconditionError("no backward pass is under way");
   }
   const Tracer::Call call(parts_->tracer, "reduce");
+  const Ranges::Range range = parts_->ranges.OfCall("take_gradient");
   parts_->learner.RecordGradient(id);
   parts_->tracer.Record(Trace::Event::GRADIENT, id);
   return parts_->scheduler->Add(id, parts_->device->Adopt(gradient));

@@ -80,14 +80,17 @@ EngineParts::EngineParts(EngineOptions given_options, std::unique_ptr<Device> gi
               .tiers = tiers,
               .kernels = device->kernels(),
               .group = group,
+              .ranges = ranges,
               .compute = device->compute_stream(),
               .gather = streams.gather ? *streams.gather : device->compute_stream(),
               .reduce = streams.reduce ? *streams.reduce : device->compute_stream(),
               .copy = *streams.copy},
       tracer(context, *timeline),
       learner(layout, Sizes::kPoolBuckets * sizes.bucket_bytes(layout)) {
-  group.gather = Recorded(std::move(group.gather), "gather", timeline);
-  group.reduce = Recorded(std::move(group.reduce), "reduce", timeline);
+  group.gather = Recorded(std::move(group.gather), "gather", timeline, ranges);
+  group.reduce = Recorded(std::move(group.reduce), "reduce", timeline, ranges);
+  if (device->is_host() && streams.gather) ranges.SetLane(*streams.gather, "gather stream");
+  if (device->is_host() && streams.reduce) ranges.SetLane(*streams.reduce, "reduce stream");
 }
 
 absl::StatusOr<std::unique_ptr<EngineParts>> EngineParts::Create(EngineOptions options,
@@ -160,6 +163,7 @@ absl::Status EngineParts::AwaitUpdate() {
 
 void EngineParts::AwaitSave() {
   if (save == nullptr) return;
+  const Ranges::Range range = ranges.OfCall("wait_for_save");
   save_status = save->Wait();
   save.reset();
 }
@@ -192,6 +196,7 @@ absl::Status EngineParts::EndBackward() {
   SHARDLINE_RETURN_IF_ERROR(CheckTraining());
   if (!scheduler->in_pass()) return absl::OkStatus();
   const Tracer::Call call(tracer, "end backward");
+  const Ranges::Range range = ranges.OfCall("finish_backward");
   SHARDLINE_RETURN_IF_ERROR(EndGathers());
   learner.EndBackward();
   const absl::Status status = scheduler->EndPass();

@@ -64,6 +64,7 @@ struct EngineParts {
 
   const EngineOptions options;
   const std::unique_ptr<Device> device;
+  Ranges ranges;
   Group group;
   const Layout layout;
   const Sizes sizes;

@@ -59,6 +59,7 @@ class Planning {
   const Ledger& ledger() const { return parts_.ledger; }
   Tracer& tracer() { return parts_.tracer; }
   TimelineRecorder& timeline() { return *parts_.timeline; }
+  Ranges& ranges() { return parts_.ranges; }
 
  private:
   friend class Engine;

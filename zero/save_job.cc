@@ -149,7 +149,11 @@ bool SaveJob::Start(int64_t room) {
   const absl::Status own = CopyWholeWeights(room) ? absl::OkStatus() : absl::CancelledError();
   const bool copied = Lockstep(context_.group.control.get(), kLabel).Agree(own).ok();
   thread_ = MakeQueuedStream();
-  thread_->Enqueue([this] { return Finish(*context_.group.background); });
+  {
+    const Ranges::Range range = context_.ranges.OnThread(
+        *thread_, "save thread", [] { return std::string("save_in_background"); });
+    thread_->Enqueue([this] { return Finish(*context_.group.background); });
+  }
   if (!copied) Wait().IgnoreError();
   return copied;
 }

@@ -57,6 +57,7 @@ absl::Status WeightAccess::Gather(ParamId id) {
 absl::StatusOr<Buffer> WeightAccess::Wait(ParamId id) {
   SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, true));
   const Tracer::Call call(parts_.tracer, "wait");
+  const Ranges::Range range = parts_.ranges.OfCall("wait_for_weights");
   if (parts_.weights->NeedsGather(id)) parts_.weights->sharded().Wait(id);
   SHARDLINE_RETURN_IF_ERROR(parts_.context.compute.status());
   return Destination(id);
@@ -83,6 +84,7 @@ absl::Status WeightAccess::CheckSharded(ParamId id) const {
 absl::StatusOr<int64_t> WeightAccess::HoldUnit(ParamId member) {
   SHARDLINE_RETURN_IF_ERROR(CheckSharded(member));
   const Tracer::Call call(parts_.tracer, "gather");
+  const Ranges::Range range = parts_.ranges.OfCall("wait_for_weights");
   ShardedWeights& sharded = parts_.weights->sharded();
   const int unit = parts_.layout[member].unit;
   SHARDLINE_ASSIGN_OR_RETURN(const Buffer whole, sharded.HoldUnit(member));

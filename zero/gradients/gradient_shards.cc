@@ -91,6 +91,10 @@ void GradientShards::Reduce(const Round& round, bool widen,
 
   const std::string label = absl::StrCat("the reduction of ", Describe(context_.layout, round));
   context_.reduce.WaitFor(context_.compute);
+  const Ranges::Range range = context_.ranges.OnDevice(context_.reduce, [&] {
+    const int64_t bytes = round.width * context_.layout.owners() * SizeOf(dtype);
+    return Ranges::Sized("reduce_gradients", bytes, Describe(context_.layout, round));
+  });
   Accumulate(round, Predivisor(dtype),
              strategy_->Start(next_, std::move(loose), dtype, round.width, label,
                               [&](float* row) { WriteEarlier(round, row); }));

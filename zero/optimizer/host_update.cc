@@ -149,17 +149,27 @@ EventPtr HostUpdate::Launch(Chunk filled, const StepState& state) {
   chunk->state = state;
   for (size_t i = 0; i < chunk->jobs.size(); ++i) chunk->jobs[i].steps = &chunk->steps[i];
 
+  const auto queue = [&](Stream& thread, const char* stage, absl::FunctionRef<void()> work) {
+    const Ranges::Range range =
+        context_.ranges.OnThread(thread, stage, [&] { return std::string(stage); });
+    work();
+  };
+
   EventPtr& free = free_[std::exchange(next_, (next_ + 1) % free_.size())];
   if (free != nullptr) reads_->Wait(free);
-  reads_->Enqueue([this, chunk] { return Read(*chunk); });
+  queue(*reads_, "offload_read", [&] { reads_->Enqueue([this, chunk] { return Read(*chunk); }); });
 
   updates_->WaitFor(*reads_);
-  context_.tiers.host().kernels().Update(*updates_, std::move(chunk->jobs), &chunk->state);
+  queue(*updates_, "offload_update", [&] {
+    context_.tiers.host().kernels().Update(*updates_, std::move(chunk->jobs), &chunk->state);
+  });
   updates_->Enqueue([chunk] { return absl::OkStatus(); });  // Alive even if a write has failed.
 
   const auto written = std::make_shared<JointEvent>();
   writes_->WaitFor(*updates_);
-  writes_->Enqueue([this, chunk, written] { return Write(*chunk, written->device); });
+  queue(*writes_, "offload_write", [&] {
+    writes_->Enqueue([this, chunk, written] { return Write(*chunk, written->device); });
+  });
   written->host = writes_->Record();
   return free = written;
 }

@@ -187,6 +187,8 @@ void Optimizer::UpdateOnDevice(std::span<const Update> updates, const GradientSh
     jobs.push_back(job.At(data, job.count));
     jobs.back().steps = steps + static_cast<int>(update.id);
   }
+  const Ranges::Range range =
+      context_.ranges.OnDevice(context_.reduce, [] { return std::string("update_shards"); });
   context_.kernels.Update(context_.reduce, std::move(jobs), state_.as<StepState>());
 }
 

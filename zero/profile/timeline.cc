@@ -1,8 +1,12 @@
 #include "zero/profile/timeline.h"
 
+#include <algorithm>
+#include <array>
 #include <chrono>
 #include <utility>
 #include <vector>
+
+#include "absl/strings/str_cat.h"
 
 namespace shardline {
 namespace {
@@ -10,18 +14,47 @@ namespace {
 // About 100 MiB.
 constexpr int kMostSpans = 1 << 19;
 
+// In the order of Collective::Kind, and as torch.distributed spells them.
+constexpr auto kOperations = std::to_array<std::string_view>(
+    {"barrier", "broadcast", "all_gather", "all_to_all", "reduce_scatter", "all_reduce", "reduce",
+     "gather", "scatter"});
+
+// The size of the data before it is cut into pieces, or after they are joined.
+int64_t WholeBytes(const Collective& call, int ranks) {
+  int64_t bytes = 0;
+  for (const Piece piece : call.sends) bytes += std::ssize(piece);
+  if (call.sends.empty()) bytes = std::max(call.send_bytes(ranks), call.receive_bytes(ranks));
+  for (const Collective::Array& array : call.further) bytes += array.bytes * ranks;
+  return bytes;
+}
+
+std::string NameOfLaunch(const std::vector<Collective>& collectives, int ranks) {
+  const Collective& first = collectives.front();
+  const std::string_view operation = kOperations[static_cast<int>(first.kind)];
+  if (first.kind == Collective::Kind::kBarrier) return absl::StrCat(operation, ", ", first.label);
+  int64_t bytes = 0;
+  for (const Collective& call : collectives) bytes += WholeBytes(call, ranks);
+  return Ranges::Sized(operation, bytes, first.label);
+}
+
 class RecordedCommunicator final : public Communicator {
  public:
   RecordedCommunicator(std::unique_ptr<Communicator> inner, std::string lane,
-                       std::shared_ptr<TimelineRecorder> recorder)
-      : inner_(std::move(inner)), lane_(std::move(lane)), recorder_(std::move(recorder)) {}
+                       std::shared_ptr<TimelineRecorder> recorder, Ranges& ranges)
+      : inner_(std::move(inner)),
+        lane_(std::move(lane)),
+        recorder_(std::move(recorder)),
+        ranges_(ranges) {}
 
   int rank() const override { return inner_->rank(); }
   int size() const override { return inner_->size(); }
   void Abort() override { inner_->Abort(); }
 
   void LaunchTogether(Stream& stream, std::vector<Collective> collectives) override {
-    if (!recorder_->recording() || collectives.empty()) {
+    if (collectives.empty()) return;
+    const Ranges::Range range =
+        ranges_.OnDevice(stream, [&] { return NameOfLaunch(collectives, size()); });
+    if (!recorder_->recording()) {
       inner_->LaunchTogether(stream, std::move(collectives));
       return;
     }
@@ -42,6 +75,7 @@ class RecordedCommunicator final : public Communicator {
   const std::unique_ptr<Communicator> inner_;
   const std::string lane_;
   const std::shared_ptr<TimelineRecorder> recorder_;
+  Ranges& ranges_;
 };
 
 }  // namespace
@@ -74,9 +108,9 @@ void TimelineRecorder::Add(std::string_view lane, std::string_view name, double 
 }
 
 std::unique_ptr<Communicator> Recorded(std::unique_ptr<Communicator> inner, std::string lane,
-                                       std::shared_ptr<TimelineRecorder> recorder) {
+                                       std::shared_ptr<TimelineRecorder> recorder, Ranges& ranges) {
   return std::make_unique<RecordedCommunicator>(std::move(inner), std::move(lane),
-                                                std::move(recorder));
+                                                std::move(recorder), ranges);
 }
 
 }  // namespace shardline

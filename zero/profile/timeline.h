@@ -10,6 +10,7 @@
 #include "absl/synchronization/mutex.h"
 #include "comm/collective/communicator.h"
 #include "zero/layout/plan.pb.h"
+#include "zero/state/ranges.h"
 
 namespace shardline {
 
@@ -35,9 +36,9 @@ class TimelineRecorder {
   Timeline timeline_ ABSL_GUARDED_BY(mutex_);
 };
 
-// `inner`, with each launch in `lane` of the recorder's timeline.
+// `inner`, with each launch in `lane` of the recorder's timeline, and in a range.
 std::unique_ptr<Communicator> Recorded(std::unique_ptr<Communicator> inner, std::string lane,
-                                       std::shared_ptr<TimelineRecorder> recorder);
+                                       std::shared_ptr<TimelineRecorder> recorder, Ranges& ranges);
 
 }  // namespace shardline
 

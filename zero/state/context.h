@@ -10,6 +10,7 @@
 #include "zero/layout/options.pb.h"
 #include "zero/layout/sizes.h"
 #include "zero/memory/ledger.h"
+#include "zero/state/ranges.h"
 #include "zero/tiers/tiers.h"
 
 namespace shardline {
@@ -24,6 +25,7 @@ struct Context {
   Tiers& tiers;
   Kernels& kernels;
   Group& group;
+  Ranges& ranges;
   Stream& compute;  // The caller's. Packs gradients.
   Stream& gather;   // Runs group.gather.
   Stream& reduce;   // Runs group.reduce, the sums and the update.

@@ -51,6 +51,12 @@ GatherLauncher::Arrays GatherLauncher::Fetch(std::span<const ParamId> ids, char*
     arrays.push_back({own, to, layout[id].shard_bytes()});
     to += layout.WholeBytes(id);
   }
+  if (moves.empty()) return arrays;
+  const Ranges::Range range = context_.ranges.OnDevice(context_.gather, [&] {
+    int64_t bytes = 0;
+    for (const Collective::Array& array : arrays) bytes += array.bytes;
+    return Ranges::Sized("fetch_weights", bytes, Describe(layout, ids));
+  });
   mover.Load(context_.gather, moves);
   return arrays;
 }
