@@ -135,5 +135,14 @@ def bytes_of(tensor: Tensor) -> int:
     return tensor.numel() * tensor.itemsize
 
 
+def range_name(calls: Sequence[Call], queued: bool) -> str:
+    """For a profiler. The bytes are those of the larger side, as in the engine's ranges."""
+    size = sum(
+        max(sum(map(bytes_of, tensors_of(side))) for side in (call.send, call.receive))
+        for call in calls
+    )
+    return f"{calls[0].kind.name.lower()} {size} B{', queued' * queued}"
+
+
 def tensors_of(side: Side) -> Sequence[Tensor]:
     return () if side is None else (side,) if isinstance(side, Tensor) else side

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardline._backend.call import Call, tensors_of
+from shardline._backend.call import Call, bytes_of, range_name, tensors_of
 from shardline._backend.gpu_route import GpuRoute
 from shardline._backend.lifetime import GroupLifetime, exits_on_exception
 from shardline._backend.messages import Message
@@ -21,6 +21,7 @@ from shardline._backend.untraced import untraced
 from shardline._backend.work import Several, Work
 from shardline._job.connection import JobConnection
 from shardline._job.rendezvous import Rendezvous
+from shardline._util.profiling import is_profiling, named_range
 
 NAME = "shardline"
 
@@ -63,6 +64,20 @@ class Group(dist.ProcessGroup):
         results: Sequence[Tensor] = (),
     ) -> dist.Work:
         """For tensors on a GPU, torch's own `method` gets the `arguments` and `opts`."""
+        if not is_profiling():
+            return self._start(calls, like, opts, method, arguments, results)
+        with named_range(range_name(calls, queued=opts.asyncOp and self._is_on_host(like))):
+            return self._start(calls, like, opts, method, arguments, results)
+
+    def _start(
+        self,
+        calls: Sequence[Call],
+        like: Tensor,
+        opts: Any,
+        method: str,
+        arguments: tuple[Any, ...],
+        results: Sequence[Tensor],
+    ) -> dist.Work:
         self._lifetime.check()
         timeout_s = opts.timeout.total_seconds()
         if not self._is_on_host(like):
@@ -88,14 +103,16 @@ class Group(dist.ProcessGroup):
     ) -> dist.Work:
         self._lifetime.check()
         barrier = functools.partial(self._host.barrier, timeout_s, label, for_all)
-        if not waits:
-            return self._note(self._sequencer.post(barrier, ()))
-        self._sequencer.run(lambda *_: barrier(), None, timeout_s)
+        with named_range("barrier" if waits else "barrier, queued"):
+            if not waits:
+                return self._note(self._sequencer.post(barrier, ()))
+            self._sequencer.run(lambda *_: barrier(), None, timeout_s)
         return self._done
 
     def _post(self, sends: bool, tensor: Tensor, rank: int, tag: int) -> dist.Work:
         self._lifetime.check()
-        return self._note(Message(self._lifetime, sends, tensor, rank, tag))
+        with named_range(f"{'send' if sends else 'recv'} {bytes_of(tensor)} B, queued"):
+            return self._note(Message(self._lifetime, sends, tensor, rank, tag))
 
     def _note(self, work: dist.Work) -> dist.Work:
         if self._batch is not None:

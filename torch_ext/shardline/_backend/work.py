@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardline._backend.untraced import untraced
+from shardline._util.profiling import named_range
 
 _of_joins: weakref.WeakKeyDictionary[torch.nn.Module, dist.Work] = weakref.WeakKeyDictionary()
 
@@ -38,8 +39,12 @@ class Work(dist.Work):
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         """If the timeout expires, the operation goes on, and can be waited for again."""
+        if self._spawn is None:  # It had finished when it was made.
+            return True
         limit_s = timeout.total_seconds() if timeout else 0
-        if not self._finish(limit_s if limit_s > 0 else math.inf):
+        with named_range("wait"):
+            ended = self._finish(limit_s if limit_s > 0 else math.inf)
+        if not ended:
             raise dist.DistBackendError(
                 f"the wait timed out after {limit_s:g} s; the operation goes on"
             )

@@ -17,6 +17,7 @@ from shardline._util.fail_together import fail_together
 from shardline._util.freed_memory import Trimmer
 from shardline._util.logging import logger
 from shardline._util.paths import local_path
+from shardline._util.profiling import in_range
 
 _LABEL = "save_16bit_model"
 
@@ -51,6 +52,7 @@ def write_saved(
             progress((done := done + array.nbytes) / max(total, 1))
 
 
+@in_range("save_weights")
 def export_live(
     source: CheckpointSource, save_dir: Any, file_name: Any, exclude_frozen: bool
 ) -> None:

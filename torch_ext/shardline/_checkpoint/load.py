@@ -17,10 +17,12 @@ from shardline._checkpoint.training_state import Parts
 from shardline._optim import lost_state, random_state
 from shardline._params.handle import ParamHandle
 from shardline._util.fail_together import fail_together
+from shardline._util.profiling import in_range
 
 _LABEL = "the start of load_checkpoint"
 
 
+@in_range("load_checkpoint")
 def load(
     source: CheckpointSource,
     scheduler: Any,

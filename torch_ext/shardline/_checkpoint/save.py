@@ -20,12 +20,14 @@ from shardline._util.checksum import checksum
 from shardline._util.fail_together import fail_together
 from shardline._util.freed_memory import Trimmer
 from shardline._util.logging import logger
+from shardline._util.profiling import in_range
 
 _LABEL = "the start of save_checkpoint"
 
 _Tensors = dict[str, torch.Tensor]
 
 
+@in_range("save_checkpoint")
 def save(
     source: CheckpointSource,
     scheduler: Any,

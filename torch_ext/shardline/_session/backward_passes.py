@@ -22,6 +22,7 @@ from shardline._session.loss_scaling import LossScaler
 from shardline._session.shown_gradients import ShownGradients, set_grad
 from shardline._session.untrained_gradients import UntrainedGradients
 from shardline._util.autograd_graph import after_each_node
+from shardline._util.profiling import range_until_graph_ends
 
 
 class _Pass(enum.Enum):
@@ -425,6 +426,7 @@ class BackwardPasses:
         if self._callback_task != (task := torch._C._current_graph_task_id()):
             self._callback_task = task
             torch.autograd.Variable._execution_engine.queue_callback(self._after_graph)
+            range_until_graph_ends("backward", self._native)
 
     def _after_graph(self) -> None:
         """Ends a plain `loss.backward()`, or a rank could go on to wait for one that needs it."""

@@ -32,6 +32,7 @@ from shardline._session.retirement import close_emptied, earlier_runtimes
 from shardline._util import interrupts
 from shardline._util.bridge import from_capsule, to_capsule
 from shardline._util.logging import logger
+from shardline._util.profiling import in_range, named_range
 
 # Skipped steps in a row, with no smaller loss scale left to try, that end the run.
 _MAX_FUTILE_SKIPS = 10
@@ -179,7 +180,7 @@ class Session(Generic[_W]):
         if self.scopes.is_empty:  # Otherwise the model's scope does, also in a direct call.
             self._native.begin_forward()
         try:
-            with interrupts.patient, self.precision():
+            with interrupts.patient, named_range("forward"), self.precision():
                 yield
                 self.runtime.stop_points.after_pass()
         except torch.OutOfMemoryError as error:
@@ -201,6 +202,7 @@ class Session(Generic[_W]):
             self.runtime.port.release_all()
 
     @interrupts.patient
+    @in_range("backward")
     def backward(self, loss: torch.Tensor, retain_graph: bool, averaged: bool) -> torch.Tensor:
         """Collective. Returns the loss as it counts: if `averaged`, over `options.passes`."""
         self._param_groups()  # Raises without an optimizer.
@@ -249,6 +251,7 @@ class Session(Generic[_W]):
         self._end_window()
         return self._native.preview_step()
 
+    @in_range("update")
     def update(self, drop: bool = False) -> _native.StepState:
         """Collective. Applies the window's gradients, or skips them if one is not finite.
 
