@@ -177,6 +177,43 @@ def test_a_profiler_neither_breaks_a_graph_nor_compiles_it_again():
 
 
 @pytest.mark.cpu_only
+def test_a_plain_loop_over_shard():
+    config = {
+        "zero_optimization": {"stage3_param_persistence_threshold": 0},
+        "shardline": {"share_memory": False},
+    }
+
+    @on_ranks(2)
+    def _(rank):
+        for how in ("eager", "in place", "wrapped"):
+            model = mlp()
+            model, optimizer = shardline.shard(model, ADAMW(model.parameters()), config=config)
+            if how == "in place":
+                model.compile(backend="aot_eager", fullgraph=True)
+            if how == "wrapped":
+                model = torch.compile(model, backend="aot_eager")
+
+            def train(model=model, optimizer=optimizer):
+                regression(model, rank).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 1)
+                optimizer.step()
+                optimizer.zero_grad()
+
+            train()
+            with (
+                torch.compiler.set_stance("fail_on_recompile"),
+                profile(activities=CPU) as profiler,
+            ):
+                train()
+            found = counts(profiler)
+            # Dynamo looks through the model's call, and names the compiled region itself.
+            assert found["forward"] == (how != "wrapped"), how
+            assert found["backward"] == found["update"] == 1, how
+            assert sizes(profiler, "all_gather", "the gather of '0.weight'"), how
+            assert sizes(profiler, "reduce_gradients"), how
+
+
+@pytest.mark.cpu_only
 def test_the_backends_collectives():
     @backend_ranks.on(backend_ranks.one_host(2))
     def _(rank):
