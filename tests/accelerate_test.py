@@ -118,7 +118,7 @@ def ddp(tmp_path_factory):
     ("setup", "dummies"),
     [
         (Setup(2, 2, "copying"), False),
-        (Setup(2, 2, "gloo"), True),
+        (Setup(2, 2, "shared"), True),
         (Setup(3, 2, "copying"), False),
         (Setup(3, 2, "copying", ("nvme", "nvme")), True),
     ],
@@ -137,6 +137,7 @@ def test_training_evaluating_and_resuming(setup, dummies, ddp, tmp_path):
     assert_same(result(2, config, tmp_path, dummies=dummies, resume=True), ddp)
 
 
+@pytest.mark.cpu_only
 def test_asking_for_the_cpu_keeps_the_plugin(ddp, tmp_path):
     assert_same(result(2, plugin_config(Setup(3, 2, "shared")), tmp_path, cpu=True), ddp)
 
@@ -164,6 +165,7 @@ def test_a_state_from_before_the_plugin_counts_the_ranks():
         )
 
 
+@pytest.mark.cpu_only
 def test_ranks_are_counted_without_the_variables_of_torchrun():
     """As under srun and mpirun."""
 

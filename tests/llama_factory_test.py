@@ -24,8 +24,8 @@ SOURCE = (
 PACKAGES = """
 accelerate==1.11.0 certifi==2026.10.19.post1 charset-normalizer==3.5.3 datasets==4.0.0 dill==0.3.8
 docstring_parser==0.18.0 einops==0.8.2 fire==0.7.1 fsspec==2025.3.0 httpcore==1.0.9 httpx==0.29.0
-huggingface_hub==1.33.0 llamafactory==0.9.5 multiprocess==0.70.16 omegaconf==2.4.0 peft==0.18.1
-requests==2.34.2 shtab==1.14.2 termcolor==3.4.0 tokenizers==0.22.2 torchdata==0.11.0
+huggingface_hub==1.33.0 kernels==0.12.3 llamafactory==0.9.5 multiprocess==0.70.16 omegaconf==2.4.0
+peft==0.18.1 requests==2.34.2 shtab==1.14.2 termcolor==3.4.0 tokenizers==0.22.2 torchdata==0.11.0
 transformers==5.6.0 trl==0.24.0 tyro==0.8.14 urllib3==2.8.1
 """
 EXAMPLES = {

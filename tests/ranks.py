@@ -120,7 +120,8 @@ def setups(stages=range(4), ranks=(1, 2, 3), paths=PATHS, gpu=True, tiers=True):
 def as_torchrun():
     """Sets the variables by which libraries know their rank."""
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
-    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ.update(RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ.setdefault("LOCAL_RANK", rank)  # On GPUs it names the rank's card already.
     os.environ.update(OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1")
 
 

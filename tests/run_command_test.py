@@ -8,13 +8,13 @@ from interpreter import run_python
 from shardline._cli import run
 
 SCRIPT = """
-import os, sys, time, torch, shardline
+import os, sys, time, torch, deepspeed, shardline
 attempt, rank = os.environ["TORCHELASTIC_RESTART_COUNT"], os.environ["RANK"]
 if attempt == "1" and rank == "1":
     time.sleep(2)  # Rank 0 then finds only the address of this rank's predecessor.
 shardline.init_distributed()
 total = torch.ones(1)
-shardline.comm.all_reduce(total)
+deepspeed.comm.all_reduce(total)
 if attempt == "0":
     os._exit(1)
 with open(os.path.join(sys.argv[-1], rank), "w") as file:

@@ -60,6 +60,13 @@ def test_the_command_has_the_native_program(installed):
     assert json.loads(installed.python("-m", "shardline", "doctor", "--json"))["disk"]["ok"]
 
 
+def test_as_deepspeed_has_the_launcher_and_the_alias(installed):
+    code = "import importlib.metadata as m; print(m.metadata('deepspeed')['Summary'])"
+    (installed.directory / "summary.py").write_text(code)
+    command = ["as-deepspeed", "deepspeed", "--num_gpus=1", "summary.py"]
+    assert installed.python("-m", "shardline", *command).startswith("Shardline")
+
+
 QUIET_IMPORT = """
 import os, sys, torch
 def audit(event, arguments):

@@ -76,7 +76,6 @@ def _start_ranks(cpu: bool, arguments: dict[str, Any]) -> None:
 def _count_ranks(state: Any) -> None:
     state.num_processes, state.process_index = dist.get_world_size(), dist.get_rank()
     state.local_process_index = dist.get_node_local_rank(dist.get_rank())
-    if not gpu_by_default():
-        state.backend, state.device = "gloo", torch.device("cpu")
-    elif state.backend is None:
-        state.backend, state.device = "nccl", torch.device("cuda", torch.cuda.current_device())
+    on_gpu = gpu_by_default()
+    state.backend = "nccl" if on_gpu and "nccl" in dist.get_backend_config() else "gloo"
+    state.device = torch.device(f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu")
