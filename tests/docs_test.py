@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from hf_runs import load, save_tiny_model, texts
+from lightning_runs import Net, data
 from parity import mlp, randn
 from ranks import Setup, on_ranks
 
@@ -32,6 +33,9 @@ def surroundings(page):
         names["model"] = load("distilgpt2")
         config = Setup(3, 2, "shared").config(optimizer={"type": "AdamW"})
         names["engine"] = shardline.initialize(model=names["model"], config=config)[0]
+    if page.name == "lightning.md":
+        os.environ["LOCAL_RANK"] = str(dist.get_rank())
+        names |= {"MyModule": Net, "model": Net(), "loader": data()}
     if page.name == "gradients.md":
         config = Setup(3, 2, "copying").config(optimizer={"type": "AdamW"})
         for name in ("engine", "encoder", "decoder"):
@@ -51,6 +55,7 @@ def surroundings(page):
 
 
 SMALLER = {"GPT2Config()": "GPT2Config(n_layer=1, n_embd=24)", "max_steps=100": "max_steps=2"}
+SMALLER["devices=8"] = "devices=2, max_steps=2"
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if samples(p, "python")], ids=str)

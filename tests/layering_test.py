@@ -51,9 +51,9 @@ ORDER = [
     *("_version", "_native", "_util", "_options", "_job", "_backend", "_aio", "_runtime"),
     *("_params", "_init", "_optim", "_compile", "_checkpoint", "_session"),
     # The adapters. Nothing before them can see DeepSpeed's keys, which are in _config.
-    *("_config", "_plain", "_deepspeed", "_alias", "_hf"),
+    *("_config", "_plain", "_deepspeed", "_alias", "_hf", "_lightning"),
     # The public modules.
-    *("aio", "ops", "utils", "zero", "hf", "__init__"),
+    *("aio", "ops", "utils", "zero", "hf", "lightning", "__init__"),
     *("_doctor", "_cli", "__main__"),
 ]
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import shardline
 import shardline.hf
+import shardline.lightning
 from shardline._cli import native
 from shardline._cli.main import make_parser
 from shardline._config.schema import ALIASES, KEYS, OLD_FLAGS

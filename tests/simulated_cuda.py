@@ -92,6 +92,12 @@ def _all_reduce(tensors, *arguments):
     return [tensor.copy_(summed) for tensor, summed in zip(tensors, on_host, strict=True)], work
 
 
+def _broadcast(tensors, *arguments):
+    on_host, work = torch.ops.c10d.broadcast_([tensor.cpu() for tensor in tensors], *arguments)
+    work.wait()
+    return [tensor.copy_(sent) for tensor, sent in zip(tensors, on_host, strict=True)], work
+
+
 def _new_storage(kind, *arguments, **options):
     if torch.device(options.get("device") or "cpu").type != "cuda":
         return torch._C.StorageBase.__new__(kind, *arguments, **options)
@@ -107,6 +113,7 @@ def _kernels():
             aten.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
             aten.impl("_thnn_fused_gru_cell", _gru_cell, key)
         c10d.impl("allreduce_", _all_reduce, "CUDA")  # Gloo's.
+        c10d.impl("broadcast_", _broadcast, "CUDA")
     return aten, c10d
 
 

@@ -1,0 +1,1 @@
+"""The adapter for Lightning's Trainer, over `shardline.shard`."""
