@@ -223,3 +223,45 @@ def test_a_teacher_with_a_plugin_of_its_own(tmp_path):
             rank == 0
         )
         accelerator.free_memory()
+
+
+@pytest.mark.cpu_only
+def test_a_pretrained_model_is_loaded_in_shards_and_saved_whole(tmp_path):
+    import peft
+    from hf_runs import load, save_tiny_model, texts
+
+    tiny, tokens = save_tiny_model(tmp_path / "tiny"), torch.arange(9)[None]
+
+    @on_ranks(2, stress=False)
+    def _(rank):
+        as_torchrun()
+        finder.install()
+        config = plugin_config(Setup(3, 2, "copying"))
+        plugin = DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=True)
+        accelerator = accelerate.Accelerator(deepspeed_plugin=plugin)
+        for name in ("full", "lora"):
+            model = load(tiny)
+            assert hasattr(model.lm_head.weight, "ds_id")
+            if name == "lora":
+                model = peft.get_peft_model(model, peft.LoraConfig(r=3, fan_in_fan_out=True))
+            optimizer = torch.optim.AdamW(model.parameters(), **ADAM)
+            engine, _, batches = accelerator.prepare(model, optimizer, DataLoader(texts(4)))
+            for batch in batches:
+                accelerator.backward(engine(**batch).loss)
+            accelerator.unwrap_model(engine).save_pretrained(
+                tmp_path / name,
+                is_main_process=accelerator.is_main_process,
+                state_dict=accelerator.get_state_dict(engine),
+            )
+            with torch.no_grad():
+                torch.save(engine(tokens).logits, tmp_path / f"{name}{rank}.pt")
+            accelerator.free_memory()
+
+    loaded = {
+        "full": load(tmp_path / "full"),
+        "lora": peft.PeftModel.from_pretrained(load(tiny), tmp_path / "lora"),
+    }
+    for name, model in loaded.items():
+        logits = torch.load(tmp_path / f"{name}1.pt")
+        torch.testing.assert_close(model(tokens).logits, logits)
+        assert not torch.allclose(load(tiny)(tokens).logits, logits, atol=1e-4)

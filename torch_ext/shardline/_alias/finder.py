@@ -25,6 +25,7 @@ ADAPTERS: dict[str, str | tuple[str, ...]] = {
     ),
     "transformers.integrations.deepspeed": "shardline._alias.libraries:give_config_its_base",
     "transformers.trainer": "shardline._alias.libraries:add_deepspeed_names",
+    "transformers.modeling_utils": "shardline._alias.libraries:let_other_ranks_pass",
     "trl.models.utils": "shardline._alias.libraries:leave_hooks_alone",
 }
 
