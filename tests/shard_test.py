@@ -263,6 +263,16 @@ def test_models(setup):
         compare(setup, clipped, Experts, loss_of=lambda model, seed: model(seed))
 
 
+def test_a_move_that_changes_nothing_before_calls_of_the_parts():
+    def moved(model, optimizer, loss):
+        model.to(device_of(model))
+        return clipped(model, optimizer, loss)
+
+    @on_ranks(2)
+    def _(rank):
+        compare(MAIN, moved, loss_of=lambda model, seed: regression(model[:], seed))
+
+
 def test_autocast_and_bf16_weights():
     def in_bf16(model, seed):
         with torch.autocast(device_of(model).type, torch.bfloat16):

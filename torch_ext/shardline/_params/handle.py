@@ -48,6 +48,9 @@ class Owner(Protocol):
     def take_in(self, handle: "ParamHandle") -> None:
         """Collective. Takes in a new tensor inside the parameter, or raises if it does not fit."""
 
+    def find_swaps(self) -> None:
+        """Gives parameters back the hooks that a `module.to(...)` has cost them."""
+
     def lent(self, handle: "ParamHandle") -> contextlib.AbstractContextManager[None]:
         """Goes around the engine's own reading of the weight."""
 

@@ -98,6 +98,8 @@ class Scopes:
         """Collective. Returns whether the scope is the outermost of a forward pass."""
         outermost = False
         if not self.running:
+            if owner := self._any.owner():  # The script may call only parts of the model.
+                owner.find_swaps()
             if _graph_task() != -1:
                 self._enter_backward()
                 self._before_recomputation(scope.units)

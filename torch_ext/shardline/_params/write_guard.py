@@ -57,7 +57,7 @@ class WriteGuard:
 
     def before_forward(self, compiled: bool) -> None:
         """With `compiled`, graphs will read the engine's shards and nothing else."""
-        self._find_swaps()
+        self.find_swaps()
         if self._pending.aliases or self._swapped:
             self.check()
             swapped = {handle.index for handle in self._swapped}
@@ -66,7 +66,7 @@ class WriteGuard:
 
     def check(self) -> None:
         """Raises if a parameter no longer fits the engine. It needs no other rank."""
-        self._find_swaps()
+        self.find_swaps()
         for handle in self._homes.find_away():
             _check_fit(handle)
             self._pending.suspects.add(handle.index)
@@ -88,7 +88,8 @@ class WriteGuard:
         except KeyError:
             return False
 
-    def _find_swaps(self) -> None:
+    def find_swaps(self) -> None:
+        """The part of `check` that must come before autograd records a use of a parameter."""
         if all(map(operator.is_, map(vars, self._params), self._attributes)):
             return
         for handle, attributes in zip(self._handles, self._attributes, strict=True):

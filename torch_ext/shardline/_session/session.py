@@ -152,6 +152,9 @@ class Session(Generic[_W]):
     def take_in(self, handle: ParamHandle) -> None:
         self.write_guard.take_in(handle)
 
+    def find_swaps(self) -> None:
+        self.write_guard.find_swaps()
+
     def lent(self, handle: ParamHandle) -> contextlib.AbstractContextManager[None]:
         return self.write_guard.lent(handle)
 
