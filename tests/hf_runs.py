@@ -8,6 +8,7 @@ import transformers
 from parity import randint
 
 from shardline import hf
+from shardline._alias import finder
 
 WORDS = 101
 
@@ -63,6 +64,13 @@ def arguments(
         "dataloader_pin_memory": False,
     }
     return kind(str(directory), deepspeed=config, **settings | extra)
+
+
+def unedited_arguments(directory, config, **extra):
+    """transformers' own, as under `shardline as-deepspeed`."""
+    if config is not None:
+        finder.install()
+    return arguments(directory, config, transformers.TrainingArguments, **extra)
 
 
 def make_trainer(args, model, **extra):

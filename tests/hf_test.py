@@ -253,8 +253,10 @@ def test_bad_arguments(tmp_path):
         with pytest.raises(ValueError, match=r"'gradient_clipping' is 0\.0, but max_grad_norm"):
             arguments(tmp_path, STAGE3.config(train_micro_batch_size_per_gpu=2))
         args = arguments(tmp_path, auto_config(STAGE3))
-        with pytest.raises(ValueError, match=r"need shardline\.hf\.Trainer"):
-            transformers.Trainer(torch.nn.Linear(1, 1), args, eval_dataset=[0])
+        # The config is never ignored.
+        stock = transformers.Trainer(torch.nn.Linear(1, 1), args, eval_dataset=[0])
+        assert isinstance(stock, hf.Trainer)
+        assert stock.is_deepspeed_enabled
         with pytest.raises(ValueError, match="`auto_find_batch_size` cannot"):
             arguments(tmp_path, auto_config(STAGE3), auto_find_batch_size=True)
         with pytest.raises(ValueError, match="did you mean 'zero_optimization'"):

@@ -11,10 +11,16 @@ For another pair, such as TRL's, put the mixins first:
 import sys
 
 import transformers
+import transformers.trainer
+
+from shardline._hf.stock import incompatibility as _incompatibility
+from shardline._util.public import claim_classes
+
+if _problem := _incompatibility(transformers.trainer):
+    raise ImportError(f"shardline.hf cannot be used: {_problem}")
 
 from shardline._hf.arguments import ArgumentsMixin
 from shardline._hf.trainer import TrainerMixin
-from shardline._util.public import claim_classes
 
 __all__ = [
     "ArgumentsMixin",

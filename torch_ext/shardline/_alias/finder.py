@@ -24,8 +24,11 @@ ADAPTERS: dict[str, str | tuple[str, ...]] = {
         "shardline._alias.libraries:report_idle_clipping",
     ),
     "transformers.integrations.deepspeed": "shardline._alias.libraries:give_config_its_base",
-    "transformers.trainer": "shardline._alias.libraries:add_deepspeed_names",
     "transformers.modeling_utils": "shardline._alias.libraries:let_other_ranks_pass",
+    "transformers.trainer": (
+        "shardline._alias.libraries:add_deepspeed_names",
+        "shardline._hf.stock:take_over",
+    ),
     "trl.models.utils": "shardline._alias.libraries:leave_hooks_alone",
 }
 

@@ -1,6 +1,7 @@
-"""Writes the weights as `from_pretrained` and `load_state_dict` take them."""
+"""Writes the weights as `from_pretrained`, PEFT and `load_state_dict` take them."""
 
 import contextlib
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from shardline._checkpoint.model_state import ModelState, transformers_configs
 from shardline._checkpoint.open_checkpoint import CHUNK_ELEMENTS, Array, OpenCheckpoint
 from shardline._checkpoint.saved_model import SavedModel
 from shardline._checkpoint.source import CheckpointSource
-from shardline._checkpoint.weights_file import Contents
+from shardline._checkpoint.weights_file import Contents, replacing, weights_file
 from shardline._util.fail_together import fail_together
 from shardline._util.freed_memory import Trimmer
 from shardline._util.logging import logger
@@ -32,11 +33,36 @@ def export(
     contents = SavedModel(checkpoint, checkpoint.of_rank(0)).contents(dtype)
     path = directory / (ARCHIVE if contents.objects() else SAFETENSORS)
     write_saved(checkpoint, contents, path, progress)
+    adapters = [
+        file
+        for name, adapter in checkpoint.common.get("adapters", {}).items()
+        for file in _export_adapter(checkpoint, contents, directory, name, adapter)
+    ]
     if checkpoint.common.get("transformers_config") is None:
-        logger.info("there is no config.json: the checkpoint has none of a transformers model")
-        return [path]
+        if not adapters:
+            logger.info("there is no config.json: the checkpoint has none of a transformers model")
+        return [path, *adapters]
     configs = (directory / name for name in ("config.json", "generation_config.json"))
-    return [path, *filter(Path.exists, configs)]
+    return [path, *filter(Path.exists, configs), *adapters]
+
+
+def _export_adapter(
+    checkpoint: OpenCheckpoint, whole: Contents, root: Path, name: str, adapter: dict[str, Any]
+) -> list[Path]:
+    """Writes it as PEFT's `save_pretrained` does."""
+    if Path(name).name != name or name in ("", ".."):
+        raise ValueError(f"the adapter {name!r} has a name that no directory can have")
+    directory = root if name == "default" else root / name
+    weights, config = directory / "adapter_model.safetensors", directory / "adapter_config.json"
+    sources = {key: whole.ties.get(entry, entry) for key, entry in adapter["entries"].items()}
+    arrays = {key: whole.arrays[at] for key, at in sources.items() if at not in whole.others}
+    others = {key: whole.others[at] for key, at in sources.items() if at in whole.others}
+    with weights_file(weights, Contents([*sources], arrays, {}, others, {})) as add:
+        for key, array in arrays.items():
+            add(key, checkpoint.chunks(sources[key], array.dtype))
+    with replacing(config) as file:
+        file.write(json.dumps(adapter["config"], indent=2, sort_keys=True).encode() + b"\n")
+    return [weights, config]
 
 
 def write_saved(

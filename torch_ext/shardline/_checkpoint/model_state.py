@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from shardline._checkpoint.adapters import describe_adapters
 from shardline._checkpoint.deferred import Deferral, Deferred, Recipe
 from shardline._checkpoint.open_checkpoint import is_array
 from shardline._checkpoint.source import CheckpointSource
@@ -42,6 +43,8 @@ class ModelState:
     # The entries that are parameters which cannot train, and the entries that no export may cast.
     untrainable: set[str] = dataclasses.field(default_factory=set)
     uncast: set[str] = dataclasses.field(default_factory=set)
+    # As `describe_adapters` gives them.
+    adapters: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of_source(cls, source: CheckpointSource) -> "ModelState":
@@ -71,18 +74,19 @@ class ModelState:
             if pytree.tree_any(lambda leaf: isinstance(leaf, ShardedTensor), value):
                 state.others[name] = pytree.tree_map_only(ShardedTensor, torch.clone, value)
         state._name_the_rest(model, handles)
+        state.adapters = describe_adapters(model, state.keys)
         return state
 
     def _sort(
         self, model: nn.Module, entries: Any, handles: list[ParamHandle], deferral: Deferral
     ) -> None:
-        params = {_identity(param): param for param in model.parameters()}
+        params = {identity(param): param for param in model.parameters()}
         by_param, uncast = {id(handle.param): handle for handle in handles}, uncast_params(model)
         names: dict[ParamHandle, str] = {}
         for key, value in entries.items():
             self.keys[name := plain_name(key)] = key
             is_plain = is_array(value) and not isinstance(value, Deferred)
-            param = params.get(_identity(value)) if is_plain else None
+            param = params.get(identity(value)) if is_plain else None
             if param is not None and id(param) in uncast and not param.requires_grad:
                 self.uncast.add(name)
             if handle := by_param.get(id(param)):
@@ -114,8 +118,12 @@ class ModelState:
         return dataclasses.replace(self, handles=handles)
 
     def to_save(self, trained: Container[ParamHandle], exclude_frozen: bool) -> "ModelState":
-        """A parameter that trains, or once did, stays whatever the `state_dict` does with it."""
-        left_out = self.frozen(trained)
+        """A parameter that trains, or once did, stays whatever the `state_dict` does with it.
+
+        So does all that is in a PEFT adapter's file, since the base model cannot supply it.
+        """
+        needed = {name for one in self.adapters.values() for name in one["entries"].values()}
+        left_out = self.frozen(trained) - needed - {self.ties.get(name) for name in needed}
         if not exclude_frozen:
             left_out -= self.keys.keys()
 
@@ -134,7 +142,7 @@ class ModelState:
         return names | self.untrainable
 
 
-def _identity(tensor: torch.Tensor) -> Any:
+def identity(tensor: torch.Tensor) -> Any:
     """It is the same for a tensor and its `detach()`."""
     if tensor.layout != torch.strided:
         return id(tensor)

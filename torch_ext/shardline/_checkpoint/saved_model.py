@@ -28,7 +28,7 @@ def describe(whole: ModelState, saved: ModelState, trained: Container[ParamHandl
         "frozen": sorted(saved.frozen(trained) & saved.keys.keys()),
         "excluded": sorted(excluded),
         "uncast": sorted(saved.uncast),
-    }
+    } | ({"adapters": saved.adapters} if saved.adapters else {})
 
 
 class SavedModel:

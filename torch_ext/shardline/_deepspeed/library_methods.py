@@ -1,14 +1,12 @@
 """What transformers, Accelerate and TRL use of an engine, beyond DeepSpeed's documented methods."""
 
-import collections
 from typing import Any
 
 from torch import nn
 
-from shardline._checkpoint.model_state import ModelState
+from shardline._checkpoint.mapped_state import mapped_state_dict
 from shardline._config.config import Config
 from shardline._session.session import Session
-from shardline._util.fail_together import fail_together
 
 
 class LibraryMethods:
@@ -31,26 +29,8 @@ class LibraryMethods:
     def _zero3_consolidated_16bit_state_dict(
         self, exclude_frozen_parameters: bool = False
     ) -> dict[str, Any] | None:
-        """Collective. Rank 0 gets the model's `state_dict` in host memory, and the others None."""
-        session = self._session
-        with fail_together(session.runtime.native, "the gathering of the state dict"):
-            model = ModelState.of_source(session)
-            model = model.to_save(session.trained, exclude_frozen_parameters).entries()
-        session.settle_weights()
-        first, state = session.runtime.rank == 0, dict[str, Any]()
-        for name, handle in model.handles.items():
-            with handle.held() as whole:
-                if first:
-                    state[name] = whole.view(handle.shape).to("cpu", copy=True)
-        for name, recipe in model.derived.items():
-            value = recipe.run()
-            if first:
-                state[name] = value.cpu()
-        if not first:
-            return None
-        state |= {name: buffer.to("cpu", copy=True) for name, buffer in model.buffers.items()}
-        state |= {name: state[to] for name, to in model.ties.items()} | model.others
-        return collections.OrderedDict((key, state[name]) for name, key in model.keys.items())
+        """Collective. Rank 0 gets the model's `state_dict`, mapped from a file. Others get None."""
+        return mapped_state_dict(self._session, exclude_frozen_parameters)
 
 
 class _ConfigView(dict[str, Any]):

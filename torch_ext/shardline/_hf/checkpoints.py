@@ -58,9 +58,10 @@ def has_engine_state(checkpoint: Path) -> bool:
 
 
 def stop_other_trainers(checkpoint: Path) -> None:
-    """Where these files are absent, transformers' own Trainer starts both anew without a word."""
+    """Where either file is absent, a Trainer without DeepSpeed starts both anew without a word."""
     for name in (OPTIMIZER_NAME, SCHEDULER_NAME):
-        (checkpoint / name).write_bytes(_SIGNPOST)
+        if not (checkpoint / name).exists():
+            (checkpoint / name).write_bytes(_SIGNPOST)
 
 
 def lacking(checkpoint: Path) -> str | None:

@@ -1,5 +1,6 @@
 """Fills a config from the training arguments."""
 
+import copy
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,9 @@ import transformers
 from shardline._config import file as config_file
 from shardline._config import keys as config_keys
 from shardline._config.keys import Auto
+from shardline._config.monitor_schema import MONITORS
+from shardline._config.schema import MOST_TIMEOUT_S
+from shardline._job.gpu import gpu_by_default, unusable_accelerator
 from shardline._util.logging import logger
 
 # transformers derives these from the model's width. Our defaults suit any.
@@ -18,12 +22,27 @@ _OWN_DEFAULT = (
     "zero_optimization.stage3_prefetch_bucket_size",
     "zero_optimization.stage3_param_persistence_threshold",
 )
-_FOR_TRAINING = ("optimizer.", "scheduler.", "tensorboard.", "csv_monitor.", "compile.")
+_FOR_TRAINING = ("optimizer.", "scheduler.", "compile.", *(f"{name}." for name in MONITORS))
 # For each value of `lr_scheduler_type`, the config's scheduler that does the same.
 _SCHEDULERS = {
     "cosine": "warmupcosinelr",
     "constant_with_warmup": "warmuplr",
     "constant": "warmuplr",
+}
+_STAGE = "zero_optimization.stage"
+# Accelerate's plugin gives these values of its own.
+_OVERWRITTEN = (
+    "gradient_accumulation_steps",
+    "steps_per_print",
+    "bf16.enabled",
+    "fp16.enabled",
+    "fp16.auto_cast",
+)
+_REFUSED = {
+    "fsdp": "Shardline does the sharding",
+    "auto_find_batch_size": "ranks would run out of memory one by one; see `shardline plan`",
+    "save_on_each_node": "checkpoints need a directory that all ranks share",
+    "parallelism_config": "all ranks are data-parallel",
 }
 
 # Stored checkpoints must open, and the `training_args.bin` of older ones has `Auto` in this module.
@@ -33,7 +52,7 @@ sys.modules["shardline._config_keys"] = config_keys
 class TrainerConfig:
     """Checked values by dotted path."""
 
-    has_trainer = False
+    _shared: dict[str, Any] | None = None  # What the plugin's config held after `share`.
 
     def __init__(self, source: Any) -> None:
         if isinstance(source, str) and source.lstrip().startswith("{"):
@@ -43,25 +62,72 @@ class TrainerConfig:
         )
         self.values = {p: v for p, v in found.items() if v is not Auto or p not in _OWN_DEFAULT}
 
+    @classmethod
+    def of(cls, args: Any) -> "TrainerConfig":
+        """That of the arguments' plugin, less what transformers and Accelerate have filled in."""
+        refuse_arguments(args)
+        config, written = cls(args.deepspeed_plugin.deepspeed_config), vars(args).get("_shardline")
+        if written is None and args.deepspeed:
+            written = cls(args.deepspeed)
+        if written is not None:
+            config.values = {p: v for p, v in config.values.items() if p not in _OVERWRITTEN} | {
+                p: v for p, v in written.values.items() if v in (Auto, "auto") or p in _OVERWRITTEN
+            }
+        config.follow(args)
+        if (conflict := config.conflict(args)) and args.process_index == 0:
+            logger.warning("%s. The config's counts, as in DeepSpeed", conflict)
+        return config
+
+    def follow(self, args: Any) -> None:
+        """Takes the device and the deadline from the arguments."""
+        if args.use_cpu and not self.is_on_cpu and (gpu_by_default() or unusable_accelerator()):
+            self.values["shardline.transport"] = "gloo"
+        if is_given(args, "ddp_timeout"):  # The process group may be older than the arguments.
+            self.values.setdefault("shardline.timeout_s", timeout_of(args))
+
+    def for_plugin(self, args: Any, steps: int | None = None) -> dict[str, Any]:
+        """The filled values, with those that Accelerate and TRL take for granted."""
+        values = {_STAGE: 0, "bf16.enabled": False, "fp16.enabled": False}
+        return values | self.filled(args, steps) | ({_STAGE: 3} if self.shards_weights else {})
+
+    def share(self, plugin: Any, args: Any, steps: int | None = None) -> None:
+        """Fills the plugin's config, which TRL starts its other engines with.
+
+        What a script has changed there since the last call, it takes in first.
+        """
+        if (shared := self._shared) is not None:
+            now = TrainerConfig(plugin.deepspeed_config).values
+            self.values |= {path: value for path, value in now.items() if shared.get(path) != value}
+        config = nested(self.for_plugin(args, steps), plugin.deepspeed_config)
+        for name in (path.partition(".")[2] for path in _OWN_DEFAULT):
+            if config["zero_optimization"].get(name) == "auto":
+                del config["zero_optimization"][name]
+        plugin.hf_ds_config.trainer_config_process(args)  # It notes the dtype of the inputs.
+        self._shared = copy.deepcopy(TrainerConfig(config).values)
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.values.get("shardline.transport") in ("shm", "gloo")
+
     @property
     def shards_weights(self) -> bool:
-        return self.values.get("zero_optimization.stage") in (3, "auto")
+        return self.values.get(_STAGE) in (3, "auto")
 
     def has(self, section: str) -> bool:
         return f"{section}.type" in self.values
 
-    def check_sections(self, args: Any) -> None:
-        """Raises if the arguments and the config ask for different optimizers or schedulers."""
+    def conflict(self, args: Any) -> str | None:
+        """Says so if the arguments and the config ask for different optimizers or schedulers."""
         for section, name in (("optimizer", "optim"), ("scheduler", "lr_scheduler_type")):
-            given, kind = getattr(args, name).value, self.values.get(f"{section}.type")
+            choice = getattr(args, name)
+            given, kind = getattr(choice, "value", choice), self.values.get(f"{section}.type")
             if not isinstance(kind, str) or given.startswith(("adamw_torch", "linear")):
                 continue  # The defaults, which say nothing of what the user wants.
             # Other implementations of AdamW differ from it only in speed and memory.
             same = "adamw" if given.startswith(("adamw", "paged_adamw")) else given
             if _SCHEDULERS.get(given, same) != kind.lower():
-                raise ValueError(
-                    f"config key '{section}.type' is {kind}, but {name} is {given}. Remove one"
-                )
+                return f"config key '{section}.type' is {kind}, but {name} is {given}"
+        return None
 
     def _left_to_arguments(self, args: Any) -> list[str]:
         """The keys that count as "auto" if the config lacks them, since their argument is set."""
@@ -102,6 +168,8 @@ class TrainerConfig:
         autocast = values.get("torch_autocast.enabled") is True
         for name, dtype in (("fp16", torch.float16), ("bf16", torch.bfloat16)):
             wanted = bool(getattr(args, name) or getattr(args, f"{name}_full_eval"))
+            if f"{name}.enabled" not in values:  # `accelerate launch` may have asked for it.
+                wanted = wanted or getattr(args, "mixed_precision", None) == name
             if autocast and wanted:
                 always["torch_autocast.dtype"] = (name, dtype)
             if not autocast and wanted:
@@ -142,17 +210,29 @@ class TrainerConfig:
         return nested(values)
 
 
+def refuse_arguments(args: Any) -> None:
+    for name, reason in _REFUSED.items():
+        if getattr(args, name, None):
+            raise ValueError(f"`{name}` cannot be used with `deepspeed`: {reason}")
+
+
+def timeout_of(args: Any) -> float:
+    return float(min(args.ddp_timeout, MOST_TIMEOUT_S))
+
+
 def is_given(args: Any, name: str) -> bool:
     """Whether an argument departs from its default in transformers."""
     return bool(getattr(args, name) != getattr(transformers.TrainingArguments, name))
 
 
-def nested(values: dict[str, Any]) -> dict[str, Any]:
-    config: dict[str, Any] = {}
+def nested(values: dict[str, Any], into: dict[str, Any] | None = None) -> dict[str, Any]:
+    config = {} if into is None else into
     for path, value in values.items():
         *sections, name = path.split(".")
         section = config
         for key in sections:
-            section = section.setdefault(key, {})
+            if not isinstance(section.get(key), dict):
+                section[key] = {}
+            section = section[key]
         section[name] = "auto" if value is Auto else value
     return config

@@ -9,6 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 
 from shardline import _native
+from shardline._checkpoint.save_pretrained import take_over_saving
 from shardline._compile.model import compile_model
 from shardline._compile.port import open_port
 from shardline._optim.managed import Groups, ManagedOptimizer, Pending
@@ -86,6 +87,7 @@ class Session(Generic[_W]):
         self.scopes = Scopes(model, inputs.units, handles)
         self.serving = Serving(self.scopes, handles)
         take_over_generate(model, self.scopes, self.serving, runtime)
+        take_over_saving()
         close_emptied(earlier)
 
         self.model = model
