@@ -23,8 +23,9 @@ ADAPTERS: dict[str, str | tuple[str, ...]] = {
         "shardline._alias.libraries:keep_optimizers",
         "shardline._alias.libraries:report_idle_clipping",
     ),
+    "lightning.pytorch.strategies.deepspeed": "shardline._alias.lightning_strategy:adapt",
+    "pytorch_lightning.strategies.deepspeed": "shardline._alias.lightning_strategy:adapt",
     "transformers.integrations.deepspeed": "shardline._alias.libraries:give_config_its_base",
-    "transformers.modeling_utils": "shardline._alias.libraries:let_other_ranks_pass",
     "transformers.trainer": (
         "shardline._alias.libraries:add_deepspeed_names",
         "shardline._hf.stock:take_over",

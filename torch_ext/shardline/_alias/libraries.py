@@ -8,7 +8,6 @@ from types import ModuleType
 from typing import Any
 
 from shardline._deepspeed.compat.helpers import no_effect
-from shardline._params.sharded_tensor import ShardedTensor
 
 
 def add_deepspeed_names(module: ModuleType) -> None:
@@ -51,25 +50,6 @@ def give_config_its_base(module: ModuleType) -> None:
         importlib.reload(module)
         for name in ("HfDeepSpeedConfig", "HfTrainerDeepSpeedConfig"):  # It caches its exports.
             setattr(sys.modules["transformers.integrations"], name, getattr(module, name))
-
-
-def let_other_ranks_pass(module: ModuleType) -> None:
-    """Every rank hands Accelerate's `get_state_dict` to `save_pretrained`, and most have None.
-
-    Those would go on to look at the memory of sharded weights, although they write nothing.
-    """
-    save = module.PreTrainedModel.save_pretrained
-
-    @functools.wraps(save)
-    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if "state_dict" in kwargs and kwargs["state_dict"] is None:
-            writes = getattr(self, "should_save_on_this_rank", bool)  # Older releases lack it.
-            is_sharded = any(isinstance(param, ShardedTensor) for param in self.parameters())
-            if is_sharded and not writes(kwargs.get("is_main_process", True)):
-                kwargs["state_dict"] = {}
-        return save(self, *args, **kwargs)
-
-    module.PreTrainedModel.save_pretrained = save_pretrained
 
 
 def leave_hooks_alone(module: ModuleType) -> None:
