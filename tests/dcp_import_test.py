@@ -8,18 +8,22 @@ import shutil
 import types
 import weakref
 
+import hf_runs
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import transformers
 from accelerate import FullyShardedDataParallelPlugin, PartialState
 from accelerate.utils import save_fsdp_model, save_fsdp_optimizer
 from parity import randn
+from plain_loops import loop_config
 from ranks import Setup, on_ranks
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.optim import lr_scheduler
 
 import shardline
@@ -80,6 +84,14 @@ def batches(step):
     return range(step * WINDOW + dist.get_rank(), (step + 1) * WINDOW, dist.get_world_size())
 
 
+def plain_step(step, model, optimizer, scheduler):
+    for seed in batches(step):
+        (model(seed) / len(batches(step))).backward()
+    optimizer.step()
+    scheduler.step()
+    optimizer.zero_grad()
+
+
 def save_layouts(directory, kind, model, optimizer, scheduler):
     weights, state = get_state_dict(model, optimizer)
     plain = {"model": weights, "optimizer": state, "scheduler": scheduler, "epoch": 7}
@@ -90,10 +102,12 @@ def save_layouts(directory, kind, model, optimizer, scheduler):
     flat = get_state_dict(model, optimizer, options=FLAT)[1]
     titan = weights | {"optimizer": flat, "lr_scheduler": scheduler, "train_state": {"step": 3}}
     average = {name: value * 2 for name, value in weights.items()}
+    last = weights["last.weight"]  # As tensor parallelism would cut it.
+    columns = {"last.weight": distribute_tensor(last.full_tensor(), last.device_mesh, [Shard(1)])}
     for name, contents in {
         "app": app,
         "titan": titan,
-        "weights": weights,
+        "weights": weights | columns,
         "several": {"student": weights, "teacher": average, "a": state, "b": state},
         "numbered": {"model": weights, "optimizer": optimizer.state_dict()},
     }.items():
@@ -124,11 +138,7 @@ def saved(tmp_path_factory):
                 fully_shard(module, mesh=mesh)
             optimizer, scheduler = optimizer_and_scheduler(model, kind)
             for step in range(2 * STEPS):
-                for seed in batches(step):
-                    (model(seed) / len(batches(step))).backward()
-                optimizer.step()
-                scheduler.step()
-                optimizer.zero_grad()
+                plain_step(step, model, optimizer, scheduler)
                 if step + 1 == STEPS:
                     save_layouts(directory, kind, model, optimizer, scheduler)
                 if (step + 1) % STEPS == 0:
@@ -163,8 +173,8 @@ def start(kind, stage):
     )[0]
 
 
-def assert_has(engine, file, tolerance):
-    state = {k: v.detach().clone().cpu() for k, v in engine.module.state_dict().items()}
+def assert_has(model, file, tolerance):
+    state = {k: v.detach().clone().cpu() for k, v in model.state_dict().items()}
     torch.testing.assert_close(state, torch.load(file), rtol=0, atol=tolerance)
 
 
@@ -183,7 +193,7 @@ def test_a_run_of_fsdp_goes_on_from_each_layout_on_other_ranks(saved, convert, t
         for turn, (name, kind) in enumerate(layouts.items()):
             engine = start(kind, 3 - turn % 3)
             client_state = engine.load_checkpoint(tmp_path / name)[1]
-            assert_has(engine, saved / f"{kind}-{STEPS}-0.pt", 0)
+            assert_has(engine.module, saved / f"{kind}-{STEPS}-0.pt", 0)
             assert engine.global_steps == (0 if kind == "SGD" else STEPS)  # SGD counts none.
             assert client_state.get("epoch") == (7 if name == kind else None)
             assert client_state.get("train_state") == ({"step": 3} if name == "titan" else None)
@@ -191,17 +201,53 @@ def test_a_run_of_fsdp_goes_on_from_each_layout_on_other_ranks(saved, convert, t
                 for seed in batches(step):
                     engine.backward(engine(seed))
                     engine.step()
-            assert_has(engine, saved / f"{kind}-{2 * STEPS}-0.pt", 1e-6)
+            assert_has(engine.module, saved / f"{kind}-{2 * STEPS}-0.pt", 1e-6)
+        model = Net()
+        optimizer, scheduler = optimizer_and_scheduler(model, "AdamW")
+        shardline.shard(model, optimizer, config=loop_config(Setup(3, 2, "copying")))
+        shardline.load_checkpoint(model, tmp_path / "titan", scheduler=scheduler)
+        for step in range(STEPS, 2 * STEPS):
+            plain_step(step, model, optimizer, scheduler)
+        assert_has(model, saved / f"AdamW-{2 * STEPS}-0.pt", 1e-6)
         for name in ("weights", "numbered", "several"):
             engine = start("AdamW", 3)
             engine.load_checkpoint(tmp_path / name, load_module_only=True)
-            assert_has(engine, saved / f"AdamW-{STEPS}-0.pt", 0)
+            assert_has(engine.module, saved / f"AdamW-{STEPS}-0.pt", 0)
         with pytest.raises(ValueError, match="no optimizer state"):
             engine.load_checkpoint(tmp_path / "weights")
         with pytest.raises(ValueError, match="the optimizer NAdam"):
             engine.load_checkpoint(tmp_path / "NAdam")
         with pytest.raises(ValueError, match="shardline checkpoint import"):
             engine.load_checkpoint(saved / "app")
+
+
+def test_the_trainer_resumes_from_an_import(convert, tmp_path):
+    """The Trainer has FSDP2 only on GPUs, so a run with DDP writes the two folders here."""
+    tiny, checkpoint = hf_runs.save_tiny_model(tmp_path / "tiny"), tmp_path / "old/checkpoint-2"
+
+    class Save(transformers.TrainerCallback):
+        def on_save(self, args, state, control, model, optimizer, **_):
+            weights, moments = get_state_dict(model, optimizer.optimizer)
+            directory = tmp_path / f"old/checkpoint-{state.global_step}"
+            dcp.save({"model": weights}, checkpoint_id=directory / "pytorch_model_fsdp_0")
+            dcp.save({"optimizer": moments}, checkpoint_id=directory / "optimizer_0")
+
+    @on_ranks(2)
+    def _(rank):
+        arguments = hf_runs.arguments(tmp_path / "old", None, max_steps=4)
+        (trainer := hf_runs.make_trainer(arguments, hf_runs.load(tiny), callbacks=[Save])).train()
+        torch.save(hf_runs.history(trainer), tmp_path / f"{rank}.pt")
+
+    convert(checkpoint, to="new/checkpoint-2")
+
+    @on_ranks(2)
+    def _(rank):
+        config = hf_runs.auto_config(Setup(3, 2, "copying"))
+        arguments = hf_runs.arguments(tmp_path / "new", config, max_steps=4)
+        trainer = hf_runs.make_trainer(arguments, hf_runs.load(tiny))
+        trainer.train(resume_from_checkpoint=True)
+        expected = torch.load(tmp_path / "0.pt")
+        torch.testing.assert_close(hf_runs.history(trainer), expected, rtol=1e-5, atol=1e-5)
 
 
 def test_it_holds_one_tensor_at_a_time(saved, convert, monkeypatch):

@@ -211,13 +211,20 @@ def test_hooks_may_edit_a_checkpoints_weights(tmp_path):
             checkpoint["copy"] = self.last.weight.detach()
 
         def on_load_checkpoint(self, checkpoint):
-            checkpoint["state_dict"]["last.weight"] = 2 * checkpoint["copy"]
+            doubled = {"last.weight": 2 * checkpoint["copy"]}
+            checkpoint["state_dict"] = checkpoint["state_dict"] | doubled
+
+    class Patching(Net):
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["state_dict"] = checkpoint["state_dict"] | {"last.bias": torch.ones(3)}
 
     @on_ranks(2)
     def _(rank):
         results = []
         for strategy in (ddp, sharded):
-            trainer, found = fit(strategy(), Editing), []
+            fit(strategy()).save_checkpoint(path := tmp_path / f"{strategy.__name__}.ckpt")
+            found = [outcome(fit(strategy(), Patching, path, max_epochs=3))]
+            trainer = fit(strategy(), Editing)
             for weights_only in (False, True):  # The second replaces the first.
                 trainer.save_checkpoint(path := tmp_path / strategy.__name__, weights_only)
                 torch.manual_seed(9)
@@ -263,6 +270,13 @@ def test_bad_input_names_the_cause(tmp_path):
         with pytest.raises(ValueError, match="mine"):
             trainer.save_checkpoint(tmp_path / "mine", weights_only=True)
         assert (tmp_path / "mine/notes").exists()
+
+
+def test_the_other_packages_trainer_says_which_it_is_for():
+    import pytorch_lightning
+
+    with pytest.raises(ValueError, match="For that of pytorch_lightning, import that package"):
+        pytorch_lightning.Trainer(strategy=ShardlineStrategy())
 
 
 def python(*arguments):

@@ -70,6 +70,14 @@ class LazyWeights(collections.UserDict[str, Any]):
     def copy(self) -> Any:
         return self.data.copy()
 
+    __copy__ = copy
+
+    def __or__(self, other: Any) -> Any:
+        return self.data | other
+
+    def __ror__(self, other: Any) -> Any:
+        return other | self.data
+
 
 def save(model: nn.Module, checkpoint: dict[str, Any], own: LazyWeights, path: Path) -> None:
     """Collective. `own` is what `checkpoint` had for the weights before the hooks ran."""
