@@ -129,6 +129,8 @@ void DefineEngine(py::module_& module, py::class_<EngineHandle>& engine) {
       .def("set_clipping", Bind(&ValueAccess::SetClipping))
       .def("set_gradient_factor", Bind(&ValueAccess::SetGradientFactor))
       .def("read_squares", Bind(&ValueAccess::ReadSquares))
+      .def("set_passes", Bind(&ValueAccess::SetPasses))
+      .def("set_coalescing", Bind(&ValueAccess::SetCoalescing))
       .def("settle_gradients", Bind(&ValueAccess::SettleGradients))
       .def("take_arrivals", Bind(&ValueAccess::TakeArrivals))
       .def("drop_gradient", Bind(&ValueAccess::DropGradient))
@@ -141,6 +143,16 @@ void DefineEngine(py::module_& module, py::class_<EngineHandle>& engine) {
       .def("write_state", Bind(&ValueAccess::WriteState))
       .def("read_steps", Bind(&ValueAccess::ReadSteps))
       .def("write_steps", Bind(&ValueAccess::WriteSteps));
+  py::enum_<Parking::Part>(module, "Part")
+      .value("WEIGHT_SHARDS", Parking::Part::kWeightShards)
+      .value("MASTERS", Parking::Part::kMasters)
+      .value("MOMENTS", Parking::Part::kMoments)
+      .value("GRADIENTS", Parking::Part::kGradients)
+      .value("BUCKETS", Parking::Part::kBuckets);
+  engine.def("park", Bind(&Parking::Park))
+      .def("unpark", Bind(&Parking::Unpark))
+      .def("free_whole_weights", Bind(&Parking::FreeWholeWeights))
+      .def("allocate_whole_weights", Bind(&Parking::AllocateWholeWeights));
   engine.def("broadcast", Bind(&EngineGroup::Broadcast))
       .def("sum", Bind(&EngineGroup::Sum))
       .def("exchange", Bind(&EngineGroup::Exchange))

@@ -41,7 +41,7 @@ struct Converter<Buffer> {
 template <typename Facet>
 Facet& FacetOf(Engine& engine) {
   return std::get<Facet&>(std::tie(engine, engine.weights(), engine.values(), engine.checkpoints(),
-                                   engine.planning(), engine.group()));
+                                   engine.planning(), engine.parking(), engine.group()));
 }
 
 // Turns a method of Engine or of one of its facets into a method of Python's Engine.

@@ -17,6 +17,7 @@ int64_t Checkpoints::StagingBytes(int64_t wanted) const {
 absl::Status Checkpoints::SyncShards(const char* verb) {
   SHARDLINE_RETURN_IF_ERROR(FinishSave());
   SHARDLINE_RETURN_IF_ERROR(parts_.CheckTraining());
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckWholeWeights());
   if (const std::optional<ParamId> open = parts_.weights->AnyOpenWrite()) {
     return absl::FailedPreconditionError(absl::StrCat("cannot ", verb, " a checkpoint while '",
                                                       parts_.layout[*open].name,
@@ -39,6 +40,9 @@ absl::StatusOr<bool> Checkpoints::Save(SaveRequest request) {
     return absl::InvalidArgumentError("the group has no channel for a save in the background");
   }
   SHARDLINE_RETURN_IF_ERROR(SyncShards("save"));
+  if (in_background && !parts_.layout.gathers()) {  // Their next use would move them under the job.
+    SHARDLINE_RETURN_IF_ERROR(parts_.weights->sharded().Unpark());
+  }
   const int64_t staging = request.storage.staging_bytes =
       StagingBytes(request.storage.staging_bytes);
   SHARDLINE_ASSIGN_OR_RETURN(

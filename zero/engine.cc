@@ -109,6 +109,7 @@ absl::Status Engine::BeginForward() {
 absl::Status Engine::BeginBackward(bool last) {
   const Tracer::Call call(parts_->tracer, "begin backward");
   SHARDLINE_RETURN_IF_ERROR(parts_->CheckTraining());
+  SHARDLINE_RETURN_IF_ERROR(parts_->scheduler->shards().Unpark());
   parts_->tracer.Sample();  // The forward pass's peak, which is not what it leaves allocated.
   if (!parts_->scheduler->in_pass()) parts_->tracer.BeginBackward();
   // Not at creation, when the caller's own copy of the model still takes up memory.
@@ -133,6 +134,7 @@ absl::Status Engine::Reduce(ParamId id, const Buffer& gradient) {
 absl::Status Engine::EndBackward() { return parts_->EndBackward(); }
 
 absl::Status Engine::CheckGroups(std::span<const ParamGroup> groups) const {
+  SHARDLINE_RETURN_IF_ERROR(parts_->CheckWholeWeights());
   ParamSet listed(layout().size());
   for (const ParamGroup& group : groups) {
     SHARDLINE_RETURN_IF_ERROR(weights_.CheckReleased(group.params));
@@ -172,6 +174,7 @@ absl::StatusOr<std::optional<StepState>> Engine::StepIfAgreed(std::span<const Pa
   SHARDLINE_RETURN_IF_ERROR(checkpoints_.FinishSave());
   SHARDLINE_RETURN_IF_ERROR(parts_->FlushGradients());
   SHARDLINE_RETURN_IF_ERROR(parts_->EndGathers());
+  SHARDLINE_RETURN_IF_ERROR(parts_->Unpark());
   RoundScheduler& scheduler = *parts_->scheduler;
   Channel& control = *parts_->group.control;
 

@@ -13,6 +13,7 @@
 #include "zero/checkpoints.h"
 #include "zero/engine_group.h"
 #include "zero/engine_parts.h"
+#include "zero/parking.h"
 #include "zero/planning.h"
 #include "zero/value_access.h"
 #include "zero/weight_access.h"
@@ -117,6 +118,7 @@ class Engine {
   ValueAccess& values() { return values_; }
   Checkpoints& checkpoints() { return checkpoints_; }
   Planning& planning() { return planning_; }
+  Parking& parking() { return parking_; }
   EngineGroup& group() { return group_; }
   // Null after StopTraining.
   Activations* activations() { return parts_->activations.get(); }
@@ -134,6 +136,7 @@ class Engine {
   ValueAccess values_{*parts_, group_};
   Planning planning_{*parts_, weights_};
   Checkpoints checkpoints_{*parts_, weights_, planning_};
+  Parking parking_{*parts_, weights_, planning_};
   bool has_trained_ = false;
 };
 

@@ -157,6 +157,11 @@ absl::Status EngineParts::CheckTraining() {
   return context.reduce.status();
 }
 
+absl::Status EngineParts::CheckWholeWeights(std::optional<ParamId> id) const {
+  if (weights->whole().allocated() || (id && layout[*id].sharded)) return absl::OkStatus();
+  return absl::FailedPreconditionError("the weights are offloaded; reload them first");
+}
+
 absl::Status EngineParts::AwaitUpdate() {
   return optimizer == nullptr ? absl::OkStatus() : optimizer->Finish();
 }
@@ -179,6 +184,7 @@ absl::Status EngineParts::AwaitIdle() {
 absl::Status EngineParts::BeginGathers(Phase phase) {
   GatherScheduler* gathers = weights->sharded().scheduler();
   if (gathers == nullptr) return absl::OkStatus();
+  SHARDLINE_RETURN_IF_ERROR(EnsureGatherMemory());
   if (phase != Phase::kBackward) return gathers->Begin(phase);
   return gathers->phase() == phase ? absl::OkStatus() : gathers->Begin(phase, scheduler.get());
 }
@@ -206,12 +212,29 @@ absl::Status EngineParts::EndBackward() {
 
 absl::Status EngineParts::FlushGradients() {
   SHARDLINE_RETURN_IF_ERROR(EndBackward());
+  SHARDLINE_RETURN_IF_ERROR(scheduler->shards().Unpark());
   return scheduler->flushed() ? absl::OkStatus() : scheduler->Flush();
 }
 
 absl::Status EngineParts::ResizeGatherMemory(const Placement& placement) {
   weights->sharded().FreeUnneeded(placement);
-  return weights->sharded().AllocateNeeded(placement);
+  return lacks_gather_memory ? absl::OkStatus() : weights->sharded().AllocateNeeded(placement);
+}
+
+absl::Status EngineParts::EnsureGatherMemory() {
+  if (!lacks_gather_memory) return absl::OkStatus();
+  SHARDLINE_RETURN_IF_ERROR(weights->sharded().AllocateNeeded(Replanner::FirstPlacement(context)));
+  lacks_gather_memory = false;
+  return absl::OkStatus();
+}
+
+absl::Status EngineParts::Unpark() {
+  AwaitSave();
+  SHARDLINE_RETURN_IF_ERROR(weights->sharded().Unpark());
+  SHARDLINE_RETURN_IF_ERROR(EnsureGatherMemory());
+  if (scheduler == nullptr) return absl::OkStatus();
+  SHARDLINE_RETURN_IF_ERROR(scheduler->shards().Unpark());
+  return optimizer->state().Unpark();
 }
 
 }  // namespace shardline

@@ -42,6 +42,9 @@ struct EngineParts {
   // AwaitUpdate, so it must come before each use of gradients or optimizer state.
   absl::Status CheckTraining();
 
+  // Fails between Parking::FreeWholeWeights and AllocateWholeWeights: for all, or if `id` is whole.
+  absl::Status CheckWholeWeights(std::optional<ParamId> id = std::nullopt) const;
+
   // Waits for an update on the host, and returns its error once.
   absl::Status AwaitUpdate();
   // Waits for a save in the background. It must come before each change of shards.
@@ -61,6 +64,10 @@ struct EngineParts {
   absl::Status FlushGradients();
   // Gives gathered weights the memory that `placement` wants. No weight may be held.
   absl::Status ResizeGatherMemory(const Placement& placement);
+  // Takes the memory for gathers again, if Parking has freed it.
+  absl::Status EnsureGatherMemory();
+  // As Parking::Unpark.
+  absl::Status Unpark();
 
   const EngineOptions options;
   const std::unique_ptr<Device> device;
@@ -82,6 +89,7 @@ struct EngineParts {
   std::unique_ptr<Activations> activations;
   std::unique_ptr<SaveJob> save;  // Null unless one is in the background.
   absl::Status save_status;       // Of the last such save, until it has been reported.
+  bool lacks_gather_memory = false;
 
  private:
   EngineParts(EngineOptions given_options, std::unique_ptr<Device> given_device, Group given_group,

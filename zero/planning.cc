@@ -106,6 +106,7 @@ absl::Status Planning::MoveWeight(ParamId id, bool to_device) {
   }
   parts_.AwaitSave();
   SHARDLINE_RETURN_IF_ERROR(parts_.AwaitUpdate());
+  SHARDLINE_RETURN_IF_ERROR(parts_.weights->sharded().Unpark());
   parts_.context.compute.WaitFor(parts_.context.gather);
   placement_.weights[id] = to_device ? Tier::DEVICE : layout_.weight_tier();
   return parts_.weights->sharded().Move(id, placement_.weights[id]);
@@ -144,6 +145,7 @@ absl::Status Planning::Replan() {
   }
   SHARDLINE_RETURN_IF_ERROR(parts_.group.control->Run({.label = "the reset of the plan"}));
   SHARDLINE_RETURN_IF_ERROR(AwaitIdle());
+  SHARDLINE_RETURN_IF_ERROR(parts_.Unpark());
   replanner_->Restart();
   return ApplyPlacement(Replanner::FirstPlacement(parts_.context));
 }

@@ -93,6 +93,19 @@ absl::Status ValueAccess::SetGradientFactor(double factor) {
   return absl::OkStatus();
 }
 
+absl::Status ValueAccess::SetPasses(int passes) {
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckTraining());
+  if (passes < 1) return absl::InvalidArgumentError("a window needs at least one pass");
+  parts_.optimizer->set_passes(passes);
+  return absl::OkStatus();
+}
+
+absl::Status ValueAccess::SetCoalescing(bool coalesces) {
+  SHARDLINE_RETURN_IF_ERROR(parts_.EndBackward());
+  parts_.scheduler->set_coalesces(coalesces);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<StepState> ValueAccess::PreviewStep() {
   const Tracer::Call call(parts_.tracer, "update");
   SHARDLINE_RETURN_IF_ERROR(parts_.FlushGradients());
@@ -152,6 +165,7 @@ absl::StatusOr<std::vector<double>> ValueAccess::ReadSquares(const std::vector<i
 absl::Status ValueAccess::WriteGradient(ParamId id, const Buffer& own) {
   SHARDLINE_RETURN_IF_ERROR(CheckOwn(id, own, kFloatBytes));
   SHARDLINE_RETURN_IF_ERROR(SettleGradients());
+  SHARDLINE_RETURN_IF_ERROR(parts_.scheduler->shards().Unpark());
   return parts_.scheduler->Overwrite(id, own);
 }
 
@@ -177,6 +191,7 @@ absl::Status ValueAccess::SetNextWeight(ParamId id, const Buffer& own) {
 
 absl::StatusOr<Buffer> ValueAccess::ReadMaster(ParamId id, bool whole) {
   SHARDLINE_RETURN_IF_ERROR(Check(id));
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckWholeWeights(id));
   return CopyOut(id, "master weight", whole, [&](const Buffer& own) -> absl::Status {
     SHARDLINE_ASSIGN_OR_RETURN(const Buffer shard, parts_.weights->WrittenShard(id));
     const Elements weight = {shard.data(), layout_[id].dtype};

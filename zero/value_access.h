@@ -37,6 +37,13 @@ class ValueAccess {
   // them. Reads and writes of gradients do not heed it.
   absl::Status SetGradientFactor(double factor);
 
+  // Between windows. Replaces EngineOptions.passes, by which reproducible mode divides. Plans and
+  // the budget's buffers still go by the first value.
+  absl::Status SetPasses(int passes);
+  // Ends the backward pass. As RoundScheduler::set_coalesces. At stages 2 and 3, the sums take a
+  // whole fp32 gradient until the window ends.
+  absl::Status SetCoalescing(bool coalesces);
+
   // Completes the reduction of the window's gradients so far. That is collective, unless they are
   // settled: it is complete already, as after a window's last pass.
   absl::Status SettleGradients();
@@ -47,8 +54,9 @@ class ValueAccess {
   // Settles the gradients. Returns one, which still carries the loss scale, or an empty buffer if
   // no rank has one.
   absl::StatusOr<Buffer> ReadGradient(ParamId id, bool whole);
-  // Settles the gradients. Returns for each of `ids` the sum of the squares of this rank's elements,
-  // which the reduction has left, and waits for the compute stream. Not in reproducible mode.
+  // Settles the gradients. Returns for each of `ids` the sum of the squares of this rank's
+  // elements, which the reduction has left, and waits for the compute stream. Not in reproducible
+  // mode.
   absl::StatusOr<std::vector<double>> ReadSquares(const std::vector<int32_t>& ids);
   // Settles the gradients. Replaces this rank's elements of one, and their part in the norm.
   absl::Status WriteGradient(ParamId id, const Buffer& own);

@@ -31,6 +31,7 @@ Buffer WeightAccess::WithoutPadding(ParamId id, const Buffer& whole) const {
 
 absl::Status WeightAccess::SetInitialValue(ParamId id, const Buffer& whole) {
   SHARDLINE_RETURN_IF_ERROR(parts_.CheckSize(id, whole, std::nullopt));
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckWholeWeights(id));
   parts_.AwaitSave();
   SHARDLINE_RETURN_IF_ERROR(group_.Broadcast(
       whole, 0, absl::StrCat("the first value of '", parts_.layout[id].name, "'")));
@@ -47,6 +48,7 @@ absl::StatusOr<Buffer> WeightAccess::Acquire(ParamId id) {
 
 absl::Status WeightAccess::Gather(ParamId id) {
   SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(id));
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckWholeWeights(id));
   const Tracer::Call call(parts_.tracer, "gather");
   SHARDLINE_RETURN_IF_ERROR(parts_.weights->Gather(id));
   ++holds_[id];
@@ -133,6 +135,7 @@ absl::Status WeightAccess::Join() {
 
 absl::Status WeightAccess::KeepWithin(int64_t bytes) {
   SHARDLINE_RETURN_IF_ERROR(CheckReleased(parts_.layout.ids()));
+  SHARDLINE_RETURN_IF_ERROR(parts_.EnsureGatherMemory());
   return parts_.weights->sharded().KeepWithin(
       std::min(bytes, parts_.ledger.Headroom(Memory::kDevice)));
 }
@@ -145,6 +148,7 @@ absl::Status WeightAccess::EndKeeping() {
 
 absl::StatusOr<Buffer> WeightAccess::BeginWrite(ParamId id) {
   SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, false));
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckWholeWeights(id));
   SHARDLINE_ASSIGN_OR_RETURN(const Buffer whole, parts_.weights->BeginWrite(id));
   SHARDLINE_RETURN_IF_ERROR(parts_.context.compute.status());
   return WithoutPadding(id, whole);

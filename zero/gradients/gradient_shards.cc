@@ -58,6 +58,17 @@ absl::StatusOr<std::unique_ptr<GradientShards>> GradientShards::Create(const Con
   return shards;
 }
 
+absl::Status GradientShards::Park(bool pinned, const ParamSet& present) {
+  return shards_.Park(pinned, [&](ParamId id) { return present.Has(id); });
+}
+
+absl::Status GradientShards::Unpark() {
+  if (strategy_ == nullptr && !context_.layout.alone()) {
+    SHARDLINE_ASSIGN_OR_RETURN(strategy_, MakeReduceStrategy(context_));
+  }
+  return shards_.Unpark();
+}
+
 // NCCL allocates its buffers for a pair of ranks when they first exchange. In the first backward
 // pass, activations could have left no room for those. So a round of garbage comes now.
 void GradientShards::ConnectPeers() {

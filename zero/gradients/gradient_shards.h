@@ -34,6 +34,13 @@ class GradientShards {
   // Takes the shard, if it exists, to `tier`, and waits for the copy. Needs idle streams.
   absl::Status Move(ParamId id, Tier tier) { return shards_.Move(id, tier); }
 
+  // As BufferTable::Park. Only the shards in `present` keep their values.
+  absl::Status Park(bool pinned, const ParamSet& present);
+  // Frees the buckets, which must be idle and this rank's own.
+  void FreeBuckets() { strategy_.reset(); }
+  // Undoes both. It must come before anything is added or written.
+  absl::Status Unpark();
+
   // Whether Reduce could pack a bucket without waiting for an earlier round.
   bool HasFreeBucket() const { return free_[next_] == nullptr || free_[next_]->Reached(); }
 

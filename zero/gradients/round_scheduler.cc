@@ -58,13 +58,17 @@ absl::Status RoundScheduler::SetOrder(std::span<const ParamId> order, const Para
 absl::Status RoundScheduler::BeginPass(bool last) {
   if (std::exchange(in_pass_, true)) return absl::OkStatus();
   settled_ = false;
-  const bool reduce = last || context_.layout.reduces_every_pass();
+  const Layout& layout = context_.layout;
+  reduces_ = coalesces_ ? layout.reproducible() : last || layout.reduces_every_pass();
   now_ = last || deferred_.empty() ? &last_ : &earlier_;
-  reduces_ = reduce;
-  had_local_pass_ |= !reduce;
-  if (!reduce) return absl::OkStatus();
+  if (!reduces_) {
+    coalesced_ |= coalesces_;
+    had_local_pass_ |= !layout.reduces_every_pass();
+    next_round_ = std::ssize(rounds());
+    return absl::OkStatus();
+  }
   const auto narrow = [](const Round& round) { return round.dtype != DType::kFloat32; };
-  if (!context_.layout.reduces_every_pass() && std::ranges::any_of(rounds(), narrow)) {
+  if (!layout.reduces_every_pass() && std::ranges::any_of(rounds(), narrow)) {
     // Local sums travel in fp32, and ranks may have run different numbers of passes.
     SHARDLINE_ASSIGN_OR_RETURN(
         const int differing,
@@ -124,6 +128,10 @@ absl::Status RoundScheduler::Add(ParamId id, const Buffer& gradient) {
 bool RoundScheduler::IsOverfull(int64_t bytes) const {
   // A round that went without a gradient would change the order of the sum.
   return !context_.layout.reproducible() && bytes > Sizes::kPoolBuckets * context_.bucket_bytes();
+}
+
+int64_t RoundScheduler::schedule_number() const {
+  return reduces_ ? 2 * plans_ + (now_ == &last_ ? 0 : 1) : -1;
 }
 
 absl::Status RoundScheduler::RunUpTo(int64_t count) {
@@ -287,7 +295,8 @@ void RoundScheduler::Clear() {
 }
 
 void RoundScheduler::BeginWindow() {
-  if (context_.layout.shards_lie_in_sums()) local_sums_.Clear();  // Few windows need them.
+  // Few windows need them.
+  if (std::exchange(coalesced_, false) || context_.layout.shards_lie_in_sums()) local_sums_.Clear();
   untaken_.Clear();
   settled_ = true;
   exchanged_ = false;

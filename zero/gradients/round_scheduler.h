@@ -37,6 +37,11 @@ class RoundScheduler final : public RoundPace {
   // `last` says that it is a window's last pass. Until then, stages 0 and 1 only add gradients up
   // on this rank. A pass that reduces is collective. Within a pass it does nothing.
   absl::Status BeginPass(bool last);
+  // Between passes, alike on all ranks. While it is set, passes only add gradients up on this rank,
+  // at any stage, and Flush reduces the sums. Reproducible mode still reduces in every pass.
+  void set_coalesces(bool coalesces) { coalesces_ = coalesces; }
+  // Frees the memory for those sums. Needs `settled`.
+  void FreeLocalSums() { local_sums_.Clear(); }
   // Takes one whole gradient of the current pass, in its parameter's type, and may run rounds. In
   // reproducible mode a second one for the same parameter is an error.
   absl::Status Add(ParamId id, const Buffer& gradient);
@@ -45,7 +50,7 @@ class RoundScheduler final : public RoundPace {
 
   Demand demand(bool done) const override;
   absl::Status RunUpTo(int64_t count) override;
-  int64_t schedule_number() const override { return 2 * plans_ + (now_ == &last_ ? 0 : 1); }
+  int64_t schedule_number() const override;
 
   // Collective. Ends the pass and queues the reduction of all that this rank still has.
   absl::Status Flush();
@@ -131,6 +136,8 @@ class RoundScheduler final : public RoundPace {
   bool exchanged_ = false;  // In this window.
   bool in_pass_ = false;
   bool reduces_ = false;
+  bool coalesces_ = false;
+  bool coalesced_ = false;       // In this window.
   bool had_local_pass_ = false;  // On any rank, once a pass that reduces has begun.
   bool had_extra_rounds_ = false;
 };

@@ -16,9 +16,9 @@ constexpr int64_t kWordBytes = sizeof(double);
 
 StepState* Second(const Buffer& pair) { return pair.as<StepState>() + 1; }
 
-StepRules Rules(const EngineOptions& options, const Layout& layout, bool clips, double factor) {
-  const int summed =
-      layout.reproducible() ? std::max(options.passes(), 1) * layout.world_size() : 1;
+StepRules Rules(const EngineOptions& options, const Layout& layout, bool clips, double factor,
+                int passes) {
+  const int summed = layout.reproducible() ? std::max(passes, 1) * layout.world_size() : 1;
   const LossScaleOptions& scale = options.loss_scale();
   return {.max_norm = clips ? options.max_norm() : 0,
           .dynamic_scale = scale.dynamic(),
@@ -115,7 +115,7 @@ absl::StatusOr<Optimizer::Decision> Optimizer::Decide(const GradientShards& grad
   add_up(rows, layout.owners(), row_words(), sums);
   if (terms > 1) kernels.Total(stream, sums, terms, 1, total);
   kernels.Copy(stream, state_.data(), Second(state_), sizeof(StepState));
-  kernels.Decide(stream, total, Rules(context_.options, layout, clips_, gradient_factor_),
+  kernels.Decide(stream, total, Rules(context_.options, layout, clips_, gradient_factor_, passes_),
                  Second(state_));
   kernels.Copy(stream, Second(state_), Second(host_state_), sizeof(StepState));
   kernels.Copy(stream, rows, host_rows_.data(), host_rows_.size());

@@ -59,6 +59,8 @@ class Optimizer {
   void set_clips(bool clips) { clips_ = clips; }
   // What Decide and Apply multiply all gradients by, before anything else. It is 1 at first.
   void set_gradient_factor(double factor) { gradient_factor_ = factor; }
+  // Replaces the options' `passes`, by which reproducible mode divides.
+  void set_passes(int passes) { passes_ = passes; }
 
   // Waits for an update on the host. It must come between Apply and any use of gradients or state.
   absl::Status Finish();
@@ -99,6 +101,7 @@ class Optimizer {
   Buffer host_rows_;
   bool clips_ = true;
   double gradient_factor_ = 1;
+  int passes_ = context_.options.passes();
   EventPtr unfinished_;
   std::unique_ptr<HostUpdate> host_update_;  // Last, so that its work ends before the rest goes.
 };

@@ -82,6 +82,11 @@ absl::Status OptimizerState::Move(ParamId id, Tier tier) {
   return absl::OkStatus();
 }
 
+absl::Status OptimizerState::Unpark() {
+  for (const Array array : kArrays) SHARDLINE_RETURN_IF_ERROR(TableOf(array).Unpark());
+  return absl::OkStatus();
+}
+
 int64_t* OptimizerState::UploadSteps(Stream& stream) {
   std::ranges::copy(host_steps_.all(), staged_steps_.as<int64_t>());
   context_.kernels.Copy(stream, staged_steps_.data(), device_steps_.data(), device_steps_.size());

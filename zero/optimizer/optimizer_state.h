@@ -44,6 +44,10 @@ class OptimizerState {
   // Takes those of the parameter's arrays that exist to `tier`, and waits for the copies.
   absl::Status Move(ParamId id, Tier tier);
 
+  // As BufferTable's methods, for one kind of array and for all.
+  absl::Status Park(Array array, bool pinned) { return TableOf(array).Park(pinned); }
+  absl::Status Unpark();
+
   // How often the parameter's moments have been updated. It is where the update runs: on the host
   // if the engine offloads.
   int64_t* steps(ParamId id);

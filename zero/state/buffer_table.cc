@@ -29,7 +29,8 @@ BufferTable::BufferTable(const Context& context, MemoryCategory category, std::s
       kind_(kind),
       buffers_(context.layout.size()),
       regions_(kind == MemoryKind::kDisk ? context.layout.size() : 0),
-      relocated_(context.layout.size()) {}
+      relocated_(context.layout.size()),
+      parked_(context.layout.size()) {}
 
 Tiers::TierPath& BufferTable::path() const {
   return category_ == MemoryCategory::kWeightShards ? context_.tiers.weights()
@@ -48,6 +49,12 @@ int64_t BufferTable::Bytes(ParamId id) const {
 
 absl::Status BufferTable::Ensure(std::span<const ParamId> ids) {
   if (kind_ == MemoryKind::kDisk) return EnsureOnDisk(ids);
+  std::vector<ParamId> present(ids.begin(), ids.end());
+  std::erase_if(present, [&](ParamId id) { return parked_[id].parked; });
+  return Allocate(present);
+}
+
+absl::Status BufferTable::Allocate(std::span<const ParamId> ids) {
   std::vector<ParamId> missing;
   int64_t bytes = 0;
   for (const ParamId id : ids) {
@@ -59,9 +66,7 @@ absl::Status BufferTable::Ensure(std::span<const ParamId> ids) {
 
   SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory,
                              AllocateIn(kind_, context_, category_, bytes, purpose_));
-  if (kind_ == MemoryKind::kDevice || kind_ == MemoryKind::kSymmetric) {
-    context_.kernels.Fill(context_.compute, memory.data(), 0, bytes);
-  }
+  if (on_device()) context_.kernels.Fill(context_.compute, memory.data(), 0, bytes);
   int64_t offset = 0;
   for (const ParamId id : missing) {
     buffers_[id] = memory.Slice(offset, Bytes(id));
@@ -102,8 +107,65 @@ absl::Status BufferTable::Move(ParamId id, Tier tier) {
   return stream.Synchronize();
 }
 
+absl::Status BufferTable::Park(bool pinned, absl::FunctionRef<bool(ParamId)> has_values) {
+  const auto room = [&](ParamId id) {
+    return has_values(id) ? context_.layout[id].shard_numel * SizeOf(Type(id)) : 0;
+  };
+  std::vector<ParamId> ids;
+  int64_t bytes = 0;
+  for (const ParamId id : context_.layout.ids()) {
+    if (const Location now = Locate(id); !now || now.tier != Tier::DEVICE) continue;
+    ids.push_back(id);
+    bytes += room(id);
+  }
+  Buffer memory;
+  if (bytes > 0) {
+    SHARDLINE_ASSIGN_OR_RETURN(
+        memory, AllocateIn(MemoryKindOf(Tier::HOST, pinned), context_, category_, bytes, purpose_));
+  }
+  std::vector<Buffer> places;
+  int64_t offset = 0;
+  for (const ParamId id : ids) {
+    places.push_back(room(id) > 0 ? memory.Slice(offset, room(id)) : Buffer());
+    offset += room(id);
+    if (const Location from = Locate(id); places.back() && from.bytes > 0) {
+      context_.kernels.Copy(context_.compute, from.data, places.back().data(), from.bytes);
+    }
+  }
+  SHARDLINE_RETURN_IF_ERROR(context_.compute.Synchronize());
+  for (size_t i = 0; i < ids.size(); ++i) {
+    parked_[ids[i]] = {std::move(places[i]), /*parked=*/true};
+    (on_device() ? buffers_[ids[i]] : relocated_[ids[i]].memory) = {};
+    has_parked_ = true;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status BufferTable::Unpark() {
+  if (!has_parked_) return absl::OkStatus();
+  std::vector<ParamId> ids = context_.layout.ids();
+  std::erase_if(ids, [&](ParamId id) { return !parked_[id].parked; });
+  if (on_device()) SHARDLINE_RETURN_IF_ERROR(Allocate(ids));
+  for (const ParamId id : ids) {
+    if (on_device() || relocated_[id].memory) continue;
+    SHARDLINE_ASSIGN_OR_RETURN(relocated_[id].memory, AllocateIn(MemoryKind::kDevice, context_,
+                                                                 category_, Bytes(id), purpose_));
+    context_.kernels.Fill(context_.compute, relocated_[id].memory.data(), 0, Bytes(id));
+  }
+  std::vector<Buffer> sources;  // They must outlive the copies.
+  for (const ParamId id : ids) {
+    const Buffer& from = sources.emplace_back(std::exchange(parked_[id], {}).memory);
+    if (const Location to = Locate(id); from && to.bytes > 0) {
+      context_.kernels.Copy(context_.compute, from.data(), to.data, to.bytes);
+    }
+  }
+  has_parked_ = false;
+  return context_.compute.Synchronize();
+}
+
 Location BufferTable::Locate(ParamId id) const {
   const int64_t bytes = context_.layout.Owned(id) * SizeOf(Type(id));
+  if (parked_[id].parked) return {Tier::HOST, bytes, parked_[id].memory.data()};
   if (const RelocatedShard& relocated = relocated_[id]; relocated.memory)
     return {relocated.tier, bytes, relocated.memory.data()};
   if (kind_ == MemoryKind::kDisk)

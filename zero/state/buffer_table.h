@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "core/device/buffer.h"
 #include "zero/layout/param_id.h"
@@ -38,6 +39,15 @@ class BufferTable {
   // any. Their first kind stays reserved. No stream may be using them.
   absl::Status Move(ParamId id, Tier tier);
 
+  // Frees the device's memory, and keeps this rank's elements on the host meanwhile, where Locate
+  // finds them. Those for which `has_values` is false are dropped, and come back as zeros. Both
+  // calls wait for their copies, and no other stream may be using the table. After an error
+  // nothing is lost, and the call can be made again.
+  absl::Status Park(
+      bool pinned, absl::FunctionRef<bool(ParamId)> has_values = [](ParamId) { return true; });
+  absl::Status Unpark();
+  bool has_parked() const { return has_parked_; }
+
   // This rank's elements, without padding. Empty for a parameter that has none.
   Location Locate(ParamId id) const;
 
@@ -52,6 +62,13 @@ class BufferTable {
     Tier tier = Tier::DEVICE;
   };
 
+  struct ParkedShard {
+    Buffer memory;  // Empty if it had no values.
+    bool parked = false;
+  };
+
+  bool on_device() const { return kind_ == MemoryKind::kDevice || kind_ == MemoryKind::kSymmetric; }
+  absl::Status Allocate(std::span<const ParamId> ids);
   absl::Status EnsureOnDisk(std::span<const ParamId> ids);
   Tiers::TierPath& path() const;
   int64_t Bytes(ParamId id) const;
@@ -65,6 +82,8 @@ class BufferTable {
   PerParam<Buffer> buffers_;
   PerParam<std::shared_ptr<SwapFile::Region>> regions_;
   PerParam<RelocatedShard> relocated_;
+  PerParam<ParkedShard> parked_;
+  bool has_parked_ = false;
 };
 
 // `pinned` is for what travels between the host and the device.

@@ -111,6 +111,18 @@ class CopiedWeights final : public ShardedWeights {
   }
   absl::Status Move(ParamId id, Tier tier) override { return shards_.Move(id, tier); }
 
+  absl::Status Park(bool pinned) override {
+    SHARDLINE_RETURN_IF_ERROR(shards_.Park(pinned));
+    scheduler_.Abandon();
+    gathered_.FreeAll();
+    return absl::OkStatus();
+  }
+
+  absl::Status Unpark() override {
+    if (shards_.has_parked()) context_.compute.WaitFor(context_.gather);
+    return shards_.Unpark();
+  }
+
   int64_t peak_gathered_bytes() const override { return gathered_.peak_bytes(); }
 
  private:

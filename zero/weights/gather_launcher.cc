@@ -45,7 +45,7 @@ GatherLauncher::Arrays GatherLauncher::Fetch(std::span<const ParamId> ids, char*
       context_.gather.Wait(updated);
       mover.After(updated);
     }
-    const bool offloaded = layout.weight_tier() != Tier::DEVICE;
+    const bool offloaded = layout.weight_tier() != Tier::DEVICE || shards_.has_parked();
     char* own = offloaded ? to + layout.owner() * layout[id].shard_bytes() : shards_[id].data();
     if (offloaded) moves.push_back({shards_.Locate(id), own});
     arrays.push_back({own, to, layout[id].shard_bytes()});

@@ -49,6 +49,15 @@ void GatheredUnits::FreeUnneeded(const Placement& placement) {
   if (GatherSlots(layout, placement).bytes() != memory_.size()) memory_ = {};
 }
 
+void GatheredUnits::FreeAll() {
+  EndKeeping();
+  for (Item item = 0; item < std::ssize(copies_); ++item) Drop(item);
+  context_.compute.WaitFor(context_.gather);
+  for (Copy& copy : copies_) copy.own = {};
+  memory_ = {};
+  free_slots_.clear();
+}
+
 absl::Status GatheredUnits::AllocateNeeded(const Placement& placement) {
   const Layout& layout = context_.layout;
   free_slots_.clear();

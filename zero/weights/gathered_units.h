@@ -36,6 +36,8 @@ class GatheredUnits {
   // As in ShardedWeights.
   void FreeUnneeded(const Placement& placement);
   absl::Status AllocateNeeded(const Placement& placement);
+  // Frees all memory, until AllocateNeeded. Each gather meanwhile takes an extra buffer.
+  void FreeAll();
   // Keeps further units, as many as fit in `bytes`, until EndKeeping. Those must then be idle.
   absl::Status KeepWithin(int64_t bytes);
   void EndKeeping();

@@ -59,6 +59,11 @@ class ShardedWeights {
   // Takes an offloaded shard to `tier`.
   virtual absl::Status Move(ParamId id, Tier tier) = 0;
 
+  // As BufferTable's methods, for the shards. Park also frees all memory for gathers, until
+  // AllocateNeeded, and no weight may be held. Parked weights can still be read and written.
+  virtual absl::Status Park(bool pinned) = 0;
+  virtual absl::Status Unpark() = 0;
+
   // The most that gathered copies have taken at once.
   virtual int64_t peak_gathered_bytes() const = 0;
 };

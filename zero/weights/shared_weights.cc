@@ -30,12 +30,17 @@ class SharedWeights final : public ShardedWeights {
   }
 
   absl::StatusOr<Buffer> HoldUnit(ParamId member) override {
+    SHARDLINE_RETURN_IF_ERROR(Unpark());
     for (const ParamId id : context_.layout.units()[context_.layout[member].unit].params) Wait(id);
     return weights_[member];
   }
 
+  // Only a lone rank on a GPU parks them. They are read where they rest, so any use ends that.
+  absl::Status Park(bool pinned) override { return weights_.Park(pinned); }
+  absl::Status Unpark() override { return weights_.Unpark(); }
+  absl::Status Gather(ParamId /*id*/) override { return Unpark(); }
+
   // Every weight is always in place.
-  absl::Status Gather(ParamId /*id*/) override { return absl::OkStatus(); }
   void Release(ParamId /*id*/) override {}
   void ReleaseUnit(int /*unit*/) override {}
   GatherScheduler* scheduler() override { return nullptr; }

@@ -70,6 +70,7 @@ class Weights {
 
   // The sharded weights' storage and prefetch. Reads through it do not see private copies.
   ShardedWeights& sharded() { return *sharded_; }
+  WholeWeights& whole() { return whole_; }
 
  private:
   struct PrivateCopy {

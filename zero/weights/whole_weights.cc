@@ -14,12 +14,20 @@ WholeWeights::WholeWeights(const Context& context)
                BufferTable::Precision::kOfParam) {}
 
 absl::Status WholeWeights::Allocate() {
-  if (context_.layout.owners() > 1) {
+  if (context_.layout.owners() > 1 && !staging_) {
     SHARDLINE_ASSIGN_OR_RETURN(
         staging_, context_.ledger.Allocate(MemoryCategory::kBuckets, context_.bucket_bytes(),
                                            "small weights"));
   }
-  return weights_.Ensure(context_.layout.IdsWhere(&Param::sharded, false));
+  SHARDLINE_RETURN_IF_ERROR(weights_.Ensure(context_.layout.IdsWhere(&Param::sharded, false)));
+  allocated_ = true;
+  return absl::OkStatus();
+}
+
+void WholeWeights::Free() {
+  weights_.Clear();
+  staging_ = {};
+  allocated_ = false;
 }
 
 void WholeWeights::Publish(std::span<const ParamId> ids) {

@@ -18,6 +18,10 @@ class WholeWeights {
   // Allocates the weights, and the buffer in which small ones are published. It must come first.
   absl::Status Allocate();
 
+  // Frees all that, values included, until the next Allocate.
+  void Free();
+  bool allocated() const { return allocated_; }
+
   // The whole of a weight that is not sharded, and this rank's part of it.
   const Buffer& operator[](ParamId id) const { return weights_[id]; }
   Location Shard(ParamId id) const { return weights_.Locate(id); }
@@ -32,6 +36,7 @@ class WholeWeights {
   const Context& context_;
   BufferTable weights_;
   Buffer staging_;
+  bool allocated_ = false;
 };
 
 }  // namespace shardline
