@@ -91,7 +91,7 @@ def test_no_public_name_is_lost_and_each_is_recorded():
 
 def test_public_classes_pickle_under_their_public_names():
     public = [m for path, m in sys.modules.items() if re.fullmatch(r"shardline(\.[a-z]\w*)*", path)]
-    things = {getattr(module, key) for module in public for key in module.__all__}
+    things = [getattr(module, key) for module in public for key in module.__all__]
     classes = [thing for thing in things if inspect.isclass(thing) and is_ours(thing)]
     assert shardline.runtime.lr_schedules.WarmupLR in classes
     for kind in classes:

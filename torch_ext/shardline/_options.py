@@ -67,6 +67,7 @@ class Options:
 
     # The backward passes whose gradients an update averages. With 1 it takes their sum.
     passes: int
+    sums_ranks: bool = False  # Backward passes add up the ranks' gradients, and do not average.
     max_norm: float
     predivide_factor: float
     reproducible: bool
@@ -74,6 +75,7 @@ class Options:
     optimizer_needs: Literal["elements", "tensors", "model"] | None
 
     param_dtype: torch.dtype | None  # None leaves each parameter's own.
+    buffer_dtype: torch.dtype | None = None  # The same for floating-point buffers.
     bf16_masters: bool
     bf16_moments: bool
     communication_dtype: torch.dtype | None  # What gradients are rounded to for travel.

@@ -4,7 +4,12 @@ import os
 
 from torch import nn
 
-from shardline._deepspeed.compat.helpers import register_external_parameter
+from shardline._deepspeed.compat.helpers import (
+    register_external_parameter,
+    unregister_external_parameter,
+    unwrap_model_for_generation,
+)
+from shardline._deepspeed.compat.tiling import TiledLinear
 from shardline._deepspeed.engine import DeepSpeedEngine
 from shardline._deepspeed.zero_init import DeepSpeedTensorOverride, Init
 from shardline._params.gathered import GatheredParameters
@@ -15,9 +20,12 @@ __all__ = [
     "DeepSpeedTensorOverride",
     "GatheredParameters",
     "Init",
+    "TiledLinear",
     "ZeroParamStatus",
     "load_safetensors",
     "register_external_parameter",
+    "unregister_external_parameter",
+    "unwrap_model_for_generation",
 ]
 
 

@@ -221,3 +221,13 @@ class aio_handle:
     def is_pinned(self, buffer: torch.Tensor) -> bool:
         """Whether it is a view of any handle's locked tensor, or torch has pinned it."""
         return tensors.is_locked(buffer) or buffer.is_pinned()
+
+
+class pin_handle:
+    """Only an `aio_handle`'s methods for locked tensors, which all handles share."""
+
+    def __init__(self) -> None:
+        handle = aio_handle(queue_depth=1)
+        self.new_cpu_locked_tensor = handle.new_cpu_locked_tensor
+        self.free_cpu_locked_tensor = handle.free_cpu_locked_tensor
+        self.is_pinned = handle.is_pinned

@@ -18,10 +18,21 @@ _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_a
 _HALF_KEYS = ("fp16.enabled", "bf16.enabled")
 
 
+class DeepSpeedConfigError(ValueError):
+    """The config cannot be used. The message names the key."""
+
+
 class Config:
     """The settings in force, by dotted path. Bad input is a ValueError that names the key."""
 
     def __init__(self, source: ConfigSource, world_size: int) -> None:
+        self._world_size = world_size
+        try:
+            self._read(source, world_size)
+        except ValueError as error:
+            raise DeepSpeedConfigError(*error.args).with_traceback(error.__traceback__) from None
+
+    def _read(self, source: ConfigSource, world_size: int) -> None:
         raw = source if isinstance(source, Mapping) else config_file.load(source)
         found = config_keys.read(raw)
         self.source = raw
@@ -44,6 +55,12 @@ class Config:
         prefix = name + "."
         return {p.removeprefix(prefix): v for p, v in self.given.items() if p.startswith(prefix)}
 
+    def optimizer_name(self) -> str | None:
+        """In lower case if it is one of DeepSpeed's own."""
+        name: str | None = self["optimizer.type"]
+        is_own = name and name.lower() in ("adam", "adamw", "adagrad", "lion", "muon")
+        return name.lower() if name and is_own else name
+
     def offload_device(self, name: str) -> str:
         """`none`, `cpu` or `nvme`, for a section in OFFLOADS."""
         offloads = (self.options.offload_state, self.options.offload_weights)
@@ -52,6 +69,12 @@ class Config:
     def settle(self, options: Options) -> None:
         """Takes the engine's options, in which the planner has settled the stage "auto"."""
         self.options, self.values[_STAGE] = options, options.stage
+
+    def set_batch_sizes(self, micro: int, steps: int, options: Options) -> None:
+        """For a script that changes them in mid-run. `options` are the session's from then on."""
+        sizes = (micro * steps * self._world_size, micro, steps)
+        self.values.update(zip(_BATCH_KEYS, sizes, strict=True))
+        self.options = options
 
     def refuse_auto(self) -> None:
         """Raises if a batch size or the precision is "auto", unless other keys leave no choice."""

@@ -25,6 +25,7 @@ _KEYS = {
     "reproducible": "shardline.reproducible",
     "optimizer_needs": "shardline.optimizer_needs",
     "communication_dtype": "communication_data_type",
+    "buffer_dtype": "data_types.buffer_dtype",
     "autocast": "torch_autocast.enabled",
     "autocast_dtype": "torch_autocast.dtype",
     "transport": "shardline.transport",
@@ -78,6 +79,7 @@ def to_options(
     return Options(
         **fields,
         auto_stage=auto_stage,
+        sums_ranks=values["gradient_allreduce_op"] == "sum",
         prefetch_size=None
         if ahead is None
         else min(ahead, values[f"{_ZERO}stage3_max_live_parameters"]),

@@ -45,6 +45,15 @@ _TOP = {
     "gradient_accumulation_steps": Key(
         r.whole(1), None, "the micro-batches of a rank in an update"
     ),
+    "managed_gradient_accumulation": Key(
+        r.flag,
+        True,
+        "with false, every `step()` is an update of all the backward passes since the last. Their "
+        "losses are still divided by `gradient_accumulation_steps`",
+    ),
+    "gradient_allreduce_op": Key(
+        r.one_of("mean", "sum"), "mean", "`mean` or `sum`: how the ranks' gradients are combined"
+    ),
     "gradient_clipping": Key(
         r.number(), 1.0, "gradients are clipped to this global norm; 0 turns clipping off"
     ),
@@ -116,10 +125,6 @@ _TOP = {
     "expert_parallel": refused("expert parallelism is not supported"),
     "sequence_parallel_size": refused("sequence parallelism is not supported", 1),
     "data_parallel_size": refused("all ranks are data-parallel"),
-    "gradient_allreduce_op": refused("gradients are averaged; scale the loss", "mean"),
-    "managed_gradient_accumulation": Key(
-        r.anything, refused="use engine.set_gradient_accumulation_boundary", neutral=(True,)
-    ),
     "elasticity": refused("it would choose the batch size; give that, and resume on any ranks"),
     "weight_quantization": refused(QUANTISED),
     **dict.fromkeys(
@@ -139,8 +144,10 @@ _OPTIMIZER = {
         type=Key(
             r.text,
             None,
-            "`Adam`, `AdamW`, or another class of `torch.optim`, whose arguments go in `params`",
+            "`Adam`, `AdamW`, [`Lion`, `Muon`](optimizers.md#deepspeeds-optimizers), or another "
+            "class of `torch.optim`, whose arguments go in `params`",
         ),
+        torch_adam=idle("it belongs in optimizer.params"),
         legacy_fusion=idle("the update is always fused"),
     ),
     **under(
@@ -215,7 +222,11 @@ _PRECISION = {
         "data_types",
         grad_accum_dtype=idle_feature("gradients are always summed in fp32", _DTYPE, "fp32"),
         param_dtype=refused("use bf16 or fp16, or cast the model"),
-        buffer_dtype=refused("buffers keep their dtype; cast them in the model"),
+        buffer_dtype=Key(
+            _DTYPE,
+            None,
+            "`fp32`, `bf16` or `fp16`: casts floating-point buffers, except those of batch norm",
+        ),
     ),
 }
 

@@ -189,6 +189,8 @@ def level(value: Any) -> str | int:
 
 
 def list_of_text(value: Any) -> list[str]:
+    """One string counts as a list of one."""
+    value = [value] if isinstance(value, str) else value
     if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
         raise ValueError("a list of strings")
     return list(value)

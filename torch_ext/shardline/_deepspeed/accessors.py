@@ -4,14 +4,10 @@ from typing import Any
 
 import torch
 
-from shardline._config.config import Config
+from shardline._deepspeed.base import EngineBase
 
 
-class Accessors:
-    _config: Config
-    device: torch.device
-    global_rank: int
-
+class Accessors(EngineBase):
     def train_batch_size(self) -> int:
         return int(self._config["train_batch_size"])
 
@@ -35,9 +31,7 @@ class Accessors:
         return float(self._config["gradient_clipping"])
 
     def optimizer_name(self) -> str | None:
-        """The config's, in lower case if it is one of DeepSpeed's own."""
-        name: str | None = self._config["optimizer.type"]
-        return name.lower() if name and name.lower() in ("adam", "adamw", "adagrad") else name
+        return self._config.optimizer_name()
 
     def optimizer_params(self) -> dict[str, Any] | None:
         return self._config.section("optimizer.params") or None

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from shardline._deepspeed.errors import lacks_attribute
 from shardline._deepspeed.progress import MicroSteps
 from shardline._native import StepState
 from shardline._optim.managed import refuse_step
@@ -13,6 +14,38 @@ from shardline._optim.step_call import has_wrapper
 from shardline._session.session import Session
 
 _OWN_ATTRIBUTES = ("optimizer", "step", "_session", "_engine_step", "_update")
+
+
+class LossScaler:
+    """Shows the engine's loss scale and its rules. Nothing can be assigned."""
+
+    __slots__ = ("_session",)
+
+    def __init__(self, session: Session[MicroSteps]) -> None:
+        self._session = session
+
+    @property
+    def loss_scale(self) -> float:
+        return self._session.loss_scale
+
+    cur_scale = loss_scale
+
+    @property
+    def dynamic(self) -> bool:
+        return self._session.scales_loss and self._session.options.loss_scale.dynamic
+
+    @property
+    def scale_window(self) -> int:
+        return self._session.options.loss_scale.window
+
+    @property
+    def min_scale(self) -> float:
+        return self._session.options.loss_scale.minimum
+
+    @property
+    def cur_iter(self) -> int:
+        """The updates since `initialize`, the skipped ones included."""
+        return self._session.window.updates
 
 
 class EngineOptimizer(Optimizer):
@@ -32,7 +65,12 @@ class EngineOptimizer(Optimizer):
     def __getattr__(self, name: str) -> Any:
         if name in _OWN_ATTRIBUTES:
             raise AttributeError(name)
-        return getattr(self.optimizer, name)
+        try:
+            return getattr(self.optimizer, name)
+        except AttributeError:
+            if hasattr(type(self.optimizer), name):  # Its own property has failed.
+                raise
+            raise lacks_attribute("optimizer", name) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A wrapper around one of the methods below would call itself if it were passed on.
@@ -62,6 +100,18 @@ class EngineOptimizer(Optimizer):
         return self._session.loss_scale
 
     cur_scale = loss_scale
+
+    @property
+    def loss_scaler(self) -> LossScaler:
+        return LossScaler(self._session)
+
+    @property
+    def dynamic_loss_scale(self) -> bool:
+        return self.loss_scaler.dynamic
+
+    def needs_scaler(self) -> bool:
+        """Whether a `backward()` of your own must start from `engine.scale(loss)`."""
+        return self._session.scales_loss
 
     @property
     def overflow(self) -> bool:

@@ -11,6 +11,7 @@ from shardline._config.announce import announce
 from shardline._config.config import Config, ConfigSource
 from shardline._deepspeed.data_loader import DeepSpeedDataLoader, check_dataset
 from shardline._deepspeed.engine import DeepSpeedEngine
+from shardline._deepspeed.errors import ArgumentError
 from shardline._deepspeed.monitors.config import monitor_config_of
 from shardline._deepspeed.monitors.master import MonitorMaster
 from shardline._deepspeed.optimizers import OptimizerSource, make_optimizer
@@ -59,7 +60,7 @@ def initialize(
         settings.refuse_auto()
         _refuse(mpu=mpu, mesh_param=mesh_param)
         if not isinstance(model, nn.Module):
-            raise ValueError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
+            raise ArgumentError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
         basic = make_optimizer(optimizer, model_parameters, model, settings)
         inputs = Inputs(model, basic, settings.options, rendezvous.size)
         facts = settings.facts() | inputs.facts
@@ -80,7 +81,8 @@ def initialize(
         overridden = [k for k, v in given.items() if v is not None and settings[f"{k}.type"]]
         idle = {name: f"the {name} passed to initialize is used" for name in overridden}
         announce(settings, runtime, inputs.param_specs(), basic, idle)
-    session = Session(inputs, runtime, MicroSteps(settings.options.passes))
+    window = MicroSteps(settings.options.passes, settings["managed_gradient_accumulation"])
+    session = Session(inputs, runtime, window)
     engine = DeepSpeedEngine(model, session, settings, scheduler, monitor)
     engine.collate_fn = collate_fn
     if training_data is not None:

@@ -5,18 +5,10 @@ from typing import Any
 from torch import nn
 
 from shardline._checkpoint.mapped_state import mapped_state_dict
-from shardline._config.config import Config
-from shardline._session.session import Session
+from shardline._deepspeed.base import EngineBase
 
 
-class LibraryMethods:
-    module: nn.Module
-    _config: Config
-
-    @property
-    def _session(self) -> Session[Any]:
-        raise NotImplementedError
-
+class LibraryMethods(EngineBase):
     @property
     def config(self) -> dict[str, Any]:
         """A copy of the config as it was given. Its attributes are those of the model's config."""

@@ -9,6 +9,8 @@ from torch.optim import Adam, AdamW, Optimizer
 
 from shardline._config.classes import build, classes_of, find_class
 from shardline._config.config import Config
+from shardline._deepspeed.compat import muon
+from shardline._deepspeed.compat.lion import FusedLion
 from shardline._deepspeed.engine_optimizer import EngineOptimizer
 
 OptimizerSource = Optimizer | Callable[..., Optimizer] | None
@@ -22,7 +24,7 @@ def make_optimizer(
         return None
     optimizer: object = given(params) if callable(given) else given
     if given is None:
-        optimizer = _from_config(params, config)
+        optimizer = _from_config(params, model, config)
     if isinstance(optimizer, EngineOptimizer):  # An earlier `initialize` has returned it.
         optimizer = optimizer.optimizer
     if not isinstance(optimizer, Optimizer):
@@ -30,15 +32,12 @@ def make_optimizer(
     return optimizer
 
 
-def _from_config(params: list[Any], config: Config) -> Any:
-    classes = classes_of(torch.optim, Optimizer) | {"FusedAdam": Adam, "DeepSpeedCPUAdam": Adam}
+def _from_config(params: list[Any], model: nn.Module, config: Config) -> Any:
+    classes: dict[str, Any] = classes_of(torch.optim, Optimizer)
+    classes |= {"FusedAdam": Adam, "DeepSpeedCPUAdam": Adam}
+    classes |= {"Lion": FusedLion, "Muon": muon.from_config(model)}
     remedy = "pass any other to initialize as `optimizer`"
     kind = find_class("optimizer", config["optimizer.type"], classes, remedy)
-    if kind.__name__ == "Muon":
-        raise ValueError(
-            "config key 'optimizer.type' is Muon, which in DeepSpeed leaves some weights to Adam "
-            "and in torch does not. Pass the optimizer that you mean to initialize as `optimizer`"
-        )
     settings = config.section("optimizer.params")
     for idle in ("fp32_optimizer_states", "set_grad_none"):
         settings.pop(idle, None)

@@ -12,24 +12,46 @@ class MicroSteps:
     """Counts micro-batches, and so tells a session where its accumulation windows end."""
 
     window: int
+    managed: bool = True  # Otherwise each call of `step` ends a window.
     count: int = 0
+    origin: int = 0  # The count at which a window of the present length has begun.
+    updates: int = 0
+    passes: int = 0  # The calls of `backward` since the last update.
     forced_boundary: bool | None = None
     syncs: bool = True  # It is false inside `no_sync`.
     # From a framework that ends the windows itself, with or without a backward pass.
     framework_boundary: Callable[[], bool] | None = None
 
     def is_boundary(self) -> bool:
+        """Whether a `step` now would update."""
         if self.forced_boundary is not None:
             return self.forced_boundary
         if self.framework_boundary is not None:
             return self.framework_boundary()
-        return (self.count + 1) % self.window == 0
+        return not self.managed or self.unfinished() + 1 == self.window
 
     def is_last_pass(self) -> bool:
-        return self.syncs and self.is_boundary()
+        return self.syncs and self.managed and self.is_boundary()
 
     def restart(self) -> None:
-        self.count -= self.count % self.window
+        self.count, self.passes = self.count_at_start(), 0
+
+    def unfinished(self) -> int:
+        """The micro-batches that the open window has had."""
+        return (self.count - self.origin) % self.window if self.managed else self.passes
+
+    def count_at_start(self) -> int:
+        return self.count - self.unfinished() if self.managed else self.count
+
+    def end(self) -> int:
+        """After an update. Returns the micro-batches that count for it."""
+        micro_batches = self.window if self.managed else self.passes or self.window
+        self.count, self.passes = self.count + 1, 0
+        self.updates += 1
+        return micro_batches
+
+    def resize(self, window: int) -> None:
+        self.window, self.origin = window, self.count
 
 
 @dataclasses.dataclass
@@ -43,11 +65,11 @@ class Progress:
     micro_steps: MicroSteps
 
     def state_dict(self) -> dict[str, Any]:
-        count, window = self.micro_steps.count, self.micro_steps.window
+        steps = self.micro_steps
         state = {name: getattr(self.engine, name) for name in _COUNTERS}
-        state |= {"micro_steps": count - count % window, "accumulation_steps": window}
+        state |= {"micro_steps": steps.count_at_start(), "accumulation_steps": steps.window}
         if (loader := self.engine.training_dataloader) is not None:
-            state["data"] = loader._position(unfinished_batches=count % window)
+            state["data"] = loader._position(unfinished_batches=steps.unfinished())
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -57,6 +79,6 @@ class Progress:
             window = self.micro_steps.window
             same = state.get("accumulation_steps") == window
             count = state["micro_steps"] if same else window * state["global_steps"]
-            self.micro_steps.count = count
+            self.micro_steps.count = self.micro_steps.origin = count
         if self.engine.training_dataloader is not None and "data" in state:
             self.engine.training_dataloader._resume(**state["data"])

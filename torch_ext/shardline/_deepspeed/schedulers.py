@@ -12,6 +12,7 @@ from shardline._config import value_types
 from shardline._config.classes import build, classes_of, find_class
 from shardline._config.config import Config
 from shardline._config.value_types import checked
+from shardline._deepspeed.errors import ArgumentError
 from shardline._util.logging import logger
 
 PerGroup = float | Sequence[float]
@@ -66,18 +67,21 @@ class _Schedule(abc.ABC):
         return [_number(name, item) for item in values]
 
 
-class _Warmup:
-    def __init__(self, steps: float, kind: str) -> None:
+class _WarmupSchedule(_Schedule):
+    """Scripts may read and assign the warm-up's settings."""
+
+    def _set_warmup(self, steps: float, kind: str) -> None:
         """Scripts compute `steps` as a share of the run, so it need not be whole."""
-        self.steps = max(2, _number("warmup_num_steps", steps))
-        self._linear = checked("warmup_type", value_types.one_of("log", "linear"), kind) == "linear"
+        steps = max(2.0, _number("warmup_num_steps", steps))
+        self.warmup_num_steps = int(steps) if steps.is_integer() else steps
+        self.warmup_type = checked("warmup_type", value_types.one_of("log", "linear"), kind)
 
-    def progress(self, iteration: int) -> float:
-        done = max(iteration, 0)
-        return min(1.0, done / self.steps if self._linear else math.log(done + 1, self.steps))
+    def _warmup_progress(self) -> float:
+        done, steps = max(self.last_batch_iteration, 0), self.warmup_num_steps
+        return min(1.0, done / steps if self.warmup_type == "linear" else math.log(done + 1, steps))
 
 
-class WarmupLR(_Schedule):
+class WarmupLR(_WarmupSchedule):
     """Rises from the least rate to the greatest, which by default is the optimizer's, and stays."""
 
     def __init__(
@@ -93,14 +97,14 @@ class WarmupLR(_Schedule):
         most = list(map(float, self.get_last_lr())) if warmup_max_lr is None else warmup_max_lr
         self.min_lrs = self._for_each_group("warmup_min_lr", warmup_min_lr)
         self.max_lrs = self._for_each_group("warmup_max_lr", most)
-        self._warmup = _Warmup(warmup_num_steps, warmup_type)
+        self._set_warmup(warmup_num_steps, warmup_type)
         self._apply()
 
     def get_lr(self) -> list[float]:
         return _between(self.min_lrs, self.max_lrs, self._height())
 
     def _height(self) -> float:
-        return self._warmup.progress(self.last_batch_iteration)
+        return self._warmup_progress()
 
 
 class WarmupDecayLR(WarmupLR):
@@ -121,13 +125,13 @@ class WarmupDecayLR(WarmupLR):
         super().__init__(optimizer, *warmup, last_batch_iteration)
 
     def _height(self) -> float:
-        if self.last_batch_iteration < self._warmup.steps:
+        if self.last_batch_iteration < self.warmup_num_steps:
             return super()._height()
         left = max(0, self.total_num_steps - self.last_batch_iteration)
-        return left / max(1, self.total_num_steps - self._warmup.steps)
+        return left / max(1, self.total_num_steps - self.warmup_num_steps)
 
 
-class WarmupCosineLR(_Schedule):
+class WarmupCosineLR(_WarmupSchedule):
     """Scales the optimizer's rates: up to 1 in the warm-up, then down along a cosine."""
 
     def __init__(
@@ -145,17 +149,17 @@ class WarmupCosineLR(_Schedule):
         self.warmup_min_ratio = _number("warmup_min_ratio", warmup_min_ratio)
         self.cos_min_ratio = _number("cos_min_ratio", cos_min_ratio)
         self.org_lrs = list(map(float, self.get_last_lr()))
-        self._warmup = _Warmup(warmup_num_steps, warmup_type)
+        self._set_warmup(warmup_num_steps, warmup_type)
         self._apply()
 
     def get_lr_ratio(self) -> float:
-        iteration, warmup = self.last_batch_iteration, self._warmup
+        iteration, warmup = self.last_batch_iteration, self.warmup_num_steps
         if iteration < 0:
             return 0.0
-        if iteration < warmup.steps:
-            least, height = self.warmup_min_ratio, warmup.progress(iteration)
+        if iteration < warmup:
+            least, height = self.warmup_min_ratio, self._warmup_progress()
         else:
-            part = (iteration + 1 - warmup.steps) / max(1, self.total_num_steps - warmup.steps)
+            part = (iteration + 1 - warmup) / max(1, self.total_num_steps - warmup)
             least, height = self.cos_min_ratio, math.cos(math.pi / 2 * min(part, 1)) ** 2
         return least + (1 - least) * height
 
@@ -203,6 +207,11 @@ class OneCycle(_Schedule):
             logger.warning("cycle_momentum has no effect: the optimizer has no betas")
         self._apply()
 
+    @property
+    def step_ratio(self) -> float:
+        """The share of the cycle in which the rate rises."""
+        return self._up / (self._up + self._down)
+
     def _height(self) -> float:
         place = self.last_batch_iteration + 1
         if place >= self._up + self._down:
@@ -221,10 +230,10 @@ class OneCycle(_Schedule):
         return [rate / (1 + self._decay_lr * self._decays()) for rate in rates]
 
     def get_mom(self) -> list[tuple[float, float]] | None:
-        if not self.cycle_momentum:
-            return None
-        # DeepSpeed's first update has the least, and all have a second beta of 0.99.
-        height = self._height() if self.last_batch_iteration >= 0 else 1.0
+        return self._betas(self._height()) if self.cycle_momentum else None
+
+    def _betas(self, height: float) -> list[tuple[float, float]]:
+        """In DeepSpeed the second is always 0.99."""
         betas = _between(self._most_betas, self._least_betas, height)
         return [(beta * (1 + self._decay_beta * self._decays()), 0.99) for beta in betas]
 
@@ -233,8 +242,11 @@ class OneCycle(_Schedule):
 
     def _apply(self) -> None:
         super()._apply()
-        for group, betas in zip(self.optimizer.param_groups, self.get_mom() or (), strict=False):
-            group["betas"] = betas
+        if self.cycle_momentum:
+            # DeepSpeed's first update has the least beta, though its `get_mom` gives the greatest.
+            all_betas = self._betas(self._height() if self.last_batch_iteration >= 0 else 1.0)
+            for group, betas in zip(self.optimizer.param_groups, all_betas, strict=False):
+                group["betas"] = betas
 
 
 class LRRangeTest(_Schedule):
@@ -288,5 +300,5 @@ def make_scheduler(given: Any, optimizer: Optimizer | None, config: Config) -> A
         return build("scheduler", kind, optimizer, config.section("scheduler.params"), config.auto)
     scheduler = given(optimizer) if callable(given) else given
     if getattr(scheduler, "optimizer", optimizer) is not optimizer:
-        raise ValueError("`lr_scheduler` belongs to another optimizer than the engine's")
+        raise ArgumentError("`lr_scheduler` belongs to another optimizer than the engine's")
     return scheduler

@@ -39,7 +39,6 @@ class StepLog:
     def __init__(
         self, config: Config, monitor: MonitorMaster, device: torch.device, rank: int
     ) -> None:
-        self._config = config
         self._monitor = monitor
         self._monitors = monitor.enabled  # As it is now, when all ranks agree on it.
         self._device = device
@@ -76,6 +75,10 @@ class StepLog:
             # A copy, since scripts go on to scale or all-reduce their loss in place.
             self._losses.append(share.detach().to(torch.float32, copy=True).reshape(()))
 
+    def add_samples(self, count: int) -> None:
+        for rate in self._rates or ():
+            rate.samples += count
+
     def end_step(
         self,
         runtime: Runtime,
@@ -94,8 +97,6 @@ class StepLog:
             logger.info("step %d took: %s", step, text)
         assert self._rates is not None  # The update was `timed`.
         of_monitors, of_log = self._rates
-        for rate in self._rates:
-            rate.samples += self._config["train_batch_size"]
         if not (self._monitors or self._prints(step)):
             return
         loss, peak = _combine(runtime, float(sum(losses)) if losses else None)

@@ -19,6 +19,7 @@ from shardline._optim.holdings import Holdings, with_wrapped
 from shardline._optim.masters import masters_shown
 from shardline._optim.object_graph import belongs_on
 from shardline._optim.optimizers import count_moments, hyperparameters, is_fused, state_keys
+from shardline._optim.parked_state import ParkedState
 from shardline._optim.replicas import Replicas
 from shardline._optim.replication import broadcast_bytes
 from shardline._optim.settings import Settings
@@ -98,6 +99,7 @@ class ManagedOptimizer:
         self._stepping = False  # `step` is being called by us.
         self._inside = False  # The optimizer's own code is running.
         self.in_update = False  # The parameters have gradients that are the update's alone.
+        self.parked = ParkedState()
         self._take_over(model, origins)
         self._replicas = None
         if self.update is not None and self.view is None and runtime.ranks > 1:
@@ -151,10 +153,19 @@ class ManagedOptimizer:
 
     def settle(self) -> None:
         """Collective. Takes in the user's changes to `optimizer.state`."""
+        self.parked.unpark()
         if self.view is not None:
             self.view.settle()
         elif self._replicas is not None:
             self._replicas.note_writes()
+
+    def park(self, pinned: bool) -> None:
+        """Moves the state of an optimizer that runs its own step to the host, until it is used."""
+        if self.view is None:
+            states = [getattr(member, "state", {}) for member in self.optimizers]
+        else:
+            states = [self.view.store.entries] if isinstance(self.view.store, OwnStore) else []
+        self.parked.park([list(state.values()) for state in states], pinned)
 
     def accept_restored(self) -> None:
         """The state has come from a checkpoint, and so not from the user."""
@@ -283,6 +294,8 @@ class ManagedOptimizer:
         """Runs one of the optimizer's own methods, which sees the masters as `step` does."""
         if self._inside:
             return method()
+        if name != "zero_grad":
+            self.parked.unpark()
         loading = self._loading() if name == "load_state_dict" else contextlib.nullcontext()
         with loading, self._entered(), masters_shown(self._handles.values(), self.device):
             return method()

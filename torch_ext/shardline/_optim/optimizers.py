@@ -1,6 +1,7 @@
 """Finds out how an optimizer can run. The engine's fused update takes the place of some."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
@@ -17,6 +18,8 @@ _NEEDS = {
     **dict.fromkeys(("NAdam", "RAdam", "RMSprop", "Rprop", "SGD"), "elements"),
     **dict.fromkeys(("Adafactor", "Muon"), "tensors"),
 }
+_DECLARED: dict[object, str] = {}  # The same, by the function.
+_Step = TypeVar("_Step")
 _KNOWN_MODULES = ("torch.optim.", "transformers.")
 
 
@@ -52,7 +55,18 @@ def is_fused(optimizer: Optimizer) -> bool:
 
 def known_needs(optimizer: Optimizer) -> str | None:
     """`elements` or `tensors`."""
-    return _NEEDS.get(_stepper(optimizer))
+    step = without_torchs_wrappers(type(optimizer).step)
+    return _DECLARED.get(step) or _NEEDS.get(_stepper(optimizer))
+
+
+def needs(what: Literal["elements", "tensors"]) -> Callable[[_Step], _Step]:
+    """For the `step` of one of Shardline's own optimizers: says what `known_needs` is to answer."""
+
+    def declare(step: _Step) -> _Step:
+        _DECLARED[step] = what
+        return step
+
+    return declare
 
 
 def hyperparameters(optimizer: Optimizer, group: dict[str, Any]) -> Hyperparameters:

@@ -90,6 +90,10 @@ class EngineStore(StateStore):
     def _moment(self, handle: ParamHandle, key: str) -> _Moment:
         return self._moments.setdefault((handle, key), _Moment(handle, key, self.keys[key]))
 
+    def tensor(self, handle: ParamHandle, key: str) -> torch.Tensor:
+        """It stands for one of the engine's arrays."""
+        return PartitionedTensor.of(self._moment(handle, key), torch.float32)
+
     def _is_own(self, handle: ParamHandle, key: str, value: Any) -> bool:
         return _partition(value) is self._moments.get((handle, key), MISSING)
 
@@ -104,7 +108,7 @@ class EngineStore(StateStore):
                 entry["step"] = self._steps.setdefault(handle, new).fill_(steps)
             for key in self.keys:
                 if not self._is_own(handle, key, entry.get(key)):
-                    entry[key] = PartitionedTensor.of(self._moment(handle, key), torch.float32)
+                    entry[key] = self.tensor(handle, key)
         entry |= self.extras.get(handle, {})
 
     def has(self, handle: ParamHandle) -> bool:

@@ -9,7 +9,7 @@ from torch import nn
 from shardline._job.gpu import Gpu
 from shardline._params.handle import ParamHandle
 from shardline._params.inventory import Inventory
-from shardline._params.module_dtypes import cast_companions
+from shardline._params.module_dtypes import cast_buffers, cast_companions
 from shardline._params.module_references import recompute_weights, released_references
 from shardline._params.sharded_tensor import ShardedTensor, init_handle
 from shardline._params.tensors import (
@@ -40,6 +40,8 @@ def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[Para
             _move_the_rest(model, inventory, runtime.device)
             pending.suspects.clear()  # It has assigned each parameter's `.data` to itself.
     cast_companions(model)
+    if dtype := runtime.options.buffer_dtype:
+        cast_buffers(model, dtype)
     recompute_weights(model)
     return handles
 

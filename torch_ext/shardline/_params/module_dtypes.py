@@ -64,3 +64,12 @@ def _is_packed(module: nn.Module, param: torch.Tensor) -> bool:
     origin = getattr(forward, "__module__", None) or ""
     stock = forward is not nn.Module.forward and origin.startswith("torch.nn.")
     return hasattr(param, "quant_state") or (subclass and not stock)
+
+
+def cast_buffers(model: nn.Module, dtype: torch.dtype) -> None:
+    """Batch norm's statistics keep the dtype of its parameters, as its kernels demand."""
+    for module in model.modules():
+        if not isinstance(module, nn.modules.batchnorm._NormBase):
+            for buffer in module.buffers(recurse=False):
+                if buffer.is_floating_point():
+                    buffer.data = buffer.data.to(dtype)

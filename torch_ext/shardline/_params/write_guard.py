@@ -11,6 +11,7 @@ from torch import nn
 from shardline._params.added import AddedParameters
 from shardline._params.handle import ParamHandle
 from shardline._params.init_store import shared_memory_error
+from shardline._params.parked_weights import ParkedWeights
 from shardline._params.sharded_tensor import ShardedTensor
 from shardline._params.tensors import data_of, reattach_hooks, swap_in
 from shardline._params.weight_aliases import find_overlap
@@ -18,6 +19,7 @@ from shardline._params.weight_homes import Homes
 from shardline._params.weight_writes import PendingWrites
 from shardline._runtime.runtime import Runtime
 from shardline._util.checksum import checksums
+from shardline._util.logging import logger
 
 
 class _State(enum.IntFlag):
@@ -51,12 +53,37 @@ class WriteGuard:
         # Where compiled graphs know that whole weights are, if they have ever left home.
         self._addresses: dict[ParamHandle, int] = {}
         self._places = self._find_places()
+        self._parked: ParkedWeights | None = None
         self._added = AddedParameters(model, runtime.edits)
         self._pending.exposed.clear()
         self.accept_versions()
 
+    def park(self, pinned: bool) -> None:
+        """Collective. Moves the whole weights to the host, until something needs one."""
+        if self._parked is not None or not self._wholes:
+            return
+        self.check()
+        homes = self._homes
+        if shared := next((h for h in self._wholes if h in homes.away or homes.has_views(h)), None):
+            logger.warning(
+                "the weights that are not sharded stay on the GPU, since another tensor or an "
+                "autograd graph shares the memory of %s",
+                shared.label,
+            )
+            return
+        self._parked = ParkedWeights(self._model, self._wholes, self._runtime, pinned, self.unpark)
+        self._homes = Homes([])
+
+    def unpark(self) -> None:
+        if self._parked is not None:
+            self._parked.unpark()
+            self._parked, self._homes = None, Homes(self._wholes)
+            self._addresses = dict.fromkeys(self._wholes, 0)
+            self.check()
+
     def before_forward(self, compiled: bool) -> None:
         """With `compiled`, graphs will read the engine's shards and nothing else."""
+        self.unpark()
         self.find_swaps()
         if self._pending.aliases or self._swapped:
             self.check()
@@ -66,6 +93,7 @@ class WriteGuard:
 
     def check(self) -> None:
         """Raises if a parameter no longer fits the engine. It needs no other rank."""
+        self.unpark()
         self.find_swaps()
         for handle in self._homes.find_away():
             _check_fit(handle)
@@ -114,6 +142,7 @@ class WriteGuard:
         if vars(handle.param) is not self._attributes[handle.index]:
             self._look_at_swap(handle)
         if not handle.sharded:
+            self.unpark()
             if not self._homes.look_at(handle):
                 _check_fit(handle)
         elif handle in self._swapped:
@@ -142,6 +171,7 @@ class WriteGuard:
 
         If it finds nothing on any rank, and the ranks' edits are the same, that is enough.
         """
+        self.unpark()
         self._aliased = []
         if self._runtime.ranks > 1:
             self._added.note_writes()
@@ -235,6 +265,8 @@ class WriteGuard:
 
     def lent(self, handle: ParamHandle | None = None) -> contextlib.AbstractContextManager[None]:
         """Goes around the engine's own reading of one weight, or of all."""
+        if handle is None or not handle.sharded:
+            self.unpark()
         away = self._homes.away if handle is None else self._homes.away & {handle}
         return self._homes.lent(away, writes=False)
 

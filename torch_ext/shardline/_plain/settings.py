@@ -61,6 +61,7 @@ def without_effect(config: Config) -> dict[str, str]:
     sections = {_section(path) for path in config.given}
     reasons = dict.fromkeys(_LOGS, "under shard() the loop does its own logging")
     reasons |= dict.fromkeys((_MICRO_BATCH, "dataloader_drop_last"), "the loop loads its own data")
+    reasons["managed_gradient_accumulation"] = "under shard() every step is an update"
     return {section: reason for section, reason in reasons.items() if section in sections}
 
 

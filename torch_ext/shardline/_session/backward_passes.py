@@ -252,6 +252,21 @@ class BackwardPasses:
                 self._native.begin_backward(self._is_last_pass())
                 self.is_settled = False
 
+    @contextlib.contextmanager
+    def coalesced(self) -> Iterator[None]:
+        """Collective. The passes inside it add up on this rank, and its end reduces the sums."""
+        if self._pass is _Pass.OPEN:
+            self.end()
+        self._native.set_coalescing(True)
+        try:
+            yield
+            self._pass = _Pass.OPEN  # One more, empty, since a rank may have had none.
+            self.end()
+        finally:
+            self._native.set_coalescing(False)
+        with self.settled():
+            pass
+
     def complete(self) -> None:
         """Collective. Ends the pass, and gives the engine all that the user has done to `.grad`."""
         self.end()

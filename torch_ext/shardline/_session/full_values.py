@@ -14,7 +14,7 @@ from shardline._optim.masters import read_master, write_master
 from shardline._optim.state_stores import EngineStore
 from shardline._params.handle import ParamHandle, find_handle
 from shardline._session.session import Session
-from shardline._util.bridge import for_user, to_capsule
+from shardline._util.bridge import to_capsule
 
 
 def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor | None:
@@ -26,7 +26,7 @@ def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor | None:
 
 def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
     """Sets the master weight, and the parameter to its rounded value."""
-    handle, _ = _require(param)
+    handle, _ = require(param)
     write_master(handle, _checked(handle, value))
 
 
@@ -41,7 +41,7 @@ def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
 
 def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
     """Replaces what `safe_get_full_grad` returns. Call it between `backward` and `step`."""
-    handle, session = _require(param, trained=True)
+    handle, session = require(param, trained=True)
     session.passes.overwrite(handle, _checked(handle, value))
 
 
@@ -53,21 +53,26 @@ def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> 
     handle = find_handle(id(param))
     if handle is None or (session := _session_of(handle)) is None or not session.trains(handle):
         return None
+    return optimizer_state(handle, optim_state_key).detach().float().clone()
+
+
+def optimizer_state(handle: ParamHandle, key: str) -> torch.Tensor:
+    """Of a trained parameter. Sharded values are gathered only when they are read."""
+    _, session = require(handle.param)
     with _engine_store(session, handle) as store:
         if store is None:
-            value = torch.as_tensor(_entry(session, handle, optim_state_key)[optim_state_key])
-            return value.detach().clone().float()
-        if optim_state_key == "step":
+            return torch.as_tensor(_entry(session, handle, key)[key])
+        if key == "step":
             return torch.tensor(float(handle.native.read_steps(handle.index)), device="cpu")
-        whole = handle.native.read_state(handle.index, _state(store, optim_state_key), True)
-    return for_user(whole, torch.float32).view(handle.shape)
+        _state(store, key)
+        return store.tensor(handle, key)
 
 
 def safe_set_full_optimizer_state(
     param: torch.Tensor, value: torch.Tensor, optim_state_key: str
 ) -> None:
     """Sets what `safe_get_full_optimizer_state` returns."""
-    handle, session = _require(param, trained=True)
+    handle, session = require(param, trained=True)
     with _engine_store(session, handle) as store:
         if store is None:
             entry = _entry(session, handle, optim_state_key)
@@ -112,7 +117,7 @@ def _session_of(handle: ParamHandle) -> Session[Any] | None:
     return owner if isinstance(owner, Session) else None
 
 
-def _require(param: torch.Tensor, trained: bool = False) -> tuple[ParamHandle, Session[Any]]:
+def require(param: torch.Tensor, trained: bool = False) -> tuple[ParamHandle, Session[Any]]:
     handle = find_handle(id(param))
     if handle is None or (session := _session_of(handle)) is None:
         raise ValueError(f"the tensor of shape {list(param.shape)} is not a parameter of an engine")

@@ -68,14 +68,16 @@ def _unscale(is_weight: bool, gradients: tuple[torch.Tensor | None]) -> tuple[to
 class LossScaler:
     """One session's side of that."""
 
-    def __init__(self, options: Options, on_gpu: bool) -> None:
+    def __init__(self, options: Options, on_gpu: bool, ranks: int) -> None:
         self.enabled = options.scales_loss(on_gpu)
         self.loss_scale = options.loss_scale.initial if self.enabled else 1.0
         # A gradient that the engine does not hold has overflowed in this pass.
         self.overflowed = False
         # Whether a backward pass that the user starts is divided by the micro-batches.
         self.averages_users_passes = True
-        self._passes = options.passes
+        self.passes = options.passes
+        # A further factor on gradients, so that the engine's average over the ranks is their sum.
+        self._over_ranks = ranks if options.sums_ranks else 1
         self._sums = options.reproducible  # Then the engine divides only in the update.
         self._own: _Announcement | None = None
         # The others that this one's losses have gone through.
@@ -84,8 +86,8 @@ class LossScaler:
     def weight(self, averaged: bool) -> float:
         """The factor that the engine wants on a gradient, apart from the loss scale."""
         if self._sums:
-            return 1 if averaged else self._passes
-        return 1 / self._passes if averaged else 1
+            return 1 if averaged else self.passes
+        return 1 / self.passes if averaged else 1
 
     def _common_scale(self) -> float:
         """The smallest. An overflow in a partner lowers only its scale, and that has to help."""
@@ -106,8 +108,8 @@ class LossScaler:
     @contextlib.contextmanager
     def backward(self, loss: torch.Tensor, averaged: bool) -> Iterator[torch.Tensor]:
         """Around the engine's own backward pass, which starts from the tensor that it gives."""
-        if self._passes > 1 and self.weight(averaged) != 1:
-            loss = loss * self._passes if self._sums else loss / self._passes
+        if self.passes > 1 and self.weight(averaged) != 1:
+            loss = loss * self.passes if self._sums else loss / self.passes
         scale = self._common_scale()
         own = self._own = _Announcement(self, scale, self.weight(averaged), averaged)
         _announced.append(weakref.ref(own))
@@ -156,10 +158,11 @@ class LossScaler:
                         "fp16 needs the loss scale: call engine.backward(loss), or "
                         "engine.scale(loss).backward()"
                     )
-                return self.weight(self.averages_users_passes)
+                return self._over_ranks * self.weight(self.averages_users_passes)
             running = others[-1]
             running.scaler._partners.add(self)
-        return self.loss_scale / running.scale * (self.weight(running.averaged) / running.weight)
+        weight = self._over_ranks * self.weight(running.averaged) / running.weight
+        return self.loss_scale / running.scale * weight
 
     def plain_factor(self) -> float:
         """Within a backward pass: what turns its gradients into plain PyTorch's."""

@@ -99,7 +99,7 @@ class Session(Generic[_W]):
         self.write_guard = WriteGuard(model, handles, runtime)
         self.trained = Trained(handles)
         self.budget = ActivationBudget(runtime)
-        self.scaler = LossScaler(options, runtime.on_gpu)
+        self.scaler = LossScaler(options, runtime.on_gpu, runtime.ranks)
         self.passes = BackwardPasses(
             runtime, handles, self.scaler, self.budget, window.is_last_pass
         )

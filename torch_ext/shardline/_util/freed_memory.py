@@ -26,3 +26,9 @@ class Trimmer:
         if self._freed >= self._every_bytes:
             self._freed = 0
             return_freed_memory(torch.device("cpu"))
+
+
+def host_copy(tensor: torch.Tensor, pinned: bool) -> torch.Tensor:
+    """A copy in the host's memory, which a GPU reaches faster if it is `pinned`."""
+    pins = pinned and tensor.is_cuda
+    return torch.empty_like(tensor, device="cpu", pin_memory=pins).copy_(tensor.detach())

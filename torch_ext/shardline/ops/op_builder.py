@@ -5,7 +5,7 @@ import types
 from shardline import aio as _aio
 from shardline._aio import cuda as _cuda
 
-__all__ = ["AsyncIOBuilder", "GDSBuilder"]
+__all__ = ["AsyncIOBuilder", "GDSBuilder", "PinMemoryBuilder"]
 
 
 class AsyncIOBuilder:
@@ -18,6 +18,12 @@ class AsyncIOBuilder:
     def load(self, verbose: bool = False) -> types.ModuleType:
         """Returns `shardline.aio`. With no build there is nothing for `verbose` to show."""
         return _aio
+
+
+class PinMemoryBuilder(AsyncIOBuilder):
+    """For `pin_handle`."""
+
+    NAME = "pin_memory"
 
 
 class GDSBuilder(AsyncIOBuilder):

@@ -1,8 +1,8 @@
-"""DeepSpeed's Adam classes. They are torch's Adam, which the engine replaces by its own kernel."""
+"""DeepSpeed's Adam and Adagrad. They are torch's, and the engine has its own kernel for Adam."""
 
 from typing import Any
 
-from torch.optim import Adam
+from torch.optim import Adagrad, Adam
 
 from shardline._deepspeed.compat.helpers import no_effect
 from shardline._deepspeed.optimizers import set_bias_correction
@@ -48,3 +48,18 @@ class DeepSpeedCPUAdam(Adam):
         set_bias_correction(self, bias_correction)
         if not fp32_optimizer_states:
             no_effect("`fp32_optimizer_states`", "see config key 'bf16.bf16_optimizer_states'")
+
+
+class DeepSpeedCPUAdagrad(Adagrad):
+    def __init__(
+        self,
+        model_params: Any,
+        lr: float = 1e-2,
+        eps: float = 1e-10,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        fp32_optimizer_states: bool = True,
+    ) -> None:
+        super().__init__(model_params, lr=lr, eps=eps, weight_decay=weight_decay)
+        if amsgrad or not fp32_optimizer_states:
+            no_effect("`amsgrad` or `fp32_optimizer_states`", "Adagrad has one sum, in fp32")

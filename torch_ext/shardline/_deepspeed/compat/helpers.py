@@ -1,15 +1,17 @@
 """Small functions that DeepSpeed's scripts call."""
 
+import contextlib
 import functools
 import logging
 import resource
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from shardline._params.gathered import GatheredParameters
 from shardline._util.logging import logger
 
 
@@ -42,6 +44,18 @@ def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> N
     """Never needed: any module may read any parameter."""
     if not isinstance(parameter, nn.Parameter):
         raise RuntimeError(f"a {type(parameter).__name__} is not a torch.nn.Parameter")
+
+
+def unregister_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
+    """Never needed either."""
+    register_external_parameter(module, parameter)
+
+
+@contextlib.contextmanager
+def unwrap_model_for_generation(model: nn.Module) -> Iterator[nn.Module]:
+    """On every rank: inside it all weights are whole, so each rank can run the model by itself."""
+    with GatheredParameters(list(model.parameters())):
+        yield model
 
 
 def is_moe_param(param: torch.Tensor) -> bool:
