@@ -32,6 +32,7 @@ from lightning_runs import (
 )
 from ranks import Setup, on_ranks
 
+from shardline._lightning import checkpoints
 from shardline.lightning import ShardlineStrategy, consolidate_checkpoint
 
 
@@ -232,6 +233,57 @@ def test_hooks_may_edit_a_checkpoints_weights(tmp_path):
                 found.append(weights(model))
             results.append(found)
         assert_close(*results)
+
+
+def test_a_resume_keeps_what_callbacks_load_and_shows_them_the_weights(tmp_path):
+    class Writing(pl.Callback):
+        def on_load_checkpoint(self, trainer, module, checkpoint):
+            module.losses.append(module.last.weight.sum().item())
+            with torch.no_grad():
+                module.last.weight.mul_(2)
+
+    def callbacks(name, path):
+        chosen = Writing() if name == "writing" else pl.callbacks.WeightAveraging()
+        saving = pl.callbacks.LambdaCallback(
+            on_train_epoch_end=lambda t, _: t.save_checkpoint(path)
+        )
+        return {"callbacks": [chosen, saving], "enable_checkpointing": False}
+
+    @on_ranks(2)
+    def _(rank):
+        for name in ("writing", "averaging"):
+            results = []
+            for strategy in (ddp, sharded):
+                fit(strategy(), **callbacks(name, path := tmp_path / strategy.__name__))
+                resumed = fit(strategy(), Net, path, seed=7, max_epochs=3, **callbacks(name, path))
+                results.append(outcome(resumed))
+            assert_close(*results, name)
+
+
+def test_master_weights_survive_a_resume(tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        expected = fit(sharded(), precision="bf16-true", max_epochs=3).model
+        fit(sharded(), precision="bf16-true").save_checkpoint(path := tmp_path / "a.ckpt")
+        resumed = fit(sharded(), Net, path, seed=7, precision="bf16-true", max_epochs=3)
+        assert_close(weights(resumed.model), weights(expected), atol=0)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    def fail(model, directory, *_, **__):
+        directory.mkdir(exist_ok=True)
+        raise OSError("no room")
+
+    monkeypatch.setattr(checkpoints, "save_checkpoint", fail)
+
+    @on_ranks(1)
+    def _(rank):
+        trainer = fit(sharded(), max_epochs=1)
+        for path in (tmp_path / "a.ckpt", tmp_path / ".no_tag.ckpt"):
+            path.write_text("old")
+            with pytest.raises(OSError, match="no room"):
+                trainer.save_checkpoint(path)
+            assert path.read_text() == "old"
 
 
 def test_the_tuner_leaves_the_model_as_it_was(tmp_path):

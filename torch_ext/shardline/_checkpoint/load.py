@@ -57,18 +57,21 @@ def load(
         weights = ModelLoad(source.model, model, saved, parts.strict, custom)
         source.take_new_groups()
         training_state.check(source, scheduler, checkpoint, model, parts)
-        _check_parameters(source, checkpoint, model, weights, parts, final=custom is not None)
+        final = custom is not None or not parts.weights
+        _check_parameters(source, checkpoint, model, weights, parts, final)
         trained = _with_state(source, weights.arrays, parts)
         managed = source.managed if parts.optimizer else None
         restore_optimizer = optimizer_state.read(managed, checkpoint, trained)
 
     # With a custom function, only the optimizer's state brings its weights along.
     names, direct = (trained, set(trained)) if custom else (weights.arrays, weights.direct)
+    if not parts.weights:
+        names, direct = trained, set()
     params = [(h.index, name, h in trained, h in direct) for h, name in names.items()]
     _restore(source, checkpoint, params, parts.progress)
     try:
         with fail_together(native, _LABEL):
-            moved = _with_state(source, weights.run(), parts)
+            moved = _with_state(source, weights.run() if parts.weights else {}, parts)
             source.write_guard.check()
             _check_parameters(source, checkpoint, model, weights, parts, final=True)
             if moved:  # The optimizer's state follows a weight that a module has renamed.

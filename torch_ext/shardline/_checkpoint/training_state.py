@@ -16,12 +16,13 @@ from shardline._util.logging import logger
 
 @dataclasses.dataclass(frozen=True)
 class Parts:
-    """What to load besides the weights."""
+    """What to load."""
 
     strict: bool
     optimizer: bool
     scheduler: bool
     progress: bool  # The counters, the data position, the loss scale and the random state.
+    weights: bool = True  # If not, the model stays as it is, for a caller that has loaded it.
 
     @classmethod
     def of(cls, strict: Any, optimizer: Any, scheduler: Any, only_weights: Any) -> "Parts":

@@ -125,8 +125,11 @@ def _making_way(path: Path, for_directory: bool) -> Iterator[None]:
     aside = path.rename(path.with_name(f".{path.name}.old"))
     try:
         yield
-    finally:
-        remove(aside) if os.path.lexists(path) else aside.rename(path)
+    except BaseException:
+        remove(path)
+        aside.rename(path)
+        raise
+    remove(aside)
 
 
 @contextlib.contextmanager

@@ -18,16 +18,19 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
+from shardline._checkpoint.load import load
+from shardline._checkpoint.training_state import Parts
 from shardline._config.config import Config
 from shardline._deepspeed.zero_init import Init
 from shardline._lightning import checkpoints
 from shardline._lightning.checkpoints import SHARDED, LazyWeights
 from shardline._lightning.evaluation import UnevenBatches
 from shardline._lightning.package import ADVICE, pl
-from shardline._plain.checkpoints import load_checkpoint, loop_of
+from shardline._plain.checkpoints import loop_of
 from shardline._plain.loop import find_loop
 from shardline._plain.settings import read_config
 from shardline._plain.shard import shard
+from shardline._util import interrupts
 from shardline._util.paths import local_path
 
 _BUFFER_BUCKET_BYTES = 250 << 20
@@ -80,9 +83,7 @@ class ShardlineStrategy(pl.strategies.DDPStrategy):
         self._step_of_buffers: int | None = None
         # What the model was when this strategy sharded it.
         self._sharded: list[Any] | None = None
-        # The directory that is being loaded, and what is still to do with its weights.
-        self._loading: Path | None = None
-        self._weights: tuple[Any, bool] | None = None
+        self._loading: Path | None = None  # The directory of the checkpoint that was read last.
         self._saving: LazyWeights | None = None
 
     def __repr__(self) -> str:
@@ -105,36 +106,37 @@ class ShardlineStrategy(pl.strategies.DDPStrategy):
     def setup(self, trainer: Any) -> None:
         self._check()
         self.accelerator.setup(trainer)
-        fits = trainer.state.fn == "fit"
-        if fits and self._layer_sync:
-            self.model = self._layer_sync.apply(self.model)
-        self.precision_plugin.convert_module(self.model)
-        if fits:
+        if trainer.state.fn == "fit":
+            if self._layer_sync:
+                self.model = self._layer_sync.apply(self.model)
+            self.precision_plugin.convert_module(self.model)
             self.setup_optimizers(trainer)
-        if not self._is_sharded():
-            if not fits:
-                self._reset_optimizers_and_schedulers()
-            self._shard()
-        # Evaluation keeps the optimizer's state, for a later `save_checkpoint`.
-        elif fits and self._main_optimizer() is not loop_of(self.model).session.optimizer:
-            self._shard()
+            optimizer = self._main_optimizer()
+            if not self._is_sharded() or optimizer is not loop_of(self.model).session.optimizer:
+                self._shard(optimizer)
+        else:
+            self._shard_weights()
         self.setup_precision_plugin()
-        if self._weights is not None:
-            self._load_weights(with_optimizer=False)
         self._step_of_buffers = None
         others = (c for c in trainer.callbacks if not isinstance(c, UnevenBatches))
         trainer.callbacks = [UnevenBatches(), *others]
 
-    def _shard(self) -> None:
+    def _shard_weights(self) -> None:
+        """If they are sharded already, the optimizer's state stays for a `save_checkpoint`."""
+        self.precision_plugin.convert_module(self.model)
+        if not self._is_sharded():
+            self._reset_optimizers_and_schedulers()
+            self._shard(None)
+
+    def _shard(self, optimizer: Optimizer | None) -> None:
         """Lightning has chosen the device, and these variables tell `shard` of it."""
         device = self.root_device
         variables = {"DS_ACCELERATOR": device.type} | (
             {"LOCAL_RANK": "0"} if device.index == 0 else {}
         )
         with _environment(variables):
-            shard(self.model, self._main_optimizer(), self._stage, config=self._config)
+            shard(self.model, optimizer, self._stage, config=self._config)
         self.model_to_device()  # The module notes it.
-        loop_of(self.model).session.write_guard.check()  # That has swapped the sharded tensors.
         self._sharded = self._describe_model()
 
     def _read_config(self) -> Config:
@@ -184,7 +186,6 @@ class ShardlineStrategy(pl.strategies.DDPStrategy):
             trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, UnevenBatches)]
             if trainer.state.fn == "fit" and self._layer_sync:
                 self.model = self._layer_sync.revert(self.model)
-        self._loading = self._weights = None
         self.cluster_environment.teardown()
         self.precision_plugin.teardown()
         self.accelerator.teardown()
@@ -246,7 +247,7 @@ class ShardlineStrategy(pl.strategies.DDPStrategy):
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
         """Reads all but what is sharded. A file is another strategy's, or of weights only."""
         path = self.broadcast(checkpoint_path)
-        self._loading = self._weights = None
+        self._loading = None
         if os.path.isdir(path := os.path.expanduser(path)):
             self._loading, checkpoint = checkpoints.read_directory(
                 Path(path).resolve(), weights_only
@@ -257,34 +258,30 @@ class ShardlineStrategy(pl.strategies.DDPStrategy):
         return super().load_checkpoint(path, weights_only)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        """It comes before `setup`, unless a tuner restores a run."""
-        self._weights = checkpoint["state_dict"], strict
-        if self._is_sharded():
-            self._load_weights(with_optimizer=False)
-
-    def _load_weights(self, with_optimizer: bool) -> None:
-        assert self._weights is not None
-        weights, strict = self._weights
-        is_lazy = isinstance(weights, LazyWeights)
-        as_saved = is_lazy and weights.untouched
-        if self._loading is not None and (as_saved or with_optimizer):
-            load_checkpoint(
-                self.model,
-                self._loading.parent,
-                self._loading.name,
-                load_module_strict=strict and as_saved,
-                load_module_only=not with_optimizer,
-            )
-        if not as_saved:
-            self.model.load_state_dict(weights.data if is_lazy else weights, strict=strict)
+        """It comes before `setup`, so that callbacks and `configure_optimizers` see them."""
+        weights = checkpoint["state_dict"]
+        if not isinstance(weights, LazyWeights):
+            self.model.load_state_dict(weights, strict=strict)
+        elif not weights.untouched:
+            self.model.load_state_dict(weights.data, strict=strict)
+        else:
+            self._check()
+            self._shard_weights()
+            self._load(Parts(strict, optimizer=False, scheduler=False, progress=False))
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        """Callbacks have added their parameter groups by now."""
+        """Callbacks have added their parameter groups by now, and may have written the weights."""
+        strict = self.model.strict_loading
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             if state == SHARDED:
-                self._load_weights(with_optimizer=True)
+                self._load(
+                    Parts(strict, optimizer=True, scheduler=False, progress=True, weights=False)
+                )
             else:
                 optimizer.load_state_dict(state)
 
-    def on_train_start(self) -> None:
-        self._loading = self._weights = None
+    @interrupts.atomic
+    def _load(self, parts: Parts) -> None:
+        assert self._loading is not None
+        loop = loop_of(self.model)
+        load(loop.session, None, loop, self._loading.parent, self._loading.name, parts, None)
