@@ -123,6 +123,26 @@ def dropped(model, optimizer, loss):
                 param.grad = None
 
 
+def cancelled(model, optimizer, loss):
+    """Zeros would still let momentum and weight decay move a weight."""
+    for step in range(3):
+        loss(step).backward()
+        if step > 0:
+            model[0].weight.grad = None
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+
+
+def zeroed_through_aliases(model, optimizer, loss):
+    for step in range(3):
+        loss(step).backward()
+        aliases = [param.grad.detach() for param in model.parameters()]
+        model[2].weight.grad.mul_(1e-19)
+        optimizer.step()
+        for alias in aliases:
+            alias.zero_()
+
+
 def with_closure(model, optimizer, loss):
     for step in range(2):
         value = loss(step)
@@ -170,7 +190,7 @@ def scheduled(model, optimizer, loss):
 
 
 LOOPS = [simple, clipped, clipped_in_parts, accumulated, without_zero_grad, dropped]
-LOOPS += [with_closure, scaled, scheduled]
+LOOPS += [cancelled, zeroed_through_aliases, with_closure, scaled, scheduled]
 
 
 @setups(ranks=(1, 2, 3))
@@ -246,6 +266,13 @@ def twice(model, seed):
     return language(model, seed) + language(model, seed + 1)
 
 
+def with_an_inner_graph(model, seed):
+    start = torch.ones((), requires_grad=True)
+    first = language(model, seed)
+    inner = checkpoint(lambda x: x * language(model, seed + 1), start, use_reentrant=True)
+    return first + inner + language(model, seed + 2)
+
+
 def with_penalty(model, seed):
     value = language(model, seed)
     (gradient,) = torch.autograd.grad(value, model.embed.weight, create_graph=True)
@@ -260,7 +287,37 @@ def test_models(setup):
             compare(setup, clipped, functools.partial(Tied, reentrant), loss_of=language)
         compare(setup, accumulated, Tied, loss_of=twice)
         compare(setup, simple, Tied, loss_of=with_penalty)
+        compare(setup, simple, Tied, loss_of=with_an_inner_graph)
         compare(setup, clipped, Experts, loss_of=lambda model, seed: model(seed))
+
+
+class Weighted(torch.optim.SGD):
+    def step(self, closure=None, size=1):
+        for param in self.param_groups[0]["params"]:
+            param.data.sub_(param.grad, alpha=0.1 * size)
+
+
+def test_a_step_with_arguments_and_a_parameter_that_changes_optimizer():
+    def with_sizes(model, optimizer, loss):
+        for step in range(2):
+            loss(step).backward()
+            with pytest.raises(TypeError, match="typo"):
+                optimizer.step(typo=1)
+            optimizer.step(size=2 + step)
+            optimizer.zero_grad()
+
+    def handed_over(model, optimizer, loss):
+        other = SGD([optimizer.param_groups[0]["params"].pop()])
+        for step in range(2):
+            loss(step).backward()
+            for each in (optimizer, other):
+                each.step()
+                each.zero_grad()
+
+    @on_ranks(2)
+    def _(rank):
+        compare(MAIN, with_sizes, make_optimizer=Weighted)
+        compare(MAIN, handed_over)
 
 
 def test_a_move_that_changes_nothing_before_calls_of_the_parts():
@@ -281,11 +338,6 @@ def test_autocast_and_bf16_weights():
     @on_ranks(1)
     def _(rank):
         compare(MAIN, clipped, loss_of=in_bf16)
-        reference, its_optimizer = plain()
-        simple(reference, its_optimizer, mean_loss(reference, in_bf16))
-        model, optimizer = sharded(MAIN, torch_autocast={"enabled": True, "dtype": "bfloat16"})
-        simple(model, optimizer, own_loss(model))
-        assert_same_weights(model, reference)
 
         # Each of these steps is too small for a bf16 weight, but not for its master.
         model, optimizer = sharded(MAIN, lambda: nn.Linear(1, 1), SGD, bf16={"enabled": True})
@@ -478,7 +530,7 @@ def test_bad_input_names_its_cause_and_changes_nothing():
             ({"config": {"train_batch_size": 8}}, "chooses its batches"),
             ({"config": {"optimizer": {"type": "Adam"}}}, "as an argument"),
             ({"config": {"fp16": {"enabled": True}}}, "GradScaler"),
-            ({"config": {"torch_autocast": {"enabled": True, "dtype": "float16"}}}, "GradScaler"),
+            ({"config": {"torch_autocast": {"enabled": True}}}, "Use torch.autocast"),
             ({"config": {"zero_optimization": {"stage": 2}}}, "Pass stage=2"),
             ({"config": {"shardline": {"typo": 1}}}, "typo"),
             ({"stage": 4}, "must be 0, 1, 2, 3"),

@@ -109,7 +109,10 @@ def _check_unclaimed(name: str, param: nn.Parameter, replaced: object) -> None:
         return handle is not None and handle.owner() not in (None, replaced)
 
     if _even_without_garbage(claimed):
-        raise ValueError(f"parameter {name!r} belongs to another engine; destroy() that first")
+        raise ValueError(
+            f"parameter {name!r} belongs to another engine; destroy() that first. With shard(), "
+            "make one call for the whole model"
+        )
 
 
 def _check_swappable(name: str, param: Any) -> None:

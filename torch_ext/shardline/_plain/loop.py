@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -146,17 +147,24 @@ def _take_over_step(optimizer: Optimizer, loop: Callable[[], Loop | None]) -> No
     earlier = getattr(earlier, "_shardline_earlier", earlier)
 
     @functools.wraps(type(optimizer).step)
-    def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+    def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if (alive := loop()) is None or alive.is_closed:
             raise RuntimeError(
                 "this optimizer's model has been dropped, or given to shard() again with another. "
                 "To train with two optimizers, give shard() the larger one and leave the other"
             )
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        inner, loss = earlier, None
+        if args or kwargs:
+            call = inspect.signature(type(optimizer).step).bind(optimizer, *args, **kwargs)
+            if (closure := call.arguments.pop("closure", None)) is not None:
+                with torch.enable_grad():
+                    loss = closure()
+            if len(call.arguments) > 1:
+                own = earlier or types.MethodType(type(optimizer).step, optimizer)
+                inner = functools.partial(own, *call.args[1:], **call.kwargs)
         outermost = attributes.pop("step", None)
-        if earlier is not None:
-            attributes["step"] = earlier
+        if inner is not None:
+            attributes["step"] = inner
         try:
             alive.update()
         finally:

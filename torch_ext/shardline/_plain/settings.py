@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardline._config import file as config_file
@@ -12,7 +11,6 @@ from shardline._config.config import Config, ConfigSource
 
 _STAGE = "zero_optimization.stage"
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
-_SCALING = "Use torch.autocast with a GradScaler"
 # The keys and sections for what the loop does by itself, with the values that say just that.
 _THE_LOOPS: dict[str, tuple[Any, str]] = {
     "train_batch_size": (None, "The loop chooses its batches"),
@@ -20,7 +18,8 @@ _THE_LOOPS: dict[str, tuple[Any, str]] = {
     "gradient_clipping": (0, "Call torch.nn.utils.clip_grad_norm_"),
     "optimizer": (None, "Pass the optimizer as an argument"),
     "scheduler": (None, "Make a scheduler, and step it in the loop"),
-    "fp16.enabled": (False, _SCALING),
+    "fp16.enabled": (False, "Use torch.autocast with a GradScaler"),
+    "torch_autocast.enabled": (False, "Use torch.autocast"),
 }
 _LOGS = ("steps_per_print", "wall_clock_breakdown", "tensorboard", "csv_monitor", "wandb", "comet")
 
@@ -50,8 +49,6 @@ def read_config(source: ConfigSource | None, stage: int | str, ranks: int) -> Co
     }
     config = Config({**raw, **fixed}, ranks)
     config.refuse_auto()
-    if config.options.autocast and config.options.autocast_dtype != torch.bfloat16:
-        raise ValueError(f"under shard(), 'torch_autocast.dtype' must be bfloat16. {_SCALING}")
     config.given = {path: config.given[path] for path in given if path in config.given}
     return config
 

@@ -4,7 +4,7 @@ import contextlib
 import enum
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -59,7 +59,7 @@ class BackwardPasses:
         self._budget = budget
         self._is_last_pass = is_last_pass
         self._shown = ShownGradients(runtime.edits, keeps_overflow=scaler.enabled)
-        self.pending = GradientFactors(runtime.native, handles)
+        self.pending = GradientFactors(runtime.native)
         self._untrained = UntrainedGradients(runtime, handles)
         self._tied_rows = TiedRows([handle for handle in handles if handle.tied])
         self._hooks: dict[int, GradientHooks] = {}
@@ -70,7 +70,6 @@ class BackwardPasses:
         self._is_released = False
         self._last_present: list[int] = []
         self._zeroed: list[int] = []
-        self._kept: list[int] = []  # The last update has left them, and they are yet to be shown.
         self._callback_task = -1
         self._followed_task = -1
         self._followed = contextlib.ExitStack()  # Undoes `_watching` for that task of autograd.
@@ -150,6 +149,8 @@ class BackwardPasses:
     def follow(self, compiled: bool) -> None:
         """Collective. Takes the rest of that pass, from the node that is running, as `run` does."""
         self._followed_task = torch._C._current_graph_task_id()
+        if self._pass is _Pass.OPEN:  # A reentrant checkpoint runs the model in an inner graph.
+            self._take_waiting_rows()
         self._followed.close()
         self._absorb(adding=True)
         if self.begin_with_graph():
@@ -316,18 +317,19 @@ class BackwardPasses:
         """
         self._followed.close()
         self._put_back()
-        shown = self._shown.withdraw_all()
+        shown = self._shown.hide_all() if keep else self._shown.withdraw_all()
         self._is_released = True
         try:
             yield shown
         except BaseException:
             self._shown.show(shown, self, common=self.is_settled)
+            self._shown.reveal()
             raise
         finally:
             self._is_released = False
-        self._last_present, self._kept = shown, shown if keep else []
+        self._last_present = shown
         if not keep:
-            self.pending.forget()
+            self.pending.forget_all()
         self._assigned.clear()
         self._scaler.overflowed = False
         self._arrived.clear()
@@ -335,12 +337,13 @@ class BackwardPasses:
 
     def show_kept(self) -> None:
         """`.grad` is again what it was before the update, until a `zero_grad`."""
-        kept, self._kept = self._kept, []
-        for index in kept:
-            self._shown.entries[index].reuse_kept(self)
-        if kept:
-            self._shown.show(kept, self, common=True)
+        if self._shown.reveal():
             self._pass = _Pass.ENDED
+
+    def has_none_but(self, params: Iterable[object]) -> bool:
+        """Whether the engine has gradients only for these."""
+        ids = set(map(id, params))
+        return all(id(self._handles[index].param) in ids for index in self._shown.present())
 
     def discard(self) -> None:
         """Drops all gradients of the window. Collective if a backward pass is under way."""

@@ -1,11 +1,8 @@
 """Puts off the multiplication of gradients by a number, as in clipping and unscaling."""
 
-import collections
-
 import torch
 
 from shardline import _native
-from shardline._params.handle import ParamHandle
 from shardline._util.bridge import from_capsule, to_capsule
 
 # A factor above 1 could overflow where the norm does not show it, and a tiny one is no fp32 number.
@@ -19,9 +16,8 @@ class GradientFactors:
     have the same, never costs a pass over their shards. No call here takes another rank.
     """
 
-    def __init__(self, native: _native.Engine, handles: list[ParamHandle]) -> None:
+    def __init__(self, native: _native.Engine) -> None:
         self._native = native
-        self._handles = handles
         self._factors: dict[int, float] = {}
         self._of_update = 1.0
 
@@ -35,9 +31,12 @@ class GradientFactors:
         self._factors[index] = product
         return True
 
-    def forget(self, index: int | None = None) -> None:
-        """For one gradient that has been replaced or dropped, or for all."""
-        self._factors.clear() if index is None else self._factors.pop(index, None)
+    def forget(self, index: int) -> None:
+        """For a gradient that has been replaced or dropped."""
+        self._factors.pop(index, None)
+
+    def forget_all(self) -> None:
+        self._factors.clear()
 
     def apply(self) -> None:
         """Before a backward pass adds to the gradients."""
@@ -45,17 +44,11 @@ class GradientFactors:
             self._rewrite(*self._factors.popitem())
 
     def leave_to_update(self, present: list[int]) -> None:
-        """The update takes the factor that most elements have, and the others are fitted to it."""
-        common = 1.0
-        if self._factors:
-            counts = collections.Counter[float]()
-            for index in present:
-                counts[self[index]] += self._handles[index].shape.numel()
-            common = max(counts, key=counts.__getitem__, default=1.0)
-            for index in present:
-                if self[index] != common:
-                    self._rewrite(index, self[index] / common)
-                    self._factors[index] = common
+        """The update takes the largest factor, and the other gradients are shrunk to fit it."""
+        common = max(map(self.__getitem__, present), default=1.0)
+        for index in present if self._factors else ():
+            self._rewrite(index, self[index] / common)
+            self._factors[index] = common
         if common != self._of_update:
             self._native.set_gradient_factor(common)
             self._of_update = common

@@ -56,18 +56,8 @@ class Session(Generic[_W]):
     """Trains one model. `Inputs` says how it starts, and parameters refer to it only weakly.
 
     For each micro-batch an adapter runs the model in `forward_pass` and calls `backward`. Then it
-    calls `update` if the window is over, and else `end_micro_batch`. Each job has one owner:
-
-    | Job                          | Under DeepSpeed's engine | Under the Hugging Face Trainer |
-    |------------------------------|--------------------------|--------------------------------|
-    | Ending a window              | the engine's count       | the Trainer                    |
-    | Dividing by the window       | the session              | the Trainer                    |
-    | Averaging over the ranks     | the session              | the session                    |
-    | Scaling the loss, and skips  | the session              | the session                    |
-    | Clipping                     | the session              | the session, to `max_grad_norm`|
-    | ... if a callback may look   |                          | the Trainer, through `.grad`   |
-    | Stepping the scheduler       | the engine               | the Trainer                    |
-    | Loading data, and its place  | the engine, if asked to  | the Trainer                    |
+    calls `update` if the window is over, and else `end_micro_batch`. docs/architecture.md
+    has a table of who accumulates, scales, clips and schedules on each route.
     """
 
     def __init__(
@@ -406,11 +396,16 @@ class Session(Generic[_W]):
         if self.managed is not None and self.managed.in_update:
             self._step_set_to_none = set_to_none
             return own_method()
-        if self.saw_backward and set_to_none:
+        if self.saw_backward and set_to_none and self._covers_all(own_method.args[0]):
             self.passes.discard()
-        self.passes.keep_zeros(not set_to_none)
+        self.passes.keep_zeros(not (set_to_none or self._keeps_gradients))
         with contextlib.nullcontext() if self.saw_backward else self.passes.hidden():
             return own_method()
+
+    def _covers_all(self, owner: object) -> bool:
+        """A parameter may have left the optimizer's groups for those of another."""
+        members = (param for group in self._param_groups() for param in group["params"])
+        return owner is self.model or self.passes.has_none_but(members)
 
     def take_new_groups(self) -> None:
         """Catches up with the optimizer's `add_param_group`."""

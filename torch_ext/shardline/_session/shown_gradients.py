@@ -93,6 +93,7 @@ class ShownGradients:
         self._keeps_overflow = keeps_overflow
         self._common: set[int] = set()  # All ranks know that these have a gradient.
         self._given: dict[int, Given] = {}
+        self._hidden: list[int] = []
 
     def add(self, handle: ParamHandle) -> None:
         self.entries[handle.index] = Entry(handle, self._keeps_overflow)
@@ -115,6 +116,21 @@ class ShownGradients:
         self._common.clear()
         self._given.clear()
         return shown
+
+    def hide_all(self) -> list[int]:
+        """The same for gradients that the engine will keep. `.grad` is None until `reveal`."""
+        self._hidden = self.present()
+        for index in self._hidden:
+            set_grad(self.entries[index].param, None)
+        self._given.clear()
+        return self._hidden
+
+    def reveal(self) -> bool:
+        """Returns whether there was any to show."""
+        hidden, self._hidden = [self.entries[index] for index in self._hidden], []
+        for entry in hidden:
+            set_grad(entry.param, entry.expected)
+        return any(entry.expected is not None for entry in hidden)
 
     def abandon(self) -> None:
         for entry in self.entries.values():
