@@ -74,7 +74,7 @@ class EngineOptimizer(Optimizer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A wrapper around one of the methods below would call itself if it were passed on.
-        if name in _OWN_ATTRIBUTES or hasattr(type(self), name):
+        if name in _OWN_ATTRIBUTES or name in vars(self) or hasattr(type(self), name):
             super().__setattr__(name, value)
         else:
             setattr(self.optimizer, name, value)
