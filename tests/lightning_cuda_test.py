@@ -6,10 +6,12 @@ import simulated_cuda
 import torch
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import deepspeed
 from lightning_runs import Late, Net, assert_close, data, ddp, fit, weights
 from plain_loops import loop_config
 from ranks import Setup, on_ranks
 
+from shardline._alias import finder
 from shardline.lightning import ShardlineStrategy
 
 GPU = torch.device("cuda", simulated_cuda.INDEX)
@@ -69,3 +71,23 @@ def test_configure_model_and_a_grad_scaler():
         # It has skipped some of the six steps, and not all.
         assert 2**13 < trainer.scaler.get_scale() == reference.scaler.get_scale() < 2**19
         assert_close(on_host(trainer.model), weights(reference.model))
+
+
+def test_lightnings_own_deepspeed_strategy_runs_under_the_alias(tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        torch.set_default_device(None)
+        finder.install()
+        deepspeed._validate_device_index_selection = lambda _: None  # It wants GPUs 0 and 1.
+        reference = fit(ddp(), Late, max_epochs=3, gradient_clip_val=0.1)
+        expected = reference.test(reference.model, data(), verbose=False)
+        for stage in (2, 3):
+            path = None
+            for epochs in (2, 3):
+                own = deepspeed.DeepSpeedStrategy(stage=stage, process_group_backend="gloo")
+                common = {"accelerator": OneCard(), "gradient_clip_val": 0.1}
+                trainer = fit(own, Late, path, max_epochs=epochs, **common)
+                trainer.save_checkpoint(path := tmp_path / f"{stage}.ckpt")
+            model = trainer.lightning_module
+            assert_close(on_host(model), weights(reference.model))
+            assert_close(trainer.test(model, data(), verbose=False), expected)
