@@ -1,6 +1,8 @@
 """A Trainer that goes on loses nothing of the optimizer, the schedule or an adapter."""
 
+import contextlib
 import shutil
+from unittest import mock
 
 import peft
 import pytest
@@ -38,6 +40,13 @@ def test_runs_with_and_without_the_engine_resume_each_other(tmp_path):
             trainer.train(str(tmp_path / source / "checkpoint-2"))
             assert history(trainer) == expected
         assert trainer.engine.global_steps == 4
+
+        # The first release wrote neither of these.
+        for name in ("optimizer.pt", "scheduler.pt") if rank == 0 else ():
+            (tmp_path / "ours/checkpoint-2" / name).unlink()
+        trainer = start("resumed", CONFIG, save_strategy="no")
+        trainer.train(str(tmp_path / "ours/checkpoint-2"))
+        assert history(trainer) == expected
 
         for trainer in (plain, ours):
             trainer.args.save_only_model = True
@@ -95,6 +104,10 @@ def test_every_adapter_comes_back(tmp_path):
             dist.barrier()
             return {name: param.clone() for name, param in trainer.model.named_parameters()}
 
-        unbroken = run(0, None)
-        resumed = run(1, str(tmp_path / "checkpoint-2"))
-        torch.testing.assert_close(resumed, unbroken, atol=0, rtol=0)
+        # Stored checkpoints know no adapters, and have the frozen ones only in PEFT's files.
+        earlier = mock.patch("shardline._checkpoint.model_state.describe_adapters", return_value={})
+        for version in (contextlib.nullcontext(), earlier):
+            with version:
+                unbroken = run(0, None)
+            resumed = run(1, str(tmp_path / "checkpoint-2"))
+            torch.testing.assert_close(resumed, unbroken, atol=0, rtol=0)

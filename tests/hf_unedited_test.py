@@ -2,7 +2,10 @@
 
 import json
 import logging
+import os
 import sys
+import types
+from unittest import mock
 
 import pytest
 import torch
@@ -22,8 +25,10 @@ from hf_runs import (
 from interpreter import run_python
 from ranks import Setup, on_ranks
 from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.trainer_utils import HPSearchBackend
 
 import shardline
+from shardline._alias import finder
 from shardline._hf import stock
 
 SCRIPT = """
@@ -85,7 +90,7 @@ def test_a_script_under_the_command(tiny, tmp_path):
     expected = torch.load(tmp_path / "history0.pt")
     for run in (f"{path}.{name}" for path in configs for name in ("unbroken", "resumed")):
         state = transformers.TrainerState.load_from_json(f"{run}/trainer_state.json")
-        assert history(type("Ended", (), {"state": state})) == pytest.approx(expected, rel=2e-4)
+        assert history(types.SimpleNamespace(state=state)) == pytest.approx(expected, rel=2e-4)
         torch.testing.assert_close(
             load(run).state_dict(), load(tmp_path / "plain").state_dict(), atol=2e-5, rtol=0
         )
@@ -164,6 +169,83 @@ def test_what_goes_wrong_with_deepspeed_goes_as_with_ddp(stage, tiny, tmp_path):
         assert trainer.deepspeed is trainer.model_wrapped is trainer.engine
         assert AcceleratorState().deepspeed_plugin.zero_stage == stage
         assert is_deepspeed_zero3_enabled() == (stage == 3)
+
+
+def test_a_launch_by_accelerate_and_a_search(tiny, tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        def run(config, rate, launched=False):
+            settings = SHORT | {"learning_rate": rate}
+            if launched:  # As `accelerate launch --use_deepspeed --zero_stage 3` does.
+                finder.install()
+                os.environ.update(ACCELERATE_USE_DEEPSPEED="true")
+                os.environ.update(ACCELERATE_DEEPSPEED_ZERO_STAGE="3")
+            args = unedited_arguments(tmp_path, config, **settings)
+            trainer = trainer_of(args, None, model_init=lambda: load(tiny))
+            trainer.train()
+            return trainer
+
+        expected = pytest.approx(history(run(None, 0.03)), rel=2e-4)
+        trainer = run(None, 0.03, launched=True)
+        assert history(trainer) == expected
+        assert trainer.engine.zero_optimization_stage() == 3
+
+        trainer = run(auto_config(Setup(3, 2, "copying")), 0.01)
+        trainer.hp_search_backend = HPSearchBackend.OPTUNA
+        trainer.hp_space = lambda trial: trial.params
+        with mock.patch("transformers.integrations.hp_params"):  # It would need Optuna.
+            trainer.train(trial=types.SimpleNamespace(params={"learning_rate": 0.03}, number=0))
+        assert history(trainer) == expected
+
+
+def test_weights_stay_in_fp32_under_autocast(tiny, tmp_path):
+    expected = weights(load(tiny))
+
+    @on_ranks(1)
+    def _(rank):
+        config = auto_config(Setup(3, 1, "copying"), torch_autocast={"enabled": "auto"})
+        args = unedited_arguments(tmp_path, config, bf16=True, use_cpu=True, **SHORT)
+        trainer = trainer_of(args, load(tiny))
+        for model in (trainer.model, load(tiny)):  # TRL loads its reference model only now.
+            torch.testing.assert_close(weights(model), expected, atol=0, rtol=0)
+        assert trainer.predict(texts(2)).metrics["test_loss"] > 0
+        assert trainer.engine(torch.tensor([[1]])).logits.dtype == torch.bfloat16
+
+
+def test_the_best_model_comes_back_without_the_engines_checkpoint(tiny, tmp_path):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
+    best |= {"greater_is_better": True, "save_only_model": True, "save_total_limit": 1}
+
+    @on_ranks(2)
+    def _(rank):
+        config = auto_config(Setup(3, 2, "copying"))
+        trainer = trainer_of(unedited_arguments(tmp_path, config, max_steps=4, **best), load(tiny))
+        trainer.train()
+        logs = history(trainer)
+        assert logs[4, "eval_loss"] < trainer.evaluate()["eval_loss"] == logs[2, "eval_loss"]
+
+
+def test_a_subclass_that_prepares_for_itself_gets_accelerates_steps(tiny, tmp_path):
+    class OwnLoop(transformers.Trainer):
+        def train(self):
+            optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
+            prepared = self.accelerator.prepare(self.model, optimizer, self.get_train_dataloader())
+            model, optimizer, batches = prepared
+            for batch in batches:
+                self.accelerator.backward(model(**batch).loss)
+                optimizer.step()
+                optimizer.zero_grad()
+            self.save_model()
+
+    @on_ranks(2)
+    def _(rank):
+        for config in (None, auto_config(Setup(3, 2, "copying"))):
+            settings = {"gradient_accumulation_steps": 1, "max_grad_norm": 0}
+            args = unedited_arguments(tmp_path / str(bool(config)), config, **settings)
+            trainer_of(args, load(tiny), OwnLoop).train()
+
+    ours, theirs = (load(tmp_path / name).state_dict() for name in ("True", "False"))
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=0)
 
 
 def test_the_config_of_the_plugin_counts(tiny, tmp_path, caplog):

@@ -25,7 +25,10 @@ ADAPTERS: dict[str, str | tuple[str, ...]] = {
     ),
     "lightning.pytorch.strategies.deepspeed": "shardline._alias.lightning_strategy:adapt",
     "pytorch_lightning.strategies.deepspeed": "shardline._alias.lightning_strategy:adapt",
-    "transformers.integrations.deepspeed": "shardline._alias.libraries:give_config_its_base",
+    "transformers.integrations.deepspeed": (
+        "shardline._alias.libraries:give_config_its_base",
+        "shardline._hf.stock:keep_weights_under_autocast",
+    ),
     "transformers.trainer": (
         "shardline._alias.libraries:add_deepspeed_names",
         "shardline._hf.stock:take_over",

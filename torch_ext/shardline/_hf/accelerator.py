@@ -104,6 +104,8 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
                 self.engine_of(arg) if isinstance(arg, nn.Module) else self.prepare_data_loader(arg)
                 for arg in args
             )
+            for loader in (item for item in prepared if not isinstance(item, nn.Module)):
+                loader._is_accelerate_prepared = True  # Or a second call would split it again.
             return prepared if len(prepared) > 1 else prepared[0]
         if (start := self.start_training) is not None:
             self.start_training = None

@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
+import transformers
 from accelerate.utils import DeepSpeedPlugin
 from transformers.integrations import deepspeed as integration
 
@@ -90,4 +91,6 @@ def add_plugin(args: Any) -> None:
     config.trainer_config_process(args)
     args.hf_deepspeed_config, args.deepspeed_plugin = config, DeepSpeedPlugin(hf_ds_config=config)
     # Our block shards any model, and transformers' usual loader then reads one weight at a time.
-    integration.unset_hf_deepspeed_config()
+    # That of release 4 cannot fill a sharded model, so there its loader for DeepSpeed stays on.
+    if not transformers.__version__.startswith("4."):
+        integration.unset_hf_deepspeed_config()

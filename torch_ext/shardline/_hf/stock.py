@@ -52,6 +52,22 @@ def take_over(module: ModuleType) -> None:
     module.Trainer.create_accelerator_and_postprocess = create
 
 
+def keep_weights_under_autocast(integration: ModuleType) -> None:
+    """transformers would fill in 16-bit weights even with `torch_autocast`, and load them so."""
+    kind = integration.HfTrainerDeepSpeedConfig
+    stock = kind.trainer_config_process
+
+    @functools.wraps(stock)
+    def process(config: Any, *args: Any, **kwargs: Any) -> None:
+        autocast = config.is_true("torch_autocast.enabled")
+        names = [name for name in ("bf16", "fp16") if config.is_auto(f"{name}.enabled")]
+        sections = {name: config.config.pop(name) for name in names if autocast}
+        stock(config, *args, **kwargs)
+        config.config |= {name: section | {"enabled": False} for name, section in sections.items()}
+
+    kind.trainer_config_process = process
+
+
 @functools.cache
 def _with_base(kind: type, ours: type) -> type:
     """The class as if it had been derived from ours: its own methods still come first."""

@@ -67,6 +67,7 @@ class TrainerMixin(saving.SavingMixin):
         ):
             super().create_accelerator_and_postprocess()
         config.share(plugin, args)
+        plugin.set_deepspeed_weakref()  # Models that are loaded from now on go by a copy of it.
         evaluation = functools.partial(config.for_evaluation, args)
         EngineAccelerator.take_over(self.accelerator, state, evaluation)
         if not vars(self).get("_shardline_is_building"):
