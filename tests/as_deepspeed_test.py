@@ -189,13 +189,23 @@ def test_the_accelerate_example_under_accelerate_launch(tmp_path):
 def test_the_trainer_example_under_the_deepspeed_launcher(tmp_path):
     import transformers
 
+    kind = transformers.LlamaForCausalLM
+    sizes = {"hidden_size": 128, "intermediate_size": 1024, "num_hidden_layers": 1}
+    torch.manual_seed(0)
+    kind(transformers.LlamaConfig(vocab_size=100, **sizes)).save_pretrained(tmp_path / "tiny")
     script, config = "examples/trainer.py", "--deepspeed=examples/ds_config.json"
-    flags = ["--learning_rate=3e-3", "--max_steps=4", "--logging_steps=1", "--save_strategy=no"]
+    flags = [
+        "--learning_rate=1e-3",
+        "--adam_epsilon=1e-3",
+        "--max_steps=4",
+        "--logging_steps=1",
+        "--save_strategy=no",
+    ]
+    flags.append(f"--model={tmp_path}/tiny")
     ours = f"--output_dir={tmp_path}/ours"
     done = start("deepspeed", "--num_gpus=2", script, config, ours, *flags, alias=True)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("stands in for DeepSpeed") == 1
-    kind = transformers.LlamaForCausalLM
     assert transformers.Trainer  # The ranks need not each import it.
     under_ddp(script, [f"--output_dir={tmp_path}/ddp", "--use_cpu", *flags], tmp_path / "log")
 

@@ -33,7 +33,7 @@ EXAMPLES = {
     "lora": ("examples/train_lora/qwen3_lora_sft_ds3.yaml", "adapter_model.safetensors"),
 }
 SMALLER = """
-cutoff_len=96 max_samples=16 max_steps=6 learning_rate=0.003 adam_epsilon=0.001 logging_steps=1
+cutoff_len=96 max_samples=16 max_steps=6 learning_rate=0.001 adam_epsilon=0.001 logging_steps=1
 save_steps=3 val_size=4 eval_strategy=steps eval_steps=3 per_device_eval_batch_size=1
 preprocessing_num_workers=1 dataloader_num_workers=0 plot_loss=false use_cpu=true
 """
@@ -71,7 +71,13 @@ def save_tiny_qwen(path):
     transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special).save_pretrained(path)
     torch.manual_seed(0)
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
-    sizes = {"vocab_size": 259, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    # Stage 3 shards the embedding and the MLP, which have over 100,000 elements.
+    sizes = {
+        "vocab_size": 259,
+        "hidden_size": 448,
+        "intermediate_size": 256,
+        "num_hidden_layers": 2,
+    }
     config = transformers.Qwen3Config(tie_word_embeddings=True, **heads, **sizes)
     transformers.Qwen3ForCausalLM(config).save_pretrained(path)
 
@@ -117,5 +123,6 @@ def test_example(example, home, tmp_path):
         assert losses == pytest.approx(expected, rel=2e-4)
         saved = {key: saved[key] for key in weights}  # A tied weight may have both its names.
         torch.testing.assert_close(saved, weights, rtol=0, atol=1e-4)
+    assert not (tmp_path / "resumed/checkpoint-3").exists()  # It has not started anew.
     if example == "full":  # As the example has it. DDP would keep the weights in fp32.
         assert train(home, example, tmp_path / "bf16")[0] == pytest.approx(expected, rel=2**-7)
