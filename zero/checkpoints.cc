@@ -35,14 +35,15 @@ absl::StatusOr<bool> Checkpoints::Save(SaveRequest request) {
   for (const SaveRequest::Param& param : request.params) {
     SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(param.id));
   }
-  const bool in_background = request.in_background;
-  if (in_background && parts_.group.background == nullptr) {
+  if (request.in_background && parts_.group.background == nullptr) {
     return absl::InvalidArgumentError("the group has no channel for a save in the background");
   }
   SHARDLINE_RETURN_IF_ERROR(SyncShards("save"));
-  if (in_background && !parts_.layout.gathers()) {  // Their next use would move them under the job.
-    SHARDLINE_RETURN_IF_ERROR(parts_.weights->sharded().Unpark());
-  }
+  // A lone rank that reads its weights in place would unpark them under the job, at their next use.
+  const auto is_parked = [&](ParamId id) { return parts_.weights->Shard(id).tier != Tier::DEVICE; };
+  const bool in_background =
+      request.in_background &&
+      (parts_.layout.gathers() || std::ranges::none_of(parts_.layout.ids(), is_parked));
   const int64_t staging = request.storage.staging_bytes =
       StagingBytes(request.storage.staging_bytes);
   SHARDLINE_ASSIGN_OR_RETURN(

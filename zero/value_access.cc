@@ -109,6 +109,8 @@ absl::Status ValueAccess::SetCoalescing(bool coalesces) {
 absl::StatusOr<StepState> ValueAccess::PreviewStep() {
   const Tracer::Call call(parts_.tracer, "update");
   SHARDLINE_RETURN_IF_ERROR(parts_.FlushGradients());
+  // A lack of memory must show before the caller's own update, which cannot be undone.
+  SHARDLINE_RETURN_IF_ERROR(parts_.Unpark());
   SHARDLINE_ASSIGN_OR_RETURN(const Optimizer::Decision decision,
                              parts_.optimizer->Decide(parts_.scheduler->shards()));
   return decision.state;

@@ -145,12 +145,16 @@ absl::Status BufferTable::Unpark() {
   if (!has_parked_) return absl::OkStatus();
   std::vector<ParamId> ids = context_.layout.ids();
   std::erase_if(ids, [&](ParamId id) { return !parked_[id].parked; });
-  if (on_device()) SHARDLINE_RETURN_IF_ERROR(Allocate(ids));
-  for (const ParamId id : ids) {
-    if (on_device() || relocated_[id].memory) continue;
-    SHARDLINE_ASSIGN_OR_RETURN(relocated_[id].memory, AllocateIn(MemoryKind::kDevice, context_,
-                                                                 category_, Bytes(id), purpose_));
-    context_.kernels.Fill(context_.compute, relocated_[id].memory.data(), 0, Bytes(id));
+  if (on_device()) {
+    SHARDLINE_RETURN_IF_ERROR(Allocate(ids));
+  } else {
+    std::vector<Buffer> places(ids.size());  // An error frees them all.
+    for (size_t i = 0; i < ids.size(); ++i) {
+      SHARDLINE_ASSIGN_OR_RETURN(
+          places[i], AllocateIn(MemoryKind::kDevice, context_, category_, Bytes(ids[i]), purpose_));
+      context_.kernels.Fill(context_.compute, places[i].data(), 0, places[i].size());
+    }
+    for (size_t i = 0; i < ids.size(); ++i) relocated_[ids[i]].memory = std::move(places[i]);
   }
   std::vector<Buffer> sources;  // They must outlive the copies.
   for (const ParamId id : ids) {
