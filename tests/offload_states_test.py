@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import weakref
 
 import gpus
 import pytest
@@ -10,7 +11,7 @@ from parity import ADAMW, Pair, mlp, randn, regression
 from ranks import on_ranks, setups
 
 import shardline
-from shardline import utils
+from shardline import utils, zero
 from shardline.runtime.zero.offload_config import OffloadDeviceEnum, OffloadStateTypeEnum
 
 on_gpus = pytest.mark.skipif(not gpus.MODE, reason="on the CPU there is nowhere to offload to")
@@ -131,6 +132,38 @@ def test_what_the_planner_has_brought_to_the_gpu_leaves_too(setup):
 
 
 @on_gpus
+@setups(stages=[2, 3], ranks=[2], tiers=False)
+def test_weights_can_be_gathered_while_they_are_away(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config(), wide, ADAMW)
+        pair.train(loss_of, steps=1)
+        pair.engine.offload_states()
+        with zero.GatheredParameters(pair.model.parameters(), modifier_rank=1):
+            for param in pair.model.parameters() if rank else ():
+                param.data.mul_(0.5)
+        pair.reference.write(lambda _, master: master.mul_(0.5))
+
+        pair.reference_backward(loss_of)
+        loss = loss_of(pair.engine, pair.seed(rank))
+        pair.engine.offload_states()  # Between the two passes.
+        pair.engine.backward(loss)
+        pair.engine.step()
+        pair.reference_step()
+
+
+@on_gpus
+@setups(stages=[3], ranks=[2], tiers=False)
+def test_nothing_stays_when_every_weight_is_sharded(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config({"stage3_param_persistence_threshold": 0}), wide, ADAMW)
+        pair.engine.offload_states()
+        assert sum(on_device(pair.engine).values()) < COUNTERS, on_device(pair.engine)
+        pair.train(loss_of, steps=1)
+
+
+@on_gpus
 @setups(stages=[3], ranks=[1, 2])
 def test_a_save_in_the_background_outlasts_the_return(setup, tmp_path):
     @on_ranks(setup.ranks)
@@ -180,6 +213,48 @@ def test_torchs_own_count_falls_to_nothing(setup, caplog):
         assert "shares the memory of '0.weight'" in caplog.text
         pair.train(loss_of, steps=1)
         assert torch.equal(view, pair.model[0].weight)
+
+
+@pytest.mark.skipif(not gpus.CUDA, reason="it needs CUDA tensors: see gpus.py")
+@setups(stages=[2, 3], ranks=[2], tiers=False)
+def test_a_call_of_the_compiled_model_brings_its_weights_back(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config(), wide, ADAMW)
+        pair.engine.compile(backend="aot_eager")
+        pair.train(loss_of, steps=1)
+        pair.engine.offload_states()
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            pair.train(lambda model, seed: loss_of(getattr(model, "module", model), seed), steps=1)
+
+
+class Momentum(torch.optim.Optimizer):
+    """Shardline does not know what it needs, so at stage 0 its state outlasts the engine."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            mean = self.state[param].setdefault("mean", torch.zeros_like(param))
+            param.sub_(mean.lerp_(param.grad, 0.5), alpha=0.1)
+
+
+@pytest.mark.skipif(not gpus.CUDA, reason="it needs CUDA tensors: see gpus.py")
+@setups(stages=[0], ranks=[2], tiers=False)
+def test_state_that_outlasts_the_engine_comes_back_and_the_rest_is_freed(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config(), wide, Momentum)
+        pair.train(loss_of, steps=1)
+        optimizer, (weight, bias) = pair.engine.basic_optimizer, pair.model[0].parameters()
+        pair.engine.offload_states()
+        assert optimizer.state[weight]["mean"].is_cpu
+        dropped = weakref.ref(optimizer.state[bias].pop("mean"))
+        assert dropped() is None
+        pair.engine.destroy()
+        assert optimizer.state[weight]["mean"].device == weight.device == pair.engine.device
 
 
 @setups(stages=[3], ranks=[2], paths=["copying"], tiers=False)

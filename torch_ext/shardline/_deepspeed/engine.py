@@ -25,6 +25,7 @@ from shardline._deepspeed.monitors.master import MonitorMaster
 from shardline._deepspeed.progress import MicroSteps
 from shardline._deepspeed.saving import Saving
 from shardline._deepspeed.step_log import StepLog
+from shardline._session import resources
 from shardline._session.retirement import retire
 from shardline._session.session import Session
 from shardline._util import interrupts
@@ -269,7 +270,7 @@ class DeepSpeedEngine(Accessors, Accumulation, Saving, Memory, LibraryMethods, n
                 self.monitor.close()
                 self._end_preemption()
                 session.runtime.native.finish_save()
-                session.write_guard.unpark()  # Only now, when there is most room.
+                resources.unpark_tensors(session)  # Only now, when there is most room.
             finally:
                 retire(session.runtime, session.handles, session.model, session.optimizer)
 

@@ -101,6 +101,8 @@ class ParamHandle(BaseHandle):
         # Those of a sharded weight. `Scopes` sets them.
         self.unit: Unit | None = None
         self.lend: Callable[[], Callable[[ParamHandle], None] | None] = lambda: None
+        # While a whole weight is parked, this gives it the engine's memory again.
+        self.unpark: Callable[[], None] | None = None
         self._binding = Binding(self)
         self._open_writes: list[torch.Tensor] = []
         self._pulled = False  # The open write has taken in new values from the alias.
@@ -114,7 +116,7 @@ class ParamHandle(BaseHandle):
         return self._binding
 
     def engine_memory(self) -> torch.Tensor:
-        """For a weight that is not sharded. It never moves, but the parameter may leave it."""
+        """For a weight that is not sharded. Only parking moves it. The parameter may leave it."""
         whole = self._fetch(self.native.acquire)
         self.release()
         return data_of(whole.view(self.shape))
@@ -293,6 +295,8 @@ class ParamHandle(BaseHandle):
     def _fetch(self, call: Callable[[int], object]) -> torch.Tensor:
         if self._moved:
             raise RuntimeError(f"this view of {self.name!r} is from before its latest initialize")
+        if self.unpark is not None:
+            self.unpark()
         try:
             return self.to_tensor(call(self.index))
         except RuntimeError as error:

@@ -1,11 +1,12 @@
 """Keeps the values of whole weights on the host, while the engine has no memory for them."""
 
+import contextlib
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from shardline._params.handle import ParamHandle
 from shardline._params.tensors import DATA, data_of
@@ -24,18 +25,19 @@ class ParkedWeights:
         pinned: bool,
         on_use: Callable[[], None],
     ) -> None:
-        """Collective. The method `on_use` is called before a module that needs one of them runs."""
+        """Collective. The method `on_use` is called before a module or a handle needs one."""
         self._handles, self._native = handles, runtime.native
         copies = [host_copy(data_of(handle.param), pinned) for handle in handles]
         self._native.free_whole_weights()
+        hook, self._hooks = _Hook(on_use), contextlib.ExitStack()
         for handle, copy in zip(handles, copies, strict=True):
             DATA.__set__(handle.param, copy)
-        parked, hook = {id(handle.param) for handle in handles}, _Hook(on_use)
-        self._hooks: list[RemovableHandle] = [
-            module.register_forward_pre_hook(hook, prepend=True)
-            for module in model.modules()
-            if any(id(param) in parked for param in module.parameters())
-        ]
+            handle.unpark = hook
+        parked = {id(handle.param) for handle in handles}
+        for module in model.modules():
+            if any(id(param) in parked for param in module.parameters()):
+                self._hooks.enter_context(module.register_forward_pre_hook(hook, prepend=True))
+                _precede_compiled_call(module, hook, self._hooks)
 
     def unpark(self) -> None:
         """It needs no other rank. Running out of memory leaves them parked."""
@@ -47,9 +49,25 @@ class ParkedWeights:
         with torch.inference_mode(False):
             self._native.allocate_whole_weights()
             for handle in self._handles:
+                handle.unpark = None
                 DATA.__set__(handle.param, handle.engine_memory().copy_(data_of(handle.param)))
-        for hook in self._hooks:
-            hook.remove()
+        self._hooks.close()
+
+
+def _precede_compiled_call(module: nn.Module, hook: "_Hook", undo: contextlib.ExitStack) -> None:
+    """Dynamo takes in the parameters before a module's own hooks could bring them back."""
+    place, key = vars(module), "_compiled_call_impl"
+    while hasattr(place.get(key), "inner"):  # A scope goes around the compiled call.
+        place, key = vars(place[key]), "inner"
+    if (compiled := place.get(key)) is None:
+        return
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        hook()
+        return compiled(*args, **kwargs)
+
+    place[key] = call
+    undo.callback(lambda: place.get(key) is call and place.update({key: compiled}))
 
 
 class _Hook:

@@ -59,8 +59,11 @@ class WriteGuard:
         self.accept_versions()
 
     def park(self, pinned: bool) -> None:
-        """Collective. Moves the whole weights to the host, until something needs one."""
-        if self._parked is not None or not self._wholes:
+        """Collective. Moves the whole weights to the host, until something needs one.
+
+        That also frees the bucket that publishes them, which an engine has even if it has none.
+        """
+        if self._parked is not None:
             return
         self.check()
         homes = self._homes

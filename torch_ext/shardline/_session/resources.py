@@ -53,7 +53,12 @@ def park(session: Session[Any], parts: Sequence["_native.Part"], pinned: bool) -
 @interrupts.atomic
 def unpark(session: Session[Any]) -> None:
     """Collective."""
-    session.write_guard.unpark()
     session.runtime.native.unpark()
+    unpark_tensors(session)
+
+
+def unpark_tensors(session: Session[Any]) -> None:
+    """Those of the model and the optimizer, which outlast the session. It needs no other rank."""
+    session.write_guard.unpark()
     if session.managed is not None:
         session.managed.parked.unpark()
