@@ -21,6 +21,7 @@ from torch import nn
 import shardline
 from shardline import utils, zero
 from shardline._job import gpu
+from shardline.runtime.zero.muon.muon_optimizer import MuonWithAuxAdam
 
 pytestmark = pytest.mark.skipif(not gpus.CUDA, reason="it needs CUDA tensors: see gpus.py")
 simulated = pytest.mark.skipif(gpus.MODE == "real", reason="it asks the simulator")
@@ -383,3 +384,17 @@ def test_the_trainer_trains_as_it_does_on_the_cpu(tmp_path):
             trainer = train("ours", hf_runs.auto_config(Setup(3, 1, "gpu")), 2, resume)
             assert trainer.model.device.type == "cuda"
             assert hf_runs.history(trainer) == pytest.approx(expected, rel=1e-4)
+
+
+def test_muon_takes_gradients_beyond_the_range_of_fp16():
+    @on_ranks(1)
+    def _(rank):
+        def update(size):
+            matrix = nn.Parameter(torch.zeros(64, 192, device="cuda"))
+            matrix.grad = size * randn(0, 64, 192).cuda()
+            MuonWithAuxAdam([{"params": matrix, "use_muon": True, "momentum": 0}]).step()
+            return matrix.detach()
+
+        expected = update(1)
+        for size in (3e-8, 1e5):
+            assert (update(size) - expected).norm() < 0.1 * expected.norm(), size

@@ -79,8 +79,9 @@ def _orthogonalised(matrices: torch.Tensor, by_gram: bool) -> torch.Tensor:
     if by_gram and matrices.is_cpu:  # Most have no fast fp16.
         dtype = torch.float32
     tall = matrices.size(-2) > matrices.size(-1)
-    x = (matrices.mT if tall else matrices).to(dtype)
-    x = x / (x.norm(dim=(-2, -1), keepdim=True) + 1e-7)
+    x = matrices.mT if tall else matrices
+    x = x.to(torch.float32 if by_gram else dtype)  # Only once it is scaled does it fit into fp16.
+    x = (x / (x.norm(dim=(-2, -1), keepdim=True) + 1e-7)).to(dtype)
     if by_gram and x.size(-2) < x.size(-1):
         for steps in _RUNS:
             x = _product_of_steps(x @ x.mT, steps) @ x
