@@ -91,6 +91,24 @@ def test_unmanaged_windows_end_at_each_step(setup, tmp_path):
 
 
 @ONE_SETUP
+def test_a_save_within_an_unmanaged_window_resumes_at_its_first_batch(setup, tmp_path):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        config = setup.config(managed_gradient_accumulation=False)
+        engine = Pair(config, training_data=list(range(40))).engine
+        loader = iter(engine.training_dataloader)
+        for count in (2, 3):
+            seeds = []
+            for _ in range(count):
+                seeds.append(int(next(loader)))
+                engine.backward(regression(engine, seeds[-1]))
+            engine.save_checkpoint(tmp_path)
+            engine.step()
+        engine.load_checkpoint(tmp_path)
+        assert int(next(iter(engine.training_dataloader))) == seeds[0]
+
+
+@ONE_SETUP
 @pytest.mark.parametrize("reproducible", [False, True])
 def test_the_batch_size_changes_between_updates(setup, reproducible, tmp_path):
     @on_ranks(setup.ranks)

@@ -127,7 +127,13 @@ class DeepSpeedEngine(Accessors, Accumulation, Saving, Memory, LibraryMethods, n
             counted = self._session.backward(loss, retain_graph, scale_wrt_gas)
         self._log.add_loss(counted, self.global_steps + 1, is_first)
         self._session.window.passes += 1
+        if not self._session.window.managed:  # Then it is the passes that count micro-batches.
+            self._note_batch_counted()
         return counted
+
+    def _note_batch_counted(self) -> None:
+        if isinstance(self.training_dataloader, DeepSpeedDataLoader):
+            self.training_dataloader._awaits_step = False
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss times fp16's loss scale, for a `backward()` of your own."""
@@ -147,8 +153,7 @@ class DeepSpeedEngine(Accessors, Accumulation, Saving, Memory, LibraryMethods, n
                 "engine.step() cannot be called inside no_sync() or coalesce_grad_reduction()"
             )
         self._step_applied = False
-        if isinstance(self.training_dataloader, DeepSpeedDataLoader):
-            self.training_dataloader._awaits_step = False
+        self._note_batch_counted()
         if micro_steps.is_boundary():
             self._update_after_save(lr_kwargs)
         else:
