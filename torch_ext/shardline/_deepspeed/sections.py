@@ -160,7 +160,6 @@ class DeepSpeedConfig:
         for path, key in KEYS.items():
             if "." not in path and not key.is_feature:
                 setattr(self, path, read[path] if key.meaning else _value(given, path))
-        self._param_dict = read.source
         self.zero_config = DeepSpeedZeroConfig._of(given)
         self.zero_optimization_stage = read[f"{_ZERO}.stage"]
         self.zero_enabled = self.zero_optimization_stage > 0
