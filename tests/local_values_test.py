@@ -73,6 +73,8 @@ def test_local_values_are_the_ranks_parts(setup):
 
             pair.reference_backward(regression)
             pair.engine.backward(regression(pair.engine, pair.seed(rank)))
+            for param in (*pair.model.parameters(), *pair.reference.masters):
+                param.grad.mul_(0.5)  # The engine puts that off.
             change(utils.safe_get_local_grad, utils.safe_set_local_grad, lambda m: m.grad, 3)
             utils.safe_update_full_grad_vectorized(pair.model.parameters(), lambda g, _: g - 0.1)
             for master in pair.reference.masters:
