@@ -1,5 +1,6 @@
 """`offload_states` frees a GPU's memory, and training goes on as if it had not been called."""
 
+import copy
 import functools
 import logging
 import weakref
@@ -226,6 +227,27 @@ def test_a_call_of_the_compiled_model_brings_its_weights_back(setup):
         pair.engine.offload_states()
         with torch._dynamo.config.patch(error_on_recompile=True):
             pair.train(lambda model, seed: loss_of(getattr(model, "module", model), seed), steps=1)
+
+
+class Writer(torch.nn.Linear):
+    def generate(self, inputs):
+        """Like transformers' method, it first moves its inputs to the weights."""
+        return self(inputs.to(self.weight.device))
+
+
+@pytest.mark.skipif(not gpus.CUDA, reason="it needs CUDA tensors: see gpus.py")
+@setups(stages=[2], ranks=[2], tiers=False)
+def test_generate_finds_the_weights_on_the_gpu(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair, inputs = Pair(setup.config(), lambda: Writer(13, 3)), randn(0, 4, 13)
+        expected = pair.model.generate(inputs)
+        pair.engine.offload_states()
+        twin = copy.deepcopy(pair.model)
+        torch.testing.assert_close(twin.generate(inputs), expected.cpu())
+        assert pair.model.weight.is_cpu
+        assert torch.equal(pair.model.generate(inputs), expected)
+        assert "generate" not in vars(pair.model)
 
 
 class Momentum(torch.optim.Optimizer):

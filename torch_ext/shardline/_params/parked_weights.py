@@ -1,6 +1,7 @@
 """Keeps the values of whole weights on the host, while the engine has no memory for them."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +39,9 @@ class ParkedWeights:
             if any(id(param) in parked for param in module.parameters()):
                 self._hooks.enter_context(module.register_forward_pre_hook(hook, prepend=True))
                 _precede_compiled_call(module, hook, self._hooks)
+                if callable(getattr(type(module), "generate", None)):
+                    self._hooks.callback(_Generate(module, hook).remove)
+        weakref.finalize(self, self._hooks.close)  # Another engine may get the model.
 
     def unpark(self) -> None:
         """It needs no other rank. Running out of memory leaves them parked."""
@@ -68,6 +72,34 @@ def _precede_compiled_call(module: nn.Module, hook: "_Hook", undo: contextlib.Ex
 
     place[key] = call
     undo.callback(lambda: place.get(key) is call and place.update({key: compiled}))
+
+
+class _Generate:
+    """Transformers' `generate` moves its inputs to the weights' device before any module runs."""
+
+    def __init__(self, module: nn.Module, hook: "_Hook") -> None:
+        self._module: Callable[[], Any] = weakref.ref(module)
+        self._hook = hook
+        self._earlier = vars(module).get("generate")
+        vars(module)["generate"] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._hook()
+        return self._plain()(*args, **kwargs)
+
+    def _plain(self) -> Any:
+        return self._earlier or functools.partial(type(self._module()).generate, self._module())
+
+    def remove(self) -> None:
+        module = self._module()
+        if module is not None and vars(module).get("generate") is self:
+            del vars(module)["generate"]
+            if self._earlier is not None:
+                vars(module)["generate"] = self._earlier
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model has no engine."""
+        return functools.partial, (self._plain(),)
 
 
 class _Hook:
