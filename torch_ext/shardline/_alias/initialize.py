@@ -1,5 +1,6 @@
 """`deepspeed.initialize`: ours, with the liberties that libraries take with DeepSpeed's."""
 
+import argparse
 import functools
 import gc
 import inspect
@@ -8,10 +9,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch.distributed as dist
+from torch import nn
 
 from shardline._alias.finder import VERSION
 from shardline._deepspeed import initialize as ours
-from shardline._deepspeed.engine import DeepSpeedEngine
+from shardline._deepspeed.engine import DeepSpeedEngine, session_of
+from shardline._job.default_group import default_timeout_s
+from shardline._job.rendezvous import Rendezvous
+from shardline._params.handle import find_handle
 from shardline._util.logging import logger
 from shardline._version import __version__
 
@@ -24,48 +29,68 @@ _STRAY_KEYS = (
     "zero_optimization.stage3_prefetch_bucket_size",
 )
 
-# By the id of the model, which its engine keeps alive.
-_engines: weakref.WeakValueDictionary[int, DeepSpeedEngine] = weakref.WeakValueDictionary()
+_engines: weakref.WeakSet[DeepSpeedEngine] = weakref.WeakSet()
 
 
 @functools.wraps(ours.initialize)
 def initialize(*args: Any, **kwargs: Any) -> Any:
-    given = inspect.signature(ours.initialize).bind(*args, **kwargs).arguments
+    call = inspect.signature(ours.initialize).bind(*args, **kwargs)
+    call.apply_defaults()
+    given = call.arguments
     for name in ("config", "config_params"):
-        if isinstance(config := given.get(name), Mapping):
+        if isinstance(config := given[name], Mapping):
             given[name] = {key: value for key, value in config.items() if key not in _STRAY_KEYS}
     try:
-        return _one_engine_for_a_model(given)
+        return _one_engine_for_a_weight(argparse.Namespace(**given))
     finally:  # Only now is the rank known. Launchers import the package too, and say nothing.
         if dist.is_initialized() and dist.get_rank() == 0:
             _say_so()
 
 
-def _one_engine_for_a_model(given: dict[str, Any]) -> Any:
-    """DeepSpeed lets a model have a second engine that only evaluates, as TRL's DPO makes one.
+def is_live(engine: DeepSpeedEngine) -> bool:
+    return engine._live_session is not None
 
-    Here a weight has one owner, so the engine that trains serves for both.
+
+def _one_engine_for_a_weight(given: argparse.Namespace) -> Any:
+    """DeepSpeed lets several engines have a weight, as a second Trainer or TRL's DPO makes them.
+
+    Here it has one owner. A model's training engine also serves for evaluating it, and in all other
+    cases the new engine ends the earlier ones.
     """
-    key = id(given.get("model"))
-    if key in _engines:
-        gc.collect()  # Or ranks could differ in whether an engine that was dropped is still there.
-    earlier = _engines.get(key)
-    is_live = earlier is not None and earlier._live_session is not None
-    if earlier is not None and is_live:
-        if earlier.optimizer is None:
-            earlier.destroy()
-        elif _only_evaluates(given):
-            return earlier, None, None, None
-    results = ours.initialize(**given)
-    _engines[key] = results[0]
-    if earlier is not None and is_live:
-        object.__setattr__(earlier, "__dict__", vars(results[0]))  # For those who hold it.
+    if _engines_with_weights_of(given.model):
+        gc.collect()  # An engine that the script has dropped serves no more.
+    earlier = _engines_with_weights_of(given.model)
+    same = next((engine for engine in earlier if engine.module is given.model), None)
+    trains = same is not None and same.optimizer is not None
+    if _on_every_rank(trains and _only_evaluates(given)):
+        return same, None, None, None
+    results = ours.start_engine(given, earlier)
+    _engines.add(results[0])
+    if same is not None and not trains:
+        object.__setattr__(same, "__dict__", vars(results[0]))  # TRL goes on using it.
     return results
 
 
-def _only_evaluates(given: dict[str, Any]) -> bool:
-    config = given.get("config") or given.get("config_params")
-    trains = any(given.get(name) is not None for name in ("optimizer", "training_data"))
+def _engines_with_weights_of(model: object) -> list[DeepSpeedEngine]:
+    """In the order of the weights, which is the same on all ranks."""
+    by_session = {session_of(engine): engine for engine in _engines if is_live(engine)}
+    params = model.parameters() if isinstance(model, nn.Module) else ()
+    handles = filter(None, (find_handle(id(param)) for param in params))
+    owners: dict[Any, None] = dict.fromkeys(handle.owner() for handle in handles)
+    return [by_session[owner] for owner in owners if owner in by_session]
+
+
+def _on_every_rank(condition: bool) -> bool:
+    """Collective. One rank may still hold an engine that the others have dropped."""
+    if not dist.is_initialized():
+        return condition
+    rendezvous = Rendezvous.of_group(None, "deepspeed.initialize")
+    return all(rendezvous.exchange("condition", condition, default_timeout_s()))
+
+
+def _only_evaluates(given: argparse.Namespace) -> bool:
+    config = given.config or given.config_params
+    trains = given.optimizer is not None or given.training_data is not None
     return isinstance(config, Mapping) and not config.get("optimizer") and not trains
 
 

@@ -22,5 +22,7 @@ class EngineBase:
     @property
     def _session(self) -> Session[MicroSteps]:
         if self._live_session is None:
-            raise RuntimeError("the engine has been destroyed")
+            raise RuntimeError(
+                "the engine has been destroyed, by destroy() or by a later engine for its weights"
+            )
         return self._live_session

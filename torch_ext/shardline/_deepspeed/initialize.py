@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from shardline._config.announce import announce
 from shardline._config.config import Config, ConfigSource
 from shardline._deepspeed.data_loader import DeepSpeedDataLoader, check_dataset
-from shardline._deepspeed.engine import DeepSpeedEngine
+from shardline._deepspeed.engine import DeepSpeedEngine, session_of
 from shardline._deepspeed.errors import ArgumentError
 from shardline._deepspeed.monitors.config import monitor_config_of
 from shardline._deepspeed.monitors.master import MonitorMaster
@@ -49,20 +49,34 @@ def initialize(
 
     Bad or differing inputs raise ValueError on every rank, with the model unchanged.
     """
+    return start_engine(argparse.Namespace(**locals()), replaced=[])
+
+
+def start_engine(
+    given: argparse.Namespace, replaced: list[DeepSpeedEngine]
+) -> tuple[DeepSpeedEngine, Optimizer | None, DeepSpeedDataLoader | None, Any]:
+    """Takes `initialize`'s arguments. Only if they are good, it ends the engines in `replaced`."""
+    model, optimizer, lr_scheduler = given.model, given.optimizer, given.lr_scheduler
+    training_data = given.training_data
     init_distributed(
-        distributed_port=distributed_port, dist_init_required=dist_init_required, verbose=False
+        distributed_port=given.distributed_port,
+        dist_init_required=given.dist_init_required,
+        verbose=False,
     )
     rendezvous = Rendezvous.of_group(None, "initialize")
     timeout_s = default_timeout_s()
     try:
-        settings = Config(_config_source(args, config, config_params), rendezvous.size)
+        source = _config_source(given.args, given.config, given.config_params)
+        settings = Config(source, rendezvous.size)
         timeout_s = settings.options.timeout_s
         settings.refuse_auto()
-        _refuse(mpu=mpu, mesh_param=mesh_param)
+        _refuse(mpu=given.mpu, mesh_param=given.mesh_param)
         if not isinstance(model, nn.Module):
             raise ArgumentError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
-        basic = make_optimizer(optimizer, model_parameters, model, settings)
-        inputs = Inputs(model, basic, settings.options, rendezvous.size)
+        basic = make_optimizer(optimizer, given.model_parameters, model, settings)
+        inputs = Inputs(
+            model, basic, settings.options, rendezvous.size, [*map(session_of, replaced)]
+        )
         facts = settings.facts() | inputs.facts
         if training_data is not None:
             check_dataset(training_data)
@@ -74,17 +88,19 @@ def initialize(
         raise
     agree(rendezvous, facts, timeout_s)
 
+    while replaced:
+        replaced.pop().destroy()
     runtime = inputs.start(rendezvous)
     settings.settle(runtime.options)
     if rendezvous.rank == 0:
-        given = {"optimizer": optimizer, "scheduler": lr_scheduler}
-        overridden = [k for k, v in given.items() if v is not None and settings[f"{k}.type"]]
+        passed = {"optimizer": optimizer, "scheduler": lr_scheduler}
+        overridden = [k for k, v in passed.items() if v is not None and settings[f"{k}.type"]]
         idle = {name: f"the {name} passed to initialize is used" for name in overridden}
         announce(settings, runtime, inputs.param_specs(), basic, idle)
     window = MicroSteps(settings.options.passes, settings["managed_gradient_accumulation"])
     session = Session(inputs, runtime, window)
     engine = DeepSpeedEngine(model, session, settings, scheduler, monitor)
-    engine.collate_fn = collate_fn
+    engine.collate_fn = given.collate_fn
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
     return engine, engine.optimizer, engine.training_dataloader, scheduler

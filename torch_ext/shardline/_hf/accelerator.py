@@ -19,7 +19,7 @@ from accelerate.utils.deepspeed import DeepSpeedEngineWrapper
 from torch import nn
 from torch.utils.data import DataLoader
 
-from shardline._alias.initialize import initialize
+from shardline._alias.initialize import initialize, is_live
 from shardline._checkpoint.mapped_state import mapped_state_dict
 from shardline._deepspeed.engine import DeepSpeedEngine, session_of
 
@@ -73,11 +73,16 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         accelerator.deepspeed_config = accelerator.state.deepspeed_plugin.deepspeed_config
         accelerator._evaluation_config = evaluation
 
+    def live_engines(self) -> dict[int, DeepSpeedEngine]:
+        """Another Trainer, or another module with the same weights, may have ended some."""
+        self.engines = {key: engine for key, engine in self.engines.items() if is_live(engine)}
+        return self.engines
+
     def engine_of(self, model: nn.Module) -> DeepSpeedEngine:
         """Collective. If the model has none, it gets one that only evaluates."""
         if isinstance(model, DeepSpeedEngine):
             return model
-        if id(model) not in self.engines:
+        if id(model) not in self.live_engines():
             self.engines[id(model)] = initialize(model=model, config=self._evaluation_config())[0]
         return self.engines[id(model)]
 
@@ -140,7 +145,7 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
     @contextlib.contextmanager
     def autocast(self, autocast_handler: Any = None) -> Iterator[None]:
         """As the config's `torch_autocast` says."""
-        engine = next(iter(self.engines.values()), None)
+        engine = next(iter(self.live_engines().values()), None)
         with contextlib.nullcontext() if engine is None else session_of(engine).precision():
             yield
 

@@ -22,7 +22,8 @@ class Run:
 
 
 def engine_if_any(trainer: Any) -> DeepSpeedEngine | None:
-    return trainer.accelerator.engines.get(id(trainer.model)) if trainer._shardline else None
+    engines = trainer.accelerator.live_engines() if trainer._shardline else {}
+    return engines.get(id(trainer.model))
 
 
 def attached_engine(trainer: Any) -> DeepSpeedEngine:

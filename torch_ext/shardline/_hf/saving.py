@@ -15,6 +15,7 @@ from shardline._hf.config import timeout_of
 from shardline._hf.conversion import load_frozen_adapters, resume_without_engine
 from shardline._hf.run import Run, attached_engine, reading_alone, together
 from shardline._job.rendezvous import Rendezvous
+from shardline._params.sharded_tensor import ShardedTensor
 from shardline._util.paths import expand
 
 if TYPE_CHECKING:
@@ -94,7 +95,8 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
         output_dir = expand(output_dir or self.args.output_dir, "`output_dir`")
         with contextlib.ExitStack() as stack:
             # Scripts call it on rank 0 alone where nothing needs gathering.
-            if collective := _internal_call or self._shardline.config.shards_weights:
+            is_sharded = any(isinstance(p, ShardedTensor) for p in self.model.parameters())
+            if collective := _internal_call or is_sharded or self._shardline.config.shards_weights:
                 session_of(attached_engine(self)).settle_weights()
                 stack.enter_context(together(self))
             state = self.accelerator.unwrap_model(self.model).state_dict()  # It holds no memory.

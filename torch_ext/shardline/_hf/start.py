@@ -18,6 +18,7 @@ from shardline._deepspeed.engine import DeepSpeedEngine, session_of
 from shardline._deepspeed.engine_optimizer import EngineOptimizer
 from shardline._hf import checkpoints
 from shardline._hf.run import Run, engine_if_any, together
+from shardline._optim import lost_state
 
 
 def deepspeed_init(trainer: Any, num_training_steps: int) -> tuple[Any, Any]:
@@ -30,6 +31,8 @@ def deepspeed_init(trainer: Any, num_training_steps: int) -> tuple[Any, Any]:
     goes_on = old is not None and trainer.optimizer is old.optimizer and not run.resumes_from
     if not isinstance(trainer.optimizer, EngineOptimizer):
         run.given_optimizer = trainer.optimizer
+    elif not goes_on and not run.resumes_from:
+        _refuse_losing_state(trainer.optimizer, trainer.model)
     optimizer, scheduler = run.given_optimizer, trainer.lr_scheduler
     if optimizer is None and run.config.has("optimizer"):
         optimizer = DummyOptim(None)
@@ -42,6 +45,26 @@ def deepspeed_init(trainer: Any, num_training_steps: int) -> tuple[Any, Any]:
     return optimizer, scheduler
 
 
+def _refuse_losing_state(optimizer: EngineOptimizer, model: Any) -> None:
+    """For the optimizer of an earlier `train`, if its engine is not the model's present one."""
+    trained = {id(param) for param in model.parameters() if param.requires_grad}
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    if trained.isdisjoint(map(id, params)):
+        return
+    try:
+        lost_state.check(optimizer.optimizer)
+    except RuntimeError:
+        cause = "was freed when a later Trainer or module took over the model's weights"
+    else:
+        if not optimizer._session.window.updates or not optimizer.state:
+            return
+        cause = "belongs to the engine of another Trainer or module"
+    raise RuntimeError(
+        f"the state of the Trainer's optimizer {cause}. To go on with it, pass "
+        "`resume_from_checkpoint`. To start it anew, set `trainer.optimizer = None`"
+    )
+
+
 def _start(
     trainer: Any, steps: int, old: DeepSpeedEngine | None, model: Any, optimizer: Any, *_: Any
 ) -> tuple[Any, Any, Any]:
@@ -52,7 +75,8 @@ def _start(
     if isinstance(trainer.lr_scheduler, DummyScheduler):
         trainer.lr_scheduler, trainer._created_lr_scheduler = None, True
     with _optimizer_state_kept(trainer, old):
-        trainer.accelerator.destroy_engine(model)
+        if engine_if_any(trainer) is trainer.accelerator.training_engine:
+            trainer.accelerator.destroy_engine(model)  # It may have this very optimizer.
         engine = initialize(
             model=model,
             model_parameters=[param for param in model.parameters() if param.requires_grad],

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import gc
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -32,8 +32,10 @@ class Inventory:
     devices: set[torch.device]
 
 
-def survey(model: nn.Module, options: Options, ranks: int, replaced: object = None) -> Inventory:
-    """Its parameters may belong to no session but `replaced`."""
+def survey(
+    model: nn.Module, options: Options, ranks: int, replaced: Collection[object] = ()
+) -> Inventory:
+    """Its parameters may belong to no session but those in `replaced`."""
     cast = options.param_dtype
     uncast, packed = uncast_params(model), packed_params(model)
     scripted = scripted_params(model)
@@ -100,13 +102,13 @@ def _check_tensor(what: str, tensor: torch.Tensor) -> None:
         raise ValueError(f"{what} has the layout {tensor.layout}; only dense tensors are supported")
 
 
-def _check_unclaimed(name: str, param: nn.Parameter, replaced: object) -> None:
+def _check_unclaimed(name: str, param: nn.Parameter, replaced: Collection[object]) -> None:
     if not isinstance(param, ShardedTensor) and hasattr(param, "__tensor_flatten__"):
         raise ValueError(f"parameter {name!r} is a {type(param).__name__}, which is not supported")
 
     def claimed() -> bool:
         handle = find_handle(id(param))
-        return handle is not None and handle.owner() not in (None, replaced)
+        return handle is not None and handle.owner() not in (None, *replaced)
 
     if _even_without_garbage(claimed):
         raise ValueError(

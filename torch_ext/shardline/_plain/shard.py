@@ -48,7 +48,7 @@ def shard(
         earlier = find_loop(module)
         if earlier is not None and optimizer is not None and earlier.session.optimizer is optimizer:
             raise ValueError("this model and this optimizer are sharded already")
-        replaced = None if earlier is None else earlier.session
+        replaced = [] if earlier is None else [earlier.session]
         inputs = Inputs(module, optimizer, settings.options, rendezvous.size, replaced)
         check_mesh(mesh, rendezvous.size, on_gpu=inputs.gpu is not None)
     except Exception as error:

@@ -1,5 +1,6 @@
 """What a session starts from, checked by one rank before anything changes."""
 
+from collections.abc import Collection
 from typing import Any
 
 from torch import nn
@@ -36,9 +37,9 @@ class Inputs:
         optimizer: Optimizer | None,
         options: Options,
         ranks: int,
-        replaced: object = None,
+        replaced: Collection[object] = (),
     ) -> None:
-        """`replaced` is a session of this model that the adapter will close before `start`."""
+        """`replaced` are sessions with its weights, which the adapter closes before `start`."""
         self.model = model
         self.optimizer = optimizer
         self.options = options

@@ -1,0 +1,104 @@
+"""What scripts do around a Trainer, by shardline.hf and unedited, against the same under DDP."""
+
+import peft
+import pytest
+import torch
+import transformers
+from hf_runs import (
+    arguments,
+    auto_config,
+    load,
+    save_tiny_model,
+    texts,
+    unedited_arguments,
+)
+from ranks import Setup, on_ranks
+
+import shardline
+
+SHORT = {"max_steps": 2, "warmup_steps": 0, "eval_strategy": "no", "save_strategy": "no"}
+ROUTES = (arguments, unedited_arguments)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"), n_layer=1)
+
+
+def config_of(stage):
+    return auto_config(Setup(stage, 2, "copying"))
+
+
+def trainer_of(args, model, kind=transformers.Trainer, **extra):
+    return kind(model, args, train_dataset=texts(), eval_dataset=texts(4), **extra)
+
+
+def with_lora(model):
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, fan_in_fan_out=True))
+
+
+def loss_of(trainer):
+    return trainer.evaluate()["eval_loss"]
+
+
+@pytest.mark.parametrize(("stage", "route"), [(2, arguments), (3, unedited_arguments)])
+def test_several_trainers_have_the_same_weights(stage, route, tiny, tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        def run(config):
+            def new(model):
+                return trainer_of(route(tmp_path, config, **SHORT), model)
+
+            def with_weights_of(model):
+                (fresh := load(tiny)).load_state_dict(model.state_dict())
+                return fresh
+
+            model = load(tiny)
+            first = new(model)
+            first.train()
+            second = new(model)
+            seen = [loss_of(second if config else first)]  # DDP cannot follow an evaluation.
+            first.train()  # With its optimizer's state.
+            second.train()
+            seen += [loss_of(first), loss_of(second)]
+            if config:
+                with pytest.raises(RuntimeError, match=r"was freed.*trainer\.optimizer = None"):
+                    first.train()
+            else:  # Accelerate wraps no model in DDP that it has evaluated.
+                first = new(model := with_weights_of(model))
+            first.optimizer = None
+            first.train()
+            seen.append(loss_of(first))
+            adapted = new(with_lora(model if config else with_weights_of(model)))
+            adapted.train()
+            seen += [loss_of(adapted), loss_of(first if config else adapted)]
+            with shardline.zero.GatheredParameters([*adapted.model.parameters()], modifier_rank=0):
+                adapted.model = adapted.model.merge_and_unload()
+            return [*seen, loss_of(adapted)]
+
+        expected = run(None)
+        assert run(config_of(stage)) == pytest.approx(expected, rel=2e-5)
+
+
+def test_no_optimizer_starts_anew_unasked(tiny, tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        def new(model, **extra):
+            return trainer_of(arguments(tmp_path, config_of(2), **SHORT), model, **extra)
+
+        model = load(tiny)
+        given = torch.optim.Adam(model.parameters()), None
+        first = new(model, optimizers=given)
+        first.train()
+        with pytest.raises(RuntimeError, match="belongs to the engine of another Trainer"):
+            new(model, optimizers=(first.optimizer, None)).train()
+        with pytest.raises((RuntimeError, ValueError), match="has freed the state"):
+            new(model, optimizers=given).train()
+
+        # One rank alone still has the Trainer whose engine could serve.
+        first = new(model := load(tiny))
+        first.train()
+        expected = loss_of(first)
+        first = first if rank == 0 else None
+        assert loss_of(new(model)) == expected
