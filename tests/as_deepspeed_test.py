@@ -81,14 +81,22 @@ def test_the_engines_config():
     def _(rank):
         model, config = mlp(), Setup(3, 1, "copying").config()
         model.config = types.SimpleNamespace(use_cache=True)
+        finder.install()
         engine = shardline.initialize(model=model, config=config)[0]
+        assert engine.config is model.config
+        assert shardline.initialize(model=mlp(), config=config)[0].config == config
+        engine.destroy()
+        engine = importlib.import_module("deepspeed").initialize(model=model, config=config)[0]
         assert engine.config == json.loads(json.dumps(engine.config)) == config
         assert pickle.loads(pickle.dumps(engine.config)) == copy.deepcopy(engine.config) == config
         assert engine.config.use_cache and not hasattr(engine.config, "absent")
         engine.config.use_cache = False
         assert not model.config.use_cache
-        engine.config = {"width": 3}
-        assert model.config == {"width": 3} and engine.config["width"] == 3
+        engine.config.update({"width": 2, "steps_per_print": 5})
+        assert vars(model.config) == {"use_cache": False, "width": 2}
+        assert engine.config["steps_per_print"] == 5
+        engine.config = {"depth": 3}
+        assert model.config == {"depth": 3} and engine.config["depth"] == 3
 
 
 def test_a_model_may_have_an_engine_that_only_evaluates():
@@ -108,8 +116,13 @@ def test_a_model_may_have_an_engine_that_only_evaluates():
         torch.optim.SGD(plain.parameters(), lr=0.1).step()
         with torch.no_grad():
             torch.testing.assert_close([before(inputs), after(inputs)], [plain(inputs)] * 2)
-        with pytest.raises(ValueError, match="belongs to another engine"):
-            initialize(model=model, config=training)
+        with pytest.raises(ValueError, match="did you mean"):
+            initialize(model=model, config=training | {"gradient_cliping": 1})
+        engine(inputs)
+        later = initialize(model=torch.nn.Sequential(model), config=training)[0]
+        torch.testing.assert_close(later(inputs), plain(inputs))
+        with pytest.raises(RuntimeError, match="by a later engine"):
+            engine(inputs)
 
 
 PROBE = """

@@ -15,6 +15,7 @@ from hf_runs import (
 from ranks import Setup, on_ranks
 
 import shardline
+from shardline import hf
 
 SHORT = {"max_steps": 2, "warmup_steps": 0, "eval_strategy": "no", "save_strategy": "no"}
 ROUTES = (arguments, unedited_arguments)
@@ -102,3 +103,22 @@ def test_no_optimizer_starts_anew_unasked(tiny, tmp_path):
         expected = loss_of(first)
         first = first if rank == 0 else None
         assert loss_of(new(model)) == expected
+
+
+def test_a_subclass_of_ours_gets_the_model_itself(tiny, tmp_path):
+    class Own(hf.Trainer):
+        def compute_loss(self, model, *args, **kwargs):
+            seen.append((model, self.deepspeed.config))
+            return super().compute_loss(model, *args, **kwargs)
+
+    seen = []
+
+    @on_ranks(2)
+    def _(rank):
+        model = with_lora(load(tiny))
+        trainer = trainer_of(arguments(tmp_path, config_of(3), **SHORT), model, Own)
+        for action in (trainer.evaluate, trainer.train, trainer.evaluate):
+            action()
+        assert len(seen) == 6
+        assert all(given is model and config is model.config for given, config in seen)
+        assert trainer.deepspeed is trainer.engine

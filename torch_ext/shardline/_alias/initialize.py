@@ -14,6 +14,7 @@ from torch import nn
 from shardline._alias.finder import VERSION
 from shardline._deepspeed import initialize as ours
 from shardline._deepspeed.engine import DeepSpeedEngine, session_of
+from shardline._deepspeed.library_methods import show_given_config
 from shardline._job.default_group import default_timeout_s
 from shardline._job.rendezvous import Rendezvous
 from shardline._params.handle import find_handle
@@ -66,6 +67,7 @@ def _one_engine_for_a_weight(given: argparse.Namespace) -> Any:
         return same, None, None, None
     results = ours.start_engine(given, earlier)
     _engines.add(results[0])
+    show_given_config(results[0], always=True)
     if same is not None and not trains:
         object.__setattr__(same, "__dict__", vars(results[0]))  # TRL goes on using it.
     return results

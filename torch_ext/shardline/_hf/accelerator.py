@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 from shardline._alias.initialize import initialize, is_live
 from shardline._checkpoint.mapped_state import mapped_state_dict
 from shardline._deepspeed.engine import DeepSpeedEngine, session_of
+from shardline._deepspeed.library_methods import show_given_config
 
 _SWITCH = "ACCELERATE_USE_DEEPSPEED"
 
@@ -58,17 +59,23 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
     training_engine: DeepSpeedEngine | None
     # Once: takes the model, the optimizer and maybe the scheduler, and returns all three prepared.
     start_training: Callable[..., tuple[Any, Any, Any]] | None
+    # With DeepSpeed, a Trainer's methods get the engine as `model`. With shardline.hf they do not.
+    wraps_models: bool
     deepspeed_engine_wrapped: Any
     _evaluation_config: Callable[[], dict[str, Any]]
 
     @classmethod
     def take_over(
-        cls, accelerator: Any, state: dict[str, Any], evaluation: Callable[[], dict[str, Any]]
+        cls,
+        accelerator: Any,
+        state: dict[str, Any],
+        evaluation: Callable[[], dict[str, Any]],
+        wraps: bool,
     ) -> None:
         """The Trainer names the class that it builds, and keeps methods of the instance."""
         accelerator.__class__ = cls
         accelerator.state.__dict__ = state
-        accelerator.engines = {}
+        accelerator.engines, accelerator.wraps_models = {}, wraps
         accelerator.training_engine = accelerator.start_training = None
         accelerator.deepspeed_config = accelerator.state.deepspeed_plugin.deepspeed_config
         accelerator._evaluation_config = evaluation
@@ -83,8 +90,19 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         if isinstance(model, DeepSpeedEngine):
             return model
         if id(model) not in self.live_engines():
-            self.engines[id(model)] = initialize(model=model, config=self._evaluation_config())[0]
+            self.engines[id(model)] = self.start_engine(model, config=self._evaluation_config())
         return self.engines[id(model)]
+
+    def start_engine(self, model: nn.Module, **arguments: Any) -> DeepSpeedEngine:
+        """Collective."""
+        engine: DeepSpeedEngine = initialize(model=model, **arguments)[0]
+        show_given_config(engine, always=self.wraps_models)
+        return engine
+
+    def prepared(self, model: nn.Module) -> nn.Module:
+        """Collective. What the Trainer is to call."""
+        engine = self.engine_of(model)
+        return engine if self.wraps_models else model
 
     def train_with(self, model: nn.Module, engine: DeepSpeedEngine) -> None:
         """From now on the Trainer ends the engine's windows, and divides its losses."""
@@ -106,7 +124,7 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         if all(isinstance(arg, nn.Module | DataLoader) for arg in args):
             prepared = tuple(
-                self.engine_of(arg) if isinstance(arg, nn.Module) else self.prepare_data_loader(arg)
+                self.prepared(arg) if isinstance(arg, nn.Module) else self.prepare_data_loader(arg)
                 for arg in args
             )
             for loader in (item for item in prepared if not isinstance(item, nn.Module)):

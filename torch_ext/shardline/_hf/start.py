@@ -13,7 +13,6 @@ from typing import Any
 import transformers
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 
-from shardline._alias.initialize import initialize
 from shardline._deepspeed.engine import DeepSpeedEngine, session_of
 from shardline._deepspeed.engine_optimizer import EngineOptimizer
 from shardline._hf import checkpoints
@@ -77,13 +76,13 @@ def _start(
     with _optimizer_state_kept(trainer, old):
         if engine_if_any(trainer) is trainer.accelerator.training_engine:
             trainer.accelerator.destroy_engine(model)  # It may have this very optimizer.
-        engine = initialize(
-            model=model,
+        engine = trainer.accelerator.start_engine(
+            model,
             model_parameters=[param for param in model.parameters() if param.requires_grad],
             optimizer=None if isinstance(optimizer, DummyOptim) else optimizer,
             lr_scheduler=trainer.lr_scheduler,
             config=settings,
-        )[0]
+        )
         trainer.accelerator.train_with(model, engine)
         trainer.optimizer, trainer.lr_scheduler = engine.optimizer, engine.lr_scheduler
         if trainer.lr_scheduler is None:
@@ -94,7 +93,7 @@ def _start(
     if args.torch_compile or config.values.get("compile.deepcompile") is True:
         mode = {"mode": args.torch_compile_mode} if args.torch_compile_mode else {}
         engine.compile(args.torch_compile_backend or "inductor", mode)
-    return engine, trainer.optimizer, trainer.lr_scheduler
+    return trainer.accelerator.prepared(model), trainer.optimizer, trainer.lr_scheduler
 
 
 @contextlib.contextmanager

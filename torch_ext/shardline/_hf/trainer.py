@@ -12,7 +12,7 @@ from torch import nn
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from shardline._alias.finder import install
-from shardline._deepspeed.engine import DeepSpeedEngine
+from shardline._deepspeed.engine import DeepSpeedEngine, timed_forward_pass
 from shardline._deepspeed.zero_init import Init
 from shardline._hf import loading, saving, start
 from shardline._hf.accelerator import EngineAccelerator, building_accelerator
@@ -69,7 +69,7 @@ class TrainerMixin(saving.SavingMixin):
         config.share(plugin, args)
         plugin.set_deepspeed_weakref()  # Models that are loaded from now on go by a copy of it.
         evaluation = functools.partial(config.for_evaluation, args)
-        EngineAccelerator.take_over(self.accelerator, state, evaluation)
+        EngineAccelerator.take_over(self.accelerator, state, evaluation, wraps=not is_ours)
         if not vars(self).get("_shardline_is_building"):
             _stop_sharding_new_models(self)
 
@@ -96,7 +96,14 @@ class TrainerMixin(saving.SavingMixin):
             trainer._shardline.resumes_from = path  # A search has made a new accelerator by now.
             return start.deepspeed_init(trainer, num_training_steps)
 
+        on_train_begin = handler.on_train_begin
+
+        def begin(*args: Any, **kwargs: Any) -> Any:
+            attached_engine(self)  # The Trainer has put what `prepare` gave in its place.
+            return on_train_begin(*args, **kwargs)
+
         with (
+            mock.patch.object(handler, "on_train_begin", begin),
             mock.patch.multiple(
                 transformers.trainer,
                 deepspeed_init=deepspeed_init,
@@ -115,8 +122,12 @@ class TrainerMixin(saving.SavingMixin):
 
     @contextlib.contextmanager
     def compute_loss_context_manager(self) -> Iterator[None]:
-        """A subclass may call the model past the engine."""
-        with super().compute_loss_context_manager(), _autocast(self):
+        """The model may be called past the engine."""
+        engine = engine_if_any(self)
+        forward_pass = _autocast(self)
+        if engine is not None and not self.accelerator.wraps_models:
+            forward_pass = timed_forward_pass(engine)
+        with super().compute_loss_context_manager(), forward_pass:
             yield
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
