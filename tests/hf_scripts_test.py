@@ -7,6 +7,7 @@ import transformers
 from hf_runs import (
     arguments,
     auto_config,
+    history,
     load,
     save_tiny_model,
     texts,
@@ -122,3 +123,26 @@ def test_a_subclass_of_ours_gets_the_model_itself(tiny, tmp_path):
         assert len(seen) == 6
         assert all(given is model and config is model.config for given, config in seen)
         assert trainer.deepspeed is trainer.engine
+
+
+def test_arguments_may_change_after_they_are_built(tiny, tmp_path):
+    changes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 3}
+    changes |= {"max_grad_norm": 0.5}
+
+    @on_ranks(2)
+    def _(rank):
+        plain = trainer_of(arguments(tmp_path, None, **SHORT | changes), load(tiny))
+        plain.train()
+        for route in ROUTES:
+            for was_used in (False, True):
+                args = route(tmp_path, {"zero_optimization": {"stage": 2}}, **SHORT)
+                if was_used:
+                    trainer_of(args, load(tiny))
+                vars(args).update(changes)
+                trainer = trainer_of(args, load(tiny))
+                trainer.train()
+                assert history(trainer) == pytest.approx(history(plain), rel=2e-4)
+        args = arguments(tmp_path, {"gradient_clipping": 1.0}, **SHORT)
+        args.max_grad_norm = 0.5
+        with pytest.raises(ValueError, match=r"'gradient_clipping' is 1\.0, but max_grad_norm"):
+            trainer_of(args, load(tiny))

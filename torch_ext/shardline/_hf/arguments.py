@@ -87,9 +87,11 @@ class ArgumentsMixin(_Arguments):  # type: ignore[misc]
 def add_plugin(args: Any) -> None:
     """Gives shardline.hf's arguments what transformers' own have for DeepSpeed."""
     install()
-    config = integration.HfTrainerDeepSpeedConfig(nested(args._shardline.for_plugin(args)))
+    values = args._shardline.for_plugin(args)
+    config = integration.HfTrainerDeepSpeedConfig(nested(values))
     config.trainer_config_process(args)
     args.hf_deepspeed_config, args.deepspeed_plugin = config, DeepSpeedPlugin(hf_ds_config=config)
+    args._shardline.note_added(args.deepspeed_plugin, values)
     # Our block shards any model, and transformers' usual loader then reads one weight at a time.
     # That of release 4 cannot fill a sharded model, so there its loader for DeepSpeed stays on.
     if not transformers.__version__.startswith("4."):

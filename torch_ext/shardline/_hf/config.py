@@ -67,6 +67,9 @@ class TrainerConfig:
         """That of the arguments' plugin, less what transformers and Accelerate have filled in."""
         refuse_arguments(args)
         config, written = cls(args.deepspeed_plugin.deepspeed_config), vars(args).get("_shardline")
+        for path, value in vars(args.deepspeed_plugin).get("shardline_added", {}).items():
+            if config.values.get(path) == value:
+                config.values.pop(path, None)
         if written is None and args.deepspeed:
             written = cls(args.deepspeed)
         if written is not None:
@@ -90,6 +93,11 @@ class TrainerConfig:
         values = {_STAGE: 0, "bf16.enabled": False, "fp16.enabled": False}
         return values | self.filled(args, steps) | ({_STAGE: 3} if self.shards_weights else {})
 
+    def note_added(self, plugin: Any, values: dict[str, Any]) -> None:
+        """Lets `of` tell the keys of the plugin's config that nobody wrote."""
+        added = {p: v for p, v in values.items() if p not in self.values and v is not Auto}
+        vars(plugin).setdefault("shardline_added", {}).update(added)
+
     def share(self, plugin: Any, args: Any, steps: int | None = None) -> None:
         """Fills the plugin's config, which TRL starts its other engines with.
 
@@ -98,7 +106,8 @@ class TrainerConfig:
         if (shared := self._shared) is not None:
             now = TrainerConfig(plugin.deepspeed_config).values
             self.values |= {path: value for path, value in now.items() if shared.get(path) != value}
-        config = nested(self.for_plugin(args, steps), plugin.deepspeed_config)
+        self.note_added(plugin, values := self.for_plugin(args, steps))
+        config = nested(values, plugin.deepspeed_config)
         for name in (path.partition(".")[2] for path in _OWN_DEFAULT):
             if config["zero_optimization"].get(name) == "auto":
                 del config["zero_optimization"][name]
