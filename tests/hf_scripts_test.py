@@ -1,5 +1,7 @@
 """What scripts do around a Trainer, by shardline.hf and unedited, against the same under DDP."""
 
+import pickle
+
 import peft
 import pytest
 import torch
@@ -146,3 +148,25 @@ def test_arguments_may_change_after_they_are_built(tiny, tmp_path):
         args.max_grad_norm = 0.5
         with pytest.raises(ValueError, match=r"'gradient_clipping' is 1\.0, but max_grad_norm"):
             trainer_of(args, load(tiny))
+
+
+def test_inputs_are_cast_only_for_a_16_bit_section(tmp_path):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(4, 1).bfloat16()
+
+        def forward(self, x, labels):
+            self.dtypes = x.dtype, labels.dtype
+            return {"loss": (self.layer(x).float() - labels).pow(2).mean()}
+
+    rows = [{"x": torch.ones(4).bfloat16(), "labels": torch.ones(1).double()}] * 8
+
+    @on_ranks(2)
+    def _(rank):
+        for route in ROUTES:
+            for bf16, labels in ((False, torch.float64), (True, torch.bfloat16)):
+                args = route(tmp_path, config_of(2), bf16=bf16, use_cpu=True, **SHORT)
+                transformers.Trainer(model := Model(), args, train_dataset=rows).train()
+                assert model.dtypes == (torch.bfloat16, labels)
+                assert pickle.loads(pickle.dumps(args)).bf16 == bf16

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -111,7 +112,7 @@ class TrainerConfig:
         for name in (path.partition(".")[2] for path in _OWN_DEFAULT):
             if config["zero_optimization"].get(name) == "auto":
                 del config["zero_optimization"][name]
-        plugin.hf_ds_config.trainer_config_process(args)  # It notes the dtype of the inputs.
+        _note_dtype_of_inputs(plugin.hf_ds_config, args)
         self._shared = copy.deepcopy(TrainerConfig(config).values)
 
     @property
@@ -217,6 +218,17 @@ class TrainerConfig:
         if not self.shards_weights:
             values = {p: v for p, v in values.items() if not p.startswith("zero_optimization.")}
         return nested(values)
+
+
+def _note_dtype_of_inputs(config: Any, args: Any) -> None:
+    """The Trainer casts float inputs to `config.dtype()`, which is fp32 without a 16-bit section.
+
+    Under DDP they stay as they are, and so they do with None. The arguments must still pickle.
+    """
+    vars(config).pop("dtype", None)
+    config.trainer_config_process(args)
+    if config.dtype() == torch.float32:
+        config.dtype = types.NoneType
 
 
 def refuse_arguments(args: Any) -> None:
