@@ -5,6 +5,7 @@ import pickle
 import peft
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from hf_runs import (
     arguments,
@@ -170,3 +171,31 @@ def test_inputs_are_cast_only_for_a_16_bit_section(tmp_path):
                 transformers.Trainer(model := Model(), args, train_dataset=rows).train()
                 assert model.dtypes == (torch.bfloat16, labels)
                 assert pickle.loads(pickle.dumps(args)).bf16 == bf16
+
+
+def test_ranks_may_wait_for_each_other_in_on_save(tiny, tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        class Saver(transformers.TrainerCallback):
+            def on_save(self, args, state, control, model, **_):
+                model.save_pretrained(tmp_path / "all", is_main_process=rank == 0)
+                dist.barrier()
+                if rank == 0:
+                    model.save_pretrained(tmp_path / "one")
+                dist.broadcast_object_list(["saved"])
+                if rank == 0:
+                    model.save_pretrained(tmp_path / "again")
+                trainer.save_model(tmp_path / "trainer")
+                with shardline.zero.GatheredParameters(list(model.parameters())):
+                    trainer.accelerator.wait_for_everyone()
+                self.loss = loss_of(trainer)
+
+        config = auto_config(Setup(3, 2, "copying"), timeout_s=60)
+        args = unedited_arguments(tmp_path, config, **SHORT | {"save_strategy": "steps"})
+        trainer = trainer_of(args, load(tiny), callbacks=[saver := Saver()])
+        trainer.train()
+        assert saver.loss == loss_of(trainer)
+
+    expected = load(tmp_path / "checkpoint-2").state_dict()
+    for name in ("all", "one", "again", "trainer"):
+        torch.testing.assert_close(load(tmp_path / name).state_dict(), expected, atol=0, rtol=0)

@@ -2,13 +2,21 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import re
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
+
+import torch.distributed as dist
 
 from shardline._deepspeed.engine import DeepSpeedEngine, session_of
 from shardline._hf.config import TrainerConfig
 from shardline._util.fail_together import fail_together
+
+# The methods of a process group that all its ranks call.
+_COLLECTIVE = re.compile(r"_?(all|reduce|gather|scatter|broadcast|barrier|monitored_barrier)")
 
 
 @dataclasses.dataclass
@@ -43,6 +51,35 @@ def together(trainer: Any) -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def reading_alone(trainer: Any) -> Iterator[None]:
     """Collective. Goes around code that only rank 0 may run, and that may read weights."""
-    engine = engine_if_any(trainer)
-    with contextlib.nullcontext() if engine is None else session_of(engine).serving():
+    if (engine := engine_if_any(trainer)) is None:
+        yield
+        return
+    session = session_of(engine)
+    if session.scopes.is_served:  # As for `save_model` in a callback's `on_save`.
+        try:
+            yield
+        finally:
+            session.serving.meet()
+        return
+    with session.serving(), _meeting_before_collectives(session.serving.meet):
+        yield
+
+
+@contextlib.contextmanager
+def _meeting_before_collectives(meet: Callable[[], None]) -> Iterator[None]:
+    """A rank that waited in one, as in `barrier`, could not give rank 0 its share of a weight."""
+    thread = threading.current_thread()
+
+    def after_meeting(collective: Callable[..., Any]) -> Callable[..., Any]:
+        def call(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+            if threading.current_thread() is thread and group.size() == dist.get_world_size():
+                meet()
+            return collective(group, *args, **kwargs)
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for name in filter(_COLLECTIVE.match, dir(dist.ProcessGroup)):
+            call = after_meeting(getattr(dist.ProcessGroup, name))
+            stack.enter_context(mock.patch.object(dist.ProcessGroup, name, call))
         yield

@@ -97,7 +97,9 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
             # Scripts call it on rank 0 alone where nothing needs gathering.
             is_sharded = any(isinstance(p, ShardedTensor) for p in self.model.parameters())
             if collective := _internal_call or is_sharded or self._shardline.config.shards_weights:
-                session_of(attached_engine(self)).settle_weights()
+                session = session_of(attached_engine(self))
+                session.serving.meet()
+                session.settle_weights()
                 stack.enter_context(together(self))
             state = self.accelerator.unwrap_model(self.model).state_dict()  # It holds no memory.
             if collective:

@@ -40,6 +40,11 @@ class Serving:
             while self._lent:
                 self._lent.pop().leave_block()
 
+    def meet(self) -> None:
+        """Collective. Inside the block, serves the others until all ranks have come here."""
+        if self._scopes.is_served and self._scopes.is_idle:
+            self._sharded[0].native.join()
+
     def _lend(self, handle: ParamHandle) -> None:
         """Makes a weight whole for code that needs its memory, such as a save."""
         if self._scopes.is_served:
