@@ -1,6 +1,8 @@
 """What scripts do around a Trainer, by shardline.hf and unedited, against the same under DDP."""
 
+import os
 import pickle
+from unittest import mock
 
 import peft
 import pytest
@@ -199,3 +201,21 @@ def test_ranks_may_wait_for_each_other_in_on_save(tiny, tmp_path):
     expected = load(tmp_path / "checkpoint-2").state_dict()
     for name in ("all", "one", "again", "trainer"):
         torch.testing.assert_close(load(tmp_path / name).state_dict(), expected, atol=0, rtol=0)
+
+
+@pytest.mark.cpu_only
+def test_the_devices_must_agree_and_the_users_switch_stays(tiny, tmp_path):
+    @on_ranks(1)
+    def _(rank):
+        for own in ({"transport": "shm"}, {"transport": "gloo"}, {"share_memory": True}):
+            config = {"zero_optimization": {"stage": 1}, "shardline": own}
+            args = unedited_arguments(tmp_path, config, **SHORT)
+            with (
+                mock.patch.object(type(args), "device", torch.device("cuda", 0)),
+                pytest.raises(ValueError, match=f"{next(iter(own))}' puts.*use_cpu=True"),
+            ):
+                trainer_of(args, load(tiny))
+        args = arguments(tmp_path, {"zero_optimization": {"stage": 1}}, **SHORT)
+        os.environ["ACCELERATE_USE_DEEPSPEED"] = "1"
+        trainer_of(args, load(tiny))
+        assert "ACCELERATE_USE_DEEPSPEED" in os.environ

@@ -29,7 +29,7 @@ def adapt(module: ModuleType) -> None:
         if partial._shared_state:
             start_partial(self, cpu, **kwargs)
             return
-        if wanted := _flag("ACCELERATE_USE_DEEPSPEED"):
+        if wanted := is_switched_on("ACCELERATE_USE_DEEPSPEED"):
             _start_ranks(cpu, kwargs)
         start_partial(self, cpu, **kwargs)
         # A script may make its state before it has named the plugin.
@@ -43,10 +43,10 @@ def adapt(module: ModuleType) -> None:
     def whole_state(
         self: Any, mixed_precision: str | None = None, cpu: bool = False, *args: Any, **kwargs: Any
     ) -> None:
-        if whole._shared_state or not _flag("ACCELERATE_USE_DEEPSPEED"):
+        if whole._shared_state or not is_switched_on("ACCELERATE_USE_DEEPSPEED"):
             start_whole(self, mixed_precision, cpu, *args, **kwargs)
             return
-        cpu = cpu or _flag("ACCELERATE_USE_CPU")
+        cpu = cpu or is_switched_on("ACCELERATE_USE_CPU")
         group = {name: kwargs[name] for name in _GROUP_ARGUMENTS if name in kwargs}
         state = partial(cpu, **group)
         _start_ranks(cpu or state.device.type == "cpu", group)
@@ -60,7 +60,7 @@ def adapt(module: ModuleType) -> None:
     partial.__init__, whole.__init__ = partial_state, whole_state
 
 
-def _flag(name: str) -> bool:
+def is_switched_on(name: str) -> bool:
     return os.environ.get(name, "").lower() in ("1", "true", "t", "yes", "y", "on")
 
 

@@ -19,6 +19,7 @@ from accelerate.utils.deepspeed import DeepSpeedEngineWrapper
 from torch import nn
 from torch.utils.data import DataLoader
 
+from shardline._alias.accelerate_state import is_switched_on
 from shardline._alias.initialize import initialize, is_live
 from shardline._checkpoint.mapped_state import mapped_state_dict
 from shardline._deepspeed.engine import DeepSpeedEngine, session_of
@@ -36,7 +37,7 @@ def building_accelerator(plugin: Any, leaves_no_trace: bool) -> Iterator[dict[st
     and accelerators without a plugin do not find themselves in DeepSpeed's mode afterwards.
     """
     shared, own = AcceleratorState._shared_state, dict[str, Any]()
-    leaves_no_trace = leaves_no_trace and os.environ.get(_SWITCH, "").lower() != "true"
+    leaves_no_trace = leaves_no_trace and not is_switched_on(_SWITCH)
     if leaves_no_trace or shared.get("deepspeed_plugins") is plugin:
         shared.clear()
     kind = PartialState().distributed_type

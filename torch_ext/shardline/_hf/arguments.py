@@ -74,7 +74,7 @@ class ArgumentsMixin(_Arguments):  # type: ignore[misc]
             loading.end()
 
     def _start_ranks(self, config: TrainerConfig) -> None:
-        self.use_cpu: bool = self.use_cpu or config.is_on_cpu or not gpu_by_default()
+        self.use_cpu: bool = self.use_cpu or bool(config.key_for_cpu) or not gpu_by_default()
         timeout = datetime.timedelta(seconds=timeout_of(self))
         init_distributed(self.ddp_backend, verbose=False, timeout=timeout)
         # Accelerate goes by these.

@@ -39,6 +39,7 @@ _OVERWRITTEN = (
     "fp16.enabled",
     "fp16.auto_cast",
 )
+_FOR_CPU = {"shardline.transport": ("shm", "gloo"), "shardline.share_memory": (True,)}
 _REFUSED = {
     "fsdp": "Shardline does the sharding",
     "auto_find_batch_size": "ranks would run out of memory one by one; see `shardline plan`",
@@ -78,13 +79,18 @@ class TrainerConfig:
                 p: v for p, v in written.values.items() if v in (Auto, "auto") or p in _OVERWRITTEN
             }
         config.follow(args)
+        if (key := config.key_for_cpu) and args.device.type == "cuda":
+            raise ValueError(
+                f"config key {key!r} puts the engine on the CPU, but the Trainer would put its "
+                f"batches on {args.device}. Pass `use_cpu=True` to the arguments, or remove the key"
+            )
         if (conflict := config.conflict(args)) and args.process_index == 0:
             logger.warning("%s. The config's counts, as in DeepSpeed", conflict)
         return config
 
     def follow(self, args: Any) -> None:
         """Takes the device and the deadline from the arguments."""
-        if args.use_cpu and not self.is_on_cpu and (gpu_by_default() or unusable_accelerator()):
+        if args.use_cpu and not self.key_for_cpu and (gpu_by_default() or unusable_accelerator()):
             self.values["shardline.transport"] = "gloo"
         if is_given(args, "ddp_timeout"):  # The process group may be older than the arguments.
             self.values.setdefault("shardline.timeout_s", timeout_of(args))
@@ -116,8 +122,9 @@ class TrainerConfig:
         self._shared = copy.deepcopy(TrainerConfig(config).values)
 
     @property
-    def is_on_cpu(self) -> bool:
-        return self.values.get("shardline.transport") in ("shm", "gloo")
+    def key_for_cpu(self) -> str | None:
+        """One whose value needs the CPU."""
+        return next((p for p, choices in _FOR_CPU.items() if self.values.get(p) in choices), None)
 
     @property
     def shards_weights(self) -> bool:
