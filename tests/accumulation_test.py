@@ -68,6 +68,24 @@ def test_a_coalesced_window_reduces_once(setup, tmp_path):
         finish(experts)
 
 
+@setups(stages=[2], ranks=[2], paths=["copying"], tiers=False)
+def test_a_rank_without_a_pass_in_the_block_heeds_earlier_edits(setup):
+    @on_ranks(setup.ranks)
+    def _(rank):
+        pair = Pair(setup.config())
+        engine, reference = pair.engine, pair.reference
+        passes(pair, 1)
+        for params in (list(pair.model.parameters()), reference.masters):
+            params[0].grad = None
+            for param in params[1:]:
+                param.grad.mul_(0.5)
+        with engine.coalesce_grad_reduction():
+            if rank == 0:
+                engine.backward(regression(engine, 7))
+        reference.backward(regression(reference.model, 7), pair.ranks)
+        finish(pair)
+
+
 @SETUPS
 def test_unmanaged_windows_end_at_each_step(setup, tmp_path):
     @on_ranks(setup.ranks)

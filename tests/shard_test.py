@@ -320,6 +320,22 @@ def test_a_step_with_arguments_and_a_parameter_that_changes_optimizer():
         compare(MAIN, handed_over)
 
 
+def test_a_second_optimizer_whose_parameter_one_rank_uses_without_syncing():
+    def loop(model, optimizer, loss):
+        other = SGD(model.experts[1].parameters())
+        for step in range(2):
+            with getattr(model, "no_sync", contextlib.nullcontext)():
+                loss(step).backward()
+            for each in (optimizer, other):
+                each.step()
+            model.zero_grad()
+
+    @on_ranks(2)
+    def _(rank):
+        setup = Setup(1, 2, MAIN.path)
+        compare(setup, loop, Experts, lambda params: SGD(params[:6]), lambda m, seed: m(seed))
+
+
 def test_a_move_that_changes_nothing_before_calls_of_the_parts():
     def moved(model, optimizer, loss):
         model.to(device_of(model))

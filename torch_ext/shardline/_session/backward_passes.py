@@ -246,6 +246,8 @@ class BackwardPasses:
         is_open = self._pass is _Pass.OPEN
         self._native.settle_gradients()
         self._note_arrivals(of_a_pass=is_open)
+        if not is_open:  # No pass of the window has told the ranks of each other's.
+            self._untrained.take_arrivals()
         try:
             yield
         finally:
@@ -261,7 +263,8 @@ class BackwardPasses:
         self._native.set_coalescing(True)
         try:
             yield
-            self._pass = _Pass.OPEN  # One more, empty, since a rank may have had none.
+            if self._pass is _Pass.ENDED:
+                self._pass = _Pass.NONE  # One more, empty, since a rank may have had none.
             self.end()
         finally:
             self._native.set_coalescing(False)

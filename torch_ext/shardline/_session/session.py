@@ -56,7 +56,7 @@ class Session(Generic[_W]):
     """Trains one model. `Inputs` says how it starts, and parameters refer to it only weakly.
 
     For each micro-batch an adapter runs the model in `forward_pass` and calls `backward`. Then it
-    calls `update` if the window is over, and else `end_micro_batch`. docs/architecture.md
+    calls `update` if the window is over, and else `end_micro_batch`. docs/routes.md
     has a table of who accumulates, scales, clips and schedules on each route.
     """
 
