@@ -100,7 +100,7 @@ def test_the_announced_memory_is_what_training_holds(caplog):
         ({"scheduler": {"type": "WarmupDecayLR"}}, "total_num_steps' is missing"),
         (
             {"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto"}}},
-            "only hf.Trainer fills in",
+            "only the Trainer fills in",
         ),
         (
             {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": -1}}},
@@ -272,7 +272,7 @@ def test_auto_needs_a_trainer_where_a_default_would_change_the_run():
         "scheduler.params.warmup_max_lr",
         "scheduler.params.warmup_num_steps",
     ):
-        with pytest.raises(ValueError, match=f"'{path}' is \"auto\", which only hf.Trainer"):
+        with pytest.raises(ValueError, match=f"'{path}' is \"auto\", which only the Trainer"):
             start(nested(base | {path: "auto"}))
     config = with_argument("optimizer", "Adam", lr="auto")
     assert shardline.initialize(model=mlp(), optimizer=SGD, config=config)[0].get_lr() == [0.1]

@@ -547,7 +547,8 @@ def test_bad_input_names_its_cause_and_changes_nothing():
             ({"config": {"optimizer": {"type": "Adam"}}}, "as an argument"),
             ({"config": {"fp16": {"enabled": True}}}, "GradScaler"),
             ({"config": {"torch_autocast": {"enabled": True}}}, "Use torch.autocast"),
-            ({"config": {"zero_optimization": {"stage": 2}}}, "Pass stage=2"),
+            ({"stage": 3, "config": {"zero_optimization": {"stage": 2}}}, "has stage=3"),
+            ({"config": {"gradient_clipping": 1, "train_batch_size": 2}}, "clipping: .*\n.*size: "),
             ({"config": {"shardline": {"typo": 1}}}, "typo"),
             ({"stage": 4}, "must be 0, 1, 2, 3"),
             ({"stage": 1 + rank}, "stage"),
@@ -566,7 +567,8 @@ def test_bad_input_names_its_cause_and_changes_nothing():
             with pytest.raises(ValueError, match="shards over all 2"):
                 shardline.shard(model, optimizer, mesh=init_device_mesh("cpu", (2, 1)))
             mesh = init_device_mesh("cpu", (1, 2))
-        shardline.shard(model, optimizer, mesh=mesh, config=loop_config(MAIN))
+        shardline.shard(model, optimizer, mesh=mesh, config=loop_config(Setup(2, 2, MAIN.path)))
+        assert loop_of(model).session.options.stage == 2
         with pytest.raises(ValueError, match="sharded already"):
             shardline.shard(model, optimizer)
         with pytest.raises(ValueError, match="not a parameter of the model"):

@@ -91,9 +91,10 @@ def _import(args: argparse.Namespace) -> _Result:
     lines = [f"left out, since {why}: {name}" for name, why in conversion.left_out.items()]
     if not conversion.has_optimizer:
         lines.append("it has no optimizer state, so load it with load_module_only=True")
+    state = ", with the optimizer's state" * conversion.has_optimizer
     facts = {
         "path": str(args.output / tag),
         "left_out": list(conversion.left_out),
         "optimizer": conversion.has_optimizer,
     }
-    return facts, "\n".join([*lines, f"wrote {facts['path']}"])
+    return facts, "\n".join([*lines, f"wrote {facts['path']}{state}"])

@@ -46,7 +46,7 @@ def announce(
         logger.warning("config key %r has no effect: %s", path, reason)
     if config.auto:
         logger.warning(
-            'only hf.Trainer fills in "auto", so these have their defaults: %s',
+            'only the Trainer fills in "auto", so these have their defaults: %s',
             ", ".join(config.auto),
         )
     symmetric = config["compile.symmetric_memory"] and "compile.symmetric_memory" not in reasons

@@ -113,7 +113,7 @@ def _switches(section: Mapping[str, Any], levels: int = 3) -> Iterator[Any]:
 
 def unfilled(path: str) -> ValueError:
     return ValueError(
-        f'config key {path!r} is "auto", which only hf.Trainer fills in, and only where it has an '
+        f'config key {path!r} is "auto", which only the Trainer fills in, and only where it has an '
         "argument for it. Write the value"
     )
 

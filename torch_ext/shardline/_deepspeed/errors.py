@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import NoReturn
 
-_LACKS = "If DeepSpeed has it, Shardline lacks it: docs/migration.md lists what it has"
+_LACKS = 'If DeepSpeed has it, Shardline lacks it: see "Coming from DeepSpeed" in its manual'
 
 
 # DeepSpeed checks these cases with `assert`, so its scripts catch AssertionError.

@@ -28,7 +28,7 @@ from shardline._lightning.evaluation import UnevenBatches
 from shardline._lightning.package import ADVICE, pl
 from shardline._plain.checkpoints import loop_of
 from shardline._plain.loop import find_loop
-from shardline._plain.settings import read_config
+from shardline._plain.settings import DEFAULT_STAGE, read_config
 from shardline._plain.shard import shard
 from shardline._util import interrupts
 from shardline._util.paths import local_path
@@ -59,7 +59,7 @@ class ShardlineStrategy(pl.strategies.DDPStrategy):
 
     def __init__(
         self,
-        stage: int | str = 3,
+        stage: int | str = DEFAULT_STAGE,
         config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
         *,
         broadcast_buffers: bool = True,

@@ -24,19 +24,35 @@ _THE_LOOPS: dict[str, tuple[Any, str]] = {
 _LOGS = ("steps_per_print", "wall_clock_breakdown", "tensorboard", "csv_monitor", "wandb", "comet")
 
 
+class _Default(int):
+    """It tells a stage that nobody has passed, which the config's may replace."""
+
+
+DEFAULT_STAGE = _Default(3)
+
+
 def read_config(source: ConfigSource | None, stage: int | str, ranks: int) -> Config:
     """Raises ValueError for a key that would have the engine do a job of the loop's."""
     raw = {} if source is None else source
     raw = raw if isinstance(raw, Mapping) else config_file.load(raw)
     given = config_keys.read(raw)
+    refused = {}
     for path, value in given.items():
-        harmless, remedy = _THE_LOOPS.get(path) or _THE_LOOPS.get(_section(path), (value, ""))
+        name = path if path in _THE_LOOPS else _section(path)
+        harmless, remedy = _THE_LOOPS.get(name, (value, ""))
         if value != harmless and value is not config_keys.Auto:
-            raise ValueError(f"config key {path!r} is not for shard(). {remedy}")
+            refused[name] = f"\n  {name}: {remedy}"
+    if refused:
+        raise ValueError(
+            "shard() leaves the jobs of these config keys to the loop. Remove them, or call "
+            "shardline.initialize, which does them:" + "".join(refused.values())
+        )
+    if isinstance(stage, _Default):
+        stage = given.get(_STAGE, 3)
     if given.get(_STAGE, stage) != stage:
         raise ValueError(
             f"config key {_STAGE!r} is {given[_STAGE]!r}, but shard() has stage={stage!r}. "
-            f"Pass stage={given[_STAGE]!r}, or remove the key"
+            "Remove one of them"
         )
     if isinstance(stage, bool) or stage not in (0, 1, 2, 3, "auto"):
         raise ValueError(f"`stage` must be 0, 1, 2, 3 or 'auto', not {stage!r}")

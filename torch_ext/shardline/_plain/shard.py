@@ -13,7 +13,7 @@ from shardline._job.default_group import default_timeout_s
 from shardline._job.distributed import init_distributed
 from shardline._job.rendezvous import Rendezvous
 from shardline._plain.loop import Loop, find_loop
-from shardline._plain.settings import check_mesh, read_config, without_effect
+from shardline._plain.settings import DEFAULT_STAGE, check_mesh, read_config, without_effect
 from shardline._session.inputs import Inputs
 
 _M = TypeVar("_M", bound=nn.Module)
@@ -23,7 +23,7 @@ _O = TypeVar("_O", bound=Optimizer | None)
 def shard(
     model: _M,
     optimizer: _O,
-    stage: int | str = 3,
+    stage: int | str = DEFAULT_STAGE,
     mesh: DeviceMesh | None = None,
     config: ConfigSource | None = None,
 ) -> tuple[_M, _O]:
