@@ -175,9 +175,16 @@ def test_inputs_are_cast_only_for_a_16_bit_section(tmp_path):
                 assert pickle.loads(pickle.dumps(args)).bf16 == bf16
 
 
-def test_ranks_may_wait_for_each_other_in_on_save(tiny, tmp_path):
+@pytest.mark.parametrize("own_backend", [False, pytest.param(True, marks=pytest.mark.cpu_only)])
+def test_ranks_may_wait_for_each_other_in_on_save(own_backend, tiny, tmp_path):
     @on_ranks(2)
     def _(rank):
+        if own_backend:
+            dist.barrier()
+            dist.destroy_process_group()
+            store = dist.FileStore(str(tmp_path / "store"), 2)
+            dist.init_process_group("shardline", store=store, rank=rank, world_size=2)
+
         class Saver(transformers.TrainerCallback):
             def on_save(self, args, state, control, model, **_):
                 model.save_pretrained(tmp_path / "all", is_main_process=rank == 0)

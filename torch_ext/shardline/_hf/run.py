@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -68,18 +69,23 @@ def reading_alone(trainer: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def _meeting_before_collectives(meet: Callable[[], None]) -> Iterator[None]:
     """A rank that waited in one, as in `barrier`, could not give rank 0 its share of a weight."""
-    thread = threading.current_thread()
+    thread, outermost = threading.current_thread(), threading.Lock()
 
     def after_meeting(collective: Callable[..., Any]) -> Callable[..., Any]:
         def call(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-            if threading.current_thread() is thread and group.size() == dist.get_world_size():
-                meet()
-            return collective(group, *args, **kwargs)
+            if threading.current_thread() is not thread or outermost.locked():
+                return collective(group, *args, **kwargs)
+            with outermost:
+                if group.size() == dist.get_world_size():
+                    meet()
+                return collective(group, *args, **kwargs)
 
         return call
 
+    kind = type(dist.group.WORLD)  # Our backend's is a subclass, with methods of its own.
     with contextlib.ExitStack() as stack:
         for name in filter(_COLLECTIVE.match, dir(dist.ProcessGroup)):
-            call = after_meeting(getattr(dist.ProcessGroup, name))
-            stack.enter_context(mock.patch.object(dist.ProcessGroup, name, call))
+            method = getattr(kind, name)
+            if kind is dist.ProcessGroup or inspect.isfunction(method):
+                stack.enter_context(mock.patch.object(kind, name, after_meeting(method)))
         yield
