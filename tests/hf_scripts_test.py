@@ -140,7 +140,7 @@ def test_arguments_may_change_after_they_are_built(tiny, tmp_path):
         plain.train()
         for route in ROUTES:
             for was_used in (False, True):
-                args = route(tmp_path, {"zero_optimization": {"stage": 2}}, **SHORT)
+                args = route(tmp_path, {"zero_optimization": {"stage": 2 + was_used}}, **SHORT)
                 if was_used:
                     trainer_of(args, load(tiny))
                 vars(args).update(changes)

@@ -108,10 +108,11 @@ class Init(contextlib.ContextDecorator):
 
     def _read_settings(self) -> Settings:
         self._check_arguments()
-        source = self._configs[0] if self._configs else {"train_micro_batch_size_per_gpu": 1}
-        if isinstance(source, Mapping) and "train_micro_batch_size_per_gpu" in source:
-            # Accelerate's copy may not add up yet, and only `initialize` goes by the batch size.
+        source = self._configs[0] if self._configs else {}
+        if isinstance(source, Mapping):
+            # A library's copy may lack it or not add up yet, and only `initialize` goes by it.
             source = {key: value for key, value in source.items() if key != "train_batch_size"}
+            source.setdefault("train_micro_batch_size_per_gpu", 1)
         config = Config(source, dist.get_world_size())
         options, no_effect = config.options, dict(self._no_effect)
         on_disk = "nvme" in (self._remote_device, config[f"{_OFFLOAD}.device"])
