@@ -179,7 +179,7 @@ def test_save_pretrained_takes_a_sharded_model(path, tmp_path):
         with pytest.raises((OSError, RuntimeError, ValueError), match=r"config\.json"):
             model.save_pretrained(tiny / "config.json/below" if rank == 0 else tmp_path / "other")
         if rank == 0:
-            with pytest.raises(RuntimeError, match="Every rank takes part in `save_pretrained`"):
+            with pytest.raises(RuntimeError, match="Call `save_pretrained` on every rank"):
                 model.save_pretrained(tmp_path / "alone")
         else:
             with pytest.raises(RuntimeError):

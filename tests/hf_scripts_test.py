@@ -1,5 +1,8 @@
 """What scripts do around a Trainer, by shardline.hf and unedited, against the same under DDP."""
 
+import contextlib
+import io
+import logging
 import os
 import pickle
 from unittest import mock
@@ -226,3 +229,25 @@ def test_the_devices_must_agree_and_the_users_switch_stays(tiny, tmp_path):
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "1"
         trainer_of(args, load(tiny))
         assert "ACCELERATE_USE_DEEPSPEED" in os.environ
+
+
+def test_what_a_user_is_told_about_saving(tiny, tmp_path, caplog):
+    key = "stage3_gather_16bit_weights_on_model_save"
+
+    @on_ranks(2)
+    def _(rank):
+        logging.getLogger("shardline").addHandler(caplog.handler)
+        config = config_of(3)
+        config["zero_optimization"][key] = False  # As `accelerate launch` adds it.
+        trainer = trainer_of(unedited_arguments(tmp_path, config, **SHORT), load(tiny))
+        transformers.utils.logging.enable_progress_bar()
+        with contextlib.redirect_stderr(io.StringIO()) as shown:
+            trainer.save_model()
+        assert "0it" not in shown.getvalue()
+        assert key not in caplog.text and key in trainer.engine.config["zero_optimization"]
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="every rank must call `save_model`"):
+                trainer.save_model()
+        else:
+            with pytest.raises(RuntimeError):
+                trainer.engine(torch.tensor([[1]]))

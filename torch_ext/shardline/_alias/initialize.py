@@ -29,6 +29,7 @@ _STRAY_KEYS = (
     "zero_optimization.stage3_param_persistence_threshold",
     "zero_optimization.stage3_prefetch_bucket_size",
 )
+_ACCELERATES_KEY = "stage3_gather_16bit_weights_on_model_save"
 
 _engines: weakref.WeakSet[DeepSpeedEngine] = weakref.WeakSet()
 
@@ -38,21 +39,29 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(ours.initialize).bind(*args, **kwargs)
     call.apply_defaults()
     given = call.arguments
+    written = given["config"] or given["config_params"]
     for name in ("config", "config_params"):
         if isinstance(config := given[name], Mapping):
-            given[name] = {key: value for key, value in config.items() if key not in _STRAY_KEYS}
+            given[name] = _without_stray_keys(config)
     try:
-        return _one_engine_for_a_weight(argparse.Namespace(**given))
+        return _one_engine_for_a_weight(argparse.Namespace(**given), written)
     finally:  # Only now is the rank known. Launchers import the package too, and say nothing.
         if dist.is_initialized() and dist.get_rank() == 0:
             _say_so()
+
+
+def _without_stray_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in _STRAY_KEYS}
+    if isinstance(section := kept.get("zero_optimization"), Mapping):
+        kept["zero_optimization"] = {k: v for k, v in section.items() if k != _ACCELERATES_KEY}
+    return kept
 
 
 def is_live(engine: DeepSpeedEngine) -> bool:
     return engine._live_session is not None
 
 
-def _one_engine_for_a_weight(given: argparse.Namespace) -> Any:
+def _one_engine_for_a_weight(given: argparse.Namespace, written: Any) -> Any:
     """DeepSpeed lets several engines have a weight, as a second Trainer or TRL's DPO makes them.
 
     Here it has one owner. A model's training engine also serves for evaluating it, and in all other
@@ -67,6 +76,8 @@ def _one_engine_for_a_weight(given: argparse.Namespace) -> Any:
         return same, None, None, None
     results = ours.start_engine(given, earlier)
     _engines.add(results[0])
+    if isinstance(written, Mapping):
+        results[0]._config.source = written  # For `engine.config`, with the stray keys.
     show_given_config(results[0], always=True)
     if same is not None and not trains:
         object.__setattr__(same, "__dict__", vars(results[0]))  # TRL goes on using it.

@@ -78,8 +78,8 @@ def _serving(session: Any) -> Iterator[None]:
         session.runtime.native.agree(None, False, "the start of save_pretrained")
     except RuntimeError as error:
         error.add_note(
-            "Every rank takes part in `save_pretrained`. To save on one rank, enter "
-            "zero.GatheredParameters on all ranks first."
+            "Call `save_pretrained` on every rank. Rank 0 writes the files. Or, if the whole model "
+            "fits in memory, enter zero.GatheredParameters on all ranks and then save on one."
         )
         raise
     with fail_together(session.runtime.native, "save_pretrained"), session.serving():
@@ -96,7 +96,9 @@ def _stream(
         if not _are_arrays(state) or (_has_shards(state) and not may_gather):
             return stock(*call.args, **call.kwargs)
     given["state_dict"] = {}
-    result = stock(*call.args, **call.kwargs)
+    bars = importlib.import_module("transformers.utils.logging")
+    with mock.patch.object(bars, "tqdm", bars.EmptyTqdm):  # Its bar would count no files.
+        result = stock(*call.args, **call.kwargs)
     if writes:
         _save_weights(model, state, given)
     return result

@@ -97,9 +97,7 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
             # Scripts call it on rank 0 alone where nothing needs gathering.
             is_sharded = any(isinstance(p, ShardedTensor) for p in self.model.parameters())
             if collective := _internal_call or is_sharded or self._shardline.config.shards_weights:
-                session = session_of(attached_engine(self))
-                session.serving.meet()
-                session.settle_weights()
+                _begin_together(self)
                 stack.enter_context(together(self))
             state = self.accelerator.unwrap_model(self.model).state_dict()  # It holds no memory.
             if collective:
@@ -149,6 +147,16 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
                 _rotate(self, str(directory))
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(directory / name))
+
+
+def _begin_together(trainer: Any) -> None:
+    try:
+        session = session_of(attached_engine(trainer))
+        session.serving.meet()
+        session.settle_weights()
+    except RuntimeError as error:
+        error.add_note("At stage 3 every rank must call `save_model`. Rank 0 writes the files.")
+        raise
 
 
 def _rotate(trainer: Any, directory: str) -> None:
