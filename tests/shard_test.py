@@ -256,7 +256,7 @@ class Tied(nn.Module):
 
 
 def language(model, seed):
-    tokens = randint(seed, 50, 6)
+    tokens = randint(seed, 50, 6).to(device_of(model))
     result = model(tokens)
     penalty = result["hidden"].square().mean() + model.embed.weight.square().mean()
     return nn.functional.cross_entropy(result["logits"], tokens.flip(0)) + penalty
@@ -558,14 +558,14 @@ def test_bad_input_names_its_cause_and_changes_nothing():
                 shardline.shard(model, optimizer, **arguments)
         with pytest.raises(ValueError, match="must be a torch optimizer"):
             shardline.shard(model, ADAMW)
-        with pytest.raises(ValueError, match="takes the place of DataParallel"):
-            shardline.shard(nn.DataParallel(nn.Identity()), optimizer)
         assert type(model[0].weight) is nn.Parameter and "step" not in vars(optimizer)
 
         mesh = None
         if not gpus.MODE:  # torch would make a group of its own NCCL.
             with pytest.raises(ValueError, match="shards over all 2"):
                 shardline.shard(model, optimizer, mesh=init_device_mesh("cpu", (2, 1)))
+            with pytest.raises(ValueError, match="takes the place of DistributedDataParallel"):
+                shardline.shard(nn.parallel.DistributedDataParallel(mlp()), optimizer)
             mesh = init_device_mesh("cpu", (1, 2))
         shardline.shard(model, optimizer, mesh=mesh, config=loop_config(Setup(2, 2, MAIN.path)))
         assert loop_of(model).session.options.stage == 2
