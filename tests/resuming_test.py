@@ -71,7 +71,7 @@ def test_no_optimizer_or_scheduler_restarts_unasked(tmp_path):
             ),
             ("plain", {"scheduler": LINEAR}, "no state for the scheduler LinearLR", scheduler),
             ("plain", {"scheduler": Stateless}, "Stateless has no state_dict", scheduler),
-            ("scheduled", {}, "the engine has no scheduler", scheduler),
+            ("scheduled", {}, "no scheduler is given", scheduler),
         ):
             engine = start(CONFIG, seed=1, **arguments)
             before = weights(engine)
