@@ -115,7 +115,8 @@ class DeepSpeedDataLoader:
             generator=torch.Generator().manual_seed(seed),
             **self._torch_arguments,
         )
-        return iter(loader)
+        with torch.device("cpu"):  # torch draws the workers' seed on the default device.
+            return iter(loader)
 
     def _end_epoch(self) -> None:
         self._batches, self._awaits_step = None, False
