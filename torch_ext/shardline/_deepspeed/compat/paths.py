@@ -5,6 +5,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from torch.optim import Optimizer
+
 from shardline._config.config import DeepSpeedConfigError
 from shardline._deepspeed import memory, schedulers, sections
 from shardline._deepspeed.compat import (
@@ -14,7 +16,7 @@ from shardline._deepspeed.compat import (
     comm,
     estimators,
     helpers,
-    library_paths,
+    library_functions,
     lion,
     muon,
     zero_to_fp32,
@@ -22,7 +24,7 @@ from shardline._deepspeed.compat import (
 from shardline._deepspeed.data_loader import DeepSpeedDataLoader, RepeatingLoader
 from shardline._deepspeed.engine import DeepSpeedEngine
 from shardline._deepspeed.errors import missing_names_of
-from shardline._deepspeed.monitors.paths import MONITOR_PATHS
+from shardline._deepspeed.monitors import base, config, files, master, services
 from shardline._util.public import claim_classes
 
 
@@ -40,19 +42,30 @@ def install(utils: ModuleType, zero: ModuleType) -> None:
     )
     modules: dict[str, dict[str, Any]] = {
         "accelerator": _of(accelerator),
+        "checkpoint": {},
+        "checkpoint.utils": _of(library_functions, "clone_tensors_for_torch_save"),
         "checkpointing": _of(checkpointing),
         "comm": _of(comm),
+        "launcher": {},
+        "launcher.runner": {"DEEPSPEED_ENVIRONMENT_NAME": ".deepspeed_env"},
         "moe": {},
         "moe.utils": _of(
             helpers, "is_moe_param", "split_params_into_different_moe_groups_for_optimizer"
         ),
-        **MONITOR_PATHS,
+        "monitor": {},
+        "monitor.comet": _of(services, "CometMonitor"),
+        "monitor.config": _of(config, "DeepSpeedMonitorConfig", "get_monitor_config"),
+        "monitor.csv_monitor": _of(files, "csvMonitor"),
+        "monitor.monitor": _of(base, "Monitor") | _of(master, "MonitorMaster"),
+        "monitor.tensorboard": _of(files, "TensorBoardMonitor"),
+        "monitor.wandb": _of(services, "WandbMonitor"),
         "ops.adagrad": _of(adam, "DeepSpeedCPUAdagrad"),
         "ops.adam": _of(adam),
         "ops.lion": _of(lion),
         "runtime": {},
         "runtime.activation_checkpointing": {},
         "runtime.activation_checkpointing.checkpointing": _of(checkpointing),
+        "runtime.base_optimizer": {"DeepSpeedOptimizer": Optimizer},
         "runtime.config": _of(sections, "DeepSpeedConfig", "get_gradient_clipping")
         | {"DeepSpeedConfigError": DeepSpeedConfigError},
         "runtime.dataloader": {
@@ -60,7 +73,10 @@ def install(utils: ModuleType, zero: ModuleType) -> None:
             "RepeatingLoader": RepeatingLoader,
         },
         "runtime.engine": {"DeepSpeedEngine": DeepSpeedEngine},
-        "runtime.lr_schedules": schedulers.SCHEDULES,
+        "runtime.lr_schedules": {
+            **schedulers.SCHEDULES,
+            "VALID_LR_SCHEDULES": list(schedulers.SCHEDULES),
+        },
         "runtime.precision_config": _of(
             sections,
             "DeepSpeedBF16Config",
@@ -78,15 +94,14 @@ def install(utils: ModuleType, zero: ModuleType) -> None:
         "runtime.zero.muon.muon_optimizer": _of(muon),
         "runtime.zero.muon.original_muon": _of(muon),
         "runtime.zero.offload_config": offloads | _of(memory, "OffloadStateTypeEnum"),
-        "runtime.zero.partition_parameters": _of(zero),
+        "runtime.zero.partition_parameters": _of(zero)
+        | _of(library_functions, "zero_wrapper_for_fp_tensor_constructor"),
         "runtime.zero.stage3": _of(estimators, *estimators.STAGE_3),
         "runtime.zero.stage_1_and_2": _of(estimators, *estimators.STAGE_2),
         "runtime.zero.tiling": _of(zero, "TiledLinear"),
         "utils.logging": _of(utils, "logger", "log_dist"),
         "utils.zero_to_fp32": _of(zero_to_fp32),
     }
-    for path, members in library_paths.MEMBERS.items():
-        modules[path] = modules.get(path, {}) | members
     for path, members in modules.items():
         parent, _, name = f"shardline.{path}".rpartition(".")
         module = sys.modules[f"{parent}.{name}"] = ModuleType(f"{parent}.{name}")

@@ -100,9 +100,8 @@ class CometMonitor(SectionMonitor):
             except Exception as error:  # Its message may quote the key.
                 text = str(error).replace(self.api_key, "***") if self.api_key else str(error)
                 raise RuntimeError(f"the experiment could not start: {text}") from None
-            at_exit(
-                self.experiment.end
-            )  # Comet does that only for one that the main thread starts.
+            # Comet does that only for one that the main thread starts.
+            at_exit(self.experiment.end)
         if self.experiment_name is not None:
             self.experiment.set_name(self.experiment_name)
 
