@@ -1,6 +1,7 @@
 // Python's view of zero/engine.h, and of the facets for weights, values and the group.
 
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -21,11 +22,23 @@ std::vector<bool> ShardedFlags(EngineHandle& handle) {
   });
 }
 
+// For each parameter: this rank's shard, the number of shards, and Layout::IsFirstCopy.
+std::vector<std::tuple<int, int, bool>> Shares(EngineHandle& handle) {
+  return handle.Run([](const Engine& engine) {
+    const Layout& layout = engine.layout();
+    std::vector<std::tuple<int, int, bool>> shares;
+    for (const ParamId id : layout.ids()) {
+      shares.emplace_back(layout.owner(id), layout.owners(id), layout.IsFirstCopy(id));
+    }
+    return shares;
+  });
+}
+
 // Returns the first element that this rank owns, and their number.
 std::pair<int64_t, int64_t> OwnElements(EngineHandle& handle, int32_t index) {
   return handle.Run([id = static_cast<ParamId>(index)](const Engine& engine) {
     const Layout& layout = engine.layout();
-    return std::pair(layout.owner() * layout[id].shard_numel, layout.Owned(id));
+    return std::pair(layout.owner(id) * layout[id].shard_numel, layout.Owned(id));
   });
 }
 
@@ -108,6 +121,7 @@ void DefineEngine(py::module_& module, py::class_<EngineHandle>& engine) {
       .def("take_notices", Bind(&Engine::TakeNotices))
       .def("loss_scale", Bind(&Engine::loss_scale))
       .def("sharded", ShardedFlags)
+      .def("shares", Shares)
       .def("own_elements", OwnElements)
       .def("call_of", &EngineHandle::CallOf)
       .def("close", &EngineHandle::Close);

@@ -92,7 +92,7 @@ class RestoreJob {
  private:
   // This rank's first element, if it owns any.
   int64_t First(ParamId id) const {
-    return std::min(layout_.owner() * layout_[id].shard_numel, layout_[id].numel);
+    return std::min(layout_.owner(id) * layout_[id].shard_numel, layout_[id].numel);
   }
 
   absl::StatusOr<Stored> FindArrays(const RestoreRequest::Param& param) {

@@ -72,7 +72,7 @@ absl::StatusOr<Manifest> SaveJob::Describe(const SaveRequest& request, Weights& 
     SHARDLINE_RETURN_IF_ERROR(CheckBytes(weight, param.numel * SizeOf(param.dtype)));
     SHARDLINE_ASSIGN_OR_RETURN(const int64_t steps, optimizer.state().ReadSteps(saved.id));
     weight.set_steps(steps);
-    if (!param.sharded && context_.layout.rank() < context_.layout.owners()) {
+    if (!param.sharded && context_.layout.IsFirstCopy(saved.id)) {
       whole_weights_.push_back(&shards_[weight.key()]);
     }
     for (const OptimizerState::Array kind : OptimizerState::kArrays) {

@@ -26,12 +26,14 @@ class HostCommunicator final : public Communicator {
 }  // namespace
 
 Group MakeHostGroup(HostChannels channels) {
-  return {.gather = std::make_unique<HostCommunicator>(std::move(channels.gather)),
-          .reduce = std::make_unique<HostCommunicator>(std::move(channels.reduce)),
-          .control = std::move(channels.control),
-          .background = std::move(channels.background),
-          .shared_memory = std::move(channels.shared_memory),
-          .fail = std::move(channels.fail)};
+  Group group;
+  group.gather = std::make_unique<HostCommunicator>(std::move(channels.gather));
+  group.reduce = std::make_unique<HostCommunicator>(std::move(channels.reduce));
+  group.control = std::move(channels.control);
+  group.background = std::move(channels.background);
+  group.shared_memory = std::move(channels.shared_memory);
+  group.fail = std::move(channels.fail);
+  return group;
 }
 
 }  // namespace shardline

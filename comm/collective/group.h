@@ -44,24 +44,44 @@ class SymmetricMemory {
 // fails several threads, and every rank must give the same error.
 using FailGroup = std::function<absl::Status(const absl::Status& cause)>;
 
-// One rank's connections to the others. Gathers, reductions and control each have their own,
-// so that none has to wait its turn behind another.
-struct Group {
+// Ranks that exchange device data. Gathers and reductions each have a communicator of their own, so
+// that neither has to wait its turn behind the other.
+struct Subgroup {
   std::unique_ptr<Communicator> gather;
   std::unique_ptr<Communicator> reduce;
-  std::unique_ptr<Channel> control;
-  std::unique_ptr<Channel> background;          // For a thread of its own, outside `one_order`.
-  std::unique_ptr<SharedMemory> shared_memory;  // Null unless the ranks can share memory.
+  std::unique_ptr<SharedMemory> shared_memory;        // Null unless the ranks can share memory.
   std::unique_ptr<SymmetricMemory> symmetric_memory;  // Null unless it was asked for.
-  FailGroup fail;
+  // The ranks of each host in ascending order, if gradients should be summed within a host first.
+  std::vector<std::vector<int>> hosts;
+};
 
-  // All ranks must launch on the three in one order, and not only on each. Collectives that wait
-  // on a GPU can hold each other up.
+// What a subgroup needs. Its `gather` runs on the stream of the group's, and so does its `reduce`
+// unless it is for replicas. All of those run on a third stream.
+enum class SubgroupUse : uint8_t {
+  kShards,    // All that a Subgroup has.
+  kGathers,   // Only `gather`.
+  kReplicas,  // Only `reduce`.
+};
+
+// One rank's connections to the others. The group is the data ranks of one part of a model, which
+// are all ranks unless there is tensor or pipeline parallelism.
+struct Group : Subgroup {
+  // The ranks of all parts.
+  Channel& all() const { return everyone != nullptr ? *everyone : *control; }
+
+  std::unique_ptr<Channel> control;
+  std::unique_ptr<Channel> everyone;    // Null if there is one part.
+  std::unique_ptr<Channel> background;  // Of all parts. For a thread, outside `one_order`.
+  FailGroup fail;
+  // Collective. `colors` has a number for each rank of the group. Returns the ranks that have this
+  // rank's, in their order. They fail together with the group.
+  std::function<absl::StatusOr<Subgroup>(const std::vector<int>& colors, SubgroupUse use)> split;
+
+  // All ranks must launch on `control` and on all communicators in one order, and not only on each.
+  // Collectives that wait on a GPU can hold each other up.
   bool one_order = false;
   // The longest that work on a GPU may go without progress.
   absl::Duration timeout = absl::InfiniteDuration();
-  // The ranks of each host in ascending order, if gradients should be summed within a host first.
-  std::vector<std::vector<int>> hosts;
 };
 
 // The channels between the ranks' hosts, from which a group is made.

@@ -330,12 +330,13 @@ absl::StatusOr<Group> ConnectNcclGroup(const NcclOptions& options, const NcclApi
   std::vector<std::vector<int>> hosts = std::move(channels.hosts);
   const auto state =
       std::make_shared<NcclState>(api, device.context(), std::move(channels), options);
-  Group group = {.control = std::make_unique<WatchedChannel>(state),
-                 .background = std::move(background),
-                 .fail = std::move(fail),
-                 .one_order = true,
-                 .timeout = absl::Seconds(options.timeout_s()),
-                 .hosts = std::move(hosts)};
+  Group group;
+  group.control = std::make_unique<WatchedChannel>(state);
+  group.background = std::move(background);
+  group.fail = std::move(fail);
+  group.one_order = true;
+  group.timeout = absl::Seconds(options.timeout_s());
+  group.hosts = std::move(hosts);
   SHARDLINE_ASSIGN_OR_RETURN(const int version, AgreedVersion(*state->session, *group.control));
   SHARDLINE_RETURN_IF_ERROR(RefuseBlocking(*state));
   SHARDLINE_RETURN_IF_ERROR(Connect(*state, *group.control, Lane::kGather));

@@ -26,6 +26,8 @@ Layout::Layout(const EngineOptions& options, int rank, int world_size)
     : stage_(options.stage()),
       rank_(rank),
       world_size_(world_size),
+      divisor_(world_size / std::max(options.mesh().summed_ranks(), 1)),
+      domains_(MakeDomains(options, rank, world_size)),
       alone_(world_size == 1 && !options.force_collectives()),
       accumulates_(options.passes() > 1),
       reproducible_(options.reproducible()),
@@ -43,17 +45,26 @@ Layout::Layout(const EngineOptions& options, int rank, int world_size)
     ids_.push_back(static_cast<ParamId>(ids_.size()));
     const DType dtype = ToDType(spec.type());
     const bool bf16 = dtype == DType::kBFloat16;
+    const int owners = domains_[spec.domain()].owners;
+    // A gather with no other rank would only copy the weight.
+    const bool all_here = owners == 1 && world_size > 1 && weight_tier_ == Tier::DEVICE;
     params_[ids_.back()] = {
         .name = spec.name(),
         .dtype = dtype,
         .numel = spec.numel(),
-        .shard_numel = RoundUp(CeilDiv(spec.numel(), owners()), kBlockElements),
+        .shard_numel = RoundUp(CeilDiv(spec.numel(), owners), kBlockElements),
         .trainable = spec.trainable(),
-        .sharded = shards_weights && !persists && !spec.whole(),
+        .domain = spec.domain(),
+        .duplicate = spec.duplicate(),
+        .sharded = shards_weights && !persists && !spec.whole() && !all_here,
         .has_master = dtype != DType::kFloat32 && !(bf16 && options.bf16_masters()),
         .moment_dtype = bf16 && options.bf16_moments() ? dtype : DType::kFloat32,
         .round_dtype =
             options.has_communication_type() ? ToDType(options.communication_type()) : dtype};
+  }
+  const int secondary = options.mesh().secondary_size();
+  if (shards_weights && gathers() && weight_tier_ != Tier::DISK && secondary < world_size) {
+    secondary_size_ = std::max(secondary, 1);
   }
   SizeLaunches(options.link());
   FormUnits(options);
@@ -61,12 +72,13 @@ Layout::Layout(const EngineOptions& options, int rank, int world_size)
 
 // A power of two, so that the noise of a measurement seldom changes it.
 void Layout::SizeLaunches(const Link& link) {
-  if (world_size_ == 1) return;
+  const int ranks = domains_.front().ranks;
+  if (ranks == 1) return;
   int64_t total = 0;
   for (const ParamId id : ids_) total += WholeBytes(id);
   const double received = kLatencies * link.latency_seconds() * link.rate();
   const double bytes =
-      std::min(received * world_size_ / (world_size_ - 1), static_cast<double>(total));
+      std::min(received * ranks / (ranks - 1), static_cast<double>(total));
   const auto rounded = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes)));
   launch_bytes_ = std::min(rounded, total / kLeastLaunches);
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/kernels/dtype.h"
+#include "zero/layout/domain.h"
 #include "zero/layout/options.pb.h"
 #include "zero/layout/param_id.h"
 
@@ -20,6 +21,9 @@ struct Param {
   // The same for every owner, and a multiple of kBlockElements. The last shards hold padding.
   int64_t shard_numel = 0;
   bool trainable = false;
+  // As in ParamSpec.
+  int domain = 0;
+  bool duplicate = false;
   // Only the owner keeps each shard of the weight. Otherwise the weight is whole on every rank.
   bool sharded = false;
   bool has_master = false;
@@ -47,6 +51,7 @@ struct Unit {
 // and cut into one shard for each owner. The stages differ only in what this class answers.
 class Layout {
  public:
+  // For one of `world_size` data ranks. CheckMesh must accept the options.
   Layout(const EngineOptions& options, int rank, int world_size);
 
   const Param& operator[](ParamId id) const { return params_[id]; }
@@ -67,16 +72,38 @@ class Layout {
   std::string NameOf(const std::string& field) const;
 
   int stage() const { return stage_; }
+  // This rank's place among the data ranks, and their number.
   int rank() const { return rank_; }
   int world_size() const { return world_size_; }
+  // What the sum of all their gradients is divided by.
+  int divisor() const { return divisor_; }
 
   // A lone rank makes no collectives, and adds each gradient straight to its fp32 sum. Unless it
   // offloads, it shards nothing.
   bool alone() const { return alone_; }
 
-  // At stage 0 there is one shard, which every rank owns. Otherwise each rank owns one.
-  int owners() const { return stage_ == 0 ? 1 : world_size_; }
-  int owner() const { return stage_ == 0 ? 0 : rank_; }
+  // No domain has larger shard groups than the first.
+  const std::vector<Domain>& domains() const { return domains_; }
+  const Domain& DomainOf(ParamId id) const { return domains_[params_[id].domain]; }
+  int owners(ParamId id) const { return DomainOf(id).owners; }
+  int owner(ParamId id) const { return DomainOf(id).owner; }
+  int owners() const { return domains_.front().owners; }
+  int owner() const { return domains_.front().owner; }
+  bool has_replicas() const { return domains_.front().replicas > 1; }
+  // Whether no earlier rank of the mesh has this rank's shard. Only that copy counts in the norm,
+  // and only it is saved.
+  bool IsFirstCopy(ParamId id) const {
+    const Domain& domain = DomainOf(id);
+    return !params_[id].duplicate && domain.replica == 0 && domain.rank == domain.owner;
+  }
+
+  // As in MeshOptions, and 1 wherever a second set of shards would serve nothing.
+  int secondary_size() const { return secondary_size_; }
+  // The size of this rank's secondary shard of the weight, or 0 if it has none.
+  int64_t SecondaryBytes(ParamId id) const {
+    const bool has_one = secondary_size_ > 1 && params_[id].sharded && params_[id].domain == 0;
+    return has_one ? WholeBytes(id) / secondary_size_ : 0;
+  }
 
   // Stages 0 and 1 add up whole gradients, and reduce once at the end of the window.
   bool reduces_every_pass() const { return stage_ >= 2 || reproducible_; }
@@ -98,18 +125,18 @@ class Layout {
   bool gathers() const { return weight_tier_ != Tier::DEVICE || !(shares_weights_ || alone_); }
 
   // With the padding of all shards.
-  int64_t WholeBytes(ParamId id) const { return params_[id].shard_bytes() * owners(); }
+  int64_t WholeBytes(ParamId id) const { return params_[id].shard_bytes() * owners(id); }
 
   // The elements of `owner`'s shard that are not padding.
   int64_t Owned(ParamId id, int owner) const {
     const Param& param = params_[id];
     return std::clamp<int64_t>(param.numel - owner * param.shard_numel, 0, param.shard_numel);
   }
-  int64_t Owned(ParamId id) const { return Owned(id, owner()); }
+  int64_t Owned(ParamId id) const { return Owned(id, owner(id)); }
 
   // This rank's part of `whole`, an array of the parameter's elements with or without padding.
   Elements OwnPart(ParamId id, Elements whole) const {
-    return whole + (Owned(id) > 0 ? owner() * params_[id].shard_numel : 0);
+    return whole + (Owned(id) > 0 ? owner(id) * params_[id].shard_numel : 0);
   }
 
  private:
@@ -119,6 +146,9 @@ class Layout {
   int stage_;
   int rank_;
   int world_size_;
+  int divisor_;
+  std::vector<Domain> domains_;
+  int secondary_size_ = 1;
   bool alone_;
   bool accumulates_;
   bool reproducible_;

@@ -11,6 +11,7 @@ from torch import nn
 
 from shardline._params.base_handle import BaseHandle, Binding, find_by_key
 from shardline._params.memoryless import MemorylessTensor
+from shardline._params.region import Region
 from shardline._params.tensors import data_of
 from shardline._params.weight_aliases import Alias, can_be_written, store
 from shardline._params.weight_writes import Block, PendingWrites
@@ -30,6 +31,12 @@ class Entry:
     scripted: bool  # It belongs to a TorchScript module.
     # It can never train, and the engine only keeps its bytes: a code, or a dtype that it lacks.
     opaque: bool
+    # Which of a larger tensor's elements it has, unless it is all there is.
+    region: Region | None = None
+    # An earlier part of the mesh has the same values, so these are neither in the norm nor saved.
+    duplicate: bool = False
+    # Unless all data ranks have the same values: for each, a number that those with its values have.
+    pieces: tuple[int, ...] | None = None
 
     @property
     def stored(self) -> tuple[torch.dtype, int]:
