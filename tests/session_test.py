@@ -11,6 +11,7 @@ from ranks import on_ranks
 
 from shardline._config.config import Config
 from shardline._job.distributed import init_distributed
+from shardline._job.mesh import Mesh
 from shardline._job.rendezvous import Rendezvous
 from shardline._options import Offload, Tier
 from shardline._session.inputs import Inputs
@@ -27,7 +28,7 @@ def test_the_adapter_decides_how_many_passes_an_update_sums():
         model = copy.deepcopy(plain)
         theirs, ours = (torch.optim.SGD(m.parameters(), lr=0.1) for m in (plain, model))
         options = dataclasses.replace(DEFAULTS, stage=3, persistence_threshold=0, max_norm=0)
-        inputs = Inputs(model, ours, options, torch.distributed.get_world_size())
+        inputs = Inputs(model, ours, options, Mesh.flat(range(2), rank))
         window = types.SimpleNamespace(is_last_pass=lambda: left == 0)
         session = Session(inputs, inputs.start(Rendezvous.of_group(None, "the test")), window)
         for passes in (3, 1, 2):

@@ -418,8 +418,6 @@ def test_bad_input_names_its_cause_and_changes_nothing():
 
         mesh = None
         if not gpus.MODE:  # torch would make a group of its own NCCL.
-            with pytest.raises(ValueError, match="shards over all 2"):
-                shardline.shard(model, optimizer, mesh=init_device_mesh("cpu", (2, 1)))
             with pytest.raises(ValueError, match="takes the place of DistributedDataParallel"):
                 shardline.shard(nn.parallel.DistributedDataParallel(mlp()), optimizer)
             mesh = init_device_mesh("cpu", (1, 2))

@@ -16,6 +16,7 @@ from shardline._checkpoint.training_state import Parts
 from shardline._config.config import Config
 from shardline._deepspeed.progress import MicroSteps
 from shardline._job.agreement import agree
+from shardline._job.mesh import Mesh
 from shardline._job.rendezvous import Rendezvous
 from shardline._session.inputs import Inputs
 from shardline._session.session import Session
@@ -35,8 +36,9 @@ def own_group(rank):
 def start(group, model, path):
     rendezvous = Rendezvous.of_group(group, "the start")
     options = Config(Setup(3, 2, path).config(gradient_clipping=CLIP), rendezvous.size).options
-    inputs = Inputs(model, ADAMW(model.parameters()), options, rendezvous.size)
-    agree(rendezvous, inputs.facts, options.timeout_s)
+    mesh = Mesh.flat(rendezvous.job_ranks, rendezvous.rank)
+    inputs = Inputs(model, ADAMW(model.parameters()), options, mesh)
+    agree(rendezvous, inputs.facts, options.timeout_s, inputs.scoped_facts)
     return Session(inputs, inputs.start(rendezvous), MicroSteps(1))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from shardline._config.announce import announce
@@ -17,12 +18,9 @@ from shardline._deepspeed.monitors.master import MonitorMaster
 from shardline._deepspeed.optimizers import OptimizerSource, make_optimizer
 from shardline._deepspeed.progress import MicroSteps
 from shardline._deepspeed.schedulers import make_scheduler
-from shardline._job.agreement import agree
-from shardline._job.default_group import default_timeout_s
 from shardline._job.distributed import DEFAULT_PORT, init_distributed
-from shardline._job.rendezvous import Rendezvous
-from shardline._session.inputs import Inputs
 from shardline._session.session import Session
+from shardline._session.start import starting
 
 
 def initialize(
@@ -39,12 +37,13 @@ def initialize(
     config: ConfigSource | None = None,
     mesh_param: Any = None,
     config_params: ConfigSource | None = None,
+    mesh: DeviceMesh | None = None,
 ) -> tuple[DeepSpeedEngine, Optimizer | None, DeepSpeedDataLoader | None, Any]:
     """Wraps `model` for sharded training. Every rank calls it, and rank 0's weights win.
 
     `optimizer` is a new torch optimizer or a function from parameters to one, and `lr_scheduler` a
     scheduler or a function from the optimizer to one. Without them, the config's are used.
-    The model moves to this rank's GPU, if there is one.
+    The model moves to this rank's GPU, if there is one. `mesh` is as for `shard`.
     Returns the engine, its optimizer, a loader for `training_data`, and the scheduler.
 
     Bad or differing inputs raise ValueError on every rank, with the model unchanged.
@@ -63,36 +62,27 @@ def start_engine(
         dist_init_required=given.dist_init_required,
         verbose=False,
     )
-    rendezvous = Rendezvous.of_group(None, "initialize")
-    timeout_s = default_timeout_s()
-    try:
+    with starting("initialize", model, given.mesh) as start:
         source = _config_source(given.args, given.config, given.config_params)
-        settings = Config(source, rendezvous.size)
-        timeout_s = settings.options.timeout_s
+        settings = Config(source, start.mesh.samples)
+        start.timeout_s, start.facts = settings.options.timeout_s, settings.facts()
         settings.refuse_auto()
         _refuse(mpu=given.mpu, mesh_param=given.mesh_param)
         if not isinstance(model, nn.Module):
             raise ArgumentError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
         basic = make_optimizer(optimizer, given.model_parameters, model, settings)
-        inputs = Inputs(
-            model, basic, settings.options, rendezvous.size, [*map(session_of, replaced)]
-        )
-        facts = settings.facts() | inputs.facts
+        start.take(model, basic, settings.options, [*map(session_of, replaced)])
         if training_data is not None:
             check_dataset(training_data)
-            facts["the length of `training_data`"] = str(len(training_data))
+            start.facts["the length of `training_data`"] = str(len(training_data))
         scheduler = make_scheduler(lr_scheduler, basic, settings)
-        monitor = MonitorMaster(monitor_config_of(settings), timeout_s)
-    except Exception as error:
-        agree(rendezvous, error, timeout_s)
-        raise
-    agree(rendezvous, facts, timeout_s)
+        monitor = MonitorMaster(monitor_config_of(settings), start.timeout_s)
 
     while replaced:
         replaced.pop().destroy()
-    runtime = inputs.start(rendezvous)
+    inputs, runtime = start.inputs, start.create_runtime()
     settings.settle(runtime.options)
-    if rendezvous.rank == 0:
+    if runtime.mesh.rank == 0:
         passed = {"optimizer": optimizer, "scheduler": lr_scheduler}
         overridden = [k for k, v in passed.items() if v is not None and settings[f"{k}.type"]]
         idle = {name: f"the {name} passed to initialize is used" for name in overridden}

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import itertools
 import json
 import socket
@@ -61,6 +62,25 @@ class Rendezvous:
             group = dist.distributed_c10d._get_default_group()
         store = dist.distributed_c10d._get_process_group_store(group)
         return cls(store, dist.get_rank(group), dist.get_process_group_ranks(group), call)
+
+    @classmethod
+    def of_ranks(cls, job_ranks: Iterable[int], call: str) -> "Rendezvous":
+        """For some of the job's ranks, this one among them. The others have no part in it.
+
+        It numbers them in the job's order, so ranks that give them in different orders still meet.
+        """
+        ranks = sorted(job_ranks)
+        if len(ranks) == dist.get_world_size():
+            return cls.of_group(None, call)
+        store = _store_of(ranks, dist.distributed_c10d._get_default_store())
+        return cls(store, ranks.index(dist.get_rank()), ranks, call)
+
+    def among(self, job_ranks: Sequence[int]) -> "Rendezvous":
+        """For some of these ranks, or all in another order, after they have met here."""
+        if list(job_ranks) == self.job_ranks:
+            return self
+        rank = job_ranks.index(self.job_ranks[self.rank])
+        return Rendezvous(_store_of(job_ranks, self.store), rank, job_ranks, self._call)
 
     def again(self, call: str) -> "Rendezvous":
         """The same group, for another call."""
@@ -228,6 +248,11 @@ class Rendezvous:
             self.post("left", True)
             if self.job_ranks[self.rank] == 0:
                 self.collect("left", timeout_s=2)
+
+
+def _store_of(job_ranks: Sequence[int], store: dist.Store) -> dist.Store:
+    digest = hashlib.sha256(json.dumps(list(job_ranks)).encode()).hexdigest()[:16]
+    return dist.PrefixStore(f"ranks {digest}", store)
 
 
 def _keys(topic: str, ranks: Iterable[int]) -> list[str]:

@@ -88,7 +88,7 @@ class TorchUpdate:
         digest = digest_of([[group.get(key) for key in _SETTINGS] for group in groups])
         sums = self._native.exchange([digest], "the comparison of optimizers")
         if ranks := [rank for rank, value in enumerate(sums) if value != sums[0]]:
-            name = self._runtime.connection.rendezvous.name
+            name = self._runtime.mesh.name
             raise RuntimeError(
                 f"the learning rates or other optimizer settings of {name(ranks[:1])} differ from "
                 f"those of {name([0])}"

@@ -257,7 +257,7 @@ class WriteGuard:
                 raise self._disagreement(handles[place], rank)
 
     def _name(self, rank: int) -> str:
-        return self._runtime.connection.rendezvous.name([rank])
+        return self._runtime.mesh.name([rank])
 
     def _disagreement(self, handle: ParamHandle, rank: int) -> RuntimeError:
         return RuntimeError(

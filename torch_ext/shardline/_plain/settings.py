@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch.distributed.device_mesh import DeviceMesh
-
 from shardline._config import file as config_file
 from shardline._config import keys as config_keys
 from shardline._config.config import Config, ConfigSource
@@ -80,21 +78,3 @@ def without_effect(config: Config) -> dict[str, str]:
 
 def _section(path: str) -> str:
     return path.partition(".")[0]
-
-
-def check_mesh(mesh: Any, ranks: int, on_gpu: bool) -> None:
-    """Raises ValueError unless it shards over all ranks."""
-    if mesh is None:
-        return
-    if not isinstance(mesh, DeviceMesh):
-        raise ValueError(f"`mesh` must be a DeviceMesh, not {type(mesh).__name__}")
-    if mesh.ndim > 2 or mesh.shape[-1] != ranks:
-        raise ValueError(
-            f"the mesh has the shape {tuple(mesh.shape)}, but the only one that is supported "
-            f"shards over all {ranks} rank(s)"
-        )
-    if mesh.device_type != (device := "cuda" if on_gpu else "cpu"):
-        raise ValueError(
-            f"the mesh is for {mesh.device_type!r}, but the model would train on {device!r}. "
-            "DS_ACCELERATOR chooses between the two"
-        )

@@ -8,13 +8,10 @@ from torch.optim import Optimizer
 
 from shardline._config.announce import announce
 from shardline._config.config import ConfigSource
-from shardline._job.agreement import agree
-from shardline._job.default_group import default_timeout_s
 from shardline._job.distributed import init_distributed
-from shardline._job.rendezvous import Rendezvous
 from shardline._plain.loop import Loop, find_loop
-from shardline._plain.settings import DEFAULT_STAGE, check_mesh, read_config, without_effect
-from shardline._session.inputs import Inputs
+from shardline._plain.settings import DEFAULT_STAGE, read_config, without_effect
+from shardline._session.start import starting
 
 _M = TypeVar("_M", bound=nn.Module)
 _O = TypeVar("_O", bound=Optimizer | None)
@@ -29,42 +26,35 @@ def shard(
 ) -> tuple[_M, _O]:
     """Shards `model` and `optimizer` in place, for an ordinary PyTorch loop, and returns them.
 
-    Every rank calls it, and rank 0's weights win. The model moves to this rank's GPU, if there is
-    one. Gradients are averaged over the ranks, and nothing else is done to them. `optimizer` is
-    None for a model that only evaluates. `config` has the keys for offload, precision and the like.
+    Every rank of the mesh calls it, and the first one's weights win. The model moves to this rank's
+    GPU, if there is one. Gradients are averaged over the ranks, and nothing else is done to them.
+    `optimizer` is None for a model that only evaluates. `mesh` is as `fully_shard` takes it, and by
+    default all ranks shard. `config` has the keys for offload, precision and the like.
 
     Bad or differing inputs raise ValueError on every rank, with the model unchanged. A second call
     for the same model frees the earlier optimizer's state.
     """
     init_distributed(verbose=False)
-    rendezvous = Rendezvous.of_group(None, "shard")
-    timeout_s = default_timeout_s()
-    try:
-        settings = read_config(config, stage, rendezvous.size)
-        timeout_s = settings.options.timeout_s
+    with starting("shard", model, mesh) as start:
+        settings = read_config(config, stage, start.mesh.samples)
+        start.timeout_s, start.facts = settings.options.timeout_s, settings.facts()
         module = _module_of(model)
         if optimizer is not None and not hasattr(optimizer, "param_groups"):
             raise ValueError(f"`optimizer` must be a torch optimizer, not {optimizer!r:.60}")
         earlier = find_loop(module)
         if earlier is not None and optimizer is not None and earlier.session.optimizer is optimizer:
             raise ValueError("this model and this optimizer are sharded already")
-        replaced = [] if earlier is None else [earlier.session]
-        inputs = Inputs(module, optimizer, settings.options, rendezvous.size, replaced)
-        check_mesh(mesh, rendezvous.size, on_gpu=inputs.gpu is not None)
-    except Exception as error:
-        agree(rendezvous, error, timeout_s)
-        raise
-    agree(rendezvous, settings.facts() | inputs.facts, timeout_s)
+        start.take(module, optimizer, settings.options, [earlier.session] if earlier else [])
 
     if earlier is not None:
         earlier.close()
-    del earlier, replaced
-    runtime = inputs.start(rendezvous)
+    del earlier
+    runtime = start.create_runtime()
     settings.settle(runtime.options)
-    if rendezvous.rank == 0:
-        specs = inputs.param_specs()
+    if runtime.mesh.rank == 0:
+        specs = start.inputs.param_specs()
         announce(settings, runtime, specs, optimizer, without_effect(settings), batches=False)
-    Loop(inputs, runtime)
+    Loop(start.inputs, runtime)
     return model, optimizer
 
 

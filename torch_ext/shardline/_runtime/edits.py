@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterable
 
 from shardline import _native
-from shardline._job.rendezvous import Rendezvous
+from shardline._job.mesh import Mesh
 from shardline._util.fail_together import fail_together
 
 
@@ -15,9 +15,9 @@ class Edits:
     result is a mixture that none of them meant.
     """
 
-    def __init__(self, native: _native.Engine, rendezvous: Rendezvous) -> None:
+    def __init__(self, native: _native.Engine, mesh: Mesh) -> None:
         self._native = native
-        self._rendezvous = rendezvous
+        self._mesh = mesh
         self._digests: dict[str, int] = {}
 
     def note(self, name: str, digest: int) -> None:
@@ -51,8 +51,8 @@ class Edits:
         with fail_together(self._native, "the check of writes"):
             if name := next((name for key, name in names.items() if key in differing), None):
                 raise RuntimeError(
-                    f"{name} was written differently on {self._rendezvous.name([rank])} and on "
-                    f"{self._rendezvous.name([0])}. Make the same writes on every rank, with the "
+                    f"{name} was written differently on {self._mesh.name([rank])} and on "
+                    f"{self._mesh.name([0])}. Make the same writes on every rank, with the "
                     "same random seed if they use one"
                 )
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from shardline._backend.lifetime import exits_on_exception
 from shardline._job import trace
 from shardline._job.connection import LANES, JobConnection
 from shardline._job.gpu import Gpu
+from shardline._job.mesh import Mesh
 from shardline._job.rendezvous import Rendezvous
 from shardline._job.stop_points import StopPoints
 from shardline._options import Options, Tier
@@ -35,18 +37,24 @@ class Runtime:
     def __init__(
         self,
         rendezvous: Rendezvous,
+        mesh: Mesh,
         options: Options,
         gpu: Gpu | None,
         model: dict[str, Any],
+        domains: Sequence[Sequence[int]],
         gpu_bytes: int,
     ) -> None:
         """`model` is the part of EngineOptions that describes the parameters and the optimizer.
 
-        `gpu_bytes` is how much of them is on the GPU already.
+        `domains` has the data ranks' pieces for each domain after the first, and `gpu_bytes` is how
+        much of the parameters is on the GPU already.
         """
         # With `auto_stage`, they are replaced by the planner's choice.
         self.options = options
-        self.rank, self.ranks = rendezvous.rank, rendezvous.size
+        self.mesh = mesh
+        self.rank, self.ranks = mesh.data_rank, mesh.data_ranks
+        self._domains = domains
+        rendezvous = rendezvous.among(mesh.job_ranks)
         self.on_gpu = gpu is not None
         self._gpu = gpu
         self.device = gpu.device if gpu else torch.device("cpu")
@@ -64,7 +72,7 @@ class Runtime:
         except BaseException:
             self.connection.close()
             raise
-        self.edits = Edits(self.native, rendezvous)
+        self.edits = Edits(self.native, self.mesh)
         self.connection.health.engine_call = self.native.call_of
         self.stop_points = StopPoints(self.connection)
         self._close = weakref.finalize(self, _close, self.native, self.connection)
@@ -81,23 +89,31 @@ class Runtime:
         """Collective. Returns the EngineOptions."""
         rendezvous, options, on_gpu = self.connection.rendezvous, self.options, self.on_gpu
         always_copy = options.share_memory is False or options.transport == "gloo"
-        fixed = model | _native.choose_path(host_map, self.rank, on_gpu, always_copy)
+        fixed = model | _native.choose_path(host_map, rendezvous.rank, on_gpu, always_copy)
         self._ranks_on_host: int = fixed["ranks_on_host"]
         if options.plans():
             fixed["planner"] = planner_options(
                 options, rendezvous, gpu, self._ranks_on_host, gpu_bytes
             )
         if options.auto_stage:
-            farthest = fixed | engine_options(options, on_gpu)
-            self.options = choose_stage(options, farthest, self.ranks, on_gpu)
-        return fixed | engine_options(self.options, on_gpu)
+            farthest = fixed | engine_options(options, on_gpu) | self._mesh_options()
+            self.options = choose_stage(options, farthest, self.mesh.size, on_gpu)
+        if self.options.stage == 0:  # It has no shards, so all data ranks are one group.
+            self.mesh = self.mesh.with_shard_size(self.ranks)
+        return fixed | engine_options(self.options, on_gpu) | self._mesh_options()
+
+    def _mesh_options(self) -> dict[str, Any]:
+        mesh = self.mesh.options()
+        if self._domains:
+            mesh["domains"] = [{"pieces": list(pieces)} for pieces in self._domains]
+        return {"mesh": mesh} if mesh else {}
 
     def _start(self, engine: dict[str, Any], gpu: Gpu | None) -> _native.Engine:
         cpu = {}
         # For Shardline's own tests: seeded delays and NaN in released buffers expose missing waits.
         if seed := os.environ.get("_SHARDLINE_STRESS_SEED"):
             engine = engine | {"poison_released": True, "chunk_bytes": 2**16}
-            cpu = {"max_delay_us": 200, "delay_seed": int(seed) + 10 * self.rank}
+            cpu = {"max_delay_us": 200, "delay_seed": int(seed) + 10 * self.mesh.rank}
         return _native.start_engine(
             self.connection.native,
             text_proto(engine),

@@ -1,5 +1,6 @@
 """What a session starts from, checked by one rank before anything changes."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -7,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardline._job.gpu import choose_gpu
+from shardline._job.mesh import Mesh
 from shardline._job.rendezvous import Rendezvous
 from shardline._optim import optimizers
 from shardline._options import Options
@@ -20,36 +22,28 @@ from shardline._util.bridge import ParamType
 
 
 class Inputs:
-    """Raises ValueError for a model or an optimizer that cannot train with `options`.
-
-    An adapter starts a session in four steps:
-
-    1. Each rank makes its `Inputs`, and checks whatever else its user has given.
-    2. The ranks `agree` on `facts` and the adapter's own, or on an error of step 1. So bad or
-       differing inputs raise on every rank, while the model is still unchanged.
-    3. `start` creates the engine, which can now tell how much memory it is going to take.
-    4. `Session` moves the model's weights into it.
-    """
+    """Raises ValueError for a model or an optimizer that cannot train with `options`."""
 
     def __init__(
         self,
         model: nn.Module,
         optimizer: Optimizer | None,
         options: Options,
-        ranks: int,
+        mesh: Mesh,
         replaced: Collection[object] = (),
     ) -> None:
         """`replaced` are sessions with its weights, which the adapter closes before `start`."""
         self.model = model
         self.optimizer = optimizer
         self.options = options
+        self.mesh = mesh
         self.gpu = choose_gpu(model, options)
         release_scopes(model)
-        self.inventory = survey(model, options, ranks, replaced)
+        self.inventory = survey(model, options, mesh.data_ranks, replaced)
         self.units = find_units(model, options.leaves)
-        # What must be the same on all ranks.
-        self.facts = {
-            "the device": "a GPU" if self.gpu else "the CPU",
+        # What must be the same on all ranks, and what among some of them: see `agree`.
+        self.facts = {"the device": "a GPU" if self.gpu else "the CPU"}
+        part_facts = {
             **self.inventory.facts,
             **optimizers.describe(optimizer, model),
             **{
@@ -57,6 +51,10 @@ class Inputs:
                 for name in leaf_modules(model, options.leaves)
             },
         }
+        self.scoped_facts = {f"part {mesh.part}": part_facts}
+        # The piece of each data rank, for the domains from 1 on.
+        entries = self.inventory.entries
+        self.domains = list(dict.fromkeys(entry.pieces for entry in entries if entry.pieces))
 
     def param_specs(self) -> list[dict[str, Any]]:
         """Each is a ParamSpec of the engine's options.proto."""
@@ -71,21 +69,27 @@ class Inputs:
                 # TorchScript and cuDNN use their addresses.
                 "whole": entry.scripted or (self.gpu is not None and entry.recurrent),
                 "unit": self.units.of_params[id(entry.param)],
+                **({"domain": self.domains.index(entry.pieces) + 1} if entry.pieces else {}),
+                **({"duplicate": True} if entry.duplicate else {}),
             }
             for entry in self.inventory.entries
         ]
 
     def start(self, rendezvous: Rendezvous) -> Runtime:
-        """Collective over the ranks of `rendezvous`, which will share the model."""
+        """Collective over the ranks of the mesh, which have met in `rendezvous`."""
         model = {"params": self.param_specs(), "moments": optimizers.count_moments(self.optimizer)}
+        create = functools.partial(
+            Runtime, rendezvous, self.mesh, self.options, self.gpu, model, self.domains
+        )
         if self.gpu is None:
-            return Runtime(rendezvous, self.options, None, model, 0)
-        with making_room(self.model, self.inventory, self._weight_bytes(rendezvous.size), self.gpu):
+            return create(0)
+        with making_room(self.model, self.inventory, self._weight_bytes(), self.gpu):
             on_gpu = (p for p in self.model.parameters() if p.is_cuda and not init_handle(p))
-            return Runtime(rendezvous, self.options, self.gpu, model, sum(p.nbytes for p in on_gpu))
+            return create(sum(p.nbytes for p in on_gpu))
 
-    def _weight_bytes(self, ranks: int) -> int:
+    def _weight_bytes(self) -> int:
         """About what the engine's weights take of a rank's GPU."""
         stored = (entry.stored for entry in self.inventory.entries)
         whole = sum(dtype.itemsize * numel for dtype, numel in stored)
-        return whole // ranks if self.options.stage == 3 and not self.options.auto_stage else whole
+        is_sharded = self.options.stage == 3 and not self.options.auto_stage
+        return whole // self.mesh.shard_size if is_sharded else whole

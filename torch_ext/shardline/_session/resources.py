@@ -16,7 +16,7 @@ def set_passes(session: Session[Any], passes: int) -> bool:
     runtime = session.runtime
     found = runtime.native.exchange([passes, session.has_gradients], "the change of the batch size")
     if rank := next((rank for rank, other in enumerate(found[::2]) if other != found[0]), 0):
-        name = runtime.connection.rendezvous.name
+        name = runtime.mesh.name
         raise ValueError(f"{name([rank])} and {name([0])} have asked for different batch sizes")
     if passes == session.options.passes:
         return False

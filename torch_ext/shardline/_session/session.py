@@ -343,7 +343,7 @@ class Session(Generic[_W]):
     def report_skip(self, step: int, futile_skips: int) -> None:
         """Logs the skip of the adapter's step number `step`, and raises if it is one too many."""
         scale = f"; the loss scale is now {self.loss_scale:g}" if self.scales_loss else ""
-        rank = self.runtime.connection.rendezvous.name([self.runtime.rank])
+        rank = self.runtime.mesh.name([self.runtime.rank])
         logger.warning("%s skipped step %d: a gradient is not finite%s", rank, step, scale)
         if futile_skips >= _MAX_FUTILE_SKIPS:
             raise RuntimeError(
