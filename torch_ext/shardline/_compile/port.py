@@ -23,7 +23,7 @@ def open_port(native: _native.Engine, handles: list[ParamHandle]) -> _native.Gra
         torch._C._autograd._get_current_graph_task_keep_graph,
     )
     for handle in handles:
-        port.register(handle.index, handle.key if handle.sharded else handle.param.data_ptr())
+        port.register(handle.index, handle.key if handle.sharded else handle.local.data_ptr())
     return port
 
 

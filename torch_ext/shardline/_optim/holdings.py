@@ -10,7 +10,7 @@ from shardline._optim.classes import Classes
 from shardline._optim.object_graph import Encoder, Graph, attributes
 from shardline._params.partitioned_tensor import PartitionedTensor
 from shardline._params.sharded_tensor import ShardedTensor
-from shardline._params.tensors import memory_of
+from shardline._params.tensors import is_distributed, memory_of
 from shardline._runtime.edits import digest_of
 
 
@@ -42,6 +42,8 @@ class Holdings:
         if isinstance(value, ShardedTensor) and id(value) not in self._names:
             self._sharded.append(value)
         if isinstance(value, PartitionedTensor | ShardedTensor):  # Also an earlier engine's state.
+            return True
+        if is_distributed(value):  # Each rank's own counts.
             return True
         return self._names.get(id(value))
 

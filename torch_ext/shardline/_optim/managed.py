@@ -89,7 +89,8 @@ class ManagedOptimizer:
         self.settings = Settings(self.optimizers, self.classes)
         self.update = None
         if not is_fused(optimizer):
-            self.update = TorchUpdate(optimizer, runtime, wraps_others=len(self.optimizers) > 1)
+            is_split = any(handle.distribution or handle.region for handle in handles)
+            self.update = TorchUpdate(optimizer, runtime, len(self.optimizers) > 1, is_split)
         self.device = self.update.device if self.update else runtime.device
         self._runtime = runtime
         store = self._make_store()

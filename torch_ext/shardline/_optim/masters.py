@@ -38,7 +38,7 @@ def read_master(handle: ParamHandle) -> torch.Tensor:
     if owner := handle.owner():
         owner.take_in(handle)
     if not has_master(handle):
-        return handle.param.detach().to(torch.float32, copy=True)
+        return handle.local.detach().to(torch.float32, copy=True)
     return for_user(master_capsule(handle, whole=True), torch.float32).view(handle.shape)
 
 
@@ -53,7 +53,7 @@ def master_capsule(handle: ParamHandle, whole: bool) -> Any:
 def write_master(handle: ParamHandle, value: torch.Tensor) -> None:
     """Collective. Also sets the parameter to the rounded value."""
     value = value.detach().to(handle.device, torch.float32)
-    handle.param.detach().copy_(value)
+    handle.local.detach().copy_(value)
     if has_master(handle):
         handle.native.write_state(handle.index, State.MASTER, to_capsule(value), True)
     handle.native.commit_writes()
@@ -68,14 +68,14 @@ class Loan:
     """
 
     def __init__(self, handle: ParamHandle, values: torch.Tensor, gradient: torch.Tensor) -> None:
-        self._param = param = handle.param
+        self._param = param = handle.local
         self._class, self._index = type(param), handle.index
         # What the step does with `.data` says nothing about the engine's weight.
         marks = handle.pending.exposed, handle.pending.suspects
         self._unmarked = [indices for indices in marks if handle.index not in indices]
-        self._other: torch.Tensor = nn.Parameter(values, param.requires_grad)
+        self._other: torch.Tensor = nn.Parameter(values, handle.param.requires_grad)
         self._other.grad = gradient
-        if param.requires_grad:
+        if handle.param.requires_grad:
             self._other.register_post_accumulate_grad_hook(_refuse_backward)
         torch._C._swap_tensor_impl(param, self._other)
         if isinstance(param, ShardedTensor):
@@ -129,7 +129,7 @@ class _Substitution(TorchFunctionMode):
             if handle not in self._masters:
                 whole = read_master(handle).to(self._device)
                 self._masters[handle] = whole, checksum(whole)
-            return self._masters[handle][0]
+            return handle.from_local(self._masters[handle][0])
 
         if func is assign_data and id(args[0]) in self._handles:
             is_memoryless = isinstance(value := master(args[1]), MemorylessTensor)

@@ -11,6 +11,7 @@ from shardline._native import Algorithm, Hyperparameters, State
 from shardline._optim.holdings import Holdings, with_wrapped
 from shardline._optim.refusals import reason_to_refuse
 from shardline._optim.step_call import is_torchs, without_torchs_wrappers
+from shardline._options import Options
 
 # What an optimizer must see to give its own numbers, by the class that defines its `step`.
 _NEEDS = {
@@ -133,6 +134,22 @@ def describe(optimizer: Optimizer | None, model: nn.Module) -> dict[str, str]:
                 raise ValueError(f"parameter {names[id(param)]!r} is in the optimizer twice")
             facts[fact] = str(number)
     return facts
+
+
+def takes_elements(optimizer: Optimizer, options: Options) -> bool:
+    """Whether it gives its own numbers on any part of a parameter, and keeps its state itself."""
+    if is_fused(optimizer):
+        return True
+    is_simple = len(with_wrapped(optimizer)) == 1 and "state" in vars(optimizer)
+    return is_simple and (options.optimizer_needs or known_needs(optimizer)) == "elements"
+
+
+def needs_whole_error(optimizer: Optimizer, name: str, options: Options) -> ValueError:
+    return ValueError(
+        f"the optimizer {type(optimizer).__name__} may need whole tensors, but parameter {name!r} "
+        "is spread over a mesh. If it updates each element by itself and wraps no other, set "
+        f'{options.name("optimizer_needs")} to "elements"'
+    )
 
 
 def foreign_parameter(param: torch.Tensor) -> ValueError:

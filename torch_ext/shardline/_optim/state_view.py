@@ -18,6 +18,8 @@ import torch
 from torch.optim import Optimizer
 
 from shardline._params.handle import ParamHandle
+from shardline._params.partitioned_tensor import PartitionedTensor
+from shardline._params.tensors import local_of
 
 Entry = dict[str, Any]
 
@@ -100,6 +102,18 @@ def _is_held(container: dict[Any, Any], key: Any) -> bool:
     return _references(container, key) > _references({0: object()}, 0)
 
 
+def _local_entry(handle: ParamHandle, entry: Entry) -> Entry:
+    """The stores know only local tensors."""
+    return {k: handle.to_local(v) for k, v in entry.items()} if handle.distribution else entry
+
+
+def _shown(handle: ParamHandle, local: Any, before: Any) -> Any:
+    """The state of a DTensor is a DTensor too, and the same one for as long as it can be."""
+    if not isinstance(local, PartitionedTensor):
+        return local
+    return before if local_of(before) is local and before is not local else handle.from_local(local)
+
+
 class StateView:
     def __init__(self, optimizer: Optimizer, store: StateStore) -> None:
         """It takes over the state that `optimizer` has at the first `settle`."""
@@ -131,15 +145,22 @@ class StateView:
     def _show(self, handle: ParamHandle) -> None:
         entry = dict.get(self._state, handle.param, {})
         with torch.inference_mode(False):
-            self.store.show(handle, entry)
+            self.store.show(handle, local := _local_entry(handle, entry))
+            if local is not entry:
+                shown = {key: _shown(handle, value, entry.get(key)) for key, value in local.items()}
+                entry.clear()
+                entry |= shown
         if entry:
             dict.__setitem__(self._state, handle.param, entry)
+
+    def _take(self, handles: Iterable[ParamHandle]) -> None:
+        self.store.take({h: _local_entry(h, dict.get(self._state, h.param, {})) for h in handles})
 
     def check(self) -> None:
         """Raises ValueError if the optimizer has a new `state` that does not fit."""
         state = self._optimizer().state
         for handle in self._handles.values() if state is not self._state else ():
-            self.store.check(handle, state.get(handle.param, {}))
+            self.store.check(handle, _local_entry(handle, state.get(handle.param, {})))
 
     def settle(self) -> None:
         """Takes in what the user has changed. It is collective if the store's `agree` is."""
@@ -149,7 +170,7 @@ class StateView:
             self._follow(optimizer)
         if not self._open:
             return
-        self.store.take({h: dict.get(self._state, h.param, {}) for h in self._open})
+        self._take(self._open)
         self.refresh()
         if type(self._state) is not LazyState and not self._become_lazy(optimizer):
             return
@@ -165,7 +186,7 @@ class StateView:
         if self._optimizer().state is not self._state:
             self.settle()
         if handle in self._open:
-            self.store.take({handle: dict.get(self._state, handle.param, {})})
+            self._take([handle])
         try:
             yield
         finally:
@@ -225,14 +246,14 @@ class StateView:
     ) -> Iterator[None]:
         """For the optimizer's own step: `state` has the store's `entries`, and changes them."""
         optimizer, shown = self._optimizer(), self._state
-        own = {handle.param: entries[handle] for handle in handles if handle in entries}
+        own = {handle.local: entries[handle] for handle in handles if handle in entries}
         optimizer.state = collections.defaultdict(dict, self.others() | own)
         try:
             yield
         finally:
             state, optimizer.state = optimizer.state, shown
             for handle in handles:
-                entries[handle] = state.get(handle.param, {})
+                entries[handle] = state.pop(handle.local, {})
             self.set_others({k: v for k, v in state.items() if id(k) not in self._handles})
 
     def has_state(self) -> bool:

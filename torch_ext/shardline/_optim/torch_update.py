@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from shardline._optim.masters import Loan, master_capsule, masters_shown
-from shardline._optim.optimizers import known_needs
+from shardline._optim.optimizers import known_needs, needs_whole_error
 from shardline._optim.replication import common_random_numbers
 from shardline._options import Tier
 from shardline._params.handle import ParamHandle
@@ -43,14 +43,19 @@ class Part:
 class TorchUpdate:
     """By its `needs`, a rank gets its shards, its share of whole tensors, or all of them."""
 
-    def __init__(self, optimizer: Optimizer, runtime: Runtime, wraps_others: bool) -> None:
+    def __init__(
+        self, optimizer: Optimizer, runtime: Runtime, wraps_others: bool, is_split: bool
+    ) -> None:
+        """`is_split` is for a model with DTensors or regions."""
         options = runtime.options
         self.needs: str = options.optimizer_needs or known_needs(optimizer) or "model"
         if self.needs == "elements" and options.reproducible:
             self.needs = "tensors"  # torch's rounding may depend on where a tensor is cut.
         # Whether its state is sharded wherever there are ranks to share it.
         self.can_shard = self.needs != "model" and not wraps_others and "state" in vars(optimizer)
-        if runtime.ranks == 1 or (self.needs == "elements" and options.stage == 0):
+        is_whole = runtime.ranks == 1 or (self.needs == "elements" and options.stage == 0)
+        # A store shows the state of a DTensor as one, and saves it by its region.
+        if is_whole and not (is_split and self.needs == "elements"):
             self.needs = "model"  # Nothing is cut.
         if self.needs != "model" and not self.can_shard:
             self.needs = "model"
@@ -72,6 +77,8 @@ class TorchUpdate:
 
     def add(self, handle: ParamHandle) -> None:
         numel, shape, rank = handle.shape.numel(), list(handle.shape), self._runtime.rank
+        if self.needs != "elements" and (handle.distribution or handle.region):
+            raise needs_whole_error(self._optimizer, handle.name, self._runtime.options)
         if self.needs == "tensors":
             owner = self._loads.index(min(self._loads))
             self._loads[owner] += numel
@@ -146,7 +153,7 @@ class TorchUpdate:
     @contextlib.contextmanager
     def _setting(self, handles: list[ParamHandle], own: list[ParamHandle]) -> Iterator[None]:
         """What the step finds besides its own parameters."""
-        lent = {id(handle.param) for handle in own}
+        lent = {id(handle.param): handle.local for handle in own}
         if self.needs == "model":
             idle = [handle for handle in handles if id(handle.param) not in lent]
             with (
@@ -161,7 +168,7 @@ class TorchUpdate:
         members = [group["params"] for group in groups]
         try:
             for group in groups:
-                group["params"] = [param for param in group["params"] if id(param) in lent]
+                group["params"] = [lent[id(p)] for p in group["params"] if id(p) in lent]
             yield
         finally:
             for group, params in zip(groups, members, strict=True):

@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from shardline._job.gpu import Gpu
+from shardline._job.groups import group_of
 from shardline._params.handle import ParamHandle
 from shardline._params.inventory import Inventory
 from shardline._params.module_dtypes import cast_buffers, cast_companions
@@ -15,6 +17,8 @@ from shardline._params.sharded_tensor import ShardedTensor, init_handle
 from shardline._params.tensors import (
     DATA,
     data_of,
+    is_distributed,
+    local_of,
     memory_of,
     reattach_hooks,
     swap_in,
@@ -38,6 +42,9 @@ def adopt(model: nn.Module, inventory: Inventory, runtime: Runtime) -> list[Para
         handles = _adopt(model, inventory, runtime, pending)
         if runtime.on_gpu:
             _move_the_rest(model, inventory, runtime.device)
+            for handle in handles:
+                if handle.distribution:
+                    handle.distribution.put_inside(handle.local)
             pending.suspects.clear()  # It has assigned each parameter's `.data` to itself.
     cast_companions(model)
     if dtype := runtime.options.buffer_dtype:
@@ -66,7 +73,7 @@ def making_room(model: nn.Module, inventory: Inventory, needed: int, gpu: Gpu) -
     If those do not fit beside the model's, the model's go to the host, from where `adopt` takes
     them one at a time.
     """
-    plain = (entry.param for entry in inventory.entries if not entry.opaque)
+    plain = (local_of(entry.param) for entry in inventory.entries if not entry.opaque)
     params = [p for p in plain if p.device == gpu.device and not isinstance(p, ShardedTensor)]
     if not params or needed <= _WEIGHTS_SHARE * gpu.usable_bytes():
         yield
@@ -96,23 +103,28 @@ def _adopt(
         for index, sharded in enumerate(runtime.native.sharded()):
             entry = inventory.entries[index]
             handle = ParamHandle(runtime, index, entry, sharded, pending)
-            first = _copy(entry.param, runtime.device, entry.dtype)
-            runtime.native.set_initial_value(index, to_capsule(_padded(first)))
+            first = _padded(_copy(handle.local, runtime.device, entry.dtype))
+            if len(entry.copies) > 1:
+                dist.broadcast(first, entry.copies[0], group_of(entry.copies, first.device.type))
+            runtime.native.set_initial_value(index, to_capsule(first))
             del first
             aliases = _attributes_over(entry.param) if entry.opaque else []
             _replace(handle)
             vars(entry.param).update({name: data_of(entry.param) for name in aliases})
-            trimmer.note(entry.param.nbytes)
+            trimmer.note(handle.local.nbytes)
             handle.register()
             handles.append(handle)
     runtime.native.commit_writes()
 
     for name, tensor in inventory.others.items():
+        if is_distributed(tensor) and not local_of(tensor).numel():
+            _cast_empty(tensor, runtime.options.param_dtype)
+        tensor = local_of(tensor)  # noqa: PLW2901
         if isinstance(tensor, ShardedTensor):  # It was made from a sharded weight, or was one.
             swap_in(tensor, _copy(tensor, runtime.device, tensor.dtype))
         if tensor.device != runtime.device:
             tensor.data = tensor.data.to(runtime.device)
-        if tensor.numel() > 0:
+        if tensor.numel() > 0 and name not in inventory.unshared:
             copy = tensor.detach().clone(memory_format=torch.contiguous_format)
             raw = copy.view(-1).view(torch.uint8)
             runtime.native.broadcast(to_capsule(raw), 0, f"the first value of {name!r}")
@@ -120,6 +132,14 @@ def _adopt(
                 tensor.data = copy
     return_freed_memory(runtime.device)
     return handles
+
+
+def _cast_empty(param: torch.Tensor, dtype: torch.dtype | None) -> None:
+    """A DTensor of which this rank has nothing must have the dtype that it has on the others."""
+    if dtype and isinstance(param, nn.Parameter) and param.is_floating_point():
+        from shardline._params.distribution import Distribution  # A slow import.
+
+        Distribution(param, dtype, None).put_inside(data_of(local_of(param)).to(dtype))
 
 
 def _copy(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
@@ -147,6 +167,11 @@ def _attributes_over(param: torch.Tensor) -> list[str]:
 def _replace(handle: ParamHandle) -> None:
     param = handle.param
     param.grad = None
+    if handle.distribution:
+        data = ShardedTensor.of(handle) if handle.sharded else handle.engine_memory()
+        handle.local = nn.Parameter(data, requires_grad=False)
+        handle.distribution.put_inside(handle.local)
+        return
     if not handle.sharded and not isinstance(param, ShardedTensor):
         DATA.__set__(param, handle.engine_memory())
         return

@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import nn
@@ -12,11 +12,14 @@ from torch import nn
 from shardline._params.base_handle import BaseHandle, Binding, find_by_key
 from shardline._params.memoryless import MemorylessTensor
 from shardline._params.region import Region
-from shardline._params.tensors import data_of
+from shardline._params.tensors import data_of, is_distributed, local_of
 from shardline._params.weight_aliases import Alias, can_be_written, store
 from shardline._params.weight_writes import Block, PendingWrites
 from shardline._runtime.runtime import Runtime
 from shardline._util.bridge import PARAM_DTYPES, from_capsule, to_capsule
+
+if TYPE_CHECKING:
+    from shardline._params.distribution import Distribution
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,15 +38,17 @@ class Entry:
     region: Region | None = None
     # An earlier part of the mesh has the same values, so these are neither in the norm nor saved.
     duplicate: bool = False
-    # Unless all data ranks have the same values: for each, a number that those with its values have.
+    # Unless all data ranks have the same values: for each, a number shared by those with its own.
     pieces: tuple[int, ...] | None = None
+    # The job's numbers for the ranks of this one's tensor group that have the same values.
+    copies: tuple[int, ...] = ()
 
     @property
     def stored(self) -> tuple[torch.dtype, int]:
         """The dtype and the number of the elements that the engine sees."""
         if self.dtype in PARAM_DTYPES:
-            return self.dtype, self.param.numel()
-        return torch.float16, -(-self.param.nbytes // 2)
+            return self.dtype, local_of(self.param).numel()
+        return torch.float16, -(-local_of(self.param).nbytes // 2)
 
 
 class Owner(Protocol):
@@ -97,8 +102,18 @@ class ParamHandle(BaseHandle):
         super().__init__(runtime.connection, index, entry.name, entry.dtype, runtime.device, key)
         self.runtime = runtime
         self.native = runtime.native
+        # The user's object, which has the gradient and is in the optimizer.
         self.param: torch.Tensor = entry.param
-        self.shape = entry.param.shape
+        # What has the engine's weight, and its shape: the same, or the tensor inside a DTensor.
+        self.local: torch.Tensor = local_of(entry.param)
+        self.shape = self.local.shape
+        self.region, self.duplicate = entry.region, entry.duplicate
+        self.pieces, self.copies = entry.pieces, entry.copies
+        self.distribution: Distribution | None = None
+        if is_distributed(entry.param):
+            from shardline._params import distribution  # A slow import.
+
+            self.distribution = distribution.Distribution(entry.param, entry.dtype, entry.region)
         self.tied = entry.tied
         self.opaque = entry.opaque
         self.sharded = sharded
@@ -122,6 +137,33 @@ class ParamHandle(BaseHandle):
         self._binding = Binding(self)
         return self._binding
 
+    def to_local(self, value: Any) -> Any:
+        """What this rank's part has of a tensor that is like the parameter."""
+        is_like = self.distribution is not None and torch.is_tensor(value)
+        return self.distribution.to_local(value) if self.distribution and is_like else value
+
+    def from_local(self, local: torch.Tensor) -> torch.Tensor:
+        """The reverse, for a tensor of the handle's `shape`."""
+        return self.distribution.from_local(local) if self.distribution else local
+
+    def as_gradient(self, local: torch.Tensor) -> torch.Tensor:
+        """The same for a tensor that is to be the parameter's `.grad`."""
+        return self.distribution.as_gradient(local) if self.distribution else local
+
+    @property
+    def gradient(self) -> torch.Tensor | None:
+        """What this rank's part has of the parameter's `.grad`."""
+        return self.to_local(self.param.grad)  # type: ignore[no-any-return]
+
+    @gradient.setter
+    def gradient(self, local: torch.Tensor | None) -> None:
+        self.param.grad = None if local is None else self.as_gradient(local)
+
+    @property
+    def version(self) -> int:
+        """It grows with each write that torch counts."""
+        return self.param._version + self.local._version
+
     def engine_memory(self) -> torch.Tensor:
         """For a weight that is not sharded. Only parking moves it. The parameter may leave it."""
         whole = self._fetch(self.native.acquire)
@@ -135,7 +177,7 @@ class ParamHandle(BaseHandle):
             return whole
         try:
             if not self.sharded:
-                return data_of(self.param).contiguous().view(-1)
+                return data_of(self.local).contiguous().view(-1)
             if not self._open_writes:
                 return self.pending.aliases[self.index].values()
             self._pull(whole)
@@ -170,7 +212,7 @@ class ParamHandle(BaseHandle):
         if whole.storage_offset():  # It is an alias's.
             whole = from_capsule(to_capsule(whole.view(torch.uint8)), self.dtype)
         direct = held and self.index not in self.pending.aliases
-        return self._binding.attach(whole, direct, self.param)
+        return self._binding.attach(whole, direct, self.local)
 
     def is_autocast(self, dtype: torch.dtype) -> bool:
         """Whether a cast to `dtype` is autocast's, as far as that can be told."""
@@ -188,7 +230,7 @@ class ParamHandle(BaseHandle):
     def _lay_open(self, whole: torch.Tensor, param: torch.Tensor) -> None:
         self.pending.in_blocks += 1
         if self.sharded:
-            super()._lay_open(whole, param)
+            super()._lay_open(whole, self.local)
 
     def leave_block(self) -> None:
         self.pending.in_blocks -= 1
@@ -281,7 +323,7 @@ class ParamHandle(BaseHandle):
             self.pending.digests.pop(self.index, None)
             self.pending.lost.discard(self.index)
         else:
-            values = (data := data_of(self.param)).contiguous()
+            values = (data := data_of(self.local)).contiguous()
             self.broadcast(values, root, f"the new value of {self.label}")
             if values is not data:
                 store(data, values)
@@ -324,6 +366,12 @@ def find_handle(param_id: int) -> ParamHandle | None:
     """The parameter's handle in an engine."""
     handle = find_by_key(param_id)
     return handle if isinstance(handle, ParamHandle) else None
+
+
+def increment_versions(handles: Iterable[ParamHandle]) -> None:
+    """So that autograd refuses a graph from before the engine's write, as in plain PyTorch."""
+    tensors = {id(tensor): tensor for h in handles for tensor in (h.param, h.local)}
+    torch.autograd.graph.increment_version(list(tensors.values()))
 
 
 def note_assigned_gradient(param: torch.Tensor) -> None:

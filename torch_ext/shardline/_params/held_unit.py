@@ -72,7 +72,7 @@ class HeldUnit:
             memories = [h.to_tensor(self._native.borrow(h.index)) for h in self.handles]
             self._places[place] = memories
         for handle, memory in zip(self.handles, memories, strict=True):
-            handle.binding.attach(memory, True, handle.param)
+            handle.binding.attach(memory, True, handle.local)
 
     def release(self) -> None:
         self.holds -= 1

@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardline._job.mesh import Mesh
 from shardline._options import Options, Tier
 from shardline._params.handle import Entry, find_handle
 from shardline._params.init_store import shared_memory_error
 from shardline._params.module_dtypes import packed_params, uncast_params
 from shardline._params.module_references import released_references, scripted_params
+from shardline._params.parts import Places
 from shardline._params.sharded_tensor import ShardedTensor
-from shardline._params.tensors import is_dense
+from shardline._params.tensors import is_dense, is_distributed, local_of
 from shardline._util.bridge import PARAM_DTYPES
 
 
@@ -30,13 +32,15 @@ class Inventory:
     facts: dict[str, str]
     # Where the parameters were.
     devices: set[torch.device]
+    # The names of the `others` that differ between the data ranks, as an expert's do.
+    unshared: set[str] = dataclasses.field(default_factory=set)
 
 
 def survey(
-    model: nn.Module, options: Options, ranks: int, replaced: Collection[object] = ()
+    model: nn.Module, options: Options, mesh: Mesh, replaced: Collection[object] = ()
 ) -> Inventory:
     """Its parameters may belong to no session but those in `replaced`."""
-    cast = options.param_dtype
+    cast, ranks, places = options.param_dtype, mesh.data_ranks, Places(mesh)
     uncast, packed = uncast_params(model), packed_params(model)
     scripted = scripted_params(model)
     layers = (module for module in model.modules() if isinstance(module, nn.RNNBase))
@@ -53,15 +57,19 @@ def survey(
             continue
         _check_tensor(f"parameter {name!r}", param)
         _check_unclaimed(name, param, replaced)
-        if isinstance(param, ShardedTensor) or (options.stage == 3 and id(param) not in scripted):
+        is_wrapper = isinstance(param, ShardedTensor) or is_distributed(param)
+        if is_wrapper or (options.stage == 3 and id(param) not in scripted):
             swapped[name] = param
         dtype = cast if cast and id(param) not in uncast else param.dtype
         opaque = dtype not in PARAM_DTYPES or id(param) in packed
         if opaque and param.requires_grad and param.numel() > 0:
             raise ValueError(f"parameter {name!r} is {dtype}; only fp32, bf16 and fp16 can train")
         kinds = name_counts[id(param)] > 1, id(param) in recurrent, id(param) in scripted
-        entry = Entry(name, param, dtype, *kinds, opaque)
-        if param.numel() > 0 and (not opaque or _is_worth_sharding(entry, options, ranks)):
+        place = places.of(f"parameter {name!r}", param)
+        entry = Entry(name, param, dtype, *kinds, opaque, **place._asdict())
+        # A checkpoint has a region's place only if the engine has its values.
+        is_taken = not opaque or place.region or _is_worth_sharding(entry, options, ranks)
+        if local_of(param).numel() > 0 and is_taken:
             inventory.entries.append(entry)
         else:
             inventory.others[name] = param
@@ -70,6 +78,8 @@ def survey(
     for name, buffer in model.named_buffers():
         _check_tensor(f"buffer {name!r}", buffer)
         inventory.others[name] = buffer
+        if is_distributed(buffer) and places.of(f"buffer {name!r}", buffer).pieces:
+            inventory.unshared.add(name)
         inventory.facts[f"buffer {name!r}"] = _describe(buffer)
     with released_references(model):
         for name, param in swapped.items():
@@ -87,7 +97,7 @@ def _is_worth_sharding(entry: Entry, options: Options, ranks: int) -> bool:
 
 
 def _describe(tensor: torch.Tensor) -> str:
-    return f"{list(tensor.shape)} {tensor.dtype}"
+    return f"{list(tensor.shape)} {tensor.dtype} {getattr(tensor, 'placements', '')}".rstrip()
 
 
 def _check_tensor(what: str, tensor: torch.Tensor) -> None:
@@ -103,8 +113,9 @@ def _check_tensor(what: str, tensor: torch.Tensor) -> None:
 
 
 def _check_unclaimed(name: str, param: nn.Parameter, replaced: Collection[object]) -> None:
-    if not isinstance(param, ShardedTensor) and hasattr(param, "__tensor_flatten__"):
-        raise ValueError(f"parameter {name!r} is a {type(param).__name__}, which is not supported")
+    local = local_of(param)
+    if not isinstance(local, ShardedTensor) and hasattr(local, "__tensor_flatten__"):
+        raise ValueError(f"parameter {name!r} is a {type(local).__name__}, which is not supported")
 
     def claimed() -> bool:
         handle = find_handle(id(param))
@@ -141,11 +152,8 @@ def _even_without_garbage(condition: Callable[[], bool]) -> bool:
 
 def _check_no_overlap(entries: list[Entry]) -> None:
     """Two parameters over the same memory would silently come apart."""
-    ranges = sorted(
-        (_start(entry.param), entry.param.nbytes, entry.name)
-        for entry in entries
-        if is_dense(entry.param)
-    )
+    named = ((entry.name, local_of(entry.param)) for entry in entries)
+    ranges = sorted((_start(local), local.nbytes, name) for name, local in named if is_dense(local))
     for ((space, start), size, name), (following, _, other) in itertools.pairwise(ranges):
         if following < (space, start + size):
             raise shared_memory_error(name, other)

@@ -22,7 +22,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from shardline._params.sharded_tensor import ShardedTensor
-from shardline._params.tensors import memory_of
+from shardline._params.tensors import is_distributed, memory_of
 
 _FLAT = "_flat_weights"  # A recurrent layer's list of its parameters.
 
@@ -166,7 +166,7 @@ def _take_views(model: nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
 def _is_simple(param: torch.Tensor) -> bool:
     """Whether its elements lie as they will in the engine."""
     dense = not nn.parameter.is_lazy(param) and param.layout == torch.strided
-    return dense and param.is_contiguous()
+    return dense and param.is_contiguous() and not is_distributed(param)
 
 
 def _rebuilt(item: Any) -> Any:

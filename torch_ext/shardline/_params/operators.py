@@ -73,6 +73,11 @@ def classify(func: Any) -> Access:
 
 def is_collective(func: Any) -> bool:
     """These do not declare their writes, and finish later."""
+    return func.namespace == "c10d" or (reads_later(func) and func._schema.is_mutable)
+
+
+def reads_later(func: Any) -> bool:
+    """These include the functional collectives, through which DTensors move."""
     return "c10d" in func.namespace
 
 

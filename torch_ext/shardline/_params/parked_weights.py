@@ -28,11 +28,11 @@ class ParkedWeights:
     ) -> None:
         """Collective. The method `on_use` is called before a module or a handle needs one."""
         self._handles, self._native = handles, runtime.native
-        copies = [host_copy(data_of(handle.param), pinned) for handle in handles]
+        copies = [host_copy(data_of(handle.local), pinned) for handle in handles]
         self._native.free_whole_weights()
         hook, self._hooks = _Hook(on_use), contextlib.ExitStack()
         for handle, copy in zip(handles, copies, strict=True):
-            DATA.__set__(handle.param, copy)
+            DATA.__set__(handle.local, copy)
             handle.unpark = hook
         parked = {id(handle.param) for handle in handles}
         for module in model.modules():
@@ -46,7 +46,7 @@ class ParkedWeights:
     def unpark(self) -> None:
         """It needs no other rank. Running out of memory leaves them parked."""
         for handle in self._handles:
-            if (handle.param.shape, handle.param.dtype) != (handle.shape, handle.dtype):
+            if (handle.local.shape, handle.local.dtype) != (handle.shape, handle.dtype):
                 raise RuntimeError(
                     f"{handle.label} was given another shape or dtype while it was offloaded"
                 )
@@ -54,7 +54,7 @@ class ParkedWeights:
             self._native.allocate_whole_weights()
             for handle in self._handles:
                 handle.unpark = None
-                DATA.__set__(handle.param, handle.engine_memory().copy_(data_of(handle.param)))
+                DATA.__set__(handle.local, handle.engine_memory().copy_(data_of(handle.local)))
         self._hooks.close()
 
 

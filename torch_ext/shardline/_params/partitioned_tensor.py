@@ -32,6 +32,7 @@ from shardline._params.partition_ops import (
     is_elementwise,
     is_foreach,
 )
+from shardline._params.tensors import local_of
 from shardline._runtime.edits import digest_of
 from shardline._util.checksum import checksum
 from shardline._util.dynamo import hide_from_dynamo
@@ -97,7 +98,7 @@ class PartitionedTensor(MemorylessTensor):
         if (reduction := Reduction.of(func, args, kwargs)) and all(map(_is_whole, ours)):
             return _reduce(reduction, func, args, kwargs)
         if func is _aten._amp_foreach_non_finite_check_and_unscale_.default:
-            return _unscale(*args)
+            return unscale(*args)
         if (factor := factor_of(func, args, kwargs)) is not None:
             if is_foreach(func):
                 if not (rest := [tensor for tensor in args[0] if not _multiply(tensor, factor)]):
@@ -198,10 +199,10 @@ def _multiply(tensor: torch.Tensor, factor: float) -> bool:
     return ours and tensor._partition.multiply(factor)  # type: ignore[attr-defined]
 
 
-def _unscale(gradients: list[torch.Tensor], found_inf: torch.Tensor, factor: torch.Tensor) -> None:
+def unscale(gradients: list[torch.Tensor], found_inf: torch.Tensor, factor: torch.Tensor) -> None:
     """GradScaler's operator. The norms tell all ranks alike of an overflow on any."""
     is_finite = torch.stack(torch._foreach_norm(gradients)).isfinite().all()
-    found_inf.masked_fill_(~is_finite, 1)
+    found_inf.masked_fill_(~local_of(is_finite), 1)
     torch._foreach_mul_(gradients, factor.reshape(()))
 
 

@@ -59,8 +59,8 @@ class ShardedTensor(WeightView):
             return None
         if weight.unit is None or not self.numel() or not weight.is_autocast(options["dtype"]):
             return None
-        if weight.param.requires_grad and not self.requires_grad:  # The user may be keeping a copy.
-            return None
+        if weight.param.requires_grad and not (self.requires_grad or self is weight.local):
+            return None  # The user may be keeping a copy.
         handle = CastHandle(weight, self._sibling(geometry_of(self)), options["dtype"])
         values = handle.compute()
         cast = ShardedTensor._all_of(handle, values)
@@ -176,7 +176,7 @@ class ShardedTensor(WeightView):
             value = value._computed()
         if isinstance(handle, InitHandle) and not handle.contexts:
             self._become(handle, value)
-        elif isinstance(handle, ParamHandle) and self is not handle.param:
+        elif isinstance(handle, ParamHandle) and self is not handle.local:
             self._point_at(value)  # As in PyTorch, this leaves the parameter alone.
         elif (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
             self._refuse(

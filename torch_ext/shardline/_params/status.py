@@ -46,6 +46,6 @@ def mark_whole_parameters(handles: list[ParamHandle], stage: int) -> None:
     for handle in handles:
         for name in _NAMES:
             vars(handle.param).pop(name, None)
-        if stage == 3 and not handle.sharded:
+        if stage == 3 and not handle.sharded and not handle.distribution:
             values = (handle.index, handle.shape.numel(), handle.shape, ZeroParamStatus.AVAILABLE)
             vars(handle.param).update(zip(_NAMES, values, strict=True))

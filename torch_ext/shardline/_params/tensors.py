@@ -29,6 +29,16 @@ def data_of(tensor: torch.Tensor) -> torch.Tensor:
     return data
 
 
+def is_distributed(tensor: object) -> bool:
+    """Whether it is a DTensor. Importing that class would be slow."""
+    return hasattr(type(tensor), "_local_tensor")
+
+
+def local_of(tensor: Any) -> Any:
+    """What this rank has of a DTensor. Anything else comes back as it is."""
+    return tensor._local_tensor if is_distributed(tensor) else tensor
+
+
 def address_of(tensor: torch.Tensor) -> tuple[int, int]:
     """An address space, and the address of its first element in that."""
     if isinstance(tensor, MemorylessTensor):
@@ -60,6 +70,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def memory_of(tensor: torch.Tensor) -> object:
     """What a tensor has in common with its views, and with no other."""
+    tensor = local_of(tensor)
     if (binding := vars(tensor).get("_binding")) is not None:
         return id(binding)
     wrapper = isinstance(tensor, MemorylessTensor) or hasattr(tensor, "__tensor_flatten__")

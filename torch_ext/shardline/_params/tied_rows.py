@@ -24,7 +24,8 @@ _Rows = tuple[torch.Tensor, torch.Tensor]  # Distinct row numbers, and their gra
 class TiedRows:
     def __init__(self, tied: list[ParamHandle]) -> None:
         # On a GPU the tables cost little, and finding the distinct rows would make the host wait.
-        self._tied = {id(h.param): h for h in tied if len(h.shape) == 2 and h.device.type == "cpu"}
+        tied = [handle for handle in tied if len(handle.shape) == 2 and not handle.distribution]
+        self._tied = {id(handle.param): handle for handle in tied if handle.device.type == "cpu"}
         self._rows: dict[ParamHandle, list[_Rows]] = {}
 
     @contextlib.contextmanager
@@ -44,7 +45,7 @@ class TiedRows:
     def add_to(self, handle: ParamHandle, gradient: torch.Tensor | None) -> torch.Tensor | None:
         """The parameter's whole gradient, given what autograd has delivered."""
         for numbers, values in self._rows.pop(handle, ()):
-            gradient = values.new_zeros(handle.shape) if gradient is None else gradient
+            gradient = values.new_zeros(handle.shape) if gradient is None else gradient.to_dense()
             gradient.index_add_(0, numbers, values)
         return gradient
 

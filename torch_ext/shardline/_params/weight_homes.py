@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 
 from shardline._params.handle import ParamHandle
-from shardline._params.tensors import DATA, data_of
+from shardline._params.tensors import DATA, data_of, local_of
 from shardline._params.weight_aliases import can_be_written, count_users, store, unshared
 
 # By the identity of the home's storage.
@@ -23,6 +23,7 @@ _storage_address: Callable[[torch.Tensor], int] = vars(torch._C)["_storage_addre
 
 def find_resident(tensor: torch.Tensor) -> ParamHandle | None:
     """The whole weight in whose home the tensor lies, however it was derived."""
+    tensor = local_of(tensor)
     has_storage = torch._C._has_storage(tensor)
     return _residents.get(_storage_address(tensor)) if has_storage else None
 
@@ -32,9 +33,9 @@ class Homes:
         """The parameters must be at home."""
         self._tensors: dict[ParamHandle, torch.Tensor] = {}
         for handle in handles:
-            self._set_home(handle, data_of(handle.param))
+            self._set_home(handle, data_of(handle.local))
         self._addresses = {handle: home.data_ptr() for handle, home in self._tensors.items()}
-        self._params = [handle.param for handle in self._tensors]
+        self._params = [handle.local for handle in self._tensors]
         self._dtypes = [handle.dtype for handle in self._tensors]
         self.away: set[ParamHandle] = set()
 
@@ -44,7 +45,7 @@ class Homes:
 
     def look_at(self, handle: ParamHandle) -> bool:
         """Finds out where the parameter is, and returns whether that is at home."""
-        param, home, address = handle.param, self._tensors[handle], self._addresses[handle]
+        param, home, address = handle.local, self._tensors[handle], self._addresses[handle]
         if param.data_ptr() == address and param.is_set_to(home) and param.dtype == handle.dtype:
             if self.away:
                 self.away.discard(handle)
@@ -74,13 +75,13 @@ class Homes:
         """Does so where nobody can tell. `others` may share storages with the parameters that are
         away, and the result lists those of them that the user cannot reach."""
         for handle in self.away:
-            if not can_be_written(handle.param):
-                DATA.__set__(handle.param, data_of(handle.param).contiguous())
-        free = unshared({handle: handle.param for handle in self.away} | others)
+            if not can_be_written(handle.local):
+                DATA.__set__(handle.local, data_of(handle.local).contiguous())
+        free = unshared({handle: handle.local for handle in self.away} | others)
         for handle in free:
             if handle in self.away and not self.has_views(handle):
-                store(self._tensors[handle], data_of(handle.param))
-                DATA.__set__(handle.param, self._tensors[handle])
+                store(self._tensors[handle], data_of(handle.local))
+                DATA.__set__(handle.local, self._tensors[handle])
                 self.away.remove(handle)
         return [handle for handle in free if handle in others]
 
@@ -91,7 +92,7 @@ class Homes:
         With `writes`, the parameters take what the engine leaves there.
         """
         homes = {handle: self._tensors[handle] for handle in handles}
-        params = {handle: data_of(handle.param) for handle in homes}
+        params = {handle: data_of(handle.local) for handle in homes}
         viewed = {h: home.to("cpu", copy=True) for h, home in homes.items() if self.has_views(h)}
         # A parameter may be on another's home, as when two have exchanged their data.
         storages = {home.untyped_storage()._cdata for home in homes.values()}

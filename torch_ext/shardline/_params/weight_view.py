@@ -22,6 +22,7 @@ from shardline._params.operators import (
     items_of,
     map_leaves,
     read_param,
+    reads_later,
     written_leaves,
 )
 from shardline._params.status import StatusAttributes
@@ -263,6 +264,8 @@ def _run_gathered(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
         if whole is None:
             whole = binding.handle.acquire()
             acquired.append(binding.handle)
+        if not targets and reads_later(func):  # By then the engine may have reused the memory.
+            return value._within(whole).clone()
         unwrapped.append((value, value._within(whole), whole))
         return unwrapped[-1][1]
 

@@ -13,7 +13,7 @@ from shardline._params.handle import ParamHandle
 from shardline._params.init_store import shared_memory_error
 from shardline._params.parked_weights import ParkedWeights
 from shardline._params.sharded_tensor import ShardedTensor
-from shardline._params.tensors import data_of, reattach_hooks, swap_in
+from shardline._params.tensors import data_of, local_of, reattach_hooks, swap_in
 from shardline._params.weight_aliases import find_overlap
 from shardline._params.weight_homes import Homes
 from shardline._params.weight_writes import PendingWrites
@@ -43,7 +43,8 @@ class WriteGuard:
         self._pending = handles[0].pending if handles else PendingWrites()
         self._wholes = [handle for handle in handles if not handle.sharded]
         self._homes = Homes(self._wholes)
-        self._params = [handle.param for handle in handles]
+        self._params = [handle.local for handle in handles]
+        self._distributed = [handle for handle in handles if handle.distribution]
         # `swap_tensors` exchanges these along with the tensor inside a parameter.
         self._attributes = [vars(param) for param in self._params]
         # Sharded parameters that it has given a tensor which the engine has yet to take in.
@@ -105,7 +106,7 @@ class WriteGuard:
             aliases = {self._handles[i]: a.tensor for i, a in self._pending.aliases.items()}
             self._pending.drop_aliases(handle.index for handle in self._homes.bring_home(aliases))
         for handle in self._homes.away | self._addresses.keys():
-            address = handle.param.data_ptr()
+            address = handle.local.data_ptr()
             if handle.param.requires_grad and self._addresses.get(handle) != address:
                 self._addresses[handle] = address
                 self._runtime.port.register(handle.index, address)
@@ -121,14 +122,16 @@ class WriteGuard:
 
     def find_swaps(self) -> None:
         """The part of `check` that must come before autograd records a use of a parameter."""
+        for handle in self._distributed:
+            _follow_swap(handle)
         if all(map(operator.is_, map(vars, self._params), self._attributes)):
             return
         for handle, attributes in zip(self._handles, self._attributes, strict=True):
-            if handle.param.__dict__ is not attributes:
+            if handle.local.__dict__ is not attributes:
                 self._look_at_swap(handle)
 
     def _look_at_swap(self, handle: ParamHandle) -> None:
-        param = handle.param
+        param = handle.local
         _check_fit(handle)
         reattach_hooks(param)
         self._attributes[handle.index] = vars(param)
@@ -142,7 +145,8 @@ class WriteGuard:
 
     def take_in(self, handle: ParamHandle) -> None:
         """Collective. Gives the engine values of a sharded weight that only the user has so far."""
-        if vars(handle.param) is not self._attributes[handle.index]:
+        _follow_swap(handle)
+        if vars(handle.local) is not self._attributes[handle.index]:
             self._look_at_swap(handle)
         if not handle.sharded:
             self.unpark()
@@ -154,12 +158,12 @@ class WriteGuard:
             _rewrite(handle)
 
     def _shard_again(self, handle: ParamHandle) -> None:
-        value = data_of(handle.param)
+        value = data_of(handle.local)
         try:
-            swap_in(handle.param, ShardedTensor.of(handle), keep_grad=True)
+            swap_in(handle.local, ShardedTensor.of(handle), keep_grad=True)
         except RuntimeError as error:
             raise _replaced(handle) from error
-        handle.param.data = value
+        handle.local.data = value
         self._look_at_swap(handle)
 
     def compare_writes(self, everything: bool = False) -> None:
@@ -213,7 +217,7 @@ class WriteGuard:
             pending.suspects.update(
                 handle.index
                 for handle, seen in zip(self._wholes, self._versions, strict=True)
-                if everything or handle.param._version != seen
+                if everything or handle.version != seen
             )
             exposed = (self._handles[index] for index in pending.exposed)
             pending.suspects.update(h.index for h in exposed if h.param.requires_grad)
@@ -248,7 +252,7 @@ class WriteGuard:
 
     def _compare(self, handles: list[ParamHandle]) -> None:
         digests = self._pending.digests
-        wholes = iter(checksums(data_of(h.param) for h in handles if not h.sharded))
+        wholes = iter(checksums(data_of(h.local) for h in handles if not h.sharded))
         own = [digests.get(h.index, 0) if h.sharded else next(wholes) for h in handles]
         sums = self._exchange(own, "the check of writes")
         for i, value in enumerate(sums):
@@ -288,7 +292,7 @@ class WriteGuard:
         """PyTorch would apply both parameters' updates to the one memory."""
         aliases = self._pending.aliases
         trained = {
-            handle: aliases[handle.index].tensor if handle.index in aliases else handle.param
+            handle: aliases[handle.index].tensor if handle.index in aliases else handle.local
             for handle in self._handles
             if handle.param.requires_grad and (owner := handle.owner()) and owner.trains(handle)
         }
@@ -297,7 +301,7 @@ class WriteGuard:
 
     def accept_versions(self) -> None:
         """After the engine's own update."""
-        self._versions = [handle.param._version for handle in self._wholes]
+        self._versions = [handle.version for handle in self._wholes]
 
     def _find_places(self) -> tuple[list[Any], list[str], list[nn.Parameter]]:
         """For each parameter of each module: its dictionary, its key there, and itself."""
@@ -314,9 +318,16 @@ class WriteGuard:
         return [p[0] for p in places], [p[1] for p in places], [p[2] for p in places]
 
 
+def _follow_swap(handle: ParamHandle) -> None:
+    """For a DTensor that may have been given another local tensor."""
+    distribution, local = handle.distribution, handle.local
+    if distribution and local_of(handle.param) is not local and not distribution.take_back(local):
+        raise _replaced(handle)
+
+
 def _is_own(handle: ParamHandle) -> bool:
     """Whether the parameter stands for all of its sharded weight, in the engine's order."""
-    param = handle.param
+    param = handle.local
     bound = isinstance(param, ShardedTensor) and param._binding is handle.binding
     return bound and param.is_contiguous()
 
@@ -328,7 +339,7 @@ def _rewrite(handle: ParamHandle) -> None:
 
 
 def _check_fit(handle: ParamHandle) -> None:
-    param = handle.param
+    param = handle.local
     if (param.shape, param.dtype, param.device) != (handle.shape, handle.dtype, handle.device):
         raise _replaced(handle)
 

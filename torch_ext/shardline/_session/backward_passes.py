@@ -16,10 +16,11 @@ from shardline._params.tied_rows import TiedRows, only_we_watch
 from shardline._runtime.runtime import Runtime
 from shardline._session.budget import ActivationBudget
 from shardline._session.gradient_factors import GradientFactors
-from shardline._session.gradient_hooks import GradientHooks
+from shardline._session.gradient_hooks import GradientHooks, plain_gradient
 from shardline._session.gradient_values import averaged_on_use
 from shardline._session.loss_scaling import LossScaler
 from shardline._session.shown_gradients import ShownGradients, set_grad
+from shardline._session.tensor_ranks import DistributedGradients
 from shardline._session.untrained_gradients import UntrainedGradients
 from shardline._util.autograd_graph import after_each_node
 from shardline._util.profiling import range_until_graph_ends
@@ -47,6 +48,7 @@ class BackwardPasses:
         self,
         runtime: Runtime,
         handles: list[ParamHandle],
+        distributed: DistributedGradients,
         scaler: LossScaler,
         budget: ActivationBudget,
         is_last_pass: Callable[[], bool],
@@ -58,7 +60,7 @@ class BackwardPasses:
         self._scaler = scaler
         self._budget = budget
         self._is_last_pass = is_last_pass
-        self._shown = ShownGradients(runtime.edits, keeps_overflow=scaler.enabled)
+        self._shown = ShownGradients(runtime.edits, distributed, keeps_overflow=scaler.enabled)
         self.pending = GradientFactors(runtime.native)
         self._untrained = UntrainedGradients(runtime, handles)
         self._tied_rows = TiedRows([handle for handle in handles if handle.tied])
@@ -80,6 +82,7 @@ class BackwardPasses:
 
     def install_hooks(self) -> None:
         """They keep this object alive until `remove_hooks`."""
+        self._shown.distributed.install_hooks()
         self._hooks = {
             handle.index: GradientHooks(
                 handle.param,
@@ -373,6 +376,7 @@ class BackwardPasses:
             set_grad(self._handles[index].param, old)
 
     def _after_gradient(self, handle: ParamHandle, param: torch.Tensor) -> None:
+        self._hooks[handle.index].run_reducers()
         gradient = param.grad
         set_grad(param, self._aside.pop(handle.index, None))
         self._take(handle, gradient)
@@ -380,18 +384,10 @@ class BackwardPasses:
     def _take(self, handle: ParamHandle, gradient: torch.Tensor | None) -> None:
         index, in_run = handle.index, self._in_run
         scale = self._run_conversion if in_run else self._scaler.conversion()
-        if gradient is not None and gradient.layout != torch.strided:
-            gradient = gradient.to_dense()
         if handle.tied:
             gradient = self._tied_rows.add_to(handle, gradient)
-        if gradient is None:
+        if (gradient := plain_gradient(handle, gradient)) is None:
             return
-        if gradient.requires_grad:
-            raise RuntimeError(
-                f"the gradient of {handle.label} is averaged over the ranks, and cannot keep the "
-                "graph that backward(create_graph=True) makes. Take such gradients with "
-                "torch.autograd.grad(..., create_graph=True)"
-            )
         if not in_run:
             self._call_after_graph()
         entry = self._shown.entries.get(index)
@@ -417,7 +413,7 @@ class BackwardPasses:
         """Only the engine's own gradients can make it skip the update and lower the scale."""
         self._scaler.overflowed = False
         if entry := next(iter(self._shown.entries.values()), None):
-            infinite = torch.full_like(entry.param, math.inf, requires_grad=False)
+            infinite = torch.full_like(entry.handle.local, math.inf, requires_grad=False)
             self._reduce(entry.handle.index, infinite)
 
     def after_overflow(self) -> None:

@@ -1,5 +1,6 @@
 """Whole fp32 copies of a parameter's weight, gradient and optimizer state, at any stage.
 
+For a DTensor they are plain tensors of its whole shape.
 Every rank must make the same calls. A getter returns None for a tensor that belongs to no engine.
 """
 
@@ -13,6 +14,7 @@ from shardline._native import State
 from shardline._optim.masters import read_master, write_master
 from shardline._optim.state_stores import EngineStore
 from shardline._params.handle import ParamHandle, find_handle
+from shardline._params.tensors import is_distributed, local_of
 from shardline._session.session import Session
 from shardline._util.bridge import to_capsule
 
@@ -20,12 +22,14 @@ from shardline._util.bridge import to_capsule
 def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor | None:
     """The master weight."""
     if (handle := find_handle(id(param))) is None:
-        return None
-    return read_master(handle)
+        return _whole(param.detach().float()) if _is_absent(param) else None
+    return _whole(handle.from_local(read_master(handle)))
 
 
 def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
     """Sets the master weight, and the parameter to its rounded value."""
+    if _is_absent(param):
+        return
     handle, _ = require(param)
     write_master(handle, _checked(handle, value))
 
@@ -34,13 +38,16 @@ def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
     """The window's gradient so far: averaged, unscaled and unclipped. None if no rank has one."""
     handle = find_handle(id(param))
     if handle is None or (session := _session_of(handle)) is None:
-        return param.grad
+        is_split = param.grad is not None and _is_absent(param)
+        return _whole(param.detach().float()) if is_split else param.grad
     with session.passes.settled():
-        return None if param.grad is None else param.grad.float().clone()
+        return None if param.grad is None else _whole(param.grad.float().clone())
 
 
 def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
     """Replaces what `safe_get_full_grad` returns. Call it between `backward` and `step`."""
+    if _is_absent(param):
+        return
     handle, session = require(param, trained=True)
     session.passes.overwrite(handle, _checked(handle, value))
 
@@ -51,9 +58,12 @@ def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> 
     Before the first update, the state of Adam, AdamW and SGD is zero.
     """
     handle = find_handle(id(param))
+    if _is_absent(param):
+        step = optim_state_key == "step"
+        return None if step else _whole(param.detach().float())
     if handle is None or (session := _session_of(handle)) is None or not session.trains(handle):
         return None
-    return optimizer_state(handle, optim_state_key).detach().float().clone()
+    return _whole(optimizer_state(handle, optim_state_key).detach().float().clone())
 
 
 def optimizer_state(handle: ParamHandle, key: str) -> torch.Tensor:
@@ -65,19 +75,22 @@ def optimizer_state(handle: ParamHandle, key: str) -> torch.Tensor:
         if key == "step":
             return torch.tensor(float(handle.native.read_steps(handle.index)), device="cpu")
         _state(store, key)
-        return store.tensor(handle, key)
+        return handle.from_local(store.tensor(handle, key))
 
 
 def safe_set_full_optimizer_state(
     param: torch.Tensor, value: torch.Tensor, optim_state_key: str
 ) -> None:
     """Sets what `safe_get_full_optimizer_state` returns."""
+    if _is_absent(param):
+        return
     handle, session = require(param, trained=True)
     with _engine_store(session, handle) as store:
         if store is None:
             entry = _entry(session, handle, optim_state_key)
             if torch.is_tensor(old := entry[optim_state_key]):
-                old.copy_(torch.as_tensor(value).detach().reshape(old.shape))
+                new = torch.as_tensor(value).detach().reshape(old.shape)
+                local_of(old).copy_(handle.to_local(new))
             else:
                 entry[optim_state_key] = type(old)(value)
             return
@@ -112,6 +125,11 @@ def _entry(session: Session[Any], handle: ParamHandle, key: str) -> dict[str, An
     return entry
 
 
+def _is_absent(param: torch.Tensor) -> bool:
+    """Whether it is a DTensor of which only other ranks have elements."""
+    return is_distributed(param) and not local_of(param).numel()
+
+
 def _session_of(handle: ParamHandle) -> Session[Any] | None:
     owner = handle.owner()
     return owner if isinstance(owner, Session) else None
@@ -127,11 +145,15 @@ def require(param: torch.Tensor, trained: bool = False) -> tuple[ParamHandle, Se
 
 
 def _checked(handle: ParamHandle, value: torch.Tensor) -> torch.Tensor:
-    if value.shape != handle.shape:
-        raise ValueError(
-            f"{handle.name!r} has the shape {list(handle.shape)}, not {list(value.shape)}"
-        )
-    return value.detach().to(handle.device, torch.float32, copy=True)
+    if value.shape != (shape := handle.param.shape):
+        raise ValueError(f"{handle.name!r} has the shape {list(shape)}, not {list(value.shape)}")
+    local: torch.Tensor = handle.to_local(value.detach())
+    return local.to(handle.device, torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+
+def _whole(tensor: Any) -> torch.Tensor:
+    whole: torch.Tensor = tensor.full_tensor() if is_distributed(tensor) else tensor
+    return whole
 
 
 def _state(store: EngineStore, key: str) -> State:

@@ -6,7 +6,24 @@ from typing import Any
 import torch
 from torch.utils.hooks import unserializable_hook
 
+from shardline._params.handle import ParamHandle
+
 _Hook = Callable[[torch.Tensor], None]
+_REDUCERS = ("transformers.distributed.", "transformers.integrations.tensor_parallel")
+
+
+def plain_gradient(handle: ParamHandle, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    """One of autograd's, as the dense local tensor that the engine takes."""
+    if gradient is None:
+        return None
+    if gradient.requires_grad:
+        raise RuntimeError(
+            f"the gradient of {handle.label} is averaged over the ranks, and cannot keep the "
+            "graph that backward(create_graph=True) makes. Take such gradients with "
+            "torch.autograd.grad(..., create_graph=True)"
+        )
+    local: torch.Tensor = handle.to_local(gradient)
+    return local if local.layout == torch.strided else local.to_dense()
 
 
 class _Postponed:
@@ -23,11 +40,13 @@ class GradientHooks:
     """Calls `before(gradient)` and `after(param)` around autograd's writing of `param.grad`.
 
     The user's own post-accumulate hooks expect the averaged gradient, which exists only after the
-    pass. So they wait for `run_users`.
+    pass. So they wait for `run_users`. But transformers' tensor parallelism has one that sums the
+    gradient over its ranks, which `run_reducers` calls for each of autograd's gradients.
     """
 
     def __init__(self, param: torch.Tensor, before: _Hook, after: _Hook) -> None:
         self._param = param
+        self._reducers: dict[int, _Hook] = {}
         # A frozen parameter takes no hook, but keeps one, ready for when it is unfrozen.
         requires_grad = param.requires_grad
         param.requires_grad_()
@@ -43,9 +62,15 @@ class GradientHooks:
         self.before_hooks[self._before.id] = self.before_hooks.pop(self._before.id)
 
     def postpone_users(self) -> None:
-        for key, hook in self.after_hooks.items():
-            if key != self._after.id and not isinstance(hook, _Postponed):
+        for key, hook in list(self.after_hooks.items()):
+            if (getattr(hook, "__module__", None) or "").startswith(_REDUCERS):
+                self._reducers[key] = self.after_hooks.pop(key)
+            elif key != self._after.id and not isinstance(hook, _Postponed):
                 self.after_hooks[key] = _Postponed(hook)
+
+    def run_reducers(self) -> None:
+        for hook in self._reducers.values():
+            hook(self._param)
 
     def run_users(self) -> None:
         self.postpone_users()
@@ -59,3 +84,4 @@ class GradientHooks:
         self._after.remove()
         for key, hook in self.after_hooks.items():
             self.after_hooks[key] = hook.hook if isinstance(hook, _Postponed) else hook
+        self.after_hooks.update(self._reducers)

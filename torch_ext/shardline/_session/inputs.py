@@ -16,8 +16,10 @@ from shardline._params.adoption import making_room
 from shardline._params.inventory import survey
 from shardline._params.scopes import release_scopes
 from shardline._params.sharded_tensor import init_handle
+from shardline._params.tensors import local_of
 from shardline._params.units import find_units, leaf_modules
 from shardline._runtime.runtime import Runtime
+from shardline._session.split_models import check_split
 from shardline._util.bridge import ParamType
 
 
@@ -39,7 +41,8 @@ class Inputs:
         self.mesh = mesh
         self.gpu = choose_gpu(model, options)
         release_scopes(model)
-        self.inventory = survey(model, options, mesh.data_ranks, replaced)
+        self.inventory = survey(model, options, mesh, replaced)
+        check_split(model, self.inventory, optimizer, options, mesh, self.gpu)
         self.units = find_units(model, options.leaves)
         # What must be the same on all ranks, and what among some of them: see `agree`.
         self.facts = {"the device": "a GPU" if self.gpu else "the CPU"}
@@ -52,6 +55,10 @@ class Inputs:
             },
         }
         self.scoped_facts = {f"part {mesh.part}": part_facts}
+        if mesh.tensor_size > 1:
+            facts = self.inventory.facts.items()
+            of_params = {name: fact for name, fact in facts if name.startswith("parameter")}
+            self.scoped_facts[f"stage {mesh.stage}"] = of_params
         # The piece of each data rank, for the domains from 1 on.
         entries = self.inventory.entries
         self.domains = list(dict.fromkeys(entry.pieces for entry in entries if entry.pieces))
@@ -84,7 +91,8 @@ class Inputs:
         if self.gpu is None:
             return create(0)
         with making_room(self.model, self.inventory, self._weight_bytes(), self.gpu):
-            on_gpu = (p for p in self.model.parameters() if p.is_cuda and not init_handle(p))
+            own = map(local_of, self.model.parameters())
+            on_gpu = (p for p in own if p.is_cuda and not init_handle(p))
             return create(sum(p.nbytes for p in on_gpu))
 
     def _weight_bytes(self) -> int:

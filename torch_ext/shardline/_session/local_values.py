@@ -54,7 +54,7 @@ def safe_get_local_optimizer_state(
     if (handle := _trained(param)) is None:
         return None
     value = full_values.optimizer_state(handle, optim_state_key)
-    return _own_part(handle, value) if value.shape == handle.shape else value.float().clone()
+    return _own_part(handle, value) if value.shape == param.shape else value.float().clone()
 
 
 def safe_set_local_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
@@ -72,7 +72,7 @@ def safe_set_local_optimizer_state(
 ) -> None:
     """Sets what `safe_get_local_optimizer_state` returns."""
     handle, _ = full_values.require(param, trained=True)
-    is_cut = full_values.optimizer_state(handle, optim_state_key).shape == handle.shape
+    is_cut = full_values.optimizer_state(handle, optim_state_key).shape == param.shape
     whole = _joined(param, value) if is_cut else value
     full_values.safe_set_full_optimizer_state(param, whole, optim_state_key)
 
@@ -94,7 +94,7 @@ def _trained(param: torch.Tensor) -> ParamHandle | None:
 
 
 def _own_part(handle: ParamHandle, value: torch.Tensor) -> torch.Tensor:
-    local = _Local(handle)
+    local, value = _Local(handle), handle.to_local(value)
     found = own_elements(value, local)
     own = found[0] if found else local.own_part(value.detach().clone())
     return own.to(torch.float32, copy=True)
@@ -110,4 +110,4 @@ def _joined(param: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
                 f"this rank has {local.count} elements of {handle.label}, not {own.numel()}"
             )
     local.write(own.detach().to(handle.device, torch.float32).reshape(-1))
-    return local.gather().view(handle.shape)
+    return handle.from_local(local.gather().view(handle.shape))

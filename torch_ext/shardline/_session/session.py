@@ -17,10 +17,11 @@ from shardline._optim.optimizers import foreign_parameter
 from shardline._optim.stand_in import Call, StandIn, sets_to_none
 from shardline._params.adoption import adopt
 from shardline._params.generation import take_over_generate
-from shardline._params.handle import ParamHandle
+from shardline._params.handle import ParamHandle, increment_versions
 from shardline._params.scopes import Scopes
 from shardline._params.serving import Serving
 from shardline._params.status import mark_whole_parameters
+from shardline._params.tensors import local_of
 from shardline._params.trained import Trained
 from shardline._params.units import mark_leaves
 from shardline._params.write_guard import WriteGuard
@@ -30,6 +31,7 @@ from shardline._session.budget import ActivationBudget
 from shardline._session.inputs import Inputs
 from shardline._session.loss_scaling import LossScaler
 from shardline._session.retirement import close_emptied, earlier_runtimes
+from shardline._session.tensor_ranks import DistributedGradients, DriftCheck
 from shardline._util import interrupts
 from shardline._util.bridge import from_capsule, to_capsule
 from shardline._util.logging import logger
@@ -90,9 +92,11 @@ class Session(Generic[_W]):
         self.trained = Trained(handles)
         self.budget = ActivationBudget(runtime)
         self.scaler = LossScaler(options, runtime.on_gpu, runtime.ranks)
+        distributed = DistributedGradients(inputs.inventory, handles)
         self.passes = BackwardPasses(
-            runtime, handles, self.scaler, self.budget, window.is_last_pass
+            runtime, handles, distributed, self.scaler, self.budget, window.is_last_pass
         )
+        self._drift = DriftCheck(runtime, handles)
         self.managed = None
         if optimizer is not None:
             origins = inputs.inventory.devices
@@ -280,6 +284,7 @@ class Session(Generic[_W]):
             self._compare_survey()
         keep = self._keeps_gradients
         with self.passes.released(keep) as present:
+            self._drift.before_update(self.trains, present)
             self.trained.add(self.handles[index] for index in present)
             # The engine takes the weights from such a block in the gradients' place.
             with self._gradients_restored(present if keep and reads_weights else []):
@@ -317,9 +322,7 @@ class Session(Generic[_W]):
         if self.skipped and self.scales_loss:
             self.passes.after_overflow()
         if not self.skipped:
-            # So that autograd refuses a graph from before the update, as it does in plain PyTorch.
-            params = [h.param for _, handles in groups for h in handles if h.param.requires_grad]
-            torch.autograd.graph.increment_version(params)
+            increment_versions(h for _, own in groups for h in own if h.param.requires_grad)
         self.write_guard.accept_versions()
         return state
 
@@ -375,7 +378,7 @@ class Session(Generic[_W]):
         self.passes.discard()
         for handle in self.handles:
             handle.param.grad = None
-        torch.autograd.graph.increment_version([handle.param for handle in self.handles])
+        increment_versions(self.handles)
         self.write_guard.accept_versions()
         self.runtime.edits.forget()
         self.scaler.loss_scale = self._native.loss_scale()
@@ -429,7 +432,7 @@ class Session(Generic[_W]):
                     groups[-1].append(handle)
                     if not self.trains(handle):
                         self._train(handle)
-                elif param.requires_grad and param.numel() > 0:
+                elif param.requires_grad and local_of(param).numel() > 0:
                     raise foreign_parameter(param)
         self._group_count = len(groups)
         return groups

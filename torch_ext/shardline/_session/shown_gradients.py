@@ -11,6 +11,7 @@ import torch
 
 from shardline._params.handle import ParamHandle
 from shardline._params.partitioned_tensor import PartitionedTensor, own_elements
+from shardline._params.tensors import local_of
 from shardline._runtime.edits import Edits
 from shardline._session.assigned_gradients import Given, is_empty_buffer
 from shardline._session.gradient_values import (
@@ -19,6 +20,7 @@ from shardline._session.gradient_values import (
     gradient_name,
     local_gradient,
 )
+from shardline._session.tensor_ranks import DistributedGradients
 from shardline._util.checksum import checksum
 
 _DROPPED = 0  # The digest of that edit.
@@ -35,7 +37,7 @@ class Entry:
     def __init__(self, handle: ParamHandle, keeps_overflow: bool) -> None:
         self.handle, self.param = handle, handle.param
         # What `.grad` is unless the user has changed it: the tensor if the engine has a gradient.
-        self.expected: PartitionedTensor | None = None
+        self.expected: torch.Tensor | None = None
         self._keeps_overflow = keeps_overflow
         self._tensor: Any = None
         self._idle_references = 0
@@ -43,14 +45,17 @@ class Entry:
 
     def _references(self) -> int:
         """Those of Python and of C++ to the tensor, and those of its views to the values."""
-        tensor = self._tensor
-        return getrefcount(tensor) + getrefcount(tensor._source) + tensor._use_count()  # type: ignore[no-any-return]
+        tensors = self._tensor, local_of(self._tensor)
+        counts = (getrefcount(tensor) + int(tensor._use_count()) for tensor in tensors)
+        return sum(counts) + getrefcount(tensors[1]._source)
 
     def show(self, store: GradientStore) -> None:
         if self._tensor is None:
             values = EngineGradient(self.handle, store, self._keeps_overflow)
             with torch.inference_mode(False):
-                self._tensor = PartitionedTensor.of(values, self.handle.dtype)
+                self._tensor = self.handle.as_gradient(
+                    PartitionedTensor.of(values, self.handle.dtype)
+                )
             self._idle_references = self._references()
         self.expected = self._tensor
         if self.param.grad is None:
@@ -64,21 +69,21 @@ class Entry:
         self.expected = None
         if self._references() > self._idle_references:  # The user's tensor keeps its values.
             kept, self._tensor = self._tensor, None
-            kept._partition.leave()
+            local_of(kept)._partition.leave()
             self._kept = weakref.ref(kept)
         return True
 
     def reuse_kept(self, store: GradientStore) -> None:
         """A tensor that the user has kept stands for the engine's gradient again."""
         if self._tensor is None and (kept := self._kept()) is not None:
-            kept._partition.rejoin(store)
+            local_of(kept)._partition.rejoin(store)
             self._tensor = kept
 
     def has_overflowed(self) -> bool:
         """Collective, unless all is reduced. Whether this rank's elements show that."""
         if not self._keeps_overflow or self.expected is None:
             return False
-        return not self.expected._partition.read().isfinite().all()
+        return not local_of(self.expected)._partition.read().isfinite().all()
 
 
 class ShownGradients:
@@ -87,7 +92,10 @@ class ShownGradients:
     `absorb` must run before the engine's gradients are added to or used.
     """
 
-    def __init__(self, edits: Edits, keeps_overflow: bool) -> None:
+    def __init__(
+        self, edits: Edits, distributed: DistributedGradients, keeps_overflow: bool
+    ) -> None:
+        self.distributed = distributed
         self.entries: dict[int, Entry] = {}  # By the parameter's index.
         self._edits = edits
         self._keeps_overflow = keeps_overflow
@@ -113,6 +121,7 @@ class ShownGradients:
     def withdraw_all(self) -> list[int]:
         """Returns those for which the engine has a gradient."""
         shown = [index for index, entry in self.entries.items() if entry.withdraw()]
+        self.distributed.withdraw(keep=False)
         self._common.clear()
         self._given.clear()
         return shown
@@ -120,6 +129,7 @@ class ShownGradients:
     def hide_all(self) -> list[int]:
         """The same for gradients that the engine will keep. `.grad` is None until `reveal`."""
         self._hidden = self.present()
+        self.distributed.withdraw(keep=True)
         for index in self._hidden:
             set_grad(self.entries[index].param, None)
         self._given.clear()
@@ -127,6 +137,7 @@ class ShownGradients:
 
     def reveal(self) -> bool:
         """Returns whether there was any to show."""
+        self.distributed.reveal()
         hidden, self._hidden = [self.entries[index] for index in self._hidden], []
         for entry in hidden:
             set_grad(entry.param, entry.expected)
@@ -137,6 +148,7 @@ class ShownGradients:
             with contextlib.suppress(RuntimeError):  # The engine has failed.
                 entry.withdraw()
         self.entries.clear()
+        self.distributed.remove_hooks()
 
     def _unchanged(self) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.param.grad is entry.expected]
@@ -149,8 +161,8 @@ class ShownGradients:
     def refuse_buffers(self, indices: list[int]) -> None:
         """Before a backward pass, whose gradients would not appear in the user's buffer."""
         for entry in (self.entries[index] for index in indices):
-            values = local_gradient(entry.param.grad, entry.handle)
-            if is_empty_buffer(values.unaveraged() if values else entry.param.grad):
+            values = local_gradient(value := local_of(entry.param.grad), entry.handle)
+            if is_empty_buffer(values.unaveraged() if values else value):
                 raise RuntimeError(
                     f"{gradient_name(entry.handle)} is a view of a buffer of zeros, but a backward "
                     "pass adds to the engine's shards, and would leave that buffer as it is. Do "
@@ -171,12 +183,12 @@ class ShownGradients:
         Returns the assigned tensors that are yet to be averaged over the ranks.
         """
         for entry in (self.entries[index] for index in indices):  # Before anything is dropped.
-            if values := local_gradient(entry.param.grad, entry.handle):
+            if values := local_gradient(local_of(entry.param.grad), entry.handle):
                 values.given.check()
         assigned = {}
         for index in indices:
             entry = self.entries[index]
-            value = entry.param.grad
+            value = entry.handle.gradient
             values = local_gradient(value, entry.handle)
             if isinstance(value, PartitionedTensor) and values is None:
                 with store.settled():  # It may be a view of the gradient that is about to go.

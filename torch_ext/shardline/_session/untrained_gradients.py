@@ -22,11 +22,11 @@ class UntrainedGradients:
     def add(self, handle: ParamHandle, gradient: torch.Tensor) -> None:
         """It keeps `gradient`."""
         self._arrived.add(handle)
-        old = handle.param.grad
+        old = handle.gradient
         if values := local_gradient(old, handle):
             values.add(gradient)
         else:
-            set_grad(handle.param, averaged_on_use(handle, gradient, plus=old))
+            set_grad(handle.param, handle.as_gradient(averaged_on_use(handle, gradient, plus=old)))
 
     def take_arrivals(self) -> list[int]:
         """Collective, if any requires a gradient. The indices of those that got one on some rank.
@@ -39,7 +39,7 @@ class UntrainedGradients:
             flags = self._runtime.native.exchange(own, "the gradients outside the optimizer")
             for place, handle in enumerate(wanted):
                 if not own[place] and any(flags[place :: len(wanted)]):
-                    self.add(handle, torch.zeros_like(handle.param, requires_grad=False))
+                    self.add(handle, torch.zeros_like(handle.local, requires_grad=False))
         arrived, self._arrived = self._arrived, set()
         return [handle.index for handle in arrived]
 

@@ -1,0 +1,24 @@
+"""Finds torch's process group for some of the job's ranks."""
+
+from collections.abc import Collection
+
+import torch.distributed as dist
+from torch.distributed.distributed_c10d import _world
+
+
+def group_of(job_ranks: Collection[int], device_type: str) -> dist.ProcessGroup:
+    """Collective over `job_ranks`, unless they have a group for that device, as a mesh's do.
+
+    Ranks make their groups in one order, so they all find the same.
+    """
+    wanted = set(job_ranks)
+    for group, ranks in _world.pg_group_ranks.items():
+        # Gloo takes CUDA tensors too, but through the host.
+        suits = device_type == "cpu" or dist.get_backend(group) != "gloo"
+        if (
+            ranks.keys() == wanted
+            and suits
+            and device_type in {d.type for d in group._device_types}
+        ):
+            return group
+    return dist.new_group(sorted(wanted), use_local_synchronization=True)  # type: ignore[no-any-return]
