@@ -84,7 +84,7 @@ absl::StatusOr<StartRequest> MakeRequest(const EngineOptions& given, const HostM
     }
   }
   StartRequest request = {
-      .engine = ChoosePath(map, rank, given.gpu.has_value(), /*always_copy=*/false),
+      .engine = ChoosePath(map, rank, given.gpu.has_value(), /*always_copy=*/false, /*run=*/0),
       .io = In(given.io)};
   if (const std::optional<Gpu>& gpu = given.gpu) {
     request.gpu = {.driver = gpu->driver,

@@ -58,8 +58,8 @@ std::string CheckGpu(const std::string& driver, int index) {
   return std::string((api.ok() ? FindGpu(*api, index).status() : api.status()).message());
 }
 
-py::dict PathOptions(const HostMap& map, int rank, bool on_gpu, bool always_copy) {
-  const EngineOptions path = ChoosePath(map, rank, on_gpu, always_copy);
+py::dict PathOptions(const HostMap& map, int rank, bool on_gpu, bool always_copy, int run) {
+  const EngineOptions path = ChoosePath(map, rank, on_gpu, always_copy, run);
   return py::dict(py::arg("share_memory") = path.share_memory(),
                   py::arg("force_collectives") = path.force_collectives(),
                   py::arg("ranks_on_host") = path.ranks_on_host());
@@ -95,7 +95,8 @@ void DefineStart(py::module_& module) {
   DefineHostMap(module);
   module.def("check_gpu", CheckGpu, py::call_guard<py::gil_scoped_release>());
   module.def("in_stalled_wait", [] { return WaitHook::Stalled() != nullptr; });
-  module.def("choose_path", PathOptions);
+  module.def("choose_path", PathOptions, py::arg(), py::arg(), py::arg(), py::arg(),
+             py::arg("run") = 0);
   module.def("start_engine", StartForPython);
 }
 

@@ -1,6 +1,12 @@
 #include "comm/collective/group.h"
 
+#include <span>
 #include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "comm/collective/exchange.h"
+#include "core/base/fingerprint.h"
+#include "core/base/status_macros.h"
 
 namespace shardline {
 namespace {
@@ -23,16 +29,52 @@ class HostCommunicator final : public Communicator {
   const std::unique_ptr<Channel> channel_;
 };
 
+void Adopt(SubgroupChannels& channels, Subgroup& group) {
+  const auto wrap = [](std::unique_ptr<Channel> channel) {
+    return channel == nullptr ? nullptr : std::make_unique<HostCommunicator>(std::move(channel));
+  };
+  group.gather = wrap(std::move(channels.gather));
+  group.reduce = wrap(std::move(channels.reduce));
+  group.shared_memory = std::move(channels.shared_memory);
+}
+
 }  // namespace
+
+absl::StatusOr<std::vector<int>> AgreeOnSplit(Channel& control, const std::vector<int>& colors,
+                                              SubgroupUse use) {
+  const uint64_t own = Fingerprint(std::as_bytes(std::span(colors)), static_cast<uint64_t>(use));
+  SHARDLINE_ASSIGN_OR_RETURN(const int differing,
+                             FirstDifferingRank(control, "the choice of subgroups", own));
+  if (differing != 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the subgroups of rank ", control.job_rank(differing),
+                     " differ from those of rank ", control.job_rank(0)));
+  }
+  if (std::ssize(colors) != control.size()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("a split has ", colors.size(), " colors for ", control.size(), " ranks"));
+  }
+  std::vector<int> ranks;
+  for (int rank = 0; rank < control.size(); ++rank) {
+    if (colors[rank] == colors[control.rank()]) ranks.push_back(rank);
+  }
+  return ranks;
+}
 
 Group MakeHostGroup(HostChannels channels) {
   Group group;
-  group.gather = std::make_unique<HostCommunicator>(std::move(channels.gather));
-  group.reduce = std::make_unique<HostCommunicator>(std::move(channels.reduce));
+  Adopt(channels, group);
   group.control = std::move(channels.control);
+  group.everyone = std::move(channels.everyone);
   group.background = std::move(channels.background);
-  group.shared_memory = std::move(channels.shared_memory);
   group.fail = std::move(channels.fail);
+  group.split = [split = std::move(channels.split), control = group.control.get()](
+                    const std::vector<int>& colors, SubgroupUse use) -> absl::StatusOr<Subgroup> {
+    SHARDLINE_ASSIGN_OR_RETURN(SubgroupChannels narrow, split(*control, colors, use));
+    Subgroup subgroup;
+    Adopt(narrow, subgroup);
+    return subgroup;
+  };
   return group;
 }
 

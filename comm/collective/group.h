@@ -74,7 +74,8 @@ struct Group : Subgroup {
   std::unique_ptr<Channel> background;  // Of all parts. For a thread, outside `one_order`.
   FailGroup fail;
   // Collective. `colors` has a number for each rank of the group. Returns the ranks that have this
-  // rank's, in their order. They fail together with the group.
+  // rank's, in their order. They fail together with the group. There may be any number of splits.
+  // On the CPU each takes a file descriptor, and on GPUs NCCL's memory for its communicators.
   std::function<absl::StatusOr<Subgroup>(const std::vector<int>& colors, SubgroupUse use)> split;
 
   // All ranks must launch on `control` and on all communicators in one order, and not only on each.
@@ -84,19 +85,33 @@ struct Group : Subgroup {
   absl::Duration timeout = absl::InfiniteDuration();
 };
 
-// The channels between the ranks' hosts, from which a group is made.
-struct HostChannels {
+// What a Subgroup has on the host.
+struct SubgroupChannels {
   std::unique_ptr<Channel> gather;
   std::unique_ptr<Channel> reduce;
-  std::unique_ptr<Channel> control;
-  std::unique_ptr<Channel> background;
   std::unique_ptr<SharedMemory> shared_memory;  // May be null.
+  std::vector<std::vector<int>> hosts;          // The ranks of each, in ascending order.
+};
+
+// The channels between the ranks' hosts, from which a group is made.
+struct HostChannels : SubgroupChannels {
+  std::unique_ptr<Channel> control;
+  std::unique_ptr<Channel> everyone;
+  std::unique_ptr<Channel> background;
+  // As in Group. The ranks agree on it through `control`.
+  std::function<absl::StatusOr<SubgroupChannels>(Channel& control, const std::vector<int>& colors,
+                                                 SubgroupUse use)>
+      split;
   FailGroup fail;
   // The first failure that this host has heard of, before the hosts agree on its cause. It does not
   // block.
   std::function<absl::Status()> status;
-  std::vector<std::vector<int>> hosts;  // The ranks of each, in ascending order.
 };
+
+// Collective. The first step of a split: checks that all ranks have the same arguments, and returns
+// the ranks that have this rank's color.
+absl::StatusOr<std::vector<int>> AgreeOnSplit(Channel& control, const std::vector<int>& colors,
+                                              SubgroupUse use);
 
 // A group for devices whose memory is the host's.
 Group MakeHostGroup(HostChannels channels);

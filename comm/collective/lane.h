@@ -8,9 +8,20 @@ namespace shardline {
 
 // A connection has a few independent sequences of operations, each for one thread at a time.
 // The side lane is for messages and for the connection's own barriers. The others can carry a
-// channel.
-enum Lane : uint8_t { kGatherLane, kReduceLane, kControlLane, kSideLane, kBackgroundLane };
-constexpr int kLanes = 5;
+// channel of each subgroup.
+enum Lane : uint8_t {
+  kGatherLane,
+  kReduceLane,
+  kControlLane,
+  kSideLane,
+  kBackgroundLane,
+  kReplicaLane,
+};
+constexpr int kLanes = 6;
+
+// The lane whose sockets carry `lane`. Replicas need none of their own, since their pieces have
+// their subgroup's tag.
+constexpr Lane CarrierOf(Lane lane) { return lane == kReplicaLane ? kReduceLane : lane; }
 
 // One rank's wait for others.
 struct Wait {

@@ -1,6 +1,7 @@
 #ifndef SHARDLINE_COMM_COLLECTIVE_NETWORK_H_
 #define SHARDLINE_COMM_COLLECTIVE_NETWORK_H_
 
+#include <cstdint>
 #include <optional>
 #include <span>
 
@@ -18,6 +19,8 @@ class Network {
   struct PeerPiece {
     int rank;
     Piece piece;  // Not empty.
+    // It meets only a piece with the same tag. So the pieces of two subgroups are never confused.
+    uint64_t tag = 0;
   };
 
   // Is called on the waiting thread, about once a nap. Returns whether the wait should go on.
@@ -26,9 +29,9 @@ class Network {
   virtual ~Network() = default;
 
   // Sends and receives all at once, with at most one piece to and one from each rank. Within a
-  // lane, pieces between two ranks keep their order. Returns a rank that could not be reached
-  // or was given up on, if any. The other pieces may then move until Disconnect, which also ends
-  // the wait.
+  // lane and a tag, pieces between two ranks keep their order. Returns a rank that could not be
+  // reached or was given up on, if any. The other pieces may then move until Disconnect, which also
+  // ends the wait.
   virtual std::optional<int> Transfer(Lane lane, std::span<const PeerPiece> sends,
                                       std::span<const PeerPiece> receives,
                                       KeepWaiting keep_waiting) = 0;

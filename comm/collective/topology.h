@@ -1,6 +1,7 @@
 #ifndef SHARDLINE_COMM_COLLECTIVE_TOPOLOGY_H_
 #define SHARDLINE_COMM_COLLECTIVE_TOPOLOGY_H_
 
+#include <map>
 #include <vector>
 
 #include "comm/collective/options.pb.h"
@@ -14,6 +15,9 @@ class Topology {
   // The options must be valid.
   explicit Topology(const ConnectionOptions& options);
 
+  // That of the ranks whose entry in `colors` is this rank's. They are numbered in their order.
+  Topology Narrow(const std::vector<int>& colors) const;
+
   // This rank, and the numbers of ranks and of hosts.
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(positions_.size()); }
@@ -25,6 +29,8 @@ class Topology {
   const std::vector<int>& members(int host) const { return members_[host]; }
   // What errors call the rank.
   int job_rank(int rank) const { return positions_[rank].job_rank; }
+  // Its number before any narrowing, by which the network and the control block know it.
+  int connection_rank(int rank) const { return positions_[rank].connection_rank; }
 
   // The same for this rank.
   int host() const { return host_of(rank_); }
@@ -42,9 +48,14 @@ class Topology {
     int host;
     int member;
     int job_rank;
+    int connection_rank;
   };
 
-  int rank_;
+  Topology() = default;
+  // Adds the next rank. `numbers` has the number of each host that has been given so far.
+  void Add(int given_host, int job_rank, int connection_rank, std::map<int, int>& numbers);
+
+  int rank_ = 0;
   std::vector<RankPosition> positions_;
   std::vector<std::vector<int>> members_;
 };

@@ -27,7 +27,7 @@ namespace tcp = gloo::transport::tcp;
 
 using GlooBuffer = gloo::transport::UnboundBuffer;
 
-constexpr uint64_t kDataSlot = 0;
+// Data takes the slot of twice its tag.
 constexpr uint64_t kUnansweredSlot = 1;
 // Gloo closes all connections when a wait of its own times out.
 constexpr std::chrono::hours kNever(24 * 365);
@@ -84,11 +84,10 @@ class GlooLinks::LaneLinks {
     bool done = true;
     try {
       for (const bool sending : {false, true}) {
-        for (const auto& [rank, piece] : sending ? sends : receives) {
+        for (const auto& [rank, piece, tag] : sending ? sends : receives) {
           peer = rank;
           all.push_back({context_->createUnboundBuffer(piece.data(), piece.size()), rank, sending});
-          sending ? all.back().buffer->send(rank, kDataSlot)
-                  : all.back().buffer->recv(rank, kDataSlot);
+          sending ? all.back().buffer->send(rank, 2 * tag) : all.back().buffer->recv(rank, 2 * tag);
         }
       }
       for (auto posted = all.begin(); done && posted != all.end(); ++posted) {
@@ -241,7 +240,7 @@ std::optional<int> GlooLinks::Transfer(Lane lane, std::span<const Network::PeerP
   using State = Dialer::State;
   std::vector<int> called;
   for (const auto& pieces : {sends, receives}) {
-    for (const auto& [rank, piece] : pieces) {
+    for (const auto& [rank, piece, tag] : pieces) {
       if (dialer_->Call(lane, rank).state != State::kConnected) called.push_back(rank);
     }
   }

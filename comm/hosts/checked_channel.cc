@@ -17,20 +17,24 @@ namespace {
 
 class CheckedChannel final : public Channel {
  public:
-  CheckedChannel(std::shared_ptr<Connection> connection, Lane lane,
+  CheckedChannel(std::shared_ptr<Connection> connection, std::shared_ptr<Team> team, Lane lane,
                  std::unique_ptr<LaneTransport> transport)
-      : connection_(std::move(connection)), lane_(lane), transport_(std::move(transport)) {}
+      : connection_(std::move(connection)),
+        team_(std::move(team)),
+        lane_(lane),
+        transport_(std::move(transport)) {}
 
-  int rank() const override { return connection_->topology().rank(); }
-  int size() const override { return connection_->topology().size(); }
-  int job_rank(int rank) const override { return connection_->topology().job_rank(rank); }
+  int rank() const override { return team_->topology().rank(); }
+  int size() const override { return team_->topology().size(); }
+  int job_rank(int rank) const override { return team_->topology().job_rank(rank); }
   void Abort() override { connection_->Abort(); }
 
   absl::Status Run(const Collective& call) override {
     SHARDLINE_RETURN_IF_ERROR(failure_);
     SHARDLINE_ASSIGN_OR_RETURN(const Route route, RouteOf(call, rank(), size()));
     const std::string description = Describe(call, job_rank(call.root));
-    const int64_t number = connection_->journal().Begin(lane_, description);
+    const int64_t number = ++calls_;
+    const int64_t entry = connection_->journal().Begin(lane_, description);
     const Wait wait = {lane_, description,
                        call.timeout_s > 0 ? call.timeout_s : connection_->timeout_s(),
                        call.wait_for_all};
@@ -47,7 +51,7 @@ class CheckedChannel final : public Channel {
     } else if (!*agreed) {
       failure_ = ListCalls(number, wait);
     }
-    connection_->journal().End(lane_, number, !failure_.ok());
+    connection_->journal().End(lane_, entry, !failure_.ok());
     return failure_;
   }
 
@@ -94,12 +98,15 @@ class CheckedChannel final : public Channel {
     for (int rank = 0; rank < size(); ++rank) {
       *mismatch.add_ranks() = StateOf(job_rank(rank), texts[rank].data());
     }
-    return ToStatus(mismatch);
+    const absl::Status status = ToStatus(mismatch);
+    return team_->tag() == Team::kAllRanks ? status : connection_->Fail(status);
   }
 
   const std::shared_ptr<Connection> connection_;
+  const std::shared_ptr<Team> team_;
   const Lane lane_;
   const std::unique_ptr<LaneTransport> transport_;
+  int64_t calls_ = 0;
   absl::Status failure_;
 };
 
@@ -107,11 +114,19 @@ class CheckedChannel final : public Channel {
 
 absl::StatusOr<std::unique_ptr<Channel>> OpenChannel(std::shared_ptr<Connection> connection,
                                                      Lane lane) {
+  std::shared_ptr<Team> team = connection->team();
+  return OpenChannel(std::move(connection), std::move(team), lane);
+}
+
+absl::StatusOr<std::unique_ptr<Channel>> OpenChannel(std::shared_ptr<Connection> connection,
+                                                     std::shared_ptr<Team> team, Lane lane) {
   SHARDLINE_ASSIGN_OR_RETURN(std::unique_ptr<LaneTransport> transport,
-                             MakeShmTransport(*connection));
-  if (connection->network() != nullptr)
-    transport = MakeHostsTransport(*connection, std::move(transport));
-  return std::make_unique<CheckedChannel>(std::move(connection), lane, std::move(transport));
+                             MakeShmTransport(*team, connection->slot_bytes()));
+  if (team->topology().hosts() > 1) {
+    transport = MakeHostsTransport(*connection, *team, std::move(transport));
+  }
+  return std::make_unique<CheckedChannel>(std::move(connection), std::move(team), lane,
+                                          std::move(transport));
 }
 
 }  // namespace shardline

@@ -28,10 +28,6 @@ Piece PieceOf(std::span<T> values) {
   return {reinterpret_cast<char*>(values.data()), values.size_bytes()};
 }
 
-void Add(PeerPieces& list, int rank, Piece piece) {
-  if (!piece.empty()) list.push_back({rank, piece});
-}
-
 // In an *assignment*, each member of this host is the relay of one rank, or of nobody. The
 // assignments cover all ranks, and the first is that of the members themselves.
 std::vector<std::vector<int>> Assignments(const Topology& topology) {
@@ -76,9 +72,10 @@ double Headroom(const Route& route, const Topology& topology) {
 //    therefore not left in good order.
 class HostsTransport final : public LaneTransport {
  public:
-  HostsTransport(Connection& connection, std::unique_ptr<LaneTransport> local)
+  HostsTransport(Connection& connection, const Team& team, std::unique_ptr<LaneTransport> local)
       : connection_(connection),
-        topology_(connection.topology()),
+        topology_(team.topology()),
+        tag_(team.tag()),
         members_(static_cast<int>(topology_.members().size())),
         assignments_(Assignments(topology_)),
         share_bytes_(RoundUp(
@@ -104,6 +101,10 @@ class HostsTransport final : public LaneTransport {
   }
 
  private:
+  void Add(PeerPieces& list, int rank, Piece piece) const {
+    if (!piece.empty()) list.push_back({topology_.connection_rank(rank), piece, tag_});
+  }
+
   absl::Status Locally(const Route& route, const Wait& wait) const {
     return local_->Transfer(route, nullptr, wait).status();
   }
@@ -114,7 +115,7 @@ class HostsTransport final : public LaneTransport {
     absl::Status status;
     Deadline deadline(connection_.journal(), wait.timeout_s);
     const std::optional<int> lost =
-        connection_.network()->Transfer(wait.lane, sends, receives, [&] {
+        connection_.network()->Transfer(CarrierOf(wait.lane), sends, receives, [&] {
           status = Inspect(wait, deadline.HasPassed());
           return status.ok();
         });
@@ -125,10 +126,11 @@ class HostsTransport final : public LaneTransport {
   absl::Status Inspect(const Wait& wait, bool late) const {
     SHARDLINE_RETURN_IF_ERROR(connection_.status());
     const ControlBlock& control_block = connection_.control_block();
-    for (const int rank : topology_.members()) {
-      if (control_block.IsGone(topology_.member_of(rank))) return control_block.ExitOf(rank, wait);
+    for (const int member : topology_.members()) {
+      const int rank = topology_.connection_rank(member);
+      if (control_block.RankIsGone(rank)) return control_block.ExitOf({rank}, wait);
     }
-    return late ? ToStatus(control_block.FailureOfWait(Failure::TIMEOUT, wait)) : absl::OkStatus();
+    return late ? control_block.TimeoutOf({}, {}, wait) : absl::OkStatus();
   }
 
   Route::Pieces Select(const Route::Pieces& pieces, const std::vector<int>& ranks) const {
@@ -358,6 +360,7 @@ class HostsTransport final : public LaneTransport {
 
   Connection& connection_;
   const Topology& topology_;
+  const uint64_t tag_;
   const int members_;
   const std::vector<std::vector<int>> assignments_;
   const int64_t share_bytes_;
@@ -369,9 +372,9 @@ class HostsTransport final : public LaneTransport {
 
 }  // namespace
 
-std::unique_ptr<LaneTransport> MakeHostsTransport(Connection& connection,
+std::unique_ptr<LaneTransport> MakeHostsTransport(Connection& connection, const Team& team,
                                                   std::unique_ptr<LaneTransport> local) {
-  return std::make_unique<HostsTransport>(connection, std::move(local));
+  return std::make_unique<HostsTransport>(connection, team, std::move(local));
 }
 
 }  // namespace shardline

@@ -34,18 +34,21 @@ class MessageNetwork final : public Network {
   std::optional<int> Transfer(Lane lane, std::span<const PeerPiece> sends,
                               std::span<const PeerPiece> receives,
                               KeepWaiting keep_waiting) override {
-    const std::string topic = absl::StrCat(prefix_, "-", static_cast<int>(lane));
-    for (const auto& [rank, piece] : sends) {
+    const auto topic = [&](uint64_t tag) {
+      return absl::StrCat(prefix_, "-", static_cast<int>(lane), "-", tag);
+    };
+    for (const auto& [rank, piece, tag] : sends) {
       for (int64_t done = 0; done < std::ssize(piece); done += kMessageBytes) {
         const Piece part = Window(piece, done, kMessageBytes);
-        if (disconnected_ || !Note(transport_->Send(rank, topic, {part.data(), part.size()})))
+        if (disconnected_ || !Note(transport_->Send(rank, topic(tag), {part.data(), part.size()})))
           return rank;
       }
     }
-    for (const auto& [rank, piece] : receives) {
+    for (const auto& [rank, piece, tag] : receives) {
       awaited_[lane] = rank + 1;
       for (int64_t done = 0; done < std::ssize(piece); done += kMessageBytes) {
-        if (!Await({rank, Window(piece, done, kMessageBytes)}, topic, keep_waiting)) return rank;
+        if (!Await({rank, Window(piece, done, kMessageBytes)}, topic(tag), keep_waiting))
+          return rank;
       }
     }
     awaited_[lane] = 0;

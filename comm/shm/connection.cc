@@ -1,5 +1,6 @@
 #include "comm/shm/connection.h"
 
+#include <string>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -39,26 +40,49 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Create(const ConnectionO
         "a group needs a network if and only if it has several hosts");
   }
   const int members = static_cast<int>(topology.members().size());
-  SHARDLINE_ASSIGN_OR_RETURN(FileDescriptor descriptor, ShareMemoryFile(options, topology));
+  SHARDLINE_ASSIGN_OR_RETURN(FileDescriptor descriptor,
+                             ShareMemoryFile(options.name(), topology, options.timeout_s(),
+                                             [] { return absl::OkStatus(); }));
   ShmFile file(std::move(descriptor));
   SHARDLINE_ASSIGN_OR_RETURN(Buffer journal, file.Append(Journal::Bytes(members), "the journal"));
   SHARDLINE_ASSIGN_OR_RETURN(Buffer control_block,
-                             file.Append(ControlBlock::Bytes(members), "barriers"));
-  std::shared_ptr<Connection> connection(new Connection(
-      options, std::move(network), std::move(file), std::move(journal), std::move(control_block)));
-  SHARDLINE_RETURN_IF_ERROR(connection->control_block_.Join(options.timeout_s()));
+                             file.Append(ControlBlock::Bytes(members), "failures"));
+  std::shared_ptr<Connection> connection(
+      new Connection(options, std::move(network), std::move(journal), std::move(control_block)));
+  SHARDLINE_ASSIGN_OR_RETURN(connection->team_,
+                             Team::Join(connection->control_block_, topology, Team::kAllRanks,
+                                        std::move(file), options.timeout_s()));
+  connection->control_block_.WatchMembers();
   return connection;
 }
 
 Connection::Connection(const ConnectionOptions& options, std::unique_ptr<Network> network,
-                       ShmFile file, Buffer journal, Buffer control_block)
+                       Buffer journal, Buffer control_block)
     : topology_(options),
       slot_bytes_(options.slot_bytes() > 0 ? options.slot_bytes() : 2 * kMiB),
       network_(std::move(network)),
-      file_(std::move(file)),
       journal_(topology_.member(), std::move(journal)),
       control_block_(topology_, journal_, std::move(control_block)),
       timeout_s_(options.timeout_s()) {}
+
+absl::StatusOr<std::shared_ptr<Team>> Connection::FormTeam(Topology topology, uint64_t tag) {
+  control_block_.NoteSubgroups();
+  const Wait wait = {kSideLane, "the start of a subgroup", timeout_s()};
+  const auto check = [&] {
+    for (const int member : topology.members()) {
+      const int rank = topology.connection_rank(member);
+      if (control_block_.RankIsGone(rank)) return control_block_.ExitOf({rank}, wait);
+    }
+    return status();
+  };
+  const std::string name = absl::StrCat("team-", tag, "-", topology.host());
+  absl::StatusOr<FileDescriptor> file = ShareMemoryFile(name, topology, wait.timeout_s, check);
+  if (!file.ok()) return Fail(file.status());
+  absl::StatusOr<std::shared_ptr<Team>> team = Team::Join(
+      control_block_, std::move(topology), tag, ShmFile(*std::move(file)), wait.timeout_s);
+  if (!team.ok()) return Fail(team.status());
+  return team;
+}
 
 absl::Status Connection::Fail(const absl::Status& cause) {
   absl::call_once(explained_, [&] {
@@ -79,8 +103,8 @@ void Connection::Abort() {
 
 absl::Status Connection::LossOf(int rank, const Wait& wait) const {
   const absl::Status obstacle =
-      network_ == nullptr ? absl::OkStatus() : network_->Obstacle(wait.lane, rank);
-  if (obstacle.ok()) return control_block_.ExitOf(rank, wait);
+      network_ == nullptr ? absl::OkStatus() : network_->Obstacle(CarrierOf(wait.lane), rank);
+  if (obstacle.ok()) return control_block_.ExitOf({rank}, wait);
   return OnRank(
       topology_.job_rank(topology_.rank()),
       absl::UnavailableError(absl::StrCat("no connection to rank ", topology_.job_rank(rank),

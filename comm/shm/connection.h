@@ -11,7 +11,7 @@
 #include "comm/collective/topology.h"
 #include "comm/health/journal.h"
 #include "comm/shm/control_block.h"
-#include "comm/shm/shm_file.h"
+#include "comm/shm/team.h"
 
 namespace shardline {
 
@@ -31,9 +31,14 @@ class Connection {
   const Topology& topology() const { return topology_; }
   Journal& journal() { return journal_; }
   ControlBlock& control_block() { return control_block_; }
-  ShmFile& file() { return file_; }
-  Network* network() const { return network_.get(); }  // Null if there is one host.
+  const std::shared_ptr<Team>& team() const { return team_; }  // Of all ranks.
+  Network* network() const { return network_.get(); }          // Null if there is one host.
   int64_t slot_bytes() const { return slot_bytes_; }
+
+  // Collective among the members of `topology`, which is narrowed from the connection's. `tag` is
+  // as in Team, and must be random: the members meet under it. The connection must outlive the
+  // team.
+  absl::StatusOr<std::shared_ptr<Team>> FormTeam(Topology topology, uint64_t tag);
 
   // The rest is thread-safe.
 
@@ -59,15 +64,15 @@ class Connection {
   bool closed() const { return closed_; }
 
  private:
-  Connection(const ConnectionOptions& options, std::unique_ptr<Network> network, ShmFile file,
-             Buffer journal, Buffer control_block);
+  Connection(const ConnectionOptions& options, std::unique_ptr<Network> network, Buffer journal,
+             Buffer control_block);
 
   const Topology topology_;
   const int64_t slot_bytes_;
   const std::unique_ptr<Network> network_;
-  ShmFile file_;
   Journal journal_;
   ControlBlock control_block_;
+  std::shared_ptr<Team> team_;
   std::atomic<double> timeout_s_;
   std::atomic<bool> closed_ = false;
   absl::once_flag explained_;

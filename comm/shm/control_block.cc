@@ -5,16 +5,15 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cerrno>
 #include <csignal>
+#include <iterator>
 #include <utility>
 
-#include "comm/health/deadline.h"
-#include "comm/shm/shm_counter.h"
 #include "core/base/poll.h"
-#include "core/base/status_macros.h"
 
 namespace shardline {
 namespace {
@@ -27,14 +26,12 @@ constexpr int kPidfdOpen = 434;  // Newer than the sysroot.
 }  // namespace
 
 struct ControlBlock::Header {
-  std::array<ShmCounter, kLanes> arrivals;  // Of all members, at all barriers so far.
   std::atomic<bool> failure_claimed;
   std::atomic<size_t> failure_bytes;
   std::array<char, 1 << 20> failure;  // Its pages are taken only when they are written.
 };
 
 struct ControlBlock::Member {
-  std::array<ShmCounter, kLanes> arrivals;
   std::atomic<pid_t> pid;
   std::atomic<bool> left;
   cpu_set_t processors;
@@ -69,8 +66,7 @@ ControlBlock::Member& ControlBlock::member(int index) const {
   return reinterpret_cast<Member*>(memory_.data() + sizeof(Header))[index];
 }
 
-absl::Status ControlBlock::Join(double timeout_s) {
-  SHARDLINE_RETURN_IF_ERROR(Barrier({kSideLane, "the start", timeout_s}));
+void ControlBlock::WatchMembers() {
   cpu_set_t all = {};  // A launcher may have bound each member to its own.
   for (int peer = 0; peer < size(); ++peer) {
     processes_[peer] =
@@ -78,7 +74,6 @@ absl::Status ControlBlock::Join(double timeout_s) {
     CPU_OR(&all, &all, &member(peer).processors);
   }
   if (CPU_COUNT(&all) >= size()) spin_time_ = kSpinTime;
-  return absl::OkStatus();
 }
 
 absl::Status ControlBlock::status() const {
@@ -98,44 +93,27 @@ absl::Status ControlBlock::Fail(const absl::Status& cause) {
   return first;
 }
 
-absl::Status ControlBlock::Barrier(const Wait& wait) {
-  SHARDLINE_RETURN_IF_ERROR(status());
-  ShmCounter& all = header().arrivals[wait.lane];
-  ShmCounter& own = member(topology_.member()).arrivals[wait.lane];
-  const uint32_t count = own.value() + 1;
-  const uint32_t complete = count * size();
-  const bool last = all.Add(1) == complete;
-  own.Add(1);  // Second, so that a member that is stopped in between counts as absent.
-  if (last) {
-    all.Wake();
-    return absl::OkStatus();
-  }
-  if (all.Spin(complete, spin_time_)) return absl::OkStatus();
-  for (Deadline deadline(journal_, wait.timeout_s); !all.Nap(complete);) {
-    const bool late = deadline.HasPassed();
-    absl::Status failure = status();
-    if (failure.ok()) failure = Inspect(wait, count, late);
-    // A member may have arrived and left meanwhile.
-    if (!failure.ok() && !all.Reached(complete)) return Fail(failure);
-  }
-  return absl::OkStatus();
+absl::Status ControlBlock::ExitOf(std::vector<int> gone, const Wait& wait) const {
+  std::vector<int> dead;
+  std::ranges::copy_if(topology_.members(), std::back_inserter(dead),
+                       [&](int rank) { return HasDied(topology_.member_of(rank)); });
+  if (has_subgroups_ && !dead.empty()) gone = std::move(dead);
+  return ToStatus(FailureOfWait(Failure::EXIT, wait, gone));
 }
 
-absl::Status ControlBlock::Inspect(const Wait& wait, uint32_t count, bool late) const {
-  std::vector<int> gone;
-  std::vector<int> absent;
-  for (int peer = 0; peer < size(); ++peer) {
-    const int rank = topology_.members()[peer];
-    if (IsGone(peer)) {
-      gone.push_back(rank);
-    } else if (!member(peer).arrivals[wait.lane].Reached(count)) {
-      absent.push_back(rank);
+absl::Status ControlBlock::TimeoutOf(std::vector<int> absent, std::span<const int> gone,
+                                     const Wait& wait) const {
+  const auto is_stalled = [&](int rank) {
+    return !RankIsGone(rank) && !journal_.IsWaiting(topology_.member_of(rank));
+  };
+  if (has_subgroups_) {
+    std::vector<int> stalled;
+    std::ranges::copy_if(absent, std::back_inserter(stalled), is_stalled);
+    if (stalled.empty()) {
+      std::ranges::copy_if(topology_.members(), std::back_inserter(stalled), is_stalled);
     }
+    if (!stalled.empty()) absent = std::move(stalled);
   }
-  if (!gone.empty() && (!wait.for_all || absent.empty())) {
-    return ToStatus(FailureOfWait(Failure::EXIT, wait, gone));
-  }
-  if (!late) return absl::OkStatus();
   Failure timeout = FailureOfWait(Failure::TIMEOUT, wait, absent);
   for (const int rank : gone) timeout.add_exited(topology_.job_rank(rank));
   return ToStatus(timeout);

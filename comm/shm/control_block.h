@@ -1,6 +1,7 @@
 #ifndef SHARDLINE_COMM_SHM_CONTROL_BLOCK_H_
 #define SHARDLINE_COMM_SHM_CONTROL_BLOCK_H_
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <span>
@@ -16,14 +17,7 @@
 
 namespace shardline {
 
-// The barriers of a host's members, their signs of life and their first failure, in shared memory.
-//
-// A barrier has two counts for each lane, which only grow, so that nothing needs to be reset:
-// 1. A member adds one to the count of all arrivals, and then one to its own.
-// 2. Its n-th barrier is complete when the first count reaches n times the members. The member that
-//    completes it wakes the others.
-// 3. Between its naps, a member that waits looks for a failure, for members that are gone and at
-//    the deadline. The members' own counts then say who has not arrived.
+// The signs of life of a host's members and their first failure, in shared memory.
 //
 // Every member reports the same failure, because only the first is kept:
 // 1. A member that has a failure sets a flag. If it was set already, the member writes nothing.
@@ -41,13 +35,15 @@ class ControlBlock {
   ControlBlock& operator=(const ControlBlock&) = delete;
   ~ControlBlock();
 
-  // Collective, and the first call. Waits for all members, and starts to watch their processes.
-  absl::Status Join(double timeout_s);
+  // Starts to watch the members' processes. Call it once all have passed a barrier.
+  void WatchMembers();
   // Tells the others that this member will make no more calls.
   void Leave();
 
-  // Returns when every member has made as many calls on the lane. It spins briefly, then sleeps.
-  absl::Status Barrier(const Wait& wait);
+  // Notes that the ranks have subgroups, so that a rank may be held up by one that it cannot see.
+  void NoteSubgroups() { has_subgroups_ = true; }
+
+  Journal& journal() const { return journal_; }
 
   // Fails the group, unless it has failed already. Returns the first failure. Thread-safe.
   absl::Status Fail(const absl::Status& cause);
@@ -56,6 +52,8 @@ class ControlBlock {
 
   // Whether the member at `index` has left or died. Thread-safe.
   bool IsGone(int index) const;
+  // The same for a rank of this host.
+  bool RankIsGone(int rank) const { return IsGone(topology_.member_of(rank)); }
   // Whether it is gone without having left.
   bool HasDied(int index) const;
 
@@ -66,10 +64,13 @@ class ControlBlock {
   // are numbers in the group, and the failure has their numbers in the job.
   Failure FailureOfWait(Failure::Kind kind, const Wait& wait,
                         std::span<const int> ranks = {}) const;
-  // The same as an error, for one rank that is gone.
-  absl::Status ExitOf(int rank, const Wait& wait) const {
-    return ToStatus(FailureOfWait(Failure::EXIT, wait, {&rank, 1}));
-  }
+  // The same as an error, for ranks that are gone. Among subgroups, they may have left because
+  // others have died, and then it names those.
+  absl::Status ExitOf(std::vector<int> gone, const Wait& wait) const;
+  // The same for a deadline that has passed. Among subgroups, `absent` ranks that wait themselves
+  // give way to those that do not.
+  absl::Status TimeoutOf(std::vector<int> absent, std::span<const int> gone,
+                         const Wait& wait) const;
 
  private:
   struct Header;
@@ -78,13 +79,13 @@ class ControlBlock {
   Header& header() const;
   Member& member(int index) const;
   int size() const { return static_cast<int>(processes_.size()); }
-  absl::Status Inspect(const Wait& wait, uint32_t count, bool late) const;
 
   const Topology& topology_;
   Journal& journal_;
   const Buffer memory_;
   std::vector<FileDescriptor> processes_;  // A pidfd for each member, where the kernel has them.
   std::chrono::nanoseconds spin_time_{0};
+  std::atomic<bool> has_subgroups_ = false;
 };
 
 }  // namespace shardline

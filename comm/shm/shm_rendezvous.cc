@@ -28,11 +28,21 @@ absl::Status SystemError(std::string_view call) {
   return absl::ErrnoToStatus(error, absl::StrCat("cannot set up shared memory: ", call));
 }
 
-absl::Status NotJoined(const std::vector<int>& ranks, const ConnectionOptions& options) {
-  Failure failure = MakeFailure(Failure::JOIN_TIMEOUT, ranks);
-  failure.set_timeout_s(options.timeout_s());
-  return ToStatus(failure);
-}
+// How long the members wait for each other.
+struct JoinLimit {
+  bool HasEnded() const { return absl::Now() >= deadline || !check().ok(); }
+  // Why it has ended, while `ranks` were missing.
+  absl::Status Cause(const std::vector<int>& ranks) const {
+    SHARDLINE_RETURN_IF_ERROR(check());
+    Failure failure = MakeFailure(Failure::JOIN_TIMEOUT, ranks);
+    failure.set_timeout_s(timeout_s);
+    return ToStatus(failure);
+  }
+
+  double timeout_s;
+  absl::Time deadline;
+  absl::FunctionRef<absl::Status()> check;
+};
 
 struct Address {
   explicit Address(const std::string& name) {
@@ -57,9 +67,9 @@ absl::StatusOr<FileDescriptor> OpenSocket() {
   return result;
 }
 
-bool AwaitInput(const FileDescriptor& socket, absl::Time deadline) {
+bool AwaitInput(const FileDescriptor& socket, const JoinLimit& limit) {
   pollfd request = {socket.get(), POLLIN, 0};
-  while (absl::Now() < deadline) {
+  while (!limit.HasEnded()) {
     if (poll(&request, 1, 50) > 0) return true;
   }
   return false;
@@ -83,26 +93,25 @@ absl::Status SendFile(const FileDescriptor& socket, int file) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<FileDescriptor> Serve(const ConnectionOptions& options, const Topology& topology,
-                                     absl::Time deadline) {
+absl::StatusOr<FileDescriptor> Serve(const std::string& name, const Topology& topology,
+                                     const JoinLimit& limit) {
   FileDescriptor file(memfd_create("shardline", MFD_CLOEXEC));
   if (!file || fchmod(file.get(), S_IRUSR | S_IWUSR) != 0) return SystemError("memfd_create");
   const std::vector<int>& members = topology.members();
   if (members.size() == 1) return file;
 
   SHARDLINE_ASSIGN_OR_RETURN(const FileDescriptor listener, OpenSocket());
-  const Address address(options.name());
+  const Address address(name);
   if (bind(listener.get(), address.get(), sizeof(address.value)) != 0) return SystemError("bind");
-  if (listen(listener.get(), options.size()) != 0) return SystemError("listen");
+  if (listen(listener.get(), topology.size()) != 0) return SystemError("listen");
 
   std::set<int32_t> missing;
   for (size_t i = 1; i < members.size(); ++i) missing.insert(topology.job_rank(members[i]));
   while (!missing.empty()) {
-    if (!AwaitInput(listener, deadline))
-      return NotJoined({missing.begin(), missing.end()}, options);
+    if (!AwaitInput(listener, limit)) return limit.Cause({missing.begin(), missing.end()});
     const FileDescriptor peer(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
     int32_t rank = 0;
-    if (peer && PeerIsOwnUser(peer) && AwaitInput(peer, deadline) &&
+    if (peer && PeerIsOwnUser(peer) && AwaitInput(peer, limit) &&
         recv(peer.get(), &rank, sizeof(rank), MSG_DONTWAIT) == sizeof(rank) &&
         missing.erase(rank) == 1) {
       SHARDLINE_RETURN_IF_ERROR(SendFile(peer, file.get()));
@@ -111,14 +120,14 @@ absl::StatusOr<FileDescriptor> Serve(const ConnectionOptions& options, const Top
   return file;
 }
 
-absl::StatusOr<FileDescriptor> Join(const ConnectionOptions& options, const Topology& topology,
-                                    absl::Time deadline) {
+absl::StatusOr<FileDescriptor> Join(const std::string& name, const Topology& topology,
+                                    const JoinLimit& limit) {
   const int first = topology.job_rank(topology.members().front());
   SHARDLINE_ASSIGN_OR_RETURN(const FileDescriptor server, OpenSocket());
-  const Address address(options.name());
+  const Address address(name);
   while (connect(server.get(), address.get(), sizeof(address.value)) != 0) {
     if (errno != ECONNREFUSED && errno != EAGAIN && errno != EINTR) return SystemError("connect");
-    if (absl::Now() >= deadline) return NotJoined({first}, options);
+    if (limit.HasEnded()) return limit.Cause({first});
     absl::SleepFor(absl::Milliseconds(1));
   }
   if (!PeerIsOwnUser(server)) {
@@ -127,7 +136,7 @@ absl::StatusOr<FileDescriptor> Join(const ConnectionOptions& options, const Topo
   }
   const int32_t rank = topology.job_rank(topology.rank());
   if (send(server.get(), &rank, sizeof(rank), MSG_NOSIGNAL) < 0) return SystemError("send");
-  if (!AwaitInput(server, deadline)) return NotJoined({first}, options);
+  if (!AwaitInput(server, limit)) return limit.Cause({first});
 
   DescriptorMessage message;
   if (recvmsg(server.get(), &message.header, MSG_CMSG_CLOEXEC) != 1 ||
@@ -142,11 +151,11 @@ absl::StatusOr<FileDescriptor> Join(const ConnectionOptions& options, const Topo
 
 }  // namespace
 
-absl::StatusOr<FileDescriptor> ShareMemoryFile(const ConnectionOptions& options,
-                                               const Topology& topology) {
-  const absl::Time deadline = absl::Now() + absl::Seconds(options.timeout_s());
-  return topology.member() == 0 ? Serve(options, topology, deadline)
-                                : Join(options, topology, deadline);
+absl::StatusOr<FileDescriptor> ShareMemoryFile(const std::string& name, const Topology& topology,
+                                               double timeout_s,
+                                               absl::FunctionRef<absl::Status()> check) {
+  const JoinLimit limit = {timeout_s, absl::Now() + absl::Seconds(timeout_s), check};
+  return topology.member() == 0 ? Serve(name, topology, limit) : Join(name, topology, limit);
 }
 
 }  // namespace shardline

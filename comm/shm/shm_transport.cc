@@ -41,9 +41,8 @@ class ShmTransport final : public LaneTransport {
     return int64_t{sizeof(SlotHeader)} + (members - 1) * part_bytes;
   }
 
-  ShmTransport(ControlBlock& control_block, int member, int members, int64_t part_bytes,
-               Buffer staging)
-      : control_block_(control_block),
+  ShmTransport(Team& team, int member, int members, int64_t part_bytes, Buffer staging)
+      : team_(team),
         own_(member),
         size_(members),
         part_bytes_(part_bytes),
@@ -64,7 +63,7 @@ class ShmTransport final : public LaneTransport {
       turn_ ^= 1;
       if (offset == 0) header(own_) = {digest == nullptr ? CallDigest() : *digest, longest};
       Write(route, offset, stride);
-      SHARDLINE_RETURN_IF_ERROR(control_block_.Barrier(wait));
+      SHARDLINE_RETURN_IF_ERROR(team_.Barrier(wait));
       if (offset == 0 && !ReadHeaders(longest)) return false;
       Read(route, offset, stride);
       offset += stride;
@@ -119,7 +118,7 @@ class ShmTransport final : public LaneTransport {
     }
   }
 
-  ControlBlock& control_block_;
+  Team& team_;
   const int own_;
   const int size_;
   const int64_t part_bytes_;
@@ -130,15 +129,14 @@ class ShmTransport final : public LaneTransport {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<LaneTransport>> MakeShmTransport(Connection& connection) {
-  const Topology& topology = connection.topology();
+absl::StatusOr<std::unique_ptr<LaneTransport>> MakeShmTransport(Team& team, int64_t slot_bytes) {
+  const Topology& topology = team.topology();
   const int members = static_cast<int>(topology.members().size());
-  const int64_t part = ShmTransport::PartBytes(members, connection.slot_bytes());
+  const int64_t part = ShmTransport::PartBytes(members, slot_bytes);
   SHARDLINE_ASSIGN_OR_RETURN(
       Buffer staging,
-      connection.file().Append(ShmTransport::Pitch(members, part) * members * 2, "staging"));
-  return std::make_unique<ShmTransport>(connection.control_block(), topology.member(), members,
-                                        part, std::move(staging));
+      team.file().Append(ShmTransport::Pitch(members, part) * members * 2, "staging"));
+  return std::make_unique<ShmTransport>(team, topology.member(), members, part, std::move(staging));
 }
 
 }  // namespace shardline

@@ -16,8 +16,8 @@ namespace {
 
 struct Switch {
   absl::Mutex mutex;
-  // By lane, sender and receiver: the piece of whichever end came first.
-  std::map<std::tuple<Lane, int, int>, std::pair<Piece, bool*>> waiting;
+  // By lane, tag, sender and receiver: the piece of whichever end came first.
+  std::map<std::tuple<Lane, uint64_t, int, int>, std::pair<Piece, bool*>> waiting;
   std::set<int> disconnected;
   absl::Status failure;
 };
@@ -30,7 +30,7 @@ class FakeNetwork final : public Network {
                               std::span<const PeerPiece> receives,
                               KeepWaiting keep_waiting) override {
     struct Posted {
-      std::tuple<Lane, int, int> key;
+      std::tuple<Lane, uint64_t, int, int> key;
       int rank;
       bool done;
     };
@@ -38,11 +38,12 @@ class FakeNetwork final : public Network {
     all.reserve(sends.size() + receives.size());
     const absl::MutexLock lock(&switch_->mutex);
     for (const bool sending : {true, false}) {
-      for (const auto& [rank, piece] : sending ? sends : receives) {
+      for (const auto& [rank, piece, tag] : sending ? sends : receives) {
         Posted& own = all.emplace_back(
-            std::tuple(lane, sending ? rank_ : rank, sending ? rank : rank_), rank, false);
+            std::tuple(lane, tag, sending ? rank_ : rank, sending ? rank : rank_), rank, false);
         peers_.insert(rank);
         ++pieces_;
+        if (sending) sent_bytes_ += std::ssize(piece);
         if (IsCut(rank)) continue;
         const auto [other, first] = switch_->waiting.try_emplace(own.key, piece, &own.done);
         if (first) continue;
@@ -84,7 +85,7 @@ class FakeNetwork final : public Network {
 
   FakeTraffic traffic() const {
     const absl::MutexLock lock(&switch_->mutex);
-    return {static_cast<int>(peers_.size()), pieces_};
+    return {static_cast<int>(peers_.size()), pieces_, sent_bytes_};
   }
 
  private:
@@ -96,6 +97,7 @@ class FakeNetwork final : public Network {
   const int rank_;
   std::set<int> peers_;
   int pieces_ = 0;
+  int64_t sent_bytes_ = 0;
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #ifndef SHARDLINE_COMM_TESTING_FAKE_NETWORK_H_
 #define SHARDLINE_COMM_TESTING_FAKE_NETWORK_H_
 
+#include <cstdint>
 #include <memory>
 #include <vector>
 
@@ -16,6 +17,7 @@ std::vector<std::unique_ptr<Network>> MakeFakeNetworks(int ranks);
 struct FakeTraffic {
   int peers = 0;
   int pieces = 0;
+  int64_t sent_bytes = 0;
 };
 FakeTraffic TrafficOf(const Network& fake);
 

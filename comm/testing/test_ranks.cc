@@ -25,7 +25,7 @@ using Body = std::function<void(absl::StatusOr<Group>, TestDevice&, int)>;
 
 absl::StatusOr<Group> Connect(const TestJob& job, const ConnectionOptions& shm,
                               TestDevice& device) {
-  SHARDLINE_ASSIGN_OR_RETURN(HostChannels channels, ConnectOneHost(shm));
+  SHARDLINE_ASSIGN_OR_RETURN(HostChannels channels, ConnectOneHost(shm, job.data_ranks));
   if (job.kind < DeviceKind::kSimulated) return MakeHostGroup(std::move(channels));
   if (!job.hosts.empty()) channels.hosts = job.hosts;
   NcclApi api = FakeNcclApi();
@@ -94,9 +94,11 @@ ConnectionOptions TestConnectionOptions(int size, double timeout_s) {
   return options;
 }
 
-absl::StatusOr<HostChannels> ConnectOneHost(const ConnectionOptions& options) {
+absl::StatusOr<HostChannels> ConnectOneHost(const ConnectionOptions& options, int data_ranks) {
   SHARDLINE_ASSIGN_OR_RETURN(const auto connection, Connection::Create(options));
-  return OpenHostChannels(connection);
+  SHARDLINE_ASSIGN_OR_RETURN(HostChannels channels, OpenHostChannels(connection));
+  SHARDLINE_RETURN_IF_ERROR(NarrowToPart(connection, data_ranks, channels));
+  return channels;
 }
 
 void TryRanks(const TestJob& job, const Body& body) {

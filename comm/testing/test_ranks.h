@@ -16,7 +16,7 @@ namespace shardline {
 // Options for rank 0 of a new group, with slots so small that most transfers take many turns.
 ConnectionOptions TestConnectionOptions(int size, double timeout_s);
 
-absl::StatusOr<HostChannels> ConnectOneHost(const ConnectionOptions& options);
+absl::StatusOr<HostChannels> ConnectOneHost(const ConnectionOptions& options, int data_ranks = 0);
 
 struct TestJob {
   int size = 2;
@@ -30,6 +30,8 @@ struct TestJob {
   // For simulated GPUs.
   std::function<FakeGpu::Options(int rank)> options;
   std::function<void(TestDevice&, int rank)> before_connecting;
+  // As in MeshOptions. The body's `rank` counts the ranks of all parts.
+  int data_ranks = 0;
 };
 
 // Runs `body` for each rank of a new group, on a thread of its own. With real GPUs each rank is a

@@ -31,6 +31,10 @@ struct LocalParts {
   std::optional<NcclApi> nccl;  // Only if the rank makes collectives on its GPU.
 };
 
+int DataRanks(const EngineOptions& options, int ranks) {
+  return options.mesh().data_ranks() > 0 ? options.mesh().data_ranks() : ranks;
+}
+
 // Returns an exception as an error, so that the rank still takes part in the agreement.
 absl::StatusOr<LocalParts> PrepareAlone(const StartRequest& request, int ranks) try {
   const EngineOptions& options = request.engine;
@@ -53,7 +57,7 @@ absl::StatusOr<LocalParts> PrepareAlone(const StartRequest& request, int ranks) 
                              CudaDevice::Create(api, gpu.ordinal, gpu.stream, gpu.allocator));
   parts.cuda = cuda.get();
   parts.device = std::move(cuda);
-  if (ranks > 1 || options.force_collectives()) {
+  if (DataRanks(options, ranks) > 1 || options.force_collectives()) {
     if (gpu.load_nccl) SHARDLINE_RETURN_IF_ERROR(SharedLibrary::Open(gpu.nccl).status());
     SHARDLINE_ASSIGN_OR_RETURN(parts.nccl, FindNcclApi(gpu.nccl));
   }
@@ -74,28 +78,44 @@ std::string CommonOptions(EngineOptions options) {
   return options.SerializeAsString();
 }
 
+// Leaves out those that may differ between parts too.
+std::string MeshWideOptions(EngineOptions options) {
+  options.clear_params();
+  options.mutable_mesh()->clear_domains();
+  return CommonOptions(std::move(options));
+}
+
 // Collective. All ranks return the same status.
 absl::Status CompareRequests(const StartRequest& request, Channel& control) {
   struct Fingerprints {
-    uint64_t options;
+    uint64_t mesh;
+    uint64_t part;
     uint64_t gpu;
   };
   const auto of = [](const std::string& text) {
     return Fingerprint(std::as_bytes(std::span(text)));
   };
   const GpuRequest gpu = request.gpu.value_or(GpuRequest());
-  const Fingerprints own = {of(CommonOptions(request.engine)), of(gpu.identity)};
+  const Fingerprints own = {of(MeshWideOptions(request.engine)), of(CommonOptions(request.engine)),
+                            of(gpu.identity)};
   SHARDLINE_ASSIGN_OR_RETURN(
       const std::vector<Fingerprints> all,
       Exchange<Fingerprints>(control, "the comparison of options", {&own, 1}));
+  const auto differs = [&](int rank, int from) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the options or parameters of rank ", control.job_rank(rank),
+                     " differ from those of rank ", control.job_rank(from)));
+  };
+  // First, because the ranks must agree on what the parts are.
+  for (int rank = 0; rank < control.size(); ++rank) {
+    if (all[rank].mesh != all[0].mesh) return differs(rank, 0);
+  }
+  const int data_ranks = DataRanks(request.engine, control.size());
   std::map<uint64_t, int> owners;
   for (int rank = 0; rank < control.size(); ++rank) {
     const int job_rank = control.job_rank(rank);
-    if (all[rank].options != all[0].options) {
-      return absl::InvalidArgumentError(absl::StrCat("the options or parameters of rank ", job_rank,
-                                                     " differ from those of rank ",
-                                                     control.job_rank(0)));
-    }
+    const int first = rank - rank % data_ranks;
+    if (all[rank].part != all[first].part) return differs(rank, first);
     const int owner = owners.try_emplace(all[rank].gpu, job_rank).first->second;
     if (owner != job_rank && all[rank].gpu != of("")) {
       return absl::InvalidArgumentError(
@@ -109,8 +129,11 @@ absl::Status CompareRequests(const StartRequest& request, Channel& control) {
 
 }  // namespace
 
-EngineOptions ChoosePath(const HostMap& map, int rank, bool on_gpu, bool always_copy) {
-  const bool copies = always_copy || std::ranges::count(map.hosts, 0) != std::ssize(map.hosts);
+EngineOptions ChoosePath(const HostMap& map, int rank, bool on_gpu, bool always_copy, int run) {
+  bool copies = always_copy;
+  for (int peer = 0; peer < std::ssize(map.hosts); ++peer) {
+    copies |= map.hosts[peer] != map.hosts[run > 0 ? peer - peer % run : 0];
+  }
   EngineOptions options;
   options.set_share_memory(!copies && !on_gpu);
   options.set_force_collectives(copies);
@@ -126,6 +149,8 @@ absl::StatusOr<StartedEngine> StartEngine(const std::shared_ptr<Connection>& con
       request.ok() ? PrepareAlone(*request, connection->topology().size()) : request.status();
   SHARDLINE_RETURN_IF_ERROR(Lockstep(channels.control.get(), "the start").Agree(parts.status()));
   SHARDLINE_RETURN_IF_ERROR(CompareRequests(*request, *channels.control));
+  SHARDLINE_RETURN_IF_ERROR(
+      NarrowToPart(connection, request->engine.mesh().data_ranks(), channels));
 
   NcclOptions nccl;
   nccl.set_timeout_s(connection->timeout_s());

@@ -20,7 +20,9 @@
 //  7. Agree that all are ready, that they have the same options, and that no two have the same GPU.
 //     This must precede NCCL, whose start would wait for a rank that has given up, and the engine,
 //     whose layout each rank works out from its own options.
-//  8. Make the engine's group, on NCCL or on the channels, and create the engine.
+//  8. Narrow the channels to the data ranks of this rank's part. Parts may differ in their
+//     parameters and domains, and in no other option.
+//  9. Make the engine's group, on NCCL or on the channels, and create the engine.
 //
 // The front end then gives the weights their first values.
 
@@ -43,9 +45,10 @@
 namespace shardline {
 
 // Returns options that have only `share_memory`, `force_collectives` and `ranks_on_host`. CPU ranks
-// of one host take the shared path, and all others the copying path. With `always_copy` those take
-// it too, and so does a lone rank, which otherwise needs neither.
-EngineOptions ChoosePath(const HostMap& map, int rank, bool on_gpu, bool always_copy);
+// take the shared path if every shard group is on one host, and all others the copying path. A
+// shard group is a `run` of that many ranks, or all if that is 0. With `always_copy` those take it
+// too, and so does a lone rank, which otherwise needs neither.
+EngineOptions ChoosePath(const HostMap& map, int rank, bool on_gpu, bool always_copy, int run);
 
 // The GPU that a rank asks for.
 struct GpuRequest {

@@ -17,7 +17,7 @@ from shardline._util import interrupts
 from shardline._util.bridge import text_proto
 
 # In the order of comm/collective/lane.h.
-LANES = ("gathers", "reductions", "collectives", "messages", "checkpoints")
+LANES = ("gathers", "reductions", "collectives", "messages", "checkpoints", "replicas")
 # The wait that Ctrl-C leaves to finish, as in torch_ext/interruptible.h.
 _GRACE_NS = 10**9
 
