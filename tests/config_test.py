@@ -88,8 +88,13 @@ def test_the_announced_memory_is_what_training_holds(caplog):
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
-        ({"pipeline": {"stages": 2}}, "'pipeline' is refused: pipeline parallelism"),
-        ({"tensor_parallel": {"autotp_size": 2}}, "'tensor_parallel' is refused"),
+        ({"pipeline": {"stages": 2}}, "'pipeline' is refused: use shardline.shard"),
+        ({"shardline": {"shard_size": "node"}}, 'shard_size. must be a whole number .*, or "host"'),
+        ({"zero_optimization": {"mics_shard_size": -2}}, "mics_shard_size. must be a whole number"),
+        (
+            {"shardline": {"shard_size": 2}, "zero_optimization": {"mics_shard_size": 4}},
+            "mean the same, and differ",
+        ),
         ({"zero_optimization": {"zero_quantized_gradients": True}}, "quantised traffic"),
         ({"gradient_cliping": 1}, "did you mean 'gradient_clipping'"),
         ({"bf16": {"enabled": True}, "bfloat16": {"enabled": False}}, "are one key, and differ"),

@@ -165,7 +165,7 @@ def test_tasks_of_another_launcher_do_not_run_as_lone_ranks(monkeypatch):
         (
             shardline.initialize,
             "args model optimizer model_parameters training_data lr_scheduler distributed_port mpu "
-            "dist_init_required collate_fn config mesh_param config_params",
+            "dist_init_required collate_fn config mesh_param config_params mesh",
         ),
         (
             shardline.init_distributed,

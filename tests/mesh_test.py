@@ -1,14 +1,32 @@
 """From what users write to an engine's mesh: hybrid sharding, subgroups, and bad meshes."""
 
+import contextlib
+import csv
+import socket
+import types
+from unittest import mock
+
+import gpus
+import mesh_parity as parity
 import pytest
 import torch
-from ranks import on_ranks
+import torch.distributed as dist
+from parity import ADAMW, mlp
+from ranks import Setup, on_ranks
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
+import shardline
+from shardline import zero
+from shardline._deepspeed.engine import session_of
 from shardline._job.grid import coordinates
+from shardline._plain.checkpoints import loop_of
 from shardline._session.meshes import find_mesh
+from shardline._util.logging import logger
+
+MAIN = "gpu" if gpus.MODE else "copying"
+ON_DISK = ("nvme", "nvme")
 
 
 def cpu_mesh(**sizes):
@@ -43,11 +61,9 @@ def test_the_mesh_follows_from_the_argument_and_the_model():
         assert found(unnamed) == ([3, 1, 2, 0], 1, 1, 2, 4)
 
         tensor = cpu_mesh(dp=2, tp=2)
-        for given in (None, tensor, tensor["dp"], tensor["tp"]):
-            if given is not None and given.mesh_dim_names == ("tp",):
-                assert found(given, split_over(tensor["tp"])) == (row, 1, 2, 1, 1)
-            else:
-                assert found(given, split_over(tensor["tp"])) == (by_columns, 1, 2, 2, 2)
+        for given in (None, tensor, tensor["dp"]):
+            assert found(given, split_over(tensor["tp"])) == (by_columns, 1, 2, 2, 2)
+        assert found(tensor["tp"], split_over(tensor["tp"])) == (row, 1, 2, 1, 1)
         mesh = find_mesh(None, tensor)
         assert (mesh.data_job_ranks, mesh.tensor_job_ranks) == (tuple(column), tuple(row))
         assert (mesh.tensor_rank, mesh.data_rank) == (rank % 2, rank // 2)
@@ -74,3 +90,189 @@ def test_the_mesh_follows_from_the_argument_and_the_model():
         assert coordinates(experts["ep"], 0, everyone) == (0, 1, 0, 1)
         with pytest.raises(ValueError, match="Experts must lie within the mesh"):
             found(experts["dp"], split_over(experts["ep"]))
+
+
+def built(seed=0, block=None):
+    torch.manual_seed(seed)
+    with block or contextlib.nullcontext():
+        return parity.TinyModel()
+
+
+def runtime_of(model, owner):
+    is_engine = isinstance(owner, shardline.DeepSpeedEngine)
+    return (session_of(owner) if is_engine else loop_of(model).session).runtime
+
+
+def train_on(ranks, mesh, route, config, model):
+    """As `parity.train`, for some of the job's ranks. Returns the norms and the engine."""
+    sample, overflows = ranks.index(dist.get_rank()), dist.get_rank() == ranks[-1]
+    optimizer = ADAMW(list(model.parameters()))
+    if route == "shard":
+        shardline.shard(model, optimizer, mesh=mesh, config=config)
+        return parity.run_loop(model, optimizer, sample, overflows), None
+    engine, *_ = shardline.initialize(model=model, optimizer=optimizer, config=config, mesh=mesh)
+    return parity.run_engine(engine, sample, overflows), engine
+
+
+def submesh(ranks):
+    """All ranks make it."""
+    return DeviceMesh("cuda" if gpus.CUDA else "cpu", ranks)
+
+
+@pytest.mark.cpu_only
+def test_engines_on_subgroups_train_like_plain_pytorch():
+    cases = [  # The ranks of a policy and of a critic.
+        ([0, 1], [2, 3], "shard", Setup(3, 2, MAIN)),
+        ([3], [2, 0, 1], "initialize", Setup(2, 3, "shared")),
+        ([0, 1, 2], [1, 3], "initialize", Setup(3, 3, "gloo", ON_DISK)),
+    ]
+
+    @on_ranks(4)
+    def _(rank):
+        expected = {size: parity.plain_run(size) for size in (1, 2, 3)}
+        for *sets, route, setup in cases:
+            for ranks, mesh in [(ranks, submesh(ranks)) for ranks in sets]:
+                if rank in ranks:
+                    model = built(seed=ranks.index(rank))  # The first rank's weights win.
+                    config = parity.config_of(setup, route)
+                    norms, _ = train_on(ranks, mesh, route, config, model)
+                    parity.assert_same_run(model, norms, expected[len(ranks)])
+
+
+@pytest.mark.cpu_only
+def test_an_engine_on_a_subgroup_counts_and_reports_its_own_ranks(tmp_path):
+    @on_ranks(4)
+    def _(rank):
+        ranks, mesh = [2, 3], submesh([2, 3])
+        if rank not in ranks:  # They have left long before the others are done.
+            with pytest.raises(ValueError, match=rf"rank {rank} is not in the mesh, .* \[2, 3\]"):
+                shardline.shard(mlp(), None, mesh=mesh)
+            return
+        config = Setup(3, 2, MAIN).config(
+            train_batch_size=6,
+            csv_monitor={"enabled": True, "output_path": str(tmp_path), "job_name": "critic"},
+        )
+        model = built(rank, zero.Init(data_parallel_group=mesh.get_group(), config=config))
+        with mock.patch.object(logger, "info") as info:
+            engine, _, loader, _ = shardline.initialize(
+                model=model, optimizer=ADAMW, config=config, training_data=range(12), mesh=mesh
+            )
+        said = [call.args[0] % call.args[1:] for call in info.call_args_list]
+        assert ("the mesh has 2 shards, on rank 2, 3" in said) == (rank == 2)
+        assert engine.get_batch_info() == (6, 1, 3)
+        assert (engine.world_size, engine.dp_world_size, engine.global_rank) == (2, 2, rank)
+        assert engine.get_data_parallel_rank() == rank - 2
+        shares = [None, None]
+        dist.all_gather_object(shares, [int(i) for i in loader], group=engine.data_parallel_group)
+        assert len(loader) == 6 and sorted(shares[0] + shares[1]) == list(range(12))
+
+        weight = model.layers[0].up.weight
+        torch.testing.assert_close(weight.clone(), built(2).layers[0].up.weight)
+        with zero.GatheredParameters(weight, modifier_rank=3), torch.no_grad():
+            weight.fill_(rank)
+        assert (shardline.utils.safe_get_full_fp32_param(weight) == 3).all()
+        with pytest.raises(ValueError, match=r"modifier_rank is 0, but .* such as 2"):
+            zero.GatheredParameters(weight, modifier_rank=0)
+
+        for seed in range(3):
+            engine.backward(parity.token_loss(engine, seed))
+            engine.step()
+        assert engine.global_samples == 6
+        engine.destroy()
+
+    with open(tmp_path / "critic" / "Train_Samples_lr.csv") as file:
+        assert [row[0] for row in csv.reader(file)][1:] == ["6"]
+
+
+@pytest.mark.cpu_only
+def test_each_way_to_ask_for_replicas_trains_like_plain_pytorch():
+    setup = Setup(3, 4, MAIN)
+    mics = parity.config_of(setup, "initialize", zero={"mics_shard_size": 2})
+
+    @on_ranks(4)
+    def _(rank):
+        expected = parity.plain_run(4)
+
+        def check(route, config, model, mesh=None):
+            norms, owner = parity.train(model, route, config, rank, mesh)
+            parity.assert_same_run(model, norms, expected)
+            runtime = runtime_of(model, owner)
+            assert {owners for _, owners, _ in runtime.native.shares()} == {2}
+            return runtime.mesh
+
+        check("initialize", mics, built(rank, zero.MiCS_Init(config_dict_or_path=mics)))
+        mesh = cpu_mesh(dp_replicate=2, dp_shard=2)
+        check("shard", parity.config_of(setup, "shard"), built(rank, zero.Init()), mesh)
+
+        socket.gethostname = lambda: f"host{rank % 2}"  # As srun's cyclic distribution.
+        config = parity.config_of(Setup(2, 4, MAIN), "shard", {"shard_size": "host"})
+        del config["shardline"]["transport"]
+        assert check("shard", config, built(rank)).job_ranks == (0, 2, 1, 3)
+
+
+@pytest.mark.cpu_only
+def test_a_mesh_that_cannot_work_is_an_error_on_every_rank():
+    @on_ranks(4)
+    def _(rank):
+        model = mlp()
+        optimizer = ADAMW(model.parameters())
+        before = [param.clone() for param in model.parameters()]
+        hybrid, pipeline = cpu_mesh(dp_replicate=2, dp_shard=2), cpu_mesh(pp=2, dp=2)
+        columns, tensor = DeviceMesh("cpu", [[0, 2], [1, 3]]), cpu_mesh(dp=2, tp=2)
+        too_large = DeviceMesh("cpu", range(5), _init_backend=False)
+        elsewhere = DeviceMesh("meta", range(4), _init_backend=False)
+        unnamed = init_device_mesh("cpu", (2, 2, 1))
+        hpz = {"zero_optimization": {"zero_hpz_partition_size": 2}}
+        socket.gethostname = lambda: f"host{rank // 3}"
+
+        def own(**keys):
+            return {"shardline": keys}
+
+        for mesh, config, message in [
+            (too_large, {}, "the mesh has rank 4, but the job has 4 rank"),
+            (elsewhere, {}, "the mesh is for 'meta'"),
+            (unnamed, {}, r"shape \(2, 2, 1\).* name them"),
+            (hybrid if rank == 2 else None, {}, "4 shards on rank 0 but 2 replicas x 2 shards on"),
+            (columns if rank == 3 else hybrid, {}, "the order of the mesh's ranks .* on rank 3"),
+            (None, own(shard_size=3), "shard_size' is 3, which does not divide the 4 data rank"),
+            (None, own(shard_size=1 + rank // 3), "shard_size' is 1 on rank 0 but 2 on rank 3"),
+            (hybrid, own(shard_size=4), "is 4, but the mesh has 2 replicas x 2 shards"),
+            (None, own(shard_size="host"), "one host has 1 data rank.* another has 3"),
+            (None, {"zero_optimization": {"zero_hpz_partition_size": 3}}, "does not divide"),
+            (hybrid, hpz, "zero_hpz_partition_size' is 2, which shards the state over all"),
+            (hybrid, own(reproducible=True), "cannot be combined with replicas"),
+            (pipeline["dp"], {}, "Pass stage=0, 1 or 2"),
+            (None, {"sequence_parallel_size": 2}, "Pass a mesh"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                shardline.shard(model, optimizer, mesh=mesh, config=config)
+
+        with pytest.raises(ValueError, match="cannot be combined with tensor parallelism"):
+            shardline.shard(split_over(tensor["tp"]), None, config=own(reproducible=True))
+
+        pair = hybrid.get_group("dp_shard")
+        mpu = types.SimpleNamespace(get_sequence_parallel_group=lambda: pair)
+        auto = {"zero_optimization": {"stage": "auto"}}
+        for arguments, keys, message in [
+            ({"mesh": pipeline}, {}, "pipelines train through shardline.shard"),
+            ({"mesh_param": (3, 1)}, {}, r"`mesh_param\[0\]` is 3, but the 4 rank"),
+            ({"mesh_param": (1, 3)}, {}, "is 3, which does not divide 4 rank"),
+            ({"mesh_param": hybrid}, {}, "A DeviceMesh goes in `mesh`"),
+            ({"mesh_param": (2, 2) if rank else (4, 1)}, {}, "the ranks differ: the mesh is"),
+            ({"mesh_param": (2, 2)}, auto, 'no loss is right for the stage "auto"'),
+            ({"mpu": object()}, {}, "`mpu` must have get_data_parallel_group"),
+            ({"mpu": mpu, "mesh": hybrid}, {}, "`mesh` or `mpu`, not both"),
+            ({"mpu": mpu}, {"sequence_parallel_size": 4}, "'sequence_parallel_size' is 4, but"),
+            ({}, {"tensor_parallel": {"autotp_size": 3}}, "does not divide 4 rank"),
+        ]:
+            config = {"train_micro_batch_size_per_gpu": 1, **keys}
+            with pytest.raises(ValueError, match=message):
+                shardline.initialize(model=model, optimizer=optimizer, config=config, **arguments)
+        assert type(model[0].weight) is nn.Parameter and "step" not in vars(optimizer)
+        torch.testing.assert_close(list(model.parameters()), before, atol=0, rtol=0)
+
+        with pytest.raises(ValueError, match=r"sharded over the ranks \[0, 1, 2, 3\], but only"):
+            shardline.shard(built(0, zero.Init()), None, mesh=hybrid["dp_shard"])
+        with pytest.raises(ValueError, match=r"the ranks' meshes differ: rank . is in shard with"):
+            shardline.shard(model, optimizer, mesh=None if rank else hybrid["dp_shard"])
+        dist.barrier()

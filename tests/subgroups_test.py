@@ -83,8 +83,8 @@ def test_each_group_trains_and_resumes_like_plain_pytorch(path, tmp_path):
         parts = Parts(strict=True, optimizer=True, scheduler=False, progress=False)
         assert load(resumed, None, progress, directory, None, parts, None)[1]["rank"] == rank
         train(resumed, reference, range(2, 4))
-        with pytest.raises(ValueError, match="modifier_rank is 2, but there is no such rank"):
-            shardline.zero.GatheredParameters(resumed.model.parameters(), modifier_rank=2)
+        with pytest.raises(ValueError, match="but there is no such rank"):
+            shardline.zero.GatheredParameters(resumed.model.parameters(), modifier_rank=1 - index)
         if index == 1:
             (tmp_path / "the second group is done").touch()
 

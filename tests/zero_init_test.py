@@ -295,12 +295,11 @@ def test_arguments_are_refused_or_reported():
     def _(rank):
         for name, value in {
             "module": "a model",
-            "data_parallel_group": dist.new_group([0, 1]),
-            "sequence_data_parallel_group": dist.new_group([1]),
+            "data_parallel_group": [0, 1],
+            "sequence_data_parallel_group": dist.GroupMember.NON_GROUP_MEMBER,
             "remote_device": "tape",
             "dtype": torch.int8,
             "mpu": object(),
-            "zero_param_parallel_group": dist.group.WORLD,
             "zero_quantized_weights": True,
             "zero_quantized_nontrainable_weights": True,
             "param_swapper": object(),

@@ -64,6 +64,9 @@ class Options:
     prefetch_size: int | None
     leaves: Leaves
     reduce_bucket_size: int
+    # As in MeshOptions. "host" is the data ranks of one host, and None leaves it to the mesh.
+    shard_size: int | Literal["host"] | None = None
+    secondary_size: int = 0
 
     # The backward passes whose gradients an update averages. With 1 it takes their sum.
     passes: int

@@ -11,7 +11,7 @@ from shardline._deepspeed.compat.helpers import (
 )
 from shardline._deepspeed.compat.tiling import TiledLinear
 from shardline._deepspeed.engine import DeepSpeedEngine
-from shardline._deepspeed.zero_init import DeepSpeedTensorOverride, Init
+from shardline._deepspeed.zero_init import DeepSpeedTensorOverride, Init, MiCS_Init
 from shardline._params.gathered import GatheredParameters
 from shardline._params.status import ZeroParamStatus
 from shardline._session import pretrained
@@ -20,6 +20,7 @@ __all__ = [
     "DeepSpeedTensorOverride",
     "GatheredParameters",
     "Init",
+    "MiCS_Init",
     "TiledLinear",
     "ZeroParamStatus",
     "load_safetensors",

@@ -5,7 +5,7 @@ import functools
 import gc
 import inspect
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from shardline._deepspeed.library_methods import show_given_config
 from shardline._job.default_group import default_timeout_s
 from shardline._job.rendezvous import Rendezvous
 from shardline._params.handle import find_handle
+from shardline._session.meshes import named_ranks
 from shardline._util.logging import logger
 from shardline._version import __version__
 
@@ -72,7 +73,7 @@ def _one_engine_for_a_weight(given: argparse.Namespace, written: Any) -> Any:
     earlier = _engines_with_weights_of(given.model)
     same = next((engine for engine in earlier if engine.module is given.model), None)
     trains = same is not None and same.optimizer is not None
-    if _on_every_rank(trains and _only_evaluates(given)):
+    if _on_every_rank(given, trains and _only_evaluates(given)):
         return same, None, None, None
     results = ours.start_engine(given, earlier)
     _engines.add(results[0])
@@ -93,11 +94,17 @@ def _engines_with_weights_of(model: object) -> list[DeepSpeedEngine]:
     return [by_session[owner] for owner in owners if owner in by_session]
 
 
-def _on_every_rank(condition: bool) -> bool:
+def _on_every_rank(given: argparse.Namespace, condition: bool) -> bool:
     """Collective. One rank may still hold an engine that the others have dropped."""
     if not dist.is_initialized():
         return condition
-    rendezvous = Rendezvous.of_group(None, "deepspeed.initialize")
+    try:
+        ranks: Sequence[int] = (
+            ours.parallelism_of(given).find_mesh(given.model, given.mesh).job_ranks
+        )
+    except ValueError:  # `start_engine` raises it on these ranks.
+        ranks = named_ranks(given.mesh)
+    rendezvous = Rendezvous.of_ranks(ranks, "deepspeed.initialize")
     return all(rendezvous.exchange("condition", condition, default_timeout_s()))
 
 

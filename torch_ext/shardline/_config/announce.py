@@ -2,15 +2,20 @@
 
 from typing import Any
 
+import torch.distributed as dist
 from torch.optim import Optimizer
 
 from shardline._config.config import Config
 from shardline._config.schema import key_at
 from shardline._config.zero_schema import OFFLOADS
+from shardline._job.mesh import Mesh
+from shardline._native import name_ranks
 from shardline._optim.optimizers import is_fused, known_needs
 from shardline._runtime.runtime import Runtime
+from shardline._runtime.shard_groups import secondary_size
 from shardline._util.logging import logger
 
+_HPZ = "zero_optimization.zero_hpz_partition_size"
 _BATCH_KEYS = (
     "train_batch_size",
     "train_micro_batch_size_per_gpu",
@@ -59,9 +64,18 @@ def announce(
     always = ("zero_optimization.stage", *_BATCH_KEYS * batches)
     shown = dict.fromkeys([*always, *filter(has_effect, config.given)])
     logger.info("settings: %s", ", ".join(f"{path}={_shown(config, path)}" for path in shown))
+    if runtime.mesh.shard_size < dist.get_world_size() or runtime.mesh.context_size > 1:
+        logger.info("%s", _mesh(runtime.mesh))
     logger.info("%s", _memory(runtime, specs, optimizer))
     if optimizer is not None and not is_fused(optimizer):
         _warn_of_memory(config, optimizer)
+
+
+def _mesh(mesh: Mesh) -> str:
+    ranks = (
+        "" if mesh.size == dist.get_world_size() else f", on {name_ranks(sorted(mesh.job_ranks))}"
+    )
+    return f"the mesh has {mesh.describe()}{ranks}"
 
 
 def _shown(config: Config, path: str) -> Any:
@@ -75,6 +89,11 @@ def _for_traffic(config: Config, runtime: Runtime) -> dict[str, str]:
     elif not any(runtime.native.sharded()):
         reasons["compile.symmetric_memory"] = (
             "it is for weights that stage 3 shards over several ranks"
+        )
+    if config[_HPZ] > 1 and not secondary_size(runtime.mesh, runtime.options):
+        is_small = runtime.options.stage == 3
+        reasons[_HPZ] = (
+            f"there are {runtime.ranks} data rank(s)" if is_small else "it is for stage 3"
         )
     if runtime.ranks == 1:
         if runtime.options.share_memory is not False and runtime.options.transport != "gloo":
@@ -120,8 +139,9 @@ def _memory(runtime: Runtime, specs: list[dict[str, Any]], optimizer: Optimizer 
         tiers = {"on the host": device + host, "on disk": disk}
     held = " and ".join(f"{size / 2**20:,.1f} MiB {at}" for at, size in tiers.items() if size)
     own_state = optimizer is not None and not is_fused(optimizer)
+    of_part = " in the first part" * (runtime.mesh.parts > 1)
     return (
-        f"{total:,} parameters, of which {trained:,} train"
+        f"{total:,} parameters{of_part}, of which {trained:,} train"
         f"{f' with {type(optimizer).__name__}' if optimizer else ''}, on {runtime.ranks} rank(s). "
         f"Each will hold {held or 'nothing'}, besides activations"
         + " and the optimizer's own state"

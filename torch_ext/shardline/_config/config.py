@@ -6,7 +6,7 @@ from typing import Any
 
 from shardline._config import file as config_file
 from shardline._config import keys as config_keys
-from shardline._config.options import DEVICES, to_options
+from shardline._config.options import DEVICES, SHARD_SIZE_KEYS, to_options
 from shardline._config.schema import KEYS, key_at
 from shardline._config.zero_schema import MOVABLE, OFFLOADS
 from shardline._options import GRAPH_PASSES, Options, Tier
@@ -26,6 +26,7 @@ class Config:
     """The settings in force, by dotted path. Bad input is a ValueError that names the key."""
 
     def __init__(self, source: ConfigSource, world_size: int) -> None:
+        """In `world_size`, ranks that share their samples count as one."""
         self._world_size = world_size
         try:
             self._read(source, world_size)
@@ -103,6 +104,10 @@ class Config:
             reasons |= {key: "bf16 is not enabled" for key in keys if self[key]}
         if self[_STAGE] != 3 and not self.auto_stage:
             reasons |= {path: "it is for stage 3" for path in self.given if ".stage3_" in path}
+        if self[_STAGE] == 0:
+            reasons |= {
+                key: "stage 0 has no shards" for key in SHARD_SIZE_KEYS if key in self.given
+            }
         if self["prescale_gradients"] and self["gradient_predivide_factor"] != 1:
             reasons["gradient_predivide_factor"] = "prescale_gradients divides by the world size"
         if self["shardline.reproducible"]:

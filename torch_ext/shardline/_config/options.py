@@ -20,6 +20,7 @@ _KEYS = {
     "persistence_threshold": f"{_ZERO}stage3_param_persistence_threshold",
     "persistence_total": f"{_ZERO}stage3_model_persistence_threshold",
     "reduce_bucket_size": f"{_ZERO}reduce_bucket_size",
+    "secondary_size": f"{_ZERO}zero_hpz_partition_size",
     "passes": "gradient_accumulation_steps",
     "max_norm": "gradient_clipping",
     "reproducible": "shardline.reproducible",
@@ -52,6 +53,7 @@ _NAMES = _KEYS | {
     "memory_budget.host": "shardline.memory_budget.host",
     "DISK": '"nvme"',
 }
+SHARD_SIZE_KEYS = ("shardline.shard_size", f"{_ZERO}mics_shard_size")
 _IO_KEYS = ("block_size", "queue_depth", "single_submit", "overlap_events", "intra_op_parallelism")
 
 
@@ -76,9 +78,14 @@ def to_options(
     fields = {field: values[path] for field, path in _KEYS.items()}
     fields["timeout_s"] = fields["timeout_s"] or default_timeout_s()
     ahead = values[f"{_ZERO}stage3_prefetch_bucket_size"]
+    sizes = {key: given[key] for key in SHARD_SIZE_KEYS if key in given}
+    if len(set(sizes.values())) > 1:
+        raise ValueError(f"config keys {' and '.join(map(repr, sizes))} mean the same, and differ")
+    size_key = next(iter(sizes), SHARD_SIZE_KEYS[0])
     return Options(
         **fields,
         auto_stage=auto_stage,
+        shard_size=sizes.get(size_key) if values[f"{_ZERO}stage"] else None,
         sums_ranks=values["gradient_allreduce_op"] == "sum",
         prefetch_size=None
         if ahead is None
@@ -104,5 +111,5 @@ def to_options(
         offload_activations=values["compile.deepcompile"] and values["compile.offload_activation"],
         memory_budget=given_in("shardline.memory_budget", "device", "host"),
         io=given_in("aio", *_IO_KEYS),
-        names=_NAMES,
+        names=_NAMES | {"shard_size": size_key},
     )

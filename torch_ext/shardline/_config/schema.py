@@ -35,7 +35,10 @@ _OWN_SAVE = "Shardline has its own checkpoints; see shardline.async_save"
 
 _TOP = {
     "train_batch_size": Key(
-        r.whole(1), None, "the samples in an update: the next two keys times the number of ranks"
+        r.whole(1),
+        None,
+        "the samples in an update: the next two keys times the number of ranks. Ranks that share "
+        "their samples count as one",
     ),
     "train_micro_batch_size_per_gpu": Key(
         r.whole(1),
@@ -82,6 +85,15 @@ _TOP = {
     "wall_clock_breakdown": Key(
         r.flag, False, "logs each step's time by phase, and waits for the GPU to measure it"
     ),
+    "sequence_parallel_size": Key(
+        r.whole(1),
+        1,
+        "each run of so many ranks [shares its samples](context-parallel.md#deepspeeds-arguments)",
+        neutral=(0, 1),
+    ),
+    "data_parallel_size": Key(
+        r.whole(1), None, "the number of those runs, which must fit the job", neutral=(0,)
+    ),
     "zero_allow_untested_optimizer": idle("any optimizer is accepted"),
     "zero_force_ds_cpu_optimizer": idle("any optimizer is accepted"),
     "allgather_size": idle("weights gather in place", r.size()),
@@ -113,18 +125,11 @@ _TOP = {
     "nebula": idle_feature(_OWN_SAVE, SECTION),
     "datastates_ckpt": idle_feature(_OWN_SAVE, SECTION),
     "vocabulary_size": idle_feature("nothing depends on it", r.whole(0)),
-    "seq_parallel_communication_data_type": idle_feature(
-        "there is no sequence parallelism", _DTYPE
-    ),
-    "use_data_before_expert_parallelism": idle_feature("there is no expert parallelism", r.flag),
+    "seq_parallel_communication_data_type": idle_feature("see communication_data_type", _DTYPE),
+    "use_data_before_expert_parallelism": idle_feature("the mesh has the order of ranks", r.flag),
     "amp": refused("Apex is not supported; use torch_autocast"),
-    "pipeline": refused("pipeline parallelism is not supported"),
-    "tensor_parallel": refused(
-        "tensor parallelism is not supported", {"autotp_size": 0}, {"autotp_size": 1}
-    ),
-    "expert_parallel": refused("expert parallelism is not supported"),
-    "sequence_parallel_size": refused("sequence parallelism is not supported", 1),
-    "data_parallel_size": refused("all ranks are data-parallel"),
+    "pipeline": refused("use shardline.shard with torch.distributed.pipelining"),
+    "expert_parallel": refused("make the experts DTensors on a dimension of the mesh"),
     "elasticity": refused("it would choose the batch size; give that, and resume on any ranks"),
     "weight_quantization": refused(QUANTISED),
     **dict.fromkeys(
@@ -137,6 +142,26 @@ _TOP = {
     ),
     "sparse_attention": refused("DeepSpeed's attention layers are not part of Shardline"),
 }
+
+_PLAN = "the model's tp_plan says how it is split"
+_TENSOR_PARALLEL = under(
+    "tensor_parallel",
+    autotp_size=Key(
+        r.whole(1),
+        0,
+        "each run of so many ranks [splits a transformers model](tensor-parallel.md) by its "
+        "`tp_plan`",
+        neutral=(0, 1),
+    ),
+    tp=idle_feature(_PLAN, SECTION),
+    preset_model=idle_feature(_PLAN, r.text),
+    dtype=idle_feature("see bf16 and fp16", r.anything),
+    tp_overlap_comm=idle_feature("torch launches the collectives between tensor ranks", r.flag),
+    keep_module_on_host=idle_feature("the model stays where it is until it is split", r.flag),
+    partition_config=refused(_PLAN),
+    injection_policy_tuple=refused(_PLAN),
+    replace_with_kernel_inject=refused("DeepSpeed's kernels are not part of Shardline"),
+)
 
 _OPTIMIZER = {
     **under(
@@ -290,6 +315,12 @@ _OWN = {
             "is the default wherever it is possible. False takes the copying path, even in a job "
             "of one rank",
         ),
+        shard_size=Key(
+            r.shard_size,
+            None,
+            "each run of so many data ranks shards the model among itself, and the runs are "
+            '[replicas](meshes.md). `"host"` takes the ranks of a host. By default all shard it',
+        ),
         timeout_s=Key(
             r.number(0, 1e6, above=True),
             None,
@@ -330,6 +361,7 @@ KEYS: dict[str, Key] = {
     **_OPTIMIZER,
     **_PRECISION,
     **ZERO_KEYS,
+    **_TENSOR_PARALLEL,
     **_COMPILE,
     **MONITOR_KEYS,
     **_CHECKPOINT,
@@ -340,7 +372,8 @@ KEYS: dict[str, Key] = {
 OPEN_SECTIONS = ("optimizer.params", "scheduler.params")
 # Sections that a value such as null, or the device "none", turns off whatever else they hold.
 SWITCHABLE = frozenset(
-    {"aio", "shardline.memory_budget", *(f"zero_optimization.{name}" for name in OFFLOADS)}
+    {"aio", "shardline.memory_budget", "tensor_parallel"}
+    | {f"zero_optimization.{name}" for name in OFFLOADS}
 )
 
 _Z = "zero_optimization."

@@ -125,6 +125,13 @@ def stage(value: Any) -> int | str:
         raise ValueError(f'{expected}, or "auto"') from None
 
 
+def shard_size(value: Any) -> int | str:
+    try:
+        return "host" if isinstance(value, str) and value.lower() == "host" else whole(1)(value)
+    except ValueError as expected:
+        raise ValueError(f'{expected}, or "host"') from None
+
+
 def some_of(*names: str) -> Reader:
     def read(value: Any) -> tuple[str, ...]:
         if not isinstance(value, list | tuple) or any(name not in names for name in value):

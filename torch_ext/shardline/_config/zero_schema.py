@@ -14,7 +14,6 @@ from shardline._config.key import (
 
 _CHUNKS = "state streams in chunks, which shardline.memory_budget bounds"
 _BY_WEIGHT = "weights are gathered a [unit](units.md) at a time"
-_ALL_RANKS = "state is sharded over all ranks"
 
 # The offload sections of zero_optimization, each with the first stage that it applies to.
 OFFLOADS = {"offload_optimizer": 1, "offload_param": 3}
@@ -96,9 +95,19 @@ ZERO_KEYS = {
         log_trace_cache_warnings=idle("a change of order needs no warning"),
         enable_sanity_checks=idle("the checks are always on"),
         save_muon_momentum_buffer_in_memory=idle(ALWAYS),
-        zero_hpz_partition_size=idle_feature(_ALL_RANKS, r.whole(0), 1),
-        mics_shard_size=idle_feature(_ALL_RANKS, r.whole(-1), -1),
-        mics_hierarchical_params_gather=idle_feature(_ALL_RANKS, r.flag),
+        zero_hpz_partition_size=Key(
+            r.whole(1),
+            1,
+            "at stage 3, each run of so many ranks keeps [a second set of shards](meshes.md) of "
+            "the weights, from which the backward pass gathers. 1 turns that off",
+            neutral=(0, 1),
+        ),
+        mics_shard_size=Key(
+            r.whole(1), -1, "the same as `shardline.shard_size`. -1 turns it off", neutral=(-1, 0)
+        ),
+        mics_hierarchical_params_gather=idle_feature(
+            "a gather among several hosts takes its own best route", r.flag
+        ),
         zero_quantized_weights=refused(QUANTISED),
         zero_quantized_nontrainable_weights=refused(QUANTISED),
         zero_quantized_gradients=refused(QUANTISED),

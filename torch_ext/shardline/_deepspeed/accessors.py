@@ -24,9 +24,6 @@ class Accessors(EngineBase):
     def dataloader_drop_last(self) -> bool:
         return bool(self._config["dataloader_drop_last"])
 
-    def get_data_parallel_rank(self) -> int:
-        return self.global_rank
-
     def gradient_clipping(self) -> float:
         return float(self._config["gradient_clipping"])
 

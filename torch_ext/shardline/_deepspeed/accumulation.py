@@ -64,12 +64,13 @@ class Accumulation(EngineBase):
         """On every rank, between updates: changes the number of micro-batches in an update."""
         total = _count("train_batch_size", train_batch_size)
         micro = self._config["train_micro_batch_size_per_gpu"]
-        if total % (micro * self.world_size):
+        samples = self._mesh.samples
+        if total % (micro * samples):
             raise ValueError(
                 f"`train_batch_size` must be a multiple of the micro-batch size {micro} times "
-                f"{self.world_size} rank(s), not {total}"
+                f"{samples} rank(s), not {total}"
             )
-        passes, session = total // (micro * self.world_size), self._session
+        passes, session = total // (micro * samples), self._session
         if resources.set_passes(session, passes):
             session.window.resize(passes)
             self._config.set_batch_sizes(micro, passes, session.options)

@@ -5,6 +5,7 @@ from torch import nn
 
 from shardline._config.config import Config
 from shardline._deepspeed.progress import MicroSteps
+from shardline._job.mesh import Mesh
 from shardline._session.session import Session
 
 
@@ -17,6 +18,7 @@ class EngineBase:
     world_size: int
     global_steps: int
     _config: Config
+    _mesh: Mesh
     _live_session: Session[MicroSteps] | None
 
     @property

@@ -22,10 +22,11 @@ def check_dataset(dataset: Any) -> None:
 class Order:
     """An epoch's samples, in the order of torch's DistributedSampler."""
 
-    def __init__(self, length: int, shuffle: bool) -> None:
+    def __init__(self, length: int, shuffle: bool, share: tuple[int, int]) -> None:
         self.epoch = 0
         # Of this epoch, by all ranks.
         self.taken = 0
+        self.rank, self.ranks = share
         self._length = length
         self._shuffle = shuffle
 
@@ -35,7 +36,7 @@ class Order:
 
     def batches(self, size: int, drop_last: bool) -> Iterator[list[int]]:
         """What is left. Ranks take runs in turn, so a micro-batch is the same at any world size."""
-        rank, ranks = dist.get_rank(), dist.get_world_size()
+        rank, ranks = self.rank, self.ranks
         generator = torch.Generator().manual_seed(self.epoch)
         if self._shuffle:
             order = torch.randperm(self._length, generator=generator, device="cpu")
@@ -61,12 +62,15 @@ class DeepSpeedDataLoader:
         collate_fn: Callable[[list[Any]], Any] | None,
         drop_last: bool,
         shuffle: bool,
+        share: tuple[int, int] | None = None,
         **torch_arguments: Any,
     ) -> None:
+        """`share` is which of how many shares this rank takes. By default each has its own."""
         self.dataset = dataset
         self.batch_size = batch_size
         self.collate_fn = collate_fn
-        self.data_sampler = self.sampler = Order(len(dataset), shuffle)
+        share = share or (dist.get_rank(), dist.get_world_size())
+        self.data_sampler = self.sampler = Order(len(dataset), shuffle, share)
         self._drop_last = drop_last
         self._torch_arguments = torch_arguments
         self._batches: Iterator[Any] | None = None
@@ -77,7 +81,7 @@ class DeepSpeedDataLoader:
         self._awaits_step = False
 
     def __len__(self) -> int:
-        share = math.ceil(len(self.dataset) / dist.get_world_size())
+        share = math.ceil(len(self.dataset) / self.data_sampler.ranks)
         return share // self.batch_size if self._drop_last else math.ceil(share / self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
@@ -101,13 +105,13 @@ class DeepSpeedDataLoader:
             raise
         self._before.append((order.epoch, order.taken))
         self._awaits_step = True
-        order.taken += self.batch_size * dist.get_world_size()
+        order.taken += self.batch_size * order.ranks
         return batch
 
     def _load(self) -> Iterator[Any]:
         order = self.data_sampler
         # With no generator, torch would draw from the global one, and a resumed run once more.
-        seed = hash((order.epoch, order.taken, dist.get_rank())) % 2**63
+        seed = hash((order.epoch, order.taken, order.rank)) % 2**63
         loader = data.DataLoader(
             self.dataset,
             batch_sampler=order.batches(self.batch_size, self._drop_last),

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils import _pytree as pytree
 
@@ -19,6 +19,7 @@ from shardline._deepspeed.accumulation import Accumulation
 from shardline._deepspeed.data_loader import DeepSpeedDataLoader, check_dataset
 from shardline._deepspeed.engine_optimizer import EngineOptimizer, update_through
 from shardline._deepspeed.errors import ArgumentError, OrderError, lacks_attribute
+from shardline._deepspeed.groups import Groups
 from shardline._deepspeed.library_methods import LibraryMethods
 from shardline._deepspeed.memory import Memory
 from shardline._deepspeed.monitors.master import MonitorMaster
@@ -31,7 +32,7 @@ from shardline._session.session import Session
 from shardline._util import interrupts
 
 
-class DeepSpeedEngine(Accessors, Accumulation, Saving, Memory, LibraryMethods, nn.Module):
+class DeepSpeedEngine(Accessors, Groups, Accumulation, Saving, Memory, LibraryMethods, nn.Module):
     """Wraps a model. Create it with `initialize`. Unknown attributes go to the model."""
 
     def __init__(
@@ -55,11 +56,12 @@ class DeepSpeedEngine(Accessors, Accumulation, Saving, Memory, LibraryMethods, n
         self.collate_fn: Callable[[list[Any]], Any] | None = None
         self.monitor = monitor
         self.device = session.runtime.device
-        self.global_rank = dist.get_rank()
-        self.world_size = self.dp_world_size = dist.get_world_size()
-        self.mp_world_size = 1
+        self._mesh = session.runtime.mesh
+        self.global_rank = self._mesh.job_rank
+        self.world_size = self._mesh.size
+        self.mpu: Any = None
+        self.mesh_device: DeviceMesh | None = None
         self.sparse_tensor_module_names: set[str] = set()  # All gradients travel as dense ones.
-        self.data_parallel_group = dist.group.WORLD
         self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
         self.global_steps = 0
         self.global_samples = 0
@@ -68,7 +70,7 @@ class DeepSpeedEngine(Accessors, Accumulation, Saving, Memory, LibraryMethods, n
         self._live_session: Session[MicroSteps] | None = session
         self._grad_norm: float | None = None
         self._step_applied = False
-        self._log = StepLog(config, monitor, self.device, self.global_rank)
+        self._log = StepLog(config, monitor, self.device, self._mesh.rank)
         self._preemption: Preemption | None = None
         self._passes: dict[str, Callable[[torch.fx.Graph, str], None]] = {}
         self._is_built = True
@@ -181,7 +183,7 @@ class DeepSpeedEngine(Accessors, Accumulation, Saving, Memory, LibraryMethods, n
         self._grad_norm = state.gradient_norm
         self._step_applied = not state.skipped
         self.global_steps += 1
-        samples = micro_batches * self.train_micro_batch_size_per_gpu() * self.world_size
+        samples = micro_batches * self.train_micro_batch_size_per_gpu() * self._mesh.samples
         self.global_samples += samples
         self._log.add_samples(samples)
         if state.skipped:
@@ -219,7 +221,10 @@ class DeepSpeedEngine(Accessors, Accumulation, Saving, Memory, LibraryMethods, n
         collate_fn: Callable[[list[Any]], Any] | None = None,
         num_local_io_workers: int | None = None,
     ) -> Any:
-        """A loader of this rank's share. It shuffles only on the route "train"."""
+        """A loader of this rank's share. It shuffles only on the route "train".
+
+        Context-parallel and tensor-parallel ranks get the same, whole samples.
+        """
         check_dataset(dataset)
         if route not in ("train", "eval", "predict", "encode"):
             raise ValueError(f"`route` must be 'train', 'eval' or 'predict', not {route!r}")
@@ -233,7 +238,8 @@ class DeepSpeedEngine(Accessors, Accumulation, Saving, Memory, LibraryMethods, n
         }
         if data_sampler is not None:
             return torch.utils.data.DataLoader(dataset, sampler=data_sampler, **arguments)
-        return DeepSpeedDataLoader(dataset, shuffle=route == "train", **arguments)
+        share = self._mesh.sample_index, self._mesh.samples
+        return DeepSpeedDataLoader(dataset, shuffle=route == "train", share=share, **arguments)
 
     def compile(
         self,

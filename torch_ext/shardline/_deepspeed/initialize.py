@@ -1,6 +1,7 @@
 """`initialize`: checks the inputs on all ranks, then builds the engine."""
 
 import argparse
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +17,7 @@ from shardline._deepspeed.errors import ArgumentError
 from shardline._deepspeed.monitors.config import monitor_config_of
 from shardline._deepspeed.monitors.master import MonitorMaster
 from shardline._deepspeed.optimizers import OptimizerSource, make_optimizer
+from shardline._deepspeed.parallelism import Parallelism
 from shardline._deepspeed.progress import MicroSteps
 from shardline._deepspeed.schedulers import make_scheduler
 from shardline._job.distributed import DEFAULT_PORT, init_distributed
@@ -39,7 +41,7 @@ def initialize(
     config_params: ConfigSource | None = None,
     mesh: DeviceMesh | None = None,
 ) -> tuple[DeepSpeedEngine, Optimizer | None, DeepSpeedDataLoader | None, Any]:
-    """Wraps `model` for sharded training. Every rank calls it, and rank 0's weights win.
+    """Wraps `model` for sharded training. The mesh's ranks call it, and the first's weights win.
 
     `optimizer` is a new torch optimizer or a function from parameters to one, and `lr_scheduler` a
     scheduler or a function from the optimizer to one. Without them, the config's are used.
@@ -62,12 +64,13 @@ def start_engine(
         dist_init_required=given.dist_init_required,
         verbose=False,
     )
-    with starting("initialize", model, given.mesh) as start:
+    parallelism = parallelism_of(given)
+    with starting("initialize", model, given.mesh, parallelism.find_mesh) as start:
         source = _config_source(given.args, given.config, given.config_params)
         settings = Config(source, start.mesh.samples)
         start.timeout_s, start.facts = settings.options.timeout_s, settings.facts()
         settings.refuse_auto()
-        _refuse(mpu=given.mpu, mesh_param=given.mesh_param)
+        start.mesh = parallelism.with_divisor(start.mesh, settings)
         if not isinstance(model, nn.Module):
             raise ArgumentError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
         basic = make_optimizer(optimizer, given.model_parameters, model, settings)
@@ -76,7 +79,9 @@ def start_engine(
             check_dataset(training_data)
             start.facts["the length of `training_data`"] = str(len(training_data))
         scheduler = make_scheduler(lr_scheduler, basic, settings)
-        monitor = MonitorMaster(monitor_config_of(settings), start.timeout_s)
+        monitor = MonitorMaster(
+            monitor_config_of(settings), start.timeout_s, start.mesh.job_ranks[0]
+        )
 
     while replaced:
         replaced.pop().destroy()
@@ -90,6 +95,8 @@ def start_engine(
     window = MicroSteps(settings.options.passes, settings["managed_gradient_accumulation"])
     session = Session(inputs, runtime, window)
     engine = DeepSpeedEngine(model, session, settings, scheduler, monitor)
+    engine.mpu = given.mpu
+    engine.mesh_device = parallelism.make_device_mesh(runtime.mesh, given.mesh, runtime.device.type)
     engine.collate_fn = given.collate_fn
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
@@ -118,7 +125,8 @@ def _config_source(args: Any, config: Any, config_params: Any) -> Any:
     return sources[given[0]]
 
 
-def _refuse(**arguments: Any) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise ValueError(f"`{name}` is for model parallelism, which is not supported")
+def parallelism_of(given: argparse.Namespace) -> Parallelism:
+    source = {}
+    with contextlib.suppress(ValueError):  # It is reported when the ranks have met.
+        source = _config_source(given.args, given.config, given.config_params)
+    return Parallelism(source, given.mpu, given.mesh_param)

@@ -15,6 +15,7 @@ from shardline._config.config import Config, ConfigSource
 from shardline._config.schema import KEYS
 from shardline._config.zero_schema import OFFLOADS
 from shardline._deepspeed.monitors.config import monitor_config_of
+from shardline._deepspeed.parallelism import Parallelism
 from shardline._util.logging import logger
 
 _ZERO = "zero_optimization"
@@ -33,8 +34,6 @@ _IDLE_DEFAULTS = {
     f"{_ZERO}.stage3_prefetch_bucket_size": 50_000_000,
     f"{_ZERO}.stage3_max_reuse_distance": 1_000_000_000,
     f"{_ZERO}.stage3_module_granularity_threshold": 0,
-    f"{_ZERO}.zero_hpz_partition_size": 1,
-    f"{_ZERO}.mics_shard_size": -1,
     f"{_ZERO}.offload_optimizer.buffer_count": 4,
     f"{_ZERO}.offload_optimizer.ratio": 1.0,
     f"{_ZERO}.offload_optimizer.cpuadam_cores_perc": 0.8,
@@ -150,11 +149,9 @@ class DeepSpeedConfig:
     """Checks a config as `initialize` does. Its keys at the top level are attributes."""
 
     def __init__(self, config: ConfigSource, mpu: Any = None, mesh_device: Any = None) -> None:
-        if mpu is not None or mesh_device is not None:
-            raise ValueError(
-                "`mpu` and `mesh_device` are for model parallelism, which is not supported"
-            )
         self.global_rank, self.world_size = _rank_and_size()
+        if dist.is_initialized():
+            self.world_size = Parallelism(config, mpu).find_mesh(None, mesh_device).samples
         read = Config(config, self.world_size)
         given = read.given | dict.fromkeys(read.auto, config_keys.Auto)
         for path, key in KEYS.items():

@@ -10,11 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from shardline._config import file as config_file
 from shardline._config.config import Config, ConfigSource
+from shardline._deepspeed.parallelism import dimensions_of
 from shardline._init.block import Settings, block, say_once
 from shardline._init.construction import Construction
 from shardline._job.default_group import default_timeout_s
 from shardline._job.distributed import init_distributed
+from shardline._session.meshes import find_mesh
 from shardline._util.bridge import PARAM_DTYPES
 
 
@@ -36,6 +39,8 @@ class Init(contextlib.ContextDecorator):
     construction gives on rank 0. The shards rest in host memory, or on disk if `remote_device` or
     the config's `offload_param` says "nvme". `dtype`, or else the config's bf16 or fp16, casts the
     parameters when the block ends. With `module`, the call itself shards a model that exists.
+
+    With `data_parallel_group` or `mpu`, only the ranks of that group build this model.
 
     Bad or differing arguments raise ValueError on every rank. In nested blocks the outermost one's
     settings hold.
@@ -70,9 +75,8 @@ class Init(contextlib.ContextDecorator):
             "data_parallel_group": data_parallel_group,
             "sequence_data_parallel_group": sequence_data_parallel_group,
         }
+        self._mpu = mpu
         self._unsupported = {
-            "mpu": mpu is not None,
-            "zero_param_parallel_group": zero_param_parallel_group is not None,
             "zero_quantized_weights": zero_quantized_weights,
             "zero_quantized_nontrainable_weights": zero_quantized_nontrainable_weights,
             "param_swapper": param_swapper is not None,
@@ -80,6 +84,8 @@ class Init(contextlib.ContextDecorator):
         self._no_effect: dict[str, str] = {}
         if not mem_efficient_linear:
             self._no_effect["mem_efficient_linear"] = "no function of torch is ever replaced"
+        if zero_param_parallel_group is not None:
+            self._no_effect["zero_param_parallel_group"] = "initialize makes the second shards"
         if pin_memory:
             self._no_effect["pin_memory"] = "the engine pins what a GPU reads"
         self._exits: list[contextlib.ExitStack] = []
@@ -102,18 +108,39 @@ class Init(contextlib.ContextDecorator):
         self._exits.pop().__exit__(kind, error, traceback)
 
     def _block(self) -> contextlib.AbstractContextManager[Construction]:
-        given = bool(self._configs or self._dtype or self._remote_device != "none")
+        chosen = (self._dtype, self._mpu, *self._groups.values())
+        given = bool(self._configs or any(chosen) or self._remote_device != "none")
         init_distributed(verbose=False)
-        return block(None, self._read_settings, given, default_timeout_s())
+        for name, group in self._groups.items():
+            if group == dist.GroupMember.NON_GROUP_MEMBER:  # No other rank expects this one.
+                raise ValueError(f"rank {dist.get_rank()} is not in zero.Init's `{name}`")
+        ranks: Sequence[int] = range(dist.get_world_size())
+        with contextlib.suppress(ValueError):  # `_read_settings` raises it on all of these.
+            ranks = self._job_ranks() or ranks
+        return block(ranks, self._read_settings, given, default_timeout_s())
+
+    def _job_ranks(self) -> Sequence[int] | None:
+        """Those that build the same model, unless all do."""
+        groups = {name: group for name, group in self._groups.items() if group is not None}
+        if len({id(group) for group in groups.values()}) > 1:
+            raise ValueError(f"zero.Init takes {' or '.join(f'`{n}`' for n in groups)}, not both")
+        for name, group in groups.items():
+            if not isinstance(group, dist.ProcessGroup):
+                raise ValueError(f"`{name}` must be a process group, not {type(group).__name__}")
+            return dist.get_process_group_ranks(group)
+        if self._mpu is None:
+            return None
+        return find_mesh(None, None, dimensions_of(self._mpu)).data_job_ranks
 
     def _read_settings(self) -> Settings:
         self._check_arguments()
         source = self._configs[0] if self._configs else {}
+        source = source if isinstance(source, Mapping) else config_file.load(source)
         if isinstance(source, Mapping):
             # A library's copy may lack it or not add up yet, and only `initialize` goes by it.
             source = {key: value for key, value in source.items() if key != "train_batch_size"}
             source.setdefault("train_micro_batch_size_per_gpu", 1)
-        config = Config(source, dist.get_world_size())
+        config = Config(source, 1)
         options, no_effect = config.options, dict(self._no_effect)
         on_disk = "nvme" in (self._remote_device, config[f"{_OFFLOAD}.device"])
         directory = config[f"{_OFFLOAD}.nvme_path"] if on_disk else None
@@ -140,10 +167,7 @@ class Init(contextlib.ContextDecorator):
         for name, given in self._unsupported.items():
             if given:
                 raise ValueError(f"this release does not support zero.Init's argument `{name}`")
-        for name, group in self._groups.items():
-            whole = isinstance(group, dist.ProcessGroup) and group.size() == dist.get_world_size()
-            if group is not None and not whole:
-                raise ValueError(f"`{name}` must be a process group of all ranks; leave it out")
+        self._job_ranks()
         if not isinstance(self.module, nn.Module | None):
             raise ValueError(
                 f"`module` must be a torch.nn.Module, not {type(self.module).__name__}. "
@@ -162,3 +186,7 @@ class Init(contextlib.ContextDecorator):
         listed = isinstance(self._overrides, list | tuple | set)
         if not listed or any(override not in _OVERRIDES for override in self._overrides):
             raise ValueError("`tensor_overrides` must be a list of zero.DeepSpeedTensorOverride")
+
+
+class MiCS_Init(Init):
+    """`Init`. The shards lie on all ranks until `initialize` divides them by `mics_shard_size`."""

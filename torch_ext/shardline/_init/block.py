@@ -5,11 +5,10 @@ import dataclasses
 import json
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from shardline._init.construction import Construction
 from shardline._job.agreement import agree
@@ -45,24 +44,25 @@ _thread = _Thread()
 
 @contextlib.contextmanager
 def block(
-    group: dist.ProcessGroup | None,
+    job_ranks: Iterable[int],
     read_settings: Callable[[], Settings],
     given: bool,
     timeout_s: float,
 ) -> Iterator[Construction]:
-    """Collective over `group`. An error of `read_settings`, or settings that differ, raise on all.
+    """Collective over `job_ranks`. An error of `read_settings`, or differing ones, raise on all.
 
     `given` says whether the user has asked for any setting, and `timeout_s` is the deadline of a
     rank whose own settings cannot be read.
     """
     if _thread.block is not None:
         construction, outer = _thread.block
-        if read_settings() != outer and given:
+        is_same = sorted(job_ranks) == list(construction.init_store.mesh.job_ranks)
+        if (read_settings() != outer or not is_same) and given:
             say_once("a nested block's settings have no effect: the outermost block's hold")
         yield construction
         return
 
-    rendezvous = Rendezvous.of_group(group, "zero.Init")
+    rendezvous = Rendezvous.of_ranks(job_ranks, "zero.Init")
     _thread.reports = rendezvous.rank == 0
     try:
         settings = read_settings()
@@ -90,7 +90,7 @@ def block(
 def _find_init_store(rendezvous: Rendezvous, settings: Settings) -> InitStore:
     """Collective. Blocks share one while they can, since each has a thread, a file and buffers."""
     needs = (settings.timeout_s, settings.gloo_only, settings.directory, settings.io)
-    key = json.dumps(needs, default=str)
+    key = json.dumps([rendezvous.job_ranks, needs], default=str)
     init_store = _thread.init_stores.get(key)
     own = init_store.state() if init_store else None
     states = rendezvous.exchange("init store", own, settings.timeout_s)

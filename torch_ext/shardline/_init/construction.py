@@ -28,7 +28,7 @@ class Construction:
     """It keeps no module or parameter alive, and sees only the thread that made it."""
 
     def __init__(self, init_store: InitStore, dtype: torch.dtype | None) -> None:
-        self._init_store = init_store
+        self.init_store = init_store
         self._dtype = dtype
         self._thread = threading.get_ident()
         # By id, since a module need not be hashable.
@@ -46,10 +46,10 @@ class Construction:
             if _SERIAL_LOADING not in os.environ:
                 os.environ[_SERIAL_LOADING] = "1"
                 stack.callback(os.environ.pop, _SERIAL_LOADING, None)
-            self._init_store.building = self._on_copy
-            stack.callback(setattr, self._init_store, "building", None)
+            self.init_store.building = self._on_copy
+            stack.callback(setattr, self.init_store, "building", None)
             yield
-        self._init_store.close_all()
+        self.init_store.close_all()
         self._finish()
         return_freed_memory(torch.device("cpu"))
 
@@ -74,7 +74,7 @@ class Construction:
             return
         self._see(module)
         if type(param) is nn.Parameter and param.is_meta:
-            self._reserved.setdefault(id(module), {})[name] = self._init_store.reserve()
+            self._reserved.setdefault(id(module), {})[name] = self.init_store.reserve()
         else:
             index = self._reserved.get(id(module), {}).pop(name, None)
             recurrent = isinstance(module, nn.RNNBase)
@@ -103,7 +103,7 @@ class Construction:
             return None
         if param._use_count() > 1 or weakref.getweakrefcount(param):  # type: ignore[attr-defined]
             return None
-        swap_in(param, ShardedTensor.in_init_store(self._init_store, name, param, index))
+        swap_in(param, ShardedTensor.in_init_store(self.init_store, name, param, index))
         return init_handle(param)
 
     def _finish(self) -> None:
@@ -130,9 +130,9 @@ class Construction:
                     continue
                 if (handle := init_handle(param)) is None:
                     param.data = param.data.to(self._dtype)
-                elif handle.init_store is self._init_store:
+                elif handle.init_store is self.init_store:
                     sharded.setdefault(handle.index, []).append(param)
-        for index in self._init_store.on_all_ranks(list(sharded), "the end of zero.Init"):
+        for index in self.init_store.on_all_ranks(list(sharded), "the end of zero.Init"):
             for tensor in filter(self._needs_cast, sharded[index]):
                 tensor.data = tensor.data.to(self._dtype)
 

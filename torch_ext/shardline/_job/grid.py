@@ -68,7 +68,7 @@ def lines_of(mesh: DeviceMesh) -> list[Line]:
     """One for each dimension of a mesh that has this rank."""
     own, ranks = mesh.get_coordinate() or [], mesh.mesh
     return [
-        tuple(ranks[(*own[:dim], slice(None), *own[dim + 1 :])].tolist())
+        tuple(ranks.movedim(dim, -1)[(*own[:dim], *own[dim + 1 :])].tolist())
         for dim in range(mesh.ndim)
     ]
 

@@ -22,3 +22,15 @@ def group_of(job_ranks: Collection[int], device_type: str) -> dist.ProcessGroup:
         ):
             return group
     return dist.new_group(sorted(wanted), use_local_synchronization=True)  # type: ignore[no-any-return]
+
+
+def existing_group(job_ranks: Collection[int]) -> dist.ProcessGroup:
+    """For a rank that may be the only one to ask. It is the oldest group of these ranks."""
+    wanted = set(job_ranks)
+    for group, ranks in _world.pg_group_ranks.items():
+        if ranks.keys() == wanted:
+            return group
+    raise RuntimeError(
+        f"there is no process group of the ranks {sorted(wanted)}. Make one on every rank, with "
+        "torch.distributed.new_group or a DeviceMesh's _flatten"
+    )

@@ -107,6 +107,23 @@ class Mesh:
         """The same for the ranks of this tensor rank and data rank, by their stage."""
         return self._along(self.stage, self.stages, self.tensor_size * self.data_ranks)
 
+    @property
+    def context_job_ranks(self) -> tuple[int, ...]:
+        """The same for the data ranks that have this rank's sample."""
+        return self._by_sample()[self.sample_index]
+
+    @property
+    def sample_job_ranks(self) -> tuple[int, ...]:
+        """The same for the data rank of each sample that has this rank's piece of it."""
+        piece = self.context_job_ranks.index(self.job_rank)
+        return tuple(ranks[piece] for ranks in self._by_sample())
+
+    def _by_sample(self) -> list[tuple[int, ...]]:
+        ranks: list[list[int]] = [[] for _ in range(self.samples)]
+        for sample, rank in zip(self.sample_indices, self.data_job_ranks, strict=True):
+            ranks[sample].append(rank)
+        return [tuple(sorted(own)) for own in ranks]
+
     def _along(self, own: int, count: int, stride: int) -> tuple[int, ...]:
         return self.job_ranks[self.rank - own * stride :: stride][:count]
 

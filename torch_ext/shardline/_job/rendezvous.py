@@ -17,6 +17,7 @@ import torch.distributed as dist
 from shardline import _native
 from shardline._job import default_group
 from shardline._job.attempt import Attempt
+from shardline._job.crossed_waits import CrossedWaits
 from shardline._job.health.failure import Failure, Kind, RankState, not_reached
 
 _LOOK_S = 0.5
@@ -51,6 +52,7 @@ class Rendezvous:
         self._call = call
         self._group_store = store
         self._has_met = False
+        self._crossed: CrossedWaits | None = None
         with self.naming_a_lost_store():
             self._attempt = Attempt(store, rank)
             self.store = self._attempt.store()
@@ -70,10 +72,12 @@ class Rendezvous:
         It numbers them in the job's order, so ranks that give them in different orders still meet.
         """
         ranks = sorted(job_ranks)
-        if len(ranks) == dist.get_world_size():
-            return cls.of_group(None, call)
-        store = _store_of(ranks, dist.distributed_c10d._get_default_store())
-        return cls(store, ranks.index(dist.get_rank()), ranks, call)
+        store = dist.distributed_c10d._get_default_store()
+        if len(ranks) < dist.get_world_size():
+            store = _store_of(ranks, store)
+        rendezvous = cls(store, ranks.index(dist.get_rank()), ranks, call)
+        rendezvous._crossed = CrossedWaits(ranks, call)
+        return rendezvous
 
     def among(self, job_ranks: Sequence[int]) -> "Rendezvous":
         """For some of these ranks, or all in another order, after they have met here."""
@@ -171,6 +175,10 @@ class Rendezvous:
                 result = self._result(topic)
             else:
                 result = self.decide(topic, judge, _JUDGE_S)
+            if self._crossed is not None and "value" in result:
+                self._crossed.end()
+        if "crossed" in result:
+            raise ValueError(result["crossed"])
         if "failure" in result:
             raise self.error(result["failure"])
         self._has_met = True
@@ -190,10 +198,18 @@ class Rendezvous:
                 gone = set(self.departed(everyone))
                 if self._missing(topic, [r for r in everyone if self.job_ranks[r] in gone]):
                     break
+                self._look_for_crossed_wait(topic)
                 unanswered = self._missing(topic, unanswered)
                 next_look = time.monotonic() + _LOOK_S
             self._attempt.answer(unanswered)
         return False
+
+    def _look_for_crossed_wait(self, topic: str) -> None:
+        """If there is one, that becomes the result for all ranks."""
+        if self._crossed is None or self._has_met:
+            return
+        if text := self._crossed.look(lambda rank: self.store.check(_keys(topic, [rank]))):
+            self.decide(topic, lambda: {"crossed": text}, _JUDGE_S)
 
     def _await_attempt(self, timeout_s: float) -> None:
         deadline, pause = time.monotonic() + timeout_s, 0.001

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from shardline._job.connection import JobConnection
+from shardline._job.mesh import Mesh
 from shardline._params.attachment import Attachment
 from shardline._params.weight_writes import Block
 from shardline._util import interrupts
@@ -42,6 +43,7 @@ class BaseHandle(abc.ABC):
     def __init__(
         self,
         connection: JobConnection,
+        mesh: Mesh,
         index: int,
         name: str,
         dtype: torch.dtype,
@@ -49,6 +51,7 @@ class BaseHandle(abc.ABC):
         key: int,
     ) -> None:
         self.connection = connection
+        self.mesh = mesh
         self.index = index
         self.name = name
         self.dtype = dtype

@@ -19,7 +19,9 @@ class CastHandle(BaseHandle):
 
     def __init__(self, weight: ParamHandle, source: torch.Tensor, dtype: torch.dtype) -> None:
         """`source` is a view of the weight, which no graph refers to."""
-        super().__init__(weight.connection, -1, weight.name, dtype, weight.device, key=id(self))
+        super().__init__(
+            weight.connection, weight.mesh, -1, weight.name, dtype, weight.device, key=id(self)
+        )
         self.weight = weight
         self._source = source
         self._version = weight.param._version

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from shardline._job.mesh import Mesh
 from shardline._params.base_handle import BaseHandle
 from shardline._params.handle import find_handle
 from shardline._params.init_store import InitHandle
@@ -17,9 +18,9 @@ from shardline._util import interrupts
 class GatheredParameters:
     """Keeps parameters whole inside a `with` block that every rank enters.
 
-    Inside it, any rank may read them on its own. With `modifier_rank`, that rank's values replace
-    everyone's at the end. Without it, a write counts if every rank makes it. Views that
-    are made inside, such as those of a `state_dict`, stay whole until the weight changes.
+    Inside it, any rank may read them on its own. With `modifier_rank`, a rank of the job, its
+    values replace everyone's at the end. Without it, a write counts if every rank makes it. Views
+    that are made inside, such as those of a `state_dict`, stay whole until the weight changes.
 
     Tensors that belong to no engine and are not from `zero.Init` are left alone. `fwd_module` is
     not needed: any module may read any parameter.
@@ -40,9 +41,10 @@ class GatheredParameters:
         self._handles = sorted(self._params, key=lambda handle: (handle.index, handle.label))
         self._modifier_rank = modifier_rank
         self._exits: list[contextlib.ExitStack] = []
-        sizes = {handle.connection.rendezvous.size for handle in self._handles}
-        if sizes and modifier_rank not in (None, *range(min(sizes))):
-            raise ValueError(f"modifier_rank is {modifier_rank}, but there is no such rank")
+        # By connection, the data rank whose values replace the others'.
+        self._roots = {}
+        for handle in () if modifier_rank is None else self._one_of_each_connection():
+            self._roots[handle.connection] = _root(handle.mesh, modifier_rank)
 
     def __enter__(self) -> None:
         self._commit(InitHandle)  # So that every rank sees rank 0's values.
@@ -62,16 +64,28 @@ class GatheredParameters:
     ) -> None:
         shares = self._modifier_rank is not None and error is None
         with self._exits.pop():
-            if shares and self._modifier_rank is not None:
+            if shares:
                 for handle in self._handles:
-                    handle.share(self._modifier_rank)
+                    handle.share(self._roots[handle.connection])
         if error is None:
             self._commit(BaseHandle if shares else InitHandle)
 
+    def _one_of_each_connection(self) -> Iterable[BaseHandle]:
+        return {handle.connection: handle for handle in self._handles}.values()
+
     def _commit(self, kind: type) -> None:
-        for handle in {handle.connection: handle for handle in self._handles}.values():
+        for handle in self._one_of_each_connection():
             if isinstance(handle, kind):
                 handle.commit_writes()
+
+
+def _root(mesh: Mesh, modifier_rank: Any) -> int:
+    if (root := mesh.data_rank_of(modifier_rank)) is None:
+        raise ValueError(
+            f"modifier_rank is {modifier_rank}, but there is no such rank among those of these "
+            f"parameters. It is a rank of the job, such as {mesh.job_ranks[0]}"
+        )
+    return root
 
 
 def handle_of(tensor: object) -> BaseHandle | None:

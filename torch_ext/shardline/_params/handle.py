@@ -99,7 +99,8 @@ class ParamHandle(BaseHandle):
         self, runtime: Runtime, index: int, entry: Entry, sharded: bool, pending: PendingWrites
     ) -> None:
         key = id(entry.param)
-        super().__init__(runtime.connection, index, entry.name, entry.dtype, runtime.device, key)
+        connection, mesh = runtime.connection, runtime.mesh
+        super().__init__(connection, mesh, index, entry.name, entry.dtype, runtime.device, key)
         self.runtime = runtime
         self.native = runtime.native
         # The user's object, which has the gradient and is in the optimizer.

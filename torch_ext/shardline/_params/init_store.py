@@ -21,6 +21,7 @@ import torch
 
 from shardline import _native
 from shardline._job.connection import LANES, JobConnection
+from shardline._job.mesh import Mesh
 from shardline._job.rendezvous import Rendezvous
 from shardline._params.base_handle import BaseHandle
 from shardline._util.bridge import from_capsule, text_proto, to_capsule
@@ -38,7 +39,15 @@ class InitHandle(BaseHandle):
     reads_alone = False
 
     def __init__(self, init_store: "InitStore", index: int, name: str, flat: torch.Tensor) -> None:
-        super().__init__(init_store.connection, index, name, flat.dtype, flat.device, key=id(self))
+        super().__init__(
+            init_store.connection,
+            init_store.mesh,
+            index,
+            name,
+            flat.dtype,
+            flat.device,
+            key=id(self),
+        )
         self.init_store = init_store
         self.numel = flat.numel()
         self.nbytes = flat.nbytes
@@ -124,6 +133,7 @@ class InitStore:
         """Collective. With a `directory`, the shards go to a swap file there."""
         host_map = rendezvous.map_hosts(timeout_s, gloo_only=gloo_only)
         self._name = host_map.name
+        self.mesh = Mesh.flat(rendezvous.job_ranks, rendezvous.rank)
         self.connection = JobConnection(rendezvous, host_map, LANES[:1], timeout_s)
         try:
             self.native = _native.InitStore(

@@ -16,6 +16,9 @@ _THE_LOOPS: dict[str, tuple[Any, str]] = {
     "gradient_clipping": (0, "Call torch.nn.utils.clip_grad_norm_"),
     "optimizer": (None, "Pass the optimizer as an argument"),
     "scheduler": (None, "Make a scheduler, and step it in the loop"),
+    "sequence_parallel_size": (1, "Pass a mesh with a dimension named 'sp'"),
+    "data_parallel_size": (None, "Pass a mesh"),
+    "tensor_parallel": (None, "Split the model with parallelize_module or a tp_plan"),
     "fp16.enabled": (False, "Use torch.autocast with a GradScaler"),
     "torch_autocast.enabled": (False, "Use torch.autocast"),
 }

@@ -23,6 +23,7 @@ from shardline._runtime.edits import Edits
 from shardline._runtime.engine_options import engine_options
 from shardline._runtime.peak_gauge import PeakGauge
 from shardline._runtime.planning import choose_stage, planner_options
+from shardline._runtime.shard_groups import check_features, on_hosts, secondary_size
 from shardline._util import exit_status
 from shardline._util.bridge import text_proto
 from shardline._util.logging import logger
@@ -52,14 +53,13 @@ class Runtime:
         # With `auto_stage`, they are replaced by the planner's choice.
         self.options = options
         self.mesh = mesh
-        self.rank, self.ranks = mesh.data_rank, mesh.data_ranks
         self._domains = domains
-        rendezvous = rendezvous.among(mesh.job_ranks)
         self.on_gpu = gpu is not None
         self._gpu = gpu
         self.device = gpu.device if gpu else torch.device("cpu")
         self.names: list[str] = [param["name"] for param in model["params"]]
-        host_map = rendezvous.map_hosts(options.timeout_s, gloo_only=options.transport == "gloo")
+        rendezvous, host_map = self._map_hosts(rendezvous.among(mesh.job_ranks))
+        self.rank, self.ranks = self.mesh.data_rank, self.mesh.data_ranks
         _require_one_host_if_asked(rendezvous, host_map, options)
         lanes = [*LANES[:3], "checkpoints"] if options.async_save else LANES[:3]
         self.connection = JobConnection(rendezvous, host_map, lanes, options.timeout_s)
@@ -83,6 +83,22 @@ class Runtime:
         activations = self.options.activation_offload(self.on_gpu)
         self.offloads_activations = activations.tier is not Tier.DEVICE
 
+    def _map_hosts(self, rendezvous: Rendezvous) -> tuple[Rendezvous, _native.HostMap]:
+        """Collective. Settles the order of the mesh, which both results have."""
+        options, gloo_only = self.options, self.options.transport == "gloo"
+        host_map = rendezvous.map_hosts(options.timeout_s, gloo_only=gloo_only)
+        # Where no memory is shared, it is the network that a group is to stay off.
+        hosts = host_map.machines if gloo_only or self.on_gpu else host_map.hosts
+        try:
+            self.mesh = on_hosts(self.mesh, options, hosts, bool(self._domains))
+            check_features(self.mesh, options, bool(self._domains))
+        except ValueError:
+            rendezvous.leave()
+            raise
+        if (ordered := rendezvous.among(self.mesh.job_ranks)) is rendezvous:
+            return rendezvous, host_map
+        return ordered, ordered.map_hosts(options.timeout_s, gloo_only=gloo_only)
+
     def _settle_options(
         self, host_map: _native.HostMap, gpu: Gpu | None, model: dict[str, Any], gpu_bytes: int
     ) -> dict[str, Any]:
@@ -104,6 +120,8 @@ class Runtime:
 
     def _mesh_options(self) -> dict[str, Any]:
         mesh = self.mesh.options()
+        if secondary := secondary_size(self.mesh, self.options):
+            mesh["secondary_size"] = secondary
         if self._domains:
             mesh["domains"] = [{"pieces": list(pieces)} for pieces in self._domains]
         return {"mesh": mesh} if mesh else {}

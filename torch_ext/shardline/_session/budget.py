@@ -48,7 +48,7 @@ class ActivationBudget:
         worst = sum(memory["device"].values()) + memory["device"].get("activations", 0)
         self._tight = self._on_heap and worst > self._budget
         self._warned = overspends
-        if overspends and self._runtime.rank == 0:
+        if overspends and self._runtime.mesh.rank == 0:
             _warn(memory)
 
 

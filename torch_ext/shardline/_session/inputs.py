@@ -13,12 +13,14 @@ from shardline._job.rendezvous import Rendezvous
 from shardline._optim import optimizers
 from shardline._options import Options
 from shardline._params.adoption import making_room
-from shardline._params.inventory import survey
+from shardline._params.gathered import handle_of
+from shardline._params.inventory import Inventory, survey
 from shardline._params.scopes import release_scopes
-from shardline._params.sharded_tensor import init_handle
+from shardline._params.sharded_tensor import ShardedTensor, init_handle
 from shardline._params.tensors import local_of
 from shardline._params.units import find_units, leaf_modules
 from shardline._runtime.runtime import Runtime
+from shardline._runtime.shard_groups import check_features, with_shard_groups
 from shardline._session.split_models import check_split
 from shardline._util.bridge import ParamType
 
@@ -38,7 +40,7 @@ class Inputs:
         self.model = model
         self.optimizer = optimizer
         self.options = options
-        self.mesh = mesh
+        self.mesh = mesh = with_shard_groups(mesh, options)
         self.gpu = choose_gpu(model, options)
         release_scopes(model)
         self.inventory = survey(model, options, mesh, replaced)
@@ -46,6 +48,8 @@ class Inputs:
         self.units = find_units(model, options.leaves)
         # What must be the same on all ranks, and what among some of them: see `agree`.
         self.facts = {"the device": "a GPU" if self.gpu else "the CPU"}
+        if mesh.parts > 1:
+            self.facts["the optimizer"] = "absent" if optimizer is None else "given"
         part_facts = {
             **self.inventory.facts,
             **optimizers.describe(optimizer, model),
@@ -62,6 +66,8 @@ class Inputs:
         # The piece of each data rank, for the domains from 1 on.
         entries = self.inventory.entries
         self.domains = list(dict.fromkeys(entry.pieces for entry in entries if entry.pieces))
+        check_features(mesh, options, bool(self.domains))
+        _check_sources(self.inventory, mesh)
 
     def param_specs(self) -> list[dict[str, Any]]:
         """Each is a ParamSpec of the engine's options.proto."""
@@ -101,3 +107,20 @@ class Inputs:
         whole = sum(dtype.itemsize * numel for dtype, numel in stored)
         is_sharded = self.options.stage == 3 and not self.options.auto_stage
         return whole // self.mesh.shard_size if is_sharded else whole
+
+
+def _check_sources(inventory: Inventory, mesh: Mesh) -> None:
+    """A weight that is sharded already can be taken only if all who have a shard take it too."""
+    per_stage = mesh.size // mesh.stages
+    of_stage = set(mesh.job_ranks[mesh.stage * per_stage :][:per_stage])
+    of_part = set(mesh.data_job_ranks)
+    for entry in inventory.entries:
+        is_sharded = isinstance(local_of(entry.param), ShardedTensor)
+        handle = handle_of(entry.param) if is_sharded else None
+        takers = of_part if entry.region else of_stage
+        if handle and not takers.issuperset(holders := handle.mesh.data_job_ranks):
+            raise ValueError(
+                f"parameter {entry.name!r} is sharded over the ranks {sorted(holders)}, but only "
+                f"{sorted(takers)} have it in this mesh. Give zero.Init the group of these ranks "
+                "as its `data_parallel_group`, or build the model anew"
+            )

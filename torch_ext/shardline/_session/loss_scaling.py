@@ -68,7 +68,8 @@ def _unscale(is_weight: bool, gradients: tuple[torch.Tensor | None]) -> tuple[to
 class LossScaler:
     """One session's side of that."""
 
-    def __init__(self, options: Options, on_gpu: bool, ranks: int) -> None:
+    def __init__(self, options: Options, on_gpu: bool, divisor: int) -> None:
+        """The engine divides the sum of the ranks' gradients by `divisor`."""
         self.enabled = options.scales_loss(on_gpu)
         self.loss_scale = options.loss_scale.initial if self.enabled else 1.0
         # A gradient that the engine does not hold has overflowed in this pass.
@@ -77,7 +78,7 @@ class LossScaler:
         self.averages_users_passes = True
         self.passes = options.passes
         # A further factor on gradients, so that the engine's average over the ranks is their sum.
-        self._over_ranks = ranks if options.sums_ranks else 1
+        self._over_ranks = divisor if options.sums_ranks else 1
         self._sums = options.reproducible  # Then the engine divides only in the update.
         self._own: _Announcement | None = None
         # The others that this one's losses have gone through.

@@ -46,16 +46,20 @@ _INSEPARABLE = (Role.STAGE, Role.TENSOR, Role.CONTEXT)
 
 def named_ranks(given: object) -> Sequence[int]:
     """The ranks that a call concerns, as far as `given` alone says. They hear of a bad mesh."""
+    job = range(dist.get_world_size())
     if not isinstance(given, DeviceMesh):
-        return range(dist.get_world_size())
-    ranks = given.mesh.flatten().tolist() if given.get_coordinate() else [dist.get_rank()]
-    return [rank for rank in ranks if 0 <= rank < dist.get_world_size()]
+        return job
+    try:
+        return find_mesh(None, given).job_ranks
+    except ValueError:
+        ranks = given.mesh.flatten().tolist() if given.get_coordinate() else [dist.get_rank()]
+        return [rank for rank in ranks if rank in job]
 
 
 def find_mesh(model: object, given: object, extra: Sequence[Dimension] = ()) -> Mesh:
     """`given` is the user's DeviceMesh or None, and `extra` has an adapter's own dimensions.
 
-    Without `given`, the engine has all ranks of the job. This needs no other rank.
+    Unless one of them names the data ranks, the engine has the whole job. Nothing here waits.
     """
     if given is not None and not isinstance(given, DeviceMesh):
         raise ValueError(f"`mesh` must be a DeviceMesh, not {type(given).__name__}")
@@ -75,7 +79,8 @@ def find_mesh(model: object, given: object, extra: Sequence[Dimension] = ()) -> 
     known = [
         rank for line in (*(d.ranks for d in dimensions), *(x[0] for x in lines)) for rank in line
     ]
-    grid = Grid.around(meshes, job if given is None else known)
+    has_job = given is None and all(dimension.role is not Role.SHARD for dimension in extra)
+    grid = Grid.around(meshes, job if has_job else known)
 
     def joins(line: Line) -> bool:
         return (
@@ -84,12 +89,12 @@ def find_mesh(model: object, given: object, extra: Sequence[Dimension] = ()) -> 
 
     named = [found for mesh in meshes[:1] for found in _named_dimensions(root_of(mesh))]
     for dimension in named:
-        if (given is None or dimension.role in _INSEPARABLE) and joins(dimension.ranks):
+        if (has_job or dimension.role in _INSEPARABLE) and joins(dimension.ranks):
             dimensions.append(dimension)
     for line, name, _ in sorted(lines, key=lambda found: (-len(found[0]), found[0])):
         if (role := _ROLES.get(name, Role.TENSOR)) in _INSEPARABLE and joins(line):
             dimensions.append(Dimension(role, line))
-    if given is None:
+    if has_job:
         rest = grid.across(grid.span([dimension.ranks for dimension in dimensions]))
         dimensions.insert(0, Dimension(Role.SHARD, rest))
 

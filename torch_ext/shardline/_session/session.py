@@ -91,7 +91,7 @@ class Session(Generic[_W]):
         self.write_guard = WriteGuard(model, handles, runtime)
         self.trained = Trained(handles)
         self.budget = ActivationBudget(runtime)
-        self.scaler = LossScaler(options, runtime.on_gpu, runtime.ranks)
+        self.scaler = LossScaler(options, runtime.on_gpu, runtime.mesh.divisor)
         distributed = DistributedGradients(inputs.inventory, handles)
         self.passes = BackwardPasses(
             runtime, handles, distributed, self.scaler, self.budget, window.is_last_pass

@@ -70,7 +70,7 @@ def starting(
     except Exception as error:
         agree(rendezvous, error, start.timeout_s)
         raise
-    facts = mesh.facts() | start.facts | start.inputs.facts
+    facts = start.mesh.facts() | start.facts | start.inputs.facts
     agree(rendezvous, facts, start.timeout_s, start.inputs.scoped_facts)
 
 

@@ -90,6 +90,7 @@ def install(utils: ModuleType, zero: ModuleType) -> None:
         "runtime.zero.leaf_module_config": _of(sections, "DeepSpeedZeroLeafModuleConfig")
         # Any module may hold experts here, so none is a leaf by default.
         | {f"DEFAULT_LEAF_MODULE_{kind}": [] for kind in ("CLASSES", "NAMES", "NAME_SUFFIXES")},
+        "runtime.zero.mics": _of(zero, "MiCS_Init"),
         "runtime.zero.muon": {},
         "runtime.zero.muon.muon_optimizer": _of(muon),
         "runtime.zero.muon.original_muon": _of(muon),

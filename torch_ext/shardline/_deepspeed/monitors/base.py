@@ -30,20 +30,22 @@ class Monitor(abc.ABC):
 class SectionMonitor(Monitor):
     """The monitor of one section of the config, whose keys are its attributes.
 
-    Only rank 0 writes. A subclass raises what is wrong with the settings in `_check`. All its other
+    One rank writes. A subclass raises what is wrong with the settings in `_check`. All its other
     work is on a `Worker`, since the other ranks would fail with a rank that fails or stalls.
     """
 
     _section: str
     enabled: bool
 
-    def __init__(self, monitor_config: SimpleNamespace, timeout_s: float = math.inf) -> None:
-        """`timeout_s` is how long the other ranks would wait for this one."""
+    def __init__(
+        self, monitor_config: SimpleNamespace, timeout_s: float = math.inf, writer: int = 0
+    ) -> None:
+        """`timeout_s` is how long the other ranks would wait for the job's rank `writer`."""
         super().__init__(monitor_config)
         vars(self).update(vars(monitor_config))
         self._patience_s = timeout_s / 10
         self._worker: Worker | None = None
-        if self.enabled and is_rank_0():
+        if self.enabled and is_rank(writer):
             self._check()
             self._worker = Worker(self._section)
             self._worker.run(self._start, min(_START_S, self._patience_s))
@@ -89,5 +91,5 @@ class SectionMonitor(Monitor):
         return
 
 
-def is_rank_0() -> bool:
-    return not dist.is_initialized() or dist.get_rank() == 0
+def is_rank(rank: int) -> bool:
+    return not dist.is_initialized() or dist.get_rank() == rank

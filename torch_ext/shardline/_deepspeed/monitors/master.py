@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import TypeVar
 
-from shardline._deepspeed.monitors.base import Event, Monitor, SectionMonitor, is_rank_0
+from shardline._deepspeed.monitors.base import Event, Monitor, SectionMonitor, is_rank
 from shardline._deepspeed.monitors.config import DeepSpeedMonitorConfig
 from shardline._deepspeed.monitors.files import TensorBoardMonitor, csvMonitor
 from shardline._deepspeed.monitors.services import CometMonitor, WandbMonitor
@@ -14,15 +14,17 @@ _M = TypeVar("_M", bound=SectionMonitor)
 
 
 class MonitorMaster(Monitor):
-    """`engine.monitor`. Its monitors are None unless they are enabled and this is rank 0."""
+    """`engine.monitor`. Its monitors are None unless they are enabled and this rank writes."""
 
-    def __init__(self, monitor_config: DeepSpeedMonitorConfig, timeout_s: float = math.inf) -> None:
-        """`timeout_s` is how long the other ranks would wait for this one."""
+    def __init__(
+        self, monitor_config: DeepSpeedMonitorConfig, timeout_s: float = math.inf, writer: int = 0
+    ) -> None:
+        """`timeout_s` is how long the other ranks would wait for the job's rank `writer`."""
         super().__init__(monitor_config)
         self.enabled = monitor_config.enabled
 
         def make(kind: type[_M], section: SimpleNamespace) -> _M | None:
-            return kind(section, timeout_s) if section.enabled and is_rank_0() else None
+            return kind(section, timeout_s, writer) if section.enabled and is_rank(writer) else None
 
         self.tb_monitor = make(TensorBoardMonitor, monitor_config.tensorboard)
         self.csv_monitor = make(csvMonitor, monitor_config.csv_monitor)
