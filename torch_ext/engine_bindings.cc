@@ -34,6 +34,20 @@ std::vector<std::tuple<int, int, bool>> Shares(EngineHandle& handle) {
   });
 }
 
+// The data ranks that own the parameter's shards in this rank's shard group.
+std::vector<int> OwnerRanks(EngineHandle& handle, int32_t index) {
+  return handle.Run([id = static_cast<ParamId>(index)](const Engine& engine) {
+    const Domain& domain = engine.layout().DomainOf(id);
+    const int own = engine.layout().rank();
+    if (domain.owners == 1) return std::vector<int>{own};
+    std::vector<int> ranks;
+    for (int rank = 0; rank < engine.layout().world_size(); ++rank) {
+      if (domain.shard_colors[rank] == domain.shard_colors[own]) ranks.push_back(rank);
+    }
+    return ranks;
+  });
+}
+
 // Returns the first element that this rank owns, and their number.
 std::pair<int64_t, int64_t> OwnElements(EngineHandle& handle, int32_t index) {
   return handle.Run([id = static_cast<ParamId>(index)](const Engine& engine) {
@@ -122,6 +136,7 @@ void DefineEngine(py::module_& module, py::class_<EngineHandle>& engine) {
       .def("loss_scale", Bind(&Engine::loss_scale))
       .def("sharded", ShardedFlags)
       .def("shares", Shares)
+      .def("owner_ranks", OwnerRanks)
       .def("own_elements", OwnElements)
       .def("call_of", &EngineHandle::CallOf)
       .def("close", &EngineHandle::Close);
@@ -168,7 +183,7 @@ void DefineEngine(py::module_& module, py::class_<EngineHandle>& engine) {
       .def("free_whole_weights", Bind(&Parking::FreeWholeWeights))
       .def("allocate_whole_weights", Bind(&Parking::AllocateWholeWeights));
   engine.def("broadcast", Bind(&EngineGroup::Broadcast))
-      .def("sum", Bind(&EngineGroup::Sum))
+      .def("sum_for", Bind(&EngineGroup::SumFor))
       .def("exchange", Bind(&EngineGroup::Exchange))
       .def("agree", Agree)
       .def("symmetric_shortfall", Bind(&EngineGroup::symmetric_shortfall));

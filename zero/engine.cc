@@ -71,7 +71,8 @@ void Engine::Abandon() {
 void Engine::AbortAfter(absl::Duration grace) {
   const Context& context = parts_->context;
   const std::vector<EventPtr> ends = {context.gather.Record(), context.reduce.Record(),
-                                      context.copy.Record(), context.compute.Record()};
+                                      context.copy.Record(), context.replicate.Record(),
+                                      context.compute.Record()};
   const auto ended = [&] {
     if (!context.device.is_host() && !context.compute.status().ok()) return true;
     return std::ranges::all_of(ends, &Event::Reached);
@@ -162,7 +163,8 @@ absl::StatusOr<StepState> Engine::Step(std::span<const ParamGroup> groups) {
 // 1. Wait for a save in the background, which reads the shards that are about to change.
 // 2. Reduce the gradients that any rank still has. All ranks then know which parameters have one.
 // 3. Decide on the step, and compare the ranks' writes and optimizer settings. A rank updates
-//    only its own shards, so a difference would silently give a weight that no rank meant.
+//    only its own shards, so a difference would silently give a weight that no rank meant. Only
+//    then do the parts of the model add up their norms, since each may have needed several tries.
 // 4. Revise the order of the rounds, now that none is under way.
 // 5. Update, as Optimizer::Apply describes, and start a new window.
 // 6. Let the planner review the step, and move shards if it has a new placement.
@@ -202,6 +204,9 @@ absl::StatusOr<std::optional<StepState>> Engine::StepIfAgreed(std::span<const Pa
         control.job_rank(rank), " differ from those of rank ", control.job_rank(0)));
   }
 
+  SHARDLINE_ASSIGN_OR_RETURN(const StepState state,
+                             parts_->optimizer->DecideWithOtherParts("the update of all parts"));
+
   SHARDLINE_ASSIGN_OR_RETURN(const bool revised,
                              parts_->learner.Revise(control, scheduler.had_extra_rounds()));
   if (revised) SHARDLINE_RETURN_IF_ERROR(planning_.ApplyOrders());
@@ -210,7 +215,7 @@ absl::StatusOr<std::optional<StepState>> Engine::StepIfAgreed(std::span<const Pa
                                                      planning_.GatherOrder(/*with_root=*/true)));
   keep ? scheduler.BeginWindow() : scheduler.Clear();
   SHARDLINE_RETURN_IF_ERROR(planning_.ReviewStep(plans));
-  return decision.state;
+  return state;
 }
 
 absl::Status Engine::DiscardGradients() {

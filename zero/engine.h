@@ -36,6 +36,8 @@ namespace shardline {
 //
 // - All ranks must make the calls marked "collective" in the same order. Ranks that do not, or
 //   that die or stall, give the others an error that names them.
+// - Where a mesh has several parts, "all ranks" are the data ranks of this rank's part. Only Step,
+//   ValueAccess::PreviewStep and the checkpoints involve the other parts.
 // - Buffers that go in or come out are in the device's memory, and are ordered with its compute
 //   stream. Most calls only queue work, so an error of that work may come from a later call.
 // - After an error that involves another rank, the engine can only be destroyed.

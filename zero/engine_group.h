@@ -14,20 +14,17 @@
 
 namespace shardline {
 
-// The facet of an Engine for the caller's own collectives among the engine's ranks. They take their
+// The facet of an Engine for the caller's own collectives among the data ranks. They take their
 // turn among the engine's, so ranks that are out of step get an error. `label` says in errors what
 // a call is for, and must be the same on all ranks.
 class EngineGroup {
  public:
   explicit EngineGroup(const Context& context) : context_(context) {}
 
-  // Collective. Runs `collective` on device memory, on the gather stream. It follows the work that
-  // the compute stream has, and precedes what that gets later.
-  absl::Status Run(Collective collective) {
-    context_.gather.WaitFor(context_.compute);
-    context_.group.gather->Launch(context_.gather, std::move(collective));
-    context_.compute.WaitFor(context_.gather);
-    return context_.compute.status();
+  // Collective. Runs `collective` on device memory among `ranks`, on the gather stream. It follows
+  // the work that the compute stream has, and precedes what that gets later.
+  absl::Status Run(Collective collective, Communicator& ranks) {
+    return RunOn(context_.gather, std::move(collective), ranks);
   }
 
   // Collective, and ordered as Run is. Replaces `buffer` by the root's.
@@ -40,17 +37,25 @@ class EngineGroup {
                 .label = label,
                 .receive = buffer.data(),
                 .bytes = buffer.size(),
-                .root = root});
+                .root = root},
+               *context_.group.gather);
   }
 
-  // Collective, and ordered as Run is. Replaces `floats` by the sum of all ranks' values.
-  absl::Status Sum(const Buffer& floats, const std::string& label) {
-    if (context_.layout.world_size() == 1) return absl::OkStatus();
-    return Run({.kind = Collective::Kind::kAllReduce,
-                .label = label,
-                .receive = floats.data(),
-                .bytes = floats.size(),
-                .scalar = Scalar::kFloat32});
+  // The same from the first of the ranks that have the same values of parameter `id`.
+  absl::Status BroadcastFor(ParamId id, const Buffer& buffer, const std::string& label) {
+    return RunFor(id, {.kind = Collective::Kind::kBroadcast,
+                       .label = label,
+                       .receive = buffer.data(),
+                       .bytes = buffer.size()});
+  }
+
+  // Collective, and ordered as Run is. Replaces `floats` by the sum over those ranks.
+  absl::Status SumFor(ParamId id, const Buffer& floats, const std::string& label) {
+    return RunFor(id, {.kind = Collective::Kind::kAllReduce,
+                       .label = label,
+                       .receive = floats.data(),
+                       .bytes = floats.size(),
+                       .scalar = Scalar::kFloat32});
   }
 
   // Collective, and blocks. Returns every rank's `own`, which must have one length, in rank order.
@@ -67,11 +72,33 @@ class EngineGroup {
 
   // As SymmetricMemory::shortfall, and empty if none was asked for.
   std::string symmetric_shortfall() const {
-    const SymmetricMemory* memory = context_.group.symmetric_memory.get();
+    const SymmetricMemory* memory = context_.shard_group().symmetric_memory.get();
     return memory == nullptr ? "" : memory->shortfall();
   }
 
  private:
+  // The ranks with the same experts have no communicator, but are reached in two steps.
+  absl::Status RunFor(ParamId id, const Collective& call) {
+    if (static_cast<size_t>(id) >= context_.layout.size()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("there is no parameter ", static_cast<int>(id)));
+    }
+    if (context_.layout.world_size() == 1) return absl::OkStatus();
+    const int domain = context_.layout[id].domain;
+    if (domain == 0) return Run(call, *context_.group.gather);
+    if (const auto& replicas = context_.subgroups.replicas[domain].reduce) {
+      SHARDLINE_RETURN_IF_ERROR(RunOn(context_.replicate, call, *replicas));
+    }
+    return Run(call, *context_.shard_group(domain).gather);
+  }
+
+  absl::Status RunOn(Stream& stream, Collective collective, Communicator& ranks) {
+    stream.WaitFor(context_.compute);
+    ranks.Launch(stream, std::move(collective));
+    context_.compute.WaitFor(stream);
+    return context_.compute.status();
+  }
+
   const Context& context_;
 };
 

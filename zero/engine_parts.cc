@@ -1,5 +1,6 @@
 #include "zero/engine_parts.h"
 
+#include <algorithm>
 #include <bit>
 #include <utility>
 
@@ -21,9 +22,6 @@ absl::Status Validate(const EngineOptions& options, const Group& group) {
   const LossScaleOptions& scale = options.loss_scale();
   if (scale.dynamic() && (scale.window() <= 0 || scale.minimum() <= 0)) {
     return invalid("a dynamic loss scale needs a positive window and minimum");
-  }
-  if (options.share_memory() && group.shared_memory == nullptr) {
-    return invalid("share_memory needs a group with shared memory");
   }
   if (options.offload_state().tier() != Tier::DEVICE && options.stage() == 0) {
     return invalid("offload_state needs stage 1, 2 or 3");
@@ -49,24 +47,27 @@ absl::Status Validate(const EngineOptions& options, const Group& group) {
   for (const ParamSpec& param : options.params()) {
     if (param.numel() <= 0) return invalid("'", param.name(), "' has no elements");
   }
-  return absl::OkStatus();
+  return CheckMesh(options, group.control->size());
 }
 
 // A tiny model is not worth the time that measuring takes.
 bool NeedsLink(const EngineOptions& options, const Layout& layout) {
   int64_t bytes = 0;
   for (const ParamId id : layout.ids()) bytes += layout.WholeBytes(id);
-  return layout.world_size() > 1 && !options.share_memory() && !options.has_link() && bytes >= kMiB;
+  return layout.domains().front().ranks > 1 && !options.share_memory() && !options.has_link() &&
+         bytes >= kMiB;
 }
 
 }  // namespace
 
 EngineParts::EngineParts(EngineOptions given_options, std::unique_ptr<Device> given_device,
-                         Group given_group, Layout given_layout, Budget budget, Sizes given_sizes,
-                         Streams given_streams, OffloadResources resources)
+                         Group given_group, Subgroups given_subgroups, Layout given_layout,
+                         Budget budget, Sizes given_sizes, Streams given_streams,
+                         OffloadResources resources)
     : options(std::move(given_options)),
       device(std::move(given_device)),
       group(std::move(given_group)),
+      subgroups(std::move(given_subgroups)),
       layout(std::move(given_layout)),
       sizes(given_sizes),
       streams(std::move(given_streams)),
@@ -80,15 +81,27 @@ EngineParts::EngineParts(EngineOptions given_options, std::unique_ptr<Device> gi
               .tiers = tiers,
               .kernels = device->kernels(),
               .group = group,
+              .subgroups = subgroups,
               .ranges = ranges,
               .compute = device->compute_stream(),
               .gather = streams.gather ? *streams.gather : device->compute_stream(),
               .reduce = streams.reduce ? *streams.reduce : device->compute_stream(),
-              .copy = *streams.copy},
+              .copy = *streams.copy,
+              .replicate = streams.replicate ? *streams.replicate
+                           : streams.reduce  ? *streams.reduce
+                                             : device->compute_stream()},
       tracer(context, *timeline),
       learner(layout, Sizes::kPoolBuckets * sizes.bucket_bytes(layout)) {
-  group.gather = Recorded(std::move(group.gather), "gather", timeline, ranges);
-  group.reduce = Recorded(std::move(group.reduce), "reduce", timeline, ranges);
+  const auto record = [&](Subgroup& ranks, const char* reduce_lane) {
+    if (ranks.gather) ranks.gather = Recorded(std::move(ranks.gather), "gather", timeline, ranges);
+    if (ranks.reduce)
+      ranks.reduce = Recorded(std::move(ranks.reduce), reduce_lane, timeline, ranges);
+  };
+  record(group, "reduce");
+  record(subgroups.secondary, "reduce");
+  for (Subgroup& ranks : subgroups.shards) record(ranks, "reduce");
+  for (Subgroup& ranks : subgroups.replicas) record(ranks, "replicas");
+  if (device->is_host() && streams.replicate) ranges.SetLane(*streams.replicate, "replica stream");
   if (device->is_host() && streams.gather) ranges.SetLane(*streams.gather, "gather stream");
   if (device->is_host() && streams.reduce) ranges.SetLane(*streams.reduce, "reduce stream");
 }
@@ -103,7 +116,16 @@ absl::StatusOr<std::unique_ptr<EngineParts>> EngineParts::Create(EngineOptions o
     if (offload->tier() == Tier::HOST && device->is_host()) offload->set_tier(Tier::DEVICE);
   }
   options.set_symmetric_memory(group.symmetric_memory != nullptr);
+  // At stage 0 all ranks reduce together, whichever shard groups the path was chosen for.
+  if (options.stage() == 0 && options.mesh().shard_size() != 0 && group.shared_memory == nullptr) {
+    options.set_share_memory(false);
+  }
   Layout layout(options, group.control->rank(), group.control->size());
+  SHARDLINE_ASSIGN_OR_RETURN(Subgroups subgroups, Subgroups::Split(layout, group));
+  const Subgroup& shard_group = subgroups.ShardGroup(0, group);
+  if (options.share_memory() && shard_group.shared_memory == nullptr) {
+    return absl::InvalidArgumentError("share_memory needs shard groups with shared memory");
+  }
   Streams streams;
   SHARDLINE_ASSIGN_OR_RETURN(streams.copy, device->CreateStream());
   if (!layout.alone() || layout.gathers()) {
@@ -112,18 +134,22 @@ absl::StatusOr<std::unique_ptr<EngineParts>> EngineParts::Create(EngineOptions o
   if (!layout.alone()) {
     SHARDLINE_ASSIGN_OR_RETURN(streams.reduce, device->CreateStream());
   }
+  if (std::ranges::max(layout.domains(), {}, &Domain::replicas).replicas > 1) {
+    SHARDLINE_ASSIGN_OR_RETURN(streams.replicate, device->CreateStream());
+  }
   if (NeedsLink(options, layout)) {
-    SHARDLINE_ASSIGN_OR_RETURN(*options.mutable_link(),
-                               MeasureLink(layout, *device, group, *streams.gather));
+    SHARDLINE_ASSIGN_OR_RETURN(
+        *options.mutable_link(),
+        MeasureLink(layout, *device, group, *shard_group.gather, *streams.gather));
     layout = Layout(options, layout.rank(), layout.world_size());
   }
   SHARDLINE_ASSIGN_OR_RETURN(Budget budget,
                              AgreeOnBudget(options, layout, *device, *group.control));
   SHARDLINE_ASSIGN_OR_RETURN(const Sizes sizes,
                              FitSizes(options, layout, device->is_host(), budget));
-  return absl::WrapUnique(new EngineParts(std::move(options), std::move(device), std::move(group),
-                                          std::move(layout), std::move(budget), sizes,
-                                          std::move(streams), std::move(resources)));
+  return absl::WrapUnique(new EngineParts(
+      std::move(options), std::move(device), std::move(group), std::move(subgroups),
+      std::move(layout), std::move(budget), sizes, std::move(streams), std::move(resources)));
 }
 
 absl::Status EngineParts::Allocate() {

@@ -19,11 +19,13 @@ namespace shardline {
 // member may refer to those above it, and is destroyed before them.
 struct EngineParts {
   // A lone rank has no reduce stream, and a gather stream only for offloaded weights. It does the
-  // work of those that it lacks on the compute stream.
+  // work of those that it lacks on the compute stream. Without replicas, the reduce stream stands
+  // for theirs.
   struct Streams {
     std::unique_ptr<Stream> gather;
     std::unique_ptr<Stream> reduce;
     std::unique_ptr<Stream> copy;
+    std::unique_ptr<Stream> replicate;
   };
 
   // Collective. Checks the options, and fits the buffers to the budget. Allocate must follow.
@@ -73,6 +75,7 @@ struct EngineParts {
   const std::unique_ptr<Device> device;
   Ranges ranges;
   Group group;
+  Subgroups subgroups;
   const Layout layout;
   const Sizes sizes;
   const Streams streams;
@@ -93,8 +96,8 @@ struct EngineParts {
 
  private:
   EngineParts(EngineOptions given_options, std::unique_ptr<Device> given_device, Group given_group,
-              Layout given_layout, Budget budget, Sizes given_sizes, Streams given_streams,
-              OffloadResources resources);
+              Subgroups given_subgroups, Layout given_layout, Budget budget, Sizes given_sizes,
+              Streams given_streams, OffloadResources resources);
 };
 
 }  // namespace shardline

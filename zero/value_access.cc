@@ -28,17 +28,18 @@ absl::StatusOr<Buffer> ValueAccess::Assemble(ParamId id, const std::string& labe
   const int64_t count = whole ? layout_[id].numel : layout_.Owned(id);
   if (count == 0) return Buffer();
   const int64_t bytes = layout_[id].shard_numel * width;
-  const int shards = whole ? layout_.owners() : 1;
+  const int shards = whole ? layout_.owners(id) : 1;
   SHARDLINE_ASSIGN_OR_RETURN(
       const Buffer copy, parts_.ledger.Allocate(MemoryCategory::kCopies, bytes * shards, label));
-  const Buffer own = copy.Slice(whole ? layout_.owner() * bytes : 0, bytes);
+  const Buffer own = copy.Slice(whole ? layout_.owner(id) * bytes : 0, bytes);
   SHARDLINE_RETURN_IF_ERROR(fill(own));
   if (shards > 1) {
     SHARDLINE_RETURN_IF_ERROR(group_.Run({.kind = Collective::Kind::kAllGather,
                                           .label = label,
                                           .send = own.data(),
                                           .receive = copy.data(),
-                                          .bytes = bytes}));
+                                          .bytes = bytes},
+                                         *context_.shard_group(layout_[id].domain).gather));
   }
   SHARDLINE_RETURN_IF_ERROR(context_.compute.status());
   return copy.Slice(0, count * width);
@@ -111,9 +112,8 @@ absl::StatusOr<StepState> ValueAccess::PreviewStep() {
   SHARDLINE_RETURN_IF_ERROR(parts_.FlushGradients());
   // A lack of memory must show before the caller's own update, which cannot be undone.
   SHARDLINE_RETURN_IF_ERROR(parts_.Unpark());
-  SHARDLINE_ASSIGN_OR_RETURN(const Optimizer::Decision decision,
-                             parts_.optimizer->Decide(parts_.scheduler->shards()));
-  return decision.state;
+  SHARDLINE_RETURN_IF_ERROR(parts_.optimizer->Decide(parts_.scheduler->shards()).status());
+  return parts_.optimizer->DecideWithOtherParts("the gradient norm of all parts");
 }
 
 absl::Status ValueAccess::SettleGradients() {
@@ -159,7 +159,8 @@ absl::StatusOr<std::vector<double>> ValueAccess::ReadSquares(const std::vector<i
   sums.reserve(ids.size());
   for (const int32_t id : ids) {
     SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(static_cast<ParamId>(id)));
-    sums.push_back(squares_.as<double>()[id]);
+    sums.push_back(
+        squares_.as<double>()[parts_.scheduler->shards().SlotOf(static_cast<ParamId>(id))]);
   }
   return sums;
 }

@@ -33,8 +33,8 @@ absl::Status WeightAccess::SetInitialValue(ParamId id, const Buffer& whole) {
   SHARDLINE_RETURN_IF_ERROR(parts_.CheckSize(id, whole, std::nullopt));
   SHARDLINE_RETURN_IF_ERROR(parts_.CheckWholeWeights(id));
   parts_.AwaitSave();
-  SHARDLINE_RETURN_IF_ERROR(group_.Broadcast(
-      whole, 0, absl::StrCat("the first value of '", parts_.layout[id].name, "'")));
+  SHARDLINE_RETURN_IF_ERROR(group_.BroadcastFor(
+      id, whole, absl::StrCat("the first value of '", parts_.layout[id].name, "'")));
   parts_.weights->SetInitialValue(id, whole);
   return absl::OkStatus();
 }
@@ -173,7 +173,7 @@ absl::Status WeightAccess::CommitWrites() {
   SHARDLINE_RETURN_IF_ERROR(weights.CheckWrites());
   context.reduce.WaitFor(context.compute);
   if (context.layout.shares_weights()) {
-    context.group.reduce->Launch(context.reduce, {.label = "the commit of writes"});
+    context.shard_group().reduce->Launch(context.reduce, {.label = "the commit of writes"});
   }
   weights.CommitWrites();
   weights.Publish({});

@@ -27,16 +27,22 @@ BufferTable MakeTable(const Context& context) {
 
 GradientShards::GradientShards(const Context& context)
     : context_(context),
+      replicas_(context),
       shards_(MakeTable(context)),
       saved_(context.layout.size()),
-      started_(context.layout.size()) {}
+      slots_(context.layout.size()),
+      started_(context.layout.size()),
+      unaveraged_(context.layout.size()) {
+  std::vector<ParamId> ids = context.layout.ids();
+  const auto counts = [&](ParamId id) { return context.layout.IsFirstCopy(id); };
+  counted_ = std::ranges::stable_partition(ids, counts).begin() - ids.begin();
+  for (int64_t slot = 0; slot < std::ssize(ids); ++slot) slots_[ids[slot]] = slot;
+}
 
 absl::StatusOr<std::unique_ptr<GradientShards>> GradientShards::Create(const Context& context) {
   auto shards = absl::WrapUnique(new GradientShards(context));
-  if (!context.layout.alone()) {
-    SHARDLINE_ASSIGN_OR_RETURN(shards->strategy_, MakeReduceStrategy(context));
-    if (!context.device.is_host()) shards->ConnectPeers();
-  }
+  SHARDLINE_RETURN_IF_ERROR(shards->AllocateBuckets());
+  if (!context.device.is_host()) shards->ConnectPeers();
   const auto bytes = static_cast<int64_t>(context.layout.size() * sizeof(double));
   SHARDLINE_ASSIGN_OR_RETURN(
       shards->squares_,
@@ -62,10 +68,22 @@ absl::Status GradientShards::Park(bool pinned, const ParamSet& present) {
   return shards_.Park(pinned, [&](ParamId id) { return present.Has(id); });
 }
 
-absl::Status GradientShards::Unpark() {
-  if (strategy_ == nullptr && !context_.layout.alone()) {
-    SHARDLINE_ASSIGN_OR_RETURN(strategy_, MakeReduceStrategy(context_));
+absl::Status GradientShards::AllocateBuckets() {
+  while (!context_.layout.alone() && strategies_.size() < context_.layout.domains().size()) {
+    SHARDLINE_ASSIGN_OR_RETURN(auto strategy,
+                               MakeReduceStrategy(context_, static_cast<int>(strategies_.size())));
+    strategies_.push_back(std::move(strategy));
   }
+  return replicas_.Allocate();
+}
+
+void GradientShards::FreeBuckets() {
+  strategies_.clear();
+  replicas_.Free();
+}
+
+absl::Status GradientShards::Unpark() {
+  SHARDLINE_RETURN_IF_ERROR(AllocateBuckets());
   return shards_.Unpark();
 }
 
@@ -73,16 +91,18 @@ absl::Status GradientShards::Unpark() {
 // pass, activations could have left no room for those. So a round of garbage comes now.
 void GradientShards::ConnectPeers() {
   const Layout& layout = context_.layout;
-  const auto is_exchanged = [&](ParamId id) {
-    return layout[id].trainable &&
-           (layout[id].round_dtype != DType::kFloat32 || layout.reproducible());
-  };
-  const auto first = std::ranges::find_if(layout.ids(), is_exchanged);
-  if (first == layout.ids().end() || strategy_->needs_fp32()) return;
-  context_.reduce.WaitFor(context_.compute);
-  strategy_->Start(0, {}, layout[*first].round_dtype, context_.sizes.max_width,
-                   "the first exchange of gradients", [](float* /*row*/) {});
-  context_.compute.WaitFor(context_.reduce);
+  for (int domain = 0; domain < std::ssize(strategies_); ++domain) {
+    const auto is_exchanged = [&](ParamId id) {
+      return layout[id].trainable && layout[id].domain == domain &&
+             (layout[id].round_dtype != DType::kFloat32 || layout.reproducible());
+    };
+    const auto first = std::ranges::find_if(layout.ids(), is_exchanged);
+    if (first == layout.ids().end() || strategies_[domain]->needs_fp32()) continue;
+    context_.reduce.WaitFor(context_.compute);
+    strategies_[domain]->Start(0, {}, layout[*first].round_dtype, context_.sizes.max_width,
+                               "the first exchange of gradients", [](float* /*row*/) {});
+    context_.compute.WaitFor(context_.reduce);
+  }
 }
 
 // The buckets take turns, so that the backward pass packs one while another travels:
@@ -91,25 +111,28 @@ void GradientShards::ConnectPeers() {
 // 2. The reduce stream waits for the packing, brings the rows to their owners, and adds this rank's
 //    to its shards.
 // 3. After ReduceStrategy::Finish no rank reads the bucket, which `free_` records for step 1.
-void GradientShards::Reduce(const Round& round, bool widen,
+void GradientShards::Reduce(const Round& round, bool widen, bool averages,
                             absl::FunctionRef<Elements(ParamId)> source, const Buffer& lent) {
-  widen = (widen && !context_.options.has_communication_type()) || strategy_->needs_fp32();
+  ReduceStrategy& strategy = *strategies_[round.domain];
+  widen = (widen && !context_.options.has_communication_type()) || strategy.needs_fp32();
   const DType dtype = widen ? DType::kFloat32 : round.dtype;
   if (free_[next_] != nullptr) context_.compute.Wait(free_[next_]);
   std::vector<Piece> loose = LooseRows(round, dtype, lent);
   lent_[next_] = loose.empty() ? Buffer() : lent;
-  if (loose.empty()) Pack(round, {strategy_->bucket(next_).data(), dtype}, source);
+  if (loose.empty()) Pack(round, {strategy.bucket(next_).data(), dtype}, source);
 
   const std::string label = absl::StrCat("the reduction of ", Describe(context_.layout, round));
   context_.reduce.WaitFor(context_.compute);
   const Ranges::Range range = context_.ranges.OnDevice(context_.reduce, [&] {
-    const int64_t bytes = round.width * context_.layout.owners() * SizeOf(dtype);
+    const int64_t bytes =
+        round.width * context_.layout.domains()[round.domain].owners * SizeOf(dtype);
     return Ranges::Sized("reduce_gradients", bytes, Describe(context_.layout, round));
   });
   Accumulate(round, Predivisor(dtype),
-             strategy_->Start(next_, std::move(loose), dtype, round.width, label,
-                              [&](float* row) { WriteEarlier(round, row); }));
-  strategy_->Finish(label);
+             strategy.Start(next_, std::move(loose), dtype, round.width, label,
+                            [&](float* row) { WriteEarlier(round, row); }),
+             averages);
+  strategy.Finish(label);
   free_[next_] = context_.reduce.Record();
   next_ = (next_ + 1) % ReduceStrategy::kBuckets;
 }
@@ -126,14 +149,14 @@ std::vector<Piece> GradientShards::LooseRows(const Round& round, DType dtype,
   const Layout& layout = context_.layout;
   const Segment& segment = round.segments.front();
   const Param& param = layout[segment.id];
+  const int owners = layout.owners(segment.id);
   const bool as_it_is = whole && dtype == param.dtype && Predivisor(dtype) == 1 &&
-                        Filled(layout, segment, layout.owners() - 1) == round.width;
+                        Filled(layout, segment, owners - 1) == round.width;
   const bool lingers = whole.size() > ReduceStrategy::kBuckets * context_.bucket_bytes() &&
                        segment.begin + ReduceStrategy::kBuckets * round.width >= param.shard_numel;
-  if (!as_it_is || lingers || !strategy_->takes_loose_rows()) return {};
+  if (!as_it_is || lingers || !strategies_[round.domain]->takes_loose_rows()) return {};
   std::vector<Piece> rows;
-  for (int64_t first = segment.begin; std::ssize(rows) < layout.owners();
-       first += param.shard_numel) {
+  for (int64_t first = segment.begin; std::ssize(rows) < owners; first += param.shard_numel) {
     rows.emplace_back(whole.data() + first * SizeOf(dtype), round.width * SizeOf(dtype));
   }
   return rows;
@@ -147,7 +170,8 @@ void GradientShards::Pack(const Round& round, Elements bucket,
     const Elements whole = source(segment.id);
     const Param& param = layout[segment.id];
     const auto add = [&](int owner, int rows) {
-      if (rows == 0 || owner == layout.owners() || Filled(layout, segment, owner) == 0) return;
+      if (rows == 0 || owner == layout.owners(segment.id) || Filled(layout, segment, owner) == 0)
+        return;
       jobs.push_back({.from = whole + (owner * param.shard_numel + segment.begin),
                       .to = bucket + (owner * round.width + segment.column),
                       .count = Filled(layout, segment, owner),
@@ -170,15 +194,17 @@ void GradientShards::WriteEarlier(const Round& round, float* row) {
   for (const Segment& segment : round.segments) {
     const Elements shard = {started_.Has(segment.id) ? shards_.Locate(segment.id).data : nullptr};
     jobs.push_back({shard + segment.begin, Elements{row} + segment.column,
-                    Filled(context_.layout, segment, context_.layout.owner())});
+                    Filled(context_.layout, segment, context_.layout.owner(segment.id))});
   }
   context_.kernels.Convert(context_.reduce, std::move(jobs));
 }
 
 void GradientShards::Accumulate(const Round& round, double predivisor,
-                                const ReduceStrategy::Rows& rows) {
+                                const ReduceStrategy::Rows& rows, bool averages) {
   const Layout& layout = context_.layout;
-  const auto scale = static_cast<float>(predivisor * rows.divided_by / layout.world_size());
+  const int replicas = layout.domains()[round.domain].replicas;
+  const auto scale = static_cast<float>(predivisor * rows.divided_by * replicas / layout.divisor());
+  averages &= replicas > 1;
   std::vector<Sum> sums;
   for (const Segment& segment : round.segments) {
     sums.push_back({segment.id,
@@ -186,14 +212,28 @@ void GradientShards::Accumulate(const Round& round, double predivisor,
                     {.first_row = rows.first + segment.column,
                      .row_stride = rows.stride,
                      .rows = rows.count,
-                     .count = Filled(layout, segment, layout.owner()),
+                     .count = Filled(layout, segment, layout.owner(segment.id)),
                      .scale = layout.reproducible() ? 1 : scale,
                      .add = started_.Has(segment.id) && !rows.has_earlier,
                      .squares = SquaresOf(segment.id),
                      .add_squares = segment.begin > 0}});
     if (IsLast(layout, segment)) started_.Add(segment.id);
+    replicas == 1 || averages ? unaveraged_.Remove(segment.id) : unaveraged_.Add(segment.id);
   }
-  Run(sums);
+  Run(sums, averages ? &round : nullptr);
+}
+
+std::vector<ParamId> GradientShards::Unaveraged(const ParamSet& ids) const {
+  std::vector<ParamId> found = unaveraged_.Ids();
+  std::erase_if(found, [&](ParamId id) { return !ids.Has(id); });
+  return found;
+}
+
+void GradientShards::AverageReplicas(std::span<const ParamId> ids) {
+  for (const Round& round : MakeRounds(context_.layout, ids, context_.sizes.max_width)) {
+    Accumulate(round, 1, {.first = {}, .stride = 0, .count = 0}, /*averages=*/true);
+  }
+  JoinReplicas();
 }
 
 // The sums run on the reduce stream, in order with the rounds. That waits for the compute stream to
@@ -220,17 +260,17 @@ void GradientShards::WriteLocally(ParamId id, Elements own, bool add) {
 // 1. The reduce stream waits until the chunk's last contents have been saved.
 // 2. It loads the shards that are added to, each after its own last save. That save ran on the copy
 //    stream, perhaps from another chunk, so step 1 does not cover it.
-// 3. It runs the sums.
+// 3. It runs the sums, and the replica stream any average that follows them.
 // 4. The copy stream waits for the sums and saves them, while the reduce stream goes on to the next
 //    round. Its event serves steps 1 and 2 of later rounds.
-void GradientShards::Run(std::span<const Sum> sums) {
+void GradientShards::Run(std::span<const Sum> sums, const Round* averaged) {
   std::vector<SumJob> jobs;
   jobs.reserve(sums.size());
   if (!offloaded()) {
     for (const auto& [id, begin, job] : sums) {
       jobs.emplace_back(job).to = reinterpret_cast<float*>(shards_.Locate(id).data) + begin;
     }
-    Launch(sums, std::move(jobs));
+    Launch(sums, std::move(jobs), averaged);
     return;
   }
 
@@ -255,19 +295,28 @@ void GradientShards::Run(std::span<const Sum> sums) {
   }
   Mover& mover = *context_.tiers.state().mover;
   mover.Load(context_.reduce, loads);
-  Launch(sums, std::move(jobs));
-  context_.copy.WaitFor(context_.reduce);
+  Launch(sums, std::move(jobs), averaged);
+  context_.copy.WaitFor(averaged != nullptr ? context_.replicate : context_.reduce);
   mover.Save(context_.copy, saves);
   chunk.free = context_.copy.Record();
   for (const Sum& sum : sums) saved_[sum.id] = chunk.free;
 }
 
-void GradientShards::Launch(std::span<const Sum> sums, std::vector<SumJob> jobs) {
+void GradientShards::Launch(std::span<const Sum> sums, std::vector<SumJob> jobs,
+                            const Round* averaged) {
+  if (averaged != nullptr) {
+    std::vector<SumJob> own = jobs;
+    for (SumJob& job : own) job.squares = nullptr;  // Only those of the average count.
+    if (own.front().rows > 0) context_.kernels.Sum(context_.reduce, std::move(own));
+    context_.replicate.WaitFor(context_.reduce);
+    replicas_.Average(*averaged, jobs);
+    return;
+  }
   if (!exact_squares_) return context_.kernels.Sum(context_.reduce, std::move(jobs));
   for (SumJob& job : jobs) job.in_order = true;
   context_.kernels.Sum(context_.reduce, jobs);
   for (size_t i = 0; i < jobs.size(); ++i) {
-    double* limbs = exact_squares_.as<double>() + kLimbs * static_cast<int64_t>(sums[i].id);
+    double* limbs = exact_squares_.as<double>() + kLimbs * slots_[sums[i].id];
     if (sums[i].begin == 0)
       context_.kernels.Fill(context_.reduce, limbs, 0, kLimbs * sizeof(double));
     context_.kernels.AddSquares(context_.reduce, jobs[i].to, jobs[i].count, limbs);
@@ -296,9 +345,10 @@ void GradientShards::Clear(ParamId id) {
   BeginClear();
   const int64_t count = terms(context_.layout);
   double* own = (exact_squares_ ? exact_squares_ : squares_).as<double>();
-  context_.kernels.Fill(context_.reduce, own + count * static_cast<int64_t>(id), 0,
+  context_.kernels.Fill(context_.reduce, own + count * slots_[id], 0,
                         count * int64_t{sizeof(double)});
   started_.Remove(id);
+  unaveraged_.Remove(id);
 }
 
 void GradientShards::ReturnLent() {
@@ -314,6 +364,7 @@ void GradientShards::Clear() {
     context_.kernels.Fill(context_.reduce, squares->data(), 0, squares->size());
   }
   started_.Clear();
+  unaveraged_.Clear();
 }
 
 }  // namespace shardline

@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "core/kernels/exact_sum.h"
 #include "zero/gradients/reduce_strategy.h"
+#include "zero/gradients/replica_exchange.h"
 #include "zero/layout/rounds.h"
 #include "zero/state/buffer_table.h"
 #include "zero/state/context.h"
@@ -19,6 +20,10 @@ namespace shardline {
 // This rank's fp32 shards of the gradients of one accumulation window, averaged over the ranks
 // or in reproducible mode summed, with the sum of squares of each. Rounds add to them, on the
 // reduce stream.
+//
+// A round averages only within a shard group. Where a shard has replicas, the average over those
+// follows on the replica stream, so that a slow link between them holds up no later round. Until
+// then the shard and its sum of squares are this replica's own.
 //
 // Offloaded shards pass through the device a round at a time: what is there is brought in, added
 // to and sent back. So the norm is summed on the device in any tier.
@@ -37,7 +42,7 @@ class GradientShards {
   // As BufferTable::Park. Only the shards in `present` keep their values.
   absl::Status Park(bool pinned, const ParamSet& present);
   // Frees the buckets, which must be idle and this rank's own.
-  void FreeBuckets() { strategy_.reset(); }
+  void FreeBuckets();
   // Undoes both. It must come before anything is added or written.
   absl::Status Unpark();
 
@@ -49,10 +54,20 @@ class GradientShards {
   //
   // `lent` is the gradient of the round's first parameter, if nothing writes it any more. That may
   // then travel from where it lies, and is held until it has.
-  void Reduce(const Round& round, bool widen, absl::FunctionRef<Elements(ParamId)> source,
-              const Buffer& lent);
+  //
+  // With `averages` the replicas then average the round's shards. That must be the same for all
+  // rounds of a parameter in one pass, and JoinReplicas must follow before its next round.
+  void Reduce(const Round& round, bool widen, bool averages,
+              absl::FunctionRef<Elements(ParamId)> source, const Buffer& lent);
   // Makes the compute stream wait for the rounds that read lent gradients, and lets those go.
   void ReturnLent();
+
+  // Those of `ids` that have had a round since their replicas last averaged them.
+  std::vector<ParamId> Unaveraged(const ParamSet& ids) const;
+  // Collective. Has the replicas average those.
+  void AverageReplicas(std::span<const ParamId> ids);
+  // Makes the reduce stream wait for the replicas. All calls below rely on that.
+  void JoinReplicas() { context_.reduce.WaitFor(context_.replicate); }
 
   // Replaces a shard by `own`, or adds that to it. No other rank takes part.
   void WriteLocally(ParamId id, Elements own, bool add);
@@ -70,10 +85,13 @@ class GradientShards {
 
   // Where the shard rests, or empty if it does not exist. Read it after Finish.
   Location operator[](ParamId id) const { return shards_.Locate(id); }
-  // For each parameter, `terms` doubles that add up to its sum of squares.
+  // For each parameter, at its `SlotOf`, `terms` doubles that add up to its sum of squares. The
+  // first `counted` slots are those that count in the norm.
   const double* squares() const {
     return (exact_squares_ ? exact_squares_ : squares_).as<double>();
   }
+  int64_t SlotOf(ParamId id) const { return slots_[id]; }
+  int64_t counted() const { return counted_; }
   static int terms(const Layout& layout) { return layout.reproducible() ? kLimbs : 1; }
 
  private:
@@ -91,12 +109,14 @@ class GradientShards {
 
   explicit GradientShards(const Context& context);
 
+  absl::Status AllocateBuckets();
   void ConnectPeers();
   bool offloaded() const { return context_.layout.state_tier() != Tier::DEVICE; }
-  // Together they must be no wider than a round.
-  void Run(std::span<const Sum> sums);
+  // Together they must be no wider than a round. If they are those of `averaged`, the replicas then
+  // average them. Sums of no rows only do that.
+  void Run(std::span<const Sum> sums, const Round* averaged = nullptr);
   // `jobs` are those of `sums`, with their destinations.
-  void Launch(std::span<const Sum> sums, std::vector<SumJob> jobs);
+  void Launch(std::span<const Sum> sums, std::vector<SumJob> jobs, const Round* averaged);
 
   // Orders the streams for the zeroing of norms.
   void BeginClear();
@@ -108,11 +128,13 @@ class GradientShards {
   void Pack(const Round& round, Elements bucket, absl::FunctionRef<Elements(ParamId)> source);
   // As ReduceStrategy::WriteEarlier. The shards must be on the device.
   void WriteEarlier(const Round& round, float* row);
-  void Accumulate(const Round& round, double predivisor, const ReduceStrategy::Rows& rows);
-  double* SquaresOf(ParamId id) const { return squares_.as<double>() + static_cast<int>(id); }
+  void Accumulate(const Round& round, double predivisor, const ReduceStrategy::Rows& rows,
+                  bool averages);
+  double* SquaresOf(ParamId id) const { return squares_.as<double>() + slots_[id]; }
 
   const Context& context_;
-  std::unique_ptr<ReduceStrategy> strategy_;
+  std::vector<std::unique_ptr<ReduceStrategy>> strategies_;  // For each domain.
+  ReplicaExchange replicas_;
   std::array<EventPtr, ReduceStrategy::kBuckets> free_;
   std::array<Buffer, ReduceStrategy::kBuckets> lent_;  // Until `free_`.
   int next_ = 0;
@@ -120,9 +142,12 @@ class GradientShards {
   std::array<Chunk, Sizes::kGradientChunks> chunks_;
   size_t next_chunk_ = 0;
   PerParam<EventPtr> saved_;
+  PerParam<int64_t> slots_;
+  int64_t counted_ = 0;
   Buffer squares_;
   Buffer exact_squares_;  // In reproducible mode.
   ParamSet started_;      // The first round of a window overwrites, which saves a pass to zero.
+  ParamSet unaveraged_;
 };
 
 }  // namespace shardline

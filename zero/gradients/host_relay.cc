@@ -37,16 +37,17 @@ Piece PieceOf(Elements array, BucketRange whole, BucketRange part) {
 
 }  // namespace
 
-bool HasHostRelay(const Context& context) {
-  const int64_t hosts = std::ssize(context.group.hosts);
-  return hosts > 1 && hosts < context.layout.world_size();
+bool HasHostRelay(const Subgroup& group) {
+  const int64_t hosts = std::ssize(group.hosts);
+  return hosts > 1 && hosts < group.reduce->size();
 }
 
-ReduceStrategy::Rows RelayThroughHosts(const Context& context, Elements packed, char* room,
-                                       int64_t share, const std::string& label) {
-  const std::vector<std::vector<int>>& hosts = context.group.hosts;
-  const int rank = context.layout.rank();
-  const int ranks = context.layout.world_size();
+ReduceStrategy::Rows RelayThroughHosts(const Context& context, const Subgroup& group,
+                                       Elements packed, char* room, int64_t share,
+                                       const std::string& label) {
+  const std::vector<std::vector<int>>& hosts = group.hosts;
+  const int rank = group.reduce->rank();
+  const int ranks = group.reduce->size();
   const BucketRange all = {0, ranks * share};
   const auto owned_by = [&](int64_t owner) {
     return BucketRange{owner * share, (owner + 1) * share};
@@ -69,7 +70,7 @@ ReduceStrategy::Rows RelayThroughHosts(const Context& context, Elements packed, 
     within.sends[home[member]] = PieceOf(packed, all, RelayedBy(home, member, all.end));
     within.receives[home[member]] = PieceOf(first + member * relayed.size(), relayed, relayed);
   }
-  context.group.reduce->Launch(context.reduce, std::move(within));
+  group.reduce->Launch(context.reduce, std::move(within));
 
   const auto divisor = static_cast<float>(
       std::bit_ceil(std::ranges::max_element(hosts, {}, &std::vector<int>::size)->size()));
@@ -92,7 +93,7 @@ ReduceStrategy::Rows RelayThroughHosts(const Context& context, Elements packed, 
           PieceOf(rows + host * share, owned_by(rank), theirs.Within(owned_by(rank)));
     }
   }
-  context.group.reduce->Launch(context.reduce, std::move(between));
+  group.reduce->Launch(context.reduce, std::move(between));
   return {rows, share, static_cast<int>(hosts.size()), divisor};
 }
 

@@ -22,13 +22,14 @@
 namespace shardline {
 
 // Whether the group has several hosts, and several ranks on one of them.
-bool HasHostRelay(const Context& context);
+bool HasHostRelay(const Subgroup& group);
 
 // Collective, on the reduce stream. `packed` has `share` elements for each rank. It and `room` must
 // each have space for as many in fp32, and both are overwritten. The result lies in `room`, after
 // as many elements as `packed` has.
-ReduceStrategy::Rows RelayThroughHosts(const Context& context, Elements packed, char* room,
-                                       int64_t share, const std::string& label);
+ReduceStrategy::Rows RelayThroughHosts(const Context& context, const Subgroup& group,
+                                       Elements packed, char* room, int64_t share,
+                                       const std::string& label);
 
 }  // namespace shardline
 

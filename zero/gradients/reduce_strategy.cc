@@ -18,10 +18,14 @@ using Kind = Collective::Kind;
 //    while a slow one is still reading it.
 class SharedStrategy final : public ReduceStrategy {
  public:
-  SharedStrategy(const Context& context, Buffer memory)
-      : context_(context), memory_(std::move(memory)) {}
+  SharedStrategy(const Context& context, int domain, Buffer memory)
+      : context_(context),
+        domain_(context.layout.domains()[domain]),
+        group_(context.shard_group(domain)),
+        bucket_bytes_(context.sizes.bucket_bytes(domain_)),
+        memory_(std::move(memory)) {}
 
-  Buffer bucket(int index) const override { return BucketOf(context_.layout.rank(), index); }
+  Buffer bucket(int index) const override { return BucketOf(domain_.rank, index); }
   bool needs_fp32() const override { return false; }
   bool takes_loose_rows() const override { return false; }
 
@@ -29,23 +33,25 @@ class SharedStrategy final : public ReduceStrategy {
              const std::string& label, WriteEarlier /*write_earlier*/) override {
     // A barrier has no size that the ranks could compare, so the label says it.
     Barrier(label + (dtype == DType::kFloat32 ? " in 32 bits" : " in 16 bits"));
-    return {Elements{BucketOf(0, index).data(), dtype} + context_.layout.owner() * width,
-            kBuckets * context_.bucket_bytes() / SizeOf(dtype), context_.layout.world_size()};
+    return {Elements{BucketOf(0, index).data(), dtype} + domain_.owner * width,
+            kBuckets * bucket_bytes_ / SizeOf(dtype), domain_.ranks};
   }
 
   void Finish(const std::string& label) override { Barrier(label); }
 
  private:
   Buffer BucketOf(int64_t rank, int index) const {
-    const int64_t bytes = context_.bucket_bytes();
-    return memory_.Slice((rank * kBuckets + index) * bytes, bytes);
+    return memory_.Slice((rank * kBuckets + index) * bucket_bytes_, bucket_bytes_);
   }
 
   void Barrier(const std::string& label) const {
-    context_.group.reduce->Launch(context_.reduce, {.label = label});
+    group_.reduce->Launch(context_.reduce, {.label = label});
   }
 
   const Context& context_;
+  const Domain& domain_;
+  const Subgroup& group_;
+  const int64_t bucket_bytes_;
   const Buffer memory_;
 };
 
@@ -55,15 +61,18 @@ class SharedStrategy final : public ReduceStrategy {
 // fp32. Other rows are exchanged as they are, which moves no more bytes, and summed here in fp32.
 class CopiedStrategy final : public ReduceStrategy {
  public:
-  CopiedStrategy(const Context& context, Buffer memory)
+  CopiedStrategy(const Context& context, int domain, Buffer memory)
       : context_(context),
         layout_(context.layout),
+        domain_(layout_.domains()[domain]),
+        group_(context.shard_group(domain)),
         ordered_(context.options.reduction() == EngineOptions::ORDERED),
-        replicated_(layout_.owners() < layout_.world_size()),
+        replicated_(domain_.owners < domain_.ranks),
         memory_(std::move(memory)) {}
 
   Buffer bucket(int index) const override {
-    return memory_.Slice(index * context_.bucket_bytes(), context_.bucket_bytes());
+    const int64_t bytes = context_.sizes.bucket_bytes(domain_);
+    return memory_.Slice(index * bytes, bytes);
   }
 
   bool needs_fp32() const override { return replicated_ && ordered_ && !layout_.reproducible(); }
@@ -75,10 +84,14 @@ class CopiedStrategy final : public ReduceStrategy {
   Rows Start(int index, std::vector<Piece> loose, DType dtype, int64_t width,
              const std::string& label, WriteEarlier write_earlier) override {
     const Elements packed = {bucket(index).data(), dtype};
+    // A rank that has its experts to itself has nothing to exchange.
+    if (domain_.ranks == 1 && layout_.world_size() > 1) {
+      return {loose.empty() ? packed : Elements{loose.front().data(), dtype}, width, 1};
+    }
     if (needs_fp32() || (!ordered_ && dtype == DType::kFloat32)) {
       return ReduceInTransit(packed, width, label);
     }
-    const int64_t share = Sizes::Share(layout_, width);
+    const int64_t share = Sizes::Share(domain_, width);
     const Rows rows = Scatter(packed, std::move(loose), share, label);
     return replicated_ ? Replicate(rows, bucket(index).as<float>(), share, label, write_earlier)
                        : rows;
@@ -89,9 +102,7 @@ class CopiedStrategy final : public ReduceStrategy {
 
  private:
   char* received() const { return bucket(kBuckets).data(); }
-  void Launch(Collective call) const {
-    context_.group.reduce->Launch(context_.reduce, std::move(call));
-  }
+  void Launch(Collective call) const { group_.reduce->Launch(context_.reduce, std::move(call)); }
 
   // A sum, since NCCL's average cannot use the switches that reduce.
   Rows ReduceInTransit(Elements packed, int64_t width, const std::string& label) const {
@@ -107,8 +118,8 @@ class CopiedStrategy final : public ReduceStrategy {
   // Brings each rank the rows of its `share` of the elements.
   Rows Scatter(Elements packed, std::vector<Piece> loose, int64_t share,
                const std::string& label) const {
-    if (!ordered_ && HasHostRelay(context_)) {
-      return RelayThroughHosts(context_, packed, received(), share, label);
+    if (!ordered_ && HasHostRelay(group_)) {
+      return RelayThroughHosts(context_, group_, packed, received(), share, label);
     }
     Launch({.kind = Kind::kAllToAll,
             .label = label,
@@ -116,7 +127,7 @@ class CopiedStrategy final : public ReduceStrategy {
             .receive = received(),
             .bytes = share * SizeOf(packed.dtype),
             .sends = std::move(loose)});
-    return {{received(), packed.dtype}, share, layout_.world_size()};
+    return {{received(), packed.dtype}, share, domain_.ranks};
   }
 
   // At stage 0 each rank sums its share, and all gather the results. `sums` is the bucket, which
@@ -125,8 +136,8 @@ class CopiedStrategy final : public ReduceStrategy {
   Rows Replicate(const Rows& rows, float* sums, int64_t share, const std::string& label,
                  WriteEarlier write_earlier) const {
     const bool in_order = layout_.reproducible();
-    const double divisor = in_order ? 1 : layout_.world_size();
-    const int64_t own = layout_.rank() * share;
+    const double divisor = in_order ? 1 : domain_.ranks;
+    const int64_t own = domain_.rank * share;
     if (in_order) write_earlier(sums);
     context_.kernels.Sum(context_.reduce, {{.first_row = rows.first,
                                             .row_stride = rows.stride,
@@ -137,7 +148,7 @@ class CopiedStrategy final : public ReduceStrategy {
                                             .add = in_order,
                                             .in_order = in_order}});
     Elements result = {sums};
-    if (!in_order && context_.group.hosts.size() > 1) {
+    if (!in_order && group_.hosts.size() > 1) {
       result = {received(), rows.first.dtype};
       context_.kernels.Convert(context_.reduce, {{{sums + own}, result + own, share}});
     }
@@ -151,6 +162,8 @@ class CopiedStrategy final : public ReduceStrategy {
 
   const Context& context_;
   const Layout& layout_;
+  const Domain& domain_;
+  const Subgroup& group_;
   const bool ordered_;
   const bool replicated_;  // Every rank owns everything.
   const Buffer memory_;
@@ -158,20 +171,21 @@ class CopiedStrategy final : public ReduceStrategy {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<ReduceStrategy>> MakeReduceStrategy(const Context& context) {
-  const Layout& layout = context.layout;
+absl::StatusOr<std::unique_ptr<ReduceStrategy>> MakeReduceStrategy(const Context& context,
+                                                                   int domain) {
+  const Domain& own = context.layout.domains()[domain];
   const bool ordered = context.options.reduction() == EngineOptions::ORDERED;
-  const int64_t bytes = ReduceStrategy::kBuckets * context.bucket_bytes();
+  const int64_t bucket = context.sizes.bucket_bytes(own);
+  const int64_t bytes = ReduceStrategy::kBuckets * bucket;
   if (ordered && context.options.share_memory()) {
-    SHARDLINE_ASSIGN_OR_RETURN(Buffer memory, AllocateIn(BufferTable::MemoryKind::kShared, context,
-                                                         MemoryCategory::kBuckets,
-                                                         layout.world_size() * bytes, "buckets"));
-    return std::make_unique<SharedStrategy>(context, std::move(memory));
+    SHARDLINE_ASSIGN_OR_RETURN(
+        Buffer memory, AllocateIn(BufferTable::MemoryKind::kShared, context,
+                                  MemoryCategory::kBuckets, own.ranks * bytes, "buckets", domain));
+    return std::make_unique<SharedStrategy>(context, domain, std::move(memory));
   }
   SHARDLINE_ASSIGN_OR_RETURN(
-      Buffer memory,
-      context.ledger.Allocate(MemoryCategory::kBuckets, bytes + context.bucket_bytes(), "buckets"));
-  return std::make_unique<CopiedStrategy>(context, std::move(memory));
+      Buffer memory, context.ledger.Allocate(MemoryCategory::kBuckets, bytes + bucket, "buckets"));
+  return std::make_unique<CopiedStrategy>(context, domain, std::move(memory));
 }
 
 }  // namespace shardline

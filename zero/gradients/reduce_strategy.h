@@ -14,13 +14,13 @@
 
 namespace shardline {
 
-// A strategy for bringing every rank's row of a bucket to the row's owner. It owns two buckets,
-// so that one can be packed while the other travels.
+// A strategy for bringing every rank's row of a bucket to the row's owner, within one shard group.
+// It owns two buckets, so that one can be packed while the other travels.
 class ReduceStrategy {
  public:
   static constexpr int kBuckets = Sizes::kBuckets;
 
-  // Rows whose sum is the sum over all ranks of this rank's row.
+  // Rows whose sum is the sum over the group of this rank's row.
   struct Rows {
     Elements first;
     int64_t stride;  // In elements.
@@ -53,7 +53,8 @@ class ReduceStrategy {
 };
 
 // Collective. Chooses the strategy from the options.
-absl::StatusOr<std::unique_ptr<ReduceStrategy>> MakeReduceStrategy(const Context& context);
+absl::StatusOr<std::unique_ptr<ReduceStrategy>> MakeReduceStrategy(const Context& context,
+                                                                   int domain);
 
 }  // namespace shardline
 

@@ -76,6 +76,7 @@ absl::Status RoundScheduler::BeginPass(bool last) {
                            had_local_pass_ ? 1 : 0));
     had_local_pass_ |= differing != 0;
   }
+  averages_ = last && ++last_passes_ >= expected_last_passes_;
   arrived_.Clear();
   next_round_ = 0;
   missing_.clear();
@@ -214,7 +215,7 @@ absl::Status RoundScheduler::RunPlannedRound() {
 void RoundScheduler::RunRound(const Round& round, bool widen, Pool& pool) {
   const Gradient& first = pool.gradients[round.segments.front().id];
   shards_->Reduce(
-      round, widen, [&](ParamId id) { return pool.gradients[id].elements(); },
+      round, widen, averages_, [&](ParamId id) { return pool.gradients[id].elements(); },
       first.owned ? Buffer() : first.buffer);
   for (const Segment& segment : round.segments) {
     if (!IsLast(context_.layout, segment)) continue;
@@ -226,18 +227,22 @@ absl::Status RoundScheduler::EndPass() {
   if (!std::exchange(in_pass_, false) || !reduces_) return absl::OkStatus();
   if (now_ == &last_) SHARDLINE_RETURN_IF_ERROR(AddLocalSumsToPool(summed_locally_.Ids()));
   while (next_round_ < std::ssize(rounds())) SHARDLINE_RETURN_IF_ERROR(RunPlannedRound());
-  settled_ = now_ == &last_;
-  return RunExtraRounds("the end of a backward pass");
+  SHARDLINE_RETURN_IF_ERROR(RunExtraRounds("the end of a backward pass"));
+  settled_ = now_ == &last_ && shards_->Unaveraged(present_).empty();
+  return absl::OkStatus();
 }
 
 absl::Status RoundScheduler::Flush() {
   SHARDLINE_RETURN_IF_ERROR(EndPass());
   SHARDLINE_RETURN_IF_ERROR(AddLocalSumsToPool(summed_locally_.Ids()));
-  settled_ = true;
-  return RunExtraRounds("the end of an accumulation window");
+  settled_ = averages_ = true;
+  SHARDLINE_RETURN_IF_ERROR(RunExtraRounds("the end of an accumulation window"));
+  shards_->AverageReplicas(shards_->Unaveraged(present_));
+  return absl::OkStatus();
 }
 
 absl::Status RoundScheduler::RunExtraRounds(const char* label) {
+  shards_->JoinReplicas();
   SHARDLINE_RETURN_IF_ERROR(context_.compute.status());
   ParamSet late(context_.layout.size());
   for (const ParamId id : context_.layout.ids()) {
@@ -265,6 +270,7 @@ absl::Status RoundScheduler::RunExtraRounds(const char* label) {
   for (const Round& round : MakeRounds(context_.layout, ids, context_.sizes.max_width)) {
     RunRound(round, /*widen=*/true, late_);  // Some rank's gradient may be a local sum.
   }
+  shards_->JoinReplicas();
   shards_->ReturnLent();
   return context_.compute.status();
 }
@@ -297,6 +303,7 @@ void RoundScheduler::Clear() {
 void RoundScheduler::BeginWindow() {
   // Few windows need them.
   if (std::exchange(coalesced_, false) || context_.layout.shards_lie_in_sums()) local_sums_.Clear();
+  if (last_passes_ > 0) expected_last_passes_ = std::exchange(last_passes_, 0);
   untaken_.Clear();
   settled_ = true;
   exchanged_ = false;

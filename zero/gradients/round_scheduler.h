@@ -25,6 +25,10 @@ namespace shardline {
 // whose round has gone is late. After the pass the ranks agree on extra rounds for those.
 //
 // Where weights are gathered, a full pool waits for RunUpTo. On GPUs, so does every round.
+//
+// Replicas average each shard right after its round in a window's last pass, or else in Flush. A
+// caller that cannot know calls any pass the last. So they wait for as many such passes as the
+// previous window had.
 class RoundScheduler final : public RoundPace {
  public:
   RoundScheduler(const Context& context, std::unique_ptr<GradientShards> shards);
@@ -136,6 +140,9 @@ class RoundScheduler final : public RoundPace {
   bool exchanged_ = false;  // In this window.
   bool in_pass_ = false;
   bool reduces_ = false;
+  bool averages_ = false;    // The replicas do, after each round.
+  int64_t last_passes_ = 0;  // That the caller has called so, in this window.
+  int64_t expected_last_passes_ = 1;
   bool coalesces_ = false;
   bool coalesced_ = false;       // In this window.
   bool had_local_pass_ = false;  // On any rank, once a pass that reduces has begun.

@@ -89,7 +89,6 @@ class Layout {
   int owner(ParamId id) const { return DomainOf(id).owner; }
   int owners() const { return domains_.front().owners; }
   int owner() const { return domains_.front().owner; }
-  bool has_replicas() const { return domains_.front().replicas > 1; }
   // Whether no earlier rank of the mesh has this rank's shard. Only that copy counts in the norm,
   // and only it is saved.
   bool IsFirstCopy(ParamId id) const {

@@ -4,27 +4,28 @@
 #include <iterator>
 #include <list>
 #include <map>
+#include <utility>
 
 namespace shardline {
 
 std::vector<Round> MakeRounds(const Layout& layout, std::span<const ParamId> order,
-                              int64_t max_width) {
+                              int64_t max_width, DType Param::* dtype) {
   std::list<Round> rounds;
-  std::map<DType, std::list<Round>::iterator> open;
+  std::map<std::pair<DType, int>, std::list<Round>::iterator> open;
   for (const ParamId id : order) {
     const Param& param = layout[id];
     if (param.shard_numel > max_width) {
       for (int64_t begin = 0; begin < param.shard_numel; begin += max_width) {
         const int64_t length = std::min(max_width, param.shard_numel - begin);
-        rounds.push_back({param.round_dtype, length, {{id, begin, length, 0}}});
+        rounds.push_back({param.*dtype, length, {{id, begin, length, 0}}, param.domain});
       }
       continue;
     }
-    if (!open.contains(param.round_dtype) ||
-        open[param.round_dtype]->width + param.shard_numel > max_width) {
-      open[param.round_dtype] = rounds.insert(rounds.end(), {param.round_dtype, 0, {}});
+    const std::pair kind(param.*dtype, param.domain);
+    if (!open.contains(kind) || open[kind]->width + param.shard_numel > max_width) {
+      open[kind] = rounds.insert(rounds.end(), {param.*dtype, 0, {}, param.domain});
     }
-    const auto round = open[param.round_dtype];
+    const auto round = open[kind];
     round->segments.push_back({id, 0, param.shard_numel, round->width});
     round->width += param.shard_numel;
     rounds.splice(rounds.end(), rounds, round);

@@ -25,14 +25,17 @@ struct Round {
   DType dtype = DType::kFloat32;
   int64_t width = 0;
   std::vector<Segment> segments;
+  int domain = 0;
 };
 
-// Packs parameters into rounds no wider than `max_width`, a multiple of kBlockElements.
+// Packs parameters into rounds no wider than `max_width`, a multiple of kBlockElements. Each
+// travels in its `dtype`.
 //
-// Parameters of one dtype share a round while they fit. One that is too wide gets rounds of its
-// own, so that it never waits for another. Rounds come in the order of their last parameters.
+// Parameters of one dtype and domain share a round while they fit. One that is too wide gets rounds
+// of its own, so that it never waits for another. Rounds come in the order of their last
+// parameters.
 std::vector<Round> MakeRounds(const Layout& layout, std::span<const ParamId> order,
-                              int64_t max_width);
+                              int64_t max_width, DType Param::* dtype = &Param::round_dtype);
 
 // The elements of `segment` in `owner`'s shard that are not padding.
 int64_t Filled(const Layout& layout, const Segment& segment, int owner);

@@ -67,14 +67,28 @@ struct Sizes {
     return std::clamp(std::min(row, chunk_bytes / kChunkBlocks), kPageBytes, 16 * kPageBytes);
   }
 
-  // How many elements of a round of `width` each rank sums. At stage 0 they share its one row.
-  static int64_t Share(const Layout& layout, int64_t width) {
-    return RoundUp(CeilDiv(width * layout.owners(), layout.world_size()), kBlockElements);
+  // How many elements of a round of `width` each rank of a shard group sums. At stage 0 they share
+  // its one row.
+  static int64_t Share(const Domain& domain, int64_t width) {
+    return RoundUp(CeilDiv(width * domain.owners, domain.ranks), kBlockElements);
   }
 
-  // Enough for the widest round in fp32.
+  // Enough for the domain's widest round in fp32. No domain needs more than the first.
+  int64_t bucket_bytes(const Domain& domain) const {
+    return Share(domain, max_width) * domain.ranks * kFloatBytes;
+  }
   int64_t bucket_bytes(const Layout& layout) const {
-    return Share(layout, max_width) * layout.world_size() * kFloatBytes;
+    return bucket_bytes(layout.domains().front());
+  }
+
+  // Enough for one row of that in fp32, cut into a share for each replica. 0 without replicas.
+  int64_t replica_row_bytes(const Layout& layout) const {
+    int64_t most = 0;
+    for (const Domain& domain : layout.domains()) {
+      if (domain.replicas == 1) continue;
+      most = std::max(most, RoundUp(max_width, kBlockElements * domain.replicas));
+    }
+    return most * kFloatBytes;
   }
 };
 

@@ -39,7 +39,7 @@ Sizes Preferred(const EngineOptions& options, const Layout& layout, bool on_host
                             : std::max(8 * kMiB, PreferredBucketBytes(on_host) / 4);
   // An update has five arrays at most.
   const auto enough = static_cast<int64_t>(std::bit_ceil<uint64_t>(5 * all_shards * kFloatBytes));
-  return {.max_width = std::min(all_shards, bucket / layout.owners()),
+  return {.max_width = std::min(all_shards, bucket / layout.domains().front().owners),
           .prefetch = options.prefetch_size(),
           .chunk_bytes = std::max(std::min(chunk, enough), Sizes::kChunkBlocks * kPageBytes)};
 }

@@ -56,6 +56,7 @@ class Predictor {
       }
       Rest(layout_.weight_tier(), placement_.weights[id], MemoryCategory::kWeightShards,
            layout_[id].shard_bytes());
+      Rest(layout_.weight_tier(), MemoryCategory::kWeightShards, layout_.SecondaryBytes(id));
     }
     if (!layout_.gathers()) return;
     for (const Unit& unit : layout_.units()) {
@@ -95,8 +96,12 @@ class Predictor {
     const int64_t bucket = sizes_.bucket_bytes(layout_);
     const bool shared = options_.share_memory() && options_.reduction() == EngineOptions::ORDERED;
     // One more receives, unless owners read in place, and one carries small weights.
-    device_[MemoryCategory::kBuckets] =
-        bucket * (Sizes::kBuckets + (shared ? 0 : 1) + (layout_.owners() > 1 ? 1 : 0));
+    int64_t& buckets = device_[MemoryCategory::kBuckets];
+    for (const Domain& domain : layout_.domains()) {
+      buckets += sizes_.bucket_bytes(domain) * (Sizes::kBuckets + (shared ? 0 : 1));
+    }
+    buckets +=
+        (layout_.domains().front().owners > 1 ? bucket : 0) + sizes_.replica_row_bytes(layout_);
 
     const bool sums_locally = options_.passes() > 1 && !layout_.reduces_every_pass();
     int64_t all = 0;
@@ -106,7 +111,7 @@ class Predictor {
       largest = std::max(largest, layout_.WholeBytes(id));
       if (sums_locally || placement_.deferred.Has(id)) {
         device_[MemoryCategory::kWholeGradients] +=
-            layout_[id].shard_numel * layout_.owners() * kFloatBytes;
+            layout_[id].shard_numel * layout_.owners(id) * kFloatBytes;
       }
     }
     // The caller's gradients, which wait in the pool. A trace has seen the one that overfills it.

@@ -31,7 +31,8 @@ std::string MemoryUsage::Describe() const {
 }
 
 std::string BestRemedy(const Layout& layout, const MemoryUsage& usage, Memory memory) {
-  const auto saved_by_sharding = [&](int64_t whole) { return whole - whole / layout.world_size(); };
+  const Domain& domain = layout.domains().front();
+  const auto saved_by_sharding = [&](int64_t whole) { return whole - whole / domain.ranks; };
   const int64_t state =
       usage[MemoryCategory::kGradientShards] + usage[MemoryCategory::kOptimizerState];
   const int64_t whole = usage[MemoryCategory::kWholeWeights];
@@ -57,6 +58,8 @@ std::string BestRemedy(const Layout& layout, const MemoryUsage& usage, Memory me
       {stage == 0 ? saved_by_sharding(state) : 0, raise + "1 or more"},
       {stage < 2 ? usage[MemoryCategory::kWholeGradients] : 0, raise + "2 or 3"},
       {saved_by_sharding(whole), stage < 3 ? raise + "3" : lower("persistence_threshold")},
+      {domain.replicas > 1 ? (state + shards) / 2 : 0, "raise " + layout.NameOf("shard_size")},
+      {layout.secondary_size() > 1 ? shards / 2 : 0, "raise " + layout.NameOf("secondary_size")},
       {usage[MemoryCategory::kGatheredWeights] / 2, lower("prefetch_size")},
       {usage[MemoryCategory::kBuckets] / 2, lower("reduce_bucket_size")},
       {usage[MemoryCategory::kCopies], "gather or read fewer parameters at a time"},

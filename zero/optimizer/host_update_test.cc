@@ -62,10 +62,12 @@ struct Surroundings {
   Ledger ledger{layout, device, {}, 0};
   Tiers tiers;
   Group group;
+  Subgroups subgroups;
   Ranges ranges;
   Stream& stream = device.compute_stream();
-  const Context context = {options, layout, sizes,  device, ledger, tiers, device.kernels(),
-                           group,   ranges, stream, stream, stream, stream};
+  const Context context = {options, layout,           sizes,  device,    ledger,
+                           tiers,   device.kernels(), group,  subgroups, ranges,
+                           stream,  stream,           stream, stream,    stream};
 };
 
 // Holds the first upload up, on the GPU, until the second download has run.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/memory/memory.h"
+#include "comm/collective/exchange.h"
 #include "core/base/fingerprint.h"
 #include "core/base/status_macros.h"
 
@@ -18,7 +19,7 @@ StepState* Second(const Buffer& pair) { return pair.as<StepState>() + 1; }
 
 StepRules Rules(const EngineOptions& options, const Layout& layout, bool clips, double factor,
                 int passes) {
-  const int summed = layout.reproducible() ? std::max(passes, 1) * layout.world_size() : 1;
+  const int summed = layout.reproducible() ? std::max(passes, 1) * layout.divisor() : 1;
   const LossScaleOptions& scale = options.loss_scale();
   return {.max_norm = clips ? options.max_norm() : 0,
           .dynamic_scale = scale.dynamic(),
@@ -46,8 +47,9 @@ absl::StatusOr<std::unique_ptr<Optimizer>> Optimizer::Create(const Context& cont
   const int terms = GradientShards::terms(context.layout);
   const int64_t rows = context.layout.world_size() * optimizer->row_words();
   SHARDLINE_ASSIGN_OR_RETURN(optimizer->rows_, allocate((rows + terms + 1) * sizeof(double)));
-  SHARDLINE_ASSIGN_OR_RETURN(optimizer->host_rows_, context.device.AllocatePinned(
-                                                        rows * kWordBytes, "the ranks' reports"));
+  SHARDLINE_ASSIGN_OR_RETURN(
+      optimizer->host_rows_,
+      context.device.AllocatePinned((rows + terms) * kWordBytes, "the ranks' reports"));
   SHARDLINE_ASSIGN_OR_RETURN(optimizer->state_, allocate(2 * sizeof(StepState)));
   SHARDLINE_ASSIGN_OR_RETURN(
       optimizer->host_state_,
@@ -79,10 +81,11 @@ uint64_t Optimizer::DigestOf(std::span<const ParamGroup> groups) {
 }
 
 // 1. The reduce stream waits for the compute and gather streams, which may still be reading
-//    weights, and until all gradient sums are at rest. It adds up this rank's squares.
+//    weights, and until all gradient sums are at rest. It adds up this rank's squares, but for
+//    those of shards that an earlier rank has too.
 // 2. The ranks all-gather their sums and reports. That is also a barrier: once it ends no rank is
 //    reading a weight, and shards in shared memory may change.
-// 3. Every rank adds the owners' sums in the same order, so all reach the same decision without a
+// 3. Every rank adds the ranks' sums in the same order, so all reach the same decision without a
 //    broadcast. A kernel makes it, in a copy of the state.
 // 4. The host waits for the decision and the reports.
 absl::StatusOr<Optimizer::Decision> Optimizer::Decide(const GradientShards& gradients,
@@ -100,9 +103,7 @@ absl::StatusOr<Optimizer::Decision> Optimizer::Decide(const GradientShards& grad
   };
   auto* rows = rows_.as<double>();
   double* own = rows + layout.rank() * row_words();
-  double* sums = rows + layout.world_size() * row_words();
-  double* total = terms == 1 ? sums : sums + terms;
-  add_up(gradients.squares(), std::ssize(layout.ids()), terms, own);
+  add_up(gradients.squares(), gradients.counted(), terms, own);
   std::memcpy(host_rows_.data(), report.data(), sizeof(report));
   kernels.Copy(stream, host_rows_.data(), own + terms, sizeof(report));
   if (layout.world_size() > 1) {
@@ -112,15 +113,8 @@ absl::StatusOr<Optimizer::Decision> Optimizer::Decide(const GradientShards& grad
                                            .receive = rows,
                                            .bytes = row_words() * kWordBytes});
   }
-  add_up(rows, layout.owners(), row_words(), sums);
-  if (terms > 1) kernels.Total(stream, sums, terms, 1, total);
-  kernels.Copy(stream, state_.data(), Second(state_), sizeof(StepState));
-  kernels.Decide(stream, total, Rules(context_.options, layout, clips_, gradient_factor_, passes_),
-                 Second(state_));
-  kernels.Copy(stream, Second(state_), Second(host_state_), sizeof(StepState));
-  kernels.Copy(stream, rows, host_rows_.data(), host_rows_.size());
-  SHARDLINE_RETURN_IF_ERROR(stream.Synchronize());
-  context_.compute.WaitFor(stream);
+  add_up(rows, layout.world_size(), row_words(), sums());
+  SHARDLINE_RETURN_IF_ERROR(DecideFromSums());
 
   Decision decision = {*Second(host_state_), std::vector<Report>(layout.world_size())};
   for (int rank = 0; rank < layout.world_size(); ++rank) {
@@ -128,6 +122,45 @@ absl::StatusOr<Optimizer::Decision> Optimizer::Decide(const GradientShards& grad
     std::memcpy(decision.reports[rank].data(), words, sizeof(Report));
   }
   return decision;
+}
+
+absl::Status Optimizer::DecideFromSums() {
+  Stream& stream = context_.reduce;
+  Kernels& kernels = context_.kernels;
+  const int64_t terms = GradientShards::terms(context_.layout);
+  double* total = terms == 1 ? sums() : sums() + terms;
+  if (terms > 1) kernels.Total(stream, sums(), terms, 1, total);
+  kernels.Copy(stream, state_.data(), Second(state_), sizeof(StepState));
+  kernels.Decide(stream, total,
+                 Rules(context_.options, context_.layout, clips_, gradient_factor_, passes_),
+                 Second(state_));
+  kernels.Copy(stream, Second(state_), Second(host_state_), sizeof(StepState));
+  kernels.Copy(stream, rows_.data(), host_rows_.data(), host_rows_.size());
+  SHARDLINE_RETURN_IF_ERROR(stream.Synchronize());
+  context_.compute.WaitFor(stream);
+  return absl::OkStatus();
+}
+
+// The host has this part's sum already, so the parts exchange theirs on the host. Each may have put
+// off another factor, which travels along.
+absl::StatusOr<StepState> Optimizer::DecideWithOtherParts(const std::string& label) {
+  if (context_.group.everyone == nullptr) return *Second(host_state_);
+  const int64_t ranks = context_.layout.world_size();
+  const std::span<double> terms(host_rows_.as<double>() + ranks * row_words(),
+                                GradientShards::terms(context_.layout));
+  std::vector<double> own(terms.begin(), terms.end());
+  own.push_back(gradient_factor_);
+  SHARDLINE_ASSIGN_OR_RETURN(const std::vector<double> all,
+                             Exchange<double>(*context_.group.everyone, label, own));
+  std::ranges::fill(terms, 0);
+  for (size_t first = 0; first < all.size(); first += ranks * own.size()) {
+    const double factor = all[first + terms.size()] / gradient_factor_;
+    for (size_t i = 0; i < terms.size(); ++i) terms[i] += all[first + i] * factor * factor;
+  }
+  context_.kernels.Copy(context_.reduce, terms.data(), sums(),
+                        static_cast<int64_t>(terms.size_bytes()));
+  SHARDLINE_RETURN_IF_ERROR(DecideFromSums());
+  return *Second(host_state_);
 }
 
 // 1. Create the state that the updated parameters lack, and drop the gathered copies of their

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -47,6 +48,9 @@ class Optimizer {
 
   // Collective. Waits for the norm, and returns what Apply would do. Changes nothing.
   absl::StatusOr<Decision> Decide(const GradientShards& gradients, const Report& report = {});
+  // Collective among the ranks of all parts, right after Decide, which knows only this part's norm.
+  // Returns the decision for the whole model, which Apply then follows.
+  absl::StatusOr<StepState> DecideWithOtherParts(const std::string& label);
 
   // Collective, and right after Decide. Updates the parameters in `present`, or none if a gradient
   // is not finite, and publishes the weights. It does not wait for that. The host takes sharded
@@ -85,6 +89,10 @@ class Optimizer {
 
   // The 8-byte words in which a rank sends the terms of its sum of squares, and its report.
   int64_t row_words() const { return GradientShards::terms(context_.layout) + Sizes::kReportWords; }
+  // Where the terms of the sum over all ranks lie.
+  double* sums() const { return rows_.as<double>() + context_.layout.world_size() * row_words(); }
+  // Makes the decision from those, and waits for it and for the rows.
+  absl::Status DecideFromSums();
   HostUpdate::Job MakeJob(const Update& update, const GradientShards& gradients,
                           const Weights& weights) const;
   // `steps` are the device's counts of all parameters.

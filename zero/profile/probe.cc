@@ -100,7 +100,7 @@ Machine AssumedMachine(bool on_host) {
 
 // The buffer is no larger than a gradient, which training needs room for anyway.
 absl::StatusOr<Link> MeasureLink(const Layout& layout, Device& device, Group& group,
-                                 Stream& stream) {
+                                 Communicator& ranks, Stream& stream) {
   int64_t largest = 0;
   for (const ParamId id : layout.ids()) largest = std::max(largest, layout.WholeBytes(id));
   const int64_t bytes = std::max(std::min(largest, 2 * PreferredBucketBytes(device.is_host())),
@@ -109,7 +109,7 @@ absl::StatusOr<Link> MeasureLink(const Layout& layout, Device& device, Group& gr
   if (!buffer.ok()) return group.fail(buffer.status());
   device.kernels().Fill(device.compute_stream(), buffer->data(), 0, bytes);
   stream.WaitFor(device.compute_stream());
-  absl::StatusOr<Link> link = TimeLink(*group.gather, stream, *buffer);
+  absl::StatusOr<Link> link = TimeLink(ranks, stream, *buffer);
   device.compute_stream().WaitFor(stream);
   SHARDLINE_RETURN_IF_ERROR(link.status());
   SHARDLINE_ASSIGN_OR_RETURN(
@@ -129,9 +129,10 @@ absl::StatusOr<Link> MeasureLink(const Layout& layout, Device& device, Group& gr
 absl::StatusOr<Machine> MeasureMachine(const Context& context, const TierSamples& samples) {
   const Layout& layout = context.layout;
   Machine machine = AssumedMachine(context.device.is_host());
-  if (layout.world_size() > 1) {
+  if (layout.domains().front().ranks > 1) {
     SHARDLINE_ASSIGN_OR_RETURN(const Link link,
-                               MeasureLink(layout, context.device, context.group, context.gather));
+                               MeasureLink(layout, context.device, context.group,
+                                           *context.shard_group().gather, context.gather));
     machine.set_link_rate(link.rate());
     machine.set_link_latency_seconds(link.latency_seconds());
   }

@@ -11,10 +11,11 @@ namespace shardline {
 // Figures of the usual size, for a machine that has not been measured.
 Machine AssumedMachine(bool on_host);
 
-// Collective, for more than one rank. Times the group's all-gather on `stream`, which must be idle
-// and the one that gathers run on. All ranks get the slowest rank's figures.
+// Collective, for more than one rank. Times an all-gather among `ranks`, a subgroup of `group`, on
+// `stream`, which must be idle and the one that gathers run on. All ranks get the slowest rank's
+// figures.
 absl::StatusOr<Link> MeasureLink(const Layout& layout, Device& device, Group& group,
-                                 Stream& stream);
+                                 Communicator& ranks, Stream& stream);
 
 // Shards outside the device whose reading can be timed. Either may be empty.
 struct TierSamples {

@@ -43,7 +43,7 @@ DType BufferTable::Type(ParamId id) const {
 }
 
 int64_t BufferTable::Bytes(ParamId id) const {
-  const int shards = extent_ == Extent::kWhole ? context_.layout.owners() : 1;
+  const int shards = extent_ == Extent::kWhole ? context_.layout.owners(id) : 1;
   return shards * context_.layout[id].shard_numel * SizeOf(Type(id));
 }
 
@@ -55,17 +55,24 @@ absl::Status BufferTable::Ensure(std::span<const ParamId> ids) {
 }
 
 absl::Status BufferTable::Allocate(std::span<const ParamId> ids) {
+  for (int domain = 0; domain < std::ssize(context_.layout.domains()); ++domain) {
+    SHARDLINE_RETURN_IF_ERROR(AllocateFor(domain, ids));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status BufferTable::AllocateFor(int domain, std::span<const ParamId> ids) {
   std::vector<ParamId> missing;
   int64_t bytes = 0;
   for (const ParamId id : ids) {
-    if (buffers_[id]) continue;
+    if (buffers_[id] || context_.layout[id].domain != domain) continue;
     missing.push_back(id);
     bytes += Bytes(id);
   }
   if (missing.empty()) return absl::OkStatus();
 
   SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory,
-                             AllocateIn(kind_, context_, category_, bytes, purpose_));
+                             AllocateIn(kind_, context_, category_, bytes, purpose_, domain));
   if (on_device()) context_.kernels.Fill(context_.compute, memory.data(), 0, bytes);
   int64_t offset = 0;
   for (const ParamId id : missing) {
@@ -187,15 +194,15 @@ BufferTable::MemoryKind MemoryKindOf(Tier tier, bool pinned) {
 }
 
 absl::StatusOr<Buffer> AllocateIn(BufferTable::MemoryKind kind, const Context& context,
-                                  MemoryCategory category, int64_t bytes,
-                                  std::string_view purpose) {
+                                  MemoryCategory category, int64_t bytes, std::string_view purpose,
+                                  int domain) {
   using MemoryKind = BufferTable::MemoryKind;
   const auto allocate = [&](int64_t size, std::string_view name) {
     switch (kind) {
       case MemoryKind::kShared:
-        return context.group.shared_memory->Allocate(size, name);
+        return context.shard_group(domain).shared_memory->Allocate(size, name);
       case MemoryKind::kSymmetric:
-        return context.group.symmetric_memory->Allocate(size, name);
+        return context.shard_group().symmetric_memory->Allocate(size, name);
       case MemoryKind::kHost:
         return context.tiers.AllocateOnHost(size, name);
       case MemoryKind::kPinned:
@@ -211,7 +218,7 @@ absl::StatusOr<Buffer> AllocateIn(BufferTable::MemoryKind kind, const Context& c
           category, bytes, purpose,
           {.allocate = allocate,
            .memory = on_host ? Memory::kHost : Memory::kDevice,
-           .sharers = kind == MemoryKind::kShared ? context.layout.world_size() : 1}));
+           .sharers = kind == MemoryKind::kShared ? context.layout.domains()[domain].ranks : 1}));
   // What a GPU's driver has pinned is kept from children already.
   const bool is_private =
       kind == MemoryKind::kHost || (context.device.is_host() && kind != MemoryKind::kShared);

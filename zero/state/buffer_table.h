@@ -22,7 +22,7 @@ class BufferTable {
   enum class Extent : uint8_t { kShard, kWhole };
   enum class Precision : uint8_t { kOfParam, kOfMoments, kFloat32 };
   // Where the group provides the memory, Ensure is collective. Shared buffers are the same on all
-  // ranks.
+  // ranks of a shard group.
   enum class MemoryKind : uint8_t { kDevice, kShared, kSymmetric, kHost, kPinned, kDisk };
 
   BufferTable(const Context& context, MemoryCategory category, std::string purpose, Extent extent,
@@ -69,6 +69,7 @@ class BufferTable {
 
   bool on_device() const { return kind_ == MemoryKind::kDevice || kind_ == MemoryKind::kSymmetric; }
   absl::Status Allocate(std::span<const ParamId> ids);
+  absl::Status AllocateFor(int domain, std::span<const ParamId> ids);
   absl::Status EnsureOnDisk(std::span<const ParamId> ids);
   Tiers::TierPath& path() const;
   int64_t Bytes(ParamId id) const;
@@ -90,9 +91,11 @@ class BufferTable {
 BufferTable::MemoryKind MemoryKindOf(Tier tier, bool pinned);
 
 // Memory from `kind`, which is not the disk, through the ledger. It is zeroed if it is shared or
-// the host's. Forked children get it only if it is shared, or holds weights on a CPU.
+// the host's. Forked children get it only if it is shared, or holds weights on a CPU. Shared memory
+// is that of the shard group in `domain`.
 absl::StatusOr<Buffer> AllocateIn(BufferTable::MemoryKind kind, const Context& context,
-                                  MemoryCategory category, int64_t bytes, std::string_view purpose);
+                                  MemoryCategory category, int64_t bytes, std::string_view purpose,
+                                  int domain = 0);
 
 }  // namespace shardline
 

@@ -11,6 +11,7 @@
 #include "zero/layout/sizes.h"
 #include "zero/memory/ledger.h"
 #include "zero/state/ranges.h"
+#include "zero/state/subgroups.h"
 #include "zero/tiers/tiers.h"
 
 namespace shardline {
@@ -25,11 +26,16 @@ struct Context {
   Tiers& tiers;
   Kernels& kernels;
   Group& group;
+  const Subgroups& subgroups;
   Ranges& ranges;
-  Stream& compute;  // The caller's. Packs gradients.
-  Stream& gather;   // Runs group.gather.
-  Stream& reduce;   // Runs group.reduce, the sums and the update.
-  Stream& copy;     // Brings results and offloaded gradients to the host.
+  Stream& compute;    // The caller's. Packs gradients.
+  Stream& gather;     // Runs the gathers.
+  Stream& reduce;     // Runs the rounds, the sums and the update.
+  Stream& copy;       // Brings results and offloaded gradients to the host.
+  Stream& replicate;  // Runs the replicas' exchanges.
+
+  // The ranks among which the domain's weights are gathered and its gradients reduced.
+  const Subgroup& shard_group(int domain = 0) const { return subgroups.ShardGroup(domain, group); }
 
   // What gradients are divided by before they travel. It is 1 unless set.
   double predivide_factor() const {

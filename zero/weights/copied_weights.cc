@@ -95,11 +95,13 @@ class CopiedWeights final : public ShardedWeights {
   void Invalidate(std::span<const ParamId> ids) override {
     context_.compute.WaitFor(context_.gather);  // A prefetch may still be reading a shard.
     gathered_.Invalidate(ids);
+    launcher_.secondary().Invalidate(ids);
   }
 
   void Overwrite(ParamId id, const Buffer& whole) override {
     context_.compute.WaitFor(context_.gather);
     gathered_.Overwrite(id, whole);
+    launcher_.secondary().Overwrite(id, whole.data());
   }
 
   void FreeUnneeded(const Placement& placement) override {
@@ -107,6 +109,7 @@ class CopiedWeights final : public ShardedWeights {
     gathered_.FreeUnneeded(placement);
   }
   absl::Status AllocateNeeded(const Placement& placement) override {
+    SHARDLINE_RETURN_IF_ERROR(launcher_.secondary().Allocate());
     return gathered_.AllocateNeeded(placement);
   }
   absl::Status Move(ParamId id, Tier tier) override { return shards_.Move(id, tier); }
@@ -115,6 +118,7 @@ class CopiedWeights final : public ShardedWeights {
     SHARDLINE_RETURN_IF_ERROR(shards_.Park(pinned));
     scheduler_.Abandon();
     gathered_.FreeAll();
+    launcher_.secondary().Free();
     return absl::OkStatus();
   }
 

@@ -29,40 +29,58 @@ absl::Status GatherLauncher::Allocate() {
 EventPtr GatherLauncher::Launch(std::span<const ParamId> ids, const Buffer& to) {
   context_.gather.WaitFor(context_.compute);
   const bool staged = to.size() <= symmetric_.size();
-  const Arrays arrays = Fetch(ids, staged ? symmetric_.data() : to.data());
-  if (!context_.layout.alone()) Run(ids, arrays);
+  const std::vector<Batch> batches = Fetch(ids, staged ? symmetric_.data() : to.data());
+  for (int domain = 0; domain < std::ssize(context_.layout.domains()); ++domain) {
+    const Batch& batch = batches[domain];
+    if (batch.ids.empty() || context_.layout.alone()) continue;
+    Run(batch, *context_.shard_group(domain).gather, "the gather of ");
+    for (size_t i = 0; i < batch.ids.size(); ++i) {
+      secondary_.Keep(batch.ids[i], static_cast<char*>(batch.arrays[i].receive));
+    }
+  }
+  if (!batches.back().ids.empty()) {
+    Run(batches.back(), *context_.subgroups.secondary.gather, "the secondary gather of ");
+  }
   if (staged) context_.kernels.Copy(context_.gather, symmetric_.data(), to.data(), to.size());
   return context_.gather.Record();
 }
 
-GatherLauncher::Arrays GatherLauncher::Fetch(std::span<const ParamId> ids, char* to) {
+std::vector<GatherLauncher::Batch> GatherLauncher::Fetch(std::span<const ParamId> ids, char* to) {
   const Layout& layout = context_.layout;
   Mover& mover = *context_.tiers.weights().mover;
-  Arrays arrays;
+  std::vector<Batch> batches(layout.domains().size() + 1);
   std::vector<Mover::Move> moves;
   for (const ParamId id : ids) {
+    char* whole = std::exchange(to, to + layout.WholeBytes(id));
+    Batch& batch = secondary_.Has(id) ? batches.back() : batches[layout[id].domain];
+    batch.ids.push_back(id);
+    if (secondary_.Has(id)) {
+      batch.arrays.push_back(secondary_.Fetch(id, whole));
+      continue;
+    }
     if (const EventPtr updated = std::exchange(updated_[id], nullptr)) {
       context_.gather.Wait(updated);
       mover.After(updated);
     }
     const bool offloaded = layout.weight_tier() != Tier::DEVICE || shards_.has_parked();
-    char* own = offloaded ? to + layout.owner() * layout[id].shard_bytes() : shards_[id].data();
+    char* own =
+        offloaded ? whole + layout.owner(id) * layout[id].shard_bytes() : shards_[id].data();
     if (offloaded) moves.push_back({shards_.Locate(id), own});
-    arrays.push_back({own, to, layout[id].shard_bytes()});
-    to += layout.WholeBytes(id);
+    batch.arrays.push_back({own, whole, layout[id].shard_bytes()});
   }
-  if (moves.empty()) return arrays;
+  if (moves.empty()) return batches;
   const Ranges::Range range = context_.ranges.OnDevice(context_.gather, [&] {
     int64_t bytes = 0;
-    for (const Collective::Array& array : arrays) bytes += array.bytes;
+    for (const Mover::Move& move : moves) bytes += move.stored.bytes;
     return Ranges::Sized("fetch_weights", bytes, Describe(layout, ids));
   });
   mover.Load(context_.gather, moves);
-  return arrays;
+  return batches;
 }
 
-void GatherLauncher::Run(std::span<const ParamId> ids, const Arrays& arrays) const {
-  const int owners = context_.layout.owners();
+void GatherLauncher::Run(const Batch& batch, Communicator& ranks, const char* what) const {
+  const auto& [ids, arrays] = batch;
+  const int owners = ranks.size();
   Arrays apart;
   Arrays small;
   int64_t row = 0;
@@ -73,20 +91,19 @@ void GatherLauncher::Run(std::span<const ParamId> ids, const Arrays& arrays) con
     row += packs ? array.bytes : 0;
   }
   if (!small.empty()) {
-    char* own = packed_.data() + context_.layout.owner() * row;
+    char* own = packed_.data() + ranks.rank() * row;
     apart.push_back({own, packed_.data(), row});
     for (const Collective::Array& array : small) {
       context_.kernels.Copy(context_.gather, array.send, own, array.bytes);
       own += array.bytes;
     }
   }
-  context_.group.gather->Launch(
-      context_.gather, {.kind = Collective::Kind::kAllGather,
-                        .label = absl::StrCat("the gather of ", Describe(context_.layout, ids)),
-                        .send = apart.front().send,
-                        .receive = apart.front().receive,
-                        .bytes = apart.front().bytes,
-                        .further = {apart.begin() + 1, apart.end()}});
+  ranks.Launch(context_.gather, {.kind = Collective::Kind::kAllGather,
+                                 .label = absl::StrCat(what, Describe(context_.layout, ids)),
+                                 .send = apart.front().send,
+                                 .receive = apart.front().receive,
+                                 .bytes = apart.front().bytes,
+                                 .further = {apart.begin() + 1, apart.end()}});
   const char* column = packed_.data();
   for (const Collective::Array& array : small) {
     for (int owner = 0; owner < owners; ++owner) {

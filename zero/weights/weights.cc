@@ -149,7 +149,7 @@ void Weights::Publish(std::span<const ParamId> updated) {
                        [&](ParamId id) { return !context_.layout[id].sharded; });
   whole_.Publish(whole);
   if (context_.layout.shares_weights()) {
-    context_.group.reduce->Launch(context_.reduce, {.label = "the end of the update"});
+    context_.shard_group().reduce->Launch(context_.reduce, {.label = "the end of the update"});
   }
   context_.compute.WaitFor(context_.reduce);
   copies_.clear();
@@ -173,7 +173,7 @@ EventPtr Weights::PublishLater(std::span<const ParamId> ids, std::span<const Eve
       if (bytes < context_.sizes.chunk_bytes / 4 && i + 1 < ids.size()) continue;
       bytes = 0;
       context_.reduce.Wait(updated[i]);
-      context_.group.reduce->Launch(
+      context_.shard_group().reduce->Launch(
           context_.reduce,
           {.label = absl::StrCat("the update of '", context_.layout[ids[i]].name, "'")});
       readable = context_.reduce.Record();

@@ -14,7 +14,7 @@ WholeWeights::WholeWeights(const Context& context)
                BufferTable::Precision::kOfParam) {}
 
 absl::Status WholeWeights::Allocate() {
-  if (context_.layout.owners() > 1 && !staging_) {
+  if (context_.layout.domains().front().owners > 1 && !staging_) {
     SHARDLINE_ASSIGN_OR_RETURN(
         staging_, context_.ledger.Allocate(MemoryCategory::kBuckets, context_.bucket_bytes(),
                                            "small weights"));
@@ -31,22 +31,26 @@ void WholeWeights::Free() {
 }
 
 void WholeWeights::Publish(std::span<const ParamId> ids) {
-  if (context_.layout.owners() == 1) return;
-  std::vector<Collective> in_place;
-  for (const Round& round : MakeRounds(context_.layout, ids, context_.sizes.max_width)) {
+  std::vector<std::vector<Collective>> in_place(context_.layout.domains().size());
+  for (const Round& round :
+       MakeRounds(context_.layout, ids, context_.sizes.max_width, &Param::dtype)) {
     const Segment& first = round.segments.front();
+    if (context_.layout.owners(first.id) == 1) continue;
     if (round.segments.size() > 1) {
       PublishTogether(round);
     } else if (first.begin == 0) {  // A weight that travels alone goes in place, all at once.
-      in_place.push_back(
+      in_place[round.domain].push_back(
           AllGather(round, weights_[first.id].data(), context_.layout[first.id].shard_bytes()));
     }
   }
-  context_.group.reduce->LaunchTogether(context_.reduce, std::move(in_place));
+  for (int domain = 0; domain < std::ssize(in_place); ++domain) {
+    context_.shard_group(domain).reduce->LaunchTogether(context_.reduce,
+                                                        std::move(in_place[domain]));
+  }
 }
 
 void WholeWeights::PublishTogether(const Round& round) {
-  const Layout& layout = context_.layout;
+  const Domain& domain = context_.layout.domains()[round.domain];
   const Elements rows{staging_.data(), round.dtype};
   std::vector<ConvertJob> pack;
   std::vector<ConvertJob> unpack;
@@ -55,9 +59,9 @@ void WholeWeights::PublishTogether(const Round& round) {
       return weights_.elements(segment.id) + owner * segment.length;
     };
     const auto packed = [&](int owner) { return rows + (owner * round.width + segment.column); };
-    const int own = layout.owner();
+    const int own = domain.owner;
     pack.push_back({.from = shard(own), .to = packed(own), .count = segment.length});
-    for (const auto& [first, end] : {std::pair(0, own), std::pair(own + 1, layout.owners())}) {
+    for (const auto& [first, end] : {std::pair(0, own), std::pair(own + 1, domain.owners)}) {
       if (first == end) continue;
       unpack.push_back({.from = packed(first),
                         .to = shard(first),
@@ -68,15 +72,16 @@ void WholeWeights::PublishTogether(const Round& round) {
     }
   }
   context_.kernels.Convert(context_.reduce, std::move(pack));
-  context_.group.reduce->Launch(
-      context_.reduce, AllGather(round, staging_.data(), round.width * SizeOf(round.dtype)));
+  context_.shard_group(round.domain)
+      .reduce->Launch(context_.reduce,
+                      AllGather(round, staging_.data(), round.width * SizeOf(round.dtype)));
   context_.kernels.Convert(context_.reduce, std::move(unpack));
 }
 
 Collective WholeWeights::AllGather(const Round& round, char* rows, int64_t row_bytes) const {
   return {.kind = Collective::Kind::kAllGather,
           .label = absl::StrCat("the update of ", Describe(context_.layout, round)),
-          .send = rows + context_.layout.owner() * row_bytes,
+          .send = rows + context_.layout.domains()[round.domain].owner * row_bytes,
           .receive = rows,
           .bytes = row_bytes};
 }

@@ -1,0 +1,89 @@
+#include "zero/gradients/replica_exchange.h"
+
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "core/base/math.h"
+#include "core/base/status_macros.h"
+
+namespace shardline {
+
+absl::Status ReplicaExchange::Allocate() {
+  const int64_t bytes = context_.sizes.replica_row_bytes(context_.layout);
+  if (bytes == 0 || row_) return absl::OkStatus();
+  SHARDLINE_ASSIGN_OR_RETURN(
+      row_, context_.ledger.Allocate(MemoryCategory::kBuckets, bytes, "the replicas' bucket"));
+  context_.kernels.Fill(context_.compute, row_.data(), 0, bytes);
+  context_.replicate.WaitFor(context_.compute);
+  return absl::OkStatus();
+}
+
+// The shards are sums in fp32 and travel so, unless the user has named a type for gradients.
+void ReplicaExchange::Average(const Round& round, std::span<const SumJob> jobs) {
+  Communicator& replicas = *context_.subgroups.replicas[round.domain].reduce;
+  const DType dtype = context_.options.has_communication_type() ? round.dtype : DType::kFloat32;
+  std::vector<ConvertJob> pack;
+  pack.reserve(jobs.size());
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    pack.push_back(
+        {{jobs[i].to}, Elements{row_.data(), dtype} + round.segments[i].column, jobs[i].count});
+  }
+  context_.kernels.Convert(context_.replicate, std::move(pack));
+
+  const std::string label =
+      absl::StrCat("the replicas' average of ", Describe(context_.layout, round));
+  const bool is_sum = dtype == DType::kFloat32;
+  const Elements result = is_sum ? SumInTransit(replicas, round.width, label)
+                                 : AverageIn16Bits(replicas, dtype, round.width, label);
+  std::vector<SumJob> unpack;
+  unpack.reserve(jobs.size());
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    unpack.push_back({.first_row = result + round.segments[i].column,
+                      .to = jobs[i].to,
+                      .count = jobs[i].count,
+                      .scale = is_sum ? 1 / static_cast<float>(replicas.size()) : 1,
+                      .squares = jobs[i].squares,
+                      .add_squares = jobs[i].add_squares});
+  }
+  context_.kernels.Sum(context_.replicate, std::move(unpack));
+}
+
+Elements ReplicaExchange::SumInTransit(Communicator& replicas, int64_t width,
+                                       const std::string& label) {
+  replicas.Launch(context_.replicate, {.kind = Collective::Kind::kAllReduce,
+                                       .label = label,
+                                       .send = row_.data(),
+                                       .receive = row_.data(),
+                                       .bytes = width * kFloatBytes});
+  return {row_.data()};
+}
+
+// A library would round after every replica. So each replica gets a share of all rows, averages it
+// in fp32, and gives it to the others. The row's second half receives, and its first, once it has
+// been sent, has the room for the fp32 values.
+Elements ReplicaExchange::AverageIn16Bits(Communicator& replicas, DType dtype, int64_t width,
+                                          const std::string& label) {
+  const int64_t share = RoundUp(CeilDiv(width, replicas.size()), kBlockElements);
+  const Elements received = Elements{row_.data(), dtype} + share * replicas.size();
+  const Elements own = received + share * replicas.rank();
+  Collective call = {.kind = Collective::Kind::kAllToAll,
+                     .label = label,
+                     .send = row_.data(),
+                     .receive = received.data,
+                     .bytes = share * SizeOf(dtype)};
+  replicas.Launch(context_.replicate, call);
+  context_.kernels.Sum(context_.replicate, {{.first_row = received,
+                                             .row_stride = share,
+                                             .rows = replicas.size(),
+                                             .to = row_.as<float>(),
+                                             .count = share,
+                                             .scale = 1 / static_cast<float>(replicas.size())}});
+  context_.kernels.Convert(context_.replicate, {{{row_.data()}, own, share}});
+  call.kind = Collective::Kind::kAllGather;
+  call.send = own.data;
+  replicas.Launch(context_.replicate, std::move(call));
+  return received;
+}
+
+}  // namespace shardline
