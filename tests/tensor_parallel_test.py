@@ -4,6 +4,7 @@ import copy
 import functools
 import io
 import math
+from unittest import mock
 
 import gpus
 import mesh_parity as parity
@@ -18,11 +19,13 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import loss_parallel
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
+from torch.utils.checkpoint import checkpoint
 
 import shardline
 from shardline import utils
 from shardline._params.handle import find_handle
 from shardline._plain.loop import find_loop
+from shardline._util.logging import logger
 
 PATH = "gpu" if gpus.MODE else "copying"
 RMSPROP = functools.partial(torch.optim.RMSprop, lr=0.01, eps=1e-2, momentum=0.5)
@@ -185,10 +188,13 @@ def test_gradients_state_and_weights_are_true_dtensors(stage):
             for param in (weight, twin):
                 param.mul_(0.5)
                 param.data.add_(0.01)
-        with shardline.zero.GatheredParameters(model.layers[0].up.weight, modifier_rank=1):
+        with shardline.zero.GatheredParameters(model.parameters(), modifier_rank=3):
             if mesh["dp"].get_local_rank() == 1:
                 model.layers[0].up.weight.data.fill_(0.1)
+            if rank == 3:
+                model.embed.weight.data.mul_(0.5)
         plain.layers[0].up.weight.data.fill_(0.1)
+        plain.embed.weight.data.mul_(0.5)
         before = twin.grad.clone()
         for each in (optimizer, theirs):
             each.step()
@@ -273,6 +279,36 @@ def test_an_overflow_in_one_shard_skips_the_step_on_all_ranks():
         assert engine.get_global_grad_norm() == pytest.approx(expected, rel=2**-8)
 
 
+def test_compiled_and_recomputed_layers_train_alike():
+    @on_ranks(2)
+    def _(rank):
+        mesh, expected = mesh_of(tp=2), parity.plain_run(1)
+        for compiled in (False, True):
+            model = models.with_plain_norms(mesh)
+            for layer in () if compiled else model.layers:
+                layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+            config = config_of(Setup(3, 2, PATH), "shard")
+            model, optimizer = shardline.shard(model, ADAMW(model.parameters()), config=config)
+            if compiled:
+                model.compile(backend="aot_eager")
+            parity.assert_same_run(model, parity.run_loop(model, optimizer, 0, True), expected)
+
+
+def test_experts_are_written_by_their_own_ranks():
+    @on_ranks(2)
+    def _(rank):
+        mesh, ones = mesh_of(ep=2), torch.ones(4, 3, device=models.DEVICE)
+        model = nn.ParameterDict({"w": nn.Parameter(distribute_tensor(ones, mesh, [Shard(0)]))})
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        shardline.shard(model, optimizer, mesh=mesh, config=config_of(Setup(1, 2, PATH), "shard"))
+        with pytest.raises(ValueError, match="different experts in 'w'"):
+            shardline.zero.GatheredParameters(model["w"], modifier_rank=0)
+        model["w"].data.to_local().add_(rank)
+        model["w"].to_local().sum().backward()
+        optimizer.step()
+        assert model["w"].full_tensor()[:, 0].tolist() == [0.5, 0.5, 1.5, 1.5]
+
+
 def test_what_cannot_work_is_named():
     @on_ranks(4)
     def _(rank):
@@ -281,6 +317,11 @@ def test_what_cannot_work_is_named():
         token_loss(model, mesh["dp"].get_local_rank()).backward()
         with pytest.raises(RuntimeError, match=r"'layers.1.norm.\w+' is not split over the tensor"):
             optimizer.step()
+        model.layers[0].norm.bias.data.add_(rank % 2)
+        with mock.patch.object(logger, "warning") as warning:
+            find_loop(model).session.settle_weights()
+        named = [call.args[-1] for call in warning.call_args_list]
+        assert named == ["'layers.0.norm.bias'"] * (rank == 1)  # Rank 3's shard of it is empty.
         find_loop(model).close()
 
         def refused(match, model, mesh=None, make_optimizer=ADAMW, **extra):

@@ -12,6 +12,7 @@ from shardline import aio, ops, utils, zero
 from shardline._backend import backend as _c10d
 from shardline._config.config import DeepSpeedConfigError
 from shardline._deepspeed import errors as _errors
+from shardline._deepspeed.auto_tp import tp_model_init
 from shardline._deepspeed.compat import paths as _paths
 from shardline._deepspeed.compat.accelerator import get_accelerator
 from shardline._deepspeed.dump_trace import dump_trace
@@ -41,6 +42,7 @@ __all__ = [
     "save_checkpoint",
     "save_weights",
     "shard",
+    "tp_model_init",
     "utils",
     "zero",
 ]

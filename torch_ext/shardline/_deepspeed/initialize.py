@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from shardline._config.announce import announce
 from shardline._config.config import Config, ConfigSource
+from shardline._deepspeed.auto_tp import split_as_asked
 from shardline._deepspeed.data_loader import DeepSpeedDataLoader, check_dataset
 from shardline._deepspeed.engine import DeepSpeedEngine, session_of
 from shardline._deepspeed.errors import ArgumentError
@@ -65,6 +66,7 @@ def start_engine(
         verbose=False,
     )
     parallelism = parallelism_of(given)
+    params = split_as_asked(model, parallelism, given.mesh, optimizer, given.model_parameters)
     with starting("initialize", model, given.mesh, parallelism.find_mesh) as start:
         source = _config_source(given.args, given.config, given.config_params)
         settings = Config(source, start.mesh.samples)
@@ -73,7 +75,7 @@ def start_engine(
         start.mesh = parallelism.with_divisor(start.mesh, settings)
         if not isinstance(model, nn.Module):
             raise ArgumentError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
-        basic = make_optimizer(optimizer, given.model_parameters, model, settings)
+        basic = make_optimizer(optimizer, params, model, settings)
         start.take(model, basic, settings.options, [*map(session_of, replaced)])
         if training_data is not None:
             check_dataset(training_data)

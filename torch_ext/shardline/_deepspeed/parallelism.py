@@ -30,7 +30,7 @@ class Parallelism:
     """The arguments of `initialize` that say how ranks share the work, apart from `mesh`."""
 
     def __init__(self, config: Any, mpu: Any = None, mesh_param: Any = None) -> None:
-        self.mpu = mpu
+        self.mpu, self.config = mpu, config
         self._mesh_param = mesh_param
         self._sizes: dict[str, int] = {}
         # A bad config is reported when the ranks have met.
@@ -40,6 +40,11 @@ class Parallelism:
             given = config_keys.read({name: raw[name] for name in names if name in raw})
             keys = (key for key in (_DATA, _SEQUENCE, _TENSOR) if isinstance(given.get(key), int))
             self._sizes = {key: given[key] for key in keys}
+
+    @property
+    def tensor_size(self) -> int:
+        """Over how many ranks the config wants the model split."""
+        return max(self._sizes.get(_TENSOR, 1), 1)
 
     def find_mesh(self, model: object, given: object) -> Mesh:
         """As `find_mesh`. The sizes make a mesh if nothing else does, and must agree with it."""

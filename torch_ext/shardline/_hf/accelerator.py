@@ -24,6 +24,7 @@ from shardline._alias.initialize import initialize, is_live
 from shardline._checkpoint.mapped_state import mapped_state_dict
 from shardline._deepspeed.engine import DeepSpeedEngine, session_of
 from shardline._deepspeed.library_methods import show_given_config
+from shardline._params.tensors import local_of
 
 _SWITCH = "ACCELERATE_USE_DEEPSPEED"
 
@@ -175,7 +176,8 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         session = session_of(engine)
         params = [parameters] if torch.is_tensor(parameters) else list(parameters)
         trained = {id(h.param) for h in session.handles if session.trains(h)}
-        counted = {id(param) for param in params if param.requires_grad or id(param) in trained}
+        wanted = (param for param in params if param.requires_grad or id(param) in trained)
+        counted = {id(param) for param in wanted if local_of(param).numel()}
         limits = (session.options.max_norm or math.inf, math.inf)
         if norm_type == 2 and max_norm in limits and counted == trained:
             norm = torch.tensor(session.preview().gradient_norm)

@@ -65,7 +65,8 @@ class ArgumentsMixin(_Arguments):  # type: ignore[misc]
         if conflict := config.conflict(self):
             raise ValueError(f"{conflict}. Remove one")
         filled = nested(config.filled(self))
-        Config(filled, self.world_size)  # Raises now, and not after the model has been loaded.
+        # It raises now, and not after the model has been loaded.
+        Config(filled, max(self.world_size // config.tensor_size, 1))
         self._shardline = config
         add_plugin(self)
         if config.shards_weights:

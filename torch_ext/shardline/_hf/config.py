@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import transformers
 
 from shardline._config import file as config_file
@@ -30,7 +31,7 @@ _SCHEDULERS = {
     "constant_with_warmup": "warmuplr",
     "constant": "warmuplr",
 }
-_STAGE = "zero_optimization.stage"
+_STAGE, _TENSOR_SIZE = "zero_optimization.stage", "tensor_parallel.autotp_size"
 # Accelerate's plugin gives these values of its own.
 _OVERWRITTEN = (
     "gradient_accumulation_steps",
@@ -44,7 +45,6 @@ _REFUSED = {
     "fsdp": "Shardline does the sharding",
     "auto_find_batch_size": "ranks would run out of memory one by one; see `shardline plan`",
     "save_on_each_node": "checkpoints need a directory that all ranks share",
-    "parallelism_config": "all ranks are data-parallel",
 }
 
 # Stored checkpoints must open, and the `training_args.bin` of older ones has `Auto` in this module.
@@ -55,6 +55,7 @@ class TrainerConfig:
     """Checked values by dotted path."""
 
     _shared: dict[str, Any] | None = None  # What the plugin's config held after `share`.
+    model_tensor_size = 1  # Of a model that came split.
 
     def __init__(self, source: Any) -> None:
         if isinstance(source, str) and source.lstrip().startswith("{"):
@@ -89,11 +90,34 @@ class TrainerConfig:
         return config
 
     def follow(self, args: Any) -> None:
-        """Takes the device and the deadline from the arguments."""
+        """Takes the device, the deadline and the mesh from the arguments."""
+        if (sizes := getattr(args, "parallelism_config", None)) is not None:
+            self._follow_sizes(sizes)
         if args.use_cpu and not self.key_for_cpu and (gpu_by_default() or unusable_accelerator()):
             self.values["shardline.transport"] = "gloo"
         if is_given(args, "ddp_timeout"):  # The process group may be older than the arguments.
             self.values.setdefault("shardline.timeout_s", timeout_of(args))
+
+    def _follow_sizes(self, sizes: Any) -> None:
+        if dist.is_initialized() and sizes.total_size not in (sizes.tp_size, dist.get_world_size()):
+            raise ValueError(
+                f"`parallelism_config` is for {sizes.total_size} ranks, but the job has "
+                f"{dist.get_world_size()}"
+            )
+        wanted = {_TENSOR_SIZE: sizes.tp_size} if sizes.tp_size > 1 else {}
+        if sizes.dp_replicate_size > 1:
+            wanted["shardline.shard_size"] = sizes.dp_shard_size
+        for path, size in wanted.items():
+            if (given := self.values.setdefault(path, size)) != size:
+                raise ValueError(
+                    f"config key {path!r} is {given}, but `parallelism_config` has {size}"
+                )
+
+    @property
+    def tensor_size(self) -> int:
+        """How many ranks have the same batch."""
+        size = self.values.get(_TENSOR_SIZE)
+        return size if isinstance(size, int) and size > 1 else self.model_tensor_size
 
     def for_plugin(self, args: Any, steps: int | None = None) -> dict[str, Any]:
         """The filled values, with those that Accelerate and TRL take for granted."""
@@ -166,10 +190,11 @@ class TrainerConfig:
     def filled(self, args: Any, steps: int | None = None) -> dict[str, Any]:
         """A value that contradicts the arguments is a ValueError."""
         micro, window = args.per_device_train_batch_size, args.gradient_accumulation_steps
+        data_ranks = max(args.world_size // self.tensor_size, 1)
         always: dict[str, tuple[str, Any]] = {
             "train_micro_batch_size_per_gpu": ("per_device_train_batch_size", micro),
             "gradient_accumulation_steps": ("gradient_accumulation_steps", window),
-            "train_batch_size": ("their product with the ranks", micro * window * args.world_size),
+            "train_batch_size": ("their product with the data ranks", micro * window * data_ranks),
             "gradient_clipping": ("max_grad_norm", max(args.max_grad_norm or 0, 0)),
         }
         if_present: dict[str, tuple[str, Any]] = {
@@ -242,6 +267,13 @@ def refuse_arguments(args: Any) -> None:
     for name, reason in _REFUSED.items():
         if getattr(args, name, None):
             raise ValueError(f"`{name}` cannot be used with `deepspeed`: {reason}")
+    sizes = getattr(args, "parallelism_config", None)
+    for name in ("cp_size", "sp_size"):
+        if (getattr(sizes, name, None) or 1) > 1:
+            raise ValueError(
+                f"`parallelism_config` cannot have a {name} with `deepspeed`: the Trainer would "
+                "not split the sequences. Pass a mesh to shardline.shard in a loop of your own"
+            )
 
 
 def timeout_of(args: Any) -> float:

@@ -18,6 +18,7 @@ from shardline._deepspeed.engine_optimizer import EngineOptimizer
 from shardline._hf import checkpoints
 from shardline._hf.run import Run, engine_if_any, together
 from shardline._optim import lost_state
+from shardline._params.tensors import local_of
 
 
 def deepspeed_init(trainer: Any, num_training_steps: int) -> tuple[Any, Any]:
@@ -106,7 +107,7 @@ def _optimizer_state_kept(trainer: Any, old: DeepSpeedEngine | None) -> Iterator
     if (
         old is None
         or not old.global_steps
-        or _params_of(old) != {id(p) for p in params if p.numel()}
+        or _params_of(old) != {id(p) for p in params if local_of(p).numel()}
     ):
         yield
         return

@@ -14,7 +14,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from shardline._alias.finder import install
 from shardline._deepspeed.engine import DeepSpeedEngine, timed_forward_pass
 from shardline._deepspeed.zero_init import Init
-from shardline._hf import loading, saving, start
+from shardline._hf import loading, saving, start, tensor_ranks
 from shardline._hf.accelerator import EngineAccelerator, building_accelerator
 from shardline._hf.arguments import add_plugin
 from shardline._hf.config import TrainerConfig, nested
@@ -60,7 +60,9 @@ class TrainerMixin(saving.SavingMixin):
         loading.end()  # transformers shards what TRL loads from here on.
         hash_shards_too(type(self))
         config = self._shardline.config
+        config.model_tensor_size = tensor_ranks.tensor_size_of(getattr(self, "model", None), config)
         with (
+            tensor_ranks.hidden_from_accelerate(self),
             building_accelerator(plugin, leaves_no_trace=is_ours) as state,
             # transformers refuses the two together, since DeepSpeed cannot load such a checkpoint.
             mock.patch.object(args, "save_only_model", False),
@@ -70,8 +72,26 @@ class TrainerMixin(saving.SavingMixin):
         plugin.set_deepspeed_weakref()  # Models that are loaded from now on go by a copy of it.
         evaluation = functools.partial(config.for_evaluation, args)
         EngineAccelerator.take_over(self.accelerator, state, evaluation, wraps=not is_ours)
+        if config.tensor_size > 1:
+            tensor_ranks.share_batches(self, config.tensor_size)
         if not vars(self).get("_shardline_is_building"):
             _stop_sharding_new_models(self)
+
+    @property
+    def is_distributed_loading_by_transformers(self) -> bool:
+        """With it, the Trainer would leave a model that came split to reduce its own gradients."""
+        return not self._shardline and vars(self).get("_shardline_came_split", False)
+
+    @is_distributed_loading_by_transformers.setter
+    def is_distributed_loading_by_transformers(self, value: bool) -> None:
+        self._shardline_came_split = value
+
+    def get_tp_size(self) -> int:
+        return self._shardline.config.tensor_size if self._shardline else super().get_tp_size()
+
+    def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
+        """The engine's gradients need no special care."""
+        return not self._shardline and super()._has_mixed_mesh_grads(model)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         if not self._shardline:  # The engine moves only this rank's share.

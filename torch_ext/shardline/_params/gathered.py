@@ -6,12 +6,15 @@ from types import TracebackType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from shardline._job.groups import group_of
 from shardline._job.mesh import Mesh
 from shardline._params.base_handle import BaseHandle
-from shardline._params.handle import find_handle
+from shardline._params.handle import ParamHandle, find_handle
 from shardline._params.init_store import InitHandle
 from shardline._params.sharded_tensor import init_handle
+from shardline._params.tensors import data_of
 from shardline._util import interrupts
 
 
@@ -45,6 +48,12 @@ class GatheredParameters:
         self._roots = {}
         for handle in () if modifier_rank is None else self._one_of_each_connection():
             self._roots[handle.connection] = _root(handle.mesh, modifier_rank)
+        for handle in () if modifier_rank is None else self._handles:
+            if isinstance(handle, ParamHandle) and handle.pieces:
+                raise ValueError(
+                    f"the ranks have different experts in {handle.label}, so no modifier_rank can "
+                    "write it for all. Leave that out, and write it on every rank"
+                )
 
     def __enter__(self) -> None:
         self._commit(InitHandle)  # So that every rank sees rank 0's values.
@@ -66,6 +75,8 @@ class GatheredParameters:
         with self._exits.pop():
             if shares:
                 for handle in self._handles:
+                    if isinstance(handle, ParamHandle):
+                        _share_copies(handle, self._modifier_rank)
                     handle.share(self._roots[handle.connection])
         if error is None:
             self._commit(BaseHandle if shares else InitHandle)
@@ -77,6 +88,18 @@ class GatheredParameters:
         for handle in self._one_of_each_connection():
             if isinstance(handle, kind):
                 handle.commit_writes()
+
+
+def _share_copies(handle: ParamHandle, modifier_rank: Any) -> None:
+    """Collective. Tensor ranks that have the same values as the modifier's take those."""
+    mesh = handle.mesh
+    part = mesh.job_ranks.index(modifier_rank) // mesh.data_ranks
+    source = mesh.tensor_job_ranks[part % mesh.tensor_size]
+    if len(handle.copies) > 1 and source in handle.copies:
+        values = data_of(handle.local).clone(memory_format=torch.contiguous_format)
+        group = group_of(handle.copies, handle.device.type)
+        dist.broadcast(values.view(-1).view(torch.uint8), source, group)
+        data_of(handle.local).copy_(values)
 
 
 def _root(mesh: Mesh, modifier_rank: Any) -> int:

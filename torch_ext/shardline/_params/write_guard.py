@@ -257,17 +257,19 @@ class WriteGuard:
         sums = self._exchange(own, "the check of writes")
         for i, value in enumerate(sums):
             rank, place = divmod(i, len(handles))
-            if value != sums[place]:
-                raise self._disagreement(handles[place], rank)
+            pieces = handles[place].pieces
+            first = pieces.index(pieces[rank]) if pieces else 0  # Of those with the same experts.
+            if value != sums[first * len(handles) + place]:
+                raise self._disagreement(handles[place], rank, first)
 
     def _name(self, rank: int) -> str:
         return self._runtime.mesh.name([rank])
 
-    def _disagreement(self, handle: ParamHandle, rank: int) -> RuntimeError:
+    def _disagreement(self, handle: ParamHandle, rank: int, first: int = 0) -> RuntimeError:
         return RuntimeError(
-            f"{handle.label} was written differently on {self._name(rank)} and on {self._name(0)}. "
-            "Make the same write on every rank, or write it inside GatheredParameters with a "
-            "modifier_rank"
+            f"{handle.label} was written differently on {self._name(rank)} and on "
+            f"{self._name(first)}. Make the same write on every rank, or write it inside "
+            "GatheredParameters with a modifier_rank"
         )
 
     def lent(self, handle: ParamHandle | None = None) -> contextlib.AbstractContextManager[None]:

@@ -25,6 +25,8 @@ from shardline._job.rendezvous import Rendezvous
 from shardline._params.base_handle import BaseHandle
 from shardline._params.gathered import handle_of
 from shardline._params.handle import ParamHandle
+from shardline._params.parts import region_of
+from shardline._params.tensors import local_of
 from shardline._session.full_values import safe_set_full_fp32_param
 from shardline._util.freed_memory import return_freed_memory
 from shardline._util.paths import local_path
@@ -51,7 +53,7 @@ def load_safetensors(
     """What `zero.load_safetensors` does, and documents."""
     if not isinstance(model, nn.Module):
         raise ValueError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
-    # Any handle's connection reaches all ranks. A model without one is this process's alone.
+    # Each part of the mesh loads by itself. A model without a handle is this process's alone.
     handle = next(filter(None, map(handle_of, model.parameters())), None)
     own_loaders = _own_loaders(model)
     if handle is None:
@@ -59,7 +61,8 @@ def load_safetensors(
         sources, keys = _plan(model, targets, local_path(path), strict, own_loaders)
         read: _Read = _read
     else:
-        rendezvous = handle.connection.rendezvous.again("load_safetensors")
+        part = handle.connection.rendezvous.among(handle.mesh.data_job_ranks)
+        rendezvous = part.again("load_safetensors")
         timeout_s, plan = handle.connection.native.timeout(), None
         try:
             targets = _targets(model)
@@ -183,7 +186,8 @@ def _write(target: torch.Tensor, location: TensorLocation, raw: torch.Tensor) ->
         # Or a master weight that rounds to the new value would stay.
         safe_set_full_fp32_param(target, value.to(handle.dtype))
         return
-    target.detach().copy_(value)
+    region = region_of(target)
+    local_of(target).detach().copy_(region.cut(value) if region else value)
     if handle is not None:
         handle.commit_writes()
 

@@ -372,6 +372,8 @@ class Session(Generic[_W]):
         if self.managed is not None:
             self.managed.settle()
         self.write_guard.compare_writes(everything=saving)
+        if saving:
+            self._drift.before_save(self.trains)
 
     def after_restore(self) -> None:
         """The engine has new weights, and no gradients."""

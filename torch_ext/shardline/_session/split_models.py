@@ -1,5 +1,6 @@
 """Refuses what cannot work with a model that is split over tensor or expert ranks."""
 
+import re
 from typing import Any
 
 from torch import nn
@@ -28,6 +29,7 @@ def check_split(
                 f"fully_shard has taken the {type(module).__name__}. Shardline takes its place: "
                 "remove that call"
             )
+    _check_local_shards(model)
     distributed: dict[str, Any] = {
         name: p for name, p in model.named_parameters() if is_distributed(p)
     }
@@ -53,3 +55,21 @@ def check_split(
         trained = {id(param) for group in optimizer.param_groups for param in group["params"]}
         if name := next((name for name, param in split.items() if id(param) in trained), ""):
             raise needs_whole_error(optimizer, name, options)
+
+
+def _check_local_shards(model: nn.Module) -> None:
+    """Raises ValueError if transformers has left shards that do not say what they are a part of."""
+    for owner in model.modules():
+        if (vars(owner).get("_tp_size") or 1) == 1 or hasattr(owner, "peft_config"):
+            continue
+        plan = getattr(owner, "_tp_plan", None) or {}
+        for name, param in owner.named_parameters():
+            general = re.sub(r"\b\d+\b", "*", name)
+            style = plan.get(general) or plan.get(general.rpartition(".")[0]) or ""
+            is_split = "colwise" in style or ("rowwise" in style and param.dim() > 1)
+            if is_split and not is_distributed(param):
+                raise ValueError(
+                    f"transformers has split {name!r} in the style {style!r}, into plain tensors "
+                    "that do not say where they belong. Use a release that makes DTensors of them, "
+                    "such as 5.27"
+                )

@@ -10,10 +10,13 @@ import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from shardline._job.groups import group_of
+from shardline._optim.masters import master_capsule
 from shardline._params.handle import ParamHandle
 from shardline._params.inventory import Inventory
 from shardline._params.tensors import is_distributed
 from shardline._runtime.runtime import Runtime
+from shardline._util.bridge import from_capsule
+from shardline._util.logging import logger
 
 # By how much, relatively, the squared norms of one gradient may differ between tensor ranks whose
 # kernels add in different orders.
@@ -108,6 +111,24 @@ class DriftCheck:
             for ranks, handles in self._copied.items():
                 if trained := list(filter(trains, handles)):
                     self._compare(ranks, trained, set(present))
+
+    def before_save(self, trains: Callable[[ParamHandle], bool]) -> None:
+        """Collective. It only warns of copies that differ, since the rest is still worth saving."""
+        device, differing = self._runtime.device, []
+        for ranks, handles in self._copied.items():
+            for handle in filter(trains, handles):
+                if (capsule := master_capsule(handle, whole=False)) is not None:
+                    own = from_capsule(capsule, torch.float32).to(device)
+                    dist.broadcast(first := own.clone(), ranks[0], group_of(ranks, device.type))
+                    if (own - first).abs().max() > _TOLERANCES[handle.dtype] * first.abs().max():
+                        differing.append(handle.label)
+        if differing:
+            logger.warning(
+                "%s has other values of %s than the first of its tensor ranks, whose values are "
+                "the ones that count in a save. Write a weight that is not split on all ranks",
+                self._runtime.mesh.name([self._runtime.rank]),
+                ", ".join(differing),
+            )
 
     def _compare(
         self, ranks: tuple[int, ...], handles: list[ParamHandle], present: set[int]
