@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "comm/collective/exchange.h"
+#include "comm/health/lockstep.h"
 #include "pybind11/stl.h"
 #include "torch_ext/bindings.h"
 #include "torch_ext/engine_methods.h"
@@ -30,18 +32,21 @@ CheckpointTarget TargetOf(const Target& given) {
   return {std::get<0>(given), std::get<1>(given), std::get<2>(given)};
 }
 
+using Attachment =
+    std::tuple<std::string, std::string, Shape, py::capsule, ArrayRegion, int64_t, int>;
+
 bool Save(EngineHandle& handle, const Target& target,
-          const std::vector<std::tuple<int32_t, std::string, Shape>>& params,
-          const std::vector<std::tuple<std::string, std::string, Shape, py::capsule>>& attachments,
-          const std::string& io, bool in_background) {
+          const std::vector<std::tuple<int32_t, std::string, Shape, ArrayRegion>>& params,
+          const std::vector<Attachment>& attachments, const std::string& io, bool in_background) {
   SaveRequest request = {.target = TargetOf(target),
                          .storage = {Parse<IoOptions>(io)},
                          .in_background = in_background};
-  for (const auto& [index, name, shape] : params) {
-    request.params.push_back({static_cast<ParamId>(index), name, shape});
+  for (const auto& [index, name, shape, region] : params) {
+    request.params.push_back({static_cast<ParamId>(index), name, shape, region});
   }
-  for (const auto& [key, dtype, shape, bytes] : attachments) {
-    request.attachments.push_back({key, dtype, shape, FromDlpack(bytes, kHostDevice)});
+  for (const auto& [key, dtype, shape, bytes, region, piece_elements, place] : attachments) {
+    request.attachments.push_back(
+        {key, dtype, shape, FromDlpack(bytes, kHostDevice), region, piece_elements, place});
   }
   return handle.Run([&](Engine& engine) { return engine.checkpoints().Save(std::move(request)); });
 }
@@ -55,12 +60,13 @@ std::optional<Reader> Find(EngineHandle& handle, const std::string& directory,
   return Reader(std::move(reader));
 }
 
-void RestoreFrom(EngineHandle& handle, const Reader& given,
-                 const std::vector<std::tuple<int32_t, std::string, bool, bool>>& params,
-                 bool with_loss_scale) {
+void RestoreFrom(
+    EngineHandle& handle, const Reader& given,
+    const std::vector<std::tuple<int32_t, std::string, bool, bool, ArrayRegion>>& params,
+    bool with_loss_scale) {
   RestoreRequest request = {.with_loss_scale = with_loss_scale};
-  for (const auto& [index, name, with_state, with_weight] : params) {
-    request.params.push_back({static_cast<ParamId>(index), name, with_state, with_weight});
+  for (const auto& [index, name, with_state, with_weight, region] : params) {
+    request.params.push_back({static_cast<ParamId>(index), name, with_state, with_weight, region});
   }
   CheckpointReader& reader = *given.get();
   handle.Run([&](Engine& engine) { return engine.checkpoints().Restore(reader, request); });
@@ -85,13 +91,13 @@ py::dict FactsOf(const Reader& reader) {
   return facts;
 }
 
-void ReadArray(const Reader& reader, const std::string& key, int64_t offset,
-               const py::capsule& capsule) {
+void ReadArray(const Reader& reader, const std::string& key, const ArrayRegion& region,
+               int64_t first, const py::capsule& capsule) {
   const Buffer to = FromDlpack(capsule, kHostDevice);
   const Manifest::Array* array = reader->array(key);
   if (array == nullptr) throw py::key_error(key);
   const py::gil_scoped_release no_gil;
-  Unwrap(reader->Read(*array, offset, {to.data(), static_cast<size_t>(to.size())}));
+  Unwrap(reader->Read(*array, region, first, {to.data(), static_cast<size_t>(to.size())}));
 }
 
 // One rank's save of arrays that are whole. fill(key, offset, memory) gives their bytes.
@@ -106,12 +112,45 @@ void WriteCheckpoint(const Target& target, const std::string& text, const py::fu
       return absl::CancelledError();
     }
   };
+  const auto manifest = Parse<Manifest>(text);
+  std::vector<OwnPiece> pieces;
+  for (const Manifest::Array& array : manifest.arrays()) pieces.push_back({array, {}});
+  const auto scale =
+      manifest.has_loss_scale() ? std::optional(manifest.loss_scale()) : std::nullopt;
   Lockstep alone;
-  const auto writer = Unwrap(
-      CheckpointWriter::Begin(TargetOf(target), Parse<Manifest>(text), {}, {}, nullptr, alone));
+  const auto writer =
+      Unwrap(CheckpointWriter::Begin(TargetOf(target), pieces, scale, {}, nullptr, alone));
   const absl::Status status = writer->Finish(call, alone);
   if (raised.has_value()) throw py::error_already_set(*raised);
   Unwrap(status);
+}
+
+// As the engine's `agree`, `exchange` and `broadcast`, but among all parts and on host memory.
+void AgreeAll(EngineHandle& handle, const std::optional<std::string>& error, bool bad_input,
+              const std::string& label) {
+  const auto code = bad_input ? absl::StatusCode::kInvalidArgument : absl::StatusCode::kInternal;
+  const absl::Status own = error.has_value() ? absl::Status(code, *error) : absl::OkStatus();
+  handle.Run(
+      [&](Engine& engine) { return Lockstep(&engine.checkpoints().ranks(), label).Agree(own); });
+}
+
+Shape ExchangeAll(EngineHandle& handle, const Shape& own, const std::string& label) {
+  return handle.Run(
+      [&](Engine& engine) { return Exchange<int64_t>(engine.checkpoints().ranks(), label, own); });
+}
+
+void BroadcastAll(EngineHandle& handle, const py::capsule& capsule, int root,
+                  const std::string& label) {
+  const Buffer buffer = FromDlpack(capsule, kHostDevice);
+  handle.Run([&](Engine& engine) {
+    Channel& ranks = engine.checkpoints().ranks();
+    if (root < 0 || root >= ranks.size()) return absl::InvalidArgumentError("no such rank");
+    return ranks.Run({.kind = Collective::Kind::kBroadcast,
+                      .label = label,
+                      .receive = buffer.data(),
+                      .bytes = buffer.size(),
+                      .root = root});
+  });
 }
 
 }  // namespace
@@ -132,7 +171,10 @@ void DefineCheckpoints(py::module_& module, py::class_<EngineHandle>& engine) {
   engine.def("save", Save)
       .def("finish_save", Bind(&Checkpoints::FinishSave))
       .def("find_checkpoint", Find)
-      .def("restore", RestoreFrom);
+      .def("restore", RestoreFrom)
+      .def("agree_all", AgreeAll)
+      .def("exchange_all", ExchangeAll)
+      .def("broadcast_all", BroadcastAll);
 }
 
 }  // namespace shardline

@@ -31,6 +31,10 @@ absl::Status Checkpoints::SyncShards(const char* verb) {
   return parts_.AwaitIdle();
 }
 
+absl::Status Checkpoints::AgreeAmongParts(const absl::Status& own, Lockstep& ranks) const {
+  return parts_.group.everyone == nullptr ? own : ranks.Agree(own);
+}
+
 absl::StatusOr<bool> Checkpoints::Save(SaveRequest request) {
   for (const SaveRequest::Param& param : request.params) {
     SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(param.id));
@@ -38,12 +42,15 @@ absl::StatusOr<bool> Checkpoints::Save(SaveRequest request) {
   if (request.in_background && parts_.group.background == nullptr) {
     return absl::InvalidArgumentError("the group has no channel for a save in the background");
   }
-  SHARDLINE_RETURN_IF_ERROR(SyncShards("save"));
+  Lockstep ranks(&parts_.group.all(), "the start of a save");
+  SHARDLINE_RETURN_IF_ERROR(AgreeAmongParts(SyncShards("save"), ranks));
   // A lone rank that reads its weights in place would unpark them under the job, at their next use.
   const auto is_parked = [&](ParamId id) { return parts_.weights->Shard(id).tier != Tier::DEVICE; };
+  const bool can_go_on =
+      parts_.layout.gathers() || std::ranges::none_of(parts_.layout.ids(), is_parked);
   const bool in_background =
       request.in_background &&
-      (parts_.layout.gathers() || std::ranges::none_of(parts_.layout.ids(), is_parked));
+      AgreeAmongParts(can_go_on ? absl::OkStatus() : absl::CancelledError(), ranks).ok();
   const int64_t staging = request.storage.staging_bytes =
       StagingBytes(request.storage.staging_bytes);
   SHARDLINE_ASSIGN_OR_RETURN(
@@ -69,7 +76,7 @@ absl::StatusOr<std::unique_ptr<CheckpointReader>> Checkpoints::Find(
     CheckpointStorage storage) {
   SHARDLINE_RETURN_IF_ERROR(FinishSave());
   storage.staging_bytes = StagingBytes(storage.staging_bytes);
-  Lockstep ranks(parts_.group.control.get(), "the search for a checkpoint");
+  Lockstep ranks(&parts_.group.all(), "the search for a checkpoint");
   return CheckpointReader::Find(directory, tag, storage, ranks);
 }
 
@@ -77,10 +84,10 @@ absl::Status Checkpoints::Restore(CheckpointReader& reader, const RestoreRequest
   for (const RestoreRequest::Param& param : request.params) {
     SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(param.id));
   }
-  SHARDLINE_RETURN_IF_ERROR(weights_.CheckReleased(parts_.layout.ids()));
-  Lockstep ranks(parts_.group.control.get(), "the check of a checkpoint");
+  Lockstep ranks(&parts_.group.all(), "the check of a checkpoint");
+  SHARDLINE_RETURN_IF_ERROR(AgreeAmongParts(weights_.CheckReleased(parts_.layout.ids()), ranks));
   SHARDLINE_RETURN_IF_ERROR(ranks.Agree(reader.Verify(ranks.rank(), ranks.size(), ranks)));
-  SHARDLINE_RETURN_IF_ERROR(SyncShards("load"));
+  SHARDLINE_RETURN_IF_ERROR(AgreeAmongParts(SyncShards("load"), ranks));
   parts_.weights->sharded().Invalidate(parts_.layout.ids());
   SHARDLINE_RETURN_IF_ERROR(shardline::Restore(parts_.context, *parts_.weights, *parts_.optimizer,
                                                reader, request,

@@ -18,7 +18,7 @@ namespace shardline {
 
 // The facet of an Engine that saves and restores weights, optimizer state and the loss scale, but
 // no gradients. Save and Restore come outside a backward pass, with no weight held and no write
-// open. They commit the caller's writes first.
+// open. They commit the caller's writes first. Its collectives span all parts of the mesh.
 class Checkpoints {
  public:
   Checkpoints(EngineParts& parts, WeightAccess& weights, Planning& planning)
@@ -42,7 +42,12 @@ class Checkpoints {
   // A checkpoint that is damaged or does not fit changes nothing.
   absl::Status Restore(CheckpointReader& reader, const RestoreRequest& request);
 
+  // The ranks of all parts, for the caller's own share of a save, a load or an export.
+  Channel& ranks() const { return parts_.group.all(); }
+
  private:
+  // Collective. `own` is the same on the data ranks of a part.
+  absl::Status AgreeAmongParts(const absl::Status& own, Lockstep& ranks) const;
   // Collective. Leaves every shard up to date, with no stream at work on it.
   absl::Status SyncShards(const char* verb);
   // How much of `wanted` the budget leaves for staging.

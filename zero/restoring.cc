@@ -107,18 +107,22 @@ class RestoreJob {
     stored.dtype = *dtype;
     std::vector arrays = {stored.weight};
     for (size_t i = 0; i < stored.state.size(); ++i) {
+      if (!param.with_state && i != static_cast<size_t>(kMaster)) continue;
       stored.state[i] = reader_.array(absl::StrCat(kStatePrefixes[i], param.name));
       if (stored.state[i] != nullptr) arrays.push_back(stored.state[i]);
     }
     for (const Manifest::Array* array : arrays) {
-      if (ElementsOf(*array) != layout_[param.id].numel)
+      const bool is_whole = param.region.empty();
+      if ((!is_whole && !FitsShape(param.region, array->shape())) ||
+          (is_whole ? ElementsOf(*array) : ElementsOf(param.region)) != layout_[param.id].numel) {
         return unfit(array->key(), "has another size");
+      }
+      SHARDLINE_RETURN_IF_ERROR(
+          reader_.OpenFilesOf(*array, param.region, First(param.id), layout_.Owned(param.id)));
       const std::optional<DType> type = FindDType(array->dtype());
       if (!type.has_value() || (array == stored[kMaster] && type != DType::kFloat32)) {
         return unfit(array->key(), "has the wrong dtype");
       }
-      SHARDLINE_RETURN_IF_ERROR(reader_.OpenFilesOf(*array, First(param.id) * ItemBytes(*array),
-                                                    layout_.Owned(param.id) * ItemBytes(*array)));
     }
     return stored;
   }
@@ -129,10 +133,10 @@ class RestoreJob {
            (stored[kMaster] != nullptr || stored.dtype != param.dtype);
   }
 
-  absl::Status Read(const Manifest::Array& array, ParamId id, int64_t begin, int64_t count,
-                    char* to) {
-    const int64_t item = ItemBytes(array);
-    return reader_.Read(array, (First(id) + begin) * item, {to, static_cast<size_t>(count * item)});
+  absl::Status Read(const Manifest::Array& array, const Stored& stored, int64_t begin,
+                    int64_t count, char* to) {
+    return reader_.Read(array, stored.param.region, First(stored.param.id) + begin,
+                        {to, static_cast<size_t>(count * ItemBytes(array))});
   }
 
   absl::Status ApplyWeight(const Stored& stored, int64_t begin, int64_t count, HostAccess& access) {
@@ -140,11 +144,11 @@ class RestoreJob {
     const DType dtype = layout_[id].dtype;
     char* weight = staging_.data();
     const Buffer master = staging_.Slice(window_ * kFloatBytes, count * kFloatBytes);
-    SHARDLINE_RETURN_IF_ERROR(Read(*stored.weight, id, begin, count, weight));
+    SHARDLINE_RETURN_IF_ERROR(Read(*stored.weight, stored, begin, count, weight));
     const bool reads_master =
         stored[kMaster] != nullptr && (stored.dtype != dtype || GetsMaster(stored));
     if (reads_master) {
-      SHARDLINE_RETURN_IF_ERROR(Read(*stored[kMaster], id, begin, count, master.data()));
+      SHARDLINE_RETURN_IF_ERROR(Read(*stored[kMaster], stored, begin, count, master.data()));
     }
     if (stored.dtype != dtype) {
       if (reads_master) {
@@ -175,7 +179,7 @@ class RestoreJob {
         read = {staging_.data() + window_ * kFloatBytes,
                 FindDType(stored[kind]->dtype()).value_or(DType::kFloat32)};
         SHARDLINE_RETURN_IF_ERROR(
-            Read(*stored[kind], stored.param.id, begin, count, static_cast<char*>(read.data)));
+            Read(*stored[kind], stored, begin, count, static_cast<char*>(read.data)));
       }
       ops_.convert({read, {values.data(), dtype}, count});
       SHARDLINE_RETURN_IF_ERROR(WriteState(stored.param.id, kind, begin, values, access));
@@ -218,7 +222,7 @@ class RestoreJob {
 absl::Status Restore(const Context& context, Weights& weights, Optimizer& optimizer,
                      CheckpointReader& reader, const RestoreRequest& request,
                      int64_t staging_bytes) {
-  Lockstep ranks(context.group.control.get(), "the loading of a checkpoint");
+  Lockstep ranks(&context.group.all(), "the loading of a checkpoint");
   RestoreJob job(context, weights, optimizer.state(), reader, ranks);
   SHARDLINE_RETURN_IF_ERROR(ranks.Agree(job.Prepare(request, staging_bytes)));
   SHARDLINE_RETURN_IF_ERROR(ranks.Agree(job.Allocate()));

@@ -13,7 +13,7 @@
 
 namespace shardline {
 
-// The same on all ranks.
+// The same on the data ranks of a part, but for the regions of experts.
 struct RestoreRequest {
   struct Param {
     ParamId id;
@@ -23,6 +23,7 @@ struct RestoreRequest {
     bool with_state = true;
     // If not, the weight stays as it is, for the caller to write.
     bool with_weight = true;
+    ArrayRegion region = {};  // What the engine has of the stored arrays. Empty for all.
   };
 
   std::vector<Param> params;

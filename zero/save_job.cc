@@ -20,91 +20,88 @@ Manifest::Array ArrayOf(std::string key, std::string_view dtype,
   array.set_key(std::move(key));
   array.set_dtype(dtype);
   array.mutable_shape()->Assign(shape.begin(), shape.end());
-  array.set_piece_elements(int64_t{1} << 56);
   return array;
 }
 
-absl::Status CheckBytes(const Manifest::Array& array, int64_t bytes) {
-  SHARDLINE_RETURN_IF_ERROR(CheckArray(array, 1));
-  if (ElementsOf(array) * ItemBytes(array) == bytes) return absl::OkStatus();
+absl::Status CheckBytes(const OwnPiece& piece, int64_t bytes) {
+  SHARDLINE_ASSIGN_OR_RETURN(const int64_t expected, BytesOf(piece));
+  if (expected == bytes) return absl::OkStatus();
   return absl::InvalidArgumentError(
-      absl::StrCat("the shape of '", array.key(), "' does not fit its ", bytes, " bytes"));
+      absl::StrCat("the shape of '", piece.array.key(), "' does not fit its ", bytes, " bytes"));
+}
+
+std::optional<Manifest::LossScale> LossScaleOf(const Context& context, Optimizer& optimizer) {
+  if (!context.options.loss_scale().dynamic()) return std::nullopt;
+  const StepState& state = optimizer.step_state();
+  Manifest::LossScale scale;
+  scale.set_scale(state.loss_scale);
+  scale.set_good_steps(state.good_steps);
+  scale.set_hysteresis(state.hysteresis);
+  scale.set_futile_skips(state.futile_skips);
+  return scale;
 }
 
 }  // namespace
 
 // 1. Create the HostAccess, whose copies follow the compute stream's work so far.
-// 2. List the arrays and where their shards rest. Nothing is copied yet.
-// 3. CheckpointWriter::Begin compares the ranks' requests and creates the files.
+// 2. List the shards of which this rank has the first copy, and where they rest.
+// 3. CheckpointWriter::Begin puts the ranks' lists together and creates the files.
 // The ranks agree after each step, so that none waits in the next for one that has failed. Run or
 // Start then writes the shards, and Run or Wait orders the compute stream after their reads.
 absl::StatusOr<std::unique_ptr<SaveJob>> SaveJob::Begin(const Context& context, Weights& weights,
                                                         Optimizer& optimizer, SaveRequest request) {
-  Lockstep ranks(context.group.control.get(), kLabel);
+  Lockstep ranks(&context.group.all(), kLabel);
   absl::StatusOr<HostAccess> access = HostAccess::Create(context);
   SHARDLINE_RETURN_IF_ERROR(ranks.Agree(access.status()));
   auto saving = absl::WrapUnique(new SaveJob(context, *std::move(access)));
-  absl::StatusOr<Manifest> common = saving->Describe(request, weights, optimizer);
-  absl::StatusOr<std::vector<Manifest::Array>> own = saving->Attach(request);
-  SHARDLINE_RETURN_IF_ERROR(ranks.Agree(common.ok() ? own.status() : common.status()));
+  std::vector<OwnPiece> pieces;
+  absl::Status status = saving->Describe(request, weights, optimizer, pieces);
+  status.Update(saving->Attach(request, pieces));
+  SHARDLINE_RETURN_IF_ERROR(ranks.Agree(status));
   SHARDLINE_ASSIGN_OR_RETURN(
       saving->writer_,
-      CheckpointWriter::Begin(std::move(request.target), *std::move(common), *std::move(own),
+      CheckpointWriter::Begin(std::move(request.target), pieces, LossScaleOf(context, optimizer),
                               request.storage, &context.device, ranks));
   return saving;
 }
 
-absl::StatusOr<Manifest> SaveJob::Describe(const SaveRequest& request, Weights& weights,
-                                           Optimizer& optimizer) {
-  Manifest manifest;
+absl::Status SaveJob::Describe(const SaveRequest& request, Weights& weights, Optimizer& optimizer,
+                               std::vector<OwnPiece>& pieces) {
   for (const SaveRequest::Param& saved : request.params) {
+    if (!context_.layout.IsFirstCopy(saved.id)) continue;
     const Param& param = context_.layout[saved.id];
     const auto add = [&](std::string_view prefix, DType dtype, const Location& location,
                          const Tiers::TierPath& path) -> Manifest::Array& {
-      Manifest::Array& array = *manifest.add_arrays();
-      array = ArrayOf(absl::StrCat(prefix, saved.name), StoredName(dtype), saved.shape);
-      shards_[array.key()] = {location, path.disk.get()};
-      return array;
+      pieces.push_back({ArrayOf(absl::StrCat(prefix, saved.name), StoredName(dtype), saved.shape),
+                        saved.region, param.shard_numel, context_.layout.owner(saved.id)});
+      shards_[pieces.back().array.key()] = {location, path.disk.get()};
+      return pieces.back().array;
     };
-    const int first = manifest.arrays_size();
     Manifest::Array& weight =
         add(kWeightPrefix, param.dtype, weights.Shard(saved.id), context_.tiers.weights());
-    SHARDLINE_RETURN_IF_ERROR(CheckBytes(weight, param.numel * SizeOf(param.dtype)));
+    SHARDLINE_RETURN_IF_ERROR(
+        CheckBytes({weight, saved.region}, param.numel * SizeOf(param.dtype)));
     SHARDLINE_ASSIGN_OR_RETURN(const int64_t steps, optimizer.state().ReadSteps(saved.id));
     weight.set_steps(steps);
-    if (!param.sharded && context_.layout.IsFirstCopy(saved.id)) {
-      whole_weights_.push_back(&shards_[weight.key()]);
-    }
+    if (!param.sharded) whole_weights_.push_back(&shards_[weight.key()]);
     for (const OptimizerState::Array kind : OptimizerState::kArrays) {
       if (const Location location = optimizer.state().Find(saved.id, kind)) {
         add(kStatePrefixes[static_cast<int>(kind)], optimizer.state().TypeOf(saved.id, kind),
             location, context_.tiers.state());
       }
     }
-    for (int i = first; i < manifest.arrays_size(); ++i) {
-      manifest.mutable_arrays(i)->set_piece_elements(param.shard_numel);
-    }
   }
-  if (context_.options.loss_scale().dynamic()) {
-    const StepState& state = optimizer.step_state();
-    Manifest::LossScale& scale = *manifest.mutable_loss_scale();
-    scale.set_scale(state.loss_scale);
-    scale.set_good_steps(state.good_steps);
-    scale.set_hysteresis(state.hysteresis);
-    scale.set_futile_skips(state.futile_skips);
-  }
-  return manifest;
+  return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<Manifest::Array>> SaveJob::Attach(SaveRequest& request) {
+absl::Status SaveJob::Attach(SaveRequest& request, std::vector<OwnPiece>& pieces) {
   attachments_ = std::move(request.attachments);
-  std::vector<Manifest::Array> arrays;
-  for (auto& [key, dtype, shape, bytes] : attachments_) {
-    SHARDLINE_RETURN_IF_ERROR(
-        CheckBytes(arrays.emplace_back(ArrayOf(key, dtype, shape)), bytes.size()));
+  for (auto& [key, dtype, shape, bytes, region, piece_elements, place] : attachments_) {
+    pieces.push_back({ArrayOf(key, dtype, shape), region, piece_elements, place});
+    SHARDLINE_RETURN_IF_ERROR(CheckBytes(pieces.back(), bytes.size()));
     shards_[key] = {{Tier::HOST, bytes.size(), bytes.data()}};
   }
-  return arrays;
+  return absl::OkStatus();
 }
 
 absl::Status SaveJob::Finish(Channel& channel) {
@@ -116,7 +113,7 @@ absl::Status SaveJob::Finish(Channel& channel) {
 }
 
 absl::Status SaveJob::Run() {
-  const absl::Status status = Finish(*context_.group.control);
+  const absl::Status status = Finish(context_.group.all());
   access_.Join(context_.compute);
   return status;
 }
@@ -147,7 +144,7 @@ bool SaveJob::CopyWholeWeights(int64_t room) {
 //    channel, and two threads' collectives have no common order.
 bool SaveJob::Start(int64_t room) {
   const absl::Status own = CopyWholeWeights(room) ? absl::OkStatus() : absl::CancelledError();
-  const bool copied = Lockstep(context_.group.control.get(), kLabel).Agree(own).ok();
+  const bool copied = Lockstep(&context_.group.all(), kLabel).Agree(own).ok();
   thread_ = MakeQueuedStream();
   {
     const Ranges::Range range = context_.ranges.OnThread(

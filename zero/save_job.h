@@ -20,19 +20,24 @@
 namespace shardline {
 
 struct SaveRequest {
-  // The same on all ranks. A parameter that is not listed is left out.
+  // The same on the data ranks of a part, but for the regions of experts. A parameter that is not
+  // listed is left out, and one that is a duplicate is left to the part that has it first.
   struct Param {
     ParamId id;
     std::string name;
-    std::vector<int64_t> shape;
+    std::vector<int64_t> shape;  // Of the whole tensor.
+    ArrayRegion region = {};     // What the engine has of that. Empty for all.
   };
 
-  // An array of the caller's, which this rank stores whole. No two ranks may use one key.
+  // An array of the caller's, or this rank's piece of one. The last three fields are OwnPiece's.
   struct Attachment {
     std::string key;    // A kind, a '/' and a name.
     std::string dtype;  // As in safetensors.
     std::vector<int64_t> shape;
     Buffer bytes;  // On the host. They must not change until the save has ended.
+    ArrayRegion region = {};
+    int64_t piece_elements = 0;
+    int place = 0;
   };
 
   CheckpointTarget target;
@@ -42,8 +47,8 @@ struct SaveRequest {
   bool in_background = false;
 };
 
-// One save of an engine's state. It reads the shards where they rest, so they must not change until
-// Wait has returned.
+// One save of the state of an engine's whole mesh. It reads the shards where they rest, so they
+// must not change until Wait has returned.
 class SaveJob {
  public:
   // Collective, with idle streams. Refuses a target that not all ranks can use.
@@ -62,9 +67,10 @@ class SaveJob {
   SaveJob(const Context& context, HostAccess access)
       : context_(context), access_(std::move(access)) {}
 
-  absl::StatusOr<Manifest> Describe(const SaveRequest& request, Weights& weights,
-                                    Optimizer& optimizer);
-  absl::StatusOr<std::vector<Manifest::Array>> Attach(SaveRequest& request);
+  // Both add this rank's pieces to `pieces`.
+  absl::Status Describe(const SaveRequest& request, Weights& weights, Optimizer& optimizer,
+                        std::vector<OwnPiece>& pieces);
+  absl::Status Attach(SaveRequest& request, std::vector<OwnPiece>& pieces);
   bool CopyWholeWeights(int64_t room);
   absl::Status Finish(Channel& channel);
 

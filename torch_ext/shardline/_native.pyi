@@ -248,10 +248,12 @@ class StepState:
 # A directory, a tag, and whether `latest` is to name it.
 _Target = tuple[bytes, bytes, bool]
 
+_Region = tuple[tuple[tuple[int, int], ...], ...]  # Empty for all of an array.
+
 class CheckpointReader:
     def __init__(self, path: bytes, /) -> None: ...
     def describe(self) -> dict[str, Any]: ...
-    def read(self, key: str, offset: int, to: Capsule, /) -> None: ...
+    def read(self, key: str, region: _Region, first: int, to: Capsule, /) -> None: ...
 
 def write_checkpoint(
     target: _Target, manifest: str, fill: Callable[[str, int, memoryview], None], /
@@ -333,8 +335,8 @@ class Engine:
     def save(
         self,
         target: _Target,
-        params: list[tuple[int, str, list[int]]],
-        attachments: list[tuple[str, str, list[int], Capsule]],
+        params: list[tuple[int, str, list[int], _Region]],
+        attachments: list[tuple[str, str, list[int], Capsule, _Region, int, int]],
         io_options: str,
         in_background: bool,
         /,
@@ -346,10 +348,13 @@ class Engine:
     def restore(
         self,
         reader: CheckpointReader,
-        params: list[tuple[int, str, bool, bool]],
+        params: list[tuple[int, str, bool, bool, _Region]],
         with_loss_scale: bool,
         /,
     ) -> None: ...
+    def agree_all(self, error: bytes | None, bad_input: bool, label: str, /) -> None: ...
+    def exchange_all(self, own: list[int], label: str, /) -> list[int]: ...
+    def broadcast_all(self, memory: Capsule, root: int, label: str, /) -> None: ...
     def loss_scale(self) -> float: ...
     def agree(self, error: bytes | None, bad_input: bool, label: str, /) -> None: ...
     def finish_update(self) -> None: ...

@@ -28,7 +28,6 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr std::string_view kMagic = "# Shardline checkpoint, version ";
 constexpr std::string_view kTableKey = "checksums";
-constexpr int64_t kMostBytes = int64_t{1} << 56;
 constexpr int64_t kMostHeaderBytes = 100'000'000;  // The limit of safetensors.
 
 constexpr auto kItemBytes = std::to_array<std::pair<std::string_view, int64_t>>({{"F32", 4},
@@ -79,18 +78,29 @@ absl::Status CheckManifest(const Manifest& manifest) {
           absl::StrCat("the file '", absl::CHexEscape(file.name()), "' cannot be part of one"));
     }
   }
-  names.clear();
-  int64_t bytes = 0;
-  for (const Manifest::Array& array : manifest.arrays()) {
-    SHARDLINE_RETURN_IF_ERROR(CheckArray(array, manifest.files_size()));
-    bytes += ElementsOf(array) * ItemBytes(array);
-    if (!names.insert(array.key()).second || bytes > kMostBytes) {
-      return absl::InvalidArgumentError(absl::StrCat("'", array.key(), "' is one too many"));
-    }
-  }
+  SHARDLINE_RETURN_IF_ERROR(PieceMap::Create(manifest, manifest.files_size()).status());
   const Manifest::LossScale& scale = manifest.loss_scale();
   if (manifest.has_loss_scale() && !(scale.scale() > 0 && scale.good_steps() >= 0)) {
     return absl::InvalidArgumentError("its loss scale is not positive");
+  }
+  return absl::OkStatus();
+}
+
+// In version 1 an array is one region, whose pieces lie in consecutive files.
+absl::Status MigrateVersion1(Manifest& manifest) {
+  CutTable cuts(manifest);
+  for (Manifest::Array& array : *manifest.mutable_arrays()) {
+    SHARDLINE_RETURN_IF_ERROR(CheckArray(array));
+    StoredRegion region = {WholeRegion(array.shape()), array.piece_elements(), {}};
+    // PieceMap refuses a region with too few files.
+    for (int64_t left = ElementsOf(array), file = array.first_file();
+         left > 0 && region.piece_elements > 0 && file >= 0 && file < manifest.files_size();
+         left -= region.piece_elements) {
+      region.files.push_back(static_cast<int>(file++));
+    }
+    cuts.Assign(array, {&region, 1});
+    array.clear_first_file();
+    array.clear_piece_elements();
   }
   return absl::OkStatus();
 }
@@ -126,7 +136,7 @@ std::optional<DType> FindDType(std::string_view stored_name) {
   return std::nullopt;
 }
 
-absl::Status CheckArray(const Manifest::Array& array, int files) {
+absl::Status CheckArray(const Manifest::Array& array) {
   const auto invalid = [&](std::string_view what) {
     return absl::InvalidArgumentError(absl::StrCat("'", array.key(), "' has ", what));
   };
@@ -134,15 +144,10 @@ absl::Status CheckArray(const Manifest::Array& array, int files) {
   if (ItemBytes(array) == 0) return invalid(absl::StrCat("the unknown dtype ", array.dtype()));
   int64_t bound = ItemBytes(array);
   for (const int64_t extent : array.shape()) {
-    if (extent < 0 || extent > kMostBytes / bound) return invalid("an impossible shape");
+    if (extent < 0 || extent > kMostArrayBytes / bound) return invalid("an impossible shape");
     bound *= std::max<int64_t>(extent, 1);
   }
   if (array.steps() < 0) return invalid("a negative step count");
-  if (array.first_file() < 0 || array.piece_elements() <= 0 ||
-      array.piece_elements() > kMostBytes ||
-      array.first_file() + CeilDiv(ElementsOf(array), array.piece_elements()) > files) {
-    return invalid("pieces outside the files");
-  }
   return absl::OkStatus();
 }
 
@@ -158,31 +163,18 @@ int64_t ElementsOf(const Manifest::Array& array) {
                          std::multiplies<>());
 }
 
-int64_t PieceBytes(const Manifest::Array& array, int file) {
-  const int64_t piece = file - array.first_file();
-  const int64_t elements = ElementsOf(array);
-  if (piece < 0 || piece >= CeilDiv(elements, array.piece_elements())) return 0;
-  return std::min(array.piece_elements(), elements - piece * array.piece_elements()) *
-         ItemBytes(array);
-}
-
 void SortArrays(Manifest& manifest) {
   auto& arrays = *manifest.mutable_arrays();
   std::stable_sort(arrays.pointer_begin(), arrays.pointer_end(),
                    [](const auto* a, const auto* b) { return ItemBytes(*a) > ItemBytes(*b); });
 }
 
-int64_t DataBytes(const Manifest& manifest, int file) {
-  int64_t bytes = 0;
-  for (const Manifest::Array& array : manifest.arrays()) bytes += PieceBytes(array, file);
-  return bytes;
-}
-
 int64_t TableBytes(int64_t data_bytes) {
   return CeilDiv(data_bytes, kChecksumBlockBytes) * int64_t{sizeof(uint64_t)};
 }
 
-std::string MakeHeader(const Manifest& manifest, int file, std::string_view name) {
+std::string MakeHeader(const Manifest& manifest, const PieceMap& map, int file,
+                       std::string_view name) {
   std::string json = absl::StrCat(R"({"__metadata__":{"shardline":)", Quoted(name), "}");
   int64_t end = 0;
   const auto add = [&](std::string_view key, std::string_view dtype, std::string_view shape,
@@ -192,12 +184,9 @@ std::string MakeHeader(const Manifest& manifest, int file, std::string_view name
     end += bytes;
   };
   for (const Manifest::Array& array : manifest.arrays()) {
-    const int64_t bytes = PieceBytes(array, file);
-    if (bytes == 0) continue;
-    const int64_t elements = bytes / ItemBytes(array);
-    add(array.key(), array.dtype(),
-        elements == ElementsOf(array) ? absl::StrJoin(array.shape(), ",") : absl::StrCat(elements),
-        bytes);
+    if (const int64_t bytes = map.PieceBytes(array, file); bytes > 0) {
+      add(array.key(), array.dtype(), absl::StrJoin(map.PieceShape(array, file), ","), bytes);
+    }
   }
   add(kTableKey, "U8", absl::StrCat(TableBytes(end)), TableBytes(end));
   json += '}';
@@ -242,9 +231,9 @@ absl::StatusOr<Manifest> DecodeManifest(std::string_view text, const std::string
   google::protobuf::TextFormat::Parser parser;
   parser.RecordErrorsTo(&error);
   if (!parser.ParseFromString(body, &manifest)) return refuse("is no manifest: ", error.text);
-  if (const absl::Status status = CheckManifest(manifest); !status.ok()) {
-    return refuse("is no manifest: ", status.message());
-  }
+  absl::Status status = version == 1 ? MigrateVersion1(manifest) : absl::OkStatus();
+  if (status.ok()) status = CheckManifest(manifest);
+  if (!status.ok()) return refuse("is no manifest: ", status.message());
   return manifest;
 }
 

@@ -11,12 +11,14 @@
 #include "absl/status/statusor.h"
 #include "core/kernels/dtype.h"
 #include "zero/checkpoint/checkpoint.pb.h"
+#include "zero/checkpoint/piece_map.h"
 
 // The bytes of a checkpoint, as docs/checkpoint-format.md specifies them. No I/O.
 
 namespace shardline {
 
-constexpr int kCheckpointVersion = 1;
+constexpr int kCheckpointVersion = 2;
+constexpr int64_t kMostArrayBytes = int64_t{1} << 56;  // Of all arrays together.
 constexpr int64_t kChecksumBlockBytes = int64_t{1} << 16;
 constexpr std::string_view kManifestName = "manifest.txtpb";
 constexpr std::string_view kLatestName = "latest";
@@ -37,31 +39,29 @@ absl::Status CheckTag(std::string_view tag);
 std::string_view StoredName(DType dtype);
 std::optional<DType> FindDType(std::string_view stored_name);
 
-// Returns InvalidArgument unless the key, dtype, shape and step count are valid and all pieces lie
-// within `files` files.
-absl::Status CheckArray(const Manifest::Array& array, int files);
-// These three need an array that CheckArray accepts. They give the size of an element, the number
-// of elements, and the size of the array's piece in `file`.
+// Returns InvalidArgument unless the key, dtype, shape and step count are valid.
+absl::Status CheckArray(const Manifest::Array& array);
+// These two need an array that CheckArray accepts. They give the size of an element, and the number
+// of elements.
 int64_t ItemBytes(const Manifest::Array& array);
 int64_t ElementsOf(const Manifest::Array& array);
-// 0 if the file has no piece of it.
-int64_t PieceBytes(const Manifest::Array& array, int file);
 
 // Puts the widest elements first, which keeps every piece aligned.
 void SortArrays(Manifest& manifest);
 
-// The size of all pieces in the file, and that of the table of checksums for so much data.
-int64_t DataBytes(const Manifest& manifest, int file);
+// The size of the table of checksums for so much data.
 int64_t TableBytes(int64_t data_bytes);
 
 // The file's safetensors header, in whole pages.
-std::string MakeHeader(const Manifest& manifest, int file, std::string_view name);
+std::string MakeHeader(const Manifest& manifest, const PieceMap& map, int file,
+                       std::string_view name);
 
 // The text of the manifest's file, whose first line has the version and a checksum of the rest.
 std::string EncodeManifest(const Manifest& manifest);
 // The version in that first line, or 0 if `text` is no manifest.
 int VersionOf(std::string_view text);
-// Parses and checks what EncodeManifest wrote. Errors call it `path`.
+// Parses and checks what this or an earlier release has written, and gives it the present version's
+// form. Errors call it `path`.
 absl::StatusOr<Manifest> DecodeManifest(std::string_view text, const std::string& path);
 
 }  // namespace shardline

@@ -11,6 +11,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/memory/memory.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "aio/disk_error.h"
 #include "aio/pinned_memory.h"
@@ -24,6 +25,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kMostOpenFiles = 64;
+// That wait to be read. So many are at least a block, even if each is one byte.
+constexpr size_t kMostExtents = kChecksumBlockBytes;
 
 absl::StatusOr<std::string> ReadBytes(Io& io, std::shared_ptr<File> file, int64_t offset,
                                       int64_t bytes) {
@@ -115,6 +118,7 @@ absl::StatusOr<std::unique_ptr<CheckpointReader>> CheckpointReader::Open(
 
 absl::Status CheckpointReader::Parse(const std::string& text) {
   SHARDLINE_ASSIGN_OR_RETURN(manifest_, DecodeManifest(text, fs::path(path_) / kManifestName));
+  SHARDLINE_ASSIGN_OR_RETURN(map_, PieceMap::Create(manifest_, manifest_.files_size()));
   version_ = VersionOf(text);
   int64_t bytes = 1;
   for (int place = 0; place < manifest_.arrays_size(); ++place) {
@@ -151,7 +155,7 @@ absl::StatusOr<const CheckpointReader::Index*> CheckpointReader::IndexOf(int fil
   };
   Index index = {{0}, {}};
   for (const Manifest::Array& array : manifest_.arrays()) {
-    index.starts.push_back(index.starts.back() + PieceBytes(array, file));
+    index.starts.push_back(index.starts.back() + map_.PieceBytes(array, file));
   }
   const int64_t table_start = expected.header_bytes() + index.starts.back();
   const int64_t table_bytes = TableBytes(index.starts.back());
@@ -214,55 +218,111 @@ absl::Status CheckpointReader::Stream(
 }
 
 absl::Status CheckpointReader::Verify(int part, int parts, Lockstep& ranks) {
-  // Each file is cut into `parts` slots, and each part takes as many slots as there are files.
-  const int64_t files = manifest_.files_size();
-  for (int64_t slot = part * files; slot < (part + 1) * files;) {
-    const auto file = static_cast<int>(slot / parts);
-    const int64_t first = slot % parts;
-    const int64_t last = std::min<int64_t>(parts, first + (part + 1) * files - slot);
-    SHARDLINE_ASSIGN_OR_RETURN(const Index* index, IndexOf(file));
-    const int64_t bytes = index->starts.back();
-    const int64_t width = RoundUp(CeilDiv(bytes, parts), kChecksumBlockBytes);
-    SHARDLINE_RETURN_IF_ERROR(Stream(file, first * width, std::min(last * width, bytes),
-                                     [&](std::span<const char>) { return ranks.Tick(); }));
-    slot += last - first;
+  // The files' blocks are numbered through. Each file has one more, which stands for its header.
+  const auto blocks_of = [&](int file) {
+    return CeilDiv(map_.DataBytes(file), kChecksumBlockBytes) + 1;
+  };
+  int64_t blocks = 0;
+  for (int file = 0; file < manifest_.files_size(); ++file) blocks += blocks_of(file);
+  int64_t begin = part * (blocks / parts) + std::min<int64_t>(part, blocks % parts);
+  int64_t end = begin + blocks / parts + (part < blocks % parts ? 1 : 0);
+  for (int file = 0; file < manifest_.files_size(); ++file) {
+    const int64_t first = std::max<int64_t>(begin, 0);
+    if (first < std::min(end, blocks_of(file))) {
+      SHARDLINE_RETURN_IF_ERROR(Stream(file, first * kChecksumBlockBytes,
+                                       std::min(end * kChecksumBlockBytes, map_.DataBytes(file)),
+                                       [&](std::span<const char>) { return ranks.Tick(); }));
+      SHARDLINE_RETURN_IF_ERROR(ranks.Tick());
+    }
+    begin -= blocks_of(file);
+    end -= blocks_of(file);
   }
   return absl::OkStatus();
 }
 
-absl::Status CheckpointReader::ForEachPiece(
-    const Manifest::Array& array, int64_t offset, int64_t bytes,
-    absl::FunctionRef<absl::Status(int, int64_t, int64_t)> visit) {
-  if (offset < 0 || bytes < 0 || bytes > ElementsOf(array) * ItemBytes(array) - offset) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("'", array.key(), "' has no ", bytes, " bytes at offset ", offset));
+absl::Status CheckpointReader::ForEachExtent(const Manifest::Array& array,
+                                             const ArrayRegion& region, int64_t first,
+                                             int64_t count,
+                                             absl::FunctionRef<absl::Status(const Extent&)> visit) {
+  if (array.has_encoding()) {
+    return absl::UnimplementedError(
+        absl::StrCat("'", array.key(), "' in '", path_, "' has the encoding '",
+                     absl::CHexEscape(array.encoding().name()),
+                     "', which this release cannot read. Upgrade Shardline"));
   }
-  const int64_t piece_bytes = array.piece_elements() * ItemBytes(array);
-  for (const int64_t end = offset + bytes; offset < end;) {
-    const auto file = static_cast<int>(array.first_file() + offset / piece_bytes);
-    const int64_t count = std::min(end - offset, piece_bytes - offset % piece_bytes);
-    SHARDLINE_ASSIGN_OR_RETURN(const Index* index, IndexOf(file));
-    const int64_t begin = index->starts[places_.at(array.key())] + offset % piece_bytes;
-    SHARDLINE_RETURN_IF_ERROR(visit(file, begin, begin + count));
-    offset += count;
+  const ArrayRegion wanted = region.empty() ? WholeRegion(array.shape()) : region;
+  if (!FitsShape(wanted, array.shape()) || first < 0 || count < 0 ||
+      count > ElementsOf(wanted) - first) {
+    return absl::InvalidArgumentError(absl::StrCat("'", array.key(), "' has no such region, or no ",
+                                                   count, " elements of it from ", first, " on"));
   }
-  return absl::OkStatus();
-}
-
-absl::Status CheckpointReader::OpenFilesOf(const Manifest::Array& array, int64_t offset,
-                                           int64_t bytes) {
-  return ForEachPiece(array, offset, bytes, [](int, int64_t, int64_t) { return absl::OkStatus(); });
-}
-
-absl::Status CheckpointReader::Read(const Manifest::Array& array, int64_t offset,
-                                    std::span<char> to) {
-  char* next = to.data();
-  return ForEachPiece(array, offset, std::ssize(to), [&](int file, int64_t begin, int64_t end) {
-    return Stream(file, begin, end, [&](std::span<const char> bytes) {
-      next = std::ranges::copy(bytes, next).out;
+  const int64_t item = ItemBytes(array);
+  const int place = places_.at(array.key());
+  for (const StoredRegion& stored : map_.RegionsOf(array)) {
+    const auto split = [&](const CommonRun& run) -> absl::Status {
+      for (int64_t done = 0; done < run.count;) {
+        const int file = stored.files[(run.stored + done) / stored.piece_elements];
+        const int64_t within = (run.stored + done) % stored.piece_elements;
+        const int64_t length = std::min(run.count - done, stored.piece_elements - within);
+        SHARDLINE_ASSIGN_OR_RETURN(const Index* index, IndexOf(file));
+        const int64_t begin = index->starts[place] + within * item;
+        SHARDLINE_RETURN_IF_ERROR(
+            visit({file, begin, begin + length * item, (run.wanted + done - first) * item}));
+        done += length;
+      }
       return absl::OkStatus();
-    });
-  });
+    };
+    SHARDLINE_RETURN_IF_ERROR(
+        ForEachCommonRun(wanted, first, first + count, stored.indices, split));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckpointReader::Scatter(std::vector<Extent>& extents, char* to) {
+  std::ranges::sort(extents, {}, [](const Extent& e) { return std::pair(e.file, e.begin); });
+  for (auto next = extents.begin(); next != extents.end();) {
+    // One request reads on over gaps that are no longer than a block.
+    auto last = next;
+    while (last + 1 != extents.end() && last[1].file == last->file &&
+           last[1].begin - last->end <= kChecksumBlockBytes) {
+      ++last;
+    }
+    int64_t at = next->begin;
+    SHARDLINE_RETURN_IF_ERROR(Stream(next->file, at, last->end, [&](std::span<const char> bytes) {
+      const int64_t end = at + std::ssize(bytes);
+      for (; next <= last && next->begin < end; ++next) {
+        const int64_t from = std::max(at, next->begin);
+        std::memcpy(to + next->place + (from - next->begin), bytes.data() + (from - at),
+                    std::min(end, next->end) - from);
+        if (next->end > end) break;
+      }
+      at = end;
+      return absl::OkStatus();
+    }));
+  }
+  extents.clear();
+  return absl::OkStatus();
+}
+
+absl::Status CheckpointReader::OpenFilesOf(const Manifest::Array& array, const ArrayRegion& region,
+                                           int64_t first, int64_t count) {
+  return ForEachExtent(array, region, first, count, [](const Extent&) { return absl::OkStatus(); });
+}
+
+absl::Status CheckpointReader::Read(const Manifest::Array& array, const ArrayRegion& region,
+                                    int64_t first, std::span<char> to) {
+  if (std::ssize(to) % ItemBytes(array) != 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(to.size(), " bytes are no whole elements of '", array.key(), "'"));
+  }
+  std::vector<Extent> extents;
+  const auto add = [&](const Extent& extent) {
+    extents.push_back(extent);
+    return extents.size() < kMostExtents ? absl::OkStatus() : Scatter(extents, to.data());
+  };
+  SHARDLINE_RETURN_IF_ERROR(
+      ForEachExtent(array, region, first, std::ssize(to) / ItemBytes(array), add));
+  return Scatter(extents, to.data());
 }
 
 }  // namespace shardline

@@ -17,6 +17,8 @@
 #include "core/device/buffer.h"
 #include "zero/checkpoint/checkpoint.pb.h"
 #include "zero/checkpoint/checkpoint_storage.h"
+#include "zero/checkpoint/piece_map.h"
+#include "zero/checkpoint/regions.h"
 
 namespace shardline {
 
@@ -43,16 +45,27 @@ class CheckpointReader {
   // Checks one of `parts` equal parts of the data. Together they cover every byte of every file.
   absl::Status Verify(int part, int parts, Lockstep& ranks);
 
-  // For one of the manifest's arrays, and bytes of its flattened whole. OpenFilesOf only opens the
-  // files.
-  absl::Status Read(const Manifest::Array& array, int64_t offset, std::span<char> to);
-  absl::Status OpenFilesOf(const Manifest::Array& array, int64_t offset, int64_t bytes);
+  // Fills `to` with the flat elements of `region` from `first` on, however the array is cut. It is
+  // one of the manifest's, and an empty `region` is all of it. An encoded array is Unimplemented.
+  absl::Status Read(const Manifest::Array& array, const ArrayRegion& region, int64_t first,
+                    std::span<char> to);
+  // Only opens the files that Read would need for `count` elements.
+  absl::Status OpenFilesOf(const Manifest::Array& array, const ArrayRegion& region, int64_t first,
+                           int64_t count);
 
  private:
   // Of a file that has been checked against the manifest.
   struct Index {
     std::vector<int64_t> starts;  // Of each array's piece in the data, and then the data's end.
     std::vector<uint64_t> table;
+  };
+
+  // Bytes of a file's data, and where they belong among those that were asked for.
+  struct Extent {
+    int file;
+    int64_t begin;
+    int64_t end;
+    int64_t place;
   };
 
   explicit CheckpointReader(const CheckpointStorage& storage)
@@ -62,9 +75,10 @@ class CheckpointReader {
   std::string PathOf(int file) const;
   absl::StatusOr<std::shared_ptr<File>> OpenFile(int file);
   absl::StatusOr<const Index*> IndexOf(int file);
-  absl::Status ForEachPiece(
-      const Manifest::Array& array, int64_t offset, int64_t bytes,
-      absl::FunctionRef<absl::Status(int file, int64_t begin, int64_t end)> visit);
+  absl::Status ForEachExtent(const Manifest::Array& array, const ArrayRegion& region, int64_t first,
+                             int64_t count, absl::FunctionRef<absl::Status(const Extent&)> visit);
+  // Reads and checks each block once, however many of the extents lie in it.
+  absl::Status Scatter(std::vector<Extent>& extents, char* to);
   // Shows `visit` the file's data from `begin` to `end`, in order.
   absl::Status Stream(int file, int64_t begin, int64_t end,
                       absl::FunctionRef<absl::Status(std::span<const char>)> visit);
@@ -73,6 +87,7 @@ class CheckpointReader {
   std::string path_;
   int version_ = 0;
   Manifest manifest_;
+  PieceMap map_;
   std::map<std::string_view, int> places_;
   std::map<int, Index> indices_;
   std::map<int, std::shared_ptr<File>> open_;

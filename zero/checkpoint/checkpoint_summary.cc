@@ -11,10 +11,10 @@ absl::StatusOr<CheckpointSummary> Summarize(CheckpointReader& reader) {
   CheckpointSummary summary;
   const Manifest::Array* array = reader.array(kCommonKey);
   if (array == nullptr) return summary;
-  const int64_t bytes = ElementsOf(*array) * ItemBytes(*array);
-  SHARDLINE_RETURN_IF_ERROR(reader.OpenFilesOf(*array, 0, bytes));  // The files do have that many.
-  std::string text(bytes, '\0');
-  SHARDLINE_RETURN_IF_ERROR(reader.Read(*array, 0, text));
+  const int64_t elements = ElementsOf(*array);
+  SHARDLINE_RETURN_IF_ERROR(reader.OpenFilesOf(*array, {}, 0, elements));  // They do have so many.
+  std::string text(elements * ItemBytes(*array), '\0');
+  SHARDLINE_RETURN_IF_ERROR(reader.Read(*array, {}, 0, text));
   const auto document = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!document.is_object()) {
     return absl::DataLossError(

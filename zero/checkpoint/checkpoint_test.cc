@@ -54,12 +54,11 @@ CheckpointStorage Storage(std::shared_ptr<SystemCalls> calls = RealSystemCalls()
 
 absl::Status SaveOn(Lockstep& ranks, const CheckpointTarget& target, int generation,
                     const CheckpointStorage& storage, absl::Duration pause = absl::ZeroDuration()) {
-  Manifest manifest;
-  Manifest::Array& array = *manifest.add_arrays();
+  OwnPiece piece = {.piece_elements = kPiece, .place = ranks.rank()};
+  Manifest::Array& array = piece.array;
   array.set_key("weight/w");
   array.set_dtype("U8");
   array.add_shape(kBytes);
-  array.set_piece_elements(kPiece);
   array.set_steps(generation);
   const std::string_view values = Values(generation);
   const auto fill = [&](const Manifest::Array&, int64_t offset, const Buffer& to) {
@@ -68,7 +67,7 @@ absl::Status SaveOn(Lockstep& ranks, const CheckpointTarget& target, int generat
     return absl::OkStatus();
   };
   SHARDLINE_ASSIGN_OR_RETURN(
-      const auto writer, CheckpointWriter::Begin(target, manifest, {}, storage, nullptr, ranks));
+      const auto writer, CheckpointWriter::Begin(target, {&piece, 1}, {}, storage, nullptr, ranks));
   return writer->Finish(fill, ranks);
 }
 
@@ -95,7 +94,7 @@ absl::StatusOr<int> Generation(const std::string& directory,
   SHARDLINE_RETURN_IF_ERROR(reader->Verify(0, 1, alone));
   const Manifest::Array& array = *reader->array("weight/w");
   std::string values(kBytes, '\0');
-  SHARDLINE_RETURN_IF_ERROR(reader->Read(array, 0, values));
+  SHARDLINE_RETURN_IF_ERROR(reader->Read(array, {}, 0, values));
   const auto generation = static_cast<int>(array.steps());
   EXPECT_TRUE(values == Values(generation));
   return generation;
@@ -268,15 +267,29 @@ TEST(CheckpointTest, AManifestWithTheRightChecksumIsStillChecked) {
   const std::string text = ContentsOf(root / "a/" + std::string(kManifestName));
   const auto refusal = [&](const auto& change) {
     Manifest manifest = *DecodeManifest(text, "m");
-    change(*manifest.mutable_arrays(0), *manifest.mutable_files(0));
+    change(manifest, *manifest.mutable_arrays(0), *manifest.mutable_cuts(0)->mutable_regions(0));
     return std::string(DecodeManifest(EncodeManifest(manifest), "m").status().message());
   };
-  EXPECT_THAT(refusal([](auto&, auto& file) { file.set_name("../x"); }), HasSubstr("../x"));
-  EXPECT_THAT(refusal([](auto& a, auto&) { a.set_first_file(1); }), HasSubstr("outside"));
-  EXPECT_THAT(refusal([](auto& a, auto&) { a.set_piece_elements(0); }), HasSubstr("outside"));
-  EXPECT_THAT(refusal([](auto& a, auto&) { a.add_shape(INT64_MAX); }), HasSubstr("shape"));
-  EXPECT_THAT(refusal([](auto& a, auto&) { a.set_dtype("F7"); }), HasSubstr("F7"));
-  const std::string newer = absl::StrReplaceAll(text, {{"version 1", "version 2"}});
+#define EXPECT_REFUSED(change, why)                                                         \
+  EXPECT_THAT(refusal([]([[maybe_unused]] Manifest& m, [[maybe_unused]] Manifest::Array& a, \
+                         [[maybe_unused]] Manifest::Region& r) { change; }),                \
+              HasSubstr(why))
+  EXPECT_REFUSED(m.mutable_files(0)->set_name("../x"), "../x");
+  EXPECT_REFUSED(a.add_shape(INT64_MAX), "shape");
+  EXPECT_REFUSED(a.set_dtype("F7"), "F7");
+  EXPECT_REFUSED(a.set_cut(1), "no cut");
+  EXPECT_REFUSED(a.set_shape(0, kBytes + 5), "leave out 5 of");
+  EXPECT_REFUSED(a.set_shape(0, kBytes - 1), "does not fit");
+  EXPECT_REFUSED(r.mutable_dimensions(0)->add_bounds(1), "does not fit");
+  EXPECT_REFUSED(*m.mutable_cuts(0)->add_regions() = r, "overlap");
+  EXPECT_REFUSED(r.set_piece_elements(0), "outside");
+  EXPECT_REFUSED(r.set_piece_elements(kBytes), "more files");
+  EXPECT_REFUSED(r.mutable_files()->set_bounds(0, 1), "outside");
+  EXPECT_REFUSED(r.mutable_files()->set_bounds(1, 3), "outside");
+  EXPECT_REFUSED(r.mutable_files()->set_bounds(1, 1); r.mutable_files()->add_bounds(0);
+                 r.mutable_files()->add_bounds(1), "one file");
+#undef EXPECT_REFUSED
+  const std::string newer = absl::StrReplaceAll(text, {{"version 2", "version 3"}});
   EXPECT_THAT(DecodeManifest(newer, "m").status().message(), HasSubstr("Upgrade"));
 }
 

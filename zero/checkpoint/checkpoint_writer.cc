@@ -4,7 +4,6 @@
 #include <cerrno>
 #include <filesystem>
 #include <random>
-#include <set>
 #include <system_error>
 #include <utility>
 
@@ -36,17 +35,6 @@ std::string_view IdOf(std::string_view name) {
   return id.size() == kIdLength && std::ranges::all_of(id, absl::ascii_isxdigit) ? id : "";
 }
 
-absl::Status CheckArrays(const Manifest& manifest, int files) {
-  std::set<std::string_view> keys;
-  for (const Manifest::Array& array : manifest.arrays()) {
-    SHARDLINE_RETURN_IF_ERROR(CheckArray(array, files));
-    if (!keys.insert(array.key()).second) {
-      return absl::InvalidArgumentError(absl::StrCat("'", array.key(), "' is there twice"));
-    }
-  }
-  return absl::OkStatus();
-}
-
 absl::Status CheckTarget(const CheckpointTarget& target) {
   if (target.directory.empty() || target.directory.find('\0') != std::string::npos) {
     return absl::InvalidArgumentError("a checkpoint needs the path of a directory");
@@ -54,20 +42,28 @@ absl::Status CheckTarget(const CheckpointTarget& target) {
   return CheckTag(target.tag);
 }
 
-// Collective.
-absl::Status CheckAlike(const CheckpointTarget& target, const Manifest& common, Lockstep& ranks) {
+// Collective. Returns the manifest without its files.
+absl::StatusOr<Manifest> AgreeOnContents(const CheckpointTarget& target,
+                                         std::span<const OwnPiece> pieces, Lockstep& ranks) {
   SHARDLINE_ASSIGN_OR_RETURN(const std::string tag, ranks.Broadcast(target.tag));
-  const std::string digest = absl::StrCat(ChecksumOf(common.SerializeAsString()));
-  SHARDLINE_ASSIGN_OR_RETURN(const std::string first, ranks.Broadcast(digest));
   absl::Status status = CheckTarget(target);
   if (tag != target.tag) {
     status.Update(absl::InvalidArgumentError(absl::StrCat("the tag is '", target.tag, "', but '",
                                                           tag, "' on rank ", ranks.job_rank(0))));
-  } else if (digest != first) {
-    status.Update(absl::InvalidArgumentError(
-        absl::StrCat("the parameters to save are not those of rank ", ranks.job_rank(0))));
   }
-  return ranks.Agree(status);
+  const absl::StatusOr<std::string> report = ReportPieces(pieces);
+  status.Update(report.status());
+  SHARDLINE_RETURN_IF_ERROR(ranks.Agree(status));
+  SHARDLINE_ASSIGN_OR_RETURN(const std::vector<std::string> reports, ranks.Gather(*report));
+  absl::StatusOr<Manifest> manifest = Manifest();
+  if (ranks.rank() == 0) {
+    manifest = MergeReports(reports, [&](int rank) { return ranks.job_rank(rank); });
+  }
+  SHARDLINE_RETURN_IF_ERROR(ranks.Agree(manifest.status()));
+  SHARDLINE_ASSIGN_OR_RETURN(const std::string bytes,
+                             ranks.Broadcast(manifest->SerializeAsString()));
+  if (!manifest->ParseFromString(bytes)) return absl::InternalError("the manifest is garbled");
+  return manifest;
 }
 
 }  // namespace
@@ -87,27 +83,22 @@ std::string CheckpointWriter::FileOf(int rank) const {
 }
 
 absl::StatusOr<std::unique_ptr<CheckpointWriter>> CheckpointWriter::Begin(
-    CheckpointTarget target, Manifest common, std::vector<Manifest::Array> own,
-    const CheckpointStorage& storage, Device* device, Lockstep& ranks) {
-  SHARDLINE_RETURN_IF_ERROR(CheckAlike(target, common, ranks));
+    CheckpointTarget target, std::span<const OwnPiece> pieces,
+    const std::optional<Manifest::LossScale>& loss_scale, const CheckpointStorage& storage,
+    Device* device, Lockstep& ranks) {
   auto writer = absl::WrapUnique(new CheckpointWriter(std::move(target), storage.calls));
-  writer->common_ = std::move(common);
-  for (Manifest::Array& array : own) {
-    array.set_first_file(ranks.rank());
-    array.set_piece_elements(std::max<int64_t>(ElementsOf(array), 1));
-    *writer->own_.add_arrays() = std::move(array);
-  }
-  Manifest all = writer->common_;
-  all.MergeFrom(writer->own_);
+  SHARDLINE_ASSIGN_OR_RETURN(writer->manifest_, AgreeOnContents(writer->target_, pieces, ranks));
+  SHARDLINE_ASSIGN_OR_RETURN(writer->map_, PieceMap::Create(writer->manifest_, ranks.size()));
+  if (loss_scale.has_value()) *writer->manifest_.mutable_loss_scale() = *loss_scale;
   const auto create = [&]() -> absl::Status {
-    const int64_t ring_bytes = std::min(storage.staging_bytes, DataBytes(all, ranks.rank()));
+    const int64_t ring_bytes =
+        std::min(storage.staging_bytes, writer->map_.DataBytes(ranks.rank()));
     SHARDLINE_ASSIGN_OR_RETURN(
         writer->pieces_,
         PieceWriter::Create(*writer->io_, writer->FileOf(ranks.rank()), ring_bytes, device));
     return absl::OkStatus();
   };
   const auto lead = [&]() -> absl::Status {
-    SHARDLINE_RETURN_IF_ERROR(CheckArrays(all, ranks.size()));
     SHARDLINE_ASSIGN_OR_RETURN(writer->io_, Io::Create(storage.io, storage.calls));
     if (ranks.rank() != 0) return absl::OkStatus();
     SHARDLINE_RETURN_IF_ERROR(writer->MakeSaveDirectory());
@@ -160,15 +151,11 @@ absl::Status CheckpointWriter::FindSaveDirectory(const Lockstep& ranks) {
 }
 
 absl::Status CheckpointWriter::Finish(FillPiece fill, Lockstep& ranks) {
-  Manifest all = common_;
-  all.MergeFrom(own_);
-  SortArrays(all);
   const auto prepare = [&]() -> absl::Status {
-    const absl::StatusOr<Manifest::File> file = pieces_->Write(all, fill, ranks);
+    const absl::StatusOr<Manifest::File> file = pieces_->Write(manifest_, map_, fill, ranks);
     SHARDLINE_RETURN_IF_ERROR(ranks.Agree(file.status()));
-    *own_.add_files() = *file;
-    SHARDLINE_ASSIGN_OR_RETURN(const auto reports, ranks.Gather(own_.SerializeAsString()));
-    return ranks.Agree(ranks.rank() == 0 ? WriteManifest(reports) : absl::OkStatus());
+    SHARDLINE_ASSIGN_OR_RETURN(const auto files, ranks.Gather(file->SerializeAsString()));
+    return ranks.Agree(ranks.rank() == 0 ? WriteManifest(files) : absl::OkStatus());
   };
   if (absl::Status status = prepare(); !status.ok())
     return RollBack(std::move(status), ranks.rank());
@@ -182,15 +169,14 @@ absl::Status CheckpointWriter::WriteFile(const std::string& path, std::string_vi
   return io_->Sync(std::move(file))->Synchronize();
 }
 
-absl::Status CheckpointWriter::WriteManifest(const std::vector<std::string>& reports) {
-  Manifest manifest = common_;
-  for (const std::string& report : reports) {
-    if (!manifest.MergeFromString(report)) return absl::InternalError("a rank's report is garbled");
+absl::Status CheckpointWriter::WriteManifest(const std::vector<std::string>& files) {
+  for (const std::string& file : files) {
+    if (!manifest_.add_files()->ParseFromString(file)) {
+      return absl::InternalError("a rank's report is garbled");
+    }
   }
-  SortArrays(manifest);
-  SHARDLINE_RETURN_IF_ERROR(CheckArrays(manifest, manifest.files_size()));
   return WriteFile(SaveDirectory(absl::StrCat(kIdPrefix, id_, kDraftSuffix)),
-                   EncodeManifest(manifest));
+                   EncodeManifest(manifest_));
 }
 
 absl::Status CheckpointWriter::Commit(Lockstep& ranks) {

@@ -2,6 +2,8 @@
 #define SHARDLINE_ZERO_CHECKPOINT_CHECKPOINT_WRITER_H_
 
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -11,6 +13,8 @@
 #include "core/device/device.h"
 #include "zero/checkpoint/checkpoint.pb.h"
 #include "zero/checkpoint/checkpoint_storage.h"
+#include "zero/checkpoint/piece_map.h"
+#include "zero/checkpoint/piece_reports.h"
 #include "zero/checkpoint/piece_writer.h"
 
 namespace shardline {
@@ -24,7 +28,8 @@ struct CheckpointTarget {
 // Puts one checkpoint in place, whole or not at all. It needs of a file system only that a rename
 // is atomic, that a sync is durable, and that a file can be opened elsewhere once it is synced.
 //
-//   1. Rank 0 draws an id, which is in the name of every file of this save. Their home is the tag's
+//   1. Rank 0 gathers what the ranks will write, and sends them the manifest that it makes of that.
+//      It draws an id, which is in the name of every file of this save. Their home is the tag's
 //      directory if that exists, and a hidden one otherwise.
 //   2. Every rank looks for rank 0's empty file there, and creates its own.
 //   3. Every rank writes and syncs its file.
@@ -34,13 +39,12 @@ struct CheckpointTarget {
 //   6. It replaces `latest` in the same way, and removes the home's files that have other ids.
 class CheckpointWriter {
  public:
-  // Collective. Steps 1 and 2. `common` is the same on all ranks, and has no files. The arrays in
-  // `own` are whole in this rank's file.
-  static absl::StatusOr<std::unique_ptr<CheckpointWriter>> Begin(CheckpointTarget target,
-                                                                 Manifest common,
-                                                                 std::vector<Manifest::Array> own,
-                                                                 const CheckpointStorage& storage,
-                                                                 Device* device, Lockstep& ranks);
+  // Collective. Steps 1 and 2. The ranks' `pieces` must have every element of their arrays once.
+  // Rank 0's `loss_scale` counts.
+  static absl::StatusOr<std::unique_ptr<CheckpointWriter>> Begin(
+      CheckpointTarget target, std::span<const OwnPiece> pieces,
+      const std::optional<Manifest::LossScale>& loss_scale, const CheckpointStorage& storage,
+      Device* device, Lockstep& ranks);
 
   // Collective, and may come on another thread and channel. After an error there is the old
   // checkpoint or the new.
@@ -57,7 +61,7 @@ class CheckpointWriter {
   absl::Status MakeSaveDirectory();
   absl::Status FindSaveDirectory(const Lockstep& ranks);
   absl::Status WriteFile(const std::string& path, std::string_view text);
-  absl::Status WriteManifest(const std::vector<std::string>& reports);
+  absl::Status WriteManifest(const std::vector<std::string>& files);
   absl::Status Commit(Lockstep& ranks);
   // Removes the home's files of this save, or those of all others. What fails is left to the next.
   void RemoveFiles(bool this_save, Lockstep& ranks);
@@ -66,8 +70,8 @@ class CheckpointWriter {
 
   const CheckpointTarget target_;
   const std::shared_ptr<SystemCalls> calls_;
-  Manifest common_;
-  Manifest own_;
+  Manifest manifest_;  // It gets its files last, and only on rank 0.
+  PieceMap map_;
   std::string id_;
   bool hidden_ = false;
   std::vector<std::string> new_directories_;

@@ -35,14 +35,14 @@ absl::StatusOr<std::unique_ptr<PieceWriter>> PieceWriter::Create(Io& io, const s
   return writer;
 }
 
-absl::StatusOr<Manifest::File> PieceWriter::Write(const Manifest& manifest, FillPiece fill,
-                                                  Lockstep& ranks) {
-  const std::string header = MakeHeader(manifest, ranks.rank(), name_);
-  const int64_t data_bytes = DataBytes(manifest, ranks.rank());
+absl::StatusOr<Manifest::File> PieceWriter::Write(const Manifest& manifest, const PieceMap& map,
+                                                  FillPiece fill, Lockstep& ranks) {
+  const std::string header = MakeHeader(manifest, map, ranks.rank(), name_);
+  const int64_t data_bytes = map.DataBytes(ranks.rank());
   end_ = std::ssize(header);
   file_->Lengthen(0, end_ + data_bytes + TableBytes(data_bytes));
   SHARDLINE_RETURN_IF_ERROR(WriteBytes(io_, file_, 0, header));
-  absl::Status status = Stream(manifest, fill, ranks);
+  absl::Status status = Stream(manifest, map, fill, ranks);
   for (Chunk& chunk : chunks_) {
     if (chunk.written != nullptr) status.Update(chunk.written->Synchronize());
     status.Update(ranks.Tick());
@@ -60,9 +60,10 @@ absl::StatusOr<Manifest::File> PieceWriter::Write(const Manifest& manifest, Fill
   return file;
 }
 
-absl::Status PieceWriter::Stream(const Manifest& manifest, FillPiece fill, Lockstep& ranks) {
+absl::Status PieceWriter::Stream(const Manifest& manifest, const PieceMap& map, FillPiece fill,
+                                 Lockstep& ranks) {
   for (const Manifest::Array& array : manifest.arrays()) {
-    const int64_t bytes = PieceBytes(array, ranks.rank());
+    const int64_t bytes = map.PieceBytes(array, ranks.rank());
     for (int64_t at = 0; at < bytes;) {
       const int64_t room = RoundUp(chunk_bytes_ - filled_, kChecksumBlockBytes);
       const int64_t slice = std::min({bytes - at, room, kSliceBytes});

@@ -14,6 +14,7 @@
 #include "core/device/buffer.h"
 #include "core/device/device.h"
 #include "zero/checkpoint/checkpoint.pb.h"
+#include "zero/checkpoint/piece_map.h"
 
 namespace shardline {
 
@@ -31,7 +32,8 @@ class PieceWriter {
                                                              int64_t ring_bytes, Device* device);
 
   // Writes the pieces of file `ranks.rank()`, and makes them and the file's name durable.
-  absl::StatusOr<Manifest::File> Write(const Manifest& manifest, FillPiece fill, Lockstep& ranks);
+  absl::StatusOr<Manifest::File> Write(const Manifest& manifest, const PieceMap& map,
+                                       FillPiece fill, Lockstep& ranks);
 
  private:
   static constexpr int kChunks = 8;
@@ -43,7 +45,8 @@ class PieceWriter {
 
   explicit PieceWriter(Io& io) : io_(io) {}
 
-  absl::Status Stream(const Manifest& manifest, FillPiece fill, Lockstep& ranks);
+  absl::Status Stream(const Manifest& manifest, const PieceMap& map, FillPiece fill,
+                      Lockstep& ranks);
   // Writes the first `bytes` of the chunk, and carries the rest to the next.
   absl::Status Advance(int64_t bytes);
   void Hash(int64_t until);

@@ -4,7 +4,6 @@ import bisect
 import contextlib
 import functools
 import itertools
-import math
 import os
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path
@@ -87,7 +86,7 @@ class Conversion:
 
         arrays = [
             {"key": key, "dtype": DTYPE_NAMES[array.dtype], "shape": array.shape}
-            | {"piece_elements": max(math.prod(array.shape), 1), "steps": array.steps}
+            | {"steps": array.steps}
             for key, (array, _) in self._arrays.items()
         ]
         manifest = text_proto({"arrays": arrays} | self._manifest)

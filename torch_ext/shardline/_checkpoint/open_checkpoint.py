@@ -104,7 +104,7 @@ class OpenCheckpoint:
         tensor = torch.empty(shape, dtype=array.dtype, device="cpu")
         if tensor.numel() > 0:
             raw = tensor.view(-1).view(torch.uint8)
-            self.reader.read(key, begin * array.dtype.itemsize, to_capsule(raw))
+            self.reader.read(key, (), begin, to_capsule(raw))
         return tensor
 
     def whole(self, name: str, dtype: torch.dtype) -> torch.Tensor:

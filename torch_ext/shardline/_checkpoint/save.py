@@ -69,7 +69,7 @@ def save(
         if first:
             arrays[COMMON] = encoded
         attachments = [
-            (key, DTYPE_NAMES[value.dtype], list(value.shape), _raw(value))
+            (key, DTYPE_NAMES[value.dtype], list(value.shape), _raw(value), (), 0, 0)
             for key, value in arrays.items()
         ]
     if first and source.has_gradients:
@@ -78,7 +78,7 @@ def save(
             "window. Save right after a step that updates the weights"
         )
 
-    params = [(handle.index, key, list(handle.shape)) for key, handle in model.handles.items()]
+    params = [(handle.index, key, list(handle.shape), ()) for key, handle in model.handles.items()]
     target = (directory, name, bool(save_latest))
     with source.write_guard.lent():
         goes_on = native.save(target, params, attachments, io_options(options), in_background)
