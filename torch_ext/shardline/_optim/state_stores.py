@@ -35,9 +35,9 @@ def _cut(value: torch.Tensor, like: Partition) -> tuple[torch.Tensor, int]:
     return like.own_part(whole).clone(), checksum(whole)
 
 
-def _layout(partition: Partition) -> tuple[int, int]:
-    runtime = partition.handle.runtime
-    return (0, 1) if partition.is_replicated else (runtime.rank, runtime.ranks)
+def _layout(partition: Partition) -> tuple[int, int, int]:
+    ranks = partition.handle.owner_ranks
+    return ranks.index(partition.handle.runtime.rank), len(ranks), partition.handle.shape.numel()
 
 
 def _partition(value: Any) -> Partition | None:

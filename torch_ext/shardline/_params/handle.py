@@ -138,6 +138,11 @@ class ParamHandle(BaseHandle):
         self._binding = Binding(self)
         return self._binding
 
+    @functools.cached_property
+    def owner_ranks(self) -> tuple[int, ...]:
+        """The data ranks whose shards make up one copy of the parameter. This one is among them."""
+        return tuple(self.native.owner_ranks(self.index))
+
     def to_local(self, value: Any) -> Any:
         """What this rank's part has of a tensor that is like the parameter."""
         is_like = self.distribution is not None and torch.is_tensor(value)

@@ -58,17 +58,21 @@ class Partition(abc.ABC):
 
     def store(self, own: torch.Tensor, digest: int) -> None:
         """As `write`, and also once it is frozen. `digest` tells this write from any other."""
+        digest = self.comparable(digest)
         if self._frozen is None:
             self.write(own)
             self.handle.runtime.edits.note(self.name, digest)
         else:
             self._frozen, self.digest = own, digest
 
+    def comparable(self, digest: int) -> int:
+        """All data ranks compare digests, so those of experts, which differ by rank, are void."""
+        return digest if self.handle.pieces is None else 0
+
     @property
     def is_replicated(self) -> bool:
-        """Whether every rank has all elements."""
-        runtime = self.handle.runtime
-        return runtime.ranks == 1 or runtime.options.stage == 0
+        """Whether this rank has all elements."""
+        return len(self.handle.owner_ranks) == 1
 
     def own_part(self, whole: torch.Tensor) -> torch.Tensor:
         """This rank's elements of a tensor that has as many as the parameter."""
@@ -105,7 +109,7 @@ class Computed(Partition):
     def __init__(self, like: Partition, own: torch.Tensor, digest: int) -> None:
         prefix = "a tensor computed from "
         super().__init__(like.handle, prefix + like.name.removeprefix(prefix), like)
-        self._frozen, self.digest = own, digest
+        self._frozen, self.digest = own, self.comparable(digest)
 
     def read(self) -> torch.Tensor:
         return self.load()

@@ -88,12 +88,14 @@ class Reduction:
         """Collective, in one exchange for all of `partitions`, which must be of one engine."""
         first = partitions[0]
         runtime = first.handle.runtime
+        is_replicated = all(partition.is_replicated for partition in partitions)
         if self._order() == 2 and (squares := first.own_squares(partitions)) is not None:
-            if not first.is_replicated:
-                squares = self._exchange(partitions, squares)[0].sum(0).tolist()
+            if not is_replicated:
+                values, owned = self._exchange(partitions, squares)
+                squares = values.where(owned, 0).sum(0).tolist()
             norms = torch.tensor(squares, dtype=torch.float64, device="cpu").sqrt()
             return list(norms.to(first.handle.device, self._settings.get("dtype") or torch.float32))
-        if first.is_replicated or runtime.options.reproducible:  # The cut would show in the bits.
+        if is_replicated or runtime.options.reproducible:  # The cut would show in the bits.
             return [self._apply(partition.gather()) for partition in partitions]
         parts = [self._own_result(partition) for partition in partitions]
         values, owned = self._exchange(
@@ -107,7 +109,10 @@ class Reduction:
     def _exchange(
         self, partitions: list[Partition], results: list[float]
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """For each rank and partition, its result and whether it has any elements."""
+        """For each rank and partition, its result and whether that counts here.
+
+        It counts if the rank has any elements, and has them for this rank's copy of the parameter.
+        """
         first, own = partitions[0], array.array("d", results)
         runtime = first.handle.runtime
         names = digest_of([(each.name, each.digest) for each in partitions], self._settings)
@@ -116,7 +121,12 @@ class Reduction:
         counts = [partition.count for partition in partitions]
         numbers = runtime.native.exchange([*array.array("q", own.tobytes()), *counts], label)
         rows = torch.tensor(numbers, device="cpu").view(runtime.ranks, 2, -1)
-        return rows[:, 0].view(torch.float64), rows[:, 1] > 0
+        masks = {
+            ranks: torch.isin(torch.arange(runtime.ranks, device="cpu"), rows.new_tensor(ranks))
+            for ranks in {each.handle.owner_ranks for each in partitions}
+        }
+        owners = torch.stack([masks[each.handle.owner_ranks] for each in partitions], 1)
+        return rows[:, 0].view(torch.float64), owners & (rows[:, 1] > 0)
 
     def _apply(self, flat: torch.Tensor) -> torch.Tensor:
         if is_foreach(self._func):

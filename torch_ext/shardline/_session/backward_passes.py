@@ -121,7 +121,7 @@ class BackwardPasses:
     def factor(self) -> float:
         """What the engine's gradients are, over the window's average."""
         options = self._runtime.options
-        summed = options.passes * self._runtime.ranks if options.reproducible else 1
+        summed = options.passes * self._runtime.mesh.divisor if options.reproducible else 1
         return self._scaler.loss_scale * summed
 
     def run(self, loss: torch.Tensor, retain_graph: bool, averaged: bool, compiled: bool) -> None:

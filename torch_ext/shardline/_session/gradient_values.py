@@ -120,8 +120,8 @@ class LocalGradient(Partition):
         self.given.check()
         if self._local is not None:
             total, self._local = self._local.to(torch.float32, copy=True), None
-            self.handle.native.sum(to_capsule(total), self.name)
-            mean = self.own_part(total) / self.handle.runtime.ranks
+            self.handle.native.sum_for(self.handle.index, to_capsule(total), self.name)
+            mean = self.own_part(total) / self.handle.runtime.mesh.divisor
             self._own = mean if self._own is None else self._own + mean
         assert self._own is not None
         return self._own.clone()
