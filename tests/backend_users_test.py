@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from backend_ranks import Suite, directory, one_host, two_hosts
 from backend_values import generator
 from torch import nn
+from torch.distributed import _functional_collectives as collectives
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -151,6 +152,23 @@ def device_mesh(rank, size):
     tensor = torch.randn(7, 5, generator=generator(rank))
     blocks = distribute_tensor(tensor, mesh, [Shard(0), Shard(1)])
     return {**results, "block": blocks.to_local(), "whole": blocks.full_tensor()}
+
+
+@suite.check(four_ranks)
+def context_parallel(rank, size):
+    """The collectives of ring attention and of Ulysses, on a slice and on a flattened mesh."""
+    mesh, results = square_mesh(), {}
+    for name, line in {"slice": mesh[mesh.mesh_dim_names[1]], "flat": mesh._flatten("all")}.items():
+        mine = torch.randn(4, 3, generator=generator(rank), requires_grad=True)
+        swapped = collectives.all_to_all_single_autograd(mine, None, None, line)
+        gathered = collectives.all_gather_tensor_autograd(mine, 0, line)
+        (swapped.square().sum() + rank * gathered.square().sum()).backward()
+        ring = [(place + 1) % line.size() for place in range(line.size())]
+        results[f"{name}: passed on"] = (
+            collectives.permute_tensor(mine.detach().flatten(), ring, line) + 0
+        )
+        results[f"{name}: gradient"] = mine.grad
+    return results
 
 
 def checkpoint(asynchronous, rank, size):
