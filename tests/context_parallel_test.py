@@ -108,7 +108,7 @@ def ulysses_loss(group, factor, model, seed):
     return summed_loss(model, *own) / tokens * factor
 
 
-def check_mesh(sizes, route, setup, technique, bf16=False):
+def check_mesh(sizes, route, setup, technique):
     mesh = parity.mesh_of(**sizes)
     context = mesh[mesh.mesh_dim_names[-1]]
     group, samples = context.get_group(), mesh.size() // context.size()
@@ -117,10 +117,10 @@ def check_mesh(sizes, route, setup, technique, bf16=False):
     else:
         attend, loss = ulysses, functools.partial(ulysses_loss, group, group.size())
     model = make_model(functools.partial(attend, group))
-    config = parity.config_of(setup, route, bf16={"enabled": bf16})
+    config = parity.config_of(setup, route)
     sample = dist.get_rank() // context.size()
     norms, _ = parity.train(model, route, config, sample, mesh, loss)
-    return model, norms, parity.plain_run(samples, make_model, whole_loss, bf16=bf16)
+    return model, norms, parity.plain_run(samples, make_model, whole_loss)
 
 
 def test_ranks_of_a_context_dimension_are_averaged():
@@ -133,6 +133,24 @@ def test_ranks_of_a_context_dimension_are_averaged():
             ({"sp": 4}, "shard", Setup(0, 4, "copying"), "ulysses"),
         ]:
             parity.assert_same_run(*check_mesh(*case))
+
+
+def test_bf16_gradients_of_the_pieces_are_summed_in_fp32():
+    """A piece's gradient is rounded by itself. So that one process can too, no layer attends."""
+
+    def piece_loss(model, seed):
+        *whole, tokens = masked_batch(seed - seed % 2)
+        return summed_loss(model, *(t.chunk(2, 1)[seed % 2] for t in whole)) / tokens * 2
+
+    @on_ranks(4)
+    def _(rank):
+        config = parity.config_of(Setup(3, 4, "copying"), "shard", bf16={"enabled": True})
+        torch.manual_seed(0)
+        model = parity.TinyModel()
+        norms, _ = parity.train(
+            model, "shard", config, rank, parity.mesh_of(dp=2, cp=2), piece_loss
+        )
+        parity.assert_same_run(model, norms, parity.plain_run(4, loss_of=piece_loss, bf16=True))
 
 
 def test_context_ranks_may_be_a_shard_group_among_replicas():

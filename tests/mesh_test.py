@@ -2,6 +2,8 @@
 
 import contextlib
 import csv
+import functools
+import importlib
 import socket
 import types
 from unittest import mock
@@ -19,6 +21,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import shardline
 from shardline import zero
+from shardline._alias import finder
 from shardline._deepspeed.engine import session_of
 from shardline._job.grid import coordinates
 from shardline._plain.checkpoints import loop_of
@@ -182,6 +185,108 @@ def test_an_engine_on_a_subgroup_counts_and_reports_its_own_ranks(tmp_path):
 
     with open(tmp_path / "critic" / "Train_Samples_lr.csv") as file:
         assert [row[0] for row in csv.reader(file)][1:] == ["6"]
+
+
+@pytest.mark.cpu_only
+def test_a_transformers_model_on_a_subgroup_needs_no_other_rank(tmp_path):
+    from hf_runs import load, save_tiny_model
+    from transformers.integrations import HfDeepSpeedConfig
+
+    save_tiny_model(tmp_path / "start")
+
+    @on_ranks(3)
+    def _(rank):
+        mesh = submesh([1, 2])
+        if rank == 0:
+            return
+        finder.install()
+        prompt = {"input_ids": torch.tensor([[rank, 2]]), "max_new_tokens": rank, "pad_token_id": 0}
+        plain, model = load(tmp_path / "start"), load(tmp_path / "start")
+        config = Setup(3, 2, MAIN).config(optimizer={"type": "AdamW"})
+        initialize = importlib.import_module("deepspeed").initialize
+        engine, *_ = initialize(model=model, config=config, mesh=mesh)
+        expected, in_force = plain.generate(**prompt), HfDeepSpeedConfig(config)
+        assert in_force.is_zero3() and torch.equal(model.generate(**prompt), expected)
+        engine.save_checkpoint(tmp_path / "checkpoint")
+        assert engine.load_checkpoint(tmp_path / "checkpoint")[0]
+        model.save_pretrained(tmp_path / "end")
+
+    torch.testing.assert_close(*(load(tmp_path / name).state_dict() for name in ("start", "end")))
+
+
+class Summed(torch.autograd.Function):
+    """Megatron's two operators: one sums in the forward pass, and the other in the backward."""
+
+    @staticmethod
+    def forward(ctx, tensor, group, forwards):
+        ctx.group, ctx.forwards, tensor = group, forwards, tensor.clone()
+        if forwards:
+            dist.all_reduce(tensor, group=group)
+        return tensor
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return Summed.apply(gradient, ctx.group, not ctx.forwards), None, None
+
+
+class MegatronBlock(nn.Module):
+    """Without `split`, it is the plain block."""
+
+    def __init__(self):
+        super().__init__()
+        self.group = None
+        self.up = nn.Parameter(torch.randn(2 * 10, parity.WIDTH) / 4)  # A gate, and its values.
+        self.down = nn.Parameter(torch.randn(parity.WIDTH, 10) / 4)
+
+    def split(self, group):
+        self.group = group
+        for name, dim, stride in (("up", 0, 2), ("down", 1, 1)):
+            param = nn.Parameter(own_part(getattr(self, name).detach(), group, dim, stride))
+            param.tensor_model_parallel, param.partition_dim = True, dim
+            param.partition_stride = stride
+            setattr(self, name, param)
+
+    def forward(self, hidden):
+        def summed(tensor, forwards):
+            return tensor if self.group is None else Summed.apply(tensor, self.group, forwards)
+
+        gate, values = (summed(hidden, False) @ self.up.t()).chunk(2, -1)
+        return hidden + summed((gate.sigmoid() * values) @ self.down.t(), True)
+
+
+def own_part(whole, group, dim, stride):
+    return torch.cat(whole.chunk(stride * group.size(), dim)[group.rank() :: group.size()], dim)
+
+
+@pytest.mark.cpu_only
+def test_an_mpu_gives_tensor_ranks_or_a_subgroup():
+    make_model = functools.partial(parity.TinyModel, MegatronBlock)
+
+    @on_ranks(4)
+    def _(rank):
+        mesh = cpu_mesh(rows=2, columns=2)
+        data, tensor = mesh.get_all_groups()
+        mpu = types.SimpleNamespace(get_data_parallel_group=lambda: data)
+        config = parity.config_of(Setup(3, 4, MAIN), "initialize", train_batch_size=4)
+        masters, expected_norms = parity.plain_run(2, make_model)
+        for is_split in (False, True):
+            torch.manual_seed(0)
+            model, expected = make_model(), dict(masters)
+            if is_split:
+                mpu.get_model_parallel_group = lambda: tensor
+                for layer in model.layers:
+                    layer.split(tensor)
+                for name, p in model.layers.named_parameters("layers"):
+                    expected[name] = own_part(
+                        masters[name], tensor, p.partition_dim, p.partition_stride
+                    )
+            engine, *_ = shardline.initialize(model=model, optimizer=ADAMW, config=config, mpu=mpu)
+            norms = parity.run_engine(engine, rank // 2, rank == 3 or (rank == 2 and not is_split))
+            parity.assert_same_run(model, norms, (expected, expected_norms))
+            assert (engine.mp_world_size, engine.dp_world_size) == (1 + is_split, 2)
+            assert engine.get_model_parallel_rank() == rank % 2 * is_split
+            assert engine.mpu is mpu and engine.data_parallel_group is data
+            assert shardline.DeepSpeedConfig(config, mpu).world_size == 2
 
 
 @pytest.mark.cpu_only

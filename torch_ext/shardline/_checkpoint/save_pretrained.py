@@ -23,6 +23,7 @@ import torch
 from shardline._checkpoint.model_state import identity, plain_name
 from shardline._checkpoint.open_checkpoint import CHUNK_ELEMENTS, Array, is_array
 from shardline._checkpoint.weights_file import Add, Contents, replacing, weights_file
+from shardline._job.mesh import Mesh
 from shardline._params.handle import find_handle
 from shardline._params.sharded_tensor import ShardedTensor
 from shardline._util.fail_together import fail_together
@@ -60,7 +61,8 @@ def _taken_over(stock: Callable[..., Any], streams: bool) -> Callable[..., Any]:
         gathers = "state_dict" not in given or _has_shards(state)
         alone = session.scopes.is_served or not session.scopes.is_idle
         together = gathers and not alone and not session.scopes.needs_no_gather(model)
-        with _serving(session) if together else contextlib.nullcontext():
+        serving = _serving(session) if together else contextlib.nullcontext()
+        with serving, _with_a_writer(model, session.runtime.mesh):
             call.apply_defaults()
             if streams and _is_usual(model, call.arguments):
                 return _stream(stock, model, call, session)
@@ -68,6 +70,13 @@ def _taken_over(stock: Callable[..., Any], streams: bool) -> Callable[..., Any]:
 
     save_pretrained.reads_shards = True  # type: ignore[attr-defined]
     return save_pretrained
+
+
+def _with_a_writer(model: Any, mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
+    """transformers lets only the job's rank 0 write. A mesh without it has its first rank do so."""
+    if 0 in mesh.job_ranks or not hasattr(type(model), "should_save_on_this_rank"):
+        return contextlib.nullcontext()
+    return mock.patch.object(model, "should_save_on_this_rank", lambda main: main and not mesh.rank)
 
 
 @contextlib.contextmanager

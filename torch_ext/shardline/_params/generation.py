@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 from shardline._params.scopes import Scopes
@@ -28,6 +29,10 @@ class _Generate:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
         scopes = self._scopes
+        if _is_on_subgroup(self._runtime):  # Or transformers may ask the whole job who is done.
+            kwargs.setdefault("synced_gpus", False)
+        if not _gathers(scopes, self._runtime):
+            return type(module).generate(module, *args, **kwargs)
         # Inside GatheredParameters, and while the others serve it, one rank may generate alone.
         alone = scopes.is_served or not scopes.is_idle or scopes.needs_no_gather(module)
         with contextlib.nullcontext() if alone else self._together():
@@ -58,10 +63,18 @@ class _Generate:
         return functools.partial, (type(module).generate, module)
 
 
+def _gathers(scopes: Scopes, runtime: Runtime) -> bool:
+    return not scopes.is_empty and not runtime.shares_memory
+
+
+def _is_on_subgroup(runtime: Runtime) -> bool:
+    return dist.is_initialized() and runtime.mesh.size < dist.get_world_size()
+
+
 def take_over_generate(
     model: nn.Module, scopes: Scopes, serving: Serving, runtime: Runtime
 ) -> None:
-    needed = not scopes.is_empty and not runtime.shares_memory
+    needed = _gathers(scopes, runtime) or _is_on_subgroup(runtime)
     for module in model.modules():
         if isinstance(vars(module).get("generate"), _Generate):
             del vars(module)["generate"]
