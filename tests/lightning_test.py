@@ -33,6 +33,7 @@ from lightning_runs import (
 from ranks import Setup, on_ranks
 
 from shardline._lightning import checkpoints
+from shardline._plain.checkpoints import loop_of
 from shardline.lightning import ShardlineStrategy, consolidate_checkpoint
 
 
@@ -78,6 +79,16 @@ def test_it_gives_the_numbers_of_ddp(names):
                 if name == "late":
                     assert trainer.lightning_module.was_sharded == (setup.stage == 3)
             assert name != "16-mixed" or 2**10 < trainer.scaler.get_scale() < 2**20
+
+
+def test_the_config_gives_it_replicas():
+    @on_ranks(2)
+    def _(rank):
+        strategy = sharded()
+        strategy._config["shardline"]["shard_size"] = 1
+        trainer = fit(strategy, Late, gradient_clip_val=0.1)
+        assert loop_of(trainer.lightning_module).session.runtime.mesh.replicas == 2
+        assert_close(outcome(trainer), outcome(fit(ddp(), Late, gradient_clip_val=0.1)))
 
 
 def test_true_precisions_train_as_ddp_with_master_weights():

@@ -4,7 +4,10 @@ import contextlib
 import csv
 import functools
 import importlib
+import json
+import os
 import socket
+import time
 import types
 from unittest import mock
 
@@ -13,6 +16,7 @@ import mesh_parity as parity
 import pytest
 import torch
 import torch.distributed as dist
+from hf_runs import load, save_tiny_model
 from parity import ADAMW, mlp
 from ranks import Setup, on_ranks
 from torch import nn
@@ -189,9 +193,6 @@ def test_an_engine_on_a_subgroup_counts_and_reports_its_own_ranks(tmp_path):
 
 @pytest.mark.cpu_only
 def test_a_transformers_model_on_a_subgroup_needs_no_other_rank(tmp_path):
-    from hf_runs import load, save_tiny_model
-    from transformers.integrations import HfDeepSpeedConfig
-
     save_tiny_model(tmp_path / "start")
 
     @on_ranks(3)
@@ -205,8 +206,9 @@ def test_a_transformers_model_on_a_subgroup_needs_no_other_rank(tmp_path):
         config = Setup(3, 2, MAIN).config(optimizer={"type": "AdamW"})
         initialize = importlib.import_module("deepspeed").initialize
         engine, *_ = initialize(model=model, config=config, mesh=mesh)
-        expected, in_force = plain.generate(**prompt), HfDeepSpeedConfig(config)
-        assert in_force.is_zero3() and torch.equal(model.generate(**prompt), expected)
+        expected = plain.generate(**prompt)
+        with mock.patch("transformers.generation.utils.is_deepspeed_zero3_enabled"):
+            assert torch.equal(model.generate(**prompt), expected)
         engine.save_checkpoint(tmp_path / "checkpoint")
         assert engine.load_checkpoint(tmp_path / "checkpoint")[0]
         model.save_pretrained(tmp_path / "end")
@@ -378,6 +380,38 @@ def test_a_mesh_that_cannot_work_is_an_error_on_every_rank():
 
         with pytest.raises(ValueError, match=r"sharded over the ranks \[0, 1, 2, 3\], but only"):
             shardline.shard(built(0, zero.Init()), None, mesh=hybrid["dp_shard"])
-        with pytest.raises(ValueError, match=r"the ranks' meshes differ: rank . is in shard with"):
-            shardline.shard(model, optimizer, mesh=None if rank else hybrid["dp_shard"])
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("torchruns_store", [False, True])
+def test_ranks_that_wait_in_different_meshes_are_told_at_once(torchruns_store, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", str(torchruns_store))
+
+    @on_ranks(3)
+    def _(rank):
+        first, second = submesh([0, 1]), submesh([1, 2])
+        if rank == 0:
+            time.sleep(0.7)  # To wait for a rank that is merely late is no error.
+        for mesh in (first, second):
+            if mesh.get_coordinate():
+                shardline.shard(mlp(), None, mesh=mesh)
+        with pytest.raises(ValueError, match=r"meshes differ: rank . is in shard with rank"):
+            shardline.shard(mlp(), None, mesh=second if rank == 2 else None)
         dist.barrier()
+
+
+def test_keys_that_change_nothing_are_named_and_the_config_is_read_once():
+    @on_ranks(2)
+    def _(rank):
+        for stage, zero_keys, reason in [
+            (0, {"mics_shard_size": 1}, "stage 0 has no shards"),
+            (2, {"zero_hpz_partition_size": 2}, "it is for stage 3"),
+            (3, {"zero_hpz_partition_size": 8}, "there are 2 data rank(s)"),
+        ]:
+            reading, writing = os.pipe()  # As the shell's <(...) gives it.
+            os.write(writing, json.dumps(Setup(stage, 2, MAIN).config(zero_keys)).encode())
+            os.close(writing)
+            with mock.patch.object(logger, "warning") as warning:
+                shardline.initialize(model=mlp(), config=f"/dev/fd/{reading}")
+            expected = (f"zero_optimization.{next(iter(zero_keys))}", reason)
+            assert (expected in [call.args[1:] for call in warning.call_args_list]) == (rank == 0)

@@ -68,8 +68,8 @@ def start_engine(
     parallelism = parallelism_of(given)
     params = split_as_asked(model, parallelism, given.mesh, optimizer, given.model_parameters)
     with starting("initialize", model, given.mesh, parallelism.find_mesh) as start:
-        source = _config_source(given.args, given.config, given.config_params)
-        settings = Config(source, start.mesh.samples)
+        _config_source(given)  # Raises unless there is exactly one.
+        settings = Config(parallelism.config, start.mesh.samples)
         start.timeout_s, start.facts = settings.options.timeout_s, settings.facts()
         settings.refuse_auto()
         start.mesh = parallelism.with_divisor(start.mesh, settings)
@@ -115,10 +115,10 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
     return parser
 
 
-def _config_source(args: Any, config: Any, config_params: Any) -> Any:
-    sources = {"config": config, "config_params": config_params}
+def _config_source(arguments: argparse.Namespace) -> Any:
+    sources = {"config": arguments.config, "config_params": arguments.config_params}
     for name in ("deepspeed_config", "deepscale_config"):
-        sources[f"args.{name}"] = getattr(args, name, None)
+        sources[f"args.{name}"] = getattr(arguments.args, name, None)
     given = [name for name, source in sources.items() if source is not None]
     if len(given) != 1:
         raise ValueError(
@@ -128,7 +128,10 @@ def _config_source(args: Any, config: Any, config_params: Any) -> Any:
 
 
 def parallelism_of(given: argparse.Namespace) -> Parallelism:
-    source = {}
-    with contextlib.suppress(ValueError):  # It is reported when the ranks have met.
-        source = _config_source(given.args, given.config, given.config_params)
-    return Parallelism(source, given.mpu, given.mesh_param)
+    """It stays in `given`."""
+    if "parallelism" not in given:
+        source = {}
+        with contextlib.suppress(ValueError):  # It is reported when the ranks have met.
+            source = _config_source(given)
+        given.parallelism = Parallelism(source, given.mpu, given.mesh_param)
+    return given.parallelism  # type: ignore[no-any-return]

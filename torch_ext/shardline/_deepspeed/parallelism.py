@@ -35,7 +35,9 @@ class Parallelism:
         self._sizes: dict[str, int] = {}
         # A bad config is reported when the ranks have met.
         with contextlib.suppress(ValueError):
+            # It is read only once, since it may be a pipe.
             raw = config if isinstance(config, Mapping) else config_file.load(config)
+            self.config, raw = (raw, raw) if isinstance(raw, Mapping) else (config, {})
             names = (_DATA, _SEQUENCE, "tensor_parallel")
             given = config_keys.read({name: raw[name] for name in names if name in raw})
             keys = (key for key in (_DATA, _SEQUENCE, _TENSOR) if isinstance(given.get(key), int))

@@ -150,9 +150,10 @@ class DeepSpeedConfig:
 
     def __init__(self, config: ConfigSource, mpu: Any = None, mesh_device: Any = None) -> None:
         self.global_rank, self.world_size = _rank_and_size()
+        parallelism = Parallelism(config, mpu)
         if dist.is_initialized():
-            self.world_size = Parallelism(config, mpu).find_mesh(None, mesh_device).samples
-        read = Config(config, self.world_size)
+            self.world_size = parallelism.find_mesh(None, mesh_device).samples
+        read = Config(parallelism.config, self.world_size)
         given = read.given | dict.fromkeys(read.auto, config_keys.Auto)
         for path, key in KEYS.items():
             if "." not in path and not key.is_feature:

@@ -216,6 +216,9 @@ class Rendezvous:
         while not self._attempt.is_known():
             if time.monotonic() >= deadline or (pause == _LOOK_S and self.departed([0])):
                 raise dist.DistBackendError(self.absence([0], timeout_s).describe())
+            crossed = self._crossed if pause == _LOOK_S else None
+            if crossed and (text := crossed.look(lambda _: self._attempt.is_known(), place=0)):
+                raise ValueError(text)
             time.sleep(pause)
             pause = min(1.5 * pause, _LOOK_S)
         self.store = self._attempt.store()
