@@ -60,7 +60,7 @@ class Runtime:
         self.names: list[str] = [param["name"] for param in model["params"]]
         rendezvous, host_map = self._map_hosts(rendezvous.among(mesh.job_ranks))
         self.rank, self.ranks = self.mesh.data_rank, self.mesh.data_ranks
-        _require_one_host_if_asked(rendezvous, host_map, options)
+        _require_one_host_if_asked(rendezvous, host_map, options, self.mesh)
         lanes = [*LANES[:3], "checkpoints"] if options.async_save else LANES[:3]
         self.connection = JobConnection(rendezvous, host_map, lanes, options.timeout_s)
         try:
@@ -104,8 +104,7 @@ class Runtime:
     ) -> dict[str, Any]:
         """Collective. Returns the EngineOptions."""
         rendezvous, options, on_gpu = self.connection.rendezvous, self.options, self.on_gpu
-        always_copy = options.share_memory is False or options.transport == "gloo"
-        fixed = model | _native.choose_path(host_map, rendezvous.rank, on_gpu, always_copy)
+        fixed = model | self._path(host_map)
         self._ranks_on_host: int = fixed["ranks_on_host"]
         if options.plans():
             fixed["planner"] = planner_options(
@@ -116,7 +115,13 @@ class Runtime:
             self.options = choose_stage(options, farthest, self.mesh.size, on_gpu)
         if self.options.stage == 0:  # It has no shards, so all data ranks are one group.
             self.mesh = self.mesh.with_shard_size(self.ranks)
+        fixed |= self._path(host_map)  # The stage and the shard size are settled only now.
         return fixed | engine_options(self.options, on_gpu) | self._mesh_options()
+
+    def _path(self, host_map: _native.HostMap) -> dict[str, Any]:
+        always_copy = self.options.share_memory is False or self.options.transport == "gloo"
+        run = self.mesh.shard_size
+        return _native.choose_path(host_map, self.mesh.rank, self.on_gpu, always_copy, run)
 
     def _mesh_options(self) -> dict[str, Any]:
         mesh = self.mesh.options()
@@ -197,16 +202,23 @@ def _close(native: _native.Engine, connection: JobConnection) -> None:
 
 
 def _require_one_host_if_asked(
-    rendezvous: Rendezvous, host_map: _native.HostMap, options: Options
+    rendezvous: Rendezvous, host_map: _native.HostMap, options: Options, mesh: Mesh
 ) -> None:
-    remote = [rank for rank, host in enumerate(host_map.hosts) if host != 0]
-    if remote and (options.transport == "shm" or options.share_memory):
-        rendezvous.leave()
-        key = "transport" if options.transport == "shm" else "share_memory"
-        raise ValueError(
-            f"{options.name(key)} needs shared memory, but {rendezvous.name(remote[:1])} does not "
-            f"have the host, container and user of {rendezvous.name([0])}"
-        )
+    """The transport "shm" needs it of all ranks, and `share_memory` of each shard group."""
+    if options.transport == "shm":
+        key, run = "transport", mesh.size
+    elif options.share_memory:
+        key, run = "share_memory", mesh.data_ranks if options.stage == 0 else mesh.shard_size
+    else:
+        return
+    hosts = host_map.hosts
+    for rank, host in enumerate(hosts):
+        if host != hosts[first := rank - rank % run]:
+            rendezvous.leave()
+            raise ValueError(
+                f"{options.name(key)} needs shared memory, but {rendezvous.name([rank])} does not "
+                f"have the host, container and user of {rendezvous.name([first])}"
+            )
 
 
 def _is_first_in_directory(
