@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch._dynamo  # torch.optim imports it on first use; once here is faster than in each rank.
 import torch.distributed as dist
+import torch.distributed.pipelining  # The same for every start of a session.
 
 PATHS = {
     "shared": {"transport": "shm"},

@@ -98,6 +98,22 @@ def _broadcast(tensors, *arguments):
     return [tensor.copy_(sent) for tensor, sent in zip(tensors, on_host, strict=True)], work
 
 
+def _send(tensors, *arguments):
+    return torch.ops.c10d.send([tensor.cpu() for tensor in tensors], *arguments)
+
+
+def _receive(tensors, *arguments):
+    """It blocks, which the sends never do."""
+    on_host = [torch.empty_like(tensor, device="cpu") for tensor in tensors]
+    work = torch.ops.c10d.recv_(on_host, *arguments)
+    work.wait()
+    for tensor, received in zip(tensors, on_host, strict=True):
+        tensor.detach().copy_(received)
+    done = torch.futures.Future()
+    done.set_result(tensors)
+    return torch._C._distributed_c10d._create_work_from_future(done).boxed()
+
+
 def _new_storage(kind, *arguments, **options):
     if torch.device(options.get("device") or "cpu").type != "cuda":
         return torch._C.StorageBase.__new__(kind, *arguments, **options)
@@ -114,6 +130,8 @@ def _kernels():
             aten.impl("_thnn_fused_gru_cell", _gru_cell, key)
         c10d.impl("allreduce_", _all_reduce, "CUDA")  # Gloo's.
         c10d.impl("broadcast_", _broadcast, "CUDA")
+        c10d.impl("send", _send, "CUDA")
+        c10d.impl("recv_", _receive, "CUDA")
     return aten, c10d
 
 

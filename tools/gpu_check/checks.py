@@ -87,6 +87,7 @@ _OPTIONAL = ("accelerate", "peft", "safetensors", "transformers", "trl")
 # A suite belongs to the first of these that matches its name.
 _PARITY = {
     "core": "(gpu|cuda|engine|shard|failure|units|checkpoint|arithmetic)_test",
+    "meshes": "(mesh.*|hybrid|experts|pipeline|.*_parallel)_test",
     "optimizers": "optimizer.*",
     "compile": ".*(compile|graph_ops|planner)_test",
     "backend": "backend.*",
@@ -174,6 +175,7 @@ PARTS = [
     _program("offload-host", 420, "host offload against FSDP2's", "bench_offload.py", "host"),
     _program("train-8b", 300, "Llama 3 8B's layers against FSDP2", "bench_train.py", "8b"),
     _parity_part("core", 540, "of the engine, its failures and checkpoints"),
+    _parity_part("meshes", 540, "of replicas, subgroups and torch's kinds of parallelism"),
     Part("sanitizer", 420, "the kernels under compute-sanitizer", _sanitizer),
     _parity_part("rest", 540, "that no other part has"),
     _parity_part("optimizers", 540, "of the optimizers"),

@@ -21,7 +21,9 @@ from shardline._deepspeed.initialize import add_config_arguments, initialize
 from shardline._deepspeed.sections import DeepSpeedConfig
 from shardline._job.distributed import init_distributed
 from shardline._plain.checkpoints import load_checkpoint, save_checkpoint, save_weights
+from shardline._plain.clipping import clip_grad_norm_
 from shardline._plain.shard import shard
+from shardline._plain.stage_ties import tie_across_stages
 from shardline._util import exit as _exit
 from shardline._util import public as _public
 from shardline._version import __version__
@@ -33,6 +35,7 @@ __all__ = [
     "__version__",
     "add_config_arguments",
     "aio",
+    "clip_grad_norm_",
     "dump_trace",
     "get_accelerator",
     "init_distributed",
@@ -42,6 +45,7 @@ __all__ = [
     "save_checkpoint",
     "save_weights",
     "shard",
+    "tie_across_stages",
     "tp_model_init",
     "utils",
     "zero",

@@ -22,6 +22,7 @@ from shardline._deepspeed.parallelism import Parallelism
 from shardline._deepspeed.progress import MicroSteps
 from shardline._deepspeed.schedulers import make_scheduler
 from shardline._job.distributed import DEFAULT_PORT, init_distributed
+from shardline._plain.pipeline import watch_schedules
 from shardline._session.session import Session
 from shardline._session.start import starting
 
@@ -99,6 +100,8 @@ def start_engine(
     engine = DeepSpeedEngine(model, session, settings, scheduler, monitor)
     engine.mpu = given.mpu
     engine.mesh_device = parallelism.make_device_mesh(runtime.mesh, given.mesh, runtime.device.type)
+    if basic is not None:
+        watch_schedules()  # Which refuse an engine.
     engine.collate_fn = given.collate_fn
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)

@@ -42,6 +42,8 @@ class Entry:
     pieces: tuple[int, ...] | None = None
     # The job's numbers for the ranks of this one's tensor group that have the same values.
     copies: tuple[int, ...] = ()
+    # Its name on the first pipeline stage that has it too, if that is an earlier one.
+    tied_to: str | None = None
 
     @property
     def stored(self) -> tuple[torch.dtype, int]:
@@ -115,7 +117,7 @@ class ParamHandle(BaseHandle):
             from shardline._params import distribution  # A slow import.
 
             self.distribution = distribution.Distribution(entry.param, entry.dtype, entry.region)
-        self.tied = entry.tied
+        self.tied, self.tied_to = entry.tied, entry.tied_to
         self.opaque = entry.opaque
         self.sharded = sharded
         self.reads_alone = runtime.shares_memory

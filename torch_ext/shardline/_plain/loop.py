@@ -14,6 +14,8 @@ from torch.optim import Optimizer
 
 from shardline._optim.stand_in import Call, StandIn
 from shardline._params.scopes import tensors_in
+from shardline._plain.stage_ties import Tie
+from shardline._plain.tie_exchange import TieExchange
 from shardline._runtime.runtime import Runtime
 from shardline._session.inputs import Inputs
 from shardline._session.retirement import retire
@@ -52,10 +54,11 @@ class _Window:
 class Loop:
     """It lives as long as the model, or any module of it that has parameters."""
 
-    def __init__(self, inputs: Inputs, runtime: Runtime) -> None:
-        """Collective."""
+    def __init__(self, inputs: Inputs, runtime: Runtime, ties: list[Tie]) -> None:
+        """Collective. `ties` are those across pipeline stages."""
         model, optimizer = inputs.model, inputs.optimizer
         self.session = Session(inputs, runtime, _Window(), keeps_gradients=True)
+        self.ties = TieExchange(self.session, ties)
         self.steps = self.skipped_steps = 0
         self.is_closed = False
         self._compile = StandIn(model, "compile", self.compile)
@@ -84,6 +87,8 @@ class Loop:
 
     def _before_backward(self, _: object) -> None:
         if not self.is_closed:
+            if self.session.passes.can_follow():
+                self.ties.expect_gradients()
             self.session.follow_backward()
 
     def compile(self, _name: str, call: Call) -> None:
@@ -99,7 +104,8 @@ class Loop:
             name = session.options.name("graph_passes")
             logger.warning("%s changes no graph until you call model.compile()", name)
         session.runtime.native.finish_save()  # Its error leaves the step undone.
-        state = session.update()
+        with self.ties.lent():
+            state = session.update()
         self.steps += 1
         if state.skipped:
             self.skipped_steps += 1
@@ -138,6 +144,12 @@ def find_loop(model: nn.Module) -> Loop | None:
     loop = getattr(model, _ATTRIBUTE, None)
     is_whole = isinstance(loop, Loop) and loop.session.model is getattr(model, "_orig_mod", model)
     return loop if is_whole else None
+
+
+def loops_in(model: nn.Module) -> list[Loop]:
+    """Those of all sharded modules in it."""
+    found = (vars(module).get(_ATTRIBUTE) for module in model.modules())
+    return list(dict.fromkeys(loop for loop in found if isinstance(loop, Loop)))
 
 
 def _take_over_step(optimizer: Optimizer, loop: Callable[[], Loop | None]) -> None:

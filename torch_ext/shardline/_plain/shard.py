@@ -9,8 +9,12 @@ from torch.optim import Optimizer
 from shardline._config.announce import announce
 from shardline._config.config import ConfigSource
 from shardline._job.distributed import init_distributed
+from shardline._plain.clipping import share_overflows
 from shardline._plain.loop import Loop, find_loop
+from shardline._plain.pipeline import watch_schedules
 from shardline._plain.settings import DEFAULT_STAGE, read_config, without_effect
+from shardline._plain.stage_ties import TieSearch
+from shardline._plain.traced_stages import join_copies
 from shardline._session.start import starting
 
 _M = TypeVar("_M", bound=nn.Module)
@@ -44,7 +48,11 @@ def shard(
         earlier = find_loop(module)
         if earlier is not None and optimizer is not None and earlier.session.optimizer is optimizer:
             raise ValueError("this model and this optimizer are sharded already")
+        if is_stage := start.mesh.stages > 1:
+            join_copies(module, optimizer)
         start.take(module, optimizer, settings.options, [earlier.session] if earlier else [])
+        search = TieSearch(start.inputs) if is_stage else None
+    ties = search.agree(start.rendezvous) if search else []
 
     if earlier is not None:
         earlier.close()
@@ -54,7 +62,11 @@ def shard(
     if runtime.mesh.rank == 0:
         specs = start.inputs.param_specs()
         announce(settings, runtime, specs, optimizer, without_effect(settings), batches=False)
-    Loop(start.inputs, runtime)
+    Loop(start.inputs, runtime, ties)
+    if optimizer is not None:
+        watch_schedules()
+    if is_stage:
+        share_overflows()
     return model, optimizer
 
 

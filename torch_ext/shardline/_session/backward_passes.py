@@ -60,6 +60,8 @@ class BackwardPasses:
         self._scaler = scaler
         self._budget = budget
         self._is_last_pass = is_last_pass
+        # A weak reference to what completes the gradients, before they are read or used.
+        self.before_reads: Callable[[], Callable[[], None] | None] = lambda: None
         self._shown = ShownGradients(runtime.edits, distributed, keeps_overflow=scaler.enabled)
         self.pending = GradientFactors(runtime.native)
         self._untrained = UntrainedGradients(runtime, handles)
@@ -199,6 +201,10 @@ class BackwardPasses:
             plain = value.detach() if type(value) is torch.Tensor else value.detach().clone()
             set_grad(handle.param, averaged_on_use(handle, plain.to_dense()))
 
+    def take_assigned(self, handle: ParamHandle) -> None:
+        """Gives the engine at once what has been assigned to the parameter's `.grad`."""
+        self._absorb(only=handle)
+
     def _absorb(self, only: ParamHandle | None = None, adding: bool = False) -> None:
         self._put_back()
         if changed := self._shown.changed(only):
@@ -243,6 +249,8 @@ class BackwardPasses:
     @contextlib.contextmanager
     def settled(self) -> Iterator[None]:
         """Collective, unless all is reduced. Inside it the shards hold the whole window."""
+        if complete := self.before_reads():
+            complete()
         if self.is_settled:
             yield
             return

@@ -28,7 +28,7 @@ class Start:
         self.facts: dict[str, str] = {}
         # The adapter replaces it as soon as it has read its settings.
         self.timeout_s = default_timeout_s()
-        self._rendezvous = rendezvous
+        self.rendezvous = rendezvous
 
     def take(
         self,
@@ -42,7 +42,7 @@ class Start:
 
     def create_runtime(self) -> Runtime:
         """Collective, after the block."""
-        return self.inputs.start(self._rendezvous)
+        return self.inputs.start(self.rendezvous)
 
 
 @contextlib.contextmanager
