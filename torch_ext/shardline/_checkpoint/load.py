@@ -101,7 +101,9 @@ def _restore(
     """Collective. Each of `params` is a RestoreRequest::Param of zero/restoring.h."""
     source.settle_weights(saving=False)
     with source.write_guard.lent_for_writing(update=False):
-        source.runtime.native.restore(checkpoint.reader, [(*p, ()) for p in params], with_loss_scale)
+        source.runtime.native.restore(
+            checkpoint.reader, [(*p, ()) for p in params], with_loss_scale
+        )
     source.after_restore()
     if source.optimizer is not None:
         lost_state.unmark(source.optimizer)

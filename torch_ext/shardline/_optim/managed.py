@@ -15,12 +15,12 @@ from torch.optim import Optimizer
 from shardline._native import Algorithm, Hyperparameters, StepState
 from shardline._optim import lost_state
 from shardline._optim.classes import Classes
+from shardline._optim.copies import OptimizerCopies
 from shardline._optim.holdings import Holdings, with_wrapped
 from shardline._optim.masters import masters_shown
 from shardline._optim.object_graph import belongs_on
 from shardline._optim.optimizers import count_moments, hyperparameters, is_fused, state_keys
 from shardline._optim.parked_state import ParkedState
-from shardline._optim.replicas import Replicas
 from shardline._optim.replication import broadcast_bytes
 from shardline._optim.settings import Settings
 from shardline._optim.stand_in import Call, StandIn
@@ -102,10 +102,10 @@ class ManagedOptimizer:
         self.in_update = False  # The parameters have gradients that are the update's alone.
         self.parked = ParkedState()
         self._take_over(model, origins)
-        self._replicas = None
+        self._copies = None
         if self.update is not None and self.view is None and runtime.ranks > 1:
-            self._replicas = Replicas(self.optimizers, self.classes, runtime)
-            self.update.unify = self._replicas.unify
+            self._copies = OptimizerCopies(self.optimizers, self.classes, runtime)
+            self.update.unify = self._copies.unify
         guard = functools.partial(_guard_step, weakref.ref(self))
         hooked = [member for member in self.optimizers if calls_hooks(member)]
         self._guards = [member.register_step_pre_hook(guard) for member in hooked]
@@ -157,8 +157,8 @@ class ManagedOptimizer:
         self.parked.unpark()
         if self.view is not None:
             self.view.settle()
-        elif self._replicas is not None:
-            self._replicas.note_writes()
+        elif self._copies is not None:
+            self._copies.note_writes()
 
     def park(self, pinned: bool) -> None:
         """Moves the state of an optimizer that runs its own step to the host, until it is used."""
@@ -170,8 +170,8 @@ class ManagedOptimizer:
 
     def accept_restored(self) -> None:
         """The state has come from a checkpoint, and so not from the user."""
-        if self._replicas is not None:
-            self._replicas.accept()
+        if self._copies is not None:
+            self._copies.accept()
 
     def refresh(self) -> None:
         """Collective. Shows the present state in the entries that the user holds."""

@@ -38,7 +38,7 @@ class _Checksums:
         return [self._known[key][0] for key in keys]
 
 
-class Replicas:
+class OptimizerCopies:
     def __init__(self, optimizers: list[Optimizer], classes: Classes, runtime: Runtime) -> None:
         self._optimizers, self._classes, self._runtime = optimizers, classes, runtime
         # The items of `state` and the attributes that the user has changed since the last step.
