@@ -36,7 +36,7 @@ from ranks import Setup, on_ranks
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.pipelining import ScheduleGPipe
-from torch.distributed.tensor import parallel
+from torch.distributed.tensor import Replicate, parallel
 from torch.utils.checkpoint import checkpoint
 
 import shardline
@@ -76,6 +76,20 @@ def test_four_stages_and_replicas():
         compare(Run(1, calls=2), mesh_of(pp=4, dp=1))
         compare(Run(2, ScheduleGPipe, bf16=True, clip=torchtitans), mesh_of(pp=4))
         compare(Run(2), mesh_of(pp=2, dp_replicate=2, dp_shard=1))
+        for mesh in (mesh_of(pp=4), mesh_of(pp=2, dp=2)):
+            run, module = Run(2, tied=False), cut(with_one_bias(), mesh)
+            optimizer = run.shard(module, mesh)
+            norms = train(run, module, optimizer, run.schedule_of(stage_of(module, mesh)), mesh)
+            assert_same_run(module, norms, plain_run(run, samples_of(mesh)[1], with_one_bias()))
+
+
+def with_one_bias():
+    """Three layers have it, and it is so small that only one data rank has a shard."""
+    model = Run(tied=False).whole()
+    for number in (0, 1, 3):
+        model.layers[number].norm.bias = model.layers[0].norm.bias
+        shardline.tie_across_stages(model.layers[number].norm, "shift", "bias")
+    return model
 
 
 def test_with_tensor_parallelism():
@@ -89,6 +103,13 @@ def test_with_tensor_parallelism():
         }
         for layer in filter(None, module.layers):
             parallel.parallelize_module(layer, mesh["tp"], plan)
+        if module.head is None:
+            style = parallel.RowwiseParallel(input_layouts=Replicate())
+        else:
+            style = parallel.ColwiseParallel(output_layouts=Replicate())
+            # Uneven shards give the logits padded strides, which a stage refuses.
+            module.register_forward_hook(lambda _module, _inputs, logits: logits.contiguous())
+        parallel.parallelize_module(module.head or module.embed, mesh["tp"], style)
         optimizer = run.shard(module, mesh)
         norms = train(run, module, optimizer, run.schedule_of(stage_of(module, mesh)), mesh)
         assert_same_run(module, norms, plain_run(run, 1))
@@ -111,7 +132,11 @@ def test_over_our_own_backend(tmp_path):
 @pytest.mark.parametrize("max_norm", [0.0, 0.05, math.inf])
 def test_our_clipping_is_torchs_without_a_pipeline(max_norm):
     def loop(model, optimizer, loss):
-        clip = shardline.clip_grad_norm_ if find_loop(model) else lambda m, most: nn.utils.clip_grad_norm_(m.parameters(), most)
+        clip = (
+            shardline.clip_grad_norm_
+            if find_loop(model)
+            else lambda m, most: nn.utils.clip_grad_norm_(m.parameters(), most)
+        )
         norms = []
         for step in range(2):
             loss(step).backward()
@@ -147,7 +172,7 @@ def test_what_a_step_costs_and_what_else_a_loop_calls(tmp_path):
     @on_ranks(4)
     def _(rank):
         mesh = mesh_of(pp=2, dp=2)
-        for check in (one_reduction_and_no_pass, evaluation, grad_scaler):
+        for check in (one_reduction_and_no_pass, evaluation, grad_scaler, clipping_one_stage):
             check(mesh)
         resuming(mesh, tmp_path)
 
@@ -187,12 +212,13 @@ def one_reduction_and_no_pass(mesh):
 def evaluation(mesh):
     run = Run(2)
     module = run.module(mesh)
-    optimizer, schedule = run.shard(module, mesh), run.schedule_of(stage_of(module, mesh))
+    shardline.shard(module, None, mesh=mesh["dp"], config=run.config())
     with torch.no_grad():  # torch 2.10 cannot train a stage that has evaluated first.
         logits = feed(run.schedule_of(stage_of(module, mesh)).eval, mesh)
     if module.head is not None:
         inputs = torch.cat([pair[0] for pair in micro_batches(0, 0, samples_of(mesh)[0])])
         torch.testing.assert_close(logits, run.whole()(inputs))
+    optimizer, schedule = run.shard(module, mesh), run.schedule_of(stage_of(module, mesh))
     norms = []
     for step in range(STEPS):
         norms += train(run, module, optimizer, schedule, mesh, [step])
@@ -217,6 +243,28 @@ def grad_scaler(mesh):
     del norms[SKIPPED]
     assert scaler.get_scale() == 128
     assert_same_run(module, norms, plain_run(run, 2))
+
+
+def clipping_one_stage(mesh):
+    """torch's function sees only this stage's gradients, and the tied copies still stay equal."""
+    run = Run(1)
+    module = run.module(mesh)
+    optimizer, schedule = run.shard(module, mesh), run.schedule_of(stage_of(module, mesh))
+    for step in range(2):
+        feed(schedule.step, mesh, step)
+        whole = shardline.clip_grad_norm_(module, math.inf)
+        squares = nn.utils.clip_grad_norm_(module.parameters(), 0.1).square()
+        dist.all_reduce(squares, group=mesh["pp"].get_group())
+        torch.testing.assert_close(squares.sqrt(), whole)
+        assert shardline.clip_grad_norm_(module, math.inf).item() == pytest.approx(
+            0.1 * 2**0.5, 1e-4
+        )
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+    own = (module.embed or module.head).weight.detach()
+    first = own.clone()
+    dist.broadcast(first, 0)
+    torch.testing.assert_close(own, first, atol=2e-7, rtol=0)
 
 
 def resuming(mesh, directory):

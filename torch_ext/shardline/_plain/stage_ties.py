@@ -73,7 +73,8 @@ class TieSearch:
     def _report(self) -> _Report:
         inputs, params = self._inputs, {}
         for entry, spec in zip(inputs.inventory.entries, inputs.param_specs(), strict=True):
-            role = "outside the optimizer" if entry.param.requires_grad else "frozen"
+            can_train = entry.param.requires_grad and inputs.optimizer is not None
+            role = "outside the optimizer" if can_train else "frozen"
             split = [str(each) for each in (entry.region, entry.pieces) if each]
             params[entry.name] = {
                 "shape": list(entry.param.shape),

@@ -28,7 +28,9 @@ def origins(stage: nn.Module) -> dict[str, str]:
         own = re.sub(r"[^a-z0-9]", "_", f"p_{name}".lower())
         if shapes.get(own) == param.shape:
             found.setdefault(id(param), own)
-    return {name: f"the traced weight {found[id(p)]}" for name, p in params.items() if id(p) in found}
+    return {
+        name: f"the traced weight {found[id(p)]}" for name, p in params.items() if id(p) in found
+    }
 
 
 def _reads(stage: nn.Module) -> Iterator[tuple[str, str]]:
