@@ -7,6 +7,7 @@ here, and the same ring of torch's runs the CPU's kernel.
 import functools
 import types
 
+import gpus
 import mesh_parity as parity
 import pytest
 import torch
@@ -19,8 +20,6 @@ from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.experimental._context_parallel import _attention as ring
 
 import shardline
-
-pytestmark = pytest.mark.cpu_only
 
 HEADS, HEAD_WIDTH = 4, 3
 IGNORED = -100
@@ -123,6 +122,7 @@ def check_mesh(sizes, route, setup, technique):
     return model, norms, parity.plain_run(samples, make_model, whole_loss)
 
 
+@pytest.mark.cpu_only
 def test_ranks_of_a_context_dimension_are_averaged():
     @on_ranks(4)
     def _(rank):
@@ -135,6 +135,7 @@ def test_ranks_of_a_context_dimension_are_averaged():
             parity.assert_same_run(*check_mesh(*case))
 
 
+@pytest.mark.cpu_only
 def test_bf16_gradients_of_the_pieces_are_summed_in_fp32():
     """A piece's gradient is rounded by itself. So that one process can too, no layer attends."""
 
@@ -156,10 +157,11 @@ def test_bf16_gradients_of_the_pieces_are_summed_in_fp32():
 def test_context_ranks_may_be_a_shard_group_among_replicas():
     @on_ranks(4)
     def _(rank):
-        sizes = {"dp_replicate": 2, "cp": 2}
-        parity.assert_same_run(*check_mesh(sizes, "shard", Setup(3, 4, "copying"), "ring"))
+        sizes, setup = {"dp_replicate": 2, "sp": 2}, Setup(3, 4, "gpu" if gpus.MODE else "copying")
+        parity.assert_same_run(*check_mesh(sizes, "shard", setup, "ulysses"))
 
 
+@pytest.mark.cpu_only
 def test_deepspeeds_arguments_add_up_below_stage_3():
     """As DeepSpeed 0.19.6 does with an `mpu`, and as transformers' loss expects of that version."""
 
@@ -168,6 +170,7 @@ def test_deepspeeds_arguments_add_up_below_stage_3():
         mesh = parity.mesh_of(dp=2, sp=2)
         group, sample = mesh.get_group("sp"), rank // 2
         mpu = types.SimpleNamespace(get_sequence_parallel_group=lambda: group)
+        mpu.get_model_parallel_group = mpu.get_sequence_parallel_group
         keys = {"sequence_parallel_size": 2, "data_parallel_size": 2}
         expected = parity.plain_run(2, make_model, whole_loss)
         for arguments, extra, setup, factor in [

@@ -36,6 +36,10 @@ MAIN = "gpu" if gpus.MODE else "copying"
 ON_DISK = ("nvme", "nvme")
 
 
+def path(on_the_cpu):
+    return "gpu" if gpus.MODE else on_the_cpu
+
+
 def cpu_mesh(**sizes):
     return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
@@ -126,12 +130,11 @@ def submesh(ranks):
     return DeviceMesh("cuda" if gpus.CUDA else "cpu", ranks)
 
 
-@pytest.mark.cpu_only
 def test_engines_on_subgroups_train_like_plain_pytorch():
     cases = [  # The ranks of a policy and of a critic.
         ([0, 1], [2, 3], "shard", Setup(3, 2, MAIN)),
-        ([3], [2, 0, 1], "initialize", Setup(2, 3, "shared")),
-        ([0, 1, 2], [1, 3], "initialize", Setup(3, 3, "gloo", ON_DISK)),
+        ([3], [2, 0, 1], "initialize", Setup(2, 3, path("shared"))),
+        ([0, 1, 2], [1, 3], "initialize", Setup(3, 3, path("gloo"), ON_DISK)),
     ]
 
     @on_ranks(4)
@@ -291,7 +294,6 @@ def test_an_mpu_gives_tensor_ranks_or_a_subgroup():
             assert shardline.DeepSpeedConfig(config, mpu).world_size == 2
 
 
-@pytest.mark.cpu_only
 def test_each_way_to_ask_for_replicas_trains_like_plain_pytorch():
     setup = Setup(3, 4, MAIN)
     mics = parity.config_of(setup, "initialize", zero={"mics_shard_size": 2})
@@ -308,7 +310,7 @@ def test_each_way_to_ask_for_replicas_trains_like_plain_pytorch():
             return runtime.mesh
 
         check("initialize", mics, built(rank, zero.MiCS_Init(config_dict_or_path=mics)))
-        mesh = cpu_mesh(dp_replicate=2, dp_shard=2)
+        mesh = parity.mesh_of(dp_replicate=2, dp_shard=2)
         check("shard", parity.config_of(setup, "shard"), built(rank, zero.Init()), mesh)
 
         socket.gethostname = lambda: f"host{rank % 2}"  # As srun's cyclic distribution.
@@ -400,16 +402,18 @@ def test_ranks_that_wait_in_different_meshes_are_told_at_once(torchruns_store, m
         dist.barrier()
 
 
+@pytest.mark.cpu_only
 def test_keys_that_change_nothing_are_named_and_the_config_is_read_once():
-    @on_ranks(2)
+    @on_ranks(4)
     def _(rank):
         for stage, zero_keys, reason in [
             (0, {"mics_shard_size": 1}, "stage 0 has no shards"),
             (2, {"zero_hpz_partition_size": 2}, "it is for stage 3"),
-            (3, {"zero_hpz_partition_size": 8}, "there are 2 data rank(s)"),
+            (3, {"zero_hpz_partition_size": 8}, "there are 4 data rank(s)"),
+            (3, {"zero_hpz_partition_size": 2}, "the shared path gathers nothing"),
         ]:
             reading, writing = os.pipe()  # As the shell's <(...) gives it.
-            os.write(writing, json.dumps(Setup(stage, 2, MAIN).config(zero_keys)).encode())
+            os.write(writing, json.dumps(Setup(stage, 4, "shared").config(zero_keys)).encode())
             os.close(writing)
             with mock.patch.object(logger, "warning") as warning:
                 shardline.initialize(model=mlp(), config=f"/dev/fd/{reading}")

@@ -11,6 +11,7 @@ from shardline._config.zero_schema import OFFLOADS
 from shardline._job.mesh import Mesh
 from shardline._native import name_ranks
 from shardline._optim.optimizers import is_fused, known_needs
+from shardline._options import Tier
 from shardline._runtime.runtime import Runtime
 from shardline._runtime.shard_groups import secondary_size
 from shardline._util.logging import logger
@@ -90,11 +91,8 @@ def _for_traffic(config: Config, runtime: Runtime) -> dict[str, str]:
         reasons["compile.symmetric_memory"] = (
             "it is for weights that stage 3 shards over several ranks"
         )
-    if config[_HPZ] > 1 and not secondary_size(runtime.mesh, runtime.options):
-        is_small = runtime.options.stage == 3
-        reasons[_HPZ] = (
-            f"there are {runtime.ranks} data rank(s)" if is_small else "it is for stage 3"
-        )
+    if config[_HPZ] > 1 and (reason := _against_secondary_shards(runtime)):
+        reasons[_HPZ] = reason
     if runtime.ranks == 1:
         if runtime.options.share_memory is not False and runtime.options.transport != "gloo":
             reasons["communication_data_type"] = "there is one rank"
@@ -108,6 +106,17 @@ def _for_traffic(config: Config, runtime: Runtime) -> dict[str, str]:
             "on CPUs stage 0 sums gradients in transit, always in fp32"
         )
     return {path: reason for path, reason in reasons.items() if config[path]}
+
+
+def _against_secondary_shards(runtime: Runtime) -> str:
+    options = runtime.options
+    if options.stage != 3:
+        return "it is for stage 3"
+    if not secondary_size(runtime.mesh, options):
+        return f"there are {runtime.ranks} data rank(s)"
+    if options.offload_weights.tier is Tier.DISK:
+        return "the weights rest on the disk"
+    return "the shared path gathers nothing" if runtime.shares_memory else ""
 
 
 def _for_other_optimizers(config: Config, optimizer: Optimizer | None) -> dict[str, str]:

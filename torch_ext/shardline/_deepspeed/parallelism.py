@@ -157,4 +157,6 @@ def dimensions_of(mpu: Any) -> list[Dimension]:
             "`mpu` must have get_data_parallel_group and get_model_parallel_group, or "
             f"get_sequence_parallel_group, and {value_types.shown(mpu)} has none of them"
         )
-    return dimensions
+    # That of DeepSpeed's Ulysses also gives its sequence-parallel ranks as the model-parallel ones.
+    shared = [d.ranks for d in dimensions if d.role is Role.CONTEXT]
+    return [d for d in dimensions if d.role is not Role.TENSOR or d.ranks not in shared]
