@@ -74,6 +74,8 @@ def test_modules_and_metadata(real, installed):
         for name in ("pipe", "utils.absent", "runtime.absent", "_session"):
             with pytest.raises(ModuleNotFoundError, match=f"Shardline .* 'deepspeed.{name}'"):
                 importlib.import_module(f"deepspeed.{name}")
+        with pytest.raises(ModuleNotFoundError, match="torch's context_parallel or an all-to-all"):
+            importlib.import_module("deepspeed.runtime.sequence_parallel.ulysses_sp")
 
 
 def test_the_engines_config():

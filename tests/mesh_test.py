@@ -26,9 +26,12 @@ from torch.distributed.tensor import DTensor, Shard
 import shardline
 from shardline import zero
 from shardline._alias import finder
+from shardline._config.config import Config
 from shardline._deepspeed.engine import session_of
 from shardline._job.grid import coordinates
+from shardline._job.mesh import Mesh
 from shardline._plain.checkpoints import loop_of
+from shardline._runtime.shard_groups import on_hosts
 from shardline._session.meshes import find_mesh
 from shardline._util.logging import logger
 
@@ -139,14 +142,14 @@ def test_engines_on_subgroups_train_like_plain_pytorch():
 
     @on_ranks(4)
     def _(rank):
-        expected = {size: parity.plain_run(size) for size in (1, 2, 3)}
         for *sets, route, setup in cases:
             for ranks, mesh in [(ranks, submesh(ranks)) for ranks in sets]:
                 if rank in ranks:
                     model = built(seed=ranks.index(rank))  # The first rank's weights win.
-                    config = parity.config_of(setup, route)
+                    bf16 = route == "shard"
+                    config = parity.config_of(setup, route, bf16={"enabled": bf16})
                     norms, _ = train_on(ranks, mesh, route, config, model)
-                    parity.assert_same_run(model, norms, expected[len(ranks)])
+                    parity.assert_same_run(model, norms, parity.plain_run(len(ranks), bf16=bf16))
 
 
 @pytest.mark.cpu_only
@@ -276,7 +279,8 @@ def test_an_mpu_gives_tensor_ranks_or_a_subgroup():
         masters, expected_norms = parity.plain_run(2, make_model)
         for is_split in (False, True):
             torch.manual_seed(0)
-            model, expected = make_model(), dict(masters)
+            with zero.Init(mpu=mpu, enabled=not is_split):
+                model, expected = make_model(), dict(masters)
             if is_split:
                 mpu.get_model_parallel_group = lambda: tensor
                 for layer in model.layers:
@@ -317,6 +321,21 @@ def test_each_way_to_ask_for_replicas_trains_like_plain_pytorch():
         config = parity.config_of(Setup(2, 4, MAIN), "shard", {"shard_size": "host"})
         del config["shardline"]["transport"]
         assert check("shard", config, built(rank)).job_ranks == (0, 2, 1, 3)
+
+
+@pytest.mark.cpu_only
+def test_the_ranks_of_a_host_become_neighbours_in_every_part():
+    keys = {"zero_optimization": {"stage": 3}, "shardline": {"shard_size": "host"}}
+    options = Config({"train_batch_size": 1, **keys}, 1).options
+    mesh = Mesh(tuple(range(8)), 6, 1, 2, 4, sample_indices=(0, 0, 1, 1))
+    hosts = [0, 1, 0, 1, 4, 5, 4, 5]
+    found = on_hosts(mesh, options, hosts, has_experts=False)
+    assert (found.job_ranks, found.shard_size) == ((0, 2, 1, 3, 4, 6, 5, 7), 2)
+    for name in ("job_rank", "sample_index", "tensor_job_ranks", "context_job_ranks"):
+        assert getattr(found, name) == getattr(mesh, name)
+    for other_hosts, has_experts in [(hosts, True), ([0, 1, 0, 1, 4, 4, 6, 6], False)]:
+        with pytest.raises(ValueError, match="the data ranks of a host are not neighbours"):
+            on_hosts(mesh, options, other_hosts, has_experts)
 
 
 @pytest.mark.cpu_only
@@ -362,6 +381,7 @@ def test_a_mesh_that_cannot_work_is_an_error_on_every_rank():
         pair = hybrid.get_group("dp_shard")
         mpu = types.SimpleNamespace(get_sequence_parallel_group=lambda: pair)
         auto = {"zero_optimization": {"stage": "auto"}}
+        unscattered = {"zero_optimization": {"stage": 3, "reduce_scatter": False}}
         for arguments, keys, message in [
             ({"mesh": pipeline}, {}, "pipelines train through shardline.shard"),
             ({"mesh_param": (3, 1)}, {}, r"`mesh_param\[0\]` is 3, but the 4 rank"),
@@ -369,6 +389,7 @@ def test_a_mesh_that_cannot_work_is_an_error_on_every_rank():
             ({"mesh_param": hybrid}, {}, "A DeviceMesh goes in `mesh`"),
             ({"mesh_param": (2, 2) if rank else (4, 1)}, {}, "the ranks differ: the mesh is"),
             ({"mesh_param": (2, 2)}, auto, 'no loss is right for the stage "auto"'),
+            ({"mesh_param": (2, 2)}, unscattered, "for stage 3 without reduce_scatter"),
             ({"mpu": object()}, {}, "`mpu` must have get_data_parallel_group"),
             ({"mpu": mpu, "mesh": hybrid}, {}, "`mesh` or `mpu`, not both"),
             ({"mpu": mpu}, {"sequence_parallel_size": 4}, "'sequence_parallel_size' is 4, but"),

@@ -43,6 +43,13 @@ Version: {VERSION}
 Summary: Shardline, standing in for DeepSpeed
 """
 
+# What to use for some of the modules that DeepSpeed has and Shardline lacks.
+_INSTEAD = dict.fromkeys(
+    ("sequence", "runtime.sequence_parallel"),
+    ". Write the attention with torch's context_parallel or an all-to-all: see "
+    '"Context parallelism" in its manual',
+)
+
 
 def install() -> None:
     """From now on `import deepspeed` gives Shardline in this process. It may be called again."""
@@ -82,8 +89,9 @@ class _Finder:
         if name == "deepspeed":
             return ModuleSpec(name, _Loader(), is_package=True)  # type: ignore[arg-type]
         if name.startswith("deepspeed."):  # Those that exist have come with the package.
+            remedy = _INSTEAD.get(name.removeprefix("deepspeed."), "")
             raise ModuleNotFoundError(
-                f"Shardline stands in for DeepSpeed here, and has no module {name!r}"
+                f"Shardline stands in for DeepSpeed here, and has no module {name!r}{remedy}"
             )
         if name not in ADAPTERS:
             return None

@@ -50,7 +50,7 @@ class CrossedWaits:
             return None
         return (
             f"the ranks' meshes differ: rank {self._own} is in {self._call} with "
-            f"{_native.name_ranks(self._ranks)}, but rank {other} is in {call} with "
+            f"{_native.name_ranks(list(self._ranks))}, but rank {other} is in {call} with "
             f"{_native.name_ranks(ranks)}. All ranks of a mesh must pass it, and must start the "
             "engines that they have in common in the same order"
         )
