@@ -253,6 +253,34 @@ TEST(Replicas, ExchangeInTheCommunicationTypeIfThereIsOne) {
   });
 }
 
+// Two parts of two data ranks. The first parameter is the same in both, and the second is not.
+TEST(Parts, HaveOneNormAndOneSkip) {
+  for (const DeviceKind kind : {DeviceKind::kQueuedCpu, DeviceKind::kSimulated}) {
+    RunRanks({.size = 4, .kind = kind, .data_ranks = 2},
+             [](Group group, TestDevice& test, int rank) {
+               const bool second = rank >= 2;
+               const int64_t size = second ? 100 : 80;
+               EngineOptions options = TestOptions(2, {76, size});
+               options.mutable_params(0)->set_duplicate(second);
+               TestRank engine(options, std::move(group), test);
+               const auto step = [&](float in_copy) {
+                 EXPECT_OK(engine->BeginBackward(true));
+                 EXPECT_OK(engine.Reduce(P(0), Floats(76, rank == 3 ? in_copy : 1)));
+                 EXPECT_OK(engine.Reduce(P(1), Floats(size, second ? 2 : 1)));
+                 return engine.Sgd().value_or(StepState());
+               };
+               EXPECT_FLOAT_EQ(step(1).gradient_norm, std::sqrt(76.F + 80 + 400));
+               EXPECT_NE(step(INFINITY).skipped, 0);
+               engine.ExpectWeight(P(0), Floats(76, 0));
+               // A factor that only one part has put off applies to that part's share of the norm
+               // alone.
+               ASSERT_OK(engine->values().SetGradientFactor(second ? 0.5 : 1));
+               EXPECT_FLOAT_EQ(step(1).gradient_norm, 16);
+               engine.ExpectWeight(P(1), Floats(size, second ? -2 : -1));
+             });
+  }
+}
+
 TEST(Mesh, ThatDoesNotFitIsRefused) {
   const auto error = [](const TestMesh& mesh, bool reproducible = false) {
     EngineOptions options = mesh.Options(3, {64, 64});

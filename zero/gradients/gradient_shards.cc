@@ -103,6 +103,7 @@ void GradientShards::ConnectPeers() {
                                "the first exchange of gradients", [](float* /*row*/) {});
     context_.compute.WaitFor(context_.reduce);
   }
+  replicas_.Connect();
 }
 
 // The buckets take turns, so that the backward pass packs one while another travels:

@@ -19,10 +19,23 @@ absl::Status ReplicaExchange::Allocate() {
   return absl::OkStatus();
 }
 
+void ReplicaExchange::Connect() {
+  if (!row_ || context_.layout.size() == 0) return;
+  const DType dtype = TypeFor(context_.layout[{}].round_dtype);
+  const std::string label = "the first exchange between replicas";
+  for (const Subgroup& replicas : context_.subgroups.replicas) {
+    if (replicas.reduce == nullptr) continue;
+    dtype == DType::kFloat32
+        ? SumInTransit(*replicas.reduce, context_.sizes.max_width, label)
+        : AverageIn16Bits(*replicas.reduce, dtype, context_.sizes.max_width, label);
+  }
+  context_.compute.WaitFor(context_.replicate);
+}
+
 // The shards are sums in fp32 and travel so, unless the user has named a type for gradients.
 void ReplicaExchange::Average(const Round& round, std::span<const SumJob> jobs) {
   Communicator& replicas = *context_.subgroups.replicas[round.domain].reduce;
-  const DType dtype = context_.options.has_communication_type() ? round.dtype : DType::kFloat32;
+  const DType dtype = TypeFor(round.dtype);
   std::vector<ConvertJob> pack;
   pack.reserve(jobs.size());
   for (size_t i = 0; i < jobs.size(); ++i) {

@@ -25,11 +25,17 @@ class ReplicaExchange {
   // Frees that. The replica stream must be idle.
   void Free() { row_ = {}; }
 
+  // Collective. Exchanges garbage, so that NCCL allocates its buffers while there is room for them.
+  void Connect();
+
   // Collective, on the replica stream. `jobs` have the `to`, `count` and squares of each segment of
   // the round, and their other fields do not matter.
   void Average(const Round& round, std::span<const SumJob> jobs);
 
  private:
+  DType TypeFor(DType round) const {
+    return context_.options.has_communication_type() ? round : DType::kFloat32;
+  }
   // These average the row's `width` elements, or leave their sum, and return where the result lies.
   Elements SumInTransit(Communicator& replicas, int64_t width, const std::string& label);
   Elements AverageIn16Bits(Communicator& replicas, DType dtype, int64_t width,

@@ -84,7 +84,7 @@ class Predictor {
     // Norms, step counts and the step's state.
     const auto counters = static_cast<int64_t>(layout_.size() * sizeof(double));
     const int64_t terms = layout_.reproducible() ? kLimbs : 1;
-    const int64_t rows = layout_.world_size() * (terms + Sizes::kReportWords);
+    const int64_t rows = layout_.world_size() * (terms + Sizes::kReportWords + 1);
     device_[MemoryCategory::kGradientShards] +=
         counters * (layout_.reproducible() ? kLimbs + 1 : 1);
     device_[MemoryCategory::kOptimizerState] +=

@@ -1,6 +1,7 @@
 #include "zero/optimizer/optimizer.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <tuple>
 #include <utility>
@@ -88,6 +89,8 @@ uint64_t Optimizer::DigestOf(std::span<const ParamGroup> groups) {
 // 3. Every rank adds the ranks' sums in the same order, so all reach the same decision without a
 //    broadcast. A kernel makes it, in a copy of the state.
 // 4. The host waits for the decision and the reports.
+// 5. A duplicate's gradient may overflow where the copy that counts does not. It then takes the
+//    place of the sum, and the ranks decide again.
 absl::StatusOr<Optimizer::Decision> Optimizer::Decide(const GradientShards& gradients,
                                                       const Report& report) {
   const Layout& layout = context_.layout;
@@ -104,6 +107,8 @@ absl::StatusOr<Optimizer::Decision> Optimizer::Decide(const GradientShards& grad
   auto* rows = rows_.as<double>();
   double* own = rows + layout.rank() * row_words();
   add_up(gradients.squares(), gradients.counted(), terms, own);
+  kernels.Total(stream, gradients.squares() + gradients.counted() * terms,
+                (std::ssize(layout.ids()) - gradients.counted()) * terms, 1, own + row_words() - 1);
   std::memcpy(host_rows_.data(), report.data(), sizeof(report));
   kernels.Copy(stream, host_rows_.data(), own + terms, sizeof(report));
   if (layout.world_size() > 1) {
@@ -115,6 +120,12 @@ absl::StatusOr<Optimizer::Decision> Optimizer::Decide(const GradientShards& grad
   }
   add_up(rows, layout.world_size(), row_words(), sums());
   SHARDLINE_RETURN_IF_ERROR(DecideFromSums());
+  for (int rank = 1; rank <= layout.world_size() && Second(host_state_)->skipped == 0; ++rank) {
+    const int64_t uncounted = rank * row_words() - 1;
+    if (std::isfinite(host_rows_.as<double>()[uncounted])) continue;
+    kernels.Copy(stream, rows + uncounted, sums(), kWordBytes);
+    SHARDLINE_RETURN_IF_ERROR(DecideFromSums());
+  }
 
   Decision decision = {*Second(host_state_), std::vector<Report>(layout.world_size())};
   for (int rank = 0; rank < layout.world_size(); ++rank) {

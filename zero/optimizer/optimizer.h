@@ -87,8 +87,11 @@ class Optimizer {
 
   explicit Optimizer(const Context& context) : context_(context), arrays_(context) {}
 
-  // The 8-byte words in which a rank sends the terms of its sum of squares, and its report.
-  int64_t row_words() const { return GradientShards::terms(context_.layout) + Sizes::kReportWords; }
+  // The 8-byte words in which a rank sends the terms of its sum of squares, its report, and the sum
+  // of the squares that do not count.
+  int64_t row_words() const {
+    return GradientShards::terms(context_.layout) + Sizes::kReportWords + 1;
+  }
   // Where the terms of the sum over all ranks lie.
   double* sums() const { return rows_.as<double>() + context_.layout.world_size() * row_words(); }
   // Makes the decision from those, and waits for it and for the rows.
