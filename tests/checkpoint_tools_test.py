@@ -18,6 +18,7 @@ from shardline._cli.main import main
 
 KEPT = Path(__file__).with_name("checkpoints")
 VERSION_1 = KEPT / "version1-3-fp16"
+VERSION_2 = KEPT / "version2-3-fp16"  # The same state, in the regions of two tensor ranks.
 
 
 @pytest.fixture
@@ -49,8 +50,9 @@ def resumes(directory, kept, ranks):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_version_1_resumes(ranks):
-    resumes(VERSION_1, VERSION_1, ranks)
+@pytest.mark.parametrize("directory", [VERSION_1, VERSION_2], ids=["1", "2"])
+def test_each_version_resumes(directory, ranks):
+    resumes(directory, VERSION_1, ranks)
 
 
 @pytest.mark.parametrize("name", ["1-fp32", "2-bf16", "3-fp32", "3-fp16"])
@@ -93,6 +95,12 @@ def test_inspect_and_verify(run, tmp_path):
     assert facts["tensors"]["master/last.weight"] == {"dtype": "float32", "shape": [3, 5]}
     assert "global_steps: 3" in run("inspect", VERSION_1 / "global_step3")
     assert "is whole" in run("verify", VERSION_1)
+    later = run("inspect", VERSION_2, "--json")
+    assert (later["version"], later["world_size"], later["elements"]) == (2, 4, facts["elements"])
+    for directory in (VERSION_1, VERSION_2):
+        run("export", directory, tmp_path / directory.name)
+    exports = [load_file(tmp_path / d.name / "model.safetensors") for d in (VERSION_1, VERSION_2)]
+    assert_same(*exports)
 
     file = max(shutil.copytree(VERSION_1, tmp_path / "copy").glob("*/shard*"))
     data = bytearray(file.read_bytes())

@@ -2,6 +2,9 @@
 
 To add one, with the benchmarks' environment:
 torchrun --nproc-per-node 2 kept_run.py deepspeed 2 bf16 checkpoints/deepspeed-2-bf16
+
+This saves the same state again, from two data ranks by two tensor ranks:
+torchrun --nproc-per-node 4 kept_run.py checkpoints/version1-3-fp16 checkpoints/version2-3-fp16
 """
 
 import importlib
@@ -32,8 +35,8 @@ class Model(nn.Module):
         return (self.last(hidden) + self.shift - inputs).float().square().mean()
 
 
-def start(library, stage, precision, ranks, scale_power):
-    model = Model()
+def start(library, stage, precision, ranks, scale_power, model=None):
+    model = model or Model()
     weights = [model.first.weight, model.last.weight]
     biases = [model.first.bias, model.second.bias, model.last.bias]
     groups = [{"params": weights}, {"params": biases, "weight_decay": 0}]
@@ -81,5 +84,18 @@ def main(name, stage, precision, directory):
         save_file(later, Path(directory, "later.safetensors"))
 
 
+def save_again(source, directory):
+    library = importlib.import_module("shardline")
+    tensor = importlib.import_module("torch.distributed.tensor")
+    library.init_distributed()
+    mesh = tensor.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))["tp"]
+    model = Model()
+    for name, dim in (("weight", 1), ("bias", 0)):
+        value = tensor.distribute_tensor(getattr(model.last, name), mesh, [tensor.Shard(dim)])
+        setattr(model.last, name, nn.Parameter(value))
+    engine = start(library, 3, "fp16", ranks=2, scale_power=9, model=model)
+    engine.save_checkpoint(directory, client_state=engine.load_checkpoint(source)[1])
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    (save_again if len(sys.argv) == 3 else main)(*sys.argv[1:])

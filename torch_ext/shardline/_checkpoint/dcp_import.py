@@ -24,7 +24,7 @@ from shardline._checkpoint.open_checkpoint import (
     Array,
     rank_key,
 )
-from shardline._checkpoint.optimizer_state import DOCUMENT, PIECE
+from shardline._checkpoint.parameter_state import DOCUMENT, TENSOR
 from shardline._util.checksum import checksum
 
 # Accelerate and the Trainer write one distributed checkpoint for each model and each optimizer,
@@ -105,9 +105,9 @@ class DcpConversion(Conversion):
             for file in self._side_files:
                 shutil.copyfile(file, directory / file.name)
 
-    def _add_value(self, key: str, value: Value, steps: int = 0, flat: bool = False) -> None:
+    def _add_value(self, key: str, value: Value, steps: int = 0) -> None:
         assert value.array is not None
-        shape = [value.array.numel] if flat else value.array.shape
+        shape = value.array.shape
         self._arrays[key] = Array(value.array.dtype, shape, steps), lambda: Joined([value.read()])
 
     def _split_model(self, values: Values, place: KeyPath) -> tuple[dict[str, Any], Values]:
@@ -197,7 +197,7 @@ class DcpConversion(Conversion):
         for key, value in state.items():
             if value.array is not None and value.array.shape and _is_array(value):
                 shapes[key] = value.array.shape
-                self._add_value(f"{PIECE}0/{key}/{name}", value, flat=True)
+                self._add_value(f"{TENSOR}{key}/{name}", value)
             else:
                 values[key] = value.read()
         weight = self._weights[name].array

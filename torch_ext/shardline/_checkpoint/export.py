@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
+from shardline._checkpoint.all_ranks import AllRanks
 from shardline._checkpoint.export_directory import ARCHIVE, SAFETENSORS, exporting
 from shardline._checkpoint.model_state import ModelState, transformers_configs
-from shardline._checkpoint.open_checkpoint import CHUNK_ELEMENTS, Array, OpenCheckpoint
+from shardline._checkpoint.open_checkpoint import CHUNK_ELEMENTS, OpenCheckpoint
 from shardline._checkpoint.saved_model import SavedModel
 from shardline._checkpoint.source import CheckpointSource
 from shardline._checkpoint.weights_file import Contents, replacing, weights_file
-from shardline._util.fail_together import fail_together
-from shardline._util.freed_memory import Trimmer
+from shardline._checkpoint.whole_model import WholeModel
 from shardline._util.logging import logger
 from shardline._util.paths import local_path
 from shardline._util.profiling import in_range
@@ -82,32 +82,20 @@ def write_saved(
 def export_live(
     source: CheckpointSource, save_dir: Any, file_name: Any, exclude_frozen: bool
 ) -> None:
-    """Collective. One weight is whole at a time, and rank 0 writes it."""
-    native, writes = source.runtime.native, source.runtime.rank == 0
-    with fail_together(native, _LABEL):
+    """Collective. One weight is whole at a time, and the mesh's first rank writes it."""
+    ranks = AllRanks(source.runtime, _LABEL)
+    with ranks.together():
         path = local_path(save_dir, "`save_dir`") / file_name
+    with ranks.together():
+        model = ModelState.of_source(source).to_save(source.trained, exclude_frozen).entries()
+    whole = WholeModel(ranks, model)
+    contents = whole.contents(tensors := whole.tensors())
     with contextlib.ExitStack() as stack:
-        with fail_together(native, _LABEL):
-            model = ModelState.of_source(source).to_save(source.trained, exclude_frozen).entries()
-            sources = model.handles | model.derived | model.buffers
-            arrays = {name: Array(item.dtype, list(item.shape)) for name, item in sources.items()}
-            if writes:
-                contents = Contents([*model.keys], arrays, model.ties, model.others, model.metadata)
+        with ranks.together():
+            if ranks.is_first:
                 configs = transformers_configs(source.model)
                 add = stack.enter_context(exporting(path, contents, configs))
-                for name, buffer in model.buffers.items():
-                    add(name, [buffer.clone()])
         source.settle_weights()
-        for name, handle in model.handles.items():
-            with handle.held() as whole, fail_together(native, _LABEL):
-                if writes:
-                    add(name, whole.split(CHUNK_ELEMENTS))
-        trimmer = Trimmer()
-        for name, recipe in model.derived.items():
-            trimmer.note(recipe.like.nbytes)
-            with fail_together(native, _LABEL):
-                value = recipe.run()
-                if writes:
-                    add(name, value.reshape(-1).split(CHUNK_ELEMENTS))
-        with fail_together(native, _LABEL):
+        whole.gather(tensors, lambda name, flat: add(name, flat.split(CHUNK_ELEMENTS)))
+        with ranks.together():
             stack.close()

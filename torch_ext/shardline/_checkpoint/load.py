@@ -7,16 +7,17 @@ from typing import Any
 
 from shardline._checkpoint import optimizer_state, training_state
 from shardline._checkpoint.absence import check_new_run
+from shardline._checkpoint.all_ranks import AllRanks
 from shardline._checkpoint.arguments import directory_of, io_options, tag_of
 from shardline._checkpoint.model_load import ModelLoad
 from shardline._checkpoint.model_state import ModelState
-from shardline._checkpoint.open_checkpoint import OpenCheckpoint
+from shardline._checkpoint.open_checkpoint import OpenCheckpoint, ranges_of
 from shardline._checkpoint.saved_model import SavedModel
 from shardline._checkpoint.source import CheckpointSource, Stateful
 from shardline._checkpoint.training_state import Parts
+from shardline._checkpoint.whole_model import WholeModel
 from shardline._optim import lost_state, random_state
 from shardline._params.handle import ParamHandle
-from shardline._util.fail_together import fail_together
 from shardline._util.profiling import in_range
 
 _LABEL = "the start of load_checkpoint"
@@ -33,54 +34,55 @@ def load(
     custom: Callable[..., Any] | None,
 ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
     """Collective. Returns the checkpoint's path and its client state, unless the run is new."""
-    native = source.runtime.native
-    with fail_together(native, _LABEL):
+    native, ranks = source.runtime.native, AllRanks(source.runtime, _LABEL)
+    stage = ranks.mesh.stage
+    with ranks.together():
         directory = directory_of(load_dir, "load_dir")
         name = None if tag is None else tag_of(tag)
     label = f"{_LABEL}, with {parts} and {'a' if custom else 'no'} custom_load_fn"
     reader = native.find_checkpoint(directory, name, io_options(source.runtime.options))
     if reader is None:
-        with fail_together(native, _LABEL):
-            if source.runtime.rank == 0:
+        with ranks.together():
+            if ranks.is_first:
                 check_new_run(Path(os.fsdecode(directory)), tag)
         return None, None
 
-    with fail_together(native, _LABEL):
+    with ranks.together():
         model = ModelState.of_source(source)
-    with fail_together(native, label):
+    elsewhere = WholeModel(ranks, model).elsewhere
+    with ranks.together(label):
         checkpoint = OpenCheckpoint(reader)
-        mine = checkpoint.of_rank(source.runtime.rank)
-        own = mine or {
-            key: value for key, value in checkpoint.of_rank(0).items() if key != "random"
-        }
+        own = checkpoint.of_place(ranks.mesh)
         saved = SavedModel(checkpoint, own)
-        weights = ModelLoad(source.model, model, saved, parts.strict, custom)
+        weights = ModelLoad(source.model, model, saved, parts.strict, custom, elsewhere)
         source.take_new_groups()
         training_state.check(source, scheduler, checkpoint, model, parts)
         final = custom is not None or not parts.weights
         _check_parameters(source, checkpoint, model, weights, parts, final)
         trained = _with_state(source, weights.arrays, parts)
         managed = source.managed if parts.optimizer else None
-        restore_optimizer = optimizer_state.read(managed, checkpoint, trained)
+        restore_optimizer = optimizer_state.read(managed, checkpoint, trained, stage)
 
     # With a custom function, only the optimizer's state brings its weights along.
     names, direct = (trained, set(trained)) if custom else (weights.arrays, weights.direct)
     if not parts.weights:
         names, direct = trained, set()
-    params = [(h.index, name, h in trained, h in direct) for h, name in names.items()]
+    params = [(h, name, h in trained, h in direct) for h, name in names.items()]
     _restore(source, checkpoint, params, parts.progress)
     try:
-        with fail_together(native, _LABEL):
+        with ranks.together():
             moved = _with_state(source, weights.run() if parts.weights else {}, parts)
             source.write_guard.check()
             _check_parameters(source, checkpoint, model, weights, parts, final=True)
             if moved:  # The optimizer's state follows a weight that a module has renamed.
-                restore_optimizer = optimizer_state.read(managed, checkpoint, trained | moved)
+                restore_optimizer = optimizer_state.read(
+                    managed, checkpoint, trained | moved, stage
+                )
         source.trained.add(h for h, name in weights.arrays.items() if name in saved.trained)
-        if moved:
-            params = [(handle.index, name, True, False) for handle, name in moved.items()]
+        if ranks.any(bool(moved)):
+            params = [(handle, name, True, False) for handle, name in moved.items()]
             _restore(source, checkpoint, params, with_loss_scale=False)
-        with fail_together(native, _LABEL):
+        with ranks.together():
             training_state.restore(source, scheduler, checkpoint.common, parts)
             restore_optimizer()
             if parts.progress:
@@ -95,15 +97,16 @@ def load(
 def _restore(
     source: CheckpointSource,
     checkpoint: OpenCheckpoint,
-    params: list[tuple[int, str, bool, bool]],
+    params: list[tuple[ParamHandle, str, bool, bool]],
     with_loss_scale: bool,
 ) -> None:
     """Collective. Each of `params` is a RestoreRequest::Param of zero/restoring.h."""
+    wanted = [
+        (h.index, name, state, weight, ranges_of(h.region)) for h, name, state, weight in params
+    ]
     source.settle_weights(saving=False)
     with source.write_guard.lent_for_writing(update=False):
-        source.runtime.native.restore(
-            checkpoint.reader, [(*p, ()) for p in params], with_loss_scale
-        )
+        source.runtime.native.restore(checkpoint.reader, wanted, with_loss_scale)
     source.after_restore()
     if source.optimizer is not None:
         lost_state.unmark(source.optimizer)
@@ -135,6 +138,8 @@ def _check_parameters(
     if not final and not all(map(weights.is_settled, training)):
         return
     # A caller who allows parameters that only the model has, lets those start anew.
-    expected = [h for h in training if weights.has(h) or weights.is_strict] or training
+    expected = [h for h in training if weights.has(h) or weights.is_strict]
+    if not expected and not weights.serves_other_stages:
+        expected = training
     names = {ours[handle]: weights.arrays.get(handle, ours[handle]) for handle in expected}
     training_state.check_members(checkpoint, names)

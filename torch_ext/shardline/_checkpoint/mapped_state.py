@@ -4,55 +4,61 @@ import contextlib
 import mmap
 import shutil
 import tempfile
+from collections.abc import Mapping
 from typing import IO, Any
 
 import torch
+from torch import nn
 
+from shardline._checkpoint.all_ranks import AllRanks
 from shardline._checkpoint.document import bytes_of
 from shardline._checkpoint.model_state import ModelState
 from shardline._checkpoint.open_checkpoint import CHUNK_ELEMENTS
 from shardline._checkpoint.source import CheckpointSource
 from shardline._checkpoint.weights_file import state_dict_of
-from shardline._util.fail_together import fail_together
+from shardline._checkpoint.whole_model import WholeModel
 from shardline._util.logging import logger
 
 _LABEL = "the gathering of the state_dict"
 _ALIGNMENT = 64
 
 
+def is_split(source: CheckpointSource) -> bool:
+    """Whether the ranks have different parameters, so that only all together have the model."""
+    return source.runtime.mesh.parts > 1 or any(handle.region for handle in source.handles)
+
+
 def mapped_state_dict(
-    source: CheckpointSource, exclude_frozen: bool = False
+    source: CheckpointSource,
+    exclude_frozen: bool = False,
+    module: nn.Module | None = None,
+    given: Mapping[str, Any] | None = None,
 ) -> dict[str, Any] | None:
-    """Collective. Rank 0 gets plain tensors on the CPU, and the other ranks get None.
+    """Collective. The mesh's first rank gets plain tensors on the CPU, and the others get None.
 
     One weight is whole at a time. The tensors map a file that has no name and goes with the last of
-    them, so the kernel reads their pages on use, and may drop them again.
+    them, so the kernel reads their pages on use, and may drop them again. The last two arguments
+    are those of `ModelState.of_source`.
     """
-    native, first = source.runtime.native, source.runtime.rank == 0
+    ranks = AllRanks(source.runtime, _LABEL)
+    with ranks.together():
+        model = ModelState.of_source(source, module, given)
+        model = model.to_save(source.trained, exclude_frozen).entries()
+    whole = WholeModel(ranks, model)
+    contents = whole.contents(tensors := whole.tensors())
     with contextlib.ExitStack() as stack:
-        with fail_together(native, _LABEL):
-            model = ModelState.of_source(source).to_save(source.trained, exclude_frozen).entries()
-            items = (model.handles | model.derived).values()
-            sizes = [item.shape.numel() * item.dtype.itemsize + _ALIGNMENT for item in items]
-            store = _Store(stack, sum(sizes)) if first else None
+        with ranks.together():
+            if ranks.is_first:
+                sizes = (array.nbytes + _ALIGNMENT for array in contents.arrays.values())
+                store = _Store(stack, sum(sizes))
         source.settle_weights()
-        for name, handle in model.handles.items():
-            with handle.held() as whole, fail_together(native, _LABEL):
-                if store:
-                    store.add(name, whole.view(handle.shape))
-        for name, recipe in model.derived.items():
-            with fail_together(native, _LABEL):
-                value = recipe.run()
-                if store:
-                    store.add(name, value)
-        with fail_together(native, _LABEL):
-            state = store.tensors() if store else None
+        whole.gather(tensors, lambda n, flat: store.add(n, flat.view(contents.arrays[n].shape)))
+        with ranks.together():
+            state = store.tensors() if ranks.is_first else None
     if state is None:
         return None
-    state |= {name: state[to] for name, to in model.ties.items()}
-    state |= {name: buffer.to("cpu", copy=True) for name, buffer in model.buffers.items()}
-    state |= model.others
-    return state_dict_of({key: state[name] for name, key in model.keys.items()}, model.metadata)
+    state |= {name: state[to] for name, to in contents.ties.items()} | contents.others
+    return state_dict_of({key: state[name] for name, key in whole.keys.items()}, contents.metadata)
 
 
 class _Store:

@@ -6,7 +6,6 @@ which are read as it uses them, and what it writes into its parameters counts.
 """
 
 import collections
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -25,6 +24,7 @@ from shardline._checkpoint.module_loading import (
 from shardline._checkpoint.open_checkpoint import WEIGHT
 from shardline._checkpoint.saved_model import SavedModel
 from shardline._params.handle import ParamHandle
+from shardline._params.tensors import is_distributed
 
 _MOST_LISTED = 20
 
@@ -32,7 +32,8 @@ _MOST_LISTED = 20
 class ModelLoad:
     """Raises ValueError for a checkpoint that is certainly of another model.
 
-    `custom` is the user's replacement of `load_state_dict`.
+    `custom` is the user's replacement of `load_state_dict`. The names in `elsewhere` are left to
+    the other pipeline stages.
     """
 
     def __init__(
@@ -42,12 +43,19 @@ class ModelLoad:
         saved: SavedModel,
         strict: bool,
         custom: Callable[..., Any] | None,
+        elsewhere: set[str],
     ) -> None:
         self._module, self._model, self._saved = module, model, saved
         self.is_strict, self._custom = strict and custom is None, custom
         self._own_loaders = {""} if custom else loads_itself(module)
         self._targets = _targets(module)
-        self._entries = dict(saved.entries)
+        # A weight that is cut by hand looks like its local tensor, and is stored whole.
+        regions = {n: h.region for n, h in model.attributes.items() if h.region} | model.regions
+        self._targets |= {n: list(r.shape) for n, r in regions.items() if n in self._targets}
+        targets = {plain_name(key): tensor for key, tensor in usual_targets(module).items()}
+        self._cut = {n: r for n, r in regions.items() if not is_distributed(targets.get(n))}
+        self._entries = {n: array for n, array in saved.entries.items() if n not in elsewhere}
+        self.serves_other_stages = len(self._entries) < len(saved.entries)
         # For each parameter, the array that has its value and goes with its optimizer's state.
         self.arrays: dict[ParamHandle, str] = {}
         # The parameters whose weights the engine reads from those arrays by itself.
@@ -80,7 +88,7 @@ class ModelLoad:
         return is_usual(name, self._own_loaders)
 
     def _find(self, handle: ParamHandle, entry: str, stored: set[str]) -> None:
-        saved, names, shape = self._saved, self._names[handle], list(handle.shape)
+        saved, names, shape = self._saved, self._names[handle], _whole_shape(handle)
         found = [saved.parameters.get(name) for name in names]
         found += [saved.entries.get(name) for name in (*names, entry)]
         array = next((name for name in found if name in stored), None)
@@ -112,8 +120,8 @@ class ModelLoad:
             differences += [
                 f"{name} is tied to {first} only in the model"
                 for name, first in self._model.ties.items()
-                if name in entries and first in entries
-                if self._entries[name] != self._entries[first]
+                if name in entries and first in self._saved.entries and self._is_usual(first)
+                if self._entries[name] != self._saved.entries[first]
             ]
         if differences:
             raise self._misfit(differences)
@@ -187,7 +195,7 @@ class ModelLoad:
             handle: array
             for handle, array in loading.sources.items()
             if array in stored and array != self.arrays.get(handle)
-            if weights[array].shape == list(handle.shape)
+            if weights[array].shape == _whole_shape(handle)
         }
         self.arrays |= moved
         return moved
@@ -196,14 +204,21 @@ class ModelLoad:
         checkpoint, array = self._saved.checkpoint, self._entries[name]
         if array is None:
             return self._saved.others[name]
+        region = self._cut.get(name)
         if name in self._model.buffers:
-            return checkpoint.read(WEIGHT + array)
+            return checkpoint.read(WEIGHT + array, region=region)
         handle = self._model.handles.get(self._model.ties.get(name, name))
         # A parameter of another precision than it was saved in comes from its master.
         stored = checkpoint.weights[array]
         dtype = handle.dtype if handle and self.arrays.get(handle) == array else stored.dtype
-        like = torch.empty(stored.shape, dtype=dtype, device="meta")
-        read = functools.partial(checkpoint.whole, array, dtype)
+        like = torch.empty(
+            region.local_shape if region else stored.shape, dtype=dtype, device="meta"
+        )
+
+        def read() -> torch.Tensor:
+            whole = checkpoint.whole(array, dtype)
+            return region.cut(whole) if region else whole
+
         recipe = Recipe(read, like, torch.device("cpu"), frozenset([array]))
         if self._is_done(name):
             loading.skip(recipe)
@@ -214,6 +229,10 @@ class ModelLoad:
         handle = self._model.attributes.get(name)
         is_direct = handle in self.direct and self.arrays[handle] == self._entries[name]
         return is_direct and self._is_usual(name)
+
+
+def _whole_shape(handle: ParamHandle) -> list[int]:
+    return list(handle.region.shape if handle.region else handle.shape)
 
 
 def _targets(module: nn.Module) -> dict[str, list[int] | None]:

@@ -12,8 +12,9 @@ from shardline._checkpoint.deferred import Deferral, Deferred, Recipe, assigns_d
 from shardline._checkpoint.model_state import plain_name
 from shardline._checkpoint.weights_file import state_dict_of
 from shardline._params.base_handle import BaseHandle
+from shardline._params.parts import region_of
 from shardline._params.sharded_tensor import ShardedTensor
-from shardline._params.tensors import memory_of
+from shardline._params.tensors import is_distributed, local_of, memory_of
 from shardline._util.freed_memory import Trimmer
 
 Wrong = tuple[list[str], list[str]]  # The missing names, and the unexpected ones.
@@ -155,12 +156,16 @@ class Loading(TorchFunctionMode):
         if recipe is not None:
             self._trimmer.note(recipe.like.nbytes)
             value = recipe.run()
+        if is_distributed(target) and not is_distributed(value) and func is torch.Tensor.copy_:
+            region, target = region_of(target), local_of(target)  # It takes its part of the whole.
+            value = region.cut(value.expand(region.shape)) if region else value
         result = func(target, value, **(kwargs or {}))
         if handle is not None:
             self.written.add(handle)
             if recipe is not None and len(recipe.origins) == 1 and not handle.contexts:
                 (self.sources[handle],) = recipe.origins
-        sharded: BaseHandle | None = target._handle if isinstance(target, ShardedTensor) else None
+        local = local_of(target)
+        sharded: BaseHandle | None = local._handle if isinstance(local, ShardedTensor) else None
         if sharded is not None and not sharded.contexts:
             sharded.commit_writes()  # Or the copies of all written weights would pile up.
-        return result
+        return args[0] if result is target else result

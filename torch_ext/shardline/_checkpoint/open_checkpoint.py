@@ -11,6 +11,8 @@ import torch
 
 from shardline import _native
 from shardline._checkpoint import document
+from shardline._job.mesh import Mesh
+from shardline._params.region import Region
 from shardline._util.bridge import to_capsule
 from shardline._util.paths import local_path
 from shardline._util.safetensors import DTYPES
@@ -36,6 +38,27 @@ def rank_key(rank: int) -> str:
 def as_array(value: Any) -> torch.Tensor:
     """A document's bytes."""
     return torch.frombuffer(bytearray(document.dumps(value)), dtype=torch.uint8)
+
+
+def ranges_of(region: Region | None) -> Any:
+    """As the extension takes a region."""
+    return region.ranges if region else ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """What one rank stores of an array. The rest is as in zero/checkpoint/piece_reports.h."""
+
+    values: torch.Tensor
+    shape: tuple[int, ...]  # Of the array.
+    region: Region | None = None
+    piece_elements: int = 0
+    place: int = 0
+
+    @classmethod
+    def of(cls, local: torch.Tensor, region: Region | None = None) -> "Piece":
+        """All of an array, or of a region."""
+        return cls(local, region.shape if region else tuple(local.shape), region)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +112,29 @@ class OpenCheckpoint:
         return dict(self.common.get("ties", {}))
 
     def of_rank(self, rank: int) -> dict[str, Any]:
-        return self.document(rank_key(rank))
+        """For a data rank that has the whole model."""
+        return self.of_place(Mesh.flat(range(rank + 1), rank))
+
+    def of_place(self, mesh: Mesh) -> dict[str, Any]:
+        """The own state of the rank that has saved in this one's place.
+
+        A new data rank gets the first one's, without its random state. If the model is split in
+        another way, all ranks that see the same data get the same, with the entries of all stages.
+        """
+        saved = self.common.get("mesh", {})
+        stages, tensor_size = saved.get("stages", 1), saved.get("tensor_size", 1)
+        width = saved.get("data_ranks", 0)
+        is_alike = (stages, tensor_size) == (mesh.stages, mesh.tensor_size)
+        parts = [mesh.part] if is_alike else range(0, stages * tensor_size, tensor_size)
+        is_new = mesh.data_rank >= width if saved else rank_key(mesh.data_rank) not in self.arrays
+        offset = 0 if is_new else mesh.data_rank
+        first, *later = (self.document(rank_key(part * width + offset)) for part in parts)
+        if is_new:
+            first.pop("random", None)
+        for stage in later:
+            repeated = stage.get("repeated", ())
+            first["model"] |= {k: v for k, v in stage["model"].items() if k not in repeated}
+        return first
 
     def document(self, key: str) -> dict[str, Any]:
         """A program in C++ need not write any."""
@@ -97,14 +142,18 @@ class OpenCheckpoint:
             return {}
         return dict(document.loads(document.bytes_of(self.read(key))))
 
-    def read(self, key: str, begin: int = 0, count: int | None = None) -> torch.Tensor:
-        """The whole array, or `count` of its elements."""
+    def read(
+        self, key: str, begin: int = 0, count: int | None = None, region: Region | None = None
+    ) -> torch.Tensor:
+        """The whole array or `region`, or `count` of its flat elements."""
         array = self.arrays[key]
-        shape = array.shape if count is None else [min(count, array.numel - begin)]
+        shape = list(region.local_shape) if region else array.shape
+        if count is not None:
+            shape = [max(min(count, math.prod(shape) - begin), 0)]
         tensor = torch.empty(shape, dtype=array.dtype, device="cpu")
         if tensor.numel() > 0:
             raw = tensor.view(-1).view(torch.uint8)
-            self.reader.read(key, (), begin, to_capsule(raw))
+            self.reader.read(key, ranges_of(region), begin, to_capsule(raw))
         return tensor
 
     def whole(self, name: str, dtype: torch.dtype) -> torch.Tensor:

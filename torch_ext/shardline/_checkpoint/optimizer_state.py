@@ -1,21 +1,24 @@
-"""All of an optimizer's state that the engine does not hold, for any world size.
+"""All of an optimizer's state that the engine does not hold, for any mesh.
 
 A parameter's state that is sharded is stored under the parameter's name, by the ranks that have it.
 All the rest is alike on every rank, and rank 0 stores it as one graph: `state`, the groups, the
-attributes, wrapped optimizers, and what the optimizer's own `state_dict` returns.
+attributes, wrapped optimizers, and what the optimizer's own `state_dict` returns. If pipeline
+stages differ in that, each stores its own.
 """
 
 import collections
-import math
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from shardline._checkpoint import parameter_state
+from shardline._checkpoint.all_ranks import AllRanks
 from shardline._checkpoint.document import bytes_of
-from shardline._checkpoint.open_checkpoint import DTYPE_NAMES, OpenCheckpoint, as_array
-from shardline._optim.classes import name_of
+from shardline._checkpoint.open_checkpoint import OpenCheckpoint, Piece, as_array
+from shardline._checkpoint.parameter_state import graph_of, require_data
 from shardline._optim.managed import ManagedOptimizer
 from shardline._optim.object_graph import (
     MISSING,
@@ -23,20 +26,17 @@ from shardline._optim.object_graph import (
     Encoder,
     Graph,
     attributes,
-    belongs_on,
     check_names,
     is_leaf,
     set_attributes,
 )
 from shardline._optim.state_stores import EngineStore, OwnStore
 from shardline._optim.state_view import Entry
-from shardline._optim.torch_update import Part
 from shardline._params.handle import ParamHandle, find_handle
 from shardline._runtime.runtime import Runtime
-from shardline._util.fail_together import fail_together
+from shardline._util.checksum import checksum
 
-DOCUMENT, PIECE = "optimizer/", "optimizer_piece/"
-_OBJECT, _STORAGE = "state/optimizer", "optimizer_storage/"
+OBJECT, _STORAGE = "state/optimizer", "optimizer_storage/"
 _MOST_INLINE_BYTES = 1024
 _LABEL = "the saving of the optimizer's state"
 _HOOKS = [
@@ -44,8 +44,6 @@ _HOOKS = [
     for method in ("state_dict", "load_state_dict")
     for when in ("pre", "post")
 ]
-
-_Arrays = dict[str, torch.Tensor]
 
 
 def is_plain(value: Any) -> bool:
@@ -55,32 +53,44 @@ def is_plain(value: Any) -> bool:
     return is_leaf(value) or (type(value) is torch.Tensor and value.numel() == 1)
 
 
-def arrays(
+def pieces(
     managed: ManagedOptimizer | None, handles: dict[str, ParamHandle], runtime: Runtime
-) -> _Arrays:
+) -> dict[str, Piece]:
     """Collective. What this rank stores, by key."""
-    if managed is None:
-        return {}
-    with fail_together(runtime.native, _LABEL):
-        found = _whole_object(managed, handles, runtime.rank)
-        store = managed.view and managed.view.store
-        if managed.update is not None and isinstance(store, OwnStore):
-            for name, handle in handles.items():
-                part, entry = managed.update.parts.get(handle), store.entries.get(handle)
-                if entry and part is not None and part.owner == runtime.rank and part.count:
-                    found |= _one_parameter(managed, name, handle, part, entry)
+    ranks, found = AllRanks(runtime, _LABEL), {}
+    is_stage_first = ranks.rank in ranks.stage_firsts
+    described: dict[str, Any] = {}
+    with ranks.together():
+        if managed is not None:
+            entries = _own_entries(managed, runtime)
+            found = parameter_state.pieces(managed, handles, entries, runtime)
+            described, storages = _whole_object(managed, handles, entries, is_stage_first)
+        digest = (as_array(described), *storages) if described and ranks.mesh.stages > 1 else ()
+        sums = [checksum(raw) for raw in digest]
+    differs = len({tuple(stage) for stage in ranks.of_stages(sums)}) > 1
+    with ranks.together():
+        if described and (differs or ranks.is_first):
+            suffix = f"/stage{ranks.mesh.stage}" * differs
+            described |= {"parameters": sorted(handles)} if differs else {}
+            found |= _object_pieces(described, storages, suffix)
         # The user may change the state while a save goes on in the background.
         copy = runtime.options.async_save
-        return {key: value.to("cpu", copy=copy) for key, value in found.items()}
+        return {
+            key: dataclasses.replace(piece, values=piece.values.to("cpu", copy=copy))
+            for key, piece in found.items()
+        }
 
 
-def _require_data(encoder: Encoder) -> None:
-    if encoder.kept:
-        raise ValueError(
-            f"cannot save the optimizer's state, which has a {name_of(type(encoder.kept[0]))}: "
-            "loading it would run code. Use numbers, strings, tensors, containers and the "
-            "optimizer's own classes"
-        )
+def _own_entries(managed: ManagedOptimizer, runtime: Runtime) -> dict[ParamHandle, Entry]:
+    """The state that is stored by parameter. A pipeline stage's is, even if it is not sharded."""
+    if (update := managed.update) is None:
+        return {}
+    if managed.view is not None:
+        return managed.view.store.entries if isinstance(managed.view.store, OwnStore) else {}
+    if runtime.mesh.stages == 1 or not update.can_shard:
+        return {}
+    state = managed.optimizer.state
+    return {handle: state[handle.param] for handle in update.parts if handle.param in state}
 
 
 def _require_no_foreign_state(managed: ManagedOptimizer, kept: list[Any] | None = None) -> None:
@@ -93,34 +103,6 @@ def _require_no_foreign_state(managed: ManagedOptimizer, kept: list[Any] | None 
             "numbers, tensors, containers or the optimizer's own classes, or give the optimizer a "
             "state_dict and a load_state_dict that turn it into those and back"
         )
-
-
-def _one_parameter(
-    managed: ManagedOptimizer, name: str, handle: ParamHandle, part: Part, entry: Entry
-) -> _Arrays:
-    found: _Arrays = {}
-    shapes: dict[str, list[int]] = {}
-
-    def piece(value: Any) -> str | None:
-        if type(value) is not torch.Tensor or value.dtype not in DTYPE_NAMES or value.is_sparse:
-            return None
-        if not (value.shape == (part.count,) if part.cut else value.dim() and value.numel()):
-            return None
-        if not part.cut and not belongs_on(value, managed.device):
-            return None
-        key = str(len(shapes))
-        shapes[key] = list(handle.shape if part.cut else value.shape)
-        found[f"{PIECE}{part.first}/{key}/{name}"] = value.reshape(-1)
-        return key
-
-    encoder = Encoder(managed.classes, piece, managed.device)
-    graph = encoder.graph(entry)
-    _require_data(encoder)
-    if part.first == 0:
-        storages = [bytes_of(raw) for raw in graph.storages]
-        described = {"root": graph.root, "nodes": graph.nodes, "storages": storages}
-        found[DOCUMENT + name] = as_array(described | {"shapes": shapes})
-    return found
 
 
 def _customises_saving(optimizer: Optimizer) -> bool:
@@ -140,15 +122,25 @@ def _contents(managed: ManagedOptimizer) -> list[dict[str, Any]]:
     return contents
 
 
-def _whole_object(managed: ManagedOptimizer, handles: dict[str, ParamHandle], rank: int) -> _Arrays:
+def _whole_object(
+    managed: ManagedOptimizer,
+    handles: dict[str, ParamHandle],
+    entries: dict[ParamHandle, Entry],
+    stores: bool,
+) -> tuple[dict[str, Any], list[torch.Tensor]]:
+    """Without `entries`. A rank that `stores` it gets the document and its graph's storages."""
     managed.settings.given()
     _require_no_foreign_state(managed)
     optimizer, contents = managed.optimizer, _contents(managed)
+    if managed.view is None and entries:
+        apart = {id(handle.param) for handle in entries}
+        rest = {key: entry for key, entry in optimizer.state.items() if id(key) not in apart}
+        contents[0]["state"] = collections.defaultdict(dict, rest)
     own = optimizer.state_dict() if _customises_saving(optimizer) else None
     if managed.update is None and own is None and not contents[0]["state"]:
         settings = (v for g in optimizer.param_groups for k, v in g.items() if k != "params")
         if contents[0].keys() == {"state", "param_groups"} and all(map(is_plain, settings)):
-            return {}
+            return {}, []
 
     keys: dict[int, Any] = {id(handle.param): ["param", name] for name, handle in handles.items()}
     keys |= {id(member): ["optimizer", place] for place, member in enumerate(managed.optimizers)}
@@ -165,44 +157,56 @@ def _whole_object(managed: ManagedOptimizer, handles: dict[str, ParamHandle], ra
 
     encoder = Encoder(managed.classes, outside, managed.device)
     encoder.add([content.get("state") for content in contents])
-    _require_data(encoder)
+    require_data(encoder)
     root = {"state_dict": encoder.add(own)}
     _require_no_foreign_state(managed, encoder.kept)
     root["contents"] = [encoder.add(content) for content in contents]
     if managed.update is not None and managed.view is None:
         root["shared"] = encoder.add({h.param: v for h, v in managed.update.shared.items()})
-    if rank != 0:
-        return {}
-    graph, found = encoder.graph(None), {}
-    storages: list[bytes | str] = []
-    for number, raw in enumerate(graph.storages):
-        if raw.numel() > _MOST_INLINE_BYTES:
-            found[key := f"{_STORAGE}{number}"] = raw
-        storages.append(key if raw.numel() > _MOST_INLINE_BYTES else bytes_of(raw))
+    if not stores:
+        return {}, []
+    graph = encoder.graph(None)
     described = {
         "types": _types(managed),
         "settings": [managed.settings.unchanged(place) for place in range(len(contents))],
     }
-    stored = described | root | {"nodes": graph.nodes, "storages": storages}
-    return found | {_OBJECT: as_array(stored)}
+    return described | root | {"nodes": graph.nodes}, graph.storages
+
+
+def _object_pieces(
+    described: dict[str, Any], storages: list[torch.Tensor], suffix: str
+) -> dict[str, Piece]:
+    found: dict[str, Piece] = {}
+    items: list[bytes | str] = []
+    for number, raw in enumerate(storages):
+        if raw.numel() > _MOST_INLINE_BYTES:
+            found[key := f"{_STORAGE}{number}{suffix}"] = Piece.of(raw)
+        items.append(key if raw.numel() > _MOST_INLINE_BYTES else bytes_of(raw))
+    return found | {OBJECT + suffix: Piece.of(as_array(described | {"storages": items}))}
 
 
 def _types(managed: ManagedOptimizer) -> list[str]:
     return [type(member).__name__ for member in managed.optimizers]
 
 
-def _graph(checkpoint: OpenCheckpoint, described: dict[str, Any]) -> Graph:
-    storages = [
-        checkpoint.read(item)
-        if isinstance(item, str)
-        else torch.tensor(list(item), dtype=torch.uint8, device="cpu")
-        for item in described["storages"]
-    ]
-    return Graph(described.get("root"), described["nodes"], storages)
+def _find_object(checkpoint: OpenCheckpoint, stage: int, handles: Iterable[str]) -> dict[str, Any]:
+    if not any(key.startswith(OBJECT + "/") for key in checkpoint.arrays):
+        return checkpoint.document(OBJECT)
+    described = checkpoint.document(f"{OBJECT}/stage{stage}")
+    if not described or not set(described["parameters"]).issuperset(handles):
+        raise ValueError(
+            f"{checkpoint.path!r} has an optimizer whose state as a whole differs between the "
+            "pipeline's stages, so it needs the same stages. To load the rest, pass "
+            "load_optimizer_states=False"
+        )
+    return described
 
 
 def read(
-    managed: ManagedOptimizer | None, checkpoint: OpenCheckpoint, names: dict[ParamHandle, str]
+    managed: ManagedOptimizer | None,
+    checkpoint: OpenCheckpoint,
+    names: dict[ParamHandle, str],
+    stage: int,
 ) -> Callable[[], None]:
     """Changes nothing, and returns the collective function that does.
 
@@ -211,8 +215,8 @@ def read(
     if managed is None:
         return lambda: None
     _require_no_foreign_state(managed)
-    entries = dict(_read_parameters(managed, checkpoint, names))
-    described = checkpoint.document(_OBJECT)
+    entries = dict(parameter_state.read(managed, checkpoint, names))
+    described = _find_object(checkpoint, stage, names.values())
     if described and described["types"][1:] != _types(managed)[1:]:
         theirs, ours = (" around ".join(types) for types in (described["types"], _types(managed)))
         raise ValueError(
@@ -221,46 +225,8 @@ def read(
         )
     for member, content in zip(managed.optimizers, described.get("contents", ()), strict=False):
         check_names(member, described["nodes"][content[0]])
-    graph = _graph(checkpoint, described) if described else None
+    graph = graph_of(checkpoint, described) if described else None
     return lambda: _restore(managed, names, entries, described, graph)
-
-
-def _read_parameters(
-    managed: ManagedOptimizer, checkpoint: OpenCheckpoint, names: dict[ParamHandle, str]
-) -> Iterator[tuple[ParamHandle, Entry]]:
-    if managed.update is None:
-        return
-    starts = collections.defaultdict(list)
-    for key in checkpoint.arrays:
-        if key.startswith(PIECE):
-            first, _, rest = key.removeprefix(PIECE).partition("/")
-            starts[rest].append(int(first))
-
-    def join(rest: str, shape: list[int], handle: ParamHandle, part: Part) -> torch.Tensor:
-        cut = part.cut and shape == list(handle.shape)
-        begin, end = (part.first, part.first + part.count) if cut else (0, math.prod(shape))
-        pieces = []
-        for first in sorted(starts[rest]):
-            key = f"{PIECE}{first}/{rest}"
-            low, high = max(begin, first), min(end, first + checkpoint.arrays[key].numel)
-            pieces.append(checkpoint.read(key, min(low, high) - first, max(high - low, 0)))
-        return torch.cat(pieces).view(part.shape if cut else shape).to(managed.device)
-
-    for handle, name in names.items():
-        part = managed.update.parts[handle]
-        if not (part.count or part.cut) or not (described := checkpoint.document(DOCUMENT + name)):
-            continue
-        pieces = {k: join(f"{k}/{name}", s, handle, part) for k, s in described["shapes"].items()}
-        if "nodes" in described:
-            graph = _graph(checkpoint, described)
-            yield (
-                handle,
-                Decoder(graph, managed.classes, managed.device, pieces.get).decode(graph.root),
-            )
-        else:
-            values = described["values"]
-            moved = {key: values[key].to(managed.device) for key in described["on_device"]}
-            yield handle, values | moved | pieces
 
 
 def _restore(
@@ -322,7 +288,8 @@ def _restore_attributes(
         saved = decoder.items(described["contents"][place], present, without=settings)
         if place == 0 and (view := managed.view) is not None:
             state = saved.pop("state")
-            view.store.restore({h: state.pop(k) for k in list(state) if (h := find_handle(id(k)))})
+            whole = {h: state.pop(k) for k in list(state) if (h := find_handle(id(k)))}
+            view.store.restore({h: parameter_state.local(h, entry) for h, entry in whole.items()})
             view.set_others(state)
         set_attributes(member, saved, managed.settings.given()[type(member)])
 

@@ -40,7 +40,7 @@ class Preemption:
 
     def agreed_signal(self, native: _native.Engine) -> int:
         """Collective. A signal that some rank has received, or 0."""
-        return max(native.exchange([self._received], "the search for signals"))
+        return max(native.exchange_all([self._received], "the search for signals"))
 
     def close(self) -> None:
         """Puts the earlier handlers back, and passes on a signal that has had no effect yet."""

@@ -8,21 +8,31 @@ from typing import Any
 import torch
 
 from shardline._checkpoint import optimizer_state, saved_model, training_state
+from shardline._checkpoint.all_ranks import AllRanks
 from shardline._checkpoint.arguments import directory_of, io_options, tag_of
 from shardline._checkpoint.model_state import ModelState, transformers_configs
-from shardline._checkpoint.open_checkpoint import COMMON, DTYPE_NAMES, WEIGHT, as_array, rank_key
+from shardline._checkpoint.open_checkpoint import (
+    COMMON,
+    DTYPE_NAMES,
+    WEIGHT,
+    Piece,
+    as_array,
+    ranges_of,
+    rank_key,
+)
 from shardline._checkpoint.source import CheckpointSource, Stateful
+from shardline._checkpoint.whole_model import WholeModel
 from shardline._optim import random_state
 from shardline._runtime.runtime import Runtime, finish_last_save
 from shardline._util import exit_status
 from shardline._util.bridge import to_capsule
 from shardline._util.checksum import checksum
-from shardline._util.fail_together import fail_together
 from shardline._util.freed_memory import Trimmer
 from shardline._util.logging import logger
 from shardline._util.profiling import in_range
 
 _LABEL = "the start of save_checkpoint"
+_NONE = -1  # In place of the checksum of an entry that another pipeline stage has.
 
 _Tensors = dict[str, torch.Tensor]
 
@@ -39,46 +49,49 @@ def save(
     exclude_frozen: bool,
 ) -> None:
     """Collective. `scheduler` is saved if it has a `state_dict`."""
-    options, rank = source.runtime.options, source.runtime.rank
+    options, ranks = source.runtime.options, AllRanks(source.runtime, _LABEL)
     in_background = options.async_save
-    native, first = source.runtime.native, rank == 0
+    native, first = source.runtime.native, ranks.is_first
     native.finish_save()
-    with fail_together(native, _LABEL):
+    with ranks.together():
         directory = directory_of(save_dir, "save_dir")
         name = tag_of(tag)
         if not isinstance(client_state, Mapping | None):
             raise ValueError(f"`client_state` must be a dict, not {type(client_state).__name__}")
-    with fail_together(native, _LABEL):
+    with ranks.together():
         whole = ModelState.of_source(source)
     source.settle_weights()
     model = whole.to_save(source.trained, exclude_frozen)
-    for_all, differing = _share_out(source, model)
-    arrays = optimizer_state.arrays(source.managed, model.handles, source.runtime)
-    with fail_together(native, _LABEL):
-        own = {
+    of_mesh = WholeModel(ranks, model)
+    for_all, differing = _share_out(source, ranks, model, of_mesh)
+    pieces = optimizer_state.pieces(source.managed, model.handles, source.runtime)
+    common = training_state.describe(source, ranks, scheduler, whole)
+    common |= saved_model.describe(ranks, whole, model, source.trained)
+    with ranks.together():
+        own: dict[str, Any] = {
             "client_state": dict(client_state or {}),
             "random": random_state.capture(source.runtime.device),
-            "model": model.others | differing,
+            "model": (entries := model.others | differing),
         }
-        arrays[rank_key(rank)] = as_array(own)
-        arrays |= {WEIGHT + key: value for key, value in for_all.items()}
+        if repeated := of_mesh.earlier.intersection(entries):
+            own["repeated"] = sorted(repeated)
+        pieces[rank_key(ranks.rank)] = Piece.of(as_array(own))
+        pieces |= {WEIGHT + n: Piece.of(v, model.regions.get(n)) for n, v in for_all.items()}
         # On every rank, since a value of the user's may be sharded, and reading it a collective.
-        common = progress.state_dict() | training_state.describe(source, scheduler, whole)
-        common |= saved_model.describe(whole, model, source.trained)
-        encoded = as_array(common | transformers_configs(source.model))
+        encoded = as_array(progress.state_dict() | common | transformers_configs(source.model))
         if first:
-            arrays[COMMON] = encoded
-        attachments = [
-            (key, DTYPE_NAMES[value.dtype], list(value.shape), _raw(value), (), 0, 0)
-            for key, value in arrays.items()
-        ]
+            pieces[COMMON] = Piece.of(encoded)
+        attachments = [_attachment(key, piece) for key, piece in pieces.items()]
     if first and source.has_gradients:
         logger.warning(
             "a checkpoint holds no gradients, so this one resumes at the start of the accumulation "
             "window. Save right after a step that updates the weights"
         )
 
-    params = [(handle.index, key, list(handle.shape), ()) for key, handle in model.handles.items()]
+    params = [
+        (h.index, key, list(h.region.shape if h.region else h.shape), ranges_of(h.region))
+        for key, h in model.handles.items()
+    ]
     target = (directory, name, bool(save_latest))
     with source.write_guard.lent():
         goes_on = native.save(target, params, attachments, io_options(options), in_background)
@@ -97,35 +110,52 @@ def _finish(runtime: Callable[[], Runtime | None]) -> None:
         finish_last_save(alive.native)
 
 
-def _raw(tensor: torch.Tensor) -> Any:
-    flat = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous().view(-1)
-    return to_capsule(flat.as_strided(flat.shape, (1,)).view(torch.uint8))
+def _attachment(key: str, piece: Piece) -> Any:
+    """A SaveRequest::Attachment of zero/save_job.h."""
+    flat = piece.values.detach().resolve_conj().resolve_neg().cpu().contiguous().view(-1)
+    raw = to_capsule(flat.as_strided(flat.shape, (1,)).view(torch.uint8))
+    array = key, DTYPE_NAMES[flat.dtype], list(piece.shape)
+    return *array, raw, ranges_of(piece.region), piece.piece_elements, piece.place
 
 
-def _share_out(source: CheckpointSource, model: ModelState) -> tuple[_Tensors, _Tensors]:
+def _share_out(
+    source: CheckpointSource, ranks: AllRanks, model: ModelState, whole: WholeModel
+) -> tuple[_Tensors, _Tensors]:
     """Collective. The entries that this rank stores for all, and those that it stores for itself.
 
-    Rank 0's values are the model's, and another rank keeps only those in which it differs. An entry
-    that is computed from weights, and the same everywhere, goes to the rank that has least so far.
+    The values of the first rank that has an entry, or a region of one, are the model's. Another
+    rank keeps only the whole entries in which it differs. An entry that is computed from weights,
+    and the same everywhere, goes to the rank that has least so far.
     """
-    native, rank, ranks = source.runtime.native, source.runtime.rank, source.runtime.ranks
-    with fail_together(native, _LABEL):
-        sums = [checksum(value.clone()) for value in model.buffers.values()]
-    sums_of_first = native.exchange(sums, "the comparison of buffers") if sums else []
-    pairs = zip(model.buffers.items(), sums, sums_of_first, strict=False)
-    own = {name: value for (name, value), ours, theirs in pairs if ours != theirs}
+    tensors, rank = whole.tensors(), ranks.rank
+    holders = {name: spread.holder(model.regions.get(name)) for name, spread in tensors.items()}
+    names = [name for name, spread in tensors.items() if spread.kind == "buffers"]
+    with ranks.together():
+        sums = [checksum(model.buffers[n].clone()) if n in model.buffers else _NONE for n in names]
+    of_all = ranks.exchange(sums, "the comparison of buffers") if sums else []
     copy = source.runtime.options.async_save  # The next forward pass may change them.
-    for_all = {n: v.detach().to("cpu", copy=copy) for n, v in model.buffers.items() if rank == 0}
-    loads, trimmer = [0] * ranks, Trimmer()
-    for name, recipe in model.derived.items():
-        trimmer.note(recipe.like.nbytes)
-        with fail_together(native, _LABEL):
-            value = recipe.run().cpu()
-        sums = native.exchange([checksum(value)], f"the comparison of {name!r}")
-        holder = loads.index(min(loads)) if len(set(sums)) == 1 else 0
-        loads[holder] += value.nbytes
-        if rank == holder:
+    for_all, own = {}, {}
+    for place, name in enumerate(names):
+        if (holder := holders[name]) is None or name not in model.buffers:
+            continue
+        if holder == rank:
+            for_all[name] = model.buffers[name].detach().to("cpu", copy=copy)
+        elif name not in model.regions and sums[place] != of_all[holder * len(names) + place]:
+            own[name] = model.buffers[name]
+
+    loads, trimmer = [0] * ranks.mesh.size, Trimmer()
+    for name in (name for name, spread in tensors.items() if spread.kind == "derived"):
+        trimmer.note(tensors[name].array.nbytes)
+        with ranks.together():
+            value = model.compute(name).cpu() if name in model.derived else None
+        total = _NONE if value is None else checksum(value)
+        sums = ranks.exchange([total], f"the comparison of {name!r}")
+        holder, is_whole = holders[name], None in tensors[name].holders
+        if is_whole and len({*sums} - {_NONE}) == 1:
+            holder = min((r for r, s in enumerate(sums) if s != _NONE), key=loads.__getitem__)
+            loads[holder] += tensors[name].array.nbytes
+        if value is not None and holder == rank:
             for_all[name] = value
-        elif sums[rank] != sums[0]:
+        elif value is not None and holder is not None and is_whole and total != sums[holder]:
             own[name] = value
     return for_all, own

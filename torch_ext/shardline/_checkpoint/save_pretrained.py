@@ -2,7 +2,8 @@
 
 transformers' own makes every weight of a file whole at once, and a file takes up to 50 GB. Here it
 writes all but the weights. They get the names and the layout that it would have given them, and
-one is whole at a time. PEFT's gathers only the adapter.
+one is whole at a time. PEFT's gathers only the adapter. If the ranks have different parts of the
+model, they first put it together in a temporary file.
 """
 
 import collections
@@ -20,12 +21,15 @@ from unittest import mock
 
 import torch
 
+from shardline._checkpoint.all_ranks import AllRanks
+from shardline._checkpoint.mapped_state import is_split, mapped_state_dict
 from shardline._checkpoint.model_state import identity, plain_name
 from shardline._checkpoint.open_checkpoint import CHUNK_ELEMENTS, Array, is_array
 from shardline._checkpoint.weights_file import Add, Contents, replacing, weights_file
 from shardline._job.mesh import Mesh
 from shardline._params.handle import find_handle
 from shardline._params.sharded_tensor import ShardedTensor
+from shardline._params.tensors import memory_of
 from shardline._util.fail_together import fail_together
 from shardline._util.freed_memory import Trimmer
 from shardline._util.profiling import in_range
@@ -56,6 +60,8 @@ def _taken_over(stock: Callable[..., Any], streams: bool) -> Callable[..., Any]:
             return stock(model, *args, **kwargs)
         call = signature.bind(model, *args, **kwargs)
         given = call.arguments | kwargs
+        if is_split(session) and not given.get("distributed_checkpoint"):
+            return _save_split(stock, model, call, session, streams)
         # Where rank 0 brings gathered weights, the other ranks pass None or do not come.
         state = given.get("state_dict") or {}
         gathers = "state_dict" not in given or _has_shards(state)
@@ -77,6 +83,42 @@ def _with_a_writer(model: Any, mesh: Mesh) -> contextlib.AbstractContextManager[
     if 0 in mesh.job_ranks or not hasattr(type(model), "should_save_on_this_rank"):
         return contextlib.nullcontext()
     return mock.patch.object(model, "should_save_on_this_rank", lambda main: main and not mesh.rank)
+
+
+def _save_split(
+    stock: Callable[..., Any], model: Any, call: inspect.BoundArguments, session: Any, streams: bool
+) -> Any:
+    """Collective, unless the caller has the whole `state_dict` already, or has none to give."""
+    is_given = "state_dict" in call.arguments | call.kwargs
+    call.apply_defaults()
+    keywords = call.arguments if streams else call.arguments["kwargs"]
+    state, ranks = keywords.get("state_dict"), AllRanks(session.runtime, "save_pretrained")
+    memories = {memory_of(handle.param) for handle in session.handles}
+    tensors = filter(torch.is_tensor, (state or {}).values())
+    gathers = not is_given or any(memory_of(tensor) in memories for tensor in tensors)
+    if gathers:
+        only_adapters = not streams and call.arguments.get("save_embedding_layers") is not True
+        state = mapped_state_dict(session, only_adapters, model, state)
+        call.arguments["is_main_process"] = True
+    elif state is None and ranks.is_first:
+        raise ValueError(
+            "the ranks have different parts of this model, so call `save_pretrained` on every rank "
+            "without `state_dict`, or give it the whole one"
+        )
+    # transformers would gather its own tensor-parallel weights, and wait for the other ranks.
+    alone: dict[str, Any] = {
+        "should_save_on_this_rank": lambda main: main and ranks.is_first,
+        "gather_sharded_state_dict_for_save": lambda _, state, *args, **kwargs: state,
+        "barrier_after_gathered_checkpoint_save": lambda *args: None,
+    }
+    with ranks.together() if gathers else contextlib.nullcontext():
+        if not state:
+            return None
+        keywords["state_dict"] = state
+        with mock.patch.dict(vars(model), alone):
+            if streams and _is_usual(model, call.arguments):
+                return _stream(stock, model, call, session)
+            return stock(*call.args, **call.kwargs)
 
 
 @contextlib.contextmanager

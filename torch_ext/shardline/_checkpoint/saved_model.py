@@ -6,14 +6,27 @@ from typing import Any
 
 import torch
 
+from shardline._checkpoint.all_ranks import AllRanks
 from shardline._checkpoint.model_state import ModelState
 from shardline._checkpoint.open_checkpoint import Array, OpenCheckpoint
 from shardline._checkpoint.weights_file import Contents
+from shardline._checkpoint.whole_model import merged
 from shardline._params.handle import ParamHandle
 
 
-def describe(whole: ModelState, saved: ModelState, trained: Container[ParamHandle]) -> Any:
-    """The fields of the common document that `SavedModel` reads."""
+def describe(
+    ranks: AllRanks, whole: ModelState, saved: ModelState, trained: Container[ParamHandle]
+) -> dict[str, Any]:
+    """Collective. The fields of the common document that `SavedModel` reads."""
+    stages = ranks.of_stages(_describe_stage(whole, saved, trained))
+    fields = {field: merged([stage[field] for stage in stages]) for field in stages[0]}
+    for name, adapter in (adapters := fields.pop("adapters")).items():
+        parts = [stage["adapters"][name] for stage in stages if name in stage["adapters"]]
+        adapters[name] = adapter | {"entries": merged([part["entries"] for part in parts])}
+    return fields | ({"adapters": adapters} if adapters else {})
+
+
+def _describe_stage(whole: ModelState, saved: ModelState, trained: Container[ParamHandle]) -> Any:
     names = {handle: name for name, handle in saved.handles.items()}
     excluded = whole.keys.keys() - saved.keys.keys()
     excluded |= {
@@ -28,7 +41,8 @@ def describe(whole: ModelState, saved: ModelState, trained: Container[ParamHandl
         "frozen": sorted(saved.frozen(trained) & saved.keys.keys()),
         "excluded": sorted(excluded),
         "uncast": sorted(saved.uncast),
-    } | ({"adapters": saved.adapters} if saved.adapters else {})
+        "adapters": saved.adapters,
+    }
 
 
 class SavedModel:

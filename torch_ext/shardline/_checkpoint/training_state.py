@@ -6,10 +6,14 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from shardline._checkpoint import document
+from shardline._checkpoint.all_ranks import AllRanks
 from shardline._checkpoint.model_state import ModelState
 from shardline._checkpoint.open_checkpoint import MOMENTS, OpenCheckpoint
-from shardline._checkpoint.optimizer_state import is_plain
+from shardline._checkpoint.optimizer_state import OBJECT, is_plain
 from shardline._checkpoint.source import CheckpointSource
+from shardline._checkpoint.whole_model import merged
+from shardline._job.mesh import Mesh
 from shardline._optim.optimizers import count_moments, is_fused, state_keys
 from shardline._util.logging import logger
 
@@ -31,12 +35,57 @@ class Parts:
         return cls(bool(strict), rest and bool(optimizer), rest and bool(scheduler), rest)
 
 
-def describe(source: CheckpointSource, scheduler: Any, model: ModelState) -> dict[str, Any]:
+def describe(
+    source: CheckpointSource, ranks: AllRanks, scheduler: Any, model: ModelState
+) -> dict[str, Any]:
+    """Collective."""
+    mesh = ranks.mesh
     common: dict[str, Any] = {
-        "world_size": source.runtime.ranks,
+        "world_size": mesh.size,
         "stage": source.runtime.options.stage,
         "arithmetic": _arithmetic(source.runtime.device),
     }
+    if mesh.parts > 1:
+        common["mesh"] = {n: getattr(mesh, n) for n in ("stages", "tensor_size", "data_ranks")}
+    with ranks.together():
+        own = _describe_stage(source, scheduler, model)
+    stages = ranks.of_stages(own)
+    if optimizers := [stage["optimizer"] for stage in stages if "optimizer" in stage]:
+        common["optimizer"] = _merge_optimizers(optimizers)
+    schedulers = [stage.get("scheduler") for stage in stages]
+    if not _are_alike(schedulers):
+        common["stage_schedulers"] = schedulers
+    elif schedulers[0] is not None:
+        common["scheduler"] = schedulers[0]
+    return common
+
+
+def _are_alike(values: list[Any]) -> bool:
+    return len(values) == 1 or len(set(map(document.dumps, values))) == 1
+
+
+def _merge_optimizers(stages: list[dict[str, Any]]) -> dict[str, Any]:
+    """If the stages' groups differ, there is one for each different set of settings."""
+    if not _are_alike([(stage["type"], stage["state"]) for stage in stages]):
+        raise ValueError(
+            "the pipeline's stages have different kinds of optimizer, and a checkpoint has one"
+        )
+    if _are_alike([stage["groups"] for stage in stages]):
+        by_group = zip(*(stage["members"] for stage in stages), strict=True)
+        return stages[0] | {"members": [merged(list(names)) for names in by_group]}
+    groups: dict[bytes, tuple[Any, list[str]]] = {}
+    placed: set[str] = set()  # A tied weight is in the group of its first stage.
+    for stage in stages:
+        for group, names in zip(stage["groups"], stage["members"], strict=True):
+            _, known = groups.setdefault(document.dumps(group), (group, []))
+            known += [name for name in names if name not in placed]
+            placed.update(names)
+    settings, members = zip(*groups.values(), strict=True)
+    return stages[0] | {"groups": [*settings], "members": [*members], "by_parameter": True}
+
+
+def _describe_stage(source: CheckpointSource, scheduler: Any, model: ModelState) -> dict[str, Any]:
+    common: dict[str, Any] = {}
     if (optimizer := source.optimizer) is not None:
         common["optimizer"] = {
             "type": _type(optimizer),
@@ -53,6 +102,8 @@ def describe(source: CheckpointSource, scheduler: Any, model: ModelState) -> dic
         }
     if hasattr(scheduler, "state_dict"):
         common["scheduler"] = {"type": type(scheduler).__name__, "state": _state_of(scheduler)}
+        if optimizer is not None and source.runtime.mesh.stages > 1:
+            common["scheduler"]["groups"] = len(optimizer.param_groups)
     return common
 
 
@@ -103,10 +154,19 @@ def check(
     model: ModelState,
     parts: Parts,
 ) -> None:
-    optimizer, first = source.optimizer, source.runtime.rank == 0
+    optimizer, mesh = source.optimizer, source.runtime.mesh
     saved = checkpoint.common.get("optimizer")
-    if optimizer and saved and saved.get("by_parameter"):
-        _regroup(saved, _members(optimizer, model))
+    groups = None  # How many the scheduler's state must be for, where they may be regrouped.
+    if optimizer and saved:
+        # A pipeline stage may lack a group, or the stages that saved may have.
+        if mesh.stages > 1 or checkpoint.common.get("mesh", {}).get("stages", 1) > 1:
+            groups = len(optimizer.param_groups)
+            checkpoint.common.get("scheduler", {}).setdefault("groups", len(saved["groups"]))
+        differs = groups not in (None, len(saved["groups"])) and OBJECT not in checkpoint.arrays
+        if saved.get("by_parameter") or differs:
+            _regroup(saved, _members(optimizer, model))
+    if (what := _choose_scheduler(checkpoint.common, mesh, groups)) and parts.scheduler:
+        raise _refusal(checkpoint, what, "load_lr_scheduler_states")
     if parts.optimizer and optimizer:
         what = _difference(optimizer, saved, model) if saved else _lack(optimizer, checkpoint)
         if what:
@@ -116,12 +176,23 @@ def check(
     if needs_scheduler and (what := _scheduler_difference(scheduler, checkpoint.common)):
         raise _refusal(checkpoint, what, "load_lr_scheduler_states")
     before = checkpoint.common.get("arithmetic", now := _arithmetic(source.runtime.device))
-    if source.runtime.options.reproducible and before != now and first:
+    if source.runtime.options.reproducible and before != now and mesh.rank == 0:
         logger.warning("the bits may differ: the run was on %s, and is on %s", before, now)
 
 
+def _choose_scheduler(common: dict[str, Any], mesh: Mesh, groups: int | None) -> str:
+    """Takes this pipeline stage's, if each has its own. Returns why none fits."""
+    if (stages := common.get("stage_schedulers")) is not None:
+        if len(stages) != mesh.stages:
+            return f"a different scheduler's state for each of its {len(stages)} pipeline stages"
+        if stages[mesh.stage] is not None:
+            common["scheduler"] = stages[mesh.stage]
+    theirs = common.get("scheduler", {}).get("groups", groups)
+    return f"a scheduler for {theirs} parameter group(s)" * (groups not in (None, theirs))
+
+
 def _regroup(saved: dict[str, Any], ours: list[list[str]]) -> None:
-    """For an import that had each parameter's settings, and not the groups: takes our groups.
+    """For an import or a pipeline, where only each parameter's settings count: takes our groups.
 
     They stay as they are if one of ours has members whose settings differed.
     """

@@ -1,6 +1,7 @@
 """The part of a tensor that one rank has under tensor or expert parallelism."""
 
 import dataclasses
+import itertools
 
 import torch
 
@@ -28,3 +29,15 @@ class Region:
             parts = [whole.narrow(dim, begin, end - begin) for begin, end in own or [(0, 0)]]
             whole = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
         return whole
+
+    def paste(self, local: torch.Tensor, whole: torch.Tensor) -> None:
+        """The reverse of `cut`: writes the local tensor into `whole`."""
+        for box in itertools.product(*map(_slices, self.ranges)):
+            whole[tuple(there for there, _ in box)].copy_(local[tuple(here for _, here in box)])
+
+
+def _slices(ranges: tuple[Range, ...]) -> list[tuple[slice, slice]]:
+    """Where each range is in the whole tensor, and in the local one."""
+    ends = itertools.accumulate(end - begin for begin, end in ranges)
+    pairs = zip(ranges, ends, strict=True)
+    return [(slice(begin, end), slice(last - (end - begin), last)) for (begin, end), last in pairs]

@@ -7,12 +7,13 @@ from shardline import _native
 
 
 @contextlib.contextmanager
-def fail_together(native: _native.Engine, label: str) -> Iterator[None]:
-    """Collective. If the block fails on one rank, all raise."""
+def fail_together(native: _native.Engine, label: str, all_parts: bool = False) -> Iterator[None]:
+    """Collective. If the block fails on one rank of the part, or of `all_parts`, all raise."""
+    agree = native.agree_all if all_parts else native.agree
     try:
         yield
     except Exception as error:
         text = str(error) if isinstance(error, ValueError | RuntimeError | OSError) else repr(error)
-        native.agree(text.encode(errors="replace"), isinstance(error, ValueError), label)
+        agree(text.encode(errors="replace"), isinstance(error, ValueError), label)
         raise
-    native.agree(None, False, label)
+    agree(None, False, label)

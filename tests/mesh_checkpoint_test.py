@@ -1,0 +1,388 @@
+"""One run moves from mesh to mesh through its checkpoints, and ends where one process does."""
+
+import copy
+import dataclasses
+import functools
+
+import gpus
+import pytest
+import torch
+import torch.distributed as dist
+from mesh_parity import VOCABULARY, WIDTH, Block, batch, mesh_of
+from plain_loops import loop_config
+from ranks import Setup, on_ranks
+from safetensors.torch import load_file
+from torch import nn
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+
+import shardline
+from shardline._checkpoint.open_checkpoint import OpenCheckpoint
+from shardline._plain.loop import find_loop
+from shardline.utils import safe_get_full_fp32_param
+from shardline.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+SAMPLES = 4
+DEVICE = "cuda" if gpus.CUDA else "cpu"
+# With their ZeRO stages. There are seven, so that steps of any length visit them all.
+MESHES = {
+    "one": ({"others": 4, "dp": 1}, 2),
+    "flat": ({"dp": 4}, 3),
+    "hybrid": ({"dp_replicate": 2, "dp_shard": 2}, 3),
+    "data x tensor": ({"dp": 2, "tp": 2}, 3),
+    "experts": ({"rest": 2, "ep": 2}, 2),
+    "pipeline x data": ({"pp": 2, "dp": 2}, 1),
+    "pipeline x tensor": ({"pp": 2, "dp": 1, "tp": 2}, 0),
+}
+
+
+def whole(tensor, summed=False):
+    if not isinstance(tensor, DTensor):
+        return tensor
+    return tensor.full_tensor(grad_placements=[Partial()] if summed else None)
+
+
+class Layer(Block):
+    """Its weights may be DTensors, with any placements."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.Parameter(torch.randn(4, 5, WIDTH) / 4)
+        self.register_buffer("shift", torch.randn(WIDTH) / 4)
+        self.note = torch.rand(()).item()
+
+    def get_extra_state(self):
+        return self.note
+
+    def set_extra_state(self, state):
+        self.note = state
+
+    def forward(self, hidden):
+        experts = self.experts
+        among_data = isinstance(experts, DTensor) and experts.device_mesh.mesh_dim_names == ("ep",)
+        mixed = whole(experts, among_data).flatten(0, 1)
+        up = nn.functional.linear(self.norm(hidden), whole(self.up.weight), whole(self.up.bias))
+        down = nn.functional.linear(up.tanh(), whole(self.down.weight), self.down.bias)
+        shift = whole(self.shift).to(hidden.dtype) * self.note
+        return hidden + down + (hidden @ mixed.T).tanh() @ mixed + shift
+
+
+def make_model(seed):
+    torch.manual_seed(seed)
+    head = nn.Linear(WIDTH, VOCABULARY, bias=False)
+    model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), Layer(), Layer(), head)
+    head.weight = model[0].weight
+    return model.to(DEVICE)
+
+
+def distribute(module, name, mesh, dim):
+    value = distribute_tensor(
+        getattr(module, name).detach(), mesh, [Shard(dim)], src_data_rank=None
+    )
+    setattr(module, name, nn.Parameter(value) if name in module._parameters else value)
+
+
+@functools.cache
+def device_mesh(name):
+    return mesh_of(**MESHES[name][0])
+
+
+def split(name, model):
+    """This rank's module, and the mesh to shard it on."""
+    mesh = device_mesh(name)
+    for layer in model[1:3]:
+        if "tensor" in name:
+            distribute(layer.up, "weight", mesh["tp"], 0)
+            distribute(layer.up, "bias", mesh["tp"], 0)
+            distribute(layer.down, "weight", mesh["tp"], 1)
+            distribute(layer, "experts", mesh["tp"], 1)
+            distribute(layer, "shift", mesh["tp"], 0)
+        elif name == "experts":
+            distribute(layer, "experts", mesh["ep"], 0)
+    if "pipeline" in name:
+        for layer in (model[0], model[3]):
+            shardline.tie_across_stages(layer, "words")
+        model = model[:2] if mesh["pp"].get_local_rank() == 0 else model[2:]
+    if name == "experts":
+        return model, mesh._flatten("dp")
+    return model, mesh if name == "hybrid" else mesh["dp"]
+
+
+def loss_of(logits, targets):
+    return nn.functional.cross_entropy(logits.float().flatten(0, 1), targets.flatten())
+
+
+def samples(step, first=0, stride=1):
+    pairs = [batch(10 * step + sample) for sample in range(first, SAMPLES, stride)]
+    return map(torch.cat, zip(*pairs, strict=True))
+
+
+def train_step(name, module, optimizer, step):
+    mesh = find_loop(module).session.runtime.mesh
+    inputs, targets = samples(step, mesh.data_rank, mesh.data_ranks)
+    if mesh.stages == 1:
+        loss_of(module(inputs), targets).backward()
+    else:
+        group = device_mesh(name)["pp"].get_group()
+        stage = PipelineStage(module, mesh.stage, 2, inputs.device, group=group)
+        schedule = ScheduleGPipe(stage, 2, loss_fn=loss_of)
+        schedule.step(inputs) if mesh.stage == 0 else schedule.step(target=targets)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@dataclasses.dataclass
+class Run:
+    stride: int  # From one mesh to the next.
+    kind: type = torch.optim.AdamW
+    tier: str = "none"
+    bf16: bool = False
+    in_background: bool = False
+    cuts_tensors: bool = True
+
+    def optimize(self, module):
+        params = list(module.parameters())
+        groups = [
+            {"params": [p for p in params if p.dim() > 1], "weight_decay": 0.1},
+            {"params": [p for p in params if p.dim() == 1], "lr": 0.02},
+        ]
+        eps = (1e-3, 1e-3) if self.kind is torch.optim.Adafactor else 1e-3
+        optimizer = self.kind(groups, lr=0.01, eps=eps)
+        return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+    def start(self, name, seed, model=None):
+        module, mesh = split(name, make_model(seed) if model is None else model)
+        optimizer, scheduler = self.optimize(module)
+        stage = MESHES[name][1]
+        tiers = (self.tier if stage else "none", self.tier if stage == 3 else "none")
+        config = loop_config(Setup(stage, 4, "copying", tiers), bf16={"enabled": self.bf16})
+        config["shardline"]["async_save"] = self.in_background
+        shardline.shard(module, optimizer, mesh=mesh, config=config)
+        return module, optimizer, scheduler
+
+    def tour(self):
+        names = [[*MESHES][hop * self.stride % len(MESHES)] for hop in range(len(MESHES) + 1)]
+        return [n for n in names if self.cuts_tensors or not ("tensor" in n or n == "experts")]
+
+
+RUNS = [
+    Run(1),
+    Run(2, bf16=True),
+    Run(3, tier="nvme"),
+    Run(4, tier="cpu", in_background=True),
+    Run(5, torch.optim.NAdam),
+    Run(6, torch.optim.Adafactor, cuts_tensors=False),
+]
+
+
+def assert_close(ours, theirs, tolerance):
+    """`ours` may have only some of the entries."""
+    assert ours
+    theirs = {name: theirs[name] for name in ours}
+    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0, check_device=False)
+
+
+def masters_of(module):
+    return {name: safe_get_full_fp32_param(param) for name, param in module.named_parameters()}
+
+
+def arrays_of(path):
+    checkpoint = OpenCheckpoint.open(path)
+    return {key: checkpoint.read(key) for key in checkpoint.arrays if not key.startswith("state/")}
+
+
+def check_files(directory, export, expected):
+    """The checkpoint has each value once, and both it and the live model export whole."""
+    checkpoint = OpenCheckpoint.open(directory)
+    stored = [load_file(f"{checkpoint.path}/{file}") for file in checkpoint.files]
+    for key, array in checkpoint.arrays.items():
+        assert sum(file[key].numel() for file in stored if key in file) == array.numel
+    assert "3.weight" not in checkpoint.weights
+    saved, live = get_fp32_state_dict_from_zero_checkpoint(directory), torch.load(export)
+    assert sorted(saved) == sorted(live) == sorted(expected)
+    assert live["0.weight"].data_ptr() == live["3.weight"].data_ptr()
+    rounded = {k: v.to(live[k].dtype) if torch.is_tensor(v) else v for k, v in saved.items()}
+    assert_close(live, rounded, 0)
+    return saved
+
+
+def go_round(run, rank, root):
+    reference = make_model(0)
+    its_optimizer, its_scheduler = run.optimize(reference)
+    saved = None
+    for step, name in enumerate(run.tour()):
+        module, optimizer, scheduler = run.start(name, seed=step)
+        own = f"-{rank}" * (name == "one" and rank > 0)  # Those are four engines.
+        if saved is not None:
+            _, state = shardline.load_checkpoint(module, root / f"{step - 1}", scheduler=scheduler)
+            assert state == {"step": step - 1}
+            assert_close(masters_of(module), saved, 0)
+            if run.bf16:  # It has no plain run to show that the moments are right.
+                shardline.save_checkpoint(module, root / f"again{own}")
+                assert_close(arrays_of(root / f"again{own}"), arrays_of(root / f"{step - 1}"), 0)
+        train_step(name, module, optimizer, step)
+        scheduler.step()
+        directory, export = root / f"{step}{own}", root / f"export{step}{own}/weights.bin"
+        shardline.save_checkpoint(module, directory, None, {"step": step}, scheduler=scheduler)
+        shardline.save_weights(module, export)
+        masters = masters_of(module)
+        find_loop(module).close()
+        dist.barrier()
+
+        inputs, targets = samples(step)
+        loss_of(reference(inputs), targets).backward()
+        its_optimizer.step()
+        its_optimizer.zero_grad()
+        its_scheduler.step()
+        saved = check_files(directory, export, reference.state_dict())
+        assert_close(masters, saved, 0)
+        if not run.bf16:
+            assert_close(saved, reference.state_dict(), 5e-6)
+
+
+def test_a_run_moves_between_all_meshes(tmp_path):
+    @on_ranks(4, timeout_s=900)
+    def _(rank):
+        for run in RUNS:
+            try:
+                go_round(run, rank, tmp_path / str(run.stride))
+            except Exception as error:
+                error.add_note(f"{run}, on {run.tour()}")
+                raise
+
+
+def check_misfits_of_other_stages(directory):
+    run = Run(1)
+    module, *_ = run.start("flat", 0)
+    shardline.save_checkpoint(module, directory)
+    changes = {
+        r"2\.extra \[3\] is only in the model": lambda m: m[2].register_buffer(
+            "extra", torch.ones(3)
+        ),
+        r"2\.shift \[14\] is only in the checkpoint": lambda m: m[2].register_buffer("shift", None),
+    }
+    for message, change in changes.items():
+        change(model := make_model(1))
+        module, *_ = run.start("pipeline x data", 1, model)
+        before = masters_of(module)
+        with pytest.raises(ValueError, match=message):
+            shardline.load_checkpoint(module, directory)
+        assert_close(masters_of(module), before, 0)
+        shardline.load_checkpoint(module, directory, load_module_strict=False)
+        assert_close(masters_of(module), make_model(0).state_dict(), 0)
+
+
+def check_one_name_for_two_weights(directory):
+    module = nn.Sequential(nn.Linear(3, 3)).to(DEVICE)
+    optimizer = torch.optim.AdamW(module.parameters())
+    shardline.shard(module, optimizer, stage=1, mesh=device_mesh("pipeline x data")["dp"])
+    for call in (shardline.save_checkpoint, shardline.save_weights):
+        with pytest.raises(ValueError, match=r"different weights under the name '0\.weight'"):
+            call(module, directory)
+    assert not directory.exists()
+
+
+def check_stages_with_other_groups(directory):
+    """Only the first stage has a parameter for the second group."""
+
+    def start(name):
+        model = make_model(0)
+        slow = model[1].experts
+        module, mesh = split(name, model)
+        rest = [param for param in module.parameters() if param is not slow]
+        groups = [{"params": [slow], "lr": 0.5}] * any(p is slow for p in module.parameters())
+        optimizer = torch.optim.AdamW([*groups, {"params": rest}])
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        return *shardline.shard(module, optimizer, stage=1, mesh=mesh), scheduler
+
+    for before, after in (("pipeline x data", "flat"), ("flat", "pipeline x data")):
+        module, optimizer, scheduler = start(before)
+        for group in optimizer.param_groups:
+            group["lr"] *= 2
+        shardline.save_checkpoint(module, directory, scheduler=scheduler)
+        shardline.load_checkpoint(module, directory, scheduler=scheduler)
+        module, optimizer, scheduler = start(after)
+        expected = [2 * group["lr"] for group in optimizer.param_groups]
+        with pytest.raises(ValueError, match=r"scheduler.*load_lr_scheduler_states=False"):
+            shardline.load_checkpoint(module, directory, scheduler=scheduler)
+        shardline.load_checkpoint(module, directory, load_lr_scheduler_states=False)
+        assert [group["lr"] for group in optimizer.param_groups] == expected
+
+
+def check_own_state(rank, directory):
+    """Ranks that see the same data must go on with the same random numbers."""
+    module, *_ = Run(1).start("flat", 0)
+    torch.manual_seed(rank)
+    shardline.save_checkpoint(module, directory, "flat", {"rank": rank})
+    module, *_ = Run(1).start("data x tensor", 0)
+    data_rank = device_mesh("data x tensor")["dp"].get_local_rank()
+    assert shardline.load_checkpoint(module, directory)[1] == {"rank": data_rank}
+    assert torch.initial_seed() == data_rank
+    shardline.save_checkpoint(module, directory, "split", {"rank": rank})
+    assert shardline.load_checkpoint(module, directory)[1] == {"rank": rank}
+    module, *_ = Run(1).start("flat", 0)
+    torch.manual_seed(9)
+    assert shardline.load_checkpoint(module, directory)[1] == {"rank": [0, 2, 0, 0][rank]}
+    assert torch.initial_seed() == [0, 1, 9, 9][rank]
+
+
+def check_modules_that_load_themselves(directory):
+    """They see whole tensors."""
+    module, *_ = Run(1).start("flat", 0)
+    shardline.save_checkpoint(module, directory)
+    model, expected = make_model(1), make_model(0).state_dict()
+
+    def flip(module, state, prefix, *_):
+        state[prefix + "weight"] = state[prefix + "weight"].flip(1)
+
+    model[1].down.register_load_state_dict_pre_hook(flip)
+    module, *_ = Run(1).start("data x tensor", 1, model)
+    shardline.load_checkpoint(module, directory)
+    expected["1.down.weight"] = expected["1.down.weight"].flip(1)
+    assert_close(masters_of(module), expected, 0)
+
+
+def check_empty_shards(directory):
+    """Of four tensor ranks, the last has none of five rows."""
+    mesh, expected = mesh_of(dp=1, tp=4), make_model(0).state_dict()
+    for seed, call in enumerate((shardline.save_checkpoint, shardline.load_checkpoint)):
+        model = make_model(seed)
+        distribute(model[1], "experts", mesh["tp"], 1)
+        shardline.shard(model, torch.optim.AdamW(model.parameters()), stage=1, mesh=mesh["dp"])
+        call(model, directory)
+    shardline.save_weights(model, directory / "weights.bin")
+    assert_close(torch.load(directory / "weights.bin"), expected, 0)
+
+
+def check_save_pretrained(directory):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 11, "num_attention_heads": 2, "vocab_size": 19}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, tie_word_embeddings=True, **sizes))
+    expected, mesh = copy.deepcopy(model.to(DEVICE).state_dict()), device_mesh("pipeline x tensor")
+    for layer in model.model.layers:
+        distribute(layer.mlp.down_proj, "weight", mesh["tp"], 1)
+    stage = mesh["pp"].get_local_rank()
+    model.model.layers[1 - stage] = None
+    if stage == 0:
+        model.model.norm = model.lm_head = None
+    else:
+        model.model.embed_tokens = None
+    shardline.shard(model, torch.optim.AdamW(model.parameters()), stage=1, mesh=mesh["dp"])
+    model.save_pretrained(directory)
+    if dist.get_rank() == 0:
+        loaded, info = AutoModelForCausalLM.from_pretrained(directory, output_loading_info=True)
+        assert not any(info.values())
+        assert_close(dict(loaded.state_dict()), expected, 0)
+
+
+def test_what_differs_between_the_parts_of_a_model(tmp_path):
+    @on_ranks(4, timeout_s=600)
+    def _(rank):
+        check_misfits_of_other_stages(tmp_path / "misfits")
+        check_one_name_for_two_weights(tmp_path / "clash")
+        check_stages_with_other_groups(tmp_path / "groups")
+        check_own_state(rank, tmp_path / "own")
+        check_modules_that_load_themselves(tmp_path / "hooks")
+        check_empty_shards(tmp_path / "empty")
+        check_save_pretrained(tmp_path / "pretrained")

@@ -1,0 +1,146 @@
+"""One parameter's entry in the `state` of an optimizer that runs its own step.
+
+Its tensors are arrays, of which each rank stores its piece. The rest is a document.
+"""
+
+import collections
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from shardline._checkpoint.document import bytes_of
+from shardline._checkpoint.open_checkpoint import DTYPE_NAMES, OpenCheckpoint, Piece, as_array
+from shardline._optim.classes import name_of
+from shardline._optim.managed import ManagedOptimizer
+from shardline._optim.object_graph import Decoder, Encoder, Graph, belongs_on
+from shardline._optim.state_view import Entry
+from shardline._optim.torch_update import Part
+from shardline._params.handle import ParamHandle
+from shardline._runtime.runtime import Runtime
+
+DOCUMENT, TENSOR = "optimizer/", "optimizer_tensor/"
+_VERSION_1_PIECE = "optimizer_piece/"
+
+
+def pieces(
+    managed: ManagedOptimizer,
+    handles: dict[str, ParamHandle],
+    entries: dict[ParamHandle, Entry],
+    runtime: Runtime,
+) -> dict[str, Piece]:
+    """What this rank stores, by key. Of the ranks that have the same, that is only one."""
+    found: dict[str, Piece] = {}
+    shares = runtime.native.shares()
+    for name, handle in handles.items():
+        if managed.update is None or not (entry := entries.get(handle)):
+            continue
+        part, (place, _, is_first_copy) = managed.update.parts[handle], shares[handle.index]
+        if managed.update.needs == "tensors":
+            stores = part.owner == runtime.rank and not handle.duplicate
+        else:
+            stores = is_first_copy and (part.cut or place == 0)
+        if stores and part.count:
+            found |= _one_parameter(managed, name, handle, part, place if part.cut else 0, entry)
+    return found
+
+
+def require_data(encoder: Encoder) -> None:
+    if encoder.kept:
+        raise ValueError(
+            f"cannot save the optimizer's state, which has a {name_of(type(encoder.kept[0]))}: "
+            "loading it would run code. Use numbers, strings, tensors, containers and the "
+            "optimizer's own classes"
+        )
+
+
+def _one_parameter(
+    managed: ManagedOptimizer, name: str, handle: ParamHandle, part: Part, place: int, entry: Entry
+) -> dict[str, Piece]:
+    found: dict[str, Piece] = {}
+    shapes: dict[str, list[int]] = {}
+    region = handle.region
+
+    def piece(value: Any) -> str | None:
+        if type(value) is not torch.Tensor or value.dtype not in DTYPE_NAMES or value.is_sparse:
+            return None
+        if not (value.shape == (part.count,) if part.cut else value.dim() and value.numel()):
+            return None
+        if not part.cut and not belongs_on(value, managed.device):
+            return None
+        shape = region.shape if region else tuple(handle.shape if part.cut else value.shape)
+        shapes[key := str(len(shapes))] = list(shape)
+        length = part.first // place if place else value.numel()
+        found[f"{TENSOR}{key}/{name}"] = Piece(value.reshape(-1), shape, region, length, place)
+        return key
+
+    encoder = Encoder(managed.classes, piece, managed.device)
+    graph = encoder.graph(entry)
+    require_data(encoder)
+    if part.first == 0 and (region is None or all(min(own)[0] == 0 for own in region.ranges)):
+        storages = [bytes_of(raw) for raw in graph.storages]
+        described = {"root": graph.root, "nodes": graph.nodes, "storages": storages}
+        found[DOCUMENT + name] = Piece.of(as_array(described | {"shapes": shapes}))
+    return found
+
+
+def graph_of(checkpoint: OpenCheckpoint, described: dict[str, Any]) -> Graph:
+    storages = [
+        checkpoint.read(item)
+        if isinstance(item, str)
+        else torch.tensor(list(item), dtype=torch.uint8, device="cpu")
+        for item in described["storages"]
+    ]
+    return Graph(described.get("root"), described["nodes"], storages)
+
+
+def local(handle: ParamHandle, entry: Entry) -> Entry:
+    """Of an entry that one process has stored, with tensors of the whole parameter's shape."""
+    if (region := handle.region) is None:
+        return entry
+    return entry | {
+        key: region.cut(value).contiguous()
+        for key, value in entry.items()
+        if torch.is_tensor(value) and value.shape == region.shape
+    }
+
+
+def read(
+    managed: ManagedOptimizer, checkpoint: OpenCheckpoint, names: dict[ParamHandle, str]
+) -> Iterator[tuple[ParamHandle, Entry]]:
+    """This rank's part of each entry. `names` are those in the checkpoint."""
+    if managed.update is None:
+        return
+    starts = collections.defaultdict(list)
+    for key in checkpoint.arrays:
+        if key.startswith(_VERSION_1_PIECE):
+            first, _, rest = key.removeprefix(_VERSION_1_PIECE).partition("/")
+            starts[rest].append(int(first))
+
+    def tensor(rest: str, shape: list[int], handle: ParamHandle, part: Part) -> torch.Tensor:
+        fits = shape == list(handle.region.shape if handle.region else handle.shape)
+        region = handle.region if fits else None
+        wanted = part.shape if fits else shape
+        begin, count = part.first if fits else 0, math.prod(wanted)
+        if rest not in starts:
+            flat = checkpoint.read(TENSOR + rest, begin, count, region)
+        else:
+            keys = (f"{_VERSION_1_PIECE}{first}/{rest}" for first in sorted(starts[rest]))
+            whole = torch.cat([checkpoint.read(key) for key in keys]).view(shape)
+            flat = (region.cut(whole) if region else whole).flatten()[begin : begin + count].clone()
+        return flat.view(wanted).to(managed.device)
+
+    for handle, name in names.items():
+        part = managed.update.parts[handle]
+        if not (part.count or part.cut) or not (described := checkpoint.document(DOCUMENT + name)):
+            continue
+        found = {k: tensor(f"{k}/{name}", s, handle, part) for k, s in described["shapes"].items()}
+        if "nodes" in described:
+            graph = graph_of(checkpoint, described)
+            decoder = Decoder(graph, managed.classes, managed.device, found.get)
+            yield handle, decoder.decode(graph.root)
+        else:
+            values = described["values"]
+            moved = {key: values[key].to(managed.device) for key in described["on_device"]}
+            yield handle, values | moved | found
