@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 from shardline._checkpoint.model_state import plain_name
 from shardline._checkpoint.open_checkpoint import MOMENTS, OpenCheckpoint
 from shardline._optim.optimizers import is_fused, state_keys
+from shardline._params.parts import region_of
+from shardline._params.tensors import local_of
 
 _ADAPTER_FILE = "adapter_model.safetensors"
 
@@ -30,7 +32,8 @@ def load_frozen_adapters(model: Any, directory: Path) -> None:
             keys = set(file.keys())
             for name, param in params.items():
                 if name in excluded and (key := own_part.sub("", name)) in keys:
-                    param.copy_(file.get_tensor(key))
+                    whole, region = file.get_tensor(key), region_of(param)
+                    local_of(param).copy_(region.cut(whole) if region else whole)
 
 
 def resume_without_engine(

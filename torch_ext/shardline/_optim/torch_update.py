@@ -36,7 +36,7 @@ class Part:
     first: int
     count: int
     shape: list[int]
-    # Of the ranks that have these elements, the one whose values count.
+    # Unless it is cut: of the ranks that have these elements, the one whose values count.
     owner: int
 
 
@@ -85,7 +85,7 @@ class TorchUpdate:
             self.parts[handle] = Part(False, 0, numel if owner == rank else 0, shape, owner)
         elif self.needs == "elements" and shape:
             first, count = self._native.own_elements(handle.index)
-            self.parts[handle] = Part(True, first, count, [count], rank if first else 0)
+            self.parts[handle] = Part(True, first, count, [count], 0)
         else:
             self.parts[handle] = Part(False, 0, numel, shape, 0)
 
