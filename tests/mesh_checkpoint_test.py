@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from mesh_parity import VOCABULARY, WIDTH, Block, batch, mesh_of
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from plain_loops import loop_config
 from ranks import Setup, on_ranks
 from safetensors.torch import load_file
@@ -77,10 +78,13 @@ def make_model(seed):
 
 
 def distribute(module, name, mesh, dim):
-    value = distribute_tensor(
-        getattr(module, name).detach(), mesh, [Shard(dim)], src_data_rank=None
+    old = getattr(module, name)
+    value = distribute_tensor(old.detach(), mesh, [Shard(dim)], src_data_rank=None)
+    setattr(
+        module,
+        name,
+        nn.Parameter(value, old.requires_grad) if name in module._parameters else value,
     )
-    setattr(module, name, nn.Parameter(value) if name in module._parameters else value)
 
 
 @functools.cache
@@ -355,6 +359,69 @@ def check_empty_shards(directory):
     assert_close(torch.load(directory / "weights.bin"), expected, 0)
 
 
+class Odd(nn.Module):
+    """It has a weight that is cut by hand, in two packs, one of integers, and a computed entry."""
+
+    def __init__(self, seed, mesh=None):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.packed = nn.Parameter(torch.randn(3, 8).to(DEVICE))
+        self.codes = nn.Parameter(torch.randint(99, (5, 7)).to(DEVICE), requires_grad=False)
+        self.plain = nn.Parameter(torch.randn(5, 7).to(DEVICE))
+        self.register_state_dict_post_hook(lambda m, state, *_: state.update(twice=2 * m.plain))
+        if mesh is not None:
+            own = self.packed.detach().view(3, 2, 2, 2)[:, :, mesh.get_local_rank()]
+            self.packed = nn.Parameter(own.reshape(3, 4))
+            vars(self.packed).update(
+                tensor_model_parallel=True, partition_dim=1, partition_stride=2
+            )
+            distribute(self, "codes", mesh, 1)
+            distribute(self, "plain", mesh, 0)
+
+
+def check_odd_entries(directory):
+    mesh, expected = device_mesh("data x tensor"), Odd(0).state_dict()
+    for hop, splits in enumerate((True, False, True)):
+        model = Odd(hop, mesh["tp"] if splits else None)
+        optimizer = torch.optim.AdamW([model.packed, model.plain])
+        config = Setup(3, 4, "copying").config({"stage3_param_persistence_threshold": 0})
+        engine, *_ = shardline.initialize(
+            model=model, optimizer=optimizer, config=config, mesh=mesh if splits else None
+        )
+        engine.load_checkpoint(directory)
+        engine.save_checkpoint(directory)
+        state = engine._zero3_consolidated_16bit_state_dict()
+        if dist.get_rank() == 0:
+            assert_close(expected, state, 0)
+            assert_close(expected, get_fp32_state_dict_from_zero_checkpoint(directory), 0)
+        else:
+            assert state is None
+        engine.destroy()
+
+
+class Counting(torch.optim.NAdam):
+    """It has state that belongs to no parameter."""
+
+    count = 0
+
+
+def check_stages_with_other_optimizers(rank, directory):
+    def start(name):
+        module, mesh = split(name, make_model(0))
+        return shardline.shard(module, Counting(module.parameters()), stage=1, mesh=mesh)
+
+    module, optimizer = start("pipeline x data")
+    with pytest.raises(ValueError, match="on rank 3: .*cannot"):
+        shardline.save_checkpoint(module, directory, client_state={"f": print if rank == 3 else 0})
+    optimizer.count = torch.full((300,), rank // 2)
+    shardline.save_checkpoint(module, directory)
+    module, optimizer = start("pipeline x data")
+    shardline.load_checkpoint(module, directory)
+    assert optimizer.count.tolist() == [rank // 2] * 300
+    with pytest.raises(ValueError, match="needs the same stages"):
+        shardline.load_checkpoint(start("flat")[0], directory)
+
+
 def check_save_pretrained(directory):
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "intermediate_size": 11, "num_attention_heads": 2, "vocab_size": 19}
@@ -375,6 +442,15 @@ def check_save_pretrained(directory):
         assert not any(info.values())
         assert_close(dict(loaded.state_dict()), expected, 0)
 
+    model = get_peft_model(LlamaForCausalLM(model.config), LoraConfig(target_modules=["down_proj"]))
+    expected = copy.deepcopy(get_peft_model_state_dict(model.to(DEVICE)))
+    mesh = device_mesh("data x tensor")
+    for layer in model.base_model.model.model.layers:
+        distribute(layer.mlp.down_proj.lora_A.default, "weight", mesh["tp"], 1)
+    shardline.shard(model, torch.optim.AdamW(model.parameters()), stage=3, mesh=mesh["dp"])
+    model.save_pretrained(directory / "peft")
+    assert_close(expected, load_file(directory / "peft/adapter_model.safetensors"), 0)
+
 
 def test_what_differs_between_the_parts_of_a_model(tmp_path):
     @on_ranks(4, timeout_s=600)
@@ -385,4 +461,6 @@ def test_what_differs_between_the_parts_of_a_model(tmp_path):
         check_own_state(rank, tmp_path / "own")
         check_modules_that_load_themselves(tmp_path / "hooks")
         check_empty_shards(tmp_path / "empty")
+        check_odd_entries(tmp_path / "odd")
+        check_stages_with_other_optimizers(rank, tmp_path / "optimizers")
         check_save_pretrained(tmp_path / "pretrained")
