@@ -86,11 +86,14 @@ def test_two_by_two_ranks_train_as_one_process():
             state = optimizer.state[weight := model.layers[0].up.weight]
             assert {whole(value).shape for value in state.values()} == {(), weight.shape}
 
-        # Each rank rounds its term of a sum to bf16, which one process does not.
-        model = models.by_sequence(mesh["tp"])
+    # In new processes: torch caches a split embedding's mask by its shape, whatever the dtype.
+    @on_ranks(4)
+    def _(rank):
+        model, sample = models.by_sequence(mesh_of(dp=2, tp=2)["tp"]), rank // 2
         config = config_of(setup_of(3), "initialize", bf16={"enabled": True})
         norms, _ = parity.train(model, "initialize", config, sample)
         assert {param.dtype for param in model.parameters()} == {torch.bfloat16}
+        # Each rank rounds its term of a sum to bf16, which one process does not.
         parity.assert_same_run(model, norms, parity.plain_run(2, bf16=True), tolerance=2**-8)
 
 
