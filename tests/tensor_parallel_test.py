@@ -47,59 +47,54 @@ def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
 
 
-def test_two_by_two_ranks_train_as_one_process():
-    @on_ranks(4)
-    def _(rank):
-        mesh = mesh_of(dp=2, tp=2)
-        sample, expected = mesh["dp"].get_local_rank(), parity.plain_run(2)
-        on_disk = ("nvme", "nvme")
-        for split, setup, route, given in (
-            (models.with_plain_norms, setup_of(0), "initialize", None),
-            (models.by_sequence, setup_of(1), "shard", mesh),
-            (models.with_plain_norms, setup_of(2), "shard", mesh["dp"]),
-            (
-                models.with_plain_norms,
-                setup_of(3, path=PATH.replace("copying", "shared")),
-                "shard",
-                None,
-            ),
-            (models.by_sequence, setup_of(3, on_disk), "initialize", mesh["dp"]),
-        ):
-            model = split(mesh["tp"])
-            params = list(model.parameters())
-            norms, _ = parity.train(model, route, config_of(setup, route), sample, given)
-            parity.assert_same_run(model, norms, expected)
-            assert all(a is b for a, b in zip(params, model.parameters(), strict=True))
-
-        model, config = (
-            models.by_sequence(mesh["tp"], split_logits=True),
-            config_of(setup_of(3), "shard"),
-        )
-        with loss_parallel():
-            norms, _ = parity.train(model, "shard", config, sample, loss_of=models.split_loss)
+def _check_training(mesh):
+    sample, expected = mesh["dp"].get_local_rank(), parity.plain_run(2)
+    on_disk = ("nvme", "nvme")
+    for split, setup, route, given in (
+        (models.with_plain_norms, setup_of(0), "initialize", None),
+        (models.by_sequence, setup_of(1), "shard", mesh),
+        (models.with_plain_norms, setup_of(2), "shard", mesh["dp"]),
+        (
+            models.with_plain_norms,
+            setup_of(3, path=PATH.replace("copying", "shared")),
+            "shard",
+            None,
+        ),
+        (models.by_sequence, setup_of(3, on_disk), "initialize", mesh["dp"]),
+    ):
+        model = split(mesh["tp"])
+        params = list(model.parameters())
+        norms, _ = parity.train(model, route, config_of(setup, route), sample, given)
         parity.assert_same_run(model, norms, expected)
+        assert all(a is b for a, b in zip(params, model.parameters(), strict=True))
 
-        for stage, make in ((0, ADAGRAD), (3, RMSPROP)):
-            model, config = models.with_plain_norms(mesh["tp"]), config_of(setup_of(stage), "shard")
-            norms, optimizer = parity.train(model, "shard", config, sample, make_optimizer=make)
-            parity.assert_same_run(model, norms, parity.plain_run(2, make_optimizer=make))
-            state = optimizer.state[weight := model.layers[0].up.weight]
-            assert {whole(value).shape for value in state.values()} == {(), weight.shape}
+    model, config = (
+        models.by_sequence(mesh["tp"], split_logits=True),
+        config_of(setup_of(3), "shard"),
+    )
+    with loss_parallel():
+        norms, _ = parity.train(model, "shard", config, sample, loss_of=models.split_loss)
+    parity.assert_same_run(model, norms, expected)
 
-    # In new processes: torch caches a split embedding's mask by its shape, whatever the dtype.
+    for stage, make in ((0, ADAGRAD), (3, RMSPROP)):
+        model, config = models.with_plain_norms(mesh["tp"]), config_of(setup_of(stage), "shard")
+        norms, optimizer = parity.train(model, "shard", config, sample, make_optimizer=make)
+        parity.assert_same_run(model, norms, parity.plain_run(2, make_optimizer=make))
+        state = optimizer.state[weight := model.layers[0].up.weight]
+        assert {whole(value).shape for value in state.values()} == {(), weight.shape}
+
+
+def test_bf16_and_packed_empty_and_marked_shards():
     @on_ranks(4)
     def _(rank):
-        model, sample = models.by_sequence(mesh_of(dp=2, tp=2)["tp"]), rank // 2
+        # torch caches a split embedding's mask by its shape, so a process can have only one dtype.
+        model = models.by_sequence(mesh_of(dp=2, tp=2)["tp"])
         config = config_of(setup_of(3), "initialize", bf16={"enabled": True})
-        norms, _ = parity.train(model, "initialize", config, sample)
+        norms, _ = parity.train(model, "initialize", config, rank // 2)
         assert {param.dtype for param in model.parameters()} == {torch.bfloat16}
         # Each rank rounds its term of a sum to bf16, which one process does not.
         parity.assert_same_run(model, norms, parity.plain_run(2, bf16=True), tolerance=2**-8)
 
-
-def test_packed_empty_and_marked_shards_on_four_tensor_ranks():
-    @on_ranks(4)
-    def _(rank):
         mesh = mesh_of(tp=4)
         narrow = functools.partial(TinyModel, models.NarrowBlock)
         for stage, route in ((3, "shard"), (1, "initialize")):
@@ -146,140 +141,130 @@ def _gradient(param):
     return param.grad
 
 
-@pytest.mark.parametrize("stage", [1, 3])
-def test_gradients_state_and_weights_are_true_dtensors(stage):
-    @on_ranks(4)
-    def _(rank):
-        mesh = mesh_of(dp=2, tp=2)
-        model, optimizer, plain, theirs = _step_beside_plain(mesh, stage)
-        weight, twin = model.layers[0].down.weight, plain.layers[0].down.weight
-        assert isinstance(weight.grad, DTensor) and weight.grad.placements == (Shard(1),)
-        _assert_same(model, plain, _gradient)
-        close(whole(weight.grad.norm()), twin.grad.norm())
-        close(utils.safe_get_full_grad(weight), twin.grad)
-        assert type(copy.deepcopy(weight.grad)) is DTensor
-        for order, foreach in ((2, False), (1, None), (math.inf, None)):
-            norms = [
-                get_total_norm([p.grad for p in each.parameters()], order, foreach=foreach)
-                for each in (model, plain)
-            ]
-            close(*norms)
+def _check_gradients_state_and_weights(rank, mesh, stage):
+    model, optimizer, plain, theirs = _step_beside_plain(mesh, stage)
+    weight, twin = model.layers[0].down.weight, plain.layers[0].down.weight
+    assert isinstance(weight.grad, DTensor) and weight.grad.placements == (Shard(1),)
+    _assert_same(model, plain, _gradient)
+    close(whole(weight.grad.norm()), twin.grad.norm())
+    close(utils.safe_get_full_grad(weight), twin.grad)
+    assert type(copy.deepcopy(weight.grad)) is DTensor
+    for order, foreach in ((2, False), (1, None), (math.inf, None)):
+        norms = [
+            get_total_norm([p.grad for p in each.parameters()], order, foreach=foreach)
+            for each in (model, plain)
+        ]
+        close(*norms)
 
-        for each, param in ((model, weight), (plain, twin)):
-            param.grad = param.grad * 3
-            each.layers[1].up.bias.grad /= 2
-            clip_grad_norm_(each.parameters(), 0.3)
-            clip_grad_value_(each.parameters(), 0.01)
-        _assert_same(model, plain, _gradient)
-        kept = weight.grad
-        utils.safe_set_full_grad(model.layers[1].up.weight, -plain.layers[1].up.weight.grad)
-        plain.layers[1].up.weight.grad.neg_()
+    for each, param in ((model, weight), (plain, twin)):
+        param.grad = param.grad * 3
+        each.layers[1].up.bias.grad /= 2
+        clip_grad_norm_(each.parameters(), 0.3)
+        clip_grad_value_(each.parameters(), 0.01)
+    _assert_same(model, plain, _gradient)
+    kept = weight.grad
+    utils.safe_set_full_grad(model.layers[1].up.weight, -plain.layers[1].up.weight.grad)
+    plain.layers[1].up.weight.grad.neg_()
 
-        state, expected = optimizer.state[weight], theirs.state[twin]
-        close(state["exp_avg"].full_tensor(), expected["exp_avg"])
-        close(utils.safe_get_full_optimizer_state(weight, "exp_avg_sq"), expected["exp_avg_sq"])
-        for each in (state, expected):
-            each["exp_avg"].mul_(2)
-            each["exp_avg_sq"] = torch.full_like(each["exp_avg_sq"], 0.25)
-        file = io.BytesIO()
-        torch.save(optimizer.state_dict(), file)
-        file.seek(0)
-        optimizer.load_state_dict(torch.load(file, weights_only=False))
+    state, expected = optimizer.state[weight], theirs.state[twin]
+    close(state["exp_avg"].full_tensor(), expected["exp_avg"])
+    close(utils.safe_get_full_optimizer_state(weight, "exp_avg_sq"), expected["exp_avg_sq"])
+    for each in (state, expected):
+        each["exp_avg"].mul_(2)
+        each["exp_avg_sq"] = torch.full_like(each["exp_avg_sq"], 0.25)
+    file = io.BytesIO()
+    torch.save(optimizer.state_dict(), file)
+    file.seek(0)
+    optimizer.load_state_dict(torch.load(file, weights_only=False))
 
-        model.to(models.DEVICE)  # It swaps the tensor inside each DTensor.
-        with torch.no_grad():
-            for param in (weight, twin):
-                param.mul_(0.5)
-                param.data.add_(0.01)
-        with shardline.zero.GatheredParameters(model.parameters(), modifier_rank=3):
-            if mesh["dp"].get_local_rank() == 1:
-                model.layers[0].up.weight.data.fill_(0.1)
-            if rank == 3:
-                model.embed.weight.data.mul_(0.5)
-        plain.layers[0].up.weight.data.fill_(0.1)
-        plain.embed.weight.data.mul_(0.5)
-        before = twin.grad.clone()
-        for each in (optimizer, theirs):
-            each.step()
-            each.zero_grad()
-        _assert_same(model, plain)
-        close(kept.full_tensor(), before)
+    model.to(models.DEVICE)  # It swaps the tensor inside each DTensor.
+    with torch.no_grad():
+        for param in (weight, twin):
+            param.mul_(0.5)
+            param.data.add_(0.01)
+    with shardline.zero.GatheredParameters(model.parameters(), modifier_rank=3):
+        if mesh["dp"].get_local_rank() == 1:
+            model.layers[0].up.weight.data.fill_(0.1)
+        if rank == 3:
+            model.embed.weight.data.mul_(0.5)
+    plain.layers[0].up.weight.data.fill_(0.1)
+    plain.embed.weight.data.mul_(0.5)
+    before = twin.grad.clone()
+    for each in (optimizer, theirs):
+        each.step()
+        each.zero_grad()
+    _assert_same(model, plain)
+    close(kept.full_tensor(), before)
 
-        saved = {name: value.clone() for name, value in model.state_dict().items()}
-        utils.safe_set_full_fp32_param(weight, torch.ones_like(twin))
-        assert whole(weight).eq(1).all()
-        with pytest.raises(ValueError, match=r"'layers.0.down.weight' has the shape \[14, 37\]"):
-            utils.safe_set_full_fp32_param(weight, torch.ones(14, 19))
-        model.load_state_dict(saved)
-        _assert_same(model, plain)
-        token_loss(model, 5).backward()
-        token_loss(plain, 5).backward()
-        _assert_same(model, plain, _gradient)
+    saved = {name: value.clone() for name, value in model.state_dict().items()}
+    utils.safe_set_full_fp32_param(weight, torch.ones_like(twin))
+    assert whole(weight).eq(1).all()
+    with pytest.raises(ValueError, match=r"'layers.0.down.weight' has the shape \[14, 37\]"):
+        utils.safe_set_full_fp32_param(weight, torch.ones(14, 19))
+    model.load_state_dict(saved)
+    _assert_same(model, plain)
+    token_loss(model, 5).backward()
+    token_loss(plain, 5).backward()
+    _assert_same(model, plain, _gradient)
 
-        weight.data.add_(mesh["dp"].get_local_rank())
-        with pytest.raises(RuntimeError, match=r"'layers.0.down.weight' was written differently"):
-            optimizer.step()
-
-
-def test_one_mesh_gives_a_dtensor_norm_and_stage_3_frees_the_weights():
-    @on_ranks(4)
-    def _(rank):
-        mesh = mesh_of(dp=2, tp=2)
-        model, optimizer, plain, _ = _step_beside_plain(mesh, 3, models.by_sequence)
-        assert model.layers[0].norm.weight.grad.placements == (Replicate(),)
-        norm = clip_grad_norm_(model.parameters(), 0.1)
-        close(norm.full_tensor(), clip_grad_norm_(plain.parameters(), 0.1))
+    weight.data.add_(mesh["dp"].get_local_rank())
+    with pytest.raises(RuntimeError, match=r"'layers.0.down.weight' was written differently"):
         optimizer.step()
 
-        handles = [find_handle(id(layer.up.weight)) for layer in model.layers]
-        saved = []
-        with (
-            torch.autocast(models.DEVICE, torch.bfloat16),
-            torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
-        ):
-            loss = token_loss(model, 0)
-        weights = [t._local_tensor for t in saved if isinstance(t, DTensor) and t.shape == (14, 37)]
-        assert len(weights) >= len(handles)
-        assert all(local._binding.memory is None for local in weights)
-        loss.backward()
-        assert all(h.sharded and h.binding.memory is None for h in handles)
+
+def _check_one_mesh_and_freed_weights(mesh):
+    model, optimizer, plain, _ = _step_beside_plain(mesh, 3, models.by_sequence)
+    assert model.layers[0].norm.weight.grad.placements == (Replicate(),)
+    norm = clip_grad_norm_(model.parameters(), 0.1)
+    close(norm.full_tensor(), clip_grad_norm_(plain.parameters(), 0.1))
+    optimizer.step()
+
+    handles = [find_handle(id(layer.up.weight)) for layer in model.layers]
+    saved = []
+    with (
+        torch.autocast(models.DEVICE, torch.bfloat16),
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
+    ):
+        loss = token_loss(model, 0)
+    weights = [t._local_tensor for t in saved if isinstance(t, DTensor) and t.shape == (14, 37)]
+    assert len(weights) >= len(handles)
+    assert all(local._binding.memory is None for local in weights)
+    loss.backward()
+    assert all(h.sharded and h.binding.memory is None for h in handles)
 
 
-def test_an_overflow_in_one_shard_skips_the_step_on_all_ranks():
-    @on_ranks(4)
-    def _(rank):
-        mesh = mesh_of(dp=2, tp=2)
-        sample = mesh["dp"].get_local_rank()
+def _check_an_overflow_in_one_shard(rank, mesh):
+    sample = mesh["dp"].get_local_rank()
 
-        def spoil(model):
-            bad = math.inf if rank == 3 else 1
-            return model.layers[0].up.weight.register_hook(lambda gradient: gradient * bad)
+    def spoil(model):
+        bad = math.inf if rank == 3 else 1
+        return model.layers[0].up.weight.register_hook(lambda gradient: gradient * bad)
 
-        model, optimizer = sharded(models.with_plain_norms(mesh["tp"]), 2)
-        scaler = torch.amp.GradScaler(models.DEVICE, init_scale=8)
-        with spoil(model):
-            scaler.scale(token_loss(model, sample)).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        assert scaler.get_scale() == 4
-        _assert_same(model, models.fresh())
+    model, optimizer = sharded(models.with_plain_norms(mesh["tp"]), 2)
+    scaler = torch.amp.GradScaler(models.DEVICE, init_scale=8)
+    with spoil(model):
+        scaler.scale(token_loss(model, sample)).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 4
+    _assert_same(model, models.fresh())
 
-        model = models.with_plain_norms(mesh["tp"])
-        fp16 = {"enabled": True, "initial_scale_power": 4, "hysteresis": 1}
-        config = setup_of(3).config(fp16=fp16)
-        engine, *_ = shardline.initialize(
-            model=model, optimizer=ADAMW(model.parameters()), config=config
-        )
-        with spoil(model):
-            engine.backward(token_loss(engine, sample))
-        engine.step()
-        assert (engine.skipped_steps, engine.optimizer.loss_scale) == (1, 8)
+    model = models.with_plain_norms(mesh["tp"])
+    fp16 = {"enabled": True, "initial_scale_power": 4, "hysteresis": 1}
+    config = setup_of(3).config(fp16=fp16)
+    engine, *_ = shardline.initialize(
+        model=model, optimizer=ADAMW(model.parameters()), config=config
+    )
+    with spoil(model):
         engine.backward(token_loss(engine, sample))
-        engine.step()
-        plain = models.fresh()
-        sum(token_loss(plain, each) / 2 for each in range(2)).backward()
-        expected = get_total_norm([param.grad for param in plain.parameters()]).item()
-        assert engine.get_global_grad_norm() == pytest.approx(expected, rel=2**-8)
+    engine.step()
+    assert (engine.skipped_steps, engine.optimizer.loss_scale) == (1, 8)
+    engine.backward(token_loss(engine, sample))
+    engine.step()
+    plain = models.fresh()
+    sum(token_loss(plain, each) / 2 for each in range(2)).backward()
+    expected = get_total_norm([param.grad for param in plain.parameters()]).item()
+    assert engine.get_global_grad_norm() == pytest.approx(expected, rel=2**-8)
 
 
 def test_compiled_and_recomputed_layers_train_alike():
@@ -312,48 +297,55 @@ def test_experts_are_written_by_their_own_ranks():
         assert model["w"].full_tensor()[:, 0].tolist() == [0.5, 0.5, 1.5, 1.5]
 
 
-def test_what_cannot_work_is_named():
+def _check_what_cannot_work_is_named(rank, mesh):
+    model, optimizer = sharded(models.by_sequence(mesh["tp"], norms=False), 2)
+    token_loss(model, mesh["dp"].get_local_rank()).backward()
+    with pytest.raises(RuntimeError, match=r"'layers.1.norm.\w+' is not split over the tensor"):
+        optimizer.step()
+    model.layers[0].norm.bias.data.add_(rank % 2)
+    with mock.patch.object(logger, "warning") as warning:
+        find_loop(model).session.settle_weights()
+    named = [call.args[-1] for call in warning.call_args_list]
+    assert named == ["'layers.0.norm.bias'"] * (rank == 1)  # Rank 3's shard of it is empty.
+    find_loop(model).close()
+
+    def refused(match, model, mesh=None, make_optimizer=ADAMW, **extra):
+        config = config_of(setup_of(3), "shard", **extra)
+        with pytest.raises(ValueError, match=match):
+            shardline.shard(model, make_optimizer(model.parameters()), mesh=mesh, config=config)
+
+    split = models.with_plain_norms(mesh["tp"])
+    refused("Adafactor may need whole tensors.*'layers.0.up", split, None, torch.optim.Adafactor)
+    refused("cannot be used with DTensors", split, compile={"deepcompile": True})
+    refused("2 tensor ranks, but no parameter is split", models.fresh(), mesh)
+    if rank % 2:
+        split.layers[0].norm.bias.requires_grad_(False)
+    refused("'layers.0.norm.bias'.*trainable.*frozen", split)
+
+    def holding(tensor):
+        return nn.ParameterDict({"w": nn.Parameter(tensor)})
+
+    ones = torch.ones(5, 2, device=models.DEVICE)
+    refused("'w' has the placements", holding(DTensor.from_local(ones, mesh["tp"], [Partial()])))
+    experts = mesh_of(dp=2, ep=2)
+    uneven = holding(distribute_tensor(ones, experts["ep"], [Shard(0)]))
+    refused("'w' has 5 experts.*2 ranks cannot share evenly", uneven, experts)
+    marked = holding(ones)
+    marked["w"].tensor_model_parallel = True
+    refused("'w' is marked as split.*partition_dim", marked, mesh)
+    fsdp = fully_shard(nn.Linear(4, 4, device=models.DEVICE), mesh=mesh["dp"])
+    refused("fully_shard has taken the FSDPLinear", fsdp, mesh["dp"])
+
+
+def test_two_by_two_ranks():
+    """In one start of the ranks, since DTensor takes seconds to learn a model's operators."""
+
     @on_ranks(4)
     def _(rank):
         mesh = mesh_of(dp=2, tp=2)
-        model, optimizer = sharded(models.by_sequence(mesh["tp"], norms=False), 2)
-        token_loss(model, mesh["dp"].get_local_rank()).backward()
-        with pytest.raises(RuntimeError, match=r"'layers.1.norm.\w+' is not split over the tensor"):
-            optimizer.step()
-        model.layers[0].norm.bias.data.add_(rank % 2)
-        with mock.patch.object(logger, "warning") as warning:
-            find_loop(model).session.settle_weights()
-        named = [call.args[-1] for call in warning.call_args_list]
-        assert named == ["'layers.0.norm.bias'"] * (rank == 1)  # Rank 3's shard of it is empty.
-        find_loop(model).close()
-
-        def refused(match, model, mesh=None, make_optimizer=ADAMW, **extra):
-            config = config_of(setup_of(3), "shard", **extra)
-            with pytest.raises(ValueError, match=match):
-                shardline.shard(model, make_optimizer(model.parameters()), mesh=mesh, config=config)
-
-        split = models.with_plain_norms(mesh["tp"])
-        refused(
-            "Adafactor may need whole tensors.*'layers.0.up", split, None, torch.optim.Adafactor
-        )
-        refused("cannot be used with DTensors", split, compile={"deepcompile": True})
-        refused("2 tensor ranks, but no parameter is split", models.fresh(), mesh)
-        if rank % 2:
-            split.layers[0].norm.bias.requires_grad_(False)
-        refused("'layers.0.norm.bias'.*trainable.*frozen", split)
-
-        def holding(tensor):
-            return nn.ParameterDict({"w": nn.Parameter(tensor)})
-
-        ones = torch.ones(5, 2, device=models.DEVICE)
-        refused(
-            "'w' has the placements", holding(DTensor.from_local(ones, mesh["tp"], [Partial()]))
-        )
-        experts = mesh_of(dp=2, ep=2)
-        uneven = holding(distribute_tensor(ones, experts["ep"], [Shard(0)]))
-        refused("'w' has 5 experts.*2 ranks cannot share evenly", uneven, experts)
-        marked = holding(ones)
-        marked["w"].tensor_model_parallel = True
-        refused("'w' is marked as split.*partition_dim", marked, mesh)
-        fsdp = fully_shard(nn.Linear(4, 4, device=models.DEVICE), mesh=mesh["dp"])
-        refused("fully_shard has taken the FSDPLinear", fsdp, mesh["dp"])
+        _check_training(mesh)
+        for stage in (1, 3):
+            _check_gradients_state_and_weights(rank, mesh, stage)
+        _check_one_mesh_and_freed_weights(mesh)
+        _check_an_overflow_in_one_shard(rank, mesh)
+        _check_what_cannot_work_is_named(rank, mesh)

@@ -18,7 +18,6 @@ from transformers import LlamaForCausalLM, Qwen3ForCausalLM
 from transformers.distributed import DistributedConfig
 
 import shardline
-from shardline import hf
 from shardline.utils import safe_get_full_fp32_param
 
 pytestmark = pytest.mark.cpu_only
@@ -115,40 +114,38 @@ def _run_trainer(directory, config, load, samples, **extra):
     return hf_runs.history(trainer), predicted.label_ids, predicted.predictions
 
 
-@pytest.mark.parametrize("way", ["autotp_size", "parallelism_config", "tp_plan"])
-def test_the_trainer_gives_tensor_ranks_one_batch(way, tmp_path):
+def test_the_trainer_gives_tensor_ranks_one_batch(tmp_path):
     torch.manual_seed(0)
     tiny(LlamaForCausalLM, hf_runs.WORDS).save_pretrained(tmp_path / "model")
     load = functools.partial(LlamaForCausalLM.from_pretrained, tmp_path / "model")
+
+    def weights(name):
+        return load_file(tmp_path / name / "checkpoint-2/model.safetensors")
+
+    def check(name, config, load, samples, **extra):
+        found = _run_trainer(tmp_path / name, config, load, samples, **extra)
+        expected = torch.load(tmp_path / "expected", weights_only=False)
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+        torch.testing.assert_close(weights(name), weights("plain"), atol=1e-5, rtol=0)
 
     @on_ranks(1)
     def _(rank):
         torch.save(_run_trainer(tmp_path / "plain", None, load, 1), tmp_path / "expected")
 
-    ranks = 4 if way == "autotp_size" else 2
-
-    @on_ranks(ranks)
+    @on_ranks(4)
     def _(rank):
         as_torchrun()
-        setup = Setup(1 if way == "parallelism_config" else 3, ranks, "copying")
-        config = hf_runs.auto_config(setup, **AUTO_TP if way == "autotp_size" else {})
-        extra = {way: ParallelismConfig(tp_size=2)} if way == "parallelism_config" else {}
-        given = {"distributed_config": DistributedConfig(tp_size=2)} if way == "tp_plan" else {}
-        found = _run_trainer(
-            tmp_path / "ours", config, functools.partial(load, **given), ranks // 2, **extra
-        )
-        expected = torch.load(tmp_path / "expected", weights_only=False)
-        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
-        if way == "parallelism_config":
-            with pytest.raises(ValueError, match="cannot have a cp_size"):
-                hf.TrainingArguments(
-                    tmp_path, deepspeed=config, parallelism_config=ParallelismConfig(cp_size=2)
-                )
+        check("auto", hf_runs.auto_config(Setup(3, 4, "copying"), **AUTO_TP), load, 2)
 
-    ours, plain = (
-        load_file(tmp_path / name / "checkpoint-2/model.safetensors") for name in ("ours", "plain")
-    )
-    torch.testing.assert_close(ours, plain, atol=1e-5, rtol=0)
+    @on_ranks(2)
+    def _(rank):
+        as_torchrun()
+        split = functools.partial(load, distributed_config=DistributedConfig(tp_size=2))
+        check("loaded", hf_runs.auto_config(Setup(3, 2, "copying")), split, 1)
+        config = hf_runs.auto_config(Setup(1, 2, "copying"))
+        check("sized", config, load, 1, parallelism_config=ParallelismConfig(tp_size=2))
+        with pytest.raises(ValueError, match="cannot have a cp_size"):
+            hf_runs.arguments(tmp_path, config, parallelism_config=ParallelismConfig(cp_size=2))
 
 
 def test_the_example_learns_and_resumes_on_another_mesh(tmp_path, capfd):

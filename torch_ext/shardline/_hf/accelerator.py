@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 
 from shardline._alias.accelerate_state import is_switched_on
 from shardline._alias.initialize import initialize, is_live
-from shardline._checkpoint.mapped_state import mapped_state_dict
+from shardline._checkpoint.mapped_state import is_split, mapped_state_dict
 from shardline._deepspeed.engine import DeepSpeedEngine, session_of
 from shardline._deepspeed.library_methods import show_given_config
 from shardline._params.tensors import local_of
@@ -193,8 +193,8 @@ class EngineAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         return not self.training_engine.was_step_applied()
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        """If weights are sharded it is collective, and empty on all ranks but the first."""
+        """If weights are sharded or split it is collective, and empty on all ranks but one."""
         session = session_of(self.engine_of(model))
-        if not any(handle.sharded for handle in session.handles):
+        if not is_split(session) and not any(handle.sharded for handle in session.handles):
             return session.model.state_dict()
         return mapped_state_dict(session) or {}

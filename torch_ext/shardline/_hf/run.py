@@ -12,9 +12,9 @@ from unittest import mock
 
 import torch.distributed as dist
 
+from shardline._checkpoint.all_ranks import AllRanks
 from shardline._deepspeed.engine import DeepSpeedEngine, session_of
 from shardline._hf.config import TrainerConfig
-from shardline._util.fail_together import fail_together
 
 # The methods of a process group that all its ranks call.
 _COLLECTIVE = re.compile(r"_?(all|reduce|gather|scatter|broadcast|barrier|monitored_barrier)")
@@ -46,7 +46,7 @@ def attached_engine(trainer: Any) -> DeepSpeedEngine:
 
 def together(trainer: Any) -> contextlib.AbstractContextManager[None]:
     session = session_of(trainer.accelerator.engine_of(trainer.model))
-    return fail_together(session.runtime.native, "the Trainer's save")
+    return AllRanks(session.runtime, "the Trainer's save").together()
 
 
 @contextlib.contextmanager

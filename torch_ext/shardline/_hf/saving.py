@@ -8,6 +8,7 @@ import torch
 from transformers import TrainerState, trainer_utils
 from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
 
+from shardline._checkpoint.mapped_state import is_split, mapped_state_dict
 from shardline._checkpoint.save_pretrained import streaming_files
 from shardline._deepspeed.engine import session_of
 from shardline._hf import checkpoints
@@ -16,6 +17,7 @@ from shardline._hf.conversion import load_frozen_adapters, resume_without_engine
 from shardline._hf.run import Run, attached_engine, reading_alone, together
 from shardline._job.rendezvous import Rendezvous
 from shardline._params.sharded_tensor import ShardedTensor
+from shardline._params.tensors import is_distributed
 from shardline._util.paths import expand
 
 if TYPE_CHECKING:
@@ -95,12 +97,17 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
         output_dir = expand(output_dir or self.args.output_dir, "`output_dir`")
         with contextlib.ExitStack() as stack:
             # Scripts call it on rank 0 alone where nothing needs gathering.
-            is_sharded = any(isinstance(p, ShardedTensor) for p in self.model.parameters())
-            if collective := _internal_call or is_sharded or self._shardline.config.shards_weights:
+            params = self.model.parameters()
+            is_sharded = any(isinstance(p, ShardedTensor) or is_distributed(p) for p in params)
+            config = self._shardline.config
+            is_sharded = is_sharded or config.shards_weights or config.tensor_size > 1
+            if collective := _internal_call or is_sharded:
                 _begin_together(self)
                 stack.enter_context(together(self))
             state = self.accelerator.unwrap_model(self.model).state_dict()  # It holds no memory.
-            if collective:
+            if collective and is_split(session := session_of(attached_engine(self))):
+                state = mapped_state_dict(session)
+            elif collective:
                 stack.enter_context(reading_alone(self))
             if self.args.should_save:
                 with streaming_files():
@@ -155,7 +162,10 @@ def _begin_together(trainer: Any) -> None:
         session.serving.meet()
         session.settle_weights()
     except RuntimeError as error:
-        error.add_note("At stage 3 every rank must call `save_model`. Rank 0 writes the files.")
+        error.add_note(
+            "At stage 3 and with tensor parallelism every rank must call `save_model`. Rank 0 "
+            "writes the files."
+        )
         raise
 
 

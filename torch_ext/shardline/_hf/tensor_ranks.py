@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -54,14 +55,17 @@ def hidden_from_accelerate(trainer: Any) -> Iterator[None]:
 class _TensorMesh:
     """What Accelerate's loaders ask of the mesh that it keeps for DeepSpeed."""
 
-    ranks: int
-    mesh_dim_names = ("tp",)
+    sizes: dict[str, int]
 
-    def __getitem__(self, _name: str) -> "_TensorMesh":
-        return self
+    @property
+    def mesh_dim_names(self) -> tuple[str, ...]:
+        return tuple(self.sizes)
+
+    def __getitem__(self, name: str) -> "_TensorMesh":
+        return _TensorMesh({name: self.sizes[name]})
 
     def size(self) -> int:
-        return self.ranks
+        return math.prod(self.sizes.values())
 
 
 def share_batches(trainer: Any, size: int) -> None:
@@ -73,7 +77,8 @@ def share_batches(trainer: Any, size: int) -> None:
             "same. Turn it off"
         )
     accelerator.dataloader_config.dispatch_batches = False
-    accelerator.state.ds_device_mesh = _TensorMesh(size)
+    sizes = {"dp_shard": accelerator.num_processes // size, "tp": size}
+    accelerator.state.ds_device_mesh = _TensorMesh(sizes)
     accelerator.gather_for_metrics = gather = functools.partial(_gather_once, accelerator, size)
     trainer.gather_function = functools.partial(
         gather, use_gather_object=trainer.args.eval_use_gather_object
