@@ -59,9 +59,10 @@ class Distribution:
         return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
 
     def put_inside(self, local: torch.Tensor) -> None:
-        """Makes `local` the parameter's local tensor. The DTensor takes its dtype and device."""
+        """Makes `local` the parameter's local tensor. The DTensor follows it, as a view would."""
         param = self.param
-        if (param.dtype, param.device, param.stride()) != (local.dtype, local.device, self._stride):
+        found = param.dtype, param.device, param.stride(), param.storage_offset()
+        if found != (local.dtype, local.device, self._stride, local.storage_offset()):
             new = nn.Parameter(self.from_local(local), param.requires_grad)
             vars(new).update(vars(param))
             torch.utils.swap_tensors(param, new)
