@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "absl/container/inlined_vector.h"
+
 namespace shardline {
 namespace {
 
@@ -9,35 +11,68 @@ double Seconds(int64_t bytes, double rate) { return static_cast<double>(bytes) /
 
 }  // namespace
 
+Machine::Links CompleteLinks(const Machine& machine, int domain) {
+  Machine::Links links;
+  if (domain < machine.domains_size()) links = machine.domains(domain);
+  if (!(links.gather().rate() > 0)) {
+    links.mutable_gather()->set_rate(machine.link_rate());
+    links.mutable_gather()->set_latency_seconds(machine.link_latency_seconds());
+  }
+  for (Link* link : {links.mutable_reduce(), links.mutable_replicas(), links.mutable_secondary()}) {
+    if (!(link->rate() > 0)) *link = links.gather();
+  }
+  return links;
+}
+
 Costs::Costs(const PlanRequest& request, const Layout& layout, const Sizes& sizes)
     : options_(request.options()),
       machine_(request.machine()),
       layout_(layout),
       sizes_(sizes),
-      passes_(std::max(options_.passes(), 1)) {}
-
-int64_t Costs::GatherBytes(int64_t whole_bytes) const {
-  return whole_bytes / layout_.owners() * (layout_.owners() - 1);
+      passes_(std::max(options_.passes(), 1)),
+      links_(layout.domains().size()) {
+  for (int domain = 0; domain < std::ssize(links_); ++domain) {
+    links_[domain] = CompleteLinks(machine_, domain);
+  }
 }
 
-double Costs::Gather(const Unit& unit) const {
-  if (layout_.owners() == 1) return 0;
-  return latency() + Seconds(GatherBytes(unit.bytes), machine_.link_rate());
+int64_t Costs::GatherBytes(ParamId id, Turn turn) const {
+  const int64_t own =
+      IsSecondary(id, turn) ? layout_.SecondaryBytes(id) : layout_[id].shard_bytes();
+  return layout_.WholeBytes(id) - own;
 }
 
-// Small weights share launches, and so their latency.
+// A unit takes one launch on each link that it uses.
+double Costs::Gather(const Unit& unit, Turn turn) const {
+  absl::InlinedVector<const Link*, 2> used;
+  double seconds = 0;
+  for (const ParamId id : unit.params) {
+    if (layout_.owners(id) == 1) continue;
+    const Link& link = IsSecondary(id, turn) ? LinksOf(id).secondary() : LinksOf(id).gather();
+    seconds += Seconds(GatherBytes(id, turn), link.rate());
+    if (std::ranges::find(used, &link) != used.end()) continue;
+    used.push_back(&link);
+    seconds += link.latency_seconds();
+  }
+  return seconds;
+}
+
+double Costs::Rounds(ParamId id) const {
+  return static_cast<double>(layout_[id].shard_numel) / static_cast<double>(sizes_.max_width);
+}
+
 double Costs::Publish(ParamId id) const {
-  const double rounds = Seconds(layout_[id].shard_numel, static_cast<double>(sizes_.max_width));
-  return std::min(rounds, 1.0) * latency() +
-         Seconds(GatherBytes(layout_.WholeBytes(id)), machine_.link_rate());
+  const Link& link = LinksOf(id).gather();
+  return std::min(Rounds(id), 1.0) * link.latency_seconds() +
+         Seconds(GatherBytes(id, Turn::kFirst), link.rate());
 }
 
 int64_t Costs::ReduceBytes(ParamId id, bool wide) const {
-  const int64_t ranks = layout_.world_size();
+  const int64_t ranks = layout_.DomainOf(id).ranks;
   wide &= !options_.has_communication_type();
   const int64_t shard =
       wide ? GradientBytes(id) : layout_[id].shard_numel * SizeOf(layout_[id].round_dtype);
-  if (layout_.owners() == ranks) return shard * (ranks - 1);
+  if (layout_.owners(id) == ranks) return shard * (ranks - 1);
   // At stage 0 the sums come back in fp32. Between hosts of GPUs that is an upper limit.
   const bool narrows = options_.reduction() == EngineOptions::LIBRARY || layout_.reproducible();
   const int64_t both = options_.share_memory()
@@ -46,24 +81,41 @@ int64_t Costs::ReduceBytes(ParamId id, bool wide) const {
   return both * (ranks - 1) / ranks;
 }
 
-double Costs::Transfer(int64_t bytes) const {
-  return options_.share_memory() ? Touch(bytes) : Seconds(bytes, machine_.link_rate());
+double Costs::Transfer(int64_t bytes, const Link& link) const {
+  return options_.share_memory() ? Touch(bytes) : Seconds(bytes, link.rate());
 }
 
 double Costs::Reduce(ParamId id, bool wide) const {
   if (layout_.alone()) return 0;
-  const double rounds = Seconds(layout_[id].shard_numel, static_cast<double>(sizes_.max_width));
-  return rounds * latency() + Transfer(ReduceBytes(id, wide)) + Touch(2 * GradientBytes(id));
+  const Link& link = LinksOf(id).reduce();
+  const double latency = layout_.DomainOf(id).ranks > 1 ? link.latency_seconds() : 0;
+  return Rounds(id) * latency + Transfer(ReduceBytes(id, wide), link) +
+         Touch(2 * GradientBytes(id));
+}
+
+int64_t Costs::AverageBytes(ParamId id) const {
+  const int64_t replicas = layout_.DomainOf(id).replicas;
+  const int64_t shard = options_.has_communication_type()
+                            ? layout_[id].shard_numel * SizeOf(layout_[id].round_dtype)
+                            : GradientBytes(id);
+  return 2 * shard * (replicas - 1) / replicas;
+}
+
+double Costs::Average(ParamId id) const {
+  if (layout_.DomainOf(id).replicas == 1) return 0;
+  const Link& link = LinksOf(id).replicas();
+  return 2 * Rounds(id) * link.latency_seconds() + Seconds(AverageBytes(id), link.rate());
 }
 
 double Costs::Backlog() const {
-  return Transfer((Sizes::kBuckets + Sizes::kPoolBuckets) * sizes_.bucket_bytes(layout_));
+  return Transfer((Sizes::kBuckets + Sizes::kPoolBuckets) * sizes_.bucket_bytes(layout_),
+                  links_.front().reduce());
 }
 
 double Costs::Pack(ParamId id) const { return Touch(2 * layout_.WholeBytes(id)); }
 
 double Costs::AddLocally(ParamId id) const {
-  return Touch(layout_.WholeBytes(id) + 2 * GradientBytes(id) * layout_.owners());
+  return Touch(layout_.WholeBytes(id) + 2 * GradientBytes(id) * layout_.owners(id));
 }
 
 double Costs::Move(int64_t bytes, Tier tier) const {

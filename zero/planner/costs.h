@@ -2,6 +2,7 @@
 #define SHARDLINE_ZERO_PLANNER_COSTS_H_
 
 #include <cstdint>
+#include <vector>
 
 #include "zero/layout/layout.h"
 #include "zero/layout/options.pb.h"
@@ -9,6 +10,9 @@
 #include "zero/layout/sizes.h"
 
 namespace shardline {
+
+// The links of `domain`, with none left out.
+Machine::Links CompleteLinks(const Machine& machine, int domain);
 
 // The bytes and seconds of each thing that the engine does for one parameter, on one rank.
 class Costs {
@@ -18,18 +22,25 @@ class Costs {
 
   // The backward passes in a step, at least 1.
   int passes() const { return passes_; }
-  // The time of a collective that carries next to nothing.
-  double latency() const { return machine_.link_latency_seconds(); }
 
-  // What this rank receives in a gather of `whole_bytes`.
-  int64_t GatherBytes(int64_t whole_bytes) const;
+  // The first gather of a weight after its update is among its shard group. Later ones take its
+  // secondary shards, if it has any.
+  enum class Turn : uint8_t { kFirst, kLater };
+  bool IsSecondary(ParamId id, Turn turn) const {
+    return turn == Turn::kLater && layout_.SecondaryBytes(id) > 0;
+  }
+  // What this rank receives in a gather of the weight.
+  int64_t GatherBytes(ParamId id, Turn turn) const;
   // The time to gather a unit, and to gather a whole weight after its update.
-  double Gather(const Unit& unit) const;
+  double Gather(const Unit& unit, Turn turn) const;
   double Publish(ParamId id) const;
   // What this rank sends in one reduction of the gradient, and how long that takes with its sum.
   // `wide` says that the gradient is in fp32, whatever its parameter's type.
   int64_t ReduceBytes(ParamId id, bool wide) const;
   double Reduce(ParamId id, bool wide) const;
+  // What this rank sends in the replicas' all-reduce of its shard, and how long that takes.
+  int64_t AverageBytes(ParamId id) const;
+  double Average(ParamId id) const;
   // How far reductions may lag before the backward pass waits.
   double Backlog() const;
 
@@ -55,13 +66,17 @@ class Costs {
 
  private:
   double Touch(int64_t bytes) const { return static_cast<double>(bytes) / machine_.memory_rate(); }
-  double Transfer(int64_t bytes) const;
+  double Transfer(int64_t bytes, const Link& link) const;
+  // How many rounds the shard fills. Small ones share a round, and so its latency.
+  double Rounds(ParamId id) const;
+  const Machine::Links& LinksOf(ParamId id) const { return links_[layout_[id].domain]; }
 
   const EngineOptions& options_;
   const Machine& machine_;
   const Layout& layout_;
   const Sizes& sizes_;
   const int passes_;
+  std::vector<Machine::Links> links_;
 };
 
 }  // namespace shardline

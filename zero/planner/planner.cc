@@ -33,7 +33,7 @@ absl::Status Validate(const PlanRequest& request) {
       return absl::InvalidArgumentError(absl::StrCat("there is no parameter ", event.param()));
     }
   }
-  return absl::OkStatus();
+  return CheckMesh(request.options(), request.world_size());
 }
 
 Budget LimitsOf(const PlanRequest& request) {
@@ -115,13 +115,15 @@ class Planner {
 
   void OfferUnit(const Unit& unit, int uses, const ParamSet& trained) {
     const double gathers = unit.root ? 1 : static_cast<double>(uses) * costs_.passes();
-    double seconds = costs_.Gather(unit);
+    // What keeping the unit saves, for each gather but the first.
+    double seconds = costs_.Gather(unit, Costs::Turn::kLater);
     for (const ParamId id : unit.params) {
       const int64_t bytes = layout_[id].shard_bytes();
       const double fetch = costs_.Move(bytes, layout_.weight_tier());
-      seconds += fetch;
+      const bool once = costs_.IsSecondary(id, Costs::Turn::kLater);
+      if (!once) seconds += fetch;
       if (!passes_.moves_weights()) continue;
-      Add(Offer::kWeights, id, bytes, (gathers + (trained.Has(id) ? 2 : 0)) * fetch);
+      Add(Offer::kWeights, id, bytes, ((once ? 1 : gathers) + (trained.Has(id) ? 2 : 0)) * fetch);
     }
     if (!passes_.keeps() || unit.root) return;
     const bool changes =
@@ -137,7 +139,7 @@ class Planner {
         !layout_.reproducible()) {
       const double each = costs_.Pack(id) + costs_.Reduce(id, false);
       const double once = costs_.Pack(id) + costs_.Reduce(id, true);
-      Add(Offer::kDefer, id, costs_.GradientBytes(id) * layout_.owners(),
+      Add(Offer::kDefer, id, costs_.GradientBytes(id) * layout_.owners(id),
           passes * (each - costs_.AddLocally(id)) - once + 2 * (passes - 1) * trip);
     }
     if (passes_.moves_state() && home != Tier::DEVICE) {
@@ -220,7 +222,8 @@ class Planner {
   }
 
   Forecast Describe(const Placement& placement) const {
-    Forecast forecast = Simulate(request_, layout_, costs_, placement, true);
+    Forecast forecast =
+        Simulate(request_, layout_, costs_, placement, !request_.without_timeline());
     const Footprint footprint = Predict(placement);
     placement.WriteTo(layout_, *forecast.mutable_plan());
     forecast.set_fits(Excess(footprint.memory, limits_) == 0);
@@ -316,8 +319,7 @@ absl::StatusOr<Forecast> MakePlan(const PlanRequest& request) {
   PlanRequest sized = request;  // As the engine would be, once it has measured that link.
   EngineOptions& options = *sized.mutable_options();
   if (!options.share_memory() && !options.has_link()) {
-    options.mutable_link()->set_latency_seconds(request.machine().link_latency_seconds());
-    options.mutable_link()->set_rate(request.machine().link_rate());
+    *options.mutable_link() = CompleteLinks(request.machine(), 0).gather();
   }
   const Layout layout(options, 0, request.world_size());
   const bool on_host = request.machine().on_host();

@@ -11,6 +11,8 @@
 namespace shardline {
 namespace {
 
+using Turn = Costs::Turn;
+
 constexpr int kMostDrawnPasses = 16;
 
 bool IsGathered(const Layout& layout, ParamId id) { return layout[id].sharded && layout.gathers(); }
@@ -28,7 +30,9 @@ class Simulation {
         ahead_(GatherSlots(layout, placement).ahead),
         in_place_(layout.units().size()),
         trained_(layout.size()),
+        averaged_(layout.size()),
         ready_(layout.units().size()) {
+    for (size_t domain = 0; domain < layout.domains().size(); ++domain) result_.add_domains();
     for (const Unit& unit : layout.units()) kept_.push_back(placement.Keeps(layout, unit));
   }
 
@@ -90,23 +94,36 @@ class Simulation {
     return Book(tiers_, earliest, costs_.Move(bytes, tier), "offload", name);
   }
 
-  double Gather(double earliest, int64_t whole_bytes, double seconds, std::string_view name) {
-    result_.set_gathered_bytes(result_.gathered_bytes() +
-                               repeats_ * costs_.GatherBytes(whole_bytes));
-    return Book(link_, earliest, seconds, "gather", name);
+  Forecast::Traffic& TrafficOf(ParamId id) { return *result_.mutable_domains(layout_[id].domain); }
+
+  void CountGather(ParamId id, Turn turn) {
+    const int64_t bytes = repeats_ * costs_.GatherBytes(id, turn);
+    result_.set_gathered_bytes(result_.gathered_bytes() + bytes);
+    Forecast::Traffic& traffic = TrafficOf(id);
+    costs_.IsSecondary(id, turn) ? traffic.set_secondary(traffic.secondary() + bytes)
+                                 : traffic.set_gather(traffic.gather() + bytes);
   }
 
   void Bring(int index) {
     if (kept_[index] && in_place_[index]) return;
+    const Turn turn = in_place_[index] ? Turn::kLater : Turn::kFirst;
     in_place_[index] = true;
     const Unit& unit = layout_.units()[index];
-    double loaded = compute_.free;
+    double earliest = std::max(compute_.free, gathers_.free);
+    bool all_secondary = true;
     for (const ParamId id : unit.params) {
+      CountGather(id, turn);
+      if (costs_.IsSecondary(id, turn)) continue;
+      all_secondary = false;
       const Param& param = layout_[id];
-      loaded = std::max(
-          loaded, Move(compute_.free, param.shard_bytes(), placement_.weights[id], param.name));
+      earliest = std::max(
+          earliest, Move(compute_.free, param.shard_bytes(), placement_.weights[id], param.name));
     }
-    ready_[index] = Gather(loaded, unit.bytes, costs_.Gather(unit), layout_[unit.params[0]].name);
+    // A secondary group has a link of its own, so its gathers do not queue behind rounds.
+    const double seconds = costs_.Gather(unit, turn);
+    ready_[index] = Book(all_secondary ? gathers_ : link_, earliest, seconds, "gather",
+                         layout_[unit.params[0]].name);
+    if (seconds > 0) gathers_.free = ready_[index];
   }
 
   void FillWindow() {
@@ -134,13 +151,26 @@ class Simulation {
     if (summed || layout_.alone()) Work(costs_.AddLocally(id), "add");
     if (summed && !last) return;
     if (!layout_.alone()) Work(costs_.Pack(id), "pack");
-    result_.set_reduced_bytes(result_.reduced_bytes() + repeats_ * costs_.ReduceBytes(id, summed));
+    const int64_t bytes = repeats_ * costs_.ReduceBytes(id, summed);
+    result_.set_reduced_bytes(result_.reduced_bytes() + bytes);
+    TrafficOf(id).set_reduce(TrafficOf(id).reduce() + bytes);
     const std::string& name = layout_[id].name;
     const double reduced = Book(link_, compute_.free, costs_.Reduce(id, summed), "reduce", name);
     const int trips = first || summed ? 1 : 2;
     const double saved =
         Move(reduced, trips * costs_.GradientBytes(id), placement_.state[id], name);
     WaitUntil(saved - costs_.Backlog());
+    if (last) Average(id, reduced);
+  }
+
+  // Nothing but the update waits for the replicas.
+  void Average(ParamId id, double reduced) {
+    if (layout_.DomainOf(id).replicas == 1 || averaged_.Has(id)) return;
+    averaged_.Add(id);
+    const int64_t bytes = costs_.AverageBytes(id);
+    result_.set_reduced_bytes(result_.reduced_bytes() + bytes);
+    TrafficOf(id).set_replicas(TrafficOf(id).replicas() + bytes);
+    Book(replicas_, reduced, costs_.Average(id), "replicas", layout_[id].name);
   }
 
   void Pass(bool first, bool last) {
@@ -166,7 +196,7 @@ class Simulation {
   }
 
   void Update() {
-    WaitUntil(std::max(link_.free, tiers_.free));
+    WaitUntil(std::max({link_.free, replicas_.free, tiers_.free}));
     double seconds = 0;
     for (const ParamId id : trained_.Ids()) {
       const Costs::Update update =
@@ -177,9 +207,9 @@ class Simulation {
     }
     Work(seconds, "update");
     for (const ParamId id : trained_.Ids()) {
-      if (layout_[id].sharded || layout_.owners() == 1) continue;
-      const int64_t bytes = layout_.WholeBytes(id);
-      WaitUntil(Gather(compute_.free, bytes, costs_.Publish(id), layout_[id].name));
+      if (layout_[id].sharded || layout_.owners(id) == 1) continue;
+      CountGather(id, Turn::kFirst);
+      WaitUntil(Book(link_, compute_.free, costs_.Publish(id), "gather", layout_[id].name));
     }
   }
 
@@ -195,9 +225,12 @@ class Simulation {
   std::vector<bool> kept_;
   std::vector<bool> in_place_;
   ParamSet trained_;
+  ParamSet averaged_;
   std::vector<double> ready_;
   Lane compute_;
-  Lane link_;
+  Lane link_;     // The shard groups'.
+  Lane gathers_;  // The stream, on which gathers of any link follow each other.
+  Lane replicas_;
   Lane tiers_;
   int64_t repeats_ = 1;
   Forecast result_;

@@ -177,7 +177,88 @@ TEST(Planner, WhereNothingFitsASmallModelDoesNotPayForStaging) {
   EXPECT_EQ(forecast.weight_tier(), Tier::DEVICE);
 }
 
+// Nothing is kept or deferred. Two runs of two ranks have a fast link each, and a slow one between.
+PlanRequest OnTwoHosts() {
+  PlanRequest request = Request(Eight());
+  request.mutable_options()->mutable_planner()->set_keeps(false);
+  request.mutable_options()->mutable_planner()->set_defers(false);
+  Machine::Links& links = *request.mutable_machine()->add_domains();
+  links.mutable_replicas()->set_rate(1e9);
+  links.mutable_secondary()->set_rate(1e12);
+  return request;
+}
+
+PlanRequest Hybrid() {
+  PlanRequest request = OnTwoHosts();
+  request.mutable_options()->mutable_mesh()->set_shard_size(2);
+  request.mutable_machine()->set_link_rate(1e12);
+  request.mutable_machine()->set_link_latency_seconds(0);
+  return request;
+}
+
+constexpr int64_t kModelBytes = 8 * kMillion * 4;
+
+auto TrafficOf(const Forecast& forecast, int domain) {
+  const Forecast::Traffic& traffic = forecast.domains(domain);
+  return std::vector{traffic.gather(), traffic.secondary(), traffic.reduce(), traffic.replicas()};
+}
+
+TEST(Planner, ReplicasExchangeEachShardOnceAWindow) {
+  PlanRequest request = Hybrid();
+  const int64_t half = kModelBytes / 2;
+  EXPECT_THAT(TrafficOf(*MakePlan(request), 0), testing::ElementsAre(8 * half, 0, 4 * half, half));
+  EXPECT_EQ(MakePlan(request)->reduced_bytes(), 5 * half);
+  request.mutable_options()->set_passes(400);
+  EXPECT_EQ(MakePlan(request)->domains(0).replicas(), half);
+  request.mutable_options()->set_communication_type(ParamSpec::BFLOAT16);
+  EXPECT_EQ(MakePlan(request)->domains(0).replicas(), half / 2);
+}
+
+TEST(Planner, ReplicasStartWithTheLastPassAndDelayOnlyTheUpdate) {
+  PlanRequest request = Hybrid();
+  const double compute = MakePlan(request)->compute_seconds();
+  // Of a pass's 24 equal events, the last 14 come after its first gradient.
+  const double first_gradient = compute * (1 - 14.0 / 24 / 4);
+  for (const double rate : {1e9, 1e7}) {
+    request.mutable_machine()->mutable_domains(0)->mutable_replicas()->set_rate(rate);
+    const double exchange = static_cast<double>(kModelBytes) / 2 / rate;
+    const double expected = std::max(compute + exchange / 8, first_gradient + exchange);
+    EXPECT_NEAR(MakePlan(request)->step_seconds(), expected, 0.01 * compute) << rate;
+  }
+}
+
+TEST(Planner, SecondaryGroupsTakeAllGathersButTheFirst) {
+  PlanRequest request = OnTwoHosts();
+  const Forecast flat = *MakePlan(request);
+  request.mutable_options()->mutable_mesh()->set_secondary_size(2);
+  const Forecast forecast = *MakePlan(request);
+  const int64_t others = kModelBytes / 4 * 3;
+  EXPECT_THAT(TrafficOf(flat, 0), testing::ElementsAre(8 * others, 0, 4 * others, 0));
+  EXPECT_THAT(TrafficOf(forecast, 0),
+              testing::ElementsAre(others, 7 * kModelBytes / 2, 4 * others, 0));
+  EXPECT_LT(forecast.step_seconds(), flat.step_seconds());
+}
+
+TEST(Planner, ExpertsTravelInTheirOwnDomain) {
+  PlanRequest request = OnTwoHosts();
+  EngineOptions& options = *request.mutable_options();
+  MeshOptions::Domain& experts = *options.mutable_mesh()->add_domains();
+  for (const int piece : {0, 1, 0, 1}) experts.add_pieces(piece);
+  options.mutable_params(3)->set_domain(1);
+  const int64_t half = 2 * kMillion;
+  const Forecast sharded = *MakePlan(request);
+  EXPECT_EQ(sharded.domains(0).reduce(), 4 * 7 * 3 * kMillion);
+  EXPECT_THAT(TrafficOf(sharded, 1), testing::ElementsAre(8 * half, 0, 4 * half, 0));
+  request.mutable_machine()->add_domains()->mutable_gather()->set_rate(1e6);
+  EXPECT_GT(MakePlan(request)->step_seconds(), 12 * half / 1e6);
+  options.mutable_mesh()->set_shard_size(2);
+  EXPECT_THAT(TrafficOf(*MakePlan(request), 1), testing::ElementsAre(0, 0, 0, 2 * half));
+}
+
 TEST(Planner, RefusesWhatItCannotPlan) {
+  PlanRequest uneven = Request(Eight());
+  uneven.mutable_options()->mutable_mesh()->set_shard_size(3);
+  EXPECT_THAT(MakePlan(uneven).status(), FailsWith("does not divide"));
   PlanRequest request = Request(Eight());
   request.mutable_trace()->add_events()->set_param(8);
   EXPECT_THAT(MakePlan(request).status(), FailsWith("no parameter 8"));

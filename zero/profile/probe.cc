@@ -84,6 +84,30 @@ absl::Status AgreeOnSlowest(Channel& control, Machine& machine) {
   return absl::OkStatus();
 }
 
+// A domain's groups are equally large on all ranks, so all measure the same ones.
+absl::Status MeasureLinks(const Context& context, Machine& machine) {
+  const auto measure = [&](Communicator* ranks, Stream& stream, Link* link) -> absl::Status {
+    if (ranks == nullptr || ranks->size() == 1) return absl::OkStatus();
+    SHARDLINE_ASSIGN_OR_RETURN(
+        *link, MeasureLink(context.layout, context.device, context.group, *ranks, stream));
+    return absl::OkStatus();
+  };
+  const Subgroups& subgroups = context.subgroups;
+  for (int domain = 0; domain < std::ssize(context.layout.domains()); ++domain) {
+    Machine::Links& links = *machine.add_domains();
+    SHARDLINE_RETURN_IF_ERROR(
+        measure(context.shard_group(domain).gather.get(), context.gather, links.mutable_gather()));
+    SHARDLINE_RETURN_IF_ERROR(measure(subgroups.replicas[domain].reduce.get(), context.replicate,
+                                      links.mutable_replicas()));
+  }
+  Machine::Links& first = *machine.mutable_domains(0);
+  if (first.gather().rate() > 0) {
+    machine.set_link_rate(first.gather().rate());
+    machine.set_link_latency_seconds(first.gather().latency_seconds());
+  }
+  return measure(subgroups.secondary.gather.get(), context.gather, first.mutable_secondary());
+}
+
 }  // namespace
 
 Machine AssumedMachine(bool on_host) {
@@ -121,7 +145,7 @@ absl::StatusOr<Link> MeasureLink(const Layout& layout, Device& device, Group& gr
 }
 
 // One thing runs at a time, and the host waits for each, so no measurement disturbs another:
-// 1. Time a small and a large all-gather, for the link's latency and rate.
+// 1. Time a small and a large all-gather in each kind of group, for its latency and rate.
 // 2. Time a copy within the device's memory.
 // 3. Time a load from each tier that has a sample. The others keep their assumed rates.
 // 4. Take the worst of each figure over the ranks. Each rank plans by itself, and the plans must be
@@ -129,13 +153,7 @@ absl::StatusOr<Link> MeasureLink(const Layout& layout, Device& device, Group& gr
 absl::StatusOr<Machine> MeasureMachine(const Context& context, const TierSamples& samples) {
   const Layout& layout = context.layout;
   Machine machine = AssumedMachine(context.device.is_host());
-  if (layout.domains().front().ranks > 1) {
-    SHARDLINE_ASSIGN_OR_RETURN(const Link link,
-                               MeasureLink(layout, context.device, context.group,
-                                           *context.shard_group().gather, context.gather));
-    machine.set_link_rate(link.rate());
-    machine.set_link_latency_seconds(link.latency_seconds());
-  }
+  SHARDLINE_RETURN_IF_ERROR(MeasureLinks(context, machine));
   int64_t largest = 0;
   for (const ParamId id : layout.ids()) largest = std::max(largest, layout.WholeBytes(id));
   const int64_t bytes = std::max(std::min(largest, kMostBytes), context.sizes.block_bytes());

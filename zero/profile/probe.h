@@ -12,7 +12,7 @@ namespace shardline {
 Machine AssumedMachine(bool on_host);
 
 // Collective, for more than one rank. Times an all-gather among `ranks`, a subgroup of `group`, on
-// `stream`, which must be idle and the one that gathers run on. All ranks get the slowest rank's
+// `stream`, which must be idle and the one that they run on. All ranks get the slowest rank's
 // figures.
 absl::StatusOr<Link> MeasureLink(const Layout& layout, Device& device, Group& group,
                                  Communicator& ranks, Stream& stream);
