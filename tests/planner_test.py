@@ -2,7 +2,9 @@
 
 import json
 import re
+import types
 
+import gpus
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,7 +12,11 @@ from parity import ADAMW, Experts, Pair, mlp, randn, regression
 from ranks import Setup, on_ranks, setups
 
 import shardline
+from shardline._config.config import Config
+from shardline._job.mesh import Mesh
+from shardline._runtime.engine_options import engine_options
 from shardline._runtime.peak_gauge import PeakGauge
+from shardline._runtime.planning import StartPlanner
 from shardline.utils import logger, safe_get_full_grad
 
 MOVABLE = {"offload_opt_states": True, "offload_parameters": True}
@@ -193,6 +199,113 @@ def test_auto_chooses_the_stage_and_the_tiers(tmp_path):
         ]
         with pytest.raises(ValueError, match="smallest budget that can be met"):
             choice("1MiB")
+
+
+def deep():
+    return mlp(13, *[301] * 9, 3)
+
+
+@setups(stages=[3], ranks=[4], paths=["copying"], tiers=False)
+def test_a_budget_on_two_hosts_chooses_the_shard_size_and_prices_each_link(setup, monkeypatch):
+    @on_ranks(4, stress=False)
+    def _(rank):
+        monkeypatch.setattr("socket.gethostname", lambda: f"host{rank // 2}")
+
+        def start(budget, steps=0, zero=None, **own):
+            config = planned(setup, budget, 2, ["keep", "defer"], zero)
+            config["shardline"] |= own | ({} if gpus.MODE else {"transport": "auto"})
+            pair = Pair(config, deep, ADAMW)
+            if steps:
+                pair.train(steps=steps)
+            return pair.engine
+
+        def shard_size(*arguments, **own):
+            return start(*arguments, **own)._session.runtime.mesh.shard_size
+
+        def links(engine):
+            report, reports = engine.memory_report(), [None] * 4
+            dist.all_gather_object(reports, (report["machine"], report["prediction"]))
+            assert reports == reports[:1] * 4
+            measured = {
+                name for name, link in report["machine"]["domains"][0].items() if link["rate"]
+            }
+            return measured, report["prediction"]["traffic"]["reduced"]
+
+        # The state takes 16 bytes for each parameter, and a quarter of the budget stays free.
+        model = 4 * sum(param.numel() for param in deep().parameters())
+        enough = int(2 * model / 0.75)
+        assert links(start(2 * enough, 3)) == (
+            {"gather", "replicas"},
+            pytest.approx((2 + 1) * model / 2, rel=0.02),
+        )
+        assert links(start(2 * enough, 3, {"zero_hpz_partition_size": 2})) == (
+            {"gather", "secondary"},
+            pytest.approx(2 * model * 3 / 4, rel=0.02),
+        )
+        assert shard_size(enough) == 4
+        assert shard_size(2 * enough, shard_size=4) == 4
+        assert shard_size(2 * enough, reproducible=True) == 4
+
+
+class Lone:
+    """The rendezvous of a rank that has all others agree, or answer `others` to a shard size."""
+
+    def __init__(self, others=None):
+        self.others = others
+
+    def exchange(self, topic, own, timeout_s):
+        return [own, self.others] if topic == "shard size" and self.others is not None else [own]
+
+
+GIB = 2**30
+
+
+def chosen(budget, capacity=1000 * GIB, hosts=None, mesh=None, others=None, pieces=None, zero=()):
+    """For 64 ranks in hosts of 8, whose state takes 64 GiB without sharding."""
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "zero_optimization": {"stage": 3, "reduce_bucket_size": 2**16, **dict(zero)},
+        "shardline": {"memory_budget": {"device": int(budget)}},
+    }
+    options, mesh = Config(config, 64).options, mesh or Mesh.flat(range(64), 0)
+    gpu = types.SimpleNamespace(usable_bytes=lambda: capacity)
+    planner = StartPlanner(Lone(others), options, gpu, 8, 0)
+    params = [{"numel": 2**22, "trainable": True}] * 2**10
+    engine = engine_options(options, True) | {"params": params, "moments": 2}
+    engine["planner"] = planner.planner_options()
+    engine["mesh"] = {"domains": [{"pieces": pieces}] if pieces else []}
+    hosts = hosts or [rank // 8 for rank in range(64)]
+    return planner.choose_shard_size(engine, mesh, hosts).shard_size
+
+
+@pytest.mark.cpu_only
+def test_the_shard_size_is_the_smallest_that_leaves_a_quarter_of_the_budget():
+    for size in (8, 16, 32):
+        edge = 64 * GIB / size / 0.75
+        assert [chosen(edge), chosen(1.05 * edge)] == [2 * size, size]
+    assert chosen(500 * GIB) == 8  # Never a part of a host.
+
+
+@pytest.mark.cpu_only
+def test_replicas_take_no_memory_that_a_job_within_its_budget_could_need():
+    # They add 7, 3 and 1 GiB, which must be at most half of what lies outside the budget.
+    spare = (14.1, 13.9, 6.1, 5.9, 2.1, 1.9, -1)
+    assert [chosen(60 * GIB, int((60 + gib) * GIB)) for gib in spare] == [8, 16, 16, 32, 32, 64, 64]
+
+
+@pytest.mark.cpu_only
+def test_the_shard_size_suits_the_hosts_the_experts_and_all_parts():
+    ample = 100 * GIB
+    assert chosen(ample, hosts=[0] * 64) == 64
+    assert chosen(ample, hosts=[rank % 8 for rank in range(64)]) == 64
+    assert chosen(ample, hosts=[0] * 8 + [1] * 24 + [2] * 32) == 32
+    assert chosen(ample, pieces=[rank % 16 for rank in range(64)]) == 16
+    assert chosen(ample, others=[32]) == 32
+    assert chosen(ample, others=[]) == 64
+    assert chosen(ample, zero={"offload_optimizer": {"device": "cpu"}}) == 64
+    # Two tensor ranks, so each part has four ranks on a host.
+    parts = Mesh(tuple(range(64)), 0, 1, 2, 32, tuple(range(32)))
+    assert chosen(ample, mesh=parts, hosts=[rank % 32 // 4 for rank in range(64)]) == 4
 
 
 @pytest.mark.cpu_only

@@ -22,7 +22,7 @@ from shardline._options import Options, Tier
 from shardline._runtime.edits import Edits
 from shardline._runtime.engine_options import engine_options
 from shardline._runtime.peak_gauge import PeakGauge
-from shardline._runtime.planning import choose_stage, planner_options
+from shardline._runtime.planning import StartPlanner
 from shardline._runtime.shard_groups import check_features, on_hosts, secondary_size
 from shardline._util import exit_status
 from shardline._util.bridge import text_proto
@@ -87,10 +87,8 @@ class Runtime:
         """Collective. Settles the order of the mesh, which both results have."""
         options, gloo_only = self.options, self.options.transport == "gloo"
         host_map = rendezvous.map_hosts(options.timeout_s, gloo_only=gloo_only)
-        # Where no memory is shared, it is the network that a group is to stay off.
-        hosts = host_map.machines if gloo_only or self.on_gpu else host_map.hosts
         try:
-            self.mesh = on_hosts(self.mesh, options, hosts, bool(self._domains))
+            self.mesh = on_hosts(self.mesh, options, self._hosts(host_map), bool(self._domains))
             check_features(self.mesh, options, bool(self._domains))
         except ValueError:
             rendezvous.leave()
@@ -103,20 +101,27 @@ class Runtime:
         self, host_map: _native.HostMap, gpu: Gpu | None, model: dict[str, Any], gpu_bytes: int
     ) -> dict[str, Any]:
         """Collective. Returns the EngineOptions."""
-        rendezvous, options, on_gpu = self.connection.rendezvous, self.options, self.on_gpu
-        fixed = model | self._path(host_map)
-        self._ranks_on_host: int = fixed["ranks_on_host"]
-        if options.plans():
-            fixed["planner"] = planner_options(
-                options, rendezvous, gpu, self._ranks_on_host, gpu_bytes
-            )
-        if options.auto_stage:
-            farthest = fixed | engine_options(options, on_gpu) | self._mesh_options()
-            self.options = choose_stage(options, farthest, self.mesh.size, on_gpu)
-        if self.options.stage == 0:  # It has no shards, so all data ranks are one group.
+        rendezvous, options = self.connection.rendezvous, self.options
+
+        def so_far() -> dict[str, Any]:
+            own = engine_options(self.options, self.on_gpu)
+            return model | self._path(host_map) | own | self._mesh_options()
+
+        if options.stage == 0:  # It has no shards, so all data ranks are one group.
             self.mesh = self.mesh.with_shard_size(self.ranks)
-        fixed |= self._path(host_map)  # The stage and the shard size are settled only now.
-        return fixed | engine_options(self.options, on_gpu) | self._mesh_options()
+        self._ranks_on_host: int = self._path(host_map)["ranks_on_host"]
+        if options.plans():
+            planner = StartPlanner(rendezvous, options, gpu, self._ranks_on_host, gpu_bytes)
+            model = model | {"planner": planner.planner_options()}
+            if options.auto_stage:
+                self.options = planner.choose_stage(so_far(), self.mesh)
+            self.mesh = planner.choose_shard_size(so_far(), self.mesh, self._hosts(host_map))
+        return so_far()
+
+    def _hosts(self, host_map: _native.HostMap) -> Sequence[int]:
+        """Where no memory is shared, it is the network that a group is to stay off."""
+        shares_none = self.options.transport == "gloo" or self.on_gpu
+        return host_map.machines if shares_none else host_map.hosts
 
     def _path(self, host_map: _native.HostMap) -> dict[str, Any]:
         always_copy = self.options.share_memory is False or self.options.transport == "gloo"

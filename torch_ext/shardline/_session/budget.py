@@ -49,10 +49,10 @@ class ActivationBudget:
         self._tight = self._on_heap and worst > self._budget
         self._warned = overspends
         if overspends and self._runtime.mesh.rank == 0:
-            _warn(memory)
+            _warn(memory, self._runtime.mesh.replicas > 1)
 
 
-def _warn(memory: dict[str, dict[str, int]]) -> None:
+def _warn(memory: dict[str, dict[str, int]], has_replicas: bool) -> None:
     needs = [
         f"{_report.size(sum(uses.values()))} on the {tier}, of which "
         f"{_report.size(uses.get('activations', 0))} are activations"
@@ -61,6 +61,7 @@ def _warn(memory: dict[str, dict[str, int]]) -> None:
     ]
     logger.warning(
         "the memory budget cannot be met: training needs %s. "
-        "Use a smaller micro-batch, activation checkpointing or offload",
+        "Use %sa smaller micro-batch, activation checkpointing or offload",
         ", and ".join(needs),
+        "a larger shard_size, " * has_replicas,
     )
