@@ -2,6 +2,8 @@
 
 import http.server
 import json
+import math
+import re
 import threading
 import xml.etree.ElementTree as ET
 
@@ -13,8 +15,9 @@ from huggingface_hub import constants
 from ranks import on_ranks
 
 import shardline
-from shardline._cli.hardware import PRESETS
+from shardline._cli.hardware import PRESETS, Spread
 from shardline._cli.main import main
+from shardline._cli.mesh_shape import MeshShape
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -33,6 +36,14 @@ LLAMA_7B = LLAMA_70B | {
     "intermediate_size": 11008,
     "num_hidden_layers": 4,
     "num_attention_heads": 32,
+}
+LLAMA = LLAMA_70B | {
+    "vocab_size": 512,
+    "hidden_size": 1024,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
 }
 
 
@@ -76,6 +87,130 @@ def test_llama_70b_on_1024_gpus(plan, tmp_path):
 def test_a_rings_latency_grows_with_its_ranks():
     latencies = [PRESETS["h100"].machine(ranks)["link_latency_seconds"] for ranks in (2, 8, 1024)]
     assert latencies == pytest.approx([2e-6, 14e-6, 896 * 2e-6 + 127 * 4e-6])
+
+
+def test_a_group_gets_its_share_of_the_network():
+    h100, card = PRESETS["h100"], 0.75 * 50e9
+    rates = [h100.link(Spread(*group))["rate"] for group in ((8, 1), (64, 8), (8, 8), (16, 8))]
+    assert rates == pytest.approx([0.75 * 450e9, 8 * card, card, 2 * card])
+
+
+@pytest.mark.parametrize(
+    ("mesh", "names", "spread"),
+    [
+        ("dp_shard=4,tp=8", ["tp"], (8, 1)),
+        ("dp_shard=4,tp=8", ["dp_shard"], (4, 4)),
+        (" tp = 8, dp = 4,", ["tp"], (8, 4)),
+        ("dp_replicate=8,dp_shard=3", ["dp_shard"], (3, 2)),
+        ("dp_shard=4,cp=2,tp=2", ["dp_shard", "cp"], (8, 2)),
+    ],
+)
+def test_a_meshs_order_decides_which_groups_leave_a_host(mesh, names, spread):
+    assert MeshShape.parse(mesh).spread(names, 8) == Spread(*spread)
+
+
+def test_the_bytes_between_two_hosts_of_cpus(plan, tmp_path):
+    profile = {"base": "a100", "on_host": True, "ranks_per_host": 2, "network_rate": 1e8}
+    (tmp_path / "profile.json").write_text(json.dumps(profile))
+    common = (
+        f"--world-size 4 --sequence-length 64 --hardware {tmp_path}/profile.json --stage 3 "
+        "--accumulation-steps 4 --disabled-passes keep,defer --json"
+    )
+    flags = ("", "--hpz-partition-size 2", "--shard-size 2")
+    flat, hpz, hybrid = (plan(LLAMA, f"{common} {flag}")[1] for flag in flags)
+    model, root = 4 * flat["parameters"], 4 * 2 * 512 * 1024
+    # A gather brings each host half of the weights. In a round each rank sends half of a gradient.
+    expected = [root + 8 * (model - root) + 8 * model, model + 8 * model, 2 * model]
+    for result, count in zip((flat, hpz, hybrid), expected, strict=True):
+        assert result["bytes_between_hosts"] == pytest.approx(count, rel=1e-3)
+        assert result["step_seconds"] == pytest.approx(count / 2 / 1e8, rel=0.05)
+    assert hybrid["traffic"]["gathered"] < model / 100  # It has the shared path.
+    assert [r["config"]["shardline"]["shard_size"] for r in (flat, hpz, hybrid)] == [4, 4, 2]
+    assert hpz["config"]["zero_optimization"] == {"stage": 3, "zero_hpz_partition_size": 2}
+    state = [r["memory"]["device"]["optimizer state"] for r in (flat, hpz, hybrid)]
+    assert state == pytest.approx([model / 2, model / 2, model], rel=0.01)
+
+
+def test_tensor_and_context_ranks_divide_the_work_and_exchange_activations(plan):
+    common = "--sequence-length 4096 --hardware h100 --stage 3 --accumulation-steps 3 --json"
+    _, alone = plan(LLAMA, f"{common} --world-size 2 --activation-checkpointing")
+    mesh = "--mesh dp_replicate=2,dp_shard=1,cp=2,tp=4"
+    _, split = plan(LLAMA, f"{common} {mesh} --activation-checkpointing")
+    hidden, keys_and_values = 2 * 2048 * 1024, 2 * 4096 * 2 * 128
+    # In each of 3 passes and 4 layers: forward, once more, and backward.
+    assert split["traffic"]["tp"] == 3 * 4 * (4 + 4 + 4) * hidden * 3 // 4
+    assert split["traffic"]["cp"] == 3 * 4 * (1 + 1 + 2) * keys_and_values // 2
+    assert split["compute_seconds"] == pytest.approx(alone["compute_seconds"] / 8)
+    sent = split["traffic"]["tp"] + split["traffic"]["cp"]
+    latencies = 3 * 4 * (12 * 6e-6 + 4 * 2e-6)
+    assert split["waiting_seconds"] == pytest.approx(sent / (0.75 * 450e9) + latencies)
+    assert split["global_batch_size"] == alone["global_batch_size"] == 6
+    # Only the replicas leave a host. Each of 16 ranks sends an fp32 shard, an eighth of the model.
+    assert split["bytes_between_hosts"] == pytest.approx(8 * split["parameters"], rel=0.01)
+    before, after = (result["memory"]["device"] for result in (alone, split))
+    assert after["optimizer state"] == pytest.approx(before["optimizer state"] / 4, rel=0.01)
+    assert after["activations"] == pytest.approx(before["activations"] / 8, rel=0.05)
+    assert split["code"][0] == (
+        'mesh = init_device_mesh("cuda", (2, 1, 2, 4), '
+        'mesh_dim_names=("dp_replicate", "dp_shard", "cp", "tp"))'
+    )
+
+
+def test_a_pipeline_has_a_bubble_and_its_first_stage_holds_most(plan):
+    common = "--sequence-length 4096 --hardware h100 --accumulation-steps 8 --json"
+    _, alone = plan(LLAMA, f"{common} --world-size 1")
+    _, piped = plan(LLAMA, f"{common} --mesh pp=4")
+    assert piped["stage"] < 3 and "optimizer" not in piped["config"]
+    # The last stage is the slowest, by its head. The bubble is one micro-batch of the other three.
+    assert 1 < 4 * piped["compute_seconds"] / alone["compute_seconds"] < 1.15
+    others = alone["compute_seconds"] - piped["compute_seconds"] + 5 * piped["waiting_seconds"]
+    assert piped["bubble_seconds"] == pytest.approx(others / 8)
+    # Six messages cross three borders for each micro-batch, and four ranks share them.
+    assert piped["traffic"]["pp"] == 8 * 6 * (2 * 4096 * 1024) // 4
+    before, after = (result["memory"]["device"] for result in (alone, piped))
+    layer, embedding = (alone["parameters"] - 2 * 512 * 1024) / 4, 512 * 1024
+    assert after["whole weights"] == pytest.approx(2 * (layer + embedding), rel=1e-3)
+    # One layer for each of four micro-batches.
+    assert after["activations"] == pytest.approx(before["activations"], rel=0.1)
+
+
+def test_experts_are_divided_and_their_tokens_travel(plan):
+    model = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+    common = "--sequence-length 1024 --hardware h100 --stage 3 --json --disabled-passes keep"
+    _, flat = plan(model, f"{common} --world-size 8")
+    _, split = plan(model, f"{common} --mesh dp_shard=2,ep=4")
+    experts = 4 * 8 * 3 * 1024 * 2048
+    assert flat["compute_seconds"] > 6 * 1024 * experts / 4 / (0.65 * 989e12)
+    assert split["traffic"]["ep"] == 4 * 4 * (2 * 1024 * 1024 * 2) * 3 // 4
+    # A rank reduces a quarter of the experts with one other rank, in bf16.
+    dense = 2 * (flat["parameters"] - experts) * 7 / 8
+    assert split["traffic"]["reduced"] == pytest.approx(dense + 2 * experts / 4 / 2, rel=1e-3)
+    state = [result["memory"]["device"]["optimizer state"] for result in (flat, split)]
+    assert state[0] == state[1]
+
+
+def test_the_recommendation_follows_the_network_and_the_memory(plan, tmp_path):
+    (tmp_path / "slow.json").write_text('{"base": "h100", "network_rate": 1e9}')
+    common = f"--sequence-length 2048 --hardware {tmp_path}/slow.json --json"
+    model = LLAMA | {"num_hidden_layers": 3}
+    _, best = plan(model, f"{common} --world-size 16 --mesh auto --global-batch-size 64")
+    rows = best["meshes"]
+    assert rows[0]["mesh"] == best["mesh"] and len(rows) == 6
+    assert best["mesh"] == {"dp_replicate": 2, "dp_shard": 8}
+    assert best["step_seconds"] <= 1.02**2 * min(row["step_seconds"] for row in rows)
+    for row in rows:
+        samples = math.prod(size for name, size in row["mesh"].items() if name.startswith("dp"))
+        assert samples * row["accumulation_steps"] == 64
+    sizes = ",".join(f"{name}={size}" for name, size in best["mesh"].items())
+    hpz = f"--hpz-partition-size {best['hpz_partition_size']}"
+    _, again = plan(model, f"{common} --mesh {sizes} {hpz} --global-batch-size 64")
+    assert again == best | {"meshes": []}
+
+    # One sample's activations fill more than four cards, and four is the most for tp.
+    long = "--sequence-length 8192 --hardware h100 --world-size 8 --mesh auto"
+    code, text = plan(model, f"{long} --device-memory 450MiB --stage 3")
+    assert code == 0 and re.search(r"Recommended mesh: \S*cp=2,tp=4", text), text
+    assert "does not fit" in text and "mesh=mesh)" in text
 
 
 def test_less_memory_means_offload_and_then_a_refusal(plan):
@@ -222,6 +357,19 @@ def test_a_hub_name_takes_only_the_config_and_then_works_offline(plan, hub, monk
         ("runs/config.json", "--hardware h100", "does not exist"),
         ("./gpt", "--hardware h100", "does not exist"),
         ({"model_type": "nothing"}, "--hardware h100", "cannot trace the model"),
+        (GPT2, "--hardware h100 --mesh dp_shard=2,tp=2", "has 4 ranks, but --world-size is 2"),
+        (GPT2, "--hardware h100 --mesh data=2", "has the dimension 'data'"),
+        (GPT2, "--hardware h100 --mesh tp=0", "positive whole number for tp"),
+        (GPT2, "--hardware h100 --mesh dp=2,dp_shard=1", "dp_shard twice"),
+        (GPT2, "--hardware h100 --mesh tp=2 --shard-size 1", "--mesh or --shard-size"),
+        (GPT2, "--hardware h100 --shard-size 3", "does not divide the 2 ranks"),
+        (GPT2, "--hardware h100 --shard-size 1 --hpz-partition-size 2", "no replicas"),
+        (GPT2, "--hardware h100 --hpz-partition-size 2 --stage 2", "need stage 3"),
+        (GPT2, "--hardware h100 --global-batch-size 3", "takes 2 samples"),
+        (GPT2, "--hardware h100 --mesh ep=2", "has no experts"),
+        (GPT2 | {"n_head": 1}, "--hardware h100 --mesh tp=2", "the 1 attention heads"),
+        (GPT2, "--hardware h100 --mesh pp=2", "at least 2 accumulation steps"),
+        (GPT2, "--hardware h100 --mesh pp=2 --stage 3", "needs stage 1 or 2"),
     ],
 )
 def test_bad_input_gets_one_line(plan, tmp_path, model, arguments, message):

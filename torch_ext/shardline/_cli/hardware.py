@@ -15,6 +15,14 @@ from shardline._util.paths import expand
 
 
 @dataclasses.dataclass(frozen=True)
+class Spread:
+    """The ranks of a collective, and the number of hosts that they lie on."""
+
+    ranks: int
+    hosts: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Hardware:
     """In bytes and seconds. docs/planner.md explains the fields."""
 
@@ -34,16 +42,36 @@ class Hardware:
     network_latency_seconds: float
 
     def machine(self, world_size: int) -> dict[str, Any]:
-        """Machine in zero/layout/plan.proto."""
-        fields = {name: getattr(self, name) for name in _native.assumed_machine(self.on_host)}
+        """Machine in zero/layout/plan.proto, for ranks that shard among all of them."""
+        names = _native.assumed_machine(self.on_host).keys() - {"domains"}
+        hosts = min(math.ceil(world_size / self.ranks_per_host), world_size)
+        link = self.link(Spread(world_size, hosts))
+        return {name: getattr(self, name) for name in names} | {
+            f"link_{name}": value for name, value in link.items()
+        }
+
+    def crossing(self, spread: Spread, direct: bool = False) -> float:
+        """The part of a collective's bytes that go between hosts.
+
+        With `direct`, each rank sends to each other. Otherwise the ranks of a host pass on what one
+        of them gets: all that a rank receives in a GPU's ring, and the other hosts' part on CPUs.
+        """
+        if spread.hosts == 1:
+            return 0
+        local = spread.ranks / spread.hosts
+        remote = (spread.ranks - local) / (spread.ranks - 1)
+        return remote if direct else (remote if self.on_host else 1) / local
+
+    def link(self, spread: Spread, direct: bool = False) -> dict[str, float]:
+        """Link in zero/layout/options.proto, while all of a host's ranks share its network."""
         # A ring takes one step for each rank but one. Those that leave a host use the network.
-        hosts = math.ceil(world_size / self.ranks_per_host)
         step = self.link_latency_seconds / max(self.ranks_per_host - 1, 1)
-        between = (hosts - 1) * self.network_latency_seconds
-        fields["link_latency_seconds"] = (world_size - hosts) * step + between
-        if hosts > 1:
-            fields["link_rate"] = min(self.link_rate, self.network_rate)
-        return fields
+        between = (spread.hosts - 1) * self.network_latency_seconds
+        load = self.crossing(spread, direct) * max(self.ranks_per_host, 1)
+        return {
+            "latency_seconds": (spread.ranks - spread.hosts) * step + between,
+            "rate": min(self.link_rate, self.network_rate / load if load else math.inf),
+        }
 
 
 def _server(

@@ -11,6 +11,7 @@ import torch
 
 from shardline._util.paths import expand
 
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)")
 _CONFIG = "config.json"
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import re
 import warnings
 import weakref
 from pathlib import Path
@@ -28,9 +29,10 @@ _ATTENTION = {
 }
 
 _POSITIONS = ("wpe", "position_embeddings", "embed_positions")
+_LAYER = re.compile(r".*?\.\d+\.")
 
 
-class _Kind(enum.Enum):
+class Kind(enum.Enum):
     """Trace.Event.Kind in zero/layout/plan.proto."""
 
     USE = enum.auto()
@@ -39,11 +41,55 @@ class _Kind(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Traced:
-    """ParamSpec and Trace messages."""
+class Event:
+    """As in Trace.Event, with the bytes that the pass holds, and the most since the last event."""
 
-    params: list[dict[str, Any]]
-    trace: dict[str, Any]
+    kind: Kind
+    param: int  # -1 for BACKWARD.
+    seconds: float
+    backward: bool
+    live_bytes: int
+    peak_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    spec: dict[str, Any]  # ParamSpec.
+    layer: int | None  # In the order of the forward pass.
+    is_matrix: bool
+    is_expert: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    """What a mesh divides. Each is 0 if the model has none, or its config does not say."""
+
+    layers: int
+    width: int
+    heads: int
+    key_value_heads: int
+    head_width: int
+    experts: int
+    experts_per_token: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    weights: list[Weight]
+    events: list[Event]
+    # After the last event.
+    last_seconds: float
+    last_peak_bytes: int
+    structure: Structure
+    micro_batch_size: int
+    sequence_length: int
+    element_bytes: int
+    recomputes: bool
+
+    @property
+    def token_bytes(self) -> int:
+        """Of one element for each token of a micro-batch."""
+        return self.micro_batch_size * self.sequence_length * self.element_bytes
 
 
 class _Recorder(TorchDispatchMode):
@@ -55,12 +101,15 @@ class _Recorder(TorchDispatchMode):
         self._flops, self._memory_rate = flops, memory_rate
         self._live: set[int] = set()
         self._bytes = self.peak_bytes = 0
-        self.events: list[dict[str, Any]] = []
+        self._backward = False
+        self.events: list[Event] = []
         self.seconds = 0.0
 
-    def note(self, kind: _Kind, index: int) -> None:
-        self.events.append({"kind": kind, "param": index, "seconds": self.seconds})
-        self.seconds = 0.0
+    def note(self, kind: Kind, index: int) -> None:
+        self._backward |= kind is Kind.BACKWARD
+        held = self._bytes, self.peak_bytes
+        self.events.append(Event(kind, index, self.seconds, self._backward, *held))
+        self.seconds, self.peak_bytes = 0.0, 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -69,7 +118,7 @@ class _Recorder(TorchDispatchMode):
         inputs, outputs = _tensors((args, kwargs)), _tensors(result)
         for tensor in inputs:
             if (index := self._weights.get(tensor.untyped_storage()._cdata)) is not None:
-                self.note(_Kind.USE, index)
+                self.note(Kind.USE, index)
         for storage in (tensor.untyped_storage() for tensor in outputs):
             if storage._cdata not in self._live and storage._cdata not in self._weights:
                 self._live.add(storage._cdata)
@@ -96,6 +145,8 @@ def _count_flops(packet: Any, args: Any, kwargs: dict[str, Any], result: Any) ->
     if packet in _ATTENTION:
         first, products = _ATTENTION[packet]
         return int(products * args[first].numel() * args[first + 1].shape[-2])
+    if packet is aten._grouped_mm:
+        return int(2 * args[0].numel() * args[1].shape[-1])
     return (
         int(flop_registry[packet](*args, **kwargs, out_val=result))
         if packet in flop_registry
@@ -146,7 +197,7 @@ def _trace(
         recorder = _Recorder(list(named.values()), flops, hardware.memory_rate)
 
         def take(param: torch.Tensor, index: int) -> None:
-            recorder.note(_Kind.GRADIENT, index)
+            recorder.note(Kind.GRADIENT, index)
             param.grad = None
 
         for index, param in enumerate(named.values()):
@@ -155,18 +206,55 @@ def _trace(
         tokens = torch.zeros(shape, dtype=torch.int64)
         with recorder:
             loss = model(input_ids=tokens, labels=tokens).loss
-            recorder.note(_Kind.BACKWARD, 0)
+            recorder.note(Kind.BACKWARD, -1)
             loss.backward()
+    weights = _weights(model, named, recorder.events)
+    return Traced(
+        weights,
+        recorder.events,
+        recorder.seconds,
+        recorder.peak_bytes,
+        _structure(model.config.get_text_config(), weights, list(named.values())),
+        *shape,
+        dtype.itemsize,
+        checkpointing,
+    )
+
+
+def _weights(model: Any, named: dict[str, Any], events: list[Event]) -> list[Weight]:
     units = find_units(model, Leaves()).of_params
-    params = [
-        {
-            "name": name,
-            "type": ParamType(param.dtype),
-            "numel": param.numel(),
-            "trainable": param.requires_grad,
-            "unit": units[id(param)],
-        }
-        for name, param in named.items()
+    prefixes = [found and found[0] for found in map(_LAYER.match, named)]
+    used = (prefixes[event.param] for event in events if event.kind is Kind.USE)
+    layers = {prefix: place for place, prefix in enumerate(dict.fromkeys(filter(None, used)))}
+    return [
+        Weight(
+            {
+                "name": name,
+                "type": ParamType(param.dtype),
+                "numel": param.numel(),
+                "trainable": param.requires_grad,
+                "unit": units[id(param)],
+            },
+            layers.get(prefix or ""),
+            is_matrix=param.ndim > 1,
+            is_expert=param.ndim == 3 and "experts" in name.split("."),
+        )
+        for (name, param), prefix in zip(named.items(), prefixes, strict=True)
     ]
-    trace = {"last_seconds": recorder.seconds, "activation_bytes": recorder.peak_bytes}
-    return Traced(params, trace | {"events": recorder.events})
+
+
+def _structure(config: Any, weights: list[Weight], params: list[Any]) -> Structure:
+    def number(name: str) -> int:
+        return value if isinstance(value := getattr(config, name, 0), int) else 0
+
+    width, heads = number("hidden_size"), number("num_attention_heads")
+    experts = (len(p) for p, weight in zip(params, weights, strict=True) if weight.is_expert)
+    return Structure(
+        layers=len({weight.layer for weight in weights} - {None}),
+        width=width,
+        heads=heads,
+        key_value_heads=number("num_key_value_heads") or heads,
+        head_width=number("head_dim") or width // max(heads, 1),
+        experts=next(experts, 0),
+        experts_per_token=number("num_experts_per_tok") or 1,
+    )

@@ -11,7 +11,7 @@ _COLOURS = (
     *("#4477aa", "#66ccee", "#228833", "#ccbb44", "#ee6677"),
     *("#aa3377", "#ee7733", "#332288", "#bbbbbb", "#44aa99"),
 )
-_LANES = ("compute", "gather", "reduce", "offload")
+_LANES = ("compute", "gather", "reduce", "offload", "replicas")
 
 
 def draw(forecast: dict[str, Any], limits: dict[str, int], title: str) -> str:
