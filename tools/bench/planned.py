@@ -14,10 +14,9 @@ import peers
 import tables
 from measure import MemoryWatch
 from report import LOSS_TOLERANCE
-from slow_link import SlowLink
+from slow_link import SlowLink, rate_for
 
-# What a rank receives in a step of unplanned stage 3: half of GPT-2, three times for each pass.
-UNPLANNED_BYTES = 4 * 3 * 124_439_808 * 4 // 2
+PARAMETERS, ACCUMULATION_STEPS = 124_439_808, 4
 PASSES = ("keep", "defer", "prefetch", "reduce", "order", "gather", "recompute")
 BUDGETS_MIB = (1750, 2000, 2250, 2500, 2750)
 PARTS = {
@@ -92,14 +91,14 @@ def main() -> int:
     python = peers.prepare(args.environment, args.wheel)
     link = SlowLink()
     floor = _measure(python, link, "floor", args.steps)["seconds"]
-    link.limit(UNPLANNED_BYTES / floor)
+    link.limit(rate := rate_for(PARAMETERS, ACCUMULATION_STEPS, floor))
     runs: Runs = {system: [] for part in args.parts for system in PARTS[part]}
     for _ in range(args.rounds):
         for system, done in runs.items():
             done.append(_measure(python, link, system, args.steps))
             peers.save_json(args.json, runs)
 
-    print(f"The floor is {floor:.2f} s, and the link {UNPLANNED_BYTES / floor / 1e6:.0f} MB/s.")
+    print(f"The floor is {floor:.2f} s, and the link {rate / 1e6:.0f} MB/s.")
     print("", *_tables(runs, args.parts), sep="\n\n")
     curves = [run["losses"] for done in runs.values() for run in done]
     spread = max(max(step) / min(step) - 1 for step in zip(*curves, strict=False))

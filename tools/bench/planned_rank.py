@@ -28,7 +28,7 @@ def _model() -> Any:
     return GPT2LMHeadModel(GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False))
 
 
-def _every_pass(step: Step) -> Pass:
+def every_pass(step: Step) -> Pass:
     return lambda tokens, last: step(tokens)
 
 
@@ -56,7 +56,7 @@ def fsdp2(tuned: bool) -> Pass:
     return run
 
 
-def _config(**extra: Any) -> dict[str, Any]:
+def engine_config(**extra: Any) -> dict[str, Any]:
     return {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": PASSES,
@@ -70,7 +70,7 @@ def deepspeed(tuned: bool) -> Any:
     """Tuned, every weight stays whole."""
     import deepspeed as library
 
-    config, model = _config(), _model()
+    config, model = engine_config(), _model()
     if tuned:
         config["zero_optimization"]["stage3_param_persistence_threshold"] = 10**9
     return library.initialize(model=model, optimizer=adamw(model), config=config)[0]
@@ -85,7 +85,7 @@ def ours(system: str) -> Any:
     }
     if kind != "unplanned":
         settings["memory_budget"] = {"host": f"{detail}MiB" if kind == "budget" else "8GiB"}
-    config = _config(shardline=settings, compile={"deepcompile": compiled})
+    config = engine_config(shardline=settings, compile={"deepcompile": compiled})
     with shardline.zero.Init(config=config) if kind == "budget" else contextlib.nullcontext():
         model = _model()
     engine = shardline.initialize(model=model, optimizer=adamw(model), config=config)[0]
@@ -108,12 +108,12 @@ def main() -> None:
     args = each_rank.start(system=str, steps=int)
     idle, engine, tuned = _idle_bytes(), None, args.system.endswith("tuned")
     if args.system == "floor":
-        run = _every_pass(floor(_model()))
+        run = every_pass(floor(_model()))
     elif args.system.startswith("fsdp2"):
         run = fsdp2(tuned)
     else:
         engine = deepspeed(tuned) if args.system.startswith("deepspeed") else ours(args.system)
-        run = _every_pass(engine_step(engine))
+        run = every_pass(engine_step(engine))
     generator = torch.Generator().manual_seed(dist.get_rank())
     batches = torch.randint(50257, (PASSES, 1, TOKENS), generator=generator)
 

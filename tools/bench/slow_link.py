@@ -7,6 +7,14 @@ from namespaces import become_root, new_network, run
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
 
 
+def rate_for(parameters: int, passes: int, floor_seconds: float) -> float:
+    """The rate at which unplanned stage 3 on two ranks takes as long to communicate as to compute.
+
+    A rank receives half of the model, in fp32, three times for each pass.
+    """
+    return passes * 3 * parameters * 4 / 2 / floor_seconds
+
+
 class SlowLink:
     """Moves this process, which must have one thread, into a user namespace and off the network."""
 
