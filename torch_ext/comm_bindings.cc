@@ -85,6 +85,31 @@ py::list Latest(const PyConnection& connection) {
   return rows;
 }
 
+// For each channel: its team's tag, its lane, how many calls have begun and whether one goes on.
+py::list Progress(const PyConnection& connection) {
+  py::list rows;
+  for (Team* team : connection->teams()) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const Team::Progress& progress = team->progress(static_cast<Lane>(lane));
+      const int64_t begun = progress.begun;
+      if (progress.is_open)
+        rows.append(std::tuple(team->tag(), lane, begun, progress.ended < begun));
+    }
+  }
+  return rows;
+}
+
+// The first failure, once the hosts have agreed on its cause.
+py::object FirstFailure(const PyConnection& connection) {
+  absl::Status status = connection->status();
+  if (status.ok()) return py::none();
+  {
+    const py::gil_scoped_release no_gil;
+    status = connection->Fail(status);
+  }
+  return ToDict(FailureOf(status));
+}
+
 template <auto kTest>
 std::vector<int> RanksThat(const PyConnection& connection) {
   const Topology& topology = connection->topology();
@@ -115,6 +140,15 @@ void DefineConnection(py::module_& module) {
            [](const PyConnection& self, const std::string& location) {
              self->journal().SetLocation(location);
            })
+      .def("failure", FirstFailure)
+      .def("note_subgroups",
+           [](const PyConnection& self) { self->control_block().NoteSubgroups(); })
+      .def("note_waiting", [](const PyConnection& self) { self->journal().NoteWaitingElsewhere(); })
+      .def("is_waiting",
+           [](const PyConnection& self) {
+             return self->journal().IsWaiting(self->topology().member());
+           })
+      .def("progress", Progress)
       .def("entries", Entries)
       .def("latest", Latest)
       .def("departed", RanksThat<&ControlBlock::IsGone>)

@@ -29,9 +29,38 @@ class HostCommunicator final : public Communicator {
   const std::unique_ptr<Channel> channel_;
 };
 
-void Adopt(SubgroupChannels& channels, Subgroup& group) {
-  const auto wrap = [](std::unique_ptr<Channel> channel) {
-    return channel == nullptr ? nullptr : std::make_unique<HostCommunicator>(std::move(channel));
+// A channel of some ranks. The others do not see its mismatch, so it tells them.
+class NarrowChannel final : public Channel {
+ public:
+  NarrowChannel(std::unique_ptr<Channel> channel, FailGroup fail)
+      : channel_(std::move(channel)), fail_(std::move(fail)) {}
+
+  int rank() const override { return channel_->rank(); }
+  int size() const override { return channel_->size(); }
+  int job_rank(int rank) const override { return channel_->job_rank(rank); }
+  void Abort() override { channel_->Abort(); }
+
+  absl::Status Run(const Collective& collective) override {
+    const absl::Status status = channel_->Run(collective);
+    return absl::IsAborted(status) ? fail_(status) : status;
+  }
+
+ private:
+  const std::unique_ptr<Channel> channel_;
+  const FailGroup fail_;
+};
+
+// `tell` is null for the channels of all ranks.
+std::unique_ptr<Channel> Telling(std::unique_ptr<Channel> channel, const FailGroup& tell) {
+  if (tell == nullptr) return channel;
+  return std::make_unique<NarrowChannel>(std::move(channel), tell);
+}
+
+void Adopt(SubgroupChannels& channels, const FailGroup& tell, Subgroup& group) {
+  const auto wrap = [&](std::unique_ptr<Channel> channel) {
+    return channel == nullptr
+               ? nullptr
+               : std::make_unique<HostCommunicator>(Telling(std::move(channel), tell));
   };
   group.gather = wrap(std::move(channels.gather));
   group.reduce = wrap(std::move(channels.reduce));
@@ -63,16 +92,18 @@ absl::StatusOr<std::vector<int>> AgreeOnSplit(Channel& control, const std::vecto
 
 Group MakeHostGroup(HostChannels channels) {
   Group group;
-  Adopt(channels, group);
-  group.control = std::move(channels.control);
+  const FailGroup tell = channels.everyone != nullptr ? channels.fail : nullptr;
+  Adopt(channels, tell, group);
+  group.control = Telling(std::move(channels.control), tell);
   group.everyone = std::move(channels.everyone);
   group.background = std::move(channels.background);
   group.fail = std::move(channels.fail);
-  group.split = [split = std::move(channels.split), control = group.control.get()](
-                    const std::vector<int>& colors, SubgroupUse use) -> absl::StatusOr<Subgroup> {
+  group.split = [split = std::move(channels.split), control = group.control.get(),
+                 fail = group.fail](const std::vector<int>& colors,
+                                    SubgroupUse use) -> absl::StatusOr<Subgroup> {
     SHARDLINE_ASSIGN_OR_RETURN(SubgroupChannels narrow, split(*control, colors, use));
     Subgroup subgroup;
-    Adopt(narrow, subgroup);
+    Adopt(narrow, fail, subgroup);
     return subgroup;
   };
   return group;

@@ -106,6 +106,14 @@ struct HostChannels : SubgroupChannels {
   // The first failure that this host has heard of, before the hosts agree on its cause. It does not
   // block.
   std::function<absl::Status()> status;
+
+  // For a watchdog. Among subgroups, a rank may be held up by ranks that the watchdog does not see,
+  // and hold up others. Without subgroups, these do nothing.
+
+  // As `fail`.
+  FailGroup share;
+  // Says about once a second which operation on the device makes no progress, or that none does.
+  std::function<void(std::string_view operation)> note_stall;
 };
 
 // Collective. The first step of a split: checks that all ranks have the same arguments, and returns
@@ -113,7 +121,7 @@ struct HostChannels : SubgroupChannels {
 absl::StatusOr<std::vector<int>> AgreeOnSplit(Channel& control, const std::vector<int>& colors,
                                               SubgroupUse use);
 
-// A group for devices whose memory is the host's.
+// A group for devices whose memory is the host's. A mismatch among some of the ranks fails all.
 Group MakeHostGroup(HostChannels channels);
 
 }  // namespace shardline

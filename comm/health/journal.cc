@@ -14,6 +14,7 @@ namespace {
 
 constexpr auto kRelease = std::memory_order_release;
 constexpr int64_t kWaitingNs = 400'000'000;  // Several naps.
+constexpr int64_t kElsewhereNs = 1'000'000'000;
 
 int64_t Now() {
   return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
@@ -70,6 +71,8 @@ void Journal::End(Lane lane, int64_t number, bool failed) {
 void Journal::SetLocation(std::string_view location) { page(member_).location.Set(location); }
 
 void Journal::NoteWaiting() { page(member_).waited_ns = Now(); }
+
+void Journal::NoteWaitingElsewhere() { page(member_).waited_ns = Now() + kElsewhereNs; }
 
 bool Journal::IsWaiting(int member) const { return Now() - page(member).waited_ns < kWaitingNs; }
 

@@ -49,6 +49,8 @@ class Journal {
 
   // Any thread of the member calls it between the naps of a wait.
   void NoteWaiting();
+  // The same for a wait in another connection or on a device. Call it at least once a second.
+  void NoteWaitingElsewhere();
   // Unlike an operation that has not ended, this is false of a process that is stopped.
   bool IsWaiting(int member) const;
 

@@ -21,6 +21,9 @@ constexpr absl::Duration kAnswerTime = absl::Seconds(3);
 // For a call to finish that a departed rank has done its part of.
 constexpr absl::Duration kLastCallTime = absl::Seconds(1);
 
+// For a call on the device to count as waiting for other ranks.
+constexpr absl::Duration kStallTime = absl::Seconds(1);
+
 // Between the looks of the poller, and of the guard.
 constexpr absl::Duration kLookTime = absl::Milliseconds(50);
 // For the hosts to agree on the cause of a failure.
@@ -152,7 +155,9 @@ void Watchdog::RunHeartbeat() {
       if (!failure_.ok() || (leaving_ && !absence_.ok())) break;
     }
     if (const absl::Status failure = absence_.ok() ? Beat() : CheckAlone(); !failure.ok()) {
-      Fail(failure);
+      // Another failure may have come first, and only a timeout can have a deeper cause.
+      const absl::Status shared = hooks_.share(failure);
+      Fail(absl::IsDeadlineExceeded(failure) ? shared : failure);
     }
     const absl::MutexLock lock(&mutex_);
     ++beats_;
@@ -166,6 +171,8 @@ Watchdog::Heartbeat Watchdog::OwnHeartbeat() {
   for (; first_ < std::min(finished_, compared_); ++first_) log_.pop_front();
   // Counted in heartbeats, so that a job that was suspended does not time out on waking.
   idle_ = finished_ > before || finished_ == begun() ? absl::ZeroDuration() : idle_ + period_;
+  const bool stalls = idle_ >= kStallTime && call(finished_).done != nullptr;
+  hooks_.note_stall(stalls ? call(finished_).description : "");
   return {begun(), finished_, !error_.ok(), idle_ >= timeout_ + period_, leaving_};
 }
 

@@ -5,6 +5,7 @@
 #include <deque>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <thread>
 
 #include "absl/base/thread_annotations.h"
@@ -55,6 +56,9 @@ class Watchdog {
     absl::AnyInvocable<absl::Status()> connection;
     // Ends the transport's waits. Called once, and must not block.
     absl::AnyInvocable<void(const absl::Status&)> fail;
+    // As in HostChannels. The heartbeat calls them.
+    absl::AnyInvocable<absl::Status(const absl::Status&)> share;
+    absl::AnyInvocable<void(std::string_view)> note_stall;
   };
 
   // Identifies a logged call.

@@ -17,23 +17,23 @@ namespace {
 
 class CheckedChannel final : public Channel {
  public:
-  CheckedChannel(std::shared_ptr<Connection> connection, std::shared_ptr<Team> team, Lane lane,
+  CheckedChannel(std::shared_ptr<Connection> connection, Team& team, Lane lane,
                  std::unique_ptr<LaneTransport> transport)
       : connection_(std::move(connection)),
-        team_(std::move(team)),
+        team_(team),
         lane_(lane),
         transport_(std::move(transport)) {}
 
-  int rank() const override { return team_->topology().rank(); }
-  int size() const override { return team_->topology().size(); }
-  int job_rank(int rank) const override { return team_->topology().job_rank(rank); }
+  int rank() const override { return team_.topology().rank(); }
+  int size() const override { return team_.topology().size(); }
+  int job_rank(int rank) const override { return team_.topology().job_rank(rank); }
   void Abort() override { connection_->Abort(); }
 
   absl::Status Run(const Collective& call) override {
     SHARDLINE_RETURN_IF_ERROR(failure_);
     SHARDLINE_ASSIGN_OR_RETURN(const Route route, RouteOf(call, rank(), size()));
     const std::string description = Describe(call, job_rank(call.root));
-    const int64_t number = ++calls_;
+    const int64_t number = ++team_.progress(lane_).begun;
     const int64_t entry = connection_->journal().Begin(lane_, description);
     const Wait wait = {lane_, description,
                        call.timeout_s > 0 ? call.timeout_s : connection_->timeout_s(),
@@ -52,6 +52,7 @@ class CheckedChannel final : public Channel {
       failure_ = ListCalls(number, wait);
     }
     connection_->journal().End(lane_, entry, !failure_.ok());
+    team_.progress(lane_).ended = number;
     return failure_;
   }
 
@@ -98,15 +99,13 @@ class CheckedChannel final : public Channel {
     for (int rank = 0; rank < size(); ++rank) {
       *mismatch.add_ranks() = StateOf(job_rank(rank), texts[rank].data());
     }
-    const absl::Status status = ToStatus(mismatch);
-    return team_->tag() == Team::kAllRanks ? status : connection_->Fail(status);
+    return ToStatus(mismatch);
   }
 
   const std::shared_ptr<Connection> connection_;
-  const std::shared_ptr<Team> team_;
+  Team& team_;
   const Lane lane_;
   const std::unique_ptr<LaneTransport> transport_;
-  int64_t calls_ = 0;
   absl::Status failure_;
 };
 
@@ -114,19 +113,19 @@ class CheckedChannel final : public Channel {
 
 absl::StatusOr<std::unique_ptr<Channel>> OpenChannel(std::shared_ptr<Connection> connection,
                                                      Lane lane) {
-  std::shared_ptr<Team> team = connection->team();
-  return OpenChannel(std::move(connection), std::move(team), lane);
+  Team& team = connection->team();
+  return OpenChannel(std::move(connection), team, lane);
 }
 
 absl::StatusOr<std::unique_ptr<Channel>> OpenChannel(std::shared_ptr<Connection> connection,
-                                                     std::shared_ptr<Team> team, Lane lane) {
+                                                     Team& team, Lane lane) {
   SHARDLINE_ASSIGN_OR_RETURN(std::unique_ptr<LaneTransport> transport,
-                             MakeShmTransport(*team, connection->slot_bytes()));
-  if (team->topology().hosts() > 1) {
-    transport = MakeHostsTransport(*connection, *team, std::move(transport));
+                             MakeShmTransport(team, connection->slot_bytes()));
+  if (team.topology().hosts() > 1) {
+    transport = MakeHostsTransport(*connection, team, std::move(transport));
   }
-  return std::make_unique<CheckedChannel>(std::move(connection), std::move(team), lane,
-                                          std::move(transport));
+  team.progress(lane).is_open = true;
+  return std::make_unique<CheckedChannel>(std::move(connection), team, lane, std::move(transport));
 }
 
 }  // namespace shardline

@@ -17,10 +17,9 @@ namespace shardline {
 // argument, and leaves the channel as it was.
 absl::StatusOr<std::unique_ptr<Channel>> OpenChannel(std::shared_ptr<Connection> connection,
                                                      Lane lane);
-// The same among the ranks of a team. The channels of a lane are used by one thread at a time. A
-// mismatch in a subgroup fails the whole connection, since the other ranks have not seen it.
+// The same among the ranks of one of its teams. One thread at a time may use a lane's channels.
 absl::StatusOr<std::unique_ptr<Channel>> OpenChannel(std::shared_ptr<Connection> connection,
-                                                     std::shared_ptr<Team> team, Lane lane);
+                                                     Team& team, Lane lane);
 
 // A transport among a team's ranks on several hosts, whose members talk through `local`. A
 // multicast piece crosses the network once for each host, and a host reduces its pieces before it

@@ -22,14 +22,14 @@ constexpr int kMadviseCollapse = 25;  // Linux 6.1; newer than the sysroot.
 
 class ShmMemory final : public SharedMemory {
  public:
-  ShmMemory(std::shared_ptr<Connection> connection, std::shared_ptr<Team> team)
-      : connection_(std::move(connection)), team_(std::move(team)) {}
+  ShmMemory(std::shared_ptr<Connection> connection, Team& team)
+      : connection_(std::move(connection)), team_(team) {}
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view purpose) override {
     const absl::StatusOr<Buffer> buffer = MapAndReserveShare(bytes, purpose);
     if (!buffer.ok()) return connection_->Fail(buffer.status());
     const std::string what = absl::StrCat("the allocation of ", purpose);
-    const absl::Status met = team_->Barrier({kSideLane, what, connection_->timeout_s()});
+    const absl::Status met = team_.Barrier({kSideLane, what, connection_->timeout_s()});
     if (!met.ok()) return connection_->Fail(met);
     Collapse(*buffer, 0, bytes);
     return buffer->Slice(0, bytes);
@@ -37,8 +37,8 @@ class ShmMemory final : public SharedMemory {
 
  private:
   absl::StatusOr<Buffer> MapAndReserveShare(int64_t bytes, std::string_view purpose) {
-    ShmFile& file = team_->file();
-    const Topology& topology = team_->topology();
+    ShmFile& file = team_.file();
+    const Topology& topology = team_.topology();
     const int64_t offset = file.size();
     SHARDLINE_ASSIGN_OR_RETURN(Buffer buffer, file.Append(bytes, purpose));
     const int64_t share = RoundUp(CeilDiv(bytes, topology.size()), kHugePageBytes);
@@ -55,14 +55,13 @@ class ShmMemory final : public SharedMemory {
   }
 
   const std::shared_ptr<Connection> connection_;
-  const std::shared_ptr<Team> team_;
+  Team& team_;
 };
 
 // Collective among the ranks of `whole`, which `control` spans. Each rank draws a tag, and a team
 // takes that of its first rank.
-absl::StatusOr<std::shared_ptr<Team>> SplitTeam(Connection& connection, const Team& whole,
-                                                Channel& control, const std::vector<int>& colors,
-                                                SubgroupUse use) {
+absl::StatusOr<Team*> SplitTeam(Connection& connection, const Team& whole, Channel& control,
+                                const std::vector<int>& colors, SubgroupUse use) {
   SHARDLINE_ASSIGN_OR_RETURN(const std::vector<int> ranks, AgreeOnSplit(control, colors, use));
   std::random_device source;
   const uint64_t own = std::uniform_int_distribution<uint64_t>(1, uint64_t{1} << 62)(source);
@@ -72,7 +71,7 @@ absl::StatusOr<std::shared_ptr<Team>> SplitTeam(Connection& connection, const Te
 }
 
 absl::StatusOr<SubgroupChannels> OpenSubgroup(const std::shared_ptr<Connection>& connection,
-                                              const std::shared_ptr<Team>& team, SubgroupUse use) {
+                                              Team& team, SubgroupUse use) {
   SubgroupChannels channels;
   if (use != SubgroupUse::kReplicas) {
     SHARDLINE_ASSIGN_OR_RETURN(channels.gather, OpenChannel(connection, team, kGatherLane));
@@ -81,7 +80,7 @@ absl::StatusOr<SubgroupChannels> OpenSubgroup(const std::shared_ptr<Connection>&
     const Lane lane = use == SubgroupUse::kReplicas ? kReplicaLane : kReduceLane;
     SHARDLINE_ASSIGN_OR_RETURN(channels.reduce, OpenChannel(connection, team, lane));
   }
-  const Topology& topology = team->topology();
+  const Topology& topology = team.topology();
   if (use == SubgroupUse::kShards && topology.hosts() == 1) {
     channels.shared_memory = std::make_unique<ShmMemory>(connection, team);
   }
@@ -91,16 +90,16 @@ absl::StatusOr<SubgroupChannels> OpenSubgroup(const std::shared_ptr<Connection>&
 }
 
 // Replaces what spans the data ranks.
-absl::Status OpenPart(const std::shared_ptr<Connection>& connection,
-                      const std::shared_ptr<Team>& team, HostChannels& channels) {
+absl::Status OpenPart(const std::shared_ptr<Connection>& connection, Team& team,
+                      HostChannels& channels) {
   SHARDLINE_ASSIGN_OR_RETURN(static_cast<SubgroupChannels&>(channels),
                              OpenSubgroup(connection, team, SubgroupUse::kShards));
   SHARDLINE_ASSIGN_OR_RETURN(channels.control, OpenChannel(connection, team, kControlLane));
-  channels.split = [connection, team](Channel& control, const std::vector<int>& colors,
-                                      SubgroupUse use) -> absl::StatusOr<SubgroupChannels> {
-    SHARDLINE_ASSIGN_OR_RETURN(const std::shared_ptr<Team> narrow,
-                               SplitTeam(*connection, *team, control, colors, use));
-    absl::StatusOr<SubgroupChannels> opened = OpenSubgroup(connection, narrow, use);
+  channels.split = [connection, &team](Channel& control, const std::vector<int>& colors,
+                                       SubgroupUse use) -> absl::StatusOr<SubgroupChannels> {
+    SHARDLINE_ASSIGN_OR_RETURN(Team* const narrow,
+                               SplitTeam(*connection, team, control, colors, use));
+    absl::StatusOr<SubgroupChannels> opened = OpenSubgroup(connection, *narrow, use);
     if (!opened.ok()) return connection->Fail(opened.status());
     return opened;
   };
@@ -115,6 +114,20 @@ absl::StatusOr<HostChannels> OpenHostChannels(const std::shared_ptr<Connection>&
   SHARDLINE_ASSIGN_OR_RETURN(channels.background, OpenChannel(connection, kBackgroundLane));
   channels.fail = std::bind_front(&Connection::Fail, connection);
   channels.status = std::bind_front(&Connection::status, connection);
+  channels.share = [connection](const absl::Status& cause) {
+    return connection->control_block().has_subgroups() ? connection->Fail(cause) : cause;
+  };
+  // It takes the lane of reductions, which a group whose work is on a device does not use.
+  channels.note_stall = [connection, entry = int64_t{0}](std::string_view operation) mutable {
+    if (!connection->control_block().has_subgroups()) return;
+    Journal& journal = connection->journal();
+    if (!operation.empty()) {
+      if (entry == 0) entry = journal.Begin(kReduceLane, operation);
+      journal.NoteWaitingElsewhere();
+    } else if (entry != 0) {
+      journal.End(kReduceLane, std::exchange(entry, 0), /*failed=*/false);
+    }
+  };
   return channels;
 }
 
@@ -129,10 +142,10 @@ absl::Status NarrowToPart(const std::shared_ptr<Connection>& connection, int dat
   std::vector<int> parts(ranks);
   for (int rank = 0; rank < ranks; ++rank) parts[rank] = rank / data_ranks;
   SHARDLINE_ASSIGN_OR_RETURN(
-      const std::shared_ptr<Team> team,
-      SplitTeam(*connection, *connection->team(), *channels.control, parts, SubgroupUse::kShards));
+      Team* const team,
+      SplitTeam(*connection, connection->team(), *channels.control, parts, SubgroupUse::kShards));
   channels.everyone = std::move(channels.control);
-  const absl::Status opened = OpenPart(connection, team, channels);
+  const absl::Status opened = OpenPart(connection, *team, channels);
   return opened.ok() ? opened : connection->Fail(opened);
 }
 

@@ -128,9 +128,9 @@ class HostsTransport final : public LaneTransport {
     const ControlBlock& control_block = connection_.control_block();
     for (const int member : topology_.members()) {
       const int rank = topology_.connection_rank(member);
-      if (control_block.RankIsGone(rank)) return control_block.ExitOf({rank}, wait);
+      if (control_block.RankIsGone(rank)) return control_block.ExitOf(rank, wait);
     }
-    return late ? control_block.TimeoutOf({}, {}, wait) : absl::OkStatus();
+    return late ? ToStatus(control_block.FailureOfWait(Failure::TIMEOUT, wait)) : absl::OkStatus();
   }
 
   Route::Pieces Select(const Route::Pieces& pieces, const std::vector<int>& ranks) const {

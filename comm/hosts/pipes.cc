@@ -29,7 +29,7 @@ absl::StatusOr<Pipes> Pipes::Open(Connection& connection) {
   const int64_t members = std::ssize(connection.topology().members());
   SHARDLINE_ASSIGN_OR_RETURN(
       Buffer memory,
-      connection.team()->file().Append(members * members * int64_t{sizeof(Ring)}, "messages"));
+      connection.team().file().Append(members * members * int64_t{sizeof(Ring)}, "messages"));
   return Pipes(connection, std::move(memory));
 }
 

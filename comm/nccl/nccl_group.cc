@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <memory>
+#include <numeric>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,8 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "comm/collective/exchange.h"
 #include "comm/health/failure.h"
-#include "comm/health/watchdog.h"
-#include "comm/nccl/nccl_session.h"
+#include "comm/nccl/nccl_state.h"
 #include "core/base/math.h"
 #include "core/base/status_macros.h"
 
@@ -20,14 +20,13 @@ namespace shardline {
 namespace {
 
 using Kind = Collective::Kind;
-using Lane = NcclSession::Lane;
+using Index = NcclSession::Index;
 
 // Earlier releases keep the job of a call that does not block with the thread, and not with the
 // communicator, so calls from two threads overwrite each other's.
 constexpr int kOldestVersion = NCCL_VERSION(2, 27, 0);
 // In earlier releases an abort neither ends the kernels that use a window nor frees it.
 constexpr int kWindowVersion = NCCL_VERSION(2, 29, 7);
-constexpr absl::Duration kFlushTime = absl::Seconds(2);
 
 std::string VersionText(int code) {
   return absl::StrCat(code / 10000, ".", code / 100 % 100, ".", code % 100);
@@ -38,50 +37,6 @@ bool IsSetToOne(const char* variable) {
   const char* text = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): as NCCL does.
   return text != nullptr && std::strtoll(text, nullptr, 0) == 1;
 }
-
-// What the parts of one group share.
-class NcclState {
- public:
-  NcclState(const NcclApi& api, const std::shared_ptr<CudaContext>& context, HostChannels channels,
-            const NcclOptions& options)
-      : session(std::make_shared<NcclSession>(api, context, absl::Seconds(options.exit_after_s()))),
-        control(std::move(channels.control)) {
-    const auto poll = [this, context] {
-      absl::Status status = context->status();
-      status.Update(session->PollErrors());
-      return status;
-    };
-    const auto fail = [this, context](const absl::Status& cause) {
-      context->Fail(cause);  // First, so that no update follows an aborted collective.
-      session->Abort();
-      control->Abort();
-    };
-    watchdog =
-        std::make_unique<Watchdog>(std::move(channels.gather), absl::Seconds(options.timeout_s()),
-                                   Watchdog::Hooks{poll, std::move(channels.status), fail});
-  }
-
-  ~NcclState() {
-    watchdog.reset();
-    session->Close(kFlushTime);
-  }
-
-  // Runs call(history) under the watchdog. If there is a `stream`, the work goes on there.
-  absl::Status Watch(const std::string& description, Stream* stream,
-                     absl::FunctionRef<absl::Status(uint64_t)> call) const {
-    SHARDLINE_RETURN_IF_ERROR(watchdog->status());
-    const Watchdog::Ticket ticket = watchdog->Begin(description);
-    if (const absl::Status status = call(ticket.history); !status.ok()) {
-      return watchdog->Report(status);
-    }
-    watchdog->End(ticket, stream == nullptr ? nullptr : stream->Record());
-    return absl::OkStatus();
-  }
-
-  const std::shared_ptr<NcclSession> session;
-  const std::unique_ptr<Channel> control;
-  std::unique_ptr<Watchdog> watchdog;
-};
 
 // Its calls go in the same log as NCCL's, and succeed only if the logs agree so far.
 class WatchedChannel final : public Channel {
@@ -96,7 +51,7 @@ class WatchedChannel final : public Channel {
   absl::Status Run(const Collective& collective) override {
     Collective call = collective;
     call.purpose.clear();  // The ranks compare their logs.
-    return state_->Watch(Describe(call), nullptr, [&](uint64_t history) {
+    return state_->Watch(Describe(call), [&](uint64_t history) {
       call.purpose = collective.purpose;
       call.history = history;
       return state_->control->Run(call);
@@ -107,19 +62,56 @@ class WatchedChannel final : public Channel {
   const std::shared_ptr<NcclState> state_;
 };
 
+// The parts have different logs, so its calls cannot be in them. Each follows a call on the control
+// channel instead, and so succeeds only if the logs of every part agree.
+class EveryoneChannel final : public Channel {
+ public:
+  EveryoneChannel(std::shared_ptr<NcclState> state, std::unique_ptr<Channel> channel,
+                  FailGroup fail)
+      : state_(std::move(state)), channel_(std::move(channel)), fail_(std::move(fail)) {}
+
+  int rank() const override { return channel_->rank(); }
+  int size() const override { return channel_->size(); }
+  int job_rank(int rank) const override { return channel_->job_rank(rank); }
+  void Abort() override { channel_->Abort(); }
+
+  absl::Status Run(const Collective& call) override {
+    SHARDLINE_RETURN_IF_ERROR(
+        WatchedChannel(state_).Run({.label = call.label, .purpose = call.purpose}));
+    absl::Status status = channel_->Run(call);
+    if (status.ok() || absl::IsInvalidArgument(status)) return status;
+    status = fail_(status);
+    state_->watchdog->Fail(status);
+    return status;
+  }
+
+ private:
+  const std::shared_ptr<NcclState> state_;
+  const std::unique_ptr<Channel> channel_;
+  const FailGroup fail_;
+};
+
+// One of the session's communicators, and this rank's place in it.
+struct Seat {
+  Index index;
+  int rank;
+  int size;
+};
+
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(std::shared_ptr<NcclState> state, Lane lane, Buffer token)
+  NcclCommunicator(std::shared_ptr<NcclState> state, Seat seat, Buffer token)
       : state_(std::move(state)),
         api_(state_->session->api()),
-        lane_(lane),
+        seat_(seat),
         token_(std::move(token)) {}
 
-  int rank() const override { return state_->control->rank(); }
-  int size() const override { return state_->control->size(); }
+  int rank() const override { return seat_.rank; }
+  int size() const override { return seat_.size; }
 
   void Abort() override {
-    state_->watchdog->Fail(ToStatus(MakeFailure(Failure::EXIT, state_->control->job_rank(rank()))));
+    const Channel& control = *state_->control;
+    state_->watchdog->Fail(ToStatus(MakeFailure(Failure::EXIT, control.job_rank(control.rank()))));
   }
 
   void LaunchTogether(Stream& stream, std::vector<Collective> calls) override {
@@ -142,11 +134,7 @@ class NcclCommunicator final : public Communicator {
       const ncclResult_t ended = api_.ncclGroupEnd();  // Also after an error.
       return Succeeded(result) ? ended : result;
     };
-    // A failure reaches the stream through the watchdog.
-    state_
-        ->Watch(description, &stream,
-                [&](uint64_t) { return state_->session->Run(lane_, description, launch); })
-        .IgnoreError();
+    state_->Launch(seat_.index, stream, description, launch);
   }
 
  private:
@@ -213,21 +201,21 @@ class NcclCommunicator final : public Communicator {
 
   const std::shared_ptr<NcclState> state_;
   const NcclApi& api_;
-  const Lane lane_;
+  const Seat seat_;
   const Buffer token_;  // NCCL has no barrier, so this float is summed.
 };
 
 class NcclMemory final : public SymmetricMemory {
  public:
-  NcclMemory(std::shared_ptr<NcclState> state, int version)
-      : state_(std::move(state)), version_(version) {}
+  NcclMemory(std::shared_ptr<NcclState> state, Index index, int version)
+      : state_(std::move(state)), index_(index), version_(version) {}
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view purpose) override {
     const int64_t padded = RoundUp(std::max<int64_t>(bytes, 1), NCCL_WIN_REQUIRED_ALIGNMENT);
     SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory, state_->session->Allocate(padded, purpose));
     const std::string what = absl::StrCat("the registration of ", purpose, " (", bytes, " bytes)");
     SHARDLINE_RETURN_IF_ERROR(
-        state_->Watch(what, nullptr, [&](uint64_t) { return Register(memory, what); }));
+        state_->Watch(what, [&](uint64_t) { return Register(memory, what); }));
     return memory.Slice(0, bytes);
   }
 
@@ -240,14 +228,14 @@ class NcclMemory final : public SymmetricMemory {
     const NcclApi& api = session.api();
     const bool has_windows = version_ >= kWindowVersion;
     if (has_windows) {
-      SHARDLINE_RETURN_IF_ERROR(session.Run(Lane::kGather, what, [&](ncclComm_t comm) {
+      SHARDLINE_RETURN_IF_ERROR(session.Run(index_, what, [&](ncclComm_t comm) {
         return api.ncclCommWindowRegister(comm, memory.data(), memory.size(), &session.window,
                                           NCCL_WIN_COLL_SYMMETRIC);
       }));
       if (std::exchange(session.window, nullptr) != nullptr) return absl::OkStatus();
     }
     void* handle = nullptr;
-    SHARDLINE_RETURN_IF_ERROR(session.Run(Lane::kGather, what, [&](ncclComm_t comm) {
+    SHARDLINE_RETURN_IF_ERROR(session.Run(index_, what, [&](ncclComm_t comm) {
       return api.ncclCommRegister(comm, memory.data(), memory.size(), &handle);
     }));
     shortfall_ = absl::StrCat(
@@ -260,6 +248,7 @@ class NcclMemory final : public SymmetricMemory {
   }
 
   const std::shared_ptr<NcclState> state_;
+  const Index index_;
   const int version_;
   std::string shortfall_;
 };
@@ -283,7 +272,7 @@ absl::StatusOr<int> AgreedVersion(const NcclSession& session, Channel& control) 
 }
 
 absl::Status RefuseBlocking(const NcclState& state) {
-  return state.Watch("the check of NCCL's variables", nullptr, [](uint64_t) {
+  return state.Watch("the check of NCCL's variables", [](uint64_t) {
     if (!IsSetToOne("NCCL_COMM_BLOCKING")) return absl::OkStatus();
     return absl::FailedPreconditionError(
         "NCCL_COMM_BLOCKING is 1, and a call that blocks cannot be ended when a rank is lost. "
@@ -291,67 +280,131 @@ absl::Status RefuseBlocking(const NcclState& state) {
   });
 }
 
-// NCCL promises that the kernels of two communicators do not hold each other up only if it orders
-// their launches. With one communicator it runs the collectives in turn, whatever their streams.
-absl::StatusOr<bool> MayUseTwoCommunicators(Channel& control) {
+absl::StatusOr<bool> OrdersLaunches(Channel& control) {
   const int own = IsSetToOne("NCCL_LAUNCH_ORDER_IMPLICIT") ? 1 : 0;
   SHARDLINE_ASSIGN_OR_RETURN(const std::vector<int> all,
                              Exchange<int>(control, "the choice of communicators", {&own, 1}));
   return std::ranges::min(all) == 1;
 }
 
-absl::Status Connect(const NcclState& state, Channel& control, Lane lane) {
-  NcclSession& session = *state.session;
-  ncclUniqueId id = {};
-  SHARDLINE_RETURN_IF_ERROR(state.Watch("the choice of NCCL's address", nullptr, [&](uint64_t) {
-    if (control.rank() != 0) return absl::OkStatus();
-    return session.Call("choosing an address", [&] { return session.api().ncclGetUniqueId(&id); });
+// Collective among all ranks of the group. Each makes a communicator with the `ranks` of its
+// subgroup, at an address that the first of them chooses.
+absl::StatusOr<Seat> Connect(const std::shared_ptr<NcclState>& state,
+                             const std::vector<int>& ranks) {
+  WatchedChannel control(state);
+  NcclSession& session = *state->session;
+  Seat seat = {.rank = static_cast<int>(std::ranges::find(ranks, control.rank()) - ranks.begin()),
+               .size = static_cast<int>(ranks.size())};
+  ncclUniqueId own = {};
+  SHARDLINE_RETURN_IF_ERROR(state->Watch("the choice of NCCL's address", [&](uint64_t) {
+    if (seat.rank != 0) return absl::OkStatus();
+    return session.Call("choosing an address", [&] { return session.api().ncclGetUniqueId(&own); });
   }));
-  SHARDLINE_RETURN_IF_ERROR(control.Run(
-      {.kind = Kind::kBroadcast, .label = "NCCL's address", .receive = &id, .bytes = sizeof(id)}));
-  return state.Watch("the start of NCCL", nullptr, [&](uint64_t) {
-    return session.Connect(lane, id, control.rank(), control.size());
-  });
+  SHARDLINE_ASSIGN_OR_RETURN(const std::vector<ncclUniqueId> ids,
+                             Exchange<ncclUniqueId>(control, "NCCL's address", {&own, 1}));
+  SHARDLINE_RETURN_IF_ERROR(state->Watch("the start of NCCL", [&](uint64_t) -> absl::Status {
+    SHARDLINE_ASSIGN_OR_RETURN(seat.index,
+                               session.Connect(ids[ranks.front()], seat.rank, seat.size));
+    return absl::OkStatus();
+  }));
+  return seat;
 }
+
+// The hosts of a subgroup of `ranks`, in its own numbers.
+std::vector<std::vector<int>> HostsAmong(const std::vector<std::vector<int>>& hosts,
+                                         const std::vector<int>& ranks) {
+  std::vector<std::vector<int>> among;
+  for (const std::vector<int>& host : hosts) {
+    std::vector<int> members;
+    for (const int rank : host) {
+      const auto found = std::ranges::lower_bound(ranks, rank);
+      if (found != ranks.end() && *found == rank)
+        members.push_back(static_cast<int>(found - ranks.begin()));
+    }
+    if (!members.empty()) among.push_back(std::move(members));
+  }
+  std::ranges::sort(among);
+  return among;
+}
+
+// Makes the group's communicators and those of its subgroups.
+struct SubgroupMaker {
+  // Collective. `first` is a communicator of `ranks`. Gathers and reductions share it unless two
+  // could overlap.
+  absl::StatusOr<Subgroup> Make(Seat first, const std::vector<int>& ranks, SubgroupUse use) const {
+    Subgroup subgroup = {.hosts = HostsAmong(hosts, ranks)};
+    Seat second = first;
+    if (use == SubgroupUse::kShards && state->may_overlap) {
+      SHARDLINE_ASSIGN_OR_RETURN(second, Connect(state, ranks));
+    }
+    if (use != SubgroupUse::kReplicas) {
+      SHARDLINE_ASSIGN_OR_RETURN(subgroup.gather, Wrap(first));
+    }
+    if (use != SubgroupUse::kGathers) {
+      SHARDLINE_ASSIGN_OR_RETURN(subgroup.reduce, Wrap(second));
+    }
+    // The barriers' tokens are used on other streams.
+    SHARDLINE_RETURN_IF_ERROR(device->compute_stream().Synchronize());
+    if (use == SubgroupUse::kShards && symmetric_memory) {
+      subgroup.symmetric_memory = std::make_unique<NcclMemory>(state, first.index, version);
+    }
+    return subgroup;
+  }
+
+  absl::StatusOr<std::unique_ptr<Communicator>> Wrap(Seat seat) const {
+    SHARDLINE_ASSIGN_OR_RETURN(const Buffer token, device->Allocate(sizeof(float), "barriers"));
+    device->kernels().Fill(device->compute_stream(), token.data(), 0, token.size());
+    return std::make_unique<NcclCommunicator>(state, seat, token);
+  }
+
+  // Group::split.
+  absl::StatusOr<Subgroup> operator()(const std::vector<int>& colors, SubgroupUse use) const {
+    WatchedChannel control(state);
+    SHARDLINE_ASSIGN_OR_RETURN(const std::vector<int> ranks, AgreeOnSplit(control, colors, use));
+    SHARDLINE_ASSIGN_OR_RETURN(const Seat first, Connect(state, ranks));
+    return Make(first, ranks, use);
+  }
+
+  std::shared_ptr<NcclState> state;
+  CudaDevice* device;
+  std::vector<std::vector<int>> hosts;
+  int version;
+  bool symmetric_memory;
+};
 
 }  // namespace
 
 // 1. Start the watchdog on the host's gather channel, which is free because NCCL does the gathers.
 //    It comes first so that the calls below have a deadline, and one rank's error reaches all.
 // 2. Compare the ranks' versions of NCCL, before any rank waits inside it.
-// 3. For each communicator, rank 0 chooses an address and broadcasts it, and all ranks connect to
-//    it. Only then has NCCL put the variables of its configuration files into the environment.
-// 4. Wait for the barriers' tokens to be zeroed, since the lanes use them on other streams.
+// 3. Make the first communicator. Only then has NCCL put the variables of its configuration files
+// into the environment.
 absl::StatusOr<Group> ConnectNcclGroup(const NcclOptions& options, const NcclApi& api,
                                        CudaDevice& device, HostChannels channels) {
   if (!(options.timeout_s() > 0)) return absl::InvalidArgumentError("timeout_s must be positive");
-  FailGroup fail = std::move(channels.fail);  // The watchdogs hear of it in their next heartbeat.
-  std::unique_ptr<Channel> background = std::move(channels.background);
-  std::vector<std::vector<int>> hosts = std::move(channels.hosts);
-  const auto state =
-      std::make_shared<NcclState>(api, device.context(), std::move(channels), options);
+  const auto state = std::make_shared<NcclState>(api, device.context(), channels, options);
   Group group;
   group.control = std::make_unique<WatchedChannel>(state);
-  group.background = std::move(background);
-  group.fail = std::move(fail);
+  if (channels.everyone != nullptr) {
+    group.everyone =
+        std::make_unique<EveryoneChannel>(state, std::move(channels.everyone), channels.fail);
+  }
+  group.background = std::move(channels.background);
+  group.fail = std::move(channels.fail);  // The watchdogs hear of it in their next heartbeat.
   group.one_order = true;
   group.timeout = absl::Seconds(options.timeout_s());
-  group.hosts = std::move(hosts);
   SHARDLINE_ASSIGN_OR_RETURN(const int version, AgreedVersion(*state->session, *group.control));
   SHARDLINE_RETURN_IF_ERROR(RefuseBlocking(*state));
-  SHARDLINE_RETURN_IF_ERROR(Connect(*state, *group.control, Lane::kGather));
+  std::vector<int> ranks(group.control->size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  SHARDLINE_ASSIGN_OR_RETURN(const Seat first, Connect(state, ranks));
   SHARDLINE_RETURN_IF_ERROR(RefuseBlocking(*state));
-  SHARDLINE_ASSIGN_OR_RETURN(const bool two, MayUseTwoCommunicators(*group.control));
-  if (two) SHARDLINE_RETURN_IF_ERROR(Connect(*state, *group.control, Lane::kReduce));
-  for (const Lane lane : NcclSession::kLanes) {
-    SHARDLINE_ASSIGN_OR_RETURN(const Buffer token, device.Allocate(sizeof(float), "barriers"));
-    device.kernels().Fill(device.compute_stream(), token.data(), 0, token.size());
-    (lane == Lane::kGather ? group.gather : group.reduce) =
-        std::make_unique<NcclCommunicator>(state, two ? lane : Lane::kGather, token);
-  }
-  SHARDLINE_RETURN_IF_ERROR(device.compute_stream().Synchronize());
-  if (options.symmetric_memory())
-    group.symmetric_memory = std::make_unique<NcclMemory>(state, version);
+  SHARDLINE_ASSIGN_OR_RETURN(state->may_overlap, OrdersLaunches(*group.control));
+  const SubgroupMaker maker = {state, &device, std::move(channels.hosts), version,
+                               options.symmetric_memory()};
+  SHARDLINE_ASSIGN_OR_RETURN(static_cast<Subgroup&>(group),
+                             maker.Make(first, ranks, SubgroupUse::kShards));
+  group.split = maker;
   return group;
 }
 

@@ -17,6 +17,9 @@ namespace shardline {
 //
 // A launch does not wait for the comparison of the ranks' calls. If they differ, results may be
 // wrong until the next heartbeat, but no call on the control channel succeeds after it.
+//
+// A subgroup has a communicator of its own. All ranks of the group must launch the same sequence of
+// collectives, each in its own subgroups, and `device` must outlive the calls of `split`.
 absl::StatusOr<Group> ConnectNcclGroup(const NcclOptions& options, const NcclApi& api,
                                        CudaDevice& device, HostChannels channels);
 

@@ -6,6 +6,7 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <latch>
 #include <memory>
 #include <string>
 #include <thread>
@@ -289,6 +290,78 @@ TEST(NcclGroup, SymmetricMemorySaysWhereItFallsShort) {
                EXPECT_EQ(test.gpu().calls("ncclCommRegister"), given.shortfall.empty() ? 0 : 1);
              });
   }
+}
+
+TEST(NcclGroup, SubgroupsHaveTheirOwnRanksHostsAndMemory) {
+  const TestJob job = {
+      .size = 4, .kind = kSimulated, .symmetric_memory = true, .hosts = {{0, 1, 3}, {2}}};
+  RunRanks(job, [](Group group, TestDevice& test, int rank) {
+    const Subgroup shards = *group.split({0, 0, 1, 1}, SubgroupUse::kShards);
+    const Subgroup replicas = *group.split({0, 1, 0, 1}, SubgroupUse::kReplicas);
+    using Hosts = std::vector<std::vector<int>>;
+    EXPECT_EQ(shards.hosts, rank < 2 ? Hosts({{0, 1}}) : Hosts({{0}, {1}}));
+    EXPECT_EQ(replicas.reduce->rank(), rank / 2);
+    EXPECT_EQ(replicas.gather, nullptr);
+    EXPECT_EQ(test.gpu().calls("ncclCommInitRankConfig"), 3);
+
+    const Buffer memory = *shards.symmetric_memory->Allocate(8, "a test");
+    float* sums = memory.as<float>();  // The host can reach a simulated GPU's memory.
+    sums[0] = sums[1] = static_cast<float>(1 << rank);
+    shards.reduce->Launch(test.compute(), {Kind::kAllReduce, "shards", nullptr, &sums[0], 4});
+    replicas.reduce->Launch(test.compute(), {Kind::kAllReduce, "replicas", nullptr, &sums[1], 4});
+    ASSERT_OK(test.compute().Synchronize());
+    EXPECT_EQ(sums[0], rank < 2 ? 3 : 12);
+    EXPECT_EQ(sums[1], rank % 2 == 0 ? 5 : 10);
+  });
+}
+
+TEST(NcclGroup, CommunicatorsTakeTurnsUnlessNcclOrdersTheLaunches) {
+  const auto count_waits = [](int expected) {
+    RunRanks({2, kSimulated}, [&](Group group, TestDevice& test, int /*rank*/) {
+      const Subgroup replicas = *group.split({0, 0}, SubgroupUse::kReplicas);
+      const auto side = *test.device().CreateStream();
+      const int before = test.gpu().calls("cuStreamWaitEvent");
+      replicas.reduce->Launch(*side, {.label = "an average"});
+      group.gather->Launch(test.compute(), {.label = "a gather"});
+      EXPECT_EQ(test.gpu().calls("cuStreamWaitEvent") - before, expected);
+      EXPECT_OK(test.compute().Synchronize());
+      EXPECT_OK(side->Synchronize());
+    });
+  };
+  count_waits(1);
+  const Variable ordered("NCCL_LAUNCH_ORDER_IMPLICIT");
+  count_waits(0);
+}
+
+TEST(NcclGroup, PartsHaveTheirOwnLogsAndOneFailure) {
+  RunRanks({.size = 4, .kind = kSimulated, .data_ranks = 2},
+           [](Group group, TestDevice& test, int rank) {
+             if (rank < 2)
+               group.gather->Launch(test.compute(), {.label = "only in the first part"});
+             EXPECT_OK(group.all().Run({.label = "the norm"}));
+             absl::SleepFor(absl::Milliseconds(200));  // For all to have left that call.
+             if (rank >= 2)
+               group.gather->Launch(test.compute(), {.label = rank == 2 ? "even" : "odd"});
+             const auto table = AllOf(FailsWith("rank 2: even"), FailsWith("rank 3: odd"));
+             EXPECT_THAT(group.all().Run({.label = "the norm"}), table);
+             EXPECT_THAT(test.compute().Synchronize(), table);
+           });
+}
+
+// Rank 0 has the first deadline. It waits on the host for ranks 2 and 3, and 2's GPU waits for 3.
+TEST(NcclGroup, ARankWhoseGpuWaitsIsNotBlamed) {
+  std::latch done(4);
+  RunRanks({.size = 4, .kind = kSimulated, .data_ranks = 2},
+           [&](Group group, TestDevice& test, int rank) {
+             const auto blame = FailsWith("in the norm (barrier): rank 3 did not arrive");
+             if (rank < 2)
+               EXPECT_THAT(group.all().Run({.label = "the norm", .timeout_s = 3}), blame);
+             if (rank == 2) {
+               group.gather->Launch(test.compute(), {.label = "a gather"});
+               EXPECT_THAT(test.compute().Synchronize(), blame);
+             }
+             done.arrive_and_wait();
+           });
 }
 
 // In a suite that runs first, while the process has no other thread and may fork.

@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <cstdlib>
 #include <utility>
 
@@ -33,51 +32,64 @@ absl::Status NcclSession::Call(std::string_view what,
   return context_->Within([&] { return Check(call(), what); });
 }
 
-absl::Status NcclSession::Start(Lane lane, std::string_view what,
+absl::Status NcclSession::Start(Index index, std::string_view what,
                                 absl::FunctionRef<ncclResult_t(ncclComm_t&)> call) {
   SHARDLINE_RETURN_IF_ERROR(context_->status());
   return context_->Within([&] {
     const absl::MutexLock lock(&mutex_);
-    return ended_ ? Ended() : Check(call(comms_[lane]), what);
+    return ended_ ? Ended() : Check(call(comms_[index]), what);
   });
 }
 
-ncclResult_t NcclSession::State(Lane lane) const {
+ncclResult_t NcclSession::State(Index index) const {
   ncclResult_t state = ncclSuccess;
-  if (comms_[lane] == nullptr) return state;
-  const ncclResult_t asked = api_.ncclCommGetAsyncError(comms_[lane], &state);
+  if (comms_[index] == nullptr) return state;
+  const ncclResult_t asked = api_.ncclCommGetAsyncError(comms_[index], &state);
   return asked == ncclSuccess ? state : asked;
 }
 
-bool NcclSession::HasEnded(Lane lane, std::string_view what, absl::Status& status) {
+bool NcclSession::HasEnded(Index index, std::string_view what, absl::Status& status) {
   const absl::MutexLock lock(&mutex_);
-  const ncclResult_t state = State(lane);
+  const ncclResult_t state = State(index);
   status = context_->status();
   status.Update(ended_ ? Ended() : Check(state, what));
   return state != ncclInProgress || !status.ok();
 }
 
-absl::Status NcclSession::Finish(Lane lane, std::string_view what) {
+absl::Status NcclSession::Finish(Index index, std::string_view what) {
   absl::Status status;
-  context_->Await([&] { return HasEnded(lane, what, status); });
+  context_->Await([&] { return HasEnded(index, what, status); });
   absl::Status first = context_->status();
   first.Update(status);
   return first;
 }
 
-absl::Status NcclSession::Connect(Lane lane, const ncclUniqueId& id, int rank, int size) {
+absl::StatusOr<NcclSession::Index> NcclSession::Connect(const ncclUniqueId& id, int rank,
+                                                        int size) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
-  SHARDLINE_RETURN_IF_ERROR(Start(lane, "its start", [&](ncclComm_t& comm) {
+  Index index = 0;
+  {
+    const absl::MutexLock lock(&mutex_);
+    index = comms_.size();
+    comms_.push_back(nullptr);
+  }
+  SHARDLINE_RETURN_IF_ERROR(Start(index, "its start", [&](ncclComm_t& comm) {
     return api_.ncclCommInitRankConfig(&comm, size, id, rank, &config);
   }));
-  return Finish(lane, "its start");
+  SHARDLINE_RETURN_IF_ERROR(Finish(index, "its start"));
+  return index;
 }
 
-absl::Status NcclSession::Run(Lane lane, std::string_view what,
+size_t NcclSession::count() {
+  const absl::MutexLock lock(&mutex_);
+  return comms_.size();
+}
+
+absl::Status NcclSession::Run(Index index, std::string_view what,
                               absl::FunctionRef<ncclResult_t(ncclComm_t)> call) {
-  SHARDLINE_RETURN_IF_ERROR(Start(lane, what, [&](ncclComm_t& comm) { return call(comm); }));
-  return Finish(lane, what);
+  SHARDLINE_RETURN_IF_ERROR(Start(index, what, [&](ncclComm_t& comm) { return call(comm); }));
+  return Finish(index, what);
 }
 
 absl::StatusOr<Buffer> NcclSession::Allocate(int64_t bytes, std::string_view purpose) {
@@ -98,7 +110,8 @@ absl::StatusOr<Buffer> NcclSession::Allocate(int64_t bytes, std::string_view pur
 absl::Status NcclSession::PollErrors() {
   if (!mutex_.TryLock()) return absl::OkStatus();  // The holder checks.
   absl::Status status;
-  for (const Lane lane : kLanes) status.Update(Check(State(lane), "the background"));
+  for (Index index = 0; index < comms_.size(); ++index)
+    status.Update(Check(State(index), "the background"));
   mutex_.Unlock();
   return status;
 }
@@ -137,16 +150,18 @@ void NcclSession::ExitIfStuck() {
 }
 
 // 1. ncclCommAbort tells the communicator's kernels to end, and then joins any launch that is under
-//    way. That launch may be held up by a kernel of the other communicator, so it comes last.
+//    way. That launch may be held up by a kernel of another communicator, so it comes last.
 // 2. The memory is freed at the end of the group, or the first abort would wait for the kernels of
-//    the second. Only that step calls the driver.
+//    the others. Only that step calls the driver.
 void NcclSession::AbortAll() {
-  decltype(comms_) comms = {};
+  std::deque<ncclComm_t> comms;
   {
     const absl::MutexLock lock(&mutex_);
-    const bool gather_is_launching = State(kGather) == ncclInProgress;
-    std::swap(comms, comms_);
-    if (gather_is_launching) std::ranges::reverse(comms);
+    for (Index index = 0; index < comms_.size(); ++index) {
+      const bool is_launching = State(index) == ncclInProgress;
+      comms.insert(is_launching ? comms.end() : comms.begin(),
+                   std::exchange(comms_[index], nullptr));
+    }
     ended_ = true;
   }
   const absl::Status grouped = Check(api_.ncclGroupStart(), "an abort");
@@ -160,11 +175,11 @@ void NcclSession::AbortAll() {
 
 // ncclCommDestroy could wait without end for another rank, so an abort frees them in any case.
 void NcclSession::Close(absl::Duration grace) {
-  for (const Lane lane : kLanes) {
-    absl::Status status = Start(lane, "its end", [&](ncclComm_t& comm) {
+  for (Index index = 0; index < count(); ++index) {
+    absl::Status status = Start(index, "its end", [&](ncclComm_t& comm) {
       return comm == nullptr ? ncclSuccess : api_.ncclCommFinalize(comm);
     });
-    const auto flushed = [&] { return HasEnded(lane, "its end", status); };
+    const auto flushed = [&] { return HasEnded(index, "its end", status); };
     if (!status.ok() || !Poll(flushed, grace) || !status.ok()) break;
   }
   Abort();

@@ -1,8 +1,8 @@
 #ifndef SHARDLINE_COMM_NCCL_NCCL_SESSION_H_
 #define SHARDLINE_COMM_NCCL_NCCL_SESSION_H_
 
-#include <array>
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -29,8 +29,8 @@ namespace shardline {
 // other thread is calling it. So each call returns at once under a lock, and is polled to its end.
 class NcclSession : public std::enable_shared_from_this<NcclSession> {
  public:
-  enum Lane : uint8_t { kGather, kReduce };
-  static constexpr std::array kLanes = {kGather, kReduce};
+  // Numbers the communicators in the order of their creation.
+  using Index = size_t;
 
   // It starts without communicators, and must be owned by a shared_ptr. `exit_after` is as in
   // NcclOptions.
@@ -43,8 +43,8 @@ class NcclSession : public std::enable_shared_from_this<NcclSession> {
   absl::Status Call(std::string_view what, absl::FunctionRef<ncclResult_t()> call) const;
 
   // These return when NCCL has done its part on the host, or when the CUDA context has failed.
-  absl::Status Connect(Lane lane, const ncclUniqueId& id, int rank, int size);
-  absl::Status Run(Lane lane, std::string_view what,
+  absl::StatusOr<Index> Connect(const ncclUniqueId& id, int rank, int size);
+  absl::Status Run(Index index, std::string_view what,
                    absl::FunctionRef<ncclResult_t(ncclComm_t)> call);
 
   // Memory that NCCL can register. It is freed after the communicators, which may refer to it.
@@ -64,12 +64,13 @@ class NcclSession : public std::enable_shared_from_this<NcclSession> {
 
  private:
   absl::Status Check(ncclResult_t result, std::string_view what) const;
-  absl::Status Start(Lane lane, std::string_view what,
+  absl::Status Start(Index index, std::string_view what,
                      absl::FunctionRef<ncclResult_t(ncclComm_t&)> call);
   // Whether the last call has ended or failed, which `status` then tells.
-  bool HasEnded(Lane lane, std::string_view what, absl::Status& status);
-  absl::Status Finish(Lane lane, std::string_view what);
-  ncclResult_t State(Lane lane) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool HasEnded(Index index, std::string_view what, absl::Status& status);
+  absl::Status Finish(Index index, std::string_view what);
+  ncclResult_t State(Index index) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  size_t count();
   void AbortAll();
   void ExitIfStuck();
 
@@ -77,7 +78,7 @@ class NcclSession : public std::enable_shared_from_this<NcclSession> {
   const std::shared_ptr<CudaContext> context_;
   const absl::Duration exit_after_;
   absl::Mutex mutex_;
-  std::array<ncclComm_t, kLanes.size()> comms_ ABSL_GUARDED_BY(mutex_) = {};
+  std::deque<ncclComm_t> comms_ ABSL_GUARDED_BY(mutex_);
   std::vector<Buffer> memory_ ABSL_GUARDED_BY(mutex_);
   bool ended_ ABSL_GUARDED_BY(mutex_) = false;
 

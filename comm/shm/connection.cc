@@ -65,23 +65,31 @@ Connection::Connection(const ConnectionOptions& options, std::unique_ptr<Network
       control_block_(topology_, journal_, std::move(control_block)),
       timeout_s_(options.timeout_s()) {}
 
-absl::StatusOr<std::shared_ptr<Team>> Connection::FormTeam(Topology topology, uint64_t tag) {
+absl::StatusOr<Team*> Connection::FormTeam(Topology topology, uint64_t tag) {
   control_block_.NoteSubgroups();
   const Wait wait = {kSideLane, "the start of a subgroup", timeout_s()};
   const auto check = [&] {
     for (const int member : topology.members()) {
       const int rank = topology.connection_rank(member);
-      if (control_block_.RankIsGone(rank)) return control_block_.ExitOf({rank}, wait);
+      if (control_block_.RankIsGone(rank)) return control_block_.ExitOf(rank, wait);
     }
     return status();
   };
   const std::string name = absl::StrCat("team-", tag, "-", topology.host());
   absl::StatusOr<FileDescriptor> file = ShareMemoryFile(name, topology, wait.timeout_s, check);
   if (!file.ok()) return Fail(file.status());
-  absl::StatusOr<std::shared_ptr<Team>> team = Team::Join(
+  absl::StatusOr<std::unique_ptr<Team>> team = Team::Join(
       control_block_, std::move(topology), tag, ShmFile(*std::move(file)), wait.timeout_s);
   if (!team.ok()) return Fail(team.status());
-  return team;
+  const absl::MutexLock lock(&mutex_);
+  return formed_.emplace_back(*std::move(team)).get();
+}
+
+std::vector<Team*> Connection::teams() const {
+  std::vector<Team*> teams = {team_.get()};
+  const absl::MutexLock lock(&mutex_);
+  for (const std::unique_ptr<Team>& team : formed_) teams.push_back(team.get());
+  return teams;
 }
 
 absl::Status Connection::Fail(const absl::Status& cause) {
@@ -104,7 +112,7 @@ void Connection::Abort() {
 absl::Status Connection::LossOf(int rank, const Wait& wait) const {
   const absl::Status obstacle =
       network_ == nullptr ? absl::OkStatus() : network_->Obstacle(CarrierOf(wait.lane), rank);
-  if (obstacle.ok()) return control_block_.ExitOf({rank}, wait);
+  if (obstacle.ok()) return control_block_.ExitOf(rank, wait);
   return OnRank(
       topology_.job_rank(topology_.rank()),
       absl::UnavailableError(absl::StrCat("no connection to rank ", topology_.job_rank(rank),

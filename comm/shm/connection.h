@@ -3,9 +3,12 @@
 
 #include <atomic>
 #include <memory>
+#include <vector>
 
 #include "absl/base/call_once.h"
+#include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "comm/collective/network.h"
 #include "comm/collective/options.pb.h"
 #include "comm/collective/topology.h"
@@ -31,16 +34,17 @@ class Connection {
   const Topology& topology() const { return topology_; }
   Journal& journal() { return journal_; }
   ControlBlock& control_block() { return control_block_; }
-  const std::shared_ptr<Team>& team() const { return team_; }  // Of all ranks.
-  Network* network() const { return network_.get(); }          // Null if there is one host.
+  Team& team() { return *team_; }                      // Of all ranks.
+  Network* network() const { return network_.get(); }  // Null if there is one host.
   int64_t slot_bytes() const { return slot_bytes_; }
 
-  // Collective among the members of `topology`, which is narrowed from the connection's. `tag` is
-  // as in Team, and must be random: the members meet under it. The connection must outlive the
-  // team.
-  absl::StatusOr<std::shared_ptr<Team>> FormTeam(Topology topology, uint64_t tag);
-
   // The rest is thread-safe.
+
+  // Collective among the members of `topology`, which is narrowed from the connection's. `tag` is
+  // as in Team, and must be random: the members meet under it. It lives as long as the connection.
+  absl::StatusOr<Team*> FormTeam(Topology topology, uint64_t tag);
+  // That of all ranks, and those that have been formed.
+  std::vector<Team*> teams() const;
 
   // The deadline of a wait that has none of its own. A change applies to later waits.
   double timeout_s() const { return timeout_s_; }
@@ -72,7 +76,9 @@ class Connection {
   const std::unique_ptr<Network> network_;
   Journal journal_;
   ControlBlock control_block_;
-  std::shared_ptr<Team> team_;
+  std::unique_ptr<Team> team_;
+  mutable absl::Mutex mutex_;
+  std::vector<std::unique_ptr<Team>> formed_ ABSL_GUARDED_BY(mutex_);
   std::atomic<double> timeout_s_;
   std::atomic<bool> closed_ = false;
   absl::once_flag explained_;

@@ -11,6 +11,7 @@
 #include <cerrno>
 #include <csignal>
 #include <iterator>
+#include <set>
 #include <utility>
 
 #include "core/base/poll.h"
@@ -84,7 +85,8 @@ absl::Status ControlBlock::status() const {
 absl::Status ControlBlock::Fail(const absl::Status& cause) {
   if (!header().failure_claimed.exchange(true)) {
     auto& room = header().failure;
-    header().failure_bytes = SerializeFailure(cause, room.size()).copy(room.data(), room.size());
+    const absl::Status traced = has_subgroups_ && !cause.ok() ? TraceBack(cause) : cause;
+    header().failure_bytes = SerializeFailure(traced, room.size()).copy(room.data(), room.size());
   }
   // Another member may still be writing its report, and may die before it has.
   Poll([&] { return header().failure_bytes != 0; }, kReportTime);
@@ -93,30 +95,41 @@ absl::Status ControlBlock::Fail(const absl::Status& cause) {
   return first;
 }
 
-absl::Status ControlBlock::ExitOf(std::vector<int> gone, const Wait& wait) const {
-  std::vector<int> dead;
-  std::ranges::copy_if(topology_.members(), std::back_inserter(dead),
-                       [&](int rank) { return HasDied(topology_.member_of(rank)); });
-  if (has_subgroups_ && !dead.empty()) gone = std::move(dead);
-  return ToStatus(FailureOfWait(Failure::EXIT, wait, gone));
+absl::Status ControlBlock::TraceBack(const absl::Status& cause) const {
+  Failure failure = FailureOf(cause);
+  const bool is_exit = failure.kind() == Failure::EXIT;
+  if (!is_exit && failure.kind() != Failure::TIMEOUT &&
+      failure.kind() != Failure::MESSAGE_TIMEOUT) {
+    return cause;
+  }
+  std::vector<RankState> suspects;
+  std::set<int> cleared;
+  for (const int rank : topology_.members()) {
+    const int index = topology_.member_of(rank);
+    const bool is_stalled =
+        rank != topology_.rank() && !IsGone(index) && !journal_.IsWaiting(index);
+    if (is_exit ? HasDied(index) : is_stalled) {
+      suspects.push_back(StateOfRank(rank));
+    } else {
+      cleared.insert(job_rank(rank));
+    }
+  }
+  std::vector<RankState> named;
+  std::ranges::copy_if(failure.ranks(), std::back_inserter(named),
+                       [&](const RankState& state) { return !cleared.contains(state.rank()); });
+  if (named.empty() || (is_exit && !suspects.empty())) named = std::move(suspects);
+  if (named.empty()) return cause;
+  failure.mutable_ranks()->Assign(named.begin(), named.end());
+  return ToStatus(failure);
 }
 
-absl::Status ControlBlock::TimeoutOf(std::vector<int> absent, std::span<const int> gone,
-                                     const Wait& wait) const {
-  const auto is_stalled = [&](int rank) {
-    return !RankIsGone(rank) && !journal_.IsWaiting(topology_.member_of(rank));
-  };
-  if (has_subgroups_) {
-    std::vector<int> stalled;
-    std::ranges::copy_if(absent, std::back_inserter(stalled), is_stalled);
-    if (stalled.empty()) {
-      std::ranges::copy_if(topology_.members(), std::back_inserter(stalled), is_stalled);
-    }
-    if (!stalled.empty()) absent = std::move(stalled);
+RankState ControlBlock::StateOfRank(int rank) const {
+  RankState state;
+  if (topology_.host_of(rank) == topology_.host()) {
+    state = journal_.Activity(topology_.member_of(rank));
   }
-  Failure timeout = FailureOfWait(Failure::TIMEOUT, wait, absent);
-  for (const int rank : gone) timeout.add_exited(topology_.job_rank(rank));
-  return ToStatus(timeout);
+  state.set_rank(job_rank(rank));
+  return state;
 }
 
 bool ControlBlock::IsGone(int index) const {
@@ -134,13 +147,7 @@ bool ControlBlock::HasDied(int index) const { return IsGone(index) && !member(in
 Failure ControlBlock::FailureOfWait(Failure::Kind kind, const Wait& wait,
                                     std::span<const int> ranks) const {
   Failure failure = MakeFailure(kind);
-  for (const int rank : ranks) {
-    RankState& state = *failure.add_ranks();
-    if (topology_.host_of(rank) == topology_.host()) {
-      state = journal_.Activity(topology_.member_of(rank));
-    }
-    state.set_rank(topology_.job_rank(rank));
-  }
+  for (const int rank : ranks) *failure.add_ranks() = StateOfRank(rank);
   *failure.mutable_waiter() = StateOf(topology_.job_rank(topology_.rank()), wait.what);
   failure.set_timeout_s(wait.timeout_s);
   return failure;

@@ -42,10 +42,16 @@ class ControlBlock {
 
   // Notes that the ranks have subgroups, so that a rank may be held up by one that it cannot see.
   void NoteSubgroups() { has_subgroups_ = true; }
+  bool has_subgroups() const { return has_subgroups_; }
 
   Journal& journal() const { return journal_; }
+  int job_rank(int rank) const { return topology_.job_rank(rank); }
 
   // Fails the group, unless it has failed already. Returns the first failure. Thread-safe.
+  //
+  // Among subgroups, the ranks that `cause` names may only have been the next in a chain. So those
+  // that have left give way to members that have died, and those that wait themselves to members
+  // that do not.
   absl::Status Fail(const absl::Status& cause);
   // The first failure, or OK. Thread-safe.
   absl::Status status() const;
@@ -64,13 +70,10 @@ class ControlBlock {
   // are numbers in the group, and the failure has their numbers in the job.
   Failure FailureOfWait(Failure::Kind kind, const Wait& wait,
                         std::span<const int> ranks = {}) const;
-  // The same as an error, for ranks that are gone. Among subgroups, they may have left because
-  // others have died, and then it names those.
-  absl::Status ExitOf(std::vector<int> gone, const Wait& wait) const;
-  // The same for a deadline that has passed. Among subgroups, `absent` ranks that wait themselves
-  // give way to those that do not.
-  absl::Status TimeoutOf(std::vector<int> absent, std::span<const int> gone,
-                         const Wait& wait) const;
+  // The same as an error, for one rank that is gone.
+  absl::Status ExitOf(int rank, const Wait& wait) const {
+    return ToStatus(FailureOfWait(Failure::EXIT, wait, {&rank, 1}));
+  }
 
  private:
   struct Header;
@@ -79,6 +82,8 @@ class ControlBlock {
   Header& header() const;
   Member& member(int index) const;
   int size() const { return static_cast<int>(processes_.size()); }
+  absl::Status TraceBack(const absl::Status& cause) const;
+  RankState StateOfRank(int rank) const;
 
   const Topology& topology_;
   Journal& journal_;

@@ -15,11 +15,11 @@ using Arrivals = std::array<ShmCounter, kLanes>;
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Team>> Team::Join(ControlBlock& control_block, Topology topology,
+absl::StatusOr<std::unique_ptr<Team>> Team::Join(ControlBlock& control_block, Topology topology,
                                                  uint64_t tag, ShmFile file, double timeout_s) {
   const int64_t bytes = (std::ssize(topology.members()) + 1) * int64_t{sizeof(Arrivals)};
   SHARDLINE_ASSIGN_OR_RETURN(Buffer counts, file.Append(bytes, "barriers"));
-  std::shared_ptr<Team> team(
+  std::unique_ptr<Team> team(
       new Team(control_block, std::move(topology), tag, std::move(file), std::move(counts)));
   SHARDLINE_RETURN_IF_ERROR(team->Barrier({kSideLane, "the start", timeout_s}));
   return team;
@@ -67,8 +67,13 @@ absl::Status Team::Inspect(const Wait& wait, uint32_t count, bool late) const {
       absent.push_back(rank);
     }
   }
-  if (!gone.empty() && (!wait.for_all || absent.empty())) return control_block_.ExitOf(gone, wait);
-  return late ? control_block_.TimeoutOf(absent, gone, wait) : absl::OkStatus();
+  if (!gone.empty() && (!wait.for_all || absent.empty())) {
+    return ToStatus(control_block_.FailureOfWait(Failure::EXIT, wait, gone));
+  }
+  if (!late) return absl::OkStatus();
+  Failure timeout = control_block_.FailureOfWait(Failure::TIMEOUT, wait, absent);
+  for (const int rank : gone) timeout.add_exited(control_block_.job_rank(rank));
+  return ToStatus(timeout);
 }
 
 }  // namespace shardline

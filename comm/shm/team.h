@@ -1,6 +1,8 @@
 #ifndef SHARDLINE_COMM_SHM_TEAM_H_
 #define SHARDLINE_COMM_SHM_TEAM_H_
 
+#include <array>
+#include <atomic>
 #include <cstdint>
 #include <memory>
 
@@ -28,12 +30,20 @@ class Team {
 
   // Collective among the members, who all give the same `file`. `tag` is the same on all of the
   // team's ranks, and differs from those of their other teams. The control block must outlive it.
-  static absl::StatusOr<std::shared_ptr<Team>> Join(ControlBlock& control_block, Topology topology,
+  static absl::StatusOr<std::unique_ptr<Team>> Join(ControlBlock& control_block, Topology topology,
                                                     uint64_t tag, ShmFile file, double timeout_s);
 
   const Topology& topology() const { return topology_; }
   uint64_t tag() const { return tag_; }
   ShmFile& file() { return file_; }
+
+  // How far this rank has come on the lane's channel. Any thread may read it.
+  struct Progress {
+    std::atomic<bool> is_open;
+    std::atomic<int64_t> begun;
+    std::atomic<int64_t> ended;
+  };
+  Progress& progress(Lane lane) { return progress_[lane]; }
 
   // Returns when every member has made as many calls on the lane. It spins briefly, then sleeps.
   absl::Status Barrier(const Wait& wait);
@@ -47,6 +57,7 @@ class Team {
   const uint64_t tag_;
   ShmFile file_;
   const Buffer counts_;  // Those of all members, and then each member's own.
+  std::array<Progress, kLanes> progress_ = {};
 };
 
 }  // namespace shardline
