@@ -97,10 +97,13 @@ def test_bf16_and_packed_empty_and_marked_shards():
 
         mesh = mesh_of(tp=4)
         narrow = functools.partial(TinyModel, models.NarrowBlock)
-        for stage, route in ((3, "shard"), (1, "initialize")):
+        for route in ("shard", "initialize"):
             model = models.with_plain_norms(mesh, narrow)
             assert len(model.layers[0].up.weight.to_local()) == (2, 2, 1, 0)[rank]
-            norms, _ = parity.train(model, route, config_of(setup_of(stage), route), 0)
+            if route == "shard":
+                norms = parity.run_loop(*sharded(model, 3), 0, overflows=rank == 0)
+            else:  # The last rank's overflow reaches only its copies, which are not in the norm.
+                norms, _ = parity.train(model, route, config_of(setup_of(1), route), 0)
             parity.assert_same_run(model, norms, parity.plain_run(1, narrow))
             assert all(param.grad is None for param in model.parameters())
 

@@ -12,14 +12,13 @@ def group_of(job_ranks: Collection[int], device_type: str) -> dist.ProcessGroup:
     Ranks make their groups in one order, so they all find the same.
     """
     wanted = set(job_ranks)
-    for group, ranks in _world.pg_group_ranks.items():
-        # Gloo takes CUDA tensors too, but through the host.
-        suits = device_type == "cpu" or dist.get_backend(group) != "gloo"
-        if (
-            ranks.keys() == wanted
-            and suits
-            and device_type in {d.type for d in group._device_types}
-        ):
+    # Gloo takes CUDA tensors too, but through the host.
+    avoided = "gloo" if device_type != "cpu" and dist.get_backend() != "gloo" else None
+    for group in (
+        group for group, ranks in _world.pg_group_ranks.items() if ranks.keys() == wanted
+    ):
+        devices = {device.type for device in group._device_types}
+        if device_type in devices and dist.get_backend(group) != avoided:
             return group
     return dist.new_group(sorted(wanted), use_local_synchronization=True)  # type: ignore[no-any-return]
 

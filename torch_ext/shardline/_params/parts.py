@@ -4,11 +4,12 @@ import itertools
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from shardline._job.grid import coordinates
 from shardline._job.mesh import Mesh
 from shardline._params.region import Range, Region
-from shardline._params.tensors import is_distributed
+from shardline._params.tensors import is_distributed, local_of
 
 # A dimension of a tensor, the number of matrices that are packed along it, the number of ranks
 # that share each of those, and this rank's place among them.
@@ -68,6 +69,17 @@ def region_of(tensor: Any) -> Region | None:
         for dim in _sharded_dims(tensor)
     ]
     return _region(tuple(tensor.shape), cuts) if cuts else None
+
+
+def whole_of(tensor: Any) -> torch.Tensor:
+    """Collective for an fp32 DTensor, whose `full_tensor` may fail if the shards are packed."""
+    local: torch.Tensor = local_of(tensor)
+    if (region := region_of(tensor)) is None:
+        return local
+    region.paste(local, whole := local.new_zeros(region.shape))
+    for dim in _sharded_dims(tensor):  # Adding zeros to integers keeps every bit.
+        dist.all_reduce(whole.view(torch.int32), group=tensor.device_mesh.get_group(dim))
+    return whole
 
 
 def _marked_region(what: str, tensor: Any, mesh: Mesh) -> Region | None:

@@ -14,6 +14,7 @@ from shardline._native import State
 from shardline._optim.masters import read_master, write_master
 from shardline._optim.state_stores import EngineStore
 from shardline._params.handle import ParamHandle, find_handle
+from shardline._params.parts import whole_of
 from shardline._params.tensors import is_distributed, local_of
 from shardline._session.session import Session
 from shardline._util.bridge import to_capsule
@@ -22,8 +23,8 @@ from shardline._util.bridge import to_capsule
 def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor | None:
     """The master weight."""
     if (handle := find_handle(id(param))) is None:
-        return _whole(param.detach().float()) if _is_absent(param) else None
-    return _whole(handle.from_local(read_master(handle)))
+        return whole_of(param.detach().float()) if _is_absent(param) else None
+    return whole_of(handle.from_local(read_master(handle)))
 
 
 def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
@@ -39,9 +40,9 @@ def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
     handle = find_handle(id(param))
     if handle is None or (session := _session_of(handle)) is None:
         is_split = param.grad is not None and _is_absent(param)
-        return _whole(param.detach().float()) if is_split else param.grad
+        return whole_of(param.detach().float()) if is_split else param.grad
     with session.passes.settled():
-        return None if param.grad is None else _whole(param.grad.float().clone())
+        return None if param.grad is None else whole_of(param.grad.float().clone())
 
 
 def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
@@ -60,10 +61,10 @@ def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> 
     handle = find_handle(id(param))
     if _is_absent(param):
         step = optim_state_key == "step"
-        return None if step else _whole(param.detach().float())
+        return None if step else whole_of(param.detach().float())
     if handle is None or (session := _session_of(handle)) is None or not session.trains(handle):
         return None
-    return _whole(optimizer_state(handle, optim_state_key).detach().float().clone())
+    return whole_of(optimizer_state(handle, optim_state_key).detach().float().clone())
 
 
 def optimizer_state(handle: ParamHandle, key: str) -> torch.Tensor:
@@ -149,11 +150,6 @@ def _checked(handle: ParamHandle, value: torch.Tensor) -> torch.Tensor:
         raise ValueError(f"{handle.name!r} has the shape {list(shape)}, not {list(value.shape)}")
     local: torch.Tensor = handle.to_local(value.detach())
     return local.to(handle.device, torch.float32, copy=True, memory_format=torch.contiguous_format)
-
-
-def _whole(tensor: Any) -> torch.Tensor:
-    whole: torch.Tensor = tensor.full_tensor() if is_distributed(tensor) else tensor
-    return whole
 
 
 def _state(store: EngineStore, key: str) -> State:
