@@ -25,7 +25,8 @@ RANKS, PASSES, TOKENS = 4, 4, 128
 GPT2 = {"model_type": "gpt2", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 FSDP2 = ["fsdp2", "fsdp2-weights", "fsdp2-gradients", "fsdp2-prefetch"]
 HYBRID = ["hybrid", "hybrid-copying"]
-SYSTEMS = [*HYBRID, "hybrid-planned", "flat", "hpz", *FSDP2]
+SYSTEMS = ["floor", *HYBRID, "hybrid-planned", "flat", "hpz", *FSDP2]
+DEFAULT_SYSTEMS = ["hybrid", "fsdp2-gradients", "fsdp2-prefetch"]
 # The flags with which `shardline plan` describes these systems.
 PREDICTED = {"hybrid": ["--shard-size=2"], "flat": [], "hpz": ["--hpz-partition-size=2"]}
 
@@ -99,14 +100,13 @@ def targets(runs: Runs, least: int) -> list[Target]:
     return found
 
 
-def _measured(runs: Runs, floor: float, least: int) -> str:
-    header = ["System", "Step, s (range of rounds)", "Rounds", "Over the floor"]
+def _measured(runs: Runs, least: int) -> str:
+    header = ["System", "Step, s (range of rounds)", "Rounds"]
     rows = [
         [
             system,
             tables.spread([run["seconds"] for run in done]),
             len(done),
-            f"{_median(runs, system) / floor:.2f}",
             f"{_median(runs, system, 'bytes') / least:.3f}",
             f"{max(run['mib'] for run in done):,.0f}",
         ]
@@ -133,7 +133,13 @@ def _predicted(runs: Runs, predictions: dict[str, dict[str, Any]]) -> str:
 def _arguments() -> argparse.Namespace:
     parser = peers.make_parser(__doc__)
     add = parser.add_argument
-    add("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS, metavar="SYSTEM")
+    add(
+        "--systems",
+        nargs="+",
+        choices=SYSTEMS,
+        default=DEFAULT_SYSTEMS,
+        help="with floor, the planner's predictions follow for hybrid, flat and hpz",
+    )
     add(
         "--rounds",
         type=peers.positive,
@@ -157,7 +163,6 @@ def compare(args: argparse.Namespace, python: Path, directory: Path) -> None:
         pair = bench.measure("floor", ranks=len(ADDRESSES))
         rate = rate_for(pair["parameters"], PASSES, pair["seconds"])
     bench.link.limit(rate)
-    floor = bench.measure("floor")
 
     runs: Runs = {system: [] for system in args.systems}
     for number in range(args.rounds):
@@ -166,15 +171,14 @@ def compare(args: argparse.Namespace, python: Path, directory: Path) -> None:
             runs[system].append(bench.measure(system))
             peers.save_json(args.json, runs)
 
-    least = least_bytes(floor["parameters"])
-    print(
-        f"The floor is {floor['seconds']:.2f} s, the link {rate / 1e6:.0f} MB/s, and the least "
-        f"traffic {least / 1e6:,.1f} MB.\n\n{_measured(runs, floor['seconds'], least)}\n"
-    )
+    least = least_bytes(runs[args.systems[0]][0]["parameters"])
+    print(f"The link has {rate / 1e6:.0f} MB/s, and the least traffic is {least / 1e6:,.1f} MB.\n")
+    print(_measured(runs, least), end="\n\n")
     rows = [target.cells() for target in targets(runs, least)]
     print(tables.table(["Measure", "Target", "Measured", "Verdict"], rows), end="\n\n", flush=True)
-    if predicted := [system for system in PREDICTED if system in runs]:
-        profile.write_text(json.dumps(bench.profile(floor)))
+    floors = runs.pop("floor", [])  # It makes no update, and so has other losses.
+    if floors and (predicted := [system for system in PREDICTED if system in runs]):
+        profile.write_text(json.dumps(bench.profile(floors[0])))
         predictions = {system: bench.predict(system, profile) for system in predicted}
         print(f"The profile is {profile.read_text()}\n\n{_predicted(runs, predictions)}\n")
     report.check_curves([run["losses"] for done in runs.values() for run in done])
