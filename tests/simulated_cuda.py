@@ -17,6 +17,7 @@ import warnings
 from pathlib import Path
 
 import torch
+from torch.utils import _pytree as pytree
 
 INDEX = 1
 
@@ -86,16 +87,20 @@ def _gru_cell(from_input, from_hidden, hidden, input_bias=None, hidden_bias=None
     return new.lerp(hidden, update), from_input
 
 
-def _all_reduce(tensors, *arguments):
-    on_host, work = torch.ops.c10d.allreduce_([tensor.cpu() for tensor in tensors], *arguments)
-    work.wait()
-    return [tensor.copy_(summed) for tensor, summed in zip(tensors, on_host, strict=True)], work
+# Gloo's, which only the CUDA build has for CUDA tensors. Each writes its first argument.
+_COLLECTIVES = (
+    *("allreduce_", "broadcast_", "scatter_", "allgather_", "_allgather_base_"),
+    *("allgather_into_tensor_coalesced_", "reduce_scatter_tensor_coalesced_"),
+)
 
 
-def _broadcast(tensors, *arguments):
-    on_host, work = torch.ops.c10d.broadcast_([tensor.cpu() for tensor in tensors], *arguments)
+def _on_host(name, *arguments):
+    on_host = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, arguments)
+    result = getattr(torch.ops.c10d, name)(*on_host)
+    work = result[-1] if isinstance(result, tuple) else result
     work.wait()
-    return [tensor.copy_(sent) for tensor, sent in zip(tensors, on_host, strict=True)], work
+    pytree.tree_map(lambda tensor, new: tensor.detach().copy_(new), arguments[0], on_host[0])
+    return (arguments[0], work) if isinstance(result, tuple) else work
 
 
 def _send(tensors, *arguments):
@@ -128,8 +133,8 @@ def _kernels():
         for key in ("CUDA", "AutogradCUDA"):
             aten.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
             aten.impl("_thnn_fused_gru_cell", _gru_cell, key)
-        c10d.impl("allreduce_", _all_reduce, "CUDA")  # Gloo's.
-        c10d.impl("broadcast_", _broadcast, "CUDA")
+        for name in _COLLECTIVES:
+            c10d.impl(name, functools.partial(_on_host, name), "CUDA")
         c10d.impl("send", _send, "CUDA")
         c10d.impl("recv_", _receive, "CUDA")
     return aten, c10d
