@@ -17,6 +17,7 @@ import warnings
 from pathlib import Path
 
 import torch
+from torch.distributed import device_mesh
 from torch.utils import _pytree as pytree
 
 INDEX = 1
@@ -91,6 +92,7 @@ def _gru_cell(from_input, from_hidden, hidden, input_bias=None, hidden_bias=None
 _COLLECTIVES = (
     *("allreduce_", "broadcast_", "scatter_", "allgather_", "_allgather_base_"),
     *("allgather_into_tensor_coalesced_", "reduce_scatter_tensor_coalesced_"),
+    *("_reduce_scatter_base_", "alltoall_base_"),
 )
 
 
@@ -147,6 +149,7 @@ def install(seed):
     device, core = _device(), torch._C
     device.InstallDevice()
     _kernels()
+    device_mesh.get_backend = lambda *_: "cpu:gloo,cuda:nccl"  # Or a mesh starts torch's NCCL.
 
     # What torch's CUDA build binds in C++, and what it builds on that.
     torch.version.cuda = "12.8"
