@@ -83,8 +83,9 @@ absl::StatusOr<StartRequest> MakeRequest(const EngineOptions& given, const HostM
       return absl::InvalidArgumentError("an offload has a directory if and only if it is to kNvme");
     }
   }
+  const int shard_size = given.stage == 0 ? 0 : given.shard_size;  // Stage 0 has no shards.
   StartRequest request = {
-      .engine = ChoosePath(map, rank, given.gpu.has_value(), /*always_copy=*/false, /*run=*/0),
+      .engine = ChoosePath(map, rank, given.gpu.has_value(), /*always_copy=*/false, shard_size),
       .io = In(given.io)};
   if (const std::optional<Gpu>& gpu = given.gpu) {
     request.gpu = {.driver = gpu->driver,
@@ -97,6 +98,7 @@ absl::StatusOr<StartRequest> MakeRequest(const EngineOptions& given, const HostM
   shardline::EngineOptions& options = request.engine;
   SHARDLINE_RETURN_IF_ERROR(AddParameters(given, options));
   options.set_stage(given.stage);
+  options.mutable_mesh()->set_shard_size(shard_size);
   options.set_persistence_threshold(given.persistence_threshold);
   options.set_persistence_total(kMostElements);
   options.set_prefetch_size(given.prefetch_size);

@@ -188,6 +188,23 @@ TEST(EngineTest, SumsPassesAveragesRanksAndResumesAtEachStage) {
   }
 }
 
+TEST(EngineTest, ShardsWithinRunsOfRanks) {
+  OnRanks(4, nullptr, [](const Job& job) {
+    EngineOptions options = OneWeight(3);
+    options.shard_size = 2;
+    const auto engine = *Engine::Create(job, options, Ones);
+    std::vector<float> gradient(kElements, static_cast<float>(2 * job.rank));
+    EXPECT_THAT(engine->BeginBackward(true), Succeeds());
+    EXPECT_THAT(engine->Reduce(0, {gradient.data(), 4 * kElements}), Succeeds());
+    EXPECT_THAT(engine->EndBackward(), Succeeds());
+    const ParameterGroup sgd = {.algorithm = ParameterGroup::Algorithm::kSgd, .learning_rate = 0.1};
+    EXPECT_NEAR(engine->Step({&sgd, 1})->gradient_norm, 3 * std::sqrt(kElements), 1e-3);
+    EXPECT_THAT(WeightOf(*engine), Each(FloatNear(0.7, 1e-6)));
+    options.shard_size = 3;
+    EXPECT_THAT(Engine::Create(job, options, Ones).status().message(), HasSubstr("shard_size"));
+  });
+}
+
 TEST(EngineTest, OneRanksBadInputIsAnErrorOnAll) {
   OnRanks(2, nullptr, [](const Job& job) {
     const auto refusal = [&](const EngineOptions& options, const Engine::Initializer& first) {

@@ -43,10 +43,11 @@ def test_a_failure_of_python_gets_the_words_of_cpp():
 
 
 def reports(tick, *operations, blocked=""):
-    """Each rank is in a lane of its own."""
+    """Each rank is in a lane of its own, which the others have not begun."""
+    idle = {str(rank): (0, "") for rank in range(len(operations))}
     return {
         rank: Report(
-            tick=tick, lanes={str(rank): (1, call)}, location=f"a.py:{rank}", blocked=blocked
+            tick=tick, lanes=idle | {str(rank): (1, call)}, location=f"a.py:{rank}", blocked=blocked
         )
         for rank, call in enumerate(operations)
     }
@@ -88,3 +89,12 @@ def test_a_deadlock_must_last_and_block_every_rank():
     states = [RankState(10, "a", "a.py:0"), RankState(11, "b", "a.py:1")]
     assert first_finding("call 1") == Failure(Kind.DEADLOCK, states)
     assert first_finding("") is None
+
+
+def test_subgroups_that_are_at_different_calls_are_no_deadlock():
+    def report(tick, rank):
+        lanes = {f"pair {rank // 2}": (1 + rank // 2, "a slow gather")}
+        return Report(tick=tick, lanes=lanes, location="", blocked="call 1")
+
+    finder = DeadlockFinder(JOB_RANKS)
+    assert not any(finder.look({r: report(tick, r) for r in range(4)}) for tick in range(20))

@@ -59,6 +59,10 @@ struct EngineOptions {
 
   // Without it the device is the CPU.
   std::optional<Gpu> gpu;
+
+  // If positive, each run of this many ranks shards the model by itself, and the runs average their
+  // gradients once in a step. It must divide the number of ranks.
+  int shard_size = 0;
 };
 
 // Parameters that are updated with the same settings, which have torch.optim's meanings.

@@ -14,6 +14,7 @@ from shardline._backend.host import Host
 from shardline._job import trace
 from shardline._job.connection import JobConnection
 from shardline._job.health.failure import Failure, Kind, RankState, error_on
+from shardline._job.health.mesh_groups import WatchedGroup
 from shardline._job.rendezvous import Rendezvous
 
 # Small enough that data is still in the cache when the next rank takes it.
@@ -41,6 +42,9 @@ class GroupLifetime:
         # The threads that are in a native wait.
         self.waiters: set[int] = set()
         self._name = name
+        self._watched = WatchedGroup(
+            host_map.name, frozenset(rendezvous.job_ranks), self.connection.native
+        )
         self._lock = threading.RLock()
         self._threads: set[threading.Thread] = set()
 
@@ -59,6 +63,7 @@ class GroupLifetime:
         with self._lock:
             if not self.refusal:
                 message = self.connection.native.fail(cause.to_text_proto())
+                message = self._watched.share_failure(message)
                 note = trace.write_if_asked(self.connection, f"group-{self._name}")
                 self.refusal = f"{message}\n{note}" if note else message
         return dist.DistBackendError(self.refusal)
@@ -84,6 +89,7 @@ class GroupLifetime:
 
     def close(self) -> None:
         """Ends all threads, which must not be inside torch when the interpreter shuts down."""
+        self._watched.close()
         self.mailbox.close()
         self.connection.close()
         deadline = time.monotonic() + 5  # A future's callback may do anything.

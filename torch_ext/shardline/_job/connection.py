@@ -11,13 +11,12 @@ from typing import Any
 from shardline import _native
 from shardline._job.gloo import connect_over_gloo
 from shardline._job.health.failure import Failure
+from shardline._job.health.journal import LANES as LANES
 from shardline._job.health.service import HealthService
 from shardline._job.rendezvous import Rendezvous
 from shardline._util import interrupts
 from shardline._util.bridge import text_proto
 
-# In the order of comm/collective/lane.h.
-LANES = ("gathers", "reductions", "collectives", "messages", "checkpoints", "replicas")
 # The wait that Ctrl-C leaves to finish, as in torch_ext/interruptible.h.
 _GRACE_NS = 10**9
 

@@ -33,8 +33,9 @@ _GIVE_UP_S = 2.0
 class StopPoints:
     """Counts one engine's calls, which must tell it inside their sections of `interrupts`."""
 
-    def __init__(self, connection: JobConnection) -> None:
+    def __init__(self, connection: JobConnection, is_pipeline: bool) -> None:
         self.connection = connection
+        self._is_pipeline = is_pipeline
         self.last_call = 0.0
         self._steps = self._passes = self._stops = 0
 
@@ -51,6 +52,10 @@ class StopPoints:
         if self.connection.rendezvous.size > 1 and interrupts.is_holding():
             self.last_call = time.monotonic()
             _handler.follow(self)
+
+    def may_stop(self) -> bool:
+        """A pipeline's stages are between the same two calls only after a step."""
+        return not (self._is_pipeline and self._passes)
 
     def agree(self) -> bool:
         """Whether all ranks stop here. The first that knows decides for all."""
@@ -110,6 +115,8 @@ class _Handler:
             return True
         if any(waiter.is_held_up() for waiter in interrupts.waiters):
             return True
+        if not points.may_stop():
+            return False
         self._attempts += 1
         try:
             if points.connection.native.failed() or points.agree():

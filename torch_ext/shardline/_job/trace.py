@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from shardline._job.connection import LANES, JobConnection
-from shardline._job.health.service import JournalEntry
+from shardline._job.connection import JobConnection
+from shardline._job.health.journal import LANES, JournalEntry
 from shardline._util.paths import expand
 
 

@@ -74,7 +74,10 @@ class Runtime:
             raise
         self.edits = Edits(self.native, self.mesh)
         self.connection.health.engine_call = self.native.call_of
-        self.stop_points = StopPoints(self.connection)
+        mesh = self.mesh
+        if domains or max(mesh.parts, mesh.replicas, mesh.context_size) > 1:
+            self.connection.health.watch_mesh(model_spans_all=bool(domains) or mesh.samples == 1)
+        self.stop_points = StopPoints(self.connection, is_pipeline=mesh.stages > 1)
         self._close = weakref.finalize(self, _close, self.native, self.connection)
         # Whether a rank can read a sharded weight by itself.
         self.shares_memory: bool = (

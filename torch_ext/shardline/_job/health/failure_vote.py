@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from shardline._job.health.failure import Failure, Kind
+from shardline._job.health.failure import Failure, Kind, RankState
 from shardline._job.health.reports import TICK_S, name_the_absent
 from shardline._job.rendezvous import Rendezvous
 
@@ -28,6 +28,7 @@ T = TypeVar("T")
 _STORE_TIMEOUT_S = 3.0
 _TRACE_S = 4 * TICK_S
 _RESULT = "failure"  # Its key in the store.
+_DEAD = "dead"
 
 
 class SilentStoreError(RuntimeError):
@@ -56,12 +57,19 @@ class FailureVote:
         stored = self._ask(lambda: store.get(_RESULT) if store.check([_RESULT]) else b"")
         return Failure.from_dict(json.loads(stored)) if stored else None
 
+    def note_deaths(self, job_ranks: list[int]) -> None:
+        """These are no failure yet, but they are the cause if another rank's exit becomes one."""
+        self._ask(lambda: self._rendezvous.store.compare_set(_DEAD, "", json.dumps(job_ranks)))
+
     def decide(self, own: Failure) -> Failure:
         """Offers this rank's failure, and returns the group's. It takes a few seconds at most."""
         try:
             if own.kind in (Kind.TIMEOUT, Kind.MESSAGE_TIMEOUT):
                 own = self.result() or self._trace_timeout(own)
             store = self._rendezvous.store
+            if own.kind is Kind.EXIT and self._ask(lambda: store.check([_DEAD])):
+                dead = json.loads(self._ask(lambda: store.get(_DEAD)))
+                own = dataclasses.replace(own, ranks=[RankState(rank) for rank in dead])
             stored = self._ask(lambda: store.compare_set(_RESULT, "", own.to_json()))
         except SilentStoreError:
             return dataclasses.replace(own, store_lost=True)

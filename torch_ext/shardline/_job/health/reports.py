@@ -18,11 +18,14 @@ _STILL_TICKS = 6
 # How many absent ranks of other hosts an error gives the locations of.
 _MOST_LOCATIONS = 8
 
+# For each sequence of operations, their count, and the last one's description if it has not ended.
+# The ranks that take part in a sequence have the same name for it.
+Lanes = dict[str, tuple[int, str]]
+
 
 class Report(TypedDict):
     tick: int
-    # Each lane's count of operations, and the last one's description if it has not ended.
-    lanes: dict[str, tuple[int, str]]
+    lanes: Lanes
     # The program's line that the main thread is at.
     location: str
     # Names the wait that the main thread is in, if it is in one that only other ranks can end.
@@ -107,11 +110,10 @@ def _waits(report: Report) -> object:
 
 def _all_are_blocked(reports: Reports) -> bool:
     """Whether each rank is blocked, and has under way only what another rank has not begun."""
-    lanes = {lane for report in reports.values() for lane in report["lanes"]}
-    begun_by_all = {
-        lane: min(report["lanes"].get(lane, (0, ""))[0] for report in reports.values())
-        for lane in lanes
-    }
+    begun_by_all: dict[str, int] = {}
+    for report in reports.values():
+        for lane, (count, _) in report["lanes"].items():
+            begun_by_all[lane] = min(count, begun_by_all.get(lane, count))
     for report in reports.values():
         ahead = [
             count > begun_by_all[lane] for lane, (count, call) in report["lanes"].items() if call

@@ -5,28 +5,18 @@ import itertools
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from shardline import _native
 from shardline._job.health.failure_vote import FailureVote, SilentStoreError
+from shardline._job.health.journal import JournalEntry
 from shardline._job.health.location import Location, locate
-from shardline._job.health.reports import TICK_S, DeadlockFinder, Report
+from shardline._job.health.mesh_groups import MeshGroups
+from shardline._job.health.reports import TICK_S, DeadlockFinder, Lanes, Report
 from shardline._job.rendezvous import Rendezvous
-
-
-class JournalEntry(NamedTuple):
-    """Journal::Entry in comm/health/journal.h, after the number of its rank in the job."""
-
-    rank: int
-    lane: int
-    number: int
-    description: str
-    begin_ns: int
-    end_ns: int
-    failed: bool
 
 
 class HealthService:
@@ -48,6 +38,8 @@ class HealthService:
         # Network::Explain, for the network, which is made before the connection.
         self.explain = self._vote.decide
         self._finder = DeadlockFinder(rendezvous.job_ranks)
+        self._mesh: MeshGroups | None = None
+        self._has_told_deaths = False
         self._counts: list[int] = []
         self._idle_s = 0.0
         self._dumps = 0
@@ -62,11 +54,19 @@ class HealthService:
             self._thread = threading.Thread(target=self._run, name="shardline health", daemon=True)
             self._thread.start()
 
+    def watch_mesh(self, model_spans_all: bool) -> None:
+        """For an engine whose ranks also meet in smaller groups. The argument is MeshGroups'."""
+        self._mesh = MeshGroups(self._connection, self._rendezvous.job_ranks, model_spans_all)
+
     def close(self) -> None:
         """Ends the service's thread, and closes the connection."""
         self._stop.set()
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join()
+        if self._mesh is not None:
+            with contextlib.suppress(SilentStoreError):
+                self._tell_of_deaths()
+            self._mesh.close()
         self._connection.close()
         own = self._rendezvous.job_ranks[self._rendezvous.rank]
         if self._remote and self._connection.failed() and own == 0:
@@ -105,10 +105,11 @@ class HealthService:
         counts = [entry.number for entry in entries]
         still, self._counts = counts == self._counts, counts
         self._idle_s = self._idle_s + TICK_S if still else 0.0
-        location = locate() if still else Location()
+        mesh = self._mesh
+        location = locate() if still or mesh else Location()
         self._connection.set_location(location.line)
 
-        lanes = {str(e.lane): (e.number, "" if e.end_ns else e.description) for e in entries}
+        lanes = self._lanes(entries)
         report = Report(tick=tick, lanes=lanes, location=location.line, blocked="")
         waiting = any(not e.end_ns and time.time_ns() - e.begin_ns > TICK_S * 1e9 for e in entries)
         if (engine_call := self.engine_call) and still and not self._connection.failed():
@@ -116,6 +117,10 @@ class HealthService:
             report["blocked"] = f"call {call}" if call else location.collective
         if report["blocked"]:
             lanes["default group"] = (_default_count(), location.collective)
+        if mesh is not None:
+            waiting |= self._add_other_waits(mesh, location, report, still)
+            mesh.pass_on_failure()
+            self._tell_of_deaths()
 
         # A rank that is busy elsewhere says where, in time for another rank's deadline.
         idle = self._idle_s >= self._connection.timeout() / 2
@@ -128,6 +133,37 @@ class HealthService:
             failure = failure or self._finder.look(self._vote.collect("report"))
         if failure:
             self._connection.fail(failure.to_text_proto())
+
+    def _lanes(self, entries: list[JournalEntry]) -> Lanes:
+        """Subgroups take turns on a lane, and each has its own count of operations."""
+        calls = {e.lane: "" if e.end_ns else e.description for e in entries}
+        lanes = {
+            f"{team} {lane}": (count, calls.get(lane, "") if goes_on else "")
+            for team, lane, count, goes_on in self._connection.progress()
+        }
+        # Messages, and what a GPU waits for, are in the journal alone.
+        listed = {call for _, call in lanes.values()}
+        return lanes | {str(lane): (0, call) for lane, call in calls.items() if call not in listed}
+
+    def _add_other_waits(
+        self, mesh: MeshGroups, location: Location, report: Report, still: bool
+    ) -> bool:
+        """Adds the waits in process groups to `report`, and returns whether there is one."""
+        lanes = mesh.lanes()
+        waits = any(call for _, call in lanes.values())
+        if waits and still and not self._connection.failed():
+            report["blocked"] = report["blocked"] or location.wait
+        elif location.wait and not report["blocked"]:  # In Gloo or NCCL.
+            lanes["torch"], waits = (0, location.wait), True
+        report["lanes"] |= lanes
+        if waits:
+            self._connection.note_waiting()
+        return waits
+
+    def _tell_of_deaths(self) -> None:
+        if self._remote and not self._has_told_deaths and (dead := self._connection.dead()):
+            self._has_told_deaths = True
+            self._vote.note_deaths(dead)
 
 
 def _default_count() -> int:
