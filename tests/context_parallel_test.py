@@ -162,9 +162,7 @@ def test_context_ranks_may_be_a_shard_group_among_replicas():
 
 
 @pytest.mark.cpu_only
-def test_deepspeeds_arguments_add_up_below_stage_3():
-    """As DeepSpeed 0.19.6 does with an `mpu`, and as transformers' loss expects of that version."""
-
+def test_deepspeeds_arguments_add_up_at_every_stage():
     @on_ranks(4)
     def _(rank):
         mesh = parity.mesh_of(dp=2, sp=2)
@@ -175,7 +173,7 @@ def test_deepspeeds_arguments_add_up_below_stage_3():
         expected = parity.plain_run(2, make_model, whole_loss)
         for arguments, extra, setup, factor in [
             ({"mpu": mpu}, {}, Setup(2, 4, "copying"), 1),
-            ({"mpu": mpu}, {}, Setup(3, 4, "copying"), 2),
+            ({"mpu": mpu}, {}, Setup(3, 4, "copying"), 1),
             ({"mesh_param": (2, 2)}, {}, Setup(0, 4, "gloo"), 1),
             ({}, keys, Setup(1, 4, "shared", ("nvme", "none")), 1),
             ({}, {"sequence_parallel_size": 2}, Setup(1, 4, "copying"), 2),

@@ -380,16 +380,12 @@ def test_a_mesh_that_cannot_work_is_an_error_on_every_rank():
 
         pair = hybrid.get_group("dp_shard")
         mpu = types.SimpleNamespace(get_sequence_parallel_group=lambda: pair)
-        auto = {"zero_optimization": {"stage": "auto"}}
-        unscattered = {"zero_optimization": {"stage": 3, "reduce_scatter": False}}
         for arguments, keys, message in [
             ({"mesh": pipeline}, {}, "pipelines train through shardline.shard"),
             ({"mesh_param": (3, 1)}, {}, r"`mesh_param\[0\]` is 3, but the 4 rank"),
             ({"mesh_param": (1, 3)}, {}, "is 3, which does not divide 4 rank"),
             ({"mesh_param": hybrid}, {}, "A DeviceMesh goes in `mesh`"),
             ({"mesh_param": (2, 2) if rank else (4, 1)}, {}, "the ranks differ: the mesh is"),
-            ({"mesh_param": (2, 2)}, auto, 'no loss is right for the stage "auto"'),
-            ({"mesh_param": (2, 2)}, unscattered, "for stage 3 without reduce_scatter"),
             ({"mpu": object()}, {}, "`mpu` must have get_data_parallel_group"),
             ({"mpu": mpu, "mesh": hybrid}, {}, "`mesh` or `mpu`, not both"),
             ({"mpu": mpu}, {"sequence_parallel_size": 4}, "'sequence_parallel_size' is 4, but"),

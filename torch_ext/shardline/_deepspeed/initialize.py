@@ -73,7 +73,6 @@ def start_engine(
         settings = Config(parallelism.config, start.mesh.samples)
         start.timeout_s, start.facts = settings.options.timeout_s, settings.facts()
         settings.refuse_auto()
-        start.mesh = parallelism.with_divisor(start.mesh, settings)
         if not isinstance(model, nn.Module):
             raise ArgumentError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
         basic = make_optimizer(optimizer, params, model, settings)

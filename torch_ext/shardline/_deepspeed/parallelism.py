@@ -11,7 +11,6 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from shardline._config import file as config_file
 from shardline._config import keys as config_keys
 from shardline._config import value_types
-from shardline._config.config import Config
 from shardline._job.mesh import Mesh
 from shardline._session.meshes import Dimension, Role, find_mesh
 
@@ -74,29 +73,16 @@ class Parallelism:
                     f"{mesh.samples} sample(s) at a time, with {mesh.context_size} sequence-"
                     f"parallel and {mesh.tensor_size} tensor-parallel rank(s) to each"
                 )
-        return mesh
+        return self._with_divisor(mesh)
 
-    def with_divisor(self, mesh: Mesh, config: Config) -> Mesh:
-        """DeepSpeed 0.19 adds up sequence-parallel ranks' gradients, but at stage 3 averages them.
+    def _with_divisor(self, mesh: Mesh) -> Mesh:
+        """DeepSpeed adds up the gradients of a sample's ranks, and losses are written to match.
 
-        Losses are written to match, and transformers' goes by the stage and by that version. The
-        key `sequence_parallel_size` alone changes only the batch size there.
+        The key `sequence_parallel_size` alone changes only the batch size there.
         """
-        asked = self.mpu is not None or self._mesh_param is not None or self._has_both_keys()
-        if mesh.context_size == 1 or not asked:
-            return mesh
-        no_scatter = config["zero_optimization.reduce_scatter"] is False
-        if config.auto_stage or (config.options.stage == 3 and no_scatter):
-            unclear = 'the stage "auto"' if config.auto_stage else "stage 3 without reduce_scatter"
-            raise ValueError(
-                "DeepSpeed adds up the gradients of sequence-parallel ranks at stages 0 to 2 and "
-                f"averages them at stage 3, so no loss is right for {unclear}. Change that, or "
-                "pass a `mesh` with a dimension named 'sp', whose ranks are always averaged"
-            )
-        return dataclasses.replace(mesh, sums_context=config.options.stage < 3)
-
-    def _has_both_keys(self) -> bool:
-        return _DATA in self._sizes and _SEQUENCE in self._sizes
+        has_both_keys = _DATA in self._sizes and _SEQUENCE in self._sizes
+        asked = self.mpu is not None or self._mesh_param is not None or has_both_keys
+        return dataclasses.replace(mesh, sums_context=asked and mesh.context_size > 1)
 
     def make_device_mesh(self, mesh: Mesh, given: Any, device_type: str) -> DeviceMesh | None:
         """Collective, once the ranks agree. It has the process groups that sizes alone lack."""
