@@ -151,6 +151,22 @@ def test_a_wait_in_torchs_own_gloo_is_seen_through(kind, layout):
     assert [named(error, "did not arrive") for error in errors[:2]] == [{CULPRIT}] * 2, errors
 
 
+@pytest.mark.cpu_only
+@cases(("tensor", TWO))
+def test_a_rank_that_leaves_on_an_error_of_gloo_is_not_blamed_for_a_death(kind, layout):
+    @on(layout, backend="gloo", killed=[CULPRIT], late=[1])
+    def errors(rank):
+        training = Training(kind)
+        if rank == 2:
+            with pytest.raises(RuntimeError):
+                dist.barrier(training.mesh["tp"].get_group())
+            time.sleep(0.2)  # A process closes its sockets a moment before it has ended.
+            return loop_of(training.model).session.runtime.close()
+        return training.error(among=[0]) if rank == 0 else sleep() if rank == 1 else die()
+
+    assert named(errors[0], "exited") == {CULPRIT}, errors
+
+
 @cases(("tensor", TWO))
 def test_a_mismatch_in_a_process_group_reaches_the_ranks_outside_it(kind, layout):
     @on(layout)

@@ -146,7 +146,9 @@ TEST(Subgroup, OnlyReplicasUseTheNetworkAndSendEachElementOnce) {
     const FakeTraffic before = TrafficOf(*connection.network());
     std::vector<float> values(100'000);
     // The other host does not take part.
-    if (rank < 2) EXPECT_OK(RunOn(*shards.reduce, SumOf(values)));
+    if (rank < 2) {
+      EXPECT_OK(RunOn(*shards.reduce, SumOf(values)));
+    }
     EXPECT_EQ(TrafficOf(*connection.network()).pieces, before.pieces);
     EXPECT_OK(RunOn(*replicas.reduce, SumOf(values)));
     const FakeTraffic after = TrafficOf(*connection.network());

@@ -354,8 +354,9 @@ TEST(NcclGroup, ARankWhoseGpuWaitsIsNotBlamed) {
   RunRanks({.size = 4, .kind = kSimulated, .data_ranks = 2},
            [&](Group group, TestDevice& test, int rank) {
              const auto blame = FailsWith("in the norm (barrier): rank 3 did not arrive");
-             if (rank < 2)
+             if (rank < 2) {
                EXPECT_THAT(group.all().Run({.label = "the norm", .timeout_s = 3}), blame);
+             }
              if (rank == 2) {
                group.gather->Launch(test.compute(), {.label = "a gather"});
                EXPECT_THAT(test.compute().Synchronize(), blame);
