@@ -13,6 +13,7 @@ import torch
 import transformers
 from huggingface_hub import constants
 from ranks import on_ranks
+from torch.distributed.device_mesh import init_device_mesh
 
 import shardline
 from shardline._cli.hardware import PRESETS, Spread
@@ -131,6 +132,41 @@ def test_the_bytes_between_two_hosts_of_cpus(plan, tmp_path):
     assert state == pytest.approx([model / 2, model / 2, model], rel=0.01)
 
 
+def test_the_config_and_code_for_a_mesh_give_the_engine_that_was_priced(plan, tmp_path):
+    profile = {"base": "a100", "on_host": True, "ranks_per_host": 1}
+    (tmp_path / "profile.json").write_text(json.dumps(profile))
+    common = (
+        f"--sequence-length 8 --stage 3 --hardware {tmp_path}/profile.json --json "
+        "--disabled-passes keep"
+    )
+    meshes = ("dp_shard=2,dp_replicate=2", "dp=4 --hpz-partition-size 2")
+    model = GPT2 | {"n_layer": 1, "n_embd": 192}
+    results = [plan(model, f"{common} --mesh {mesh}")[1] for mesh in meshes]
+
+    @on_ranks(4, stress=False)
+    def _(rank):
+        for result in results:
+            config = result["config"]
+            config["shardline"]["transport"] = "gloo"
+            settings = transformers.AutoConfig.from_pretrained(tmp_path, use_cache=False)
+            names = {
+                "model": transformers.AutoModelForCausalLM.from_config(settings),
+                "config": config,
+                "shardline": shardline,
+                "init_device_mesh": init_device_mesh,
+            }
+            *lines, call = result["code"] or ["shardline.initialize(model=model, config=config)"]
+            exec("\n".join([*lines, f"engine, *_ = {call}"]), names)
+            engine = names["engine"]
+            for tokens in torch.randint(501, (2, 1, 8)):
+                engine.backward(engine(input_ids=tokens, labels=tokens).loss)
+                engine.step()
+            report = engine.memory_report()
+            assert report["prediction"]["traffic"] == result["traffic"]
+            for kind in ("weight shards", "gradient shards", "optimizer state"):
+                assert report["memory"]["device"][kind] == result["memory"]["device"][kind]
+
+
 def test_tensor_and_context_ranks_divide_the_work_and_exchange_activations(plan):
     common = "--sequence-length 4096 --hardware h100 --stage 3 --accumulation-steps 3 --json"
     _, alone = plan(LLAMA, f"{common} --world-size 2 --activation-checkpointing")
@@ -230,7 +266,8 @@ def test_less_memory_means_offload_and_then_a_refusal(plan):
         ("--lora-rank 4", {"r": 4}),
         (
             "--lora-rank 16 --lora-target-modules c_fc,attn.c_proj --lora-modules-to-save ln_f "
-            "--dtype bf16",
+            # In 16 bits, deferring two passes saves no bytes, so the measured latency would decide.
+            "--dtype bf16 --disabled-passes defer",
             {"r": 16, "target_modules": ["c_fc", "attn.c_proj"], "modules_to_save": ["ln_f"]},
         ),
     ],

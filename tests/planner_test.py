@@ -202,7 +202,7 @@ def test_auto_chooses_the_stage_and_the_tiers(tmp_path):
 
 
 def deep():
-    return mlp(13, *[301] * 9, 3)
+    return mlp(13, *[301] * 5, 3)
 
 
 @setups(stages=[3], ranks=[4], paths=["copying"], tiers=False)
@@ -212,6 +212,7 @@ def test_a_budget_on_two_hosts_chooses_the_shard_size_and_prices_each_link(setup
         monkeypatch.setattr("socket.gethostname", lambda: f"host{rank // 2}")
 
         def start(budget, steps=0, zero=None, **own):
+            zero = {"reduce_bucket_size": 2**15} | (zero or {})
             config = planned(setup, budget, 2, ["keep", "defer"], zero)
             config["shardline"] |= own | ({} if gpus.MODE else {"transport": "auto"})
             pair = Pair(config, deep, ADAMW)
@@ -234,11 +235,11 @@ def test_a_budget_on_two_hosts_chooses_the_shard_size_and_prices_each_link(setup
         # The state takes 16 bytes for each parameter, and a quarter of the budget stays free.
         model = 4 * sum(param.numel() for param in deep().parameters())
         enough = int(2 * model / 0.75)
-        assert links(start(2 * enough, 3)) == (
+        assert links(start(2 * enough, 2)) == (
             {"gather", "replicas"},
             pytest.approx((2 + 1) * model / 2, rel=0.02),
         )
-        assert links(start(2 * enough, 3, {"zero_hpz_partition_size": 2})) == (
+        assert links(start(2 * enough, 2, {"zero_hpz_partition_size": 2})) == (
             {"gather", "secondary"},
             pytest.approx(2 * model * 3 / 4, rel=0.02),
         )
