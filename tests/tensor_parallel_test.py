@@ -95,7 +95,7 @@ def test_bf16_and_packed_empty_and_marked_shards():
         # Each rank rounds its term of a sum to bf16, which one process does not.
         parity.assert_same_run(model, norms, parity.plain_run(2, bf16=True), tolerance=2**-8)
 
-        mesh = mesh_of(tp=4)
+        mesh = mesh_of(dp=1, tp=4)["tp"]
         narrow = functools.partial(TinyModel, models.NarrowBlock)
         for route in ("shard", "initialize"):
             model = models.with_plain_norms(mesh, narrow)
@@ -273,7 +273,7 @@ def _check_an_overflow_in_one_shard(rank, mesh):
 def test_compiled_and_recomputed_layers_train_alike():
     @on_ranks(2)
     def _(rank):
-        mesh, expected = mesh_of(tp=2), parity.plain_run(1)
+        mesh, expected = mesh_of(dp=1, tp=2)["tp"], parity.plain_run(1)
         for compiled in (False, True):
             model = models.with_plain_norms(mesh)
             for layer in () if compiled else model.layers:
@@ -288,7 +288,7 @@ def test_compiled_and_recomputed_layers_train_alike():
 def test_experts_are_written_by_their_own_ranks():
     @on_ranks(2)
     def _(rank):
-        mesh, ones = mesh_of(ep=2), torch.ones(4, 3, device=models.DEVICE)
+        mesh, ones = mesh_of(dp=1, ep=2)["ep"], torch.ones(4, 3, device=models.DEVICE)
         model = nn.ParameterDict({"w": nn.Parameter(distribute_tensor(ones, mesh, [Shard(0)]))})
         optimizer = torch.optim.SGD(model.parameters(), lr=1)
         shardline.shard(model, optimizer, mesh=mesh, config=config_of(Setup(1, 2, PATH), "shard"))

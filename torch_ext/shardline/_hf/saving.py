@@ -106,7 +106,7 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
                 stack.enter_context(together(self))
             state = self.accelerator.unwrap_model(self.model).state_dict()  # It holds no memory.
             if collective and is_split(session := session_of(attached_engine(self))):
-                state = mapped_state_dict(session)
+                state = mapped_state_dict(session, hasattr(self.model, "peft_config"))
             elif collective:
                 stack.enter_context(reading_alone(self))
             if self.args.should_save:
