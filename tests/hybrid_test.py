@@ -167,3 +167,14 @@ def test_only_a_steps_first_gather_of_a_unit_leaves_the_host():
             False: 1,
             True: 5,
         }
+
+
+def test_shard_groups_that_span_different_numbers_of_hosts():
+    @on_ranks(6)
+    def _(rank):
+        socket.gethostname = lambda: f"host{rank // 4}"
+        _, expected = plain_run(6, bf16=True)
+        torch.manual_seed(rank)
+        config = config_of(OnHosts(2, 6, COPYING), "initialize", {"shard_size": 3}, **BF16)
+        norms, _ = train(TinyModel(), "initialize", config, rank)
+        assert norms[0] == pytest.approx(expected[0], rel=1e-5)

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <map>
 #include <memory>
 #include <numeric>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -327,6 +329,16 @@ std::vector<std::vector<int>> HostsAmong(const std::vector<std::vector<int>>& ho
   return among;
 }
 
+bool SpanEquallyManyHosts(const std::vector<std::vector<int>>& hosts,
+                          const std::vector<int>& colors) {
+  std::map<int, std::set<size_t>> spans;
+  for (size_t host = 0; host < hosts.size(); ++host) {
+    for (const int rank : hosts[host]) spans[colors[rank]].insert(host);
+  }
+  return std::ranges::all_of(
+      spans, [&](const auto& span) { return span.second.size() == spans.begin()->second.size(); });
+}
+
 // Makes the group's communicators and those of its subgroups.
 struct SubgroupMaker {
   // Collective. `first` is a communicator of `ranks`. Gathers and reductions share it unless two
@@ -362,7 +374,10 @@ struct SubgroupMaker {
     WatchedChannel control(state);
     SHARDLINE_ASSIGN_OR_RETURN(const std::vector<int> ranks, AgreeOnSplit(control, colors, use));
     SHARDLINE_ASSIGN_OR_RETURN(const Seat first, Connect(state, ranks));
-    return Make(first, ranks, use);
+    SHARDLINE_ASSIGN_OR_RETURN(Subgroup subgroup, Make(first, ranks, use));
+    // The number of hosts decides which calls a reduction makes, and all subgroups share one log.
+    if (!SpanEquallyManyHosts(hosts, colors)) subgroup.hosts.clear();
+    return subgroup;
   }
 
   std::shared_ptr<NcclState> state;
