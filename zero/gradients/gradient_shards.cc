@@ -58,7 +58,7 @@ absl::StatusOr<std::unique_ptr<GradientShards>> GradientShards::Create(const Con
   for (Chunk& chunk : shards->chunks_) {
     SHARDLINE_ASSIGN_OR_RETURN(
         chunk.memory, context.ledger.Allocate(MemoryCategory::kStaging,
-                                              context.sizes.max_width * SizeOf(DType::kFloat32),
+                                              context.sizes.width(context.layout) * kFloatBytes,
                                               "gradients that are being offloaded"));
   }
   return shards;

@@ -91,6 +91,7 @@ std::vector<Domain> MakeDomains(const EngineOptions& options, int rank, int data
   std::vector<Domain> domains = {MakeDomain(options, std::vector<int>(data_ranks), rank)};
   for (const MeshOptions::Domain& given : options.mesh().domains()) {
     domains.push_back(MakeDomain(options, given.pieces(), rank));
+    domains.back().widening = domains.front().owners / domains.back().owners;
   }
   return domains;
 }

@@ -27,6 +27,9 @@ struct Domain {
   // This rank's place among the replicas of its shard, and their number.
   int replica = 0;
   int replicas = 1;
+  // How many times as wide as the first domain's its rounds may be. With fewer owners a round has
+  // fewer rows, and should still fill a bucket.
+  int widening = 1;
 
   // For each data rank, a number that it has in common with its shard group, and one that it has in
   // common with its replicas.

@@ -87,8 +87,6 @@ class Layout {
   const Domain& DomainOf(ParamId id) const { return domains_[params_[id].domain]; }
   int owners(ParamId id) const { return DomainOf(id).owners; }
   int owner(ParamId id) const { return DomainOf(id).owner; }
-  int owners() const { return domains_.front().owners; }
-  int owner() const { return domains_.front().owner; }
   // Whether no earlier rank of the mesh has this rank's shard. Only that copy counts in the norm,
   // and only it is saved.
   bool IsFirstCopy(ParamId id) const {

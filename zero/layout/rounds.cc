@@ -14,15 +14,16 @@ std::vector<Round> MakeRounds(const Layout& layout, std::span<const ParamId> ord
   std::map<std::pair<DType, int>, std::list<Round>::iterator> open;
   for (const ParamId id : order) {
     const Param& param = layout[id];
-    if (param.shard_numel > max_width) {
-      for (int64_t begin = 0; begin < param.shard_numel; begin += max_width) {
-        const int64_t length = std::min(max_width, param.shard_numel - begin);
+    const int64_t most = max_width * layout.DomainOf(id).widening;
+    if (param.shard_numel > most) {
+      for (int64_t begin = 0; begin < param.shard_numel; begin += most) {
+        const int64_t length = std::min(most, param.shard_numel - begin);
         rounds.push_back({param.*dtype, length, {{id, begin, length, 0}}, param.domain});
       }
       continue;
     }
     const std::pair kind(param.*dtype, param.domain);
-    if (!open.contains(kind) || open[kind]->width + param.shard_numel > max_width) {
+    if (!open.contains(kind) || open[kind]->width + param.shard_numel > most) {
       open[kind] = rounds.insert(rounds.end(), {param.*dtype, 0, {}, param.domain});
     }
     const auto round = open[kind];

@@ -28,8 +28,8 @@ struct Round {
   int domain = 0;
 };
 
-// Packs parameters into rounds no wider than `max_width`, a multiple of kBlockElements. Each
-// travels in its `dtype`.
+// Packs parameters into rounds no wider than `max_width`, a multiple of kBlockElements, times their
+// domain's `widening`. Each travels in its `dtype`.
 //
 // Parameters of one dtype and domain share a round while they fit. One that is too wide gets rounds
 // of its own, so that it never waits for another. Rounds come in the order of their last

@@ -57,7 +57,7 @@ struct Sizes {
   // So that a chunk has room for a block's worth of elements of all five arrays of an update.
   static constexpr int64_t kChunkBlocks = 16;
 
-  int64_t max_width = 0;    // Of the widest round, in elements.
+  int64_t max_width = 0;    // Of the first domain's widest round, in elements.
   int64_t prefetch = 0;     // As in Placement.
   int64_t chunk_bytes = 0;  // A power of two. State moves between tiers in pieces of this size.
 
@@ -73,9 +73,15 @@ struct Sizes {
     return RoundUp(CeilDiv(width * domain.owners, domain.ranks), kBlockElements);
   }
 
+  // The width of the domain's widest round, and of the widest of all.
+  int64_t width(const Domain& domain) const { return max_width * domain.widening; }
+  int64_t width(const Layout& layout) const {
+    return width(*std::ranges::max_element(layout.domains(), {}, &Domain::widening));
+  }
+
   // Enough for the domain's widest round in fp32. No domain needs more than the first.
   int64_t bucket_bytes(const Domain& domain) const {
-    return Share(domain, max_width) * domain.ranks * kFloatBytes;
+    return Share(domain, width(domain)) * domain.ranks * kFloatBytes;
   }
   int64_t bucket_bytes(const Layout& layout) const {
     return bucket_bytes(layout.domains().front());
@@ -86,7 +92,7 @@ struct Sizes {
     int64_t most = 0;
     for (const Domain& domain : layout.domains()) {
       if (domain.replicas == 1) continue;
-      most = std::max(most, RoundUp(max_width, kBlockElements * domain.replicas));
+      most = std::max(most, RoundUp(width(domain), kBlockElements * domain.replicas));
     }
     return most * kFloatBytes;
   }

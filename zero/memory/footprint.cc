@@ -134,7 +134,8 @@ class Predictor {
     if (!layout_.offloads()) return;
     host_[MemoryCategory::kStaging] += chunks(Sizes::kUpdateChunks);
     if (layout_.state_tier() == Tier::DEVICE) return;
-    device_[MemoryCategory::kStaging] += Sizes::kGradientChunks * sizes_.max_width * kFloatBytes;
+    device_[MemoryCategory::kStaging] +=
+        Sizes::kGradientChunks * sizes_.width(layout_) * kFloatBytes;
   }
 
   void AddActivations() {

@@ -58,7 +58,8 @@ double Costs::Gather(const Unit& unit, Turn turn) const {
 }
 
 double Costs::Rounds(ParamId id) const {
-  return static_cast<double>(layout_[id].shard_numel) / static_cast<double>(sizes_.max_width);
+  return static_cast<double>(layout_[id].shard_numel) /
+         static_cast<double>(sizes_.width(layout_.DomainOf(id)));
 }
 
 double Costs::Publish(ParamId id) const {
