@@ -3,7 +3,6 @@
 import datetime
 import os
 import signal
-import threading
 import time
 
 import gpus
@@ -52,7 +51,7 @@ class Training:
         if kind == "pipeline":
             line, cpu = mesh["pp"], torch.device("cpu")
             stage = PipelineStage(self.model, line.get_local_rank(), 2, cpu, group=line.get_group())
-            self.schedule = ScheduleGPipe(stage, 2, loss_fn=nn.functional.mse_loss)
+            self.schedule = ScheduleGPipe(stage, 8, loss_fn=nn.functional.mse_loss)
         self.step()
         if impatient:
             loop_of(self.model).session.runtime.connection.native.set_timeout(DEADLINE_S)
@@ -61,7 +60,7 @@ class Training:
         meet_among(range(4), "trained")
 
     def passes(self):
-        data = torch.ones(4, WIDTH)
+        data = torch.ones(8, WIDTH)
         if self.schedule is None:
             self.model(data).square().mean().backward()
         elif self.mesh["pp"].get_local_rank() == 0:
@@ -205,9 +204,17 @@ def test_stages_may_wait_long_for_each_other_and_stop_together_on_ctrl_c(kind, l
         if rank < 2:
             time.sleep(3)  # Twice as long as a deadlock must last.
         training.optimizer.step()
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+        def interrupt(*_):
+            hook.remove()
+            os.kill(os.getpid(), signal.SIGINT)
+
+        hook = training.model[0].register_forward_hook(interrupt)
+        try:
+            training.passes()
+        except KeyboardInterrupt:
+            pytest.fail("it has stopped inside the schedule")
         with pytest.raises(KeyboardInterrupt):
-            while True:
-                training.step()
+            training.optimizer.step()
         training.optimizer.zero_grad()
-        training.step()  # It would fail if a stage had stopped in the middle of the schedule.
+        training.step()
