@@ -403,19 +403,15 @@ class BackwardPasses:
         if changed or not in_run:
             self._begin(absorb=changed)
         if entry is None:
-            self._take_untrained(handle, gradient)
+            plain = gradient * self._scaler.plain_factor()
+            self._untrained.add(handle, self._scaler.without_overflow(plain))
             return
-        if scale != 1:
-            gradient = gradient * scale
+        gradient = gradient if scale == 1 else gradient * scale
         if index in self._assigned:
             gradient = gradient + self._assigned.pop(index)
         self._reduce(index, gradient)
         if entry.expected is None:
             entry.show(self)
-
-    def _take_untrained(self, handle: ParamHandle, gradient: torch.Tensor) -> None:
-        plain = gradient * self._scaler.plain_factor()
-        self._untrained.add(handle, self._scaler.without_overflow(plain))
 
     def _pass_on_overflow(self) -> None:
         """Only the engine's own gradients can make it skip the update and lower the scale."""
