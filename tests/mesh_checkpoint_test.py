@@ -411,7 +411,7 @@ def check_stages_with_other_optimizers(rank, directory):
         return shardline.shard(module, Counting(module.parameters()), stage=1, mesh=mesh)
 
     module, optimizer = start("pipeline x data")
-    with pytest.raises(ValueError, match="on rank 3: .*cannot"):
+    with pytest.raises(ValueError, match=r"on rank 3: .*cannot"):
         shardline.save_checkpoint(module, directory, client_state={"f": print if rank == 3 else 0})
     optimizer.count = torch.full((300,), rank // 2)
     shardline.save_checkpoint(module, directory)
