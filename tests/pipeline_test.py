@@ -16,6 +16,7 @@ from mesh_parity import CLIP, SKIPPED, STEPS, VOCABULARY, WIDTH, Block, mesh_of
 from parity import ADAMW
 from pipelines import (
     MICRO_BATCHES,
+    Counting,
     Model,
     Run,
     assert_same_run,
@@ -148,24 +149,6 @@ def test_our_clipping_is_torchs_without_a_pipeline(max_norm):
     @on_ranks(2)
     def _(rank):
         plain_loops.compare(Setup(3, 2, "gpu" if gpus.MODE else "copying"), loop)
-
-
-class Counting:
-    """The engine, with a list of whether each backward pass was a window's last."""
-
-    def __init__(self, native):
-        self.native, self.ends, self._last = native, [], False
-
-    def __getattr__(self, name):
-        return getattr(self.native, name)
-
-    def begin_backward(self, last):
-        self._last = last
-        self.native.begin_backward(last)
-
-    def end_backward(self):
-        self.ends.append(self._last)
-        self.native.end_backward()
 
 
 def test_what_a_step_costs_and_what_else_a_loop_calls(tmp_path):

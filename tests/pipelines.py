@@ -147,6 +147,24 @@ def overflowing(module, overflows):
         yield
 
 
+class Counting:
+    """The engine, with a list of whether each backward pass was a window's last."""
+
+    def __init__(self, native):
+        self.native, self.ends, self._last = native, [], False
+
+    def __getattr__(self, name):
+        return getattr(self.native, name)
+
+    def begin_backward(self, last):
+        self._last = last
+        self.native.begin_backward(last)
+
+    def end_backward(self):
+        self.ends.append(self._last)
+        self.native.end_backward()
+
+
 def train(run, module, optimizer, schedule, mesh, steps=range(STEPS)):
     """Returns the norms of the steps that were not skipped."""
     norms = []
