@@ -305,9 +305,10 @@ def check_save_pretrained(directory):
     shardline.shard(model, torch.optim.AdamW(model.parameters()), stage=1, mesh=mesh["dp"])
     model.save_pretrained(directory)
     if dist.get_rank() == 0:
-        loaded, info = AutoModelForCausalLM.from_pretrained(directory, output_loading_info=True)
+        with torch.device("cpu"):  # transformers' warm-up needs a larger GPU than the simulator's.
+            loaded, info = AutoModelForCausalLM.from_pretrained(directory, output_loading_info=True)
         assert not any(info.values())
-        assert_close(dict(loaded.state_dict()), expected, 0)
+        assert_close(dict(loaded.to(DEVICE).state_dict()), expected, 0)
 
     model = get_peft_model(LlamaForCausalLM(model.config), LoraConfig(target_modules=["down_proj"]))
     expected = copy.deepcopy(get_peft_model_state_dict(model.to(DEVICE)))
