@@ -146,7 +146,9 @@ def test_secondary_shards_train_as_one_process():
         zero = {"zero_hpz_partition_size": 2}
         near = "cpu" if gpus.MODE else "nvme"
         check(OnHosts(3, 4, COPYING), "initialize", rank, zero=zero)
-        check(OnHosts(3, 4, COPYING, (near, "none")), "shard", rank, zero=zero, **BF16)
+        # Between hosts, GPUs would round each host's sum to 16 bits.
+        exact = BF16 | ({"communication_data_type": "fp32"} if gpus.MODE else {})
+        check(OnHosts(3, 4, COPYING, (near, "none")), "shard", rank, zero=zero, **exact)
         check(OnHosts(3, 4, COPYING, (near, near)), "initialize", rank, zero=zero)
         for loop in LOOPS[:3]:
             compare(OnHosts(3, 4, COPYING), loop, zero=zero)
