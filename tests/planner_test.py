@@ -261,7 +261,9 @@ class Lone:
 GIB = 2**30
 
 
-def chosen(budget, capacity=1000 * GIB, hosts=None, mesh=None, others=None, pieces=None, zero=()):
+def chosen(
+    budget, capacity=1000 * GIB, hosts=None, mesh=None, others=None, pieces=None, zero=(), model=()
+):
     """For 64 ranks in hosts of 8, whose state takes 64 GiB without sharding."""
     config = {
         "train_micro_batch_size_per_gpu": 1,
@@ -272,7 +274,7 @@ def chosen(budget, capacity=1000 * GIB, hosts=None, mesh=None, others=None, piec
     gpu = types.SimpleNamespace(usable_bytes=lambda: capacity)
     planner = StartPlanner(Lone(others), options, gpu, 8, 0)
     params = [{"numel": 2**22, "trainable": True}] * 2**10
-    engine = engine_options(options, True) | {"params": params, "moments": 2}
+    engine = engine_options(options, True) | {"params": params, "moments": 2} | dict(model)
     engine["planner"] = planner.planner_options()
     engine["mesh"] = {"domains": [{"pieces": pieces}] if pieces else []}
     hosts = hosts or [rank // 8 for rank in range(64)]
@@ -292,6 +294,14 @@ def test_replicas_take_no_memory_that_a_job_within_its_budget_could_need():
     # They add 7, 3 and 1 GiB, which must be at most half of what lies outside the budget.
     spare = (14.1, 13.9, 6.1, 5.9, 2.1, 1.9, -1)
     assert [chosen(60 * GIB, int((60 + gib) * GIB)) for gib in spare] == [8, 16, 16, 32, 32, 64, 64]
+
+
+@pytest.mark.cpu_only
+def test_replicas_leave_room_for_state_that_the_engine_does_not_have_at_the_start():
+    assert chosen(100 * GIB, model={"moments": 0}) == 64  # The optimizer keeps its own.
+    frozen = [{"numel": 2**22, "trainable": False}] * 2**10
+    assert chosen(4 * GIB, model={"params": frozen}) == chosen(4 * GIB) == 32
+    assert chosen(4 * GIB, model={"params": frozen, "moments": 0}) == 8  # It has no optimizer.
 
 
 @pytest.mark.cpu_only

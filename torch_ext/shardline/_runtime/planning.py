@@ -104,6 +104,10 @@ class StartPlanner:
         offloads = {options.offload_state.tier, options.offload_weights.tier} != {Tier.DEVICE}
         if not is_asked or is_refused or offloads or not (sizes := _whole_hosts(mesh, hosts)):
             return mesh
+        if engine["moments"]:  # Any layer may be unfrozen later.
+            engine = engine | {"params": [p | {"trainable": True} for p in engine["params"]]}
+        elif any(param["trainable"] for param in engine["params"]):
+            sizes = []  # They would also multiply an optimizer's own state, whose size is unknown.
         own = self._sizes_that_fit(sizes, engine, mesh)
         common = set(own).intersection(*self._exchange("shard size", own))
         return mesh.with_shard_size(min(common)) if common else mesh
