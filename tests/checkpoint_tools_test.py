@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 import shardline
+from shardline._checkpoint.open_checkpoint import OpenCheckpoint
 from shardline._cli.main import main
 
 KEPT = Path(__file__).with_name("checkpoints")
@@ -53,6 +54,14 @@ def resumes(directory, kept, ranks):
 @pytest.mark.parametrize("directory", [VERSION_1, VERSION_2], ids=["1", "2"])
 def test_each_version_resumes(directory, ranks):
     resumes(directory, VERSION_1, ranks)
+
+
+@pytest.mark.parametrize("stages", [0, 2**40])
+def test_a_mesh_that_does_not_fit_the_files_is_refused(stages):
+    checkpoint = OpenCheckpoint.open(VERSION_2)
+    checkpoint.common["mesh"]["stages"] = stages
+    with pytest.raises(ValueError, match="its mesh does not fit its files"):
+        checkpoint.of_rank(0)
 
 
 @pytest.mark.parametrize("name", ["1-fp32", "2-bf16", "3-fp32", "3-fp16"])

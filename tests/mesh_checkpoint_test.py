@@ -3,6 +3,7 @@
 import copy
 import signal
 
+import gpus
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from mesh_parity import mesh_of
 from mesh_tours import (
     DEVICE,
     PATH,
+    Layer,
     Run,
     device_mesh,
     distribute,
@@ -20,6 +22,7 @@ from mesh_tours import (
     train_step,
 )
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from plain_loops import loop_config
 from ranks import Setup, on_ranks
 from safetensors.torch import load_file
 from torch import nn
@@ -27,6 +30,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 import shardline
 from shardline._checkpoint.open_checkpoint import OpenCheckpoint
+from shardline._params.tensors import local_of
 from shardline._plain.loop import find_loop
 from shardline.utils import safe_get_full_fp32_param
 from shardline.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
@@ -289,6 +293,57 @@ def check_stages_with_other_optimizers(rank, directory):
         shardline.load_checkpoint(start("flat")[0], directory)
 
 
+def check_layers_that_change_their_stage(directory):
+    """Their extra state moves along, and so does a buffer in which the data ranks differ."""
+    mesh = device_mesh("pipeline x data")
+
+    def start(first_layers, seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(Layer(), Layer(), Layer()).to(DEVICE)
+        module = model[first_layers:] if mesh["pp"].get_local_rank() else model[:first_layers]
+        shardline.shard(module, torch.optim.AdamW(module.parameters()), stage=1, mesh=mesh["dp"])
+        model[1].shift.fill_(seed + mesh["dp"].get_local_rank())
+        return module, [(layer.note, layer.shift.tolist()) for layer in model]
+
+    module, expected = start(1, 0)
+    shardline.save_checkpoint(module, directory)
+    module, _ = start(2, 5)
+    shardline.load_checkpoint(module, directory)
+    for name, layer in module.named_children():
+        assert (layer.note, layer.shift.tolist()) == expected[int(name)]
+
+
+def check_state_that_the_user_adds(directory):
+    expected = make_model(0)[1].down.weight.detach()
+    for hop, name in enumerate(("data x tensor", "data x tensor", "flat", "data x tensor")):
+        module, optimizer, _ = Run(1).start(name, hop)
+        weight = module[1].down.weight
+        if hop == 0:
+            optimizer.state[weight]["average"] = weight.detach().clone()
+        else:
+            shardline.load_checkpoint(module, directory)
+            own = expected if name == "flat" else expected.chunk(2, 1)[dist.get_rank() % 2]
+            assert torch.equal(local_of(optimizer.state[weight]["average"]), own)
+        shardline.save_checkpoint(module, directory)
+    optimizer.average = weight.detach().clone()
+    with pytest.raises(ValueError, match="DTensor outside a parameter's entry"):
+        shardline.save_checkpoint(module, directory)
+
+
+def check_ranks_in_another_order(rank, directory, monkeypatch):
+    """Groups within hosts number the ranks anew, while each goes on with its share of the data."""
+    module, *_ = Run(1).start("flat", 0)
+    shardline.save_checkpoint(module, directory, client_state={"rank": rank})
+    monkeypatch.setattr("socket.gethostname", lambda: f"host{rank % 2}")
+    module, config = make_model(0), loop_config(Setup(3, 4, PATH))
+    config["shardline"] |= {"shard_size": "host"} | ({} if gpus.MODE else {"transport": "auto"})
+    shardline.shard(module, Run(1).optimize(module)[0], config=config)
+    assert find_loop(module).session.runtime.mesh.job_ranks == (0, 2, 1, 3)
+    for _ in range(2):
+        assert shardline.load_checkpoint(module, directory)[1] == {"rank": rank}
+        shardline.save_checkpoint(module, directory, client_state={"rank": rank})
+
+
 def check_save_pretrained(directory):
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "intermediate_size": 11, "num_attention_heads": 2, "vocab_size": 19}
@@ -320,7 +375,7 @@ def check_save_pretrained(directory):
     assert_close(expected, load_file(directory / "peft/adapter_model.safetensors"), 0)
 
 
-def test_what_differs_between_the_parts_of_a_model(tmp_path):
+def test_what_differs_between_the_parts_of_a_model(tmp_path, monkeypatch):
     @on_ranks(4, timeout_s=600)
     def _(rank):
         check_misfits_of_other_stages(tmp_path / "misfits")
@@ -331,4 +386,7 @@ def test_what_differs_between_the_parts_of_a_model(tmp_path):
         check_empty_shards(tmp_path / "empty")
         check_odd_entries(tmp_path / "odd")
         check_stages_with_other_optimizers(rank, tmp_path / "optimizers")
+        check_layers_that_change_their_stage(tmp_path / "moved")
+        check_state_that_the_user_adds(tmp_path / "added")
         check_save_pretrained(tmp_path / "pretrained")
+        check_ranks_in_another_order(rank, tmp_path / "order", monkeypatch)

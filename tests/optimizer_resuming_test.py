@@ -24,6 +24,7 @@ from ranks import Setup, on_ranks
 from torch import nn, optim
 
 import shardline
+from shardline._checkpoint.open_checkpoint import OpenCheckpoint
 from shardline._optim.classes import Classes, name_of
 from shardline._optim.object_graph import Decoder, Graph, belongs_on, check_names
 from shardline.utils import (
@@ -89,14 +90,23 @@ def test_all_state_is_saved(tmp_path):
 
 
 @pytest.mark.cpu_only
-def test_a_stored_checkpoint_with_state_in_pieces_resumes():
+def test_a_stored_checkpoint_with_state_in_pieces_resumes(monkeypatch):
     @on_ranks(2, stress=False)
     def _(rank):
         pair = Pair(Setup(3, 2, "copying").config(), lambda: mlp(13, 7, 3), NADAM)
         for pair.steps in range(2):  # As the run that saved it did.
             pair.reference_backward(regression)
             pair.reference.step()
+        counts, read = [], OpenCheckpoint.read
+
+        def counting(checkpoint, key, *arguments, **keywords):
+            values = read(checkpoint, key, *arguments, **keywords)
+            counts.append(values.numel() * key.endswith("/exp_avg/0.weight"))
+            return values
+
+        monkeypatch.setattr(OpenCheckpoint, "read", counting)
         pair.engine.load_checkpoint(Path(__file__).with_name("checkpoints") / "version1-nadam")
+        assert 0 < sum(counts) < 13 * 7  # A rank reads only its own elements.
         assert_same_state(pair)
         pair.train(steps=1)
 

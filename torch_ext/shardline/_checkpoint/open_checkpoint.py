@@ -35,6 +35,11 @@ def rank_key(rank: int) -> str:
     return f"state/rank{rank}"
 
 
+def data_place(mesh: Mesh) -> int:
+    """A rank's place within its part, by the data that it sees. Hosts may change its data rank."""
+    return mesh.sample_index * mesh.context_size + mesh.context_job_ranks.index(mesh.job_rank)
+
+
 def as_array(value: Any) -> torch.Tensor:
     """A document's bytes."""
     return torch.frombuffer(bytearray(document.dumps(value)), dtype=torch.uint8)
@@ -116,25 +121,31 @@ class OpenCheckpoint:
         return self.of_place(Mesh.flat(range(rank + 1), rank))
 
     def of_place(self, mesh: Mesh) -> dict[str, Any]:
-        """The own state of the rank that has saved in this one's place.
+        """The own state of the rank that has saved in this one's place, with all stages' entries.
 
         A new data rank gets the first one's, without its random state. If the model is split in
-        another way, all ranks that see the same data get the same, with the entries of all stages.
+        another way, all ranks that see the same data get the same.
         """
         saved = self.common.get("mesh", {})
         stages, tensor_size = saved.get("stages", 1), saved.get("tensor_size", 1)
-        width = saved.get("data_ranks", 0)
+        width, place = saved.get("data_ranks", 0), data_place(mesh)
+        if saved and not 0 < stages <= stages * tensor_size * width == len(self.files):
+            raise ValueError(f"{self.path!r} is damaged: its mesh does not fit its files")
         is_alike = (stages, tensor_size) == (mesh.stages, mesh.tensor_size)
-        parts = [mesh.part] if is_alike else range(0, stages * tensor_size, tensor_size)
-        is_new = mesh.data_rank >= width if saved else rank_key(mesh.data_rank) not in self.arrays
-        offset = 0 if is_new else mesh.data_rank
-        first, *later = (self.document(rank_key(part * width + offset)) for part in parts)
+        stage, tensor_rank = (mesh.stage, mesh.tensor_rank) if is_alike else (0, 0)
+        is_new = place >= width if saved else rank_key(place) not in self.arrays
+        documents = [
+            self.document(rank_key(part * width + (0 if is_new else place)))
+            for part in range(tensor_rank, stages * tensor_size, tensor_size)
+        ]
+        own = documents.pop(stage)
         if is_new:
-            first.pop("random", None)
-        for stage in later:
-            repeated = stage.get("repeated", ())
-            first["model"] |= {k: v for k, v in stage["model"].items() if k not in repeated}
-        return first
+            own.pop("random", None)
+        for other in documents:  # A layer may have changed its stage.
+            repeated = {*own.get("repeated", ()), *other.get("repeated", ())}
+            entries = other.get("model", {}).items()
+            own["model"] = own.get("model", {}) | {k: v for k, v in entries if k not in repeated}
+        return own
 
     def document(self, key: str) -> dict[str, Any]:
         """A program in C++ need not write any."""

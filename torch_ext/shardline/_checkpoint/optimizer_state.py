@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from shardline._checkpoint import parameter_state
 from shardline._checkpoint.all_ranks import AllRanks
 from shardline._checkpoint.document import bytes_of
 from shardline._checkpoint.open_checkpoint import OpenCheckpoint, Piece, as_array
-from shardline._checkpoint.parameter_state import graph_of, require_data
+from shardline._checkpoint.parameter_state import TENSOR, graph_of, require_data
 from shardline._optim.managed import ManagedOptimizer
 from shardline._optim.object_graph import (
     MISSING,
@@ -33,6 +34,7 @@ from shardline._optim.object_graph import (
 from shardline._optim.state_stores import EngineStore, OwnStore
 from shardline._optim.state_view import Entry
 from shardline._params.handle import ParamHandle, find_handle
+from shardline._params.tensors import is_distributed
 from shardline._runtime.runtime import Runtime
 from shardline._util.checksum import checksum
 
@@ -57,14 +59,16 @@ def pieces(
     managed: ManagedOptimizer | None, handles: dict[str, ParamHandle], runtime: Runtime
 ) -> dict[str, Piece]:
     """Collective. What this rank stores, by key."""
-    ranks, found = AllRanks(runtime, _LABEL), {}
+    ranks = AllRanks(runtime, _LABEL)
+    found: dict[str, Piece] = {}
     is_stage_first = ranks.rank in ranks.stage_firsts
     described: dict[str, Any] = {}
     with ranks.together():
         if managed is not None:
             entries = _own_entries(managed, runtime)
-            found = parameter_state.pieces(managed, handles, entries, runtime)
-            described, storages = _whole_object(managed, handles, entries, is_stage_first)
+            added, found = parameter_state.added_tensors(managed, handles, runtime)
+            found |= parameter_state.pieces(managed, handles, entries, runtime)
+            described, storages = _whole_object(managed, handles, entries, added, is_stage_first)
         digest = (as_array(described), *storages) if described and ranks.mesh.stages > 1 else ()
         sums = [checksum(raw) for raw in digest]
     differs = len({tuple(stage) for stage in ranks.of_stages(sums)}) > 1
@@ -126,9 +130,10 @@ def _whole_object(
     managed: ManagedOptimizer,
     handles: dict[str, ParamHandle],
     entries: dict[ParamHandle, Entry],
+    added: dict[int, Any],
     stores: bool,
 ) -> tuple[dict[str, Any], list[torch.Tensor]]:
-    """Without `entries`. A rank that `stores` it gets the document and its graph's storages."""
+    """Without `entries` and `added`. A rank that `stores` it gets the document and its storages."""
     managed.settings.given()
     _require_no_foreign_state(managed)
     optimizer, contents = managed.optimizer, _contents(managed)
@@ -142,7 +147,7 @@ def _whole_object(
         if contents[0].keys() == {"state", "param_groups"} and all(map(is_plain, settings)):
             return {}, []
 
-    keys: dict[int, Any] = {id(handle.param): ["param", name] for name, handle in handles.items()}
+    keys = added | {id(handle.param): ["param", name] for name, handle in handles.items()}
     keys |= {id(member): ["optimizer", place] for place, member in enumerate(managed.optimizers)}
     if managed.view is not None and own is not None:
         extras = contents[0]["state"]
@@ -152,8 +157,17 @@ def _whole_object(
                     keys[id(value)] = ["state", name, key]
 
     def outside(value: Any) -> Any:
-        is_left_out = id(value) not in keys and torch.is_tensor(value) and find_handle(id(value))
-        return ["param", None] if is_left_out else keys.get(id(value))
+        if id(value) in keys or not torch.is_tensor(value):
+            return keys.get(id(value))
+        # A parameter of which this rank has no element has no handle.
+        if find_handle(id(value)) or (is_distributed(value) and isinstance(value, nn.Parameter)):
+            return ["param", None]
+        if is_distributed(value):
+            raise ValueError(
+                "cannot save the optimizer, which has a DTensor outside a parameter's entry in its "
+                "`state`. Keep the tensor in such an entry, or make it a buffer of the model"
+            )
+        return None
 
     encoder = Encoder(managed.classes, outside, managed.device)
     encoder.add([content.get("state") for content in contents])
@@ -226,11 +240,12 @@ def read(
     for member, content in zip(managed.optimizers, described.get("contents", ()), strict=False):
         check_names(member, described["nodes"][content[0]])
     graph = graph_of(checkpoint, described) if described else None
-    return lambda: _restore(managed, names, entries, described, graph)
+    return lambda: _restore(managed, checkpoint, names, entries, described, graph)
 
 
 def _restore(
     managed: ManagedOptimizer,
+    checkpoint: OpenCheckpoint,
     names: dict[ParamHandle, str],
     entries: dict[ParamHandle, Entry],
     described: dict[str, Any],
@@ -245,6 +260,9 @@ def _restore(
             return managed.optimizers[key[1]]
         if (handle := handles.get(key[1])) is None:
             return MISSING
+        if key[0] == "tensor":
+            value = checkpoint.read(f"{TENSOR}{key[2]}/{key[1]}", region=handle.region)
+            return value.to(managed.device) if key[3] else value
         return handle.param if key[0] == "param" else optimizer.state[handle.param][key[2]]
 
     def stays(key: Any) -> bool:

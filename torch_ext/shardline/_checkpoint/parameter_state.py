@@ -11,10 +11,17 @@ from typing import Any
 import torch
 
 from shardline._checkpoint.document import bytes_of
-from shardline._checkpoint.open_checkpoint import DTYPE_NAMES, OpenCheckpoint, Piece, as_array
+from shardline._checkpoint.open_checkpoint import (
+    DTYPE_NAMES,
+    OpenCheckpoint,
+    Piece,
+    as_array,
+    is_array,
+)
 from shardline._optim.classes import name_of
 from shardline._optim.managed import ManagedOptimizer
 from shardline._optim.object_graph import Decoder, Encoder, Graph, belongs_on
+from shardline._optim.state_stores import EngineStore
 from shardline._optim.state_view import Entry
 from shardline._optim.torch_update import Part
 from shardline._params.handle import ParamHandle
@@ -44,6 +51,29 @@ def pieces(
         if stores and part.count:
             found |= _one_parameter(managed, name, handle, part, place if part.cut else 0, entry)
     return found
+
+
+def added_tensors(
+    managed: ManagedOptimizer, handles: dict[str, ParamHandle], runtime: Runtime
+) -> tuple[dict[int, Any], dict[str, Piece]]:
+    """Collective. Those that the user has put into a fused update's entries for split weights.
+
+    Returns the keys that stand for them in a graph, by their ids, and what this rank stores.
+    """
+    keys: dict[int, Any] = {}
+    found: dict[str, Piece] = {}
+    if managed.view is None or not isinstance(store := managed.view.store, EngineStore):
+        return keys, found
+    shares = runtime.native.shares()
+    for name, handle in handles.items():
+        place, _, is_first_copy = shares[handle.index]
+        for key, value in store.extras.get(handle, {}).items() if handle.region else ():
+            if is_array(value) and value.shape == handle.shape:
+                keys[id(value)] = ["tensor", name, str(key), belongs_on(value, managed.device)]
+                values = value.detach().clone()  # It is collective for one that is sharded.
+                if is_first_copy and place == 0:
+                    found[f"{TENSOR}{key}/{name}"] = Piece.of(values, handle.region)
+    return keys, found
 
 
 def require_data(encoder: Encoder) -> None:
@@ -96,7 +126,7 @@ def graph_of(checkpoint: OpenCheckpoint, described: dict[str, Any]) -> Graph:
 
 
 def local(handle: ParamHandle, entry: Entry) -> Entry:
-    """Of an entry that one process has stored, with tensors of the whole parameter's shape."""
+    """Of a stored entry, whose tensors may have the whole parameter's shape."""
     if (region := handle.region) is None:
         return entry
     return entry | {
@@ -118,6 +148,13 @@ def read(
             first, _, rest = key.removeprefix(_VERSION_1_PIECE).partition("/")
             starts[rest].append(int(first))
 
+    def join(rest: str, begin: int, end: int) -> torch.Tensor:
+        found = []
+        for first in sorted(starts[rest]):
+            key, low = f"{_VERSION_1_PIECE}{first}/{rest}", max(begin, first)
+            found.append(checkpoint.read(key, low - first, end - low))
+        return torch.cat(found)
+
     def tensor(rest: str, shape: list[int], handle: ParamHandle, part: Part) -> torch.Tensor:
         fits = shape == list(handle.region.shape if handle.region else handle.shape)
         region = handle.region if fits else None
@@ -125,10 +162,11 @@ def read(
         begin, count = part.first if fits else 0, math.prod(wanted)
         if rest not in starts:
             flat = checkpoint.read(TENSOR + rest, begin, count, region)
+        elif region is None:
+            flat = join(rest, begin, begin + count)
         else:
-            keys = (f"{_VERSION_1_PIECE}{first}/{rest}" for first in sorted(starts[rest]))
-            whole = torch.cat([checkpoint.read(key) for key in keys]).view(shape)
-            flat = (region.cut(whole) if region else whole).flatten()[begin : begin + count].clone()
+            whole = join(rest, 0, math.prod(shape)).view(shape)
+            flat = region.cut(whole).flatten()[begin : begin + count].clone()
         return flat.view(wanted).to(managed.device)
 
     for handle, name in names.items():

@@ -17,6 +17,7 @@ from shardline._checkpoint.open_checkpoint import (
     WEIGHT,
     Piece,
     as_array,
+    data_place,
     ranges_of,
     rank_key,
 )
@@ -71,11 +72,12 @@ def save(
         own: dict[str, Any] = {
             "client_state": dict(client_state or {}),
             "random": random_state.capture(source.runtime.device),
-            "model": (entries := model.others | differing),
+            "model": model.others | differing,
         }
-        if repeated := of_mesh.earlier.intersection(entries):
+        if repeated := of_mesh.earlier.intersection(model.keys):
             own["repeated"] = sorted(repeated)
-        pieces[rank_key(ranks.rank)] = Piece.of(as_array(own))
+        place = ranks.mesh.part * ranks.mesh.data_ranks + data_place(ranks.mesh)
+        pieces[rank_key(place)] = Piece.of(as_array(own))
         pieces |= {WEIGHT + n: Piece.of(v, model.regions.get(n)) for n, v in for_all.items()}
         # On every rank, since a value of the user's may be sharded, and reading it a collective.
         encoded = as_array(progress.state_dict() | common | transformers_configs(source.model))
