@@ -8,6 +8,7 @@ import socket
 import gpus
 import pytest
 import torch
+import torch.distributed as dist
 from loop_cases import LOOPS
 from mesh_parity import (
     MICRO_BATCHES,
@@ -80,6 +81,40 @@ def test_optimizers_without_a_fused_update():
         tensors = functools.partial(torch.optim.Adafactor, lr=0.01)
         for make_optimizer in (elements, tensors):
             check(OnHosts(3, 4, COPYING), "initialize", rank, make_optimizer=make_optimizer)
+
+
+class NoisySgd(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.01})
+        self.draws = []
+
+    @torch.no_grad()
+    def step(self):
+        self.draws.append(torch.rand(()).item())
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.sub_(param.grad + torch.randn_like(param), alpha=group["lr"])
+
+
+def test_replicas_of_a_shard_draw_the_same_random_numbers():
+    @on_ranks(4)
+    def _(rank):
+        join_host(rank)
+        torch.manual_seed(rank)
+        config = config_of(OnHosts(2, 4, COPYING), "shard", {"optimizer_needs": "elements"})
+        model = TinyModel()
+        _, optimizer = train(model, "shard", config, rank, make_optimizer=NoisySgd)
+        weights, draws = zip(*from_all((model.embed.weight.tolist(), optimizer.draws)), strict=True)
+        assert weights[0] == weights[2]
+        assert draws[:2] == draws[2:]
+        assert len({*draws[0], *draws[1]}) == 2 * len(draws[0]) > 2
+        assert len(set(from_all(torch.rand(()).item()))) == 4
+
+
+def from_all(own):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, own)
+    return values
 
 
 def test_loops_that_read_and_write_gradients():

@@ -34,21 +34,23 @@ def broadcast_data(runtime: Runtime, value: Any, root: int, label: str) -> Any:
 
 
 @contextlib.contextmanager
-def common_random_numbers(runtime: Runtime) -> Iterator[None]:
-    """Collective. Inside it, all ranks draw rank 0's random numbers.
+def common_random_numbers(runtime: Runtime, run: int = 1) -> Iterator[None]:
+    """Collective. Inside it, each `run` of ranks draws the random numbers of the first run.
 
     A generator that had another state gets that back, so that dropout still differs between ranks.
-    One that was in step with rank 0's stays in step.
+    One that was in step with the first run's stays in step.
     """
     label, states = "the optimizer's random numbers", random_state.capture(runtime.device)
     # A tensor's pickle has its address.
     own = {name: s.tolist() if torch.is_tensor(s) else s for name, s in states.items()}
-    alike = len(set(runtime.native.exchange([zlib.crc32(pickle.dumps(own))], label))) == 1
-    first = {} if alike else broadcast_data(runtime, own, 0, label)
+    sums = runtime.native.exchange([zlib.crc32(pickle.dumps(own))], label)
+    roots = [root for root in range(run) if len(set(sums[root::run])) > 1]
+    sent = {root: broadcast_data(runtime, own, root, label) for root in roots}
+    first = sent.get(runtime.rank % run, {})
     differing = [
         name
         for name in first.keys() & own.keys()
-        if pickle.dumps(first[name]) != pickle.dumps(own[name]) and runtime.rank != 0
+        if pickle.dumps(first[name]) != pickle.dumps(own[name]) and runtime.rank >= run
     ]
     random_state.restore({name: first[name] for name in differing}, runtime.device)
     try:

@@ -62,6 +62,12 @@ class TorchUpdate:
             if runtime.rank == 0:
                 name = type(optimizer).__name__
                 logger.warning("%s wraps another optimizer, so its state stays whole", name)
+        # Each run of this many ranks makes the same update, and so needs the same random numbers.
+        self._run = runtime.ranks
+        if self.needs == "model":
+            self._run = 1
+        elif self.needs == "elements" and not known_needs(optimizer):  # Known ones draw none.
+            self._run = runtime.mesh.shard_size if options.stage > 0 else 1
         offloads = options.offload_state.tier is not Tier.DEVICE
         self.device = torch.device("cpu") if offloads else runtime.device
         self.parts: dict[ParamHandle, Part] = {}
@@ -117,7 +123,13 @@ class TorchUpdate:
                 if handle.index in present:
                     loans[handle] = self._lend(handle, scale)
             own = [handle for handle, loan in loans.items() if loan]
-            with self._setting(handles, own), fail_together(self._native, "the optimizer's step"):
+            with (
+                common_random_numbers(self._runtime, self._run)
+                if self._run < self._runtime.ranks
+                else contextlib.nullcontext(),
+                self._setting(handles, own),
+                fail_together(self._native, "the optimizer's step"),
+            ):
                 yield own
         finally:
             values = {handle: loan.end() for handle, loan in loans.items() if loan}
@@ -156,12 +168,7 @@ class TorchUpdate:
         lent = {id(handle.param): handle.local for handle in own}
         if self.needs == "model":
             idle = [handle for handle in handles if id(handle.param) not in lent]
-            with (
-                common_random_numbers(self._runtime)
-                if self._runtime.ranks > 1
-                else contextlib.nullcontext(),
-                masters_shown(idle, self.device),
-            ):
+            with masters_shown(idle, self.device):
                 yield
             return
         groups = self._optimizer.param_groups
