@@ -1,5 +1,6 @@
 """Expert parallelism: data ranks with different experts have one norm, one skip and one result."""
 
+import copy
 import functools
 import math
 
@@ -70,3 +71,25 @@ def test_experts_can_be_read_and_written(stage):
         optimizer.step()  # Only half of the ranks have the experts that overflow.
         assert torch.equal(safe_get_full_fp32_param(model.embed.weight), before)
         assert torch.equal(safe_get_full_fp32_param(ours), theirs)
+
+
+def test_writes_are_compared_among_the_ranks_with_the_same_experts():
+    @on_ranks(4)
+    def _(rank):
+        model = split_experts(fresh(mixture_model), mesh_of(dp=2, ep=2)["ep"])
+        optimizer = torch.optim.RMSprop(model.parameters())
+        config = config_of(Setup(2, 4, COPYING), "shard", {"shard_size": 2})
+        shardline.shard(model, optimizer, config=config)
+        experts = model.layers[0].up
+
+        def step(written):
+            token_loss(model, rank).backward()
+            experts.grad.to_local().add_(written)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step(rank % 2)
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        step(rank % 2)
+        with pytest.raises(RuntimeError, match="written differently on rank 3 and on rank 1"):
+            step(max(rank, 2) if rank % 2 else 0)

@@ -288,7 +288,7 @@ class ShardStore(OwnStore):
 
         result = _map_entry(own, entry)
         if _summary(result) != _summary(self.entries.get(handle, {})):
-            handle.runtime.edits.note(_name(handle), digest_of(list(entry), digests))
+            handle.runtime.edits.note(_name(handle), digest_of(list(entry), digests), handle.pieces)
         return result
 
 

@@ -58,16 +58,16 @@ class Partition(abc.ABC):
 
     def store(self, own: torch.Tensor, digest: int) -> None:
         """As `write`, and also once it is frozen. `digest` tells this write from any other."""
-        digest = self.comparable(digest)
         if self._frozen is None:
             self.write(own)
-            self.handle.runtime.edits.note(self.name, digest)
+            self.handle.runtime.edits.note(self.name, digest, self.handle.pieces)
         else:
             self._frozen, self.digest = own, digest
 
-    def comparable(self, digest: int) -> int:
-        """All data ranks compare digests, so those of experts, which differ by rank, are void."""
-        return digest if self.handle.pieces is None else 0
+    @property
+    def common_digest(self) -> int:
+        """For a label. All data ranks compare that, and an expert's digest differs among them."""
+        return self.digest if self.handle.pieces is None else 0
 
     @property
     def is_replicated(self) -> bool:
@@ -87,7 +87,7 @@ class Partition(abc.ABC):
             own.to(self.handle.device).view(torch.uint8) if self.count else self.none()
         )
         # Ranks that have computed different values must not join them.
-        label = self.name + f" ({self.digest:08x})" * bool(self.digest)
+        label = self.name + f" ({self.common_digest:08x})" * bool(self.common_digest)
         try:
             whole = self.handle.native.gather(self.handle.index, raw, own.itemsize, label)
         except RuntimeError as error:
@@ -109,7 +109,7 @@ class Computed(Partition):
     def __init__(self, like: Partition, own: torch.Tensor, digest: int) -> None:
         prefix = "a tensor computed from "
         super().__init__(like.handle, prefix + like.name.removeprefix(prefix), like)
-        self._frozen, self.digest = own, self.comparable(digest)
+        self._frozen, self.digest = own, digest
 
     def read(self) -> torch.Tensor:
         return self.load()

@@ -115,7 +115,7 @@ class Reduction:
         """
         first, own = partitions[0], array.array("d", results)
         runtime = first.handle.runtime
-        names = digest_of([(each.name, each.digest) for each in partitions], self._settings)
+        names = digest_of([(each.name, each.common_digest) for each in partitions], self._settings)
         others = f" and {len(partitions) - 1} more" * (len(partitions) > 1)
         label = f"the {self._stem} of {first.name}{others} ({names:08x})"
         counts = [partition.count for partition in partitions]
