@@ -90,8 +90,12 @@ def test_the_mesh_follows_from_the_argument_and_the_model():
         assert found(cpu_mesh(dp=2, pp=2)["dp"]) == (by_columns, 2, 1, 2, 2)
         models = cpu_mesh(model=2, dp=2)
         assert found(models["dp"]) == (row, 1, 1, 2, 2)
-        with pytest.raises(ValueError, match="Name that 'tp' if"):
-            found(models, split_over(models["model"]))
+        line = DeviceMesh("cpu", everyone)
+        for given, split in [(models, models["model"]), (line, line), (line, tensor["tp"])]:
+            with pytest.raises(ValueError, match="has as data ranks. If they see the same data"):
+                found(given, split_over(split))
+        local._device_mesh = line  # A module of the user's may keep any mesh under that name.
+        assert found(None, local) == (everyone, 1, 1, 4, 4)
 
         context = cpu_mesh(dp_shard=2, cp=2)
         for given in (context, context["dp_shard"], context._flatten("both")):

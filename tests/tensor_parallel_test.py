@@ -336,6 +336,8 @@ def _check_what_cannot_work_is_named(rank, mesh):
     marked = holding(ones)
     marked["w"].tensor_model_parallel = True
     refused("'w' is marked as split.*partition_dim", marked, mesh)
+    marked["w"].allreduce = False
+    refused("'w' is marked as one rank's expert", marked, experts)
     fsdp = fully_shard(nn.Linear(4, 4, device=models.DEVICE), mesh=mesh["dp"])
     refused("fully_shard has taken the FSDPLinear", fsdp, mesh["dp"])
 

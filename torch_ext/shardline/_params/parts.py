@@ -84,6 +84,11 @@ def whole_of(tensor: Any) -> torch.Tensor:
 
 def _marked_region(what: str, tensor: Any, mesh: Mesh) -> Region | None:
     """Megatron's layers keep plain local tensors, and say in attributes how they are split."""
+    if getattr(tensor, "allreduce", True) is False and mesh.data_ranks > 1:
+        raise ValueError(
+            f"{what} is marked as one rank's expert (`allreduce` is False), but all data ranks "
+            "would share its values. Make the experts DTensors on a dimension named 'ep'"
+        )
     marks = ("tensor_model_parallel", "model_parallel") if mesh.tensor_size > 1 else ()
     if not any(getattr(tensor, mark, False) for mark in marks):
         return None

@@ -74,7 +74,7 @@ def find_mesh(model: object, given: object, extra: Sequence[Dimension] = ()) -> 
     if given is not None:
         _check_fit(given, "the mesh")
         meshes.insert(0, given)
-    dimensions = [*(_dimensions_of(given, split) if given is not None else ()), *extra]
+    dimensions = [*(_dimensions_of(given) if given is not None else ()), *extra]
     lines = [(lines_of(mesh)[dim], _names(mesh)[dim], what) for (mesh, dim), what in split.items()]
     known = [
         rank for line in (*(d.ranks for d in dimensions), *(x[0] for x in lines)) for rank in line
@@ -100,13 +100,25 @@ def find_mesh(model: object, given: object, extra: Sequence[Dimension] = ()) -> 
 
     mesh = _assemble(grid, dimensions, named)
     for line, name, what in lines:
-        if not set(mesh.job_ranks).issuperset(line):
-            raise ValueError(
-                f"{what} is split over the ranks {list(line)}{f' ({name!r})' * bool(name)}, but "
-                f"the engine's are {sorted(mesh.job_ranks)}. Experts must lie within the mesh that "
-                "is passed, and a tensor dimension must be another dimension of its root"
-            )
+        _check_split(mesh, line, name, what)
     return mesh
+
+
+def _check_split(mesh: Mesh, line: Line, name: str, what: str) -> None:
+    """Only its name tells a dimension of experts from a tensor dimension, whose divisor differs."""
+    split = f"{what} is split over the ranks {list(line)}{f' ({name!r})' * bool(name)}"
+    if not set(mesh.job_ranks).issuperset(line):
+        raise ValueError(
+            f"{split}, but the engine's are {sorted(mesh.job_ranks)}. Experts must lie within the "
+            "mesh that is passed, and a tensor dimension must be another dimension of its root"
+        )
+    is_for_experts = _ROLES.get(name) is Role.SHARD or name == "etp"
+    if len(set(mesh.data_job_ranks).intersection(line)) > 1 and not is_for_experts:
+        raise ValueError(
+            f"{split}, which the engine's mesh has as data ranks. If they see the same data, name "
+            "that dimension 'tp', and pass the mesh that it belongs to. If they see different data "
+            "and hold experts, name it 'ep'"
+        )
 
 
 def _assemble(grid: Grid, dimensions: list[Dimension], named: list[Dimension]) -> Mesh:
@@ -153,7 +165,7 @@ def _named_dimensions(mesh: DeviceMesh) -> list[Dimension]:
     return [Dimension(_ROLES[name], line) for name, line in named if name in _ROLES]
 
 
-def _dimensions_of(given: DeviceMesh, split: dict[tuple[DeviceMesh, int], str]) -> list[Dimension]:
+def _dimensions_of(given: DeviceMesh) -> list[Dimension]:
     """Those with other names are as `fully_shard` takes them: of two, the first replicates."""
     names, lines = _names(given), lines_of(given)
     data = [dim for dim, name in enumerate(names) if _ROLES.get(name) not in _INSEPARABLE]
@@ -164,13 +176,6 @@ def _dimensions_of(given: DeviceMesh, split: dict[tuple[DeviceMesh, int], str]) 
             "One dimension shards, and of two the first replicates. For more, name them pp, "
             "dp_replicate, dp_shard, cp, ep or tp"
         )
-    for (mesh, dim), what in split.items():
-        name = _names(mesh)[dim]
-        if given.ndim > 1 and name and name in names and name not in _ROLES:
-            raise ValueError(
-                f"{what} is split along the dimension {name!r} of the mesh. Name that 'tp' if its "
-                "ranks see the same data, or 'ep' if they see different data and hold experts"
-            )
     unnamed = dict(zip(reversed(data), (Role.SHARD, Role.REPLICA), strict=False))
     return [Dimension(roles[dim] or unnamed[dim], line) for dim, line in enumerate(lines)]
 
@@ -191,7 +196,8 @@ def _split_dimensions(model: object) -> Iterator[tuple[tuple[DeviceMesh, int], s
 def _meshes_of(model: nn.Module) -> Iterator[tuple[str, DeviceMesh, list[int]]]:
     for module in model.modules():  # transformers' `tp_plan` may leave plain local tensors.
         if isinstance(mesh := vars(module).get("_device_mesh"), DeviceMesh):
-            dims = [d for d, name in enumerate(_names(mesh)) if name == "tp" or mesh.ndim == 1]
+            is_tp = mesh.ndim == 1 and "_tp_size" in vars(module)
+            dims = [d for d, name in enumerate(_names(mesh)) if name == "tp" or is_tp]
             yield f"the {type(module).__name__}", mesh, dims
     # Without the module there are none, and importing it takes long.
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
