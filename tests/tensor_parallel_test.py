@@ -312,6 +312,14 @@ def _check_what_cannot_work_is_named(rank, mesh):
     assert named == ["'layers.0.norm.bias'"] * (rank == 1)  # Rank 3's shard of it is empty.
     find_loop(model).close()
 
+    model, optimizer = sharded(models.with_plain_norms(mesh["tp"]), 2)
+    token_loss(model, mesh["dp"].get_local_rank()).backward()
+    optimizer.param_groups[0]["lr"] *= 1 + rank % 2
+    with pytest.raises(RuntimeError, match="settings of rank 1 differ from those of rank 0"):
+        optimizer.step()
+    _assert_same(model, models.fresh())
+    find_loop(model).close()
+
     def refused(match, model, mesh=None, make_optimizer=ADAMW, **extra):
         config = config_of(setup_of(3), "shard", **extra)
         with pytest.raises(ValueError, match=match):

@@ -136,6 +136,13 @@ def describe(optimizer: Optimizer | None, model: nn.Module) -> dict[str, str]:
     return facts
 
 
+def numeric_settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
+    """Those of a parameter group, as values whose text is the same on all ranks."""
+    values = {key: group[key] for key in sorted(optimizer.defaults) if key in group}
+    plain = {k: v.tolist() if torch.is_tensor(v) else v for k, v in values.items()}
+    return {k: v for k, v in plain.items() if isinstance(v, int | float | tuple | list)}
+
+
 def takes_elements(optimizer: Optimizer, options: Options) -> bool:
     """Whether it gives its own numbers on any part of a parameter, and keeps its state itself."""
     if is_fused(optimizer):

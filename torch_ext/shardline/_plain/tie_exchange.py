@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from shardline import _native
+from shardline._optim.optimizers import numeric_settings
 from shardline._params.handle import ParamHandle
 from shardline._params.partition import Computed
 from shardline._params.partitioned_tensor import PartitionedTensor, own_elements
@@ -173,11 +174,7 @@ class TieExchange:
         optimizer = self._session.optimizer
         assert optimizer is not None
         groups = (g for g in optimizer.param_groups if any(p is handle.param for p in g["params"]))
-        group = next(groups, {})
-        values = {key: group[key] for key in sorted(optimizer.defaults) if key in group}
-        plain = {k: v.tolist() if torch.is_tensor(v) else v for k, v in values.items()}
-        numbers = {k: v for k, v in plain.items() if isinstance(v, int | float | tuple | list)}
-        return f"{type(optimizer).__name__} {numbers}"
+        return f"{type(optimizer).__name__} {numeric_settings(optimizer, next(groups, {}))}"
 
     def _values(self, handle: ParamHandle) -> EngineGradient:
         return EngineGradient(handle, self._passes, keeps_overflow=False)

@@ -7,13 +7,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from shardline import _native
 from shardline._job.groups import group_of
 from shardline._optim.masters import master_capsule
+from shardline._optim.optimizers import numeric_settings
 from shardline._params.handle import ParamHandle
 from shardline._params.inventory import Inventory
 from shardline._params.tensors import is_distributed
+from shardline._runtime.edits import digest_of
 from shardline._runtime.runtime import Runtime
 from shardline._util.bridge import from_capsule
 from shardline._util.logging import logger
@@ -94,10 +98,13 @@ class DriftCheck:
 
     Nothing would average those, so the copies would drift apart, and a checkpoint would keep only
     the first. The cause is in the model, so a look at updates 1, 2, 4, 8 and so on is enough.
+    Their optimizers' settings may come apart at any time, and are compared in every update.
     """
 
-    def __init__(self, runtime: Runtime, handles: list[ParamHandle]) -> None:
-        self._runtime = runtime
+    def __init__(
+        self, runtime: Runtime, handles: list[ParamHandle], optimizer: Optimizer | None
+    ) -> None:
+        self._runtime, self._optimizer = runtime, optimizer
         self._copied: dict[tuple[int, ...], list[ParamHandle]] = {}
         for handle in handles:
             if len(handle.copies) > 1 and not handle.opaque:
@@ -111,6 +118,21 @@ class DriftCheck:
             for ranks, handles in self._copied.items():
                 if trained := list(filter(trains, handles)):
                     self._compare(ranks, trained, set(present))
+        if self._runtime.mesh.tensor_size > 1 and self._optimizer is not None:
+            self._compare_settings(self._optimizer)
+
+    def _compare_settings(self, optimizer: Optimizer) -> None:
+        """The engine compares them only among data ranks. Pipeline stages may differ."""
+        mesh = self._runtime.mesh
+        own = digest_of([numeric_settings(optimizer, group) for group in optimizer.param_groups])
+        digests = self._runtime.native.exchange_all([own], "the comparison of optimizers")
+        for rank, digest in enumerate(digests):
+            if digest != digests[first := rank - rank % (mesh.size // mesh.stages)]:
+                one, other = (_native.name_ranks([mesh.job_ranks[r]]) for r in (rank, first))
+                raise RuntimeError(
+                    f"the learning rates or other optimizer settings of {one} differ from those "
+                    f"of {other}"
+                )
 
     def before_save(self, trains: Callable[[ParamHandle], bool]) -> None:
         """Collective. It only warns of copies that differ, since the rest is still worth saving."""
