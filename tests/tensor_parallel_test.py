@@ -252,6 +252,15 @@ def _check_an_overflow_in_one_shard(rank, mesh):
     assert scaler.get_scale() == 4
     _assert_same(model, models.fresh())
 
+    marked = nn.ParameterDict({"w": nn.Parameter(torch.ones(4))})  # As Megatron's layers have it.
+    marked["w"].tensor_model_parallel, marked["w"].partition_dim = True, 0
+    optimizer = ADAMW(marked.parameters())
+    shardline.shard(marked, optimizer, mesh=mesh, config=config_of(setup_of(2), "shard"))
+    scaler.scale(marked["w"].sum() * (math.inf if rank == 3 else 1)).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 2 and marked["w"].tolist() == [1] * 4
+
     model = models.with_plain_norms(mesh["tp"])
     fp16 = {"enabled": True, "initial_scale_power": 4, "hysteresis": 1}
     config = setup_of(3).config(fp16=fp16)

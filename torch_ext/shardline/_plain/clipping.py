@@ -39,16 +39,16 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> torch.Tensor:
 
 @functools.cache
 def share_overflows() -> None:
-    """From now on a GradScaler hears of an overflow on another pipeline stage.
+    """From now on a GradScaler hears of an overflow in another part of a mesh.
 
-    Otherwise only some stages would call the optimizer's `step`, and their scales would come apart.
+    Otherwise only some parts would call the optimizer's `step`, and their scales would come apart.
     """
     own = torch.amp.GradScaler._unscale_grads_
 
     @functools.wraps(own)
     def unscale(scaler: Any, optimizer: Optimizer, scale: torch.Tensor, *rest: Any) -> Any:
         found = own(scaler, optimizer, scale, *rest)
-        if session := _pipelined_session(optimizer):
+        if session := _session_of_a_part(optimizer):
             before = found.get(scale.device, torch.zeros_like(scale))
             found[scale.device] = before + bool(session.preview().skipped)
         return found
@@ -56,10 +56,10 @@ def share_overflows() -> None:
     torch.amp.GradScaler._unscale_grads_ = unscale  # type: ignore[method-assign, assignment]
 
 
-def _pipelined_session(optimizer: Optimizer) -> Session[Any] | None:
+def _session_of_a_part(optimizer: Optimizer) -> Session[Any] | None:
     for group in optimizer.param_groups:
         for handle in filter(None, (find_handle(id(param)) for param in group["params"])):
             session = handle.owner()
             if isinstance(session, Session) and session.optimizer is optimizer:
-                return session if session.runtime.mesh.stages > 1 else None
+                return session if session.runtime.mesh.parts > 1 else None
     return None

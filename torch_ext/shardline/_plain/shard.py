@@ -65,7 +65,7 @@ def shard(
     Loop(start.inputs, runtime, ties)
     if optimizer is not None:
         watch_schedules()
-    if is_stage:
+    if runtime.mesh.parts > 1:
         share_overflows()
     return model, optimizer
 
