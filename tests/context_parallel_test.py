@@ -177,6 +177,7 @@ def test_deepspeeds_arguments_add_up_at_every_stage():
             ({"mesh_param": (2, 2)}, {}, Setup(0, 4, "gloo"), 1),
             ({}, keys, Setup(1, 4, "shared", ("nvme", "none")), 1),
             ({}, {"sequence_parallel_size": 2}, Setup(1, 4, "copying"), 2),
+            ({"mesh": mesh}, keys, Setup(2, 4, "copying"), 2),
         ]:
             model = make_model(functools.partial(ulysses, group))
             config = parity.config_of(setup, "initialize", train_batch_size=4, **extra)

@@ -179,6 +179,7 @@ def test_an_engine_on_a_subgroup_counts_and_reports_its_own_ranks(tmp_path):
         assert engine.get_batch_info() == (6, 1, 3)
         assert (engine.world_size, engine.dp_world_size, engine.global_rank) == (2, 2, rank)
         assert engine.get_data_parallel_rank() == rank - 2
+        assert not hasattr(engine, "seq_parallel_group")
         shares = [None, None]
         dist.all_gather_object(shares, [int(i) for i in loader], group=engine.data_parallel_group)
         assert len(loader) == 6 and sorted(shares[0] + shares[1]) == list(range(12))

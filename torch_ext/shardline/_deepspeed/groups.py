@@ -31,7 +31,9 @@ class Groups(EngineBase):
 
     @property
     def seq_parallel_group(self) -> dist.ProcessGroup:
-        return existing_group(self._mesh.context_job_ranks)
+        if self._mesh.context_size == 1:  # As in DeepSpeed, so scripts ask with `hasattr`.
+            raise AttributeError("seq_parallel_group")
+        return self.get_sequence_parallel_group()
 
     @property
     def seq_data_parallel_group(self) -> dist.ProcessGroup:
@@ -41,7 +43,7 @@ class Groups(EngineBase):
         return self._mesh.sample_index
 
     def get_sequence_parallel_group(self) -> dist.ProcessGroup:
-        return self.seq_parallel_group
+        return existing_group(self._mesh.context_job_ranks)
 
     def get_tensor_parallel_rank(self) -> int:
         return self._mesh.tensor_rank

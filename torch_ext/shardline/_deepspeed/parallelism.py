@@ -73,7 +73,7 @@ class Parallelism:
                     f"{mesh.samples} sample(s) at a time, with {mesh.context_size} sequence-"
                     f"parallel and {mesh.tensor_size} tensor-parallel rank(s) to each"
                 )
-        return self._with_divisor(mesh)
+        return self._with_divisor(mesh) if given is None else mesh
 
     def _with_divisor(self, mesh: Mesh) -> Mesh:
         """DeepSpeed adds up the gradients of a sample's ranks, and losses are written to match.
