@@ -92,7 +92,7 @@ def test_the_mesh_follows_from_the_argument_and_the_model():
         assert found(models["dp"]) == (row, 1, 1, 2, 2)
         line = DeviceMesh("cpu", everyone)
         for given, split in [(models, models["model"]), (line, line), (line, tensor["tp"])]:
-            with pytest.raises(ValueError, match="has as data ranks. If they see the same data"):
+            with pytest.raises(ValueError, match="mesh has as data ranks"):
                 found(given, split_over(split))
         local._device_mesh = line  # A module of the user's may keep any mesh under that name.
         assert found(None, local) == (everyone, 1, 1, 4, 4)
