@@ -77,8 +77,7 @@ void Layout::SizeLaunches(const Link& link) {
   int64_t total = 0;
   for (const ParamId id : ids_) total += WholeBytes(id);
   const double received = kLatencies * link.latency_seconds() * link.rate();
-  const double bytes =
-      std::min(received * ranks / (ranks - 1), static_cast<double>(total));
+  const double bytes = std::min(received * ranks / (ranks - 1), static_cast<double>(total));
   const auto rounded = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes)));
   launch_bytes_ = std::min(rounded, total / kLeastLaunches);
 }
