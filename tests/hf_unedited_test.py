@@ -294,4 +294,5 @@ def test_a_missing_method_is_named(tiny, tmp_path, caplog):
 def test_the_checked_methods_are_those_that_are_overridden():
     ours = {name for base in shardline.hf.TrainerMixin.__mro__[:-1] for name in vars(base)}
     private = {name for name in ours & set(vars(transformers.Trainer)) if name[:2] != "__"}
-    assert {name for name in private if name[0] == "_"} == set(stock.OVERRIDDEN)
+    listed = {*stock.OVERRIDDEN, *stock.OVERRIDDEN_IF_PRESENT}
+    assert {name for name in private if name[0] == "_"} == listed

@@ -1,5 +1,6 @@
 """Models of transformers, split by their own `tp_plan`, train as they do in one plain process."""
 
+import copy
 import functools
 import runpy
 import sys
@@ -14,6 +15,7 @@ from parity import ADAMW
 from ranks import Setup, as_torchrun, on_ranks
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from transformers import LlamaForCausalLM, Qwen3ForCausalLM
 from transformers.distributed import DistributedConfig
 
@@ -98,6 +100,25 @@ def test_autotp_and_a_loaded_plan_train_as_one_process(tmp_path):
         config = config_of(Setup(3, 2, "copying"), "shard")
         norms, _ = parity.train(model, "shard", config, 0, loss_of=own_loss)
         parity.assert_same_run(model, norms, parity.plain_run(1, tiny, own_loss), tolerance=1e-5)
+
+
+def test_mistakes_that_would_train_wrongly_are_named():
+    @on_ranks(2)
+    def _(rank):
+        config = config_of(Setup(3, 2, "copying"), "shard", bf16={"enabled": True})
+        untied = tiny()
+        parallelize_module(untied, parity.mesh_of(tp=2), {"lm_head": ColwiseParallel()})
+        with pytest.raises(ValueError, match=r"untied 'lm_head\.weight' from"):
+            shardline.shard(untied, None, config=config)
+
+        model = shardline.tp_model_init(tiny(), 2)
+        with pytest.raises(TypeError, match="would compute with the original's weights"):
+            copy.deepcopy(model)
+        before = own_loss(model, 0).item()
+        shardline.shard(model, None, config=config)
+        assert own_loss(model, 0).item() == pytest.approx(before, rel=0.02)  # Now in bf16.
+        with pytest.raises(RuntimeError, match=r"ranks \[0, 1\] gave .* different tokens"):
+            own_loss(model, rank)
 
 
 def _run_trainer(directory, config, load, samples, **extra):

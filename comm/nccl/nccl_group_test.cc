@@ -299,10 +299,11 @@ TEST(NcclGroup, SubgroupsHaveTheirOwnRanksHostsAndMemory) {
     const Subgroup shards = *group.split({0, 0, 1, 1}, SubgroupUse::kShards);
     const Subgroup replicas = *group.split({0, 1, 0, 1}, SubgroupUse::kReplicas);
     using Hosts = std::vector<std::vector<int>>;
-    EXPECT_EQ(shards.hosts, rank < 2 ? Hosts({{0, 1}}) : Hosts({{0}, {1}}));
+    EXPECT_EQ(shards.hosts, Hosts());  // The two span different numbers of hosts.
     EXPECT_EQ(replicas.reduce->rank(), rank / 2);
     EXPECT_EQ(replicas.gather, nullptr);
     EXPECT_EQ(test.gpu().calls("ncclCommInitRankConfig"), 3);
+    EXPECT_EQ(group.split({0, 0, 0, 0}, SubgroupUse::kShards)->hosts, Hosts({{0, 1, 3}, {2}}));
 
     const Buffer memory = *shards.symmetric_memory->Allocate(8, "a test");
     float* sums = memory.as<float>();  // The host can reach a simulated GPU's memory.

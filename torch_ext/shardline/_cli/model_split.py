@@ -1,6 +1,6 @@
 """What a rank gets of a traced model under tensor, context, expert and pipeline parallelism.
 
-Those are torch's, so they are priced by the formulas in docs/planner.md and not simulated.
+Those are torch's, so they are priced by the formulas in docs/planner.md.
 """
 
 import collections

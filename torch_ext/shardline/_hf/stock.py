@@ -16,6 +16,8 @@ OVERRIDDEN = (
     "_push_from_checkpoint",
     "_save_checkpoint",
 )
+# It overrides this one too, which older releases lack and do not need.
+OVERRIDDEN_IF_PRESENT = ("_has_mixed_mesh_grads",)
 _CALLED = ("_load_from_checkpoint", "_save", "create_accelerator_and_postprocess")
 # It replaces these functions of the Trainer's module for the length of `train`.
 _REPLACED = ("deepspeed_init", "deepspeed_load_checkpoint")

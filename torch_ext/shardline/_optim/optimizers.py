@@ -162,5 +162,6 @@ def needs_whole_error(optimizer: Optimizer, name: str, options: Options) -> Valu
 def foreign_parameter(param: torch.Tensor) -> ValueError:
     return ValueError(
         f"the optimizer holds a tensor of shape {list(param.shape)} that is not a parameter of "
-        "the model given to initialize"
+        "the model given to initialize or shard. Make the optimizer after any change to the "
+        "model's parameters, such as parallelize_module"
     )

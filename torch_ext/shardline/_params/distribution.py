@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, _redistribute
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from shardline._params.region import Region
@@ -66,6 +66,8 @@ class Distribution:
             new = nn.Parameter(self.from_local(local), param.requires_grad)
             vars(new).update(vars(param))
             torch.utils.swap_tensors(param, new)
+            # torch 2.10 caches an embedding's mask without its dtype, and fails on finding the old.
+            _redistribute._gen_transform_infos.cache_clear()
         param._local_tensor = local
         reattach_hooks(param)
 

@@ -96,7 +96,7 @@ class Session(Generic[_W]):
         self.passes = BackwardPasses(
             runtime, handles, distributed, self.scaler, self.budget, window.is_last_pass
         )
-        self._drift = DriftCheck(runtime, handles, optimizer)
+        self._drift = DriftCheck(runtime, model, handles, optimizer)
         self.managed = None
         if optimizer is not None:
             origins = inputs.inventory.devices

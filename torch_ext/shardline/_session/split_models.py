@@ -30,6 +30,7 @@ def check_split(
                 "remove that call"
             )
     _check_local_shards(model)
+    _check_lost_tie(model)
     distributed: dict[str, Any] = {
         name: p for name, p in model.named_parameters() if is_distributed(p)
     }
@@ -55,6 +56,23 @@ def check_split(
         trained = {id(param) for group in optimizer.param_groups for param in group["params"]}
         if name := next((name for name, param in split.items() if id(param) in trained), ""):
             raise needs_whole_error(optimizer, name, options)
+
+
+def _check_lost_tie(model: nn.Module) -> None:
+    """`parallelize_module` gives each layer a parameter of its own."""
+    params = dict(model.named_parameters(remove_duplicate=False))
+    for prefix, owner in model.named_modules():
+        if getattr(vars(owner).get("config"), "tie_word_embeddings", None) is not True:
+            continue
+        for pair in (vars(owner).get("all_tied_weights_keys") or {}).items():
+            target, source = (f"{prefix}.{name}".lstrip(".") for name in pair)
+            found = [params[name] for name in (target, source) if name in params]
+            if len(set(map(id, found))) == 2 and any(map(is_distributed, found)):
+                raise ValueError(
+                    f"the model's config has tie_word_embeddings, but splitting it has untied "
+                    f"{target!r} from {source!r}. Split them alike and assign one to the other, "
+                    "or set config.tie_word_embeddings to False"
+                )
 
 
 def _check_local_shards(model: nn.Module) -> None:

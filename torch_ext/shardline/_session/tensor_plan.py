@@ -7,7 +7,7 @@ fills each rank's shard. The same steps follow here, with the built model's valu
 import functools
 import importlib
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -93,7 +93,20 @@ class TensorPlan:
                 if id(param) not in new:
                     new[id(param)] = _filled(planned[name], param, meshes.tensor, device)
                 _set(model, name, new[id(param)])
+        for module in model.modules():
+            if "forward" in vars(module):
+                vars(module)["_shardline_no_copy"] = _NoCopy()
         return new
+
+
+class _NoCopy:
+    """transformers' `forward` is a closure over the split layer, which a copy would go on using."""
+
+    def __deepcopy__(self, memo: object) -> NoReturn:
+        raise TypeError(
+            "a copy of a model that transformers' plan has split would compute with the original's "
+            "weights. Copy the model before it is split, and split each"
+        )
 
 
 def _set(model: nn.Module, name: str, param: nn.Parameter) -> None:

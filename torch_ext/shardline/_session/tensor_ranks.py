@@ -19,6 +19,7 @@ from shardline._params.inventory import Inventory
 from shardline._params.tensors import is_distributed
 from shardline._runtime.edits import digest_of
 from shardline._runtime.runtime import Runtime
+from shardline._session.same_batch import watch_embeddings
 from shardline._util.bridge import from_capsule
 from shardline._util.logging import logger
 
@@ -102,8 +103,13 @@ class DriftCheck:
     """
 
     def __init__(
-        self, runtime: Runtime, handles: list[ParamHandle], optimizer: Optimizer | None
+        self,
+        runtime: Runtime,
+        model: torch.nn.Module,
+        handles: list[ParamHandle],
+        optimizer: Optimizer | None,
     ) -> None:
+        watch_embeddings(model, runtime.mesh)
         self._runtime, self._optimizer = runtime, optimizer
         self._copied: dict[tuple[int, ...], list[ParamHandle]] = {}
         for handle in handles:
@@ -171,7 +177,8 @@ class DriftCheck:
                 "they compute different gradients for it, so its copies would drift. If it sees "
                 "a shard of the activations, as a norm under sequence parallelism does, give its "
                 "module a parallel style, such as SequenceParallel. Also check that these ranks "
-                "have the same batch, the same loss and the same seed for dropout"
+                "have the same batch, the same loss and the same seed for dropout. An adapter on a "
+                "split layer must be split as that is"
             )
 
     def _first_differing(self, handles: list[ParamHandle], table: torch.Tensor) -> int:
