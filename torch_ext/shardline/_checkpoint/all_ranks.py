@@ -32,10 +32,12 @@ class AllRanks:
         A part agrees first, so that a rank which leaves a collective of the block out is noticed.
         """
         label = label or self._label
-        with contextlib.ExitStack() as stack:
-            if self.mesh.parts > 1:
-                stack.enter_context(fail_together(self._native, label, all_parts=True))
-            stack.enter_context(fail_together(self._native, label))
+        # An ExitStack would leave the error in a cycle, which keeps a failed engine alive.
+        all_parts = fail_together(self._native, label, all_parts=True)
+        with (
+            all_parts if self.mesh.parts > 1 else contextlib.nullcontext(),
+            fail_together(self._native, label),
+        ):
             yield
 
     def exchange(self, own: list[int], label: str | None = None) -> list[int]:
