@@ -26,7 +26,7 @@ GPT2 = {"model_type": "gpt2", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop
 FSDP2 = ["fsdp2", "fsdp2-weights", "fsdp2-gradients", "fsdp2-prefetch"]
 HYBRID = ["hybrid", "hybrid-copying"]
 SYSTEMS = ["floor", *HYBRID, "hybrid-planned", "flat", "hpz", *FSDP2]
-DEFAULT_SYSTEMS = ["hybrid", "fsdp2-gradients", "fsdp2-prefetch"]
+DEFAULT_SYSTEMS = [*HYBRID, "fsdp2-gradients", "fsdp2-prefetch"]
 # The flags with which `shardline plan` describes these systems.
 PREDICTED = {"hybrid": ["--shard-size=2"], "flat": [], "hpz": ["--hpz-partition-size=2"]}
 
