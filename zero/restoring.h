@@ -23,7 +23,7 @@ struct RestoreRequest {
     bool with_state = true;
     // If not, the weight stays as it is, for the caller to write.
     bool with_weight = true;
-    ArrayRegion region = {};  // What the engine has of the stored arrays. Empty for all.
+    ArrayRegion region;  // What the engine has of the stored arrays. Empty for all.
   };
 
   std::vector<Param> params;

@@ -26,7 +26,7 @@ struct SaveRequest {
     ParamId id;
     std::string name;
     std::vector<int64_t> shape;  // Of the whole tensor.
-    ArrayRegion region = {};     // What the engine has of that. Empty for all.
+    ArrayRegion region;          // What the engine has of that. Empty for all.
   };
 
   // An array of the caller's, or this rank's piece of one. The last three fields are OwnPiece's.
@@ -35,7 +35,7 @@ struct SaveRequest {
     std::string dtype;  // As in safetensors.
     std::vector<int64_t> shape;
     Buffer bytes;  // On the host. They must not change until the save has ended.
-    ArrayRegion region = {};
+    ArrayRegion region;
     int64_t piece_elements = 0;
     int place = 0;
   };

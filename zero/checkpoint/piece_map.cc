@@ -65,7 +65,7 @@ void CutTable::Assign(Manifest::Array& array, std::span<const StoredRegion> regi
 
 absl::Status PieceMap::Expand(const Manifest::Cut& given, const Manifest::Array& array, int files,
                               Cut& cut) {
-  const auto outside = absl::InvalidArgumentError("pieces outside the files");
+  auto outside = absl::InvalidArgumentError("pieces outside the files");
   cut.regions.clear();
   cut.pieces.clear();
   cut.shape.assign(array.shape().begin(), array.shape().end());

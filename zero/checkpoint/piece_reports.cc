@@ -101,7 +101,7 @@ class ReportMerger {
     Manifest::Array array;
     int rank = 0;  // The first that has described it.
     bool is_listed = false;
-    std::vector<StoredRegion> regions = {};
+    std::vector<StoredRegion> regions;
   };
 
   template <typename... Text>

@@ -22,8 +22,9 @@ namespace shardline {
 // reduce stream.
 //
 // A round averages only within a shard group. Where a shard has replicas, the average over those
-// follows on the replica stream, so that a slow link between them holds up no later round. Until
-// then the shard and its sum of squares are this replica's own.
+// follows on the replica stream, so that a slow link between them holds up no later round, unless
+// that needs the chunk of an offloaded shard. Until then the shard and its sum of squares are this
+// replica's own.
 //
 // Offloaded shards pass through the device a round at a time: what is there is brought in, added
 // to and sent back. So the norm is summed on the device in any tier.

@@ -247,7 +247,7 @@ TEST(Planner, ExpertsTravelInTheirOwnDomain) {
   options.mutable_params(3)->set_domain(1);
   const int64_t half = 2 * kMillion;
   const Forecast sharded = *MakePlan(request);
-  EXPECT_EQ(sharded.domains(0).reduce(), 4 * 7 * 3 * kMillion);
+  EXPECT_EQ(sharded.domains(0).reduce(), kMillion * 4 * 7 * 3);
   EXPECT_THAT(TrafficOf(sharded, 1), testing::ElementsAre(8 * half, 0, 4 * half, 0));
   request.mutable_machine()->add_domains()->mutable_gather()->set_rate(1e6);
   EXPECT_GT(MakePlan(request)->step_seconds(), 12 * half / 1e6);
