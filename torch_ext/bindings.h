@@ -12,10 +12,12 @@ class EngineHandle;
 void DefineAio(pybind11::module_& module);
 void DefineComm(pybind11::module_& module);
 void DefineInitStore(pybind11::module_& module);
+void DefineSwap(pybind11::module_& module);
 void DefineGraphOps(pybind11::module_& module);
 void DefineStart(pybind11::module_& module);
 // These also add methods to Python's class Engine.
 void DefineEngine(pybind11::module_& module, pybind11::class_<EngineHandle>& engine);
+void DefineTransfers(pybind11::class_<EngineHandle>& engine);
 void DefinePlans(pybind11::module_& module, pybind11::class_<EngineHandle>& engine);
 void DefineCheckpoints(pybind11::module_& module, pybind11::class_<EngineHandle>& engine);
 

@@ -58,6 +58,24 @@ class EngineGroup {
                        .scalar = Scalar::kFloat32});
   }
 
+  // Collective, and ordered as Run is. Rank i's `sends[j]` becomes rank j's `receives[i]`. The
+  // pieces may differ in size, and those that are sent may overlap. `bytes` is the size of all
+  // ranks' pieces together, on which the ranks must agree.
+  absl::Status AllToAll(std::vector<Piece> sends, std::vector<Piece> receives, int64_t bytes,
+                        const std::string& label) {
+    const int ranks = context_.layout.world_size();
+    if (ranks == 1 || std::ssize(sends) != ranks || std::ssize(receives) != ranks) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(label, " needs several ranks, and a piece for each"));
+    }
+    return Run({.kind = Collective::Kind::kAllToAll,
+                .label = label,
+                .bytes = bytes,
+                .sends = std::move(sends),
+                .receives = std::move(receives)},
+               *context_.group.gather);
+  }
+
   // Collective, and blocks. Returns every rank's `own`, which must have one length, in rank order.
   absl::StatusOr<std::vector<int64_t>> Exchange(const std::vector<int64_t>& own,
                                                 const std::string& label) {
