@@ -91,6 +91,7 @@ void DefineUpdate(py::module_& module) {
       .value("ADAM", Algorithm::kAdam)
       .value("ADAMW", Algorithm::kAdamW)
       .value("SGD", Algorithm::kSgd)
+      .value("LION", Algorithm::kLion)
       .value("ASSIGN", Algorithm::kAssign);
   py::enum_<Optimizer::State>(module, "State")
       .value("MASTER", Optimizer::State::kMaster)
@@ -108,7 +109,8 @@ void DefineUpdate(py::module_& module) {
       .def_readwrite("bias_correction", &Hyperparameters::bias_correction)
       .def_readwrite("momentum", &Hyperparameters::momentum)
       .def_readwrite("dampening", &Hyperparameters::dampening)
-      .def_readwrite("nesterov", &Hyperparameters::nesterov);
+      .def_readwrite("nesterov", &Hyperparameters::nesterov)
+      .def_readwrite("zero_sign", &Hyperparameters::zero_sign);
   py::class_<StepState>(module, "StepState")
       .def_readonly("loss_scale", &StepState::loss_scale)
       .def_readwrite("gradient_norm", &StepState::gradient_norm)

@@ -170,7 +170,7 @@ class RestoreJob {
 
   absl::Status ApplyMoments(const Stored& stored, int64_t begin, int64_t count,
                             HostAccess& access) {
-    const DType dtype = layout_[stored.param.id].moment_dtype;
+    const DType dtype = layout_[stored.param.id].moment_dtypes[0];
     const Buffer values = staging_.Slice(0, count * SizeOf(dtype));
     for (const OptimizerState::Array kind : {kFirstMoment, kSecondMoment}) {
       if (!stored.param.with_state || !state_.Find(stored.param.id, kind)) continue;

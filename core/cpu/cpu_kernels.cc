@@ -34,13 +34,15 @@ std::vector<Piece> Cut(const std::vector<Job>& jobs) {
 }
 
 void Advance(Elements& elements, int64_t count) { elements = elements + count; }
+void Advance(int64_t& index, int64_t count) { index += count; }
+void Advance(Dither& dither, int64_t count) { dither.first += count; }
 
 template <typename T>
 void Advance(T*& pointer, int64_t count) {
   if (pointer != nullptr) pointer += count;
 }
 
-// The job that does only `piece`. `arrays` are the job's members that hold one value an element.
+// The job that does only `piece`. `arrays` are the job's members that follow the elements.
 template <typename Job, typename... Array>
 Job Narrow(const std::vector<Job>& jobs, const Piece& piece, Array Job::*... arrays) {
   Job job = jobs[piece.job];
@@ -52,10 +54,7 @@ Job Narrow(const std::vector<Job>& jobs, const Piece& piece, Array Job::*... arr
 std::vector<ConvertJob> RowByRow(const std::vector<ConvertJob>& jobs) {
   std::vector<ConvertJob> rows;
   for (const ConvertJob& job : jobs) {
-    for (int row = 0; row < job.rows; ++row) {
-      rows.push_back({job.from + row * job.from_stride, job.to + row * job.to_stride, job.count,
-                      job.scale, job.add});
-    }
+    for (int row = 0; row < job.rows; ++row) rows.push_back(job.Row(row));
   }
   return rows;
 }
@@ -84,7 +83,8 @@ class CpuKernels final : public Kernels {
     Launch(stream, [this, jobs = RowByRow(jobs)] {
       const std::vector<Piece> pieces = Cut(jobs);
       pool_.ParallelFor(std::ssize(pieces), [&](int64_t i) {
-        ops_.convert(Narrow(jobs, pieces[i], &ConvertJob::from, &ConvertJob::to));
+        ops_.convert(
+            Narrow(jobs, pieces[i], &ConvertJob::from, &ConvertJob::to, &ConvertJob::dither));
       });
     });
   }
@@ -141,13 +141,13 @@ class CpuKernels final : public Kernels {
     Launch(stream, [this, jobs = std::move(jobs), state] {
       if (state->skipped != 0) return;
       for (const UpdateJob& job : jobs) {
-        if (job.first_moment.data != nullptr) ++*job.steps;
+        if (job.counts_steps()) ++*job.steps;
       }
       const std::vector<Piece> pieces = Cut(jobs);
       pool_.ParallelFor(std::ssize(pieces), [&](int64_t i) {
         const UpdateJob job =
             Narrow(jobs, pieces[i], &UpdateJob::gradient, &UpdateJob::weight, &UpdateJob::master,
-                   &UpdateJob::first_moment, &UpdateJob::second_moment);
+                   &UpdateJob::first_moment, &UpdateJob::second_moment, &UpdateJob::first);
         ops_.update(job, state->gradient_scale, *job.steps);
       });
     });

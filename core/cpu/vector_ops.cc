@@ -88,6 +88,8 @@ HWY_INLINE auto WithPointer(Elements elements, Body body) {
 
 #define SHARDLINE_LOOP_BODY HWY_ATTR __attribute__((always_inline))
 
+#include "core/cpu/block_loops.inc"
+
 template <typename From, typename To>
 void ConvertAs(const From* from, To* to, const ConvertJob& job) {
   const Floats scale = Splat(job.scale);
@@ -99,11 +101,13 @@ void ConvertAs(const From* from, To* to, const ConvertJob& job) {
 }
 
 void Convert(const ConvertJob& job) {
-  const int64_t bytes = job.count * SizeOf(job.to.dtype);
+  const int64_t bytes = BytesOf(job.to.dtype, job.count);
   if (job.from.data == nullptr) {
     if (!job.add) std::memset(job.to.data, 0, bytes);
   } else if (job.from.dtype == job.to.dtype && job.scale == 1 && !job.add) {
     std::memcpy(job.to.data, job.from.data, bytes);
+  } else if (job.goes_by_blocks()) {
+    ConvertBlocks(job);
   } else {
     WithPointer(job.from, [&](auto* from) HWY_ATTR {
       WithPointer(job.to, [&](auto* to) HWY_ATTR { ConvertAs(from, to, job); });
@@ -115,17 +119,18 @@ template <typename T>
 double SumAs(const T* first_row, const SumJob job) {
   const hn::ScalableTag<double> doubles;
   const Floats scale = Splat(job.scale);
+  auto* to = static_cast<float*>(job.to.data);
   auto total = hn::Zero(doubles);
   for (int64_t block = 0; block < job.count; block += kBlockElements) {
     Floats squares = hn::Zero(kFloats);
     const int64_t end = std::min(block + kBlockElements, job.count);
     ForEachVector(block, end, [&](int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
       Floats sum = Load(first_row + i, n);
-      if (job.in_order) sum += job.add ? Load(job.to + i, n) : hn::Zero(kFloats);
+      if (job.in_order) sum += job.add ? Load(to + i, n) : hn::Zero(kFloats);
       for (int row = 1; row < job.rows; ++row) sum += Load(first_row + row * job.row_stride + i, n);
       sum *= scale;
-      if (job.add && !job.in_order) sum += Load(job.to + i, n);
-      Store(sum, job.to + i, n);
+      if (job.add && !job.in_order) sum += Load(to + i, n);
+      Store(sum, to + i, n);
       squares = hn::MulAdd(sum, sum, squares);
     });
     total += hn::PromoteLowerTo(doubles, squares) + hn::PromoteUpperTo(doubles, squares);
@@ -134,6 +139,7 @@ double SumAs(const T* first_row, const SumJob job) {
 }
 
 double Sum(const SumJob& job) {
+  if (job.goes_by_blocks()) return SumBlocks(job);
   return WithPointer(job.first_row, [&](auto* row) HWY_ATTR { return SumAs(row, job); });
 }
 
@@ -168,7 +174,7 @@ HWY_INLINE void FetchAhead(const T* array, int64_t i, int64_t size) {
 // Replaces each weight by rule(weight, gradient, index, count).
 template <typename T, typename Rule>
 HWY_INLINE void Apply(const UpdateJob& job, T* weight, const Coefficients c, Rule rule) {
-  const float* gradient = job.gradient;
+  const auto* gradient = static_cast<const float*>(job.gradient.data);
   float* master = job.master;
   const int64_t size = job.count;
   ForEachVector(0, size, [=](int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
@@ -182,11 +188,10 @@ HWY_INLINE void Apply(const UpdateJob& job, T* weight, const Coefficients c, Rul
   });
 }
 
-template <typename Moment, typename T>
+template <typename T>
 void UpdateAs(const UpdateJob& job, T* weights, const Coefficients c) {
-  const bool nesterov = job.hyper.nesterov;
-  auto* first = static_cast<Moment*>(job.first_moment.data);
-  auto* second = static_cast<Moment*>(job.second_moment.data);
+  auto* first = static_cast<float*>(job.first_moment.data);
+  auto* second = static_cast<float*>(job.second_moment.data);
   const int64_t size = job.count;
   const auto adam = [=](Floats weight, Floats gradient, int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
     FetchAhead(first, i, size);
@@ -200,8 +205,9 @@ void UpdateAs(const UpdateJob& job, T* weights, const Coefficients c) {
   };
   const auto sgd = [=](Floats weight, Floats gradient, int64_t i, int64_t n) SHARDLINE_LOOP_BODY {
     if (first == nullptr) return SgdRule(c, weight, gradient);
+    FetchAhead(first, i, size);
     Floats velocity = Load(first + i, n);
-    weight = MomentumRule(c, nesterov, weight, gradient, velocity);
+    weight = MomentumRule(c, weight, gradient, velocity);
     Store(velocity, first + i, n);
     return weight;
   };
@@ -210,10 +216,10 @@ void UpdateAs(const UpdateJob& job, T* weights, const Coefficients c) {
 
 void Update(const UpdateJob& job, float gradient_scale, int64_t step) {
   const Coefficients c = MakeCoefficients(job.hyper, gradient_scale, step);
-  if (job.first_moment.dtype == DType::kBFloat16) {
-    UpdateAs<hwy::bfloat16_t>(job, static_cast<hwy::bfloat16_t*>(job.weight.data), c);
+  if (job.goes_by_blocks()) {
+    UpdateBlocks(job, c);
   } else {
-    WithPointer(job.weight, [&](auto* weights) HWY_ATTR { UpdateAs<float>(job, weights, c); });
+    WithPointer(job.weight, [&](auto* weights) HWY_ATTR { UpdateAs(job, weights, c); });
   }
 }
 

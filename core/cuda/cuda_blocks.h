@@ -8,6 +8,7 @@
 
 #include "core/cuda/cuda_launches.h"
 #include "core/cuda/cuda_quads.h"
+#include "core/cuda/cuda_teams.h"
 #include "core/kernels/coefficients.h"
 #include "core/kernels/exact_sum.h"
 #include "core/kernels/host_device.h"
@@ -23,17 +24,6 @@
 //                    additions is fixed
 
 namespace shardline::gpu {
-
-using Floats = float;
-SHARDLINE_HOST_DEVICE float Splat(float value) { return value; }
-SHARDLINE_HOST_DEVICE float MulAdd(float a, float b, float c) { return fmaf(a, b, c); }
-SHARDLINE_HOST_DEVICE float NegMulAdd(float a, float b, float c) { return fmaf(-a, b, c); }
-SHARDLINE_HOST_DEVICE float Sqrt(float value) { return sqrtf(value); }
-SHARDLINE_HOST_DEVICE float IfThenElse(bool is, float yes, float no) { return is ? yes : no; }
-
-#define SHARDLINE_RULE SHARDLINE_HOST_DEVICE
-#include "core/kernels/update_rules.inc"
-#undef SHARDLINE_RULE
 
 // The part of one job that one block works on.
 struct Tile {
@@ -83,19 +73,44 @@ SHARDLINE_HOST_DEVICE void ForEachQuad(const Tile& tile, int thread, bool aligne
   for (; i < tile.end; i += kStride) write(read(i, tile.end - i), i, tile.end - i);
 }
 
-template <typename Block>
-SHARDLINE_HOST_DEVICE void ConvertTile(const Block& block, const ConvertLaunch& launch) {
-  Tile tile = FindTile(launch.table, block.index());
-  const ConvertJob job = launch.table.jobs[tile.job];
-  // The job's tiles are those of its rows in turn.
+// Calls body(index) for each block of 64 elements that the thread's team has in the tile.
+template <typename Body>
+SHARDLINE_HOST_DEVICE void ForEachTeamBlock(const Tile& tile, int thread, Body body) {
+  constexpr int64_t kStride = kBlockThreads / kTeam * kBlockElements;
+  for (int64_t i = tile.begin + thread / kTeam * kBlockElements; i < tile.end; i += kStride)
+    body(i);
+}
+
+// The row that block `index` works on, and its `tile` of that. A job's tiles are those of its rows
+// in turn.
+SHARDLINE_HOST_DEVICE ConvertJob FindRow(const JobTable<ConvertJob>& table, int32_t index,
+                                         Tile& tile) {
+  tile = FindTile(table, index);
+  const ConvertJob& job = table.jobs[tile.job];
   const auto row_tiles = static_cast<int32_t>((job.count + kTileElements - 1) / kTileElements);
-  const int32_t row = (block.index() - FirstTile(launch.table, tile.job)) / row_tiles;
+  const int32_t row = (index - FirstTile(table, tile.job)) / row_tiles;
   tile.begin -= int64_t{row} * row_tiles * kTileElements;
   tile.end = tile.begin + kTileElements < job.count ? tile.begin + kTileElements : job.count;
-  WithPointer(job.from, [&](auto* first_from) {
-    WithPointer(job.to, [&](auto* first_to) {
-      const auto* from = first_from == nullptr ? first_from : first_from + row * job.from_stride;
-      auto* to = first_to + row * job.to_stride;
+  return job.Row(row);
+}
+
+// The kernels whose names end in ByBlocks take the jobs that go by blocks. They are apart so that
+// their registers do not slow the others.
+template <typename Block>
+SHARDLINE_HOST_DEVICE void ConvertTileByBlocks(const Block& block, const ConvertLaunch& launch) {
+  Tile tile;
+  const ConvertJob job = FindRow(launch.table, block.index(), tile);
+  block.Each([&](int thread) {
+    ForEachTeamBlock(tile, thread, [&](int64_t i) { ConvertBlock(job, i); });
+  });
+}
+
+template <typename Block>
+SHARDLINE_HOST_DEVICE void ConvertTile(const Block& block, const ConvertLaunch& launch) {
+  Tile tile;
+  const ConvertJob job = FindRow(launch.table, block.index(), tile);
+  WithPointer(job.from, [&](auto* from) {
+    WithPointer(job.to, [&](auto* to) {
       const auto read = [&](int64_t i, auto n) {
         return from == nullptr ? Quad{} : Load(from + i, n);
       };
@@ -119,12 +134,13 @@ template <typename Block>
 SHARDLINE_HOST_DEVICE void SumTile(const Block& block, const SumLaunch& launch) {
   const Tile tile = FindTile(launch.table, block.index());
   const SumJob job = launch.table.jobs[tile.job];
+  auto* to = static_cast<float*>(job.to.data);
   const auto thread_squares = [&](int thread) {
     double squares = 0;
     WithPointer(job.first_row, [&](auto* rows) {
       const auto read = [&](int64_t i, auto n) { return Load(rows + i, n); };
       const auto write = [&](Quad sum, int64_t i, auto n) {
-        Quad before = job.add ? Load(job.to + i, n) : Quad{};
+        Quad before = job.add ? Load(to + i, n) : Quad{};
         if (job.in_order) {
           for (int k = 0; k < kQuad; ++k) sum[k] += before[k];
           before = {};
@@ -138,12 +154,24 @@ SHARDLINE_HOST_DEVICE void SumTile(const Block& block, const SumLaunch& launch) 
           sum[k] = sum[k] * job.scale + before[k];
           quad_squares = MulAdd(sum[k], sum[k], quad_squares);
         }
-        Store(sum, job.to + i, n);
+        Store(sum, to + i, n);
         squares += quad_squares;
       };
-      const bool aligned = IsAligned(rows) && job.row_stride % kQuad == 0 && IsAligned(job.to);
+      const bool aligned = IsAligned(rows) && job.row_stride % kQuad == 0 && IsAligned(to);
       ForEachQuad<kQuadsPerThread>(tile, thread, aligned, read, write);
     });
+    return squares;
+  };
+  block.Sum(thread_squares, [&](double squares) { launch.tile_squares[block.index()] = squares; });
+}
+
+template <typename Block>
+SHARDLINE_HOST_DEVICE void SumTileByBlocks(const Block& block, const SumLaunch& launch) {
+  const Tile tile = FindTile(launch.table, block.index());
+  const SumJob job = launch.table.jobs[tile.job];
+  const auto thread_squares = [&](int thread) {
+    double squares = 0;
+    ForEachTeamBlock(tile, thread, [&](int64_t i) { squares += SumBlock(job, i); });
     return squares;
   };
   block.Sum(thread_squares, [&](double squares) { launch.tile_squares[block.index()] = squares; });
@@ -240,7 +268,7 @@ SHARDLINE_HOST_DEVICE void PrepareUpdate(const Block& block, const UpdateLaunch&
   block.Each([&](int thread) {
     if (thread >= launch.table.size || launch.state->skipped != 0) return;
     const UpdateJob& job = launch.table.jobs[thread];
-    if (job.first_moment.data != nullptr) ++*job.steps;
+    if (job.counts_steps()) ++*job.steps;
     launch.coefficients[thread] =
         MakeCoefficients(job.hyper, launch.state->gradient_scale, *job.steps);
   });
@@ -253,15 +281,16 @@ struct UpdateQuads {
   Quad second;
 };
 
-// `kMoments` is 2 for Adam, and 1 or 0 for SGD.
-template <int kMoments, typename Moment, typename T>
+// `kMoments` is 2 for Adam, 1 for Lion, and 1 or 0 for SGD.
+template <int kMoments, typename T>
 SHARDLINE_HOST_DEVICE void UpdateThread(const UpdateJob& job, T* weight, const Coefficients& c,
                                         const Tile& tile, int thread) {
-  auto* first = static_cast<Moment*>(job.first_moment.data);
-  auto* second = static_cast<Moment*>(job.second_moment.data);
+  const auto* gradients = static_cast<const float*>(job.gradient.data);
+  auto* first = static_cast<float*>(job.first_moment.data);
+  auto* second = static_cast<float*>(job.second_moment.data);
   const auto read = [&](int64_t i, auto n) {
     UpdateQuads q = {};
-    q.gradient = Load(job.gradient + i, n);
+    q.gradient = Load(gradients + i, n);
     if constexpr (kMoments >= 1) q.first = Load(first + i, n);
     if constexpr (kMoments == 2) q.second = Load(second + i, n);
     q.weight = LoadMaster(weight, job.master, i, n);
@@ -273,7 +302,7 @@ SHARDLINE_HOST_DEVICE void UpdateThread(const UpdateJob& job, T* weight, const C
       if constexpr (kMoments == 2) {
         q.weight[k] = AdamRule(c, q.weight[k], gradient, q.first[k], q.second[k]);
       } else if constexpr (kMoments == 1) {
-        q.weight[k] = MomentumRule(c, job.hyper.nesterov, q.weight[k], gradient, q.first[k]);
+        q.weight[k] = MomentumRule(c, q.weight[k], gradient, q.first[k]);
       } else {
         q.weight[k] = SgdRule(c, q.weight[k], gradient);
       }
@@ -283,38 +312,40 @@ SHARDLINE_HOST_DEVICE void UpdateThread(const UpdateJob& job, T* weight, const C
     if (!std::is_same_v<T, float> && job.master != nullptr) Store(q.weight, job.master + i, n);
     Store(q.weight, weight + i, n);
   };
-  const bool aligned = IsAligned(weight) && IsAligned(job.gradient) && IsAligned(job.master) &&
+  const bool aligned = IsAligned(weight) && IsAligned(gradients) && IsAligned(job.master) &&
                        IsAligned(first) && IsAligned(second);
   ForEachQuad<1>(tile, thread, aligned, read, write);
 }
 
-template <typename Moment, typename Block, typename T>
-SHARDLINE_HOST_DEVICE void UpdateTileAs(const Block& block, const UpdateJob& job, T* weight,
-                                        const Coefficients& c, const Tile& tile) {
-  block.Each([&](int thread) {
-    if (job.hyper.is_adam()) {
-      UpdateThread<2, Moment>(job, weight, c, tile, thread);
-    } else if (job.first_moment.data != nullptr) {
-      UpdateThread<1, Moment>(job, weight, c, tile, thread);
-    } else {
-      UpdateThread<0, float>(job, weight, c, tile, thread);
-    }
-  });
-}
-
-// Needs the coefficients that PrepareUpdate has left for the same launch.
+// Both need the coefficients that PrepareUpdate has left for the same launch.
 template <typename Block>
 SHARDLINE_HOST_DEVICE void UpdateTile(const Block& block, const UpdateLaunch& launch) {
   if (launch.state->skipped != 0) return;
   const Tile tile = FindTile(launch.table, block.index());
   const UpdateJob& job = launch.table.jobs[tile.job];
   const Coefficients c = launch.coefficients[tile.job];
-  if (job.first_moment.dtype == DType::kBFloat16) {
-    UpdateTileAs<__nv_bfloat16>(block, job, static_cast<__nv_bfloat16*>(job.weight.data), c, tile);
-  } else {
-    WithPointer(job.weight,
-                [&](auto* weight) { UpdateTileAs<float>(block, job, weight, c, tile); });
-  }
+  WithPointer(job.weight, [&](auto* weight) {
+    block.Each([&](int thread) {
+      if (job.hyper.is_adam()) {
+        UpdateThread<2>(job, weight, c, tile, thread);
+      } else if (job.first_moment.data != nullptr) {
+        UpdateThread<1>(job, weight, c, tile, thread);
+      } else {
+        UpdateThread<0>(job, weight, c, tile, thread);
+      }
+    });
+  });
+}
+
+template <typename Block>
+SHARDLINE_HOST_DEVICE void UpdateTileByBlocks(const Block& block, const UpdateLaunch& launch) {
+  if (launch.state->skipped != 0) return;
+  const Tile tile = FindTile(launch.table, block.index());
+  const UpdateJob& job = launch.table.jobs[tile.job];
+  const Coefficients c = launch.coefficients[tile.job];
+  block.Each([&](int thread) {
+    ForEachTeamBlock(tile, thread, [&](int64_t i) { UpdateBlock(job, c, i); });
+  });
 }
 
 }  // namespace shardline::gpu

@@ -45,6 +45,13 @@ void InBatches(const std::vector<Job>& jobs, int32_t max_tiles, JobTable<Job>& t
   launch();
 }
 
+// Those of `jobs` that go by blocks, or the others. Each kind has its own kernel.
+template <typename Job>
+std::vector<Job> OfKind(bool by_blocks, std::vector<Job> jobs) {
+  std::erase_if(jobs, [&](const Job& job) { return job.goes_by_blocks() != by_blocks; });
+  return jobs;
+}
+
 // Cuts jobs that have more tiles than the scratch memory has room for. Each piece but the last
 // fills a launch, so no two add to their squares at once.
 std::vector<SumJob> CutToFit(const std::vector<SumJob>& jobs) {
@@ -54,7 +61,7 @@ std::vector<SumJob> CutToFit(const std::vector<SumJob>& jobs) {
     for (; job.count > kMost; job.count -= kMost) {
       pieces.emplace_back(job).count = kMost;
       job.first_row = job.first_row + kMost;
-      job.to += kMost;
+      job.to = job.to + kMost;
       job.add_squares = true;
     }
     pieces.push_back(job);
@@ -107,19 +114,25 @@ class CudaKernels final : public Kernels {
   }
 
   void Convert(Stream& stream, std::vector<ConvertJob> jobs) override {
-    ConvertLaunch launch = {};
-    InBatches(jobs, kMaxTiles, launch.table,
-              [&] { Run(stream, kernels_.ConvertTile, launch.table.tiles(), launch); });
+    for (const bool by_blocks : {false, true}) {
+      const auto kernel = by_blocks ? kernels_.ConvertTileByBlocks : kernels_.ConvertTile;
+      ConvertLaunch launch = {};
+      InBatches(OfKind(by_blocks, jobs), kMaxTiles, launch.table,
+                [&] { Run(stream, kernel, launch.table.tiles(), launch); });
+    }
   }
 
   void Sum(Stream& stream, std::vector<SumJob> jobs) override {
     CudaStream& cuda = CudaStream::From(stream);
     const absl::MutexLock lock(&cuda.scratch_mutex);
-    SumLaunch launch = {.tile_squares = cuda.scratch.as<double>()};
-    InBatches(CutToFit(jobs), kMaxSumTiles, launch.table, [&] {
-      Run(stream, kernels_.SumTile, launch.table.tiles(), launch);
-      Run(stream, kernels_.FinishSum, launch.table.size, launch);
-    });
+    for (const bool by_blocks : {false, true}) {
+      const auto kernel = by_blocks ? kernels_.SumTileByBlocks : kernels_.SumTile;
+      SumLaunch launch = {.tile_squares = cuda.scratch.as<double>()};
+      InBatches(CutToFit(OfKind(by_blocks, jobs)), kMaxSumTiles, launch.table, [&] {
+        Run(stream, kernel, launch.table.tiles(), launch);
+        Run(stream, kernels_.FinishSum, launch.table.size, launch);
+      });
+    }
   }
 
   void Refresh(Stream& stream, RefreshJob job) override {
@@ -147,11 +160,14 @@ class CudaKernels final : public Kernels {
   void Update(Stream& stream, std::vector<UpdateJob> jobs, const StepState* state) override {
     CudaStream& cuda = CudaStream::From(stream);
     const absl::MutexLock lock(&cuda.scratch_mutex);
-    UpdateLaunch launch = {.state = state, .coefficients = cuda.scratch.as<Coefficients>()};
-    InBatches(jobs, kMaxTiles, launch.table, [&] {
-      Run(stream, kernels_.PrepareUpdate, std::min(launch.table.size, 1), launch);
-      Run(stream, kernels_.UpdateTile, launch.table.tiles(), launch);
-    });
+    for (const bool by_blocks : {false, true}) {
+      const auto kernel = by_blocks ? kernels_.UpdateTileByBlocks : kernels_.UpdateTile;
+      UpdateLaunch launch = {.state = state, .coefficients = cuda.scratch.as<Coefficients>()};
+      InBatches(OfKind(by_blocks, jobs), kMaxTiles, launch.table, [&] {
+        Run(stream, kernels_.PrepareUpdate, std::min(launch.table.size, 1), launch);
+        Run(stream, kernel, launch.table.tiles(), launch);
+      });
+    }
   }
 
  private:

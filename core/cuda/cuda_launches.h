@@ -79,15 +79,18 @@ struct DecideLaunch {
 };
 
 // Each kernel's name and arguments. cuda_blocks.h has a function of that name.
-#define SHARDLINE_CUDA_KERNELS(X)   \
-  X(ConvertTile, ConvertLaunch)     \
-  X(SumTile, SumLaunch)             \
-  X(FinishSum, SumLaunch)           \
-  X(RefreshTile, RefreshLaunch)     \
-  X(PrepareUpdate, UpdateLaunch)    \
-  X(UpdateTile, UpdateLaunch)       \
-  X(TotalValues, TotalLaunch)       \
-  X(AddExactSquares, SquaresLaunch) \
+#define SHARDLINE_CUDA_KERNELS(X)       \
+  X(ConvertTile, ConvertLaunch)         \
+  X(ConvertTileByBlocks, ConvertLaunch) \
+  X(SumTileByBlocks, SumLaunch)         \
+  X(SumTile, SumLaunch)                 \
+  X(FinishSum, SumLaunch)               \
+  X(RefreshTile, RefreshLaunch)         \
+  X(PrepareUpdate, UpdateLaunch)        \
+  X(UpdateTile, UpdateLaunch)           \
+  X(UpdateTileByBlocks, UpdateLaunch)   \
+  X(TotalValues, TotalLaunch)           \
+  X(AddExactSquares, SquaresLaunch)     \
   X(DecideOnce, DecideLaunch)
 
 }  // namespace shardline

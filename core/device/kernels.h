@@ -10,6 +10,8 @@
 
 namespace shardline {
 
+struct AdafactorPass;  // See core/kernels/adafactor_job.h.
+
 // A device's multi-tensor kernels. Each call queues its work on `stream`; the memory must stay
 // valid until that work is done.
 class Kernels {
@@ -23,7 +25,7 @@ class Kernels {
 
   // Copies, scales or adds arrays, in any pair of types, as ConvertJob describes.
   virtual void Convert(Stream& stream, std::vector<ConvertJob> jobs) = 0;
-  // Adds rows into fp32, and sums the result's squares, as SumJob describes.
+  // Adds rows in fp32, and sums the result's squares, as SumJob describes.
   virtual void Sum(Stream& stream, std::vector<SumJob> jobs) = 0;
   // Takes writes to a 16-bit weight into its master, as RefreshJob describes.
   virtual void Refresh(Stream& stream, RefreshJob job) = 0;
@@ -40,6 +42,9 @@ class Kernels {
 
   // Changes nothing if `state` says that the step is skipped.
   virtual void Update(Stream& stream, std::vector<UpdateJob> jobs, const StepState* state) = 0;
+
+  // Runs one of the passes of an Adafactor step.
+  virtual void Adafactor(Stream& /*stream*/, const AdafactorPass& /*pass*/) {}
 };
 
 }  // namespace shardline

@@ -30,10 +30,12 @@ struct StepState {
   int32_t good_steps = 0;    // Since the last skip.
   int32_t hysteresis = 0;    // Skips left before the loss scale drops.
   int32_t futile_skips = 0;  // Skips in a row with no smaller loss scale left to try.
+  uint32_t steps = 0;        // Skipped ones too. It keys the rounding of quantised gradients.
 };
 
 // Advances `state`, given the sum of squares of the whole scaled gradient.
 SHARDLINE_HOST_DEVICE void DecideStep(double squares, const StepRules& rules, StepState& state) {
+  ++state.steps;
   const double scale = state.loss_scale * rules.divisor;
   const double norm = std::sqrt(squares) / scale;
   const double clip = rules.max_norm > 0 ? std::min(1.0, rules.max_norm / (norm + 1e-6)) : 1.0;

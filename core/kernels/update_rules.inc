@@ -29,8 +29,17 @@ SHARDLINE_RULE Floats SgdRule(const Coefficients& c, Floats weight, Floats gradi
   return c.assigns ? gradient : NegMulAdd(Splat(c.rate), gradient, weight);
 }
 
-SHARDLINE_RULE Floats MomentumRule(const Coefficients& c, bool nesterov, Floats weight,
-                                   Floats gradient, Floats& velocity) {
+// Lion, and SGD with momentum.
+SHARDLINE_RULE Floats MomentumRule(const Coefficients& c, Floats weight, Floats gradient,
+                                   Floats& velocity) {
+  const Floats before = velocity;
   velocity = MulAdd(Splat(c.intake), gradient, Splat(c.momentum) * velocity);
-  return SgdRule(c, weight, nesterov ? MulAdd(Splat(c.momentum), velocity, gradient) : velocity);
+  if (!c.is_lion) {
+    return SgdRule(c, weight,
+                   c.nesterov ? MulAdd(Splat(c.momentum), velocity, gradient) : velocity);
+  }
+  const Floats direction = MulAdd(Splat(c.intake2), gradient, Splat(c.blend) * before);
+  const Floats sign = IfThenElse(direction > Splat(0), Splat(1),
+                                 IfThenElse(direction < Splat(0), Splat(-1), Splat(c.zero_sign)));
+  return NegMulAdd(Splat(c.rate), sign, weight * Splat(c.shrink));
 }

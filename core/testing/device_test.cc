@@ -108,7 +108,7 @@ TEST_P(DeviceTest, AnUpdateThatIsQueuedBeforeAnErrorDoesNotRunAfterIt) {
   kernels().Decide(*side_, &memory->squares, {}, &memory->state);
   kernels().Update(*side_,
                    {{.hyper = {Algorithm::kSgd, 1},
-                     .gradient = &memory->gradient,
+                     .gradient = {&memory->gradient},
                      .weight = {&memory->weight},
                      .steps = &memory->steps,
                      .count = 1}},

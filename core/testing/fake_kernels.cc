@@ -101,7 +101,7 @@ class Accesses : public std::vector<Access> {
   }
 
   void Add(Elements elements, int64_t count, bool writes) {
-    Add(static_cast<const char*>(elements.data), count * SizeOf(elements.dtype), writes);
+    Add(static_cast<const char*>(elements.data), BytesOf(elements.dtype, count), writes);
   }
 };
 

@@ -171,10 +171,10 @@ TEST_P(KernelsTest, ManyJobsOfAnyLengthAndAlignment) {
   for (int64_t job = 0, at = 0; job < kJobs; ++job) {
     const auto count = static_cast<int64_t>(job % 10 == 0 ? 8191 + random() % 3 : random() % 70);
     converts.push_back({{from + at}, {packed + at}, count, 1, true});
-    sums.push_back({{from + at}, 0, 1, summed + at, count, 1, true, squares + job});
+    sums.push_back({{from + at}, 0, 1, {summed + at}, count, 1, true, squares + job});
     updates.push_back(
         {{.algorithm = Algorithm::kSgd, .learning_rate = 1, .maximize = true, .momentum = 0.5},
-         from + at,
+         {from + at},
          {weights + at},
          nullptr,
          {moments + at},
@@ -203,7 +203,7 @@ TEST_P(KernelsTest, SumAddsRowsInOrderAndSquaresTheResult) {
     Floats expected(count + 1, 2);
     float* to = Put(expected);
     double* squares = PutSquares(5);
-    kernels().Sum(stream(), {{{Put(rows)}, count, 3, to, count, 0.25, true, squares}});
+    kernels().Sum(stream(), {{{Put(rows)}, count, 3, {to}, count, 0.25, true, squares}});
     double expected_squares = 0;
     for (int64_t i = 0; i < count; ++i) {
       expected[i] += (rows[i] + rows[count + i] + rows[2 * count + i]) * 0.25F;
@@ -222,11 +222,11 @@ TEST_P(KernelsTest, SquaresDoNotDependOnThreadsOrOnCutsBetweenBlocks) {
   double* squares = Put(std::vector<double>(3));
   const auto& ops = GetParam().ops;
   const std::unique_ptr<Kernels> alone = ops ? MakeCpuKernels(*ops, 1) : nullptr;
-  kernels().Sum(stream(), {{{row}, 0, 1, to, kCount, 1, false, squares}});
-  (alone ? *alone : kernels()).Sum(stream(), {{{row}, 0, 1, to, kCount, 1, false, squares + 1}});
-  kernels().Sum(stream(), {{{row}, 0, 1, to, kCut, 1, false, squares + 2}});
+  kernels().Sum(stream(), {{{row}, 0, 1, {to}, kCount, 1, false, squares}});
+  (alone ? *alone : kernels()).Sum(stream(), {{{row}, 0, 1, {to}, kCount, 1, false, squares + 1}});
+  kernels().Sum(stream(), {{{row}, 0, 1, {to}, kCut, 1, false, squares + 2}});
   kernels().Sum(stream(),
-                {{{row + kCut}, 0, 1, to + kCut, kCount - kCut, 1, false, squares + 2, true}});
+                {{{row + kCut}, 0, 1, {to + kCut}, kCount - kCut, 1, false, squares + 2, true}});
   const std::vector<double> results = Get(squares, 3);
   EXPECT_EQ(results[0], results[1]);
   EXPECT_NEAR(results[0], results[2], 1e-13 * results[0]);
@@ -240,7 +240,7 @@ TEST_P(KernelsTest, OneInfinityAnywhereShowsInTheSquares) {
     double* squares = PutSquares();
     kernels().Sum(
         stream(),
-        {{{Put(row), DType::kFloat16}, 0, 1, Put(Floats(kCount)), kCount, 1, false, squares}});
+        {{{Put(row), DType::kFloat16}, 0, 1, {Put(Floats(kCount))}, kCount, 1, false, squares}});
     EXPECT_FALSE(std::isfinite(Get(squares, 1)[0])) << bad;
   }
 }
@@ -268,7 +268,7 @@ TEST_P(KernelsTest, ASumInOrderDoesNotDependOnWhichRowsCameTogether) {
       kernels().Sum(stream(), {{.first_row = {first + row * kCount},
                                 .row_stride = kCount,
                                 .rows = together,
-                                .to = sum,
+                                .to = {sum},
                                 .count = kCount,
                                 .add = row > 0,
                                 .squares = PutSquares(),
@@ -323,7 +323,7 @@ TEST_P(KernelsTest, UpdateFollowsTheFormulas) {
                      .count = kCount};
     for (int step = 1; step <= 3; ++step) {
       const Floats gradient = Random(kCount, 10 + step);
-      job.gradient = Put(gradient);
+      job.gradient = {Put(gradient)};
       kernels().Update(stream(), {job}, Put(std::vector<StepState>{{.gradient_scale = 0.5}}));
       for (int64_t i = 0; i < kCount; ++i) {
         reference[i].Update(hyper, 0.5 * gradient[i], step);
@@ -342,9 +342,9 @@ TEST_P(KernelsTest, InfiniteWeightStaysWithoutCoupledDecay) {
                                     {.algorithm = Algorithm::kSgd, .momentum = 0.9}}) {
     float* values = Put(Floats{0, -kInfinity, 0, 0});
     int64_t* steps = Put(std::vector<int64_t>(1));
-    kernels().Update(stream(),
-                     {{hyper, values, {values + 1}, nullptr, {values + 2}, {values + 3}, steps, 1}},
-                     Put(std::vector<StepState>(1)));
+    kernels().Update(
+        stream(), {{hyper, {values}, {values + 1}, nullptr, {values + 2}, {values + 3}, steps, 1}},
+        Put(std::vector<StepState>(1)));
     EXPECT_THAT(Get(values + 1, 3), ElementsAre(-kInfinity, 0, 0));
   }
 }
@@ -354,7 +354,7 @@ TEST_P(KernelsTest, AssignedWeightsAreExact) {
   float* weight = Put(Floats{-kInfinity, kInfinity, 1});
   kernels().Update(stream(),
                    {{.hyper = {Algorithm::kAssign},
-                     .gradient = Put(assigned),
+                     .gradient = {Put(assigned)},
                      .weight = {weight},
                      .steps = Put(std::vector<int64_t>(1)),
                      .count = 3}},
@@ -368,7 +368,7 @@ TEST_P(KernelsTest, MasterKeepsSmallUpdatesAndYieldsToWrites) {
   float* master = Put(Floats(kCount, 0));
   const StepState* state = Put(std::vector<StepState>(1));
   const UpdateJob job{.hyper = {Algorithm::kSgd, 1},
-                      .gradient = Put(Floats(kCount, -0.25)),
+                      .gradient = {Put(Floats(kCount, -0.25))},
                       .weight = {weight, DType::kBFloat16},
                       .master = master,
                       .steps = Put(std::vector<int64_t>(1)),
@@ -391,7 +391,7 @@ TEST_P(KernelsTest, SkippedStepChangesNothing) {
   float* values = Put(Floats{kInfinity, 1, 2, 3});
   int64_t* steps = Put(std::vector<int64_t>{4});
   kernels().Update(stream(),
-                   {{{}, values, {values + 1}, nullptr, {values + 2}, {values + 3}, steps, 1}},
+                   {{{}, {values}, {values + 1}, nullptr, {values + 2}, {values + 3}, steps, 1}},
                    Put(std::vector<StepState>{{.skipped = 1}}));
   EXPECT_THAT(Get(values + 1, 3), ElementsAre(1, 2, 3));
   EXPECT_EQ(Get(steps, 1)[0], 4);
@@ -405,12 +405,11 @@ TEST_P(KernelsTest, DISABLED_IndicesHave64Bits) {
   kernels().Fill(stream(), gradient.data(), 0x40, 4 * kCount);
   const auto value = std::bit_cast<float>(0x40404040);
   double* squares = PutSquares();
-  kernels().Sum(stream(),
-                {{{gradient.data()}, 0, 1, weight.as<float>(), kCount, 1, false, squares}});
+  kernels().Sum(stream(), {{{gradient.data()}, 0, 1, {weight.data()}, kCount, 1, false, squares}});
   kernels().Convert(stream(), {{{gradient.data()}, {weight.data()}, kCount, 1, true}});
   kernels().Update(stream(),
                    {{.hyper = {Algorithm::kSgd, 4},
-                     .gradient = gradient.as<float>(),
+                     .gradient = {gradient.data()},
                      .weight = {weight.data()},
                      .steps = Put(std::vector<int64_t>(1)),
                      .count = kCount}},

@@ -44,7 +44,7 @@ absl::StatusOr<double> Measure(Device& device, DType dtype, int64_t count) {
   SHARDLINE_ASSIGN_OR_RETURN(const Buffer scalars,
                              device.Allocate(sizeof(first), "a step's state"));
   device.kernels().Copy(stream, &first, scalars.data(), sizeof(first));
-  const UpdateJob job = {.gradient = arrays[0].as<float>(),
+  const UpdateJob job = {.gradient = {arrays[0].data()},
                          .weight = {arrays[1].data(), dtype},
                          .master = dtype == DType::kFloat32 ? nullptr : arrays[2].as<float>(),
                          .first_moment = {arrays[3].data()},

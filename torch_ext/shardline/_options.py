@@ -81,6 +81,9 @@ class Options:
     buffer_dtype: torch.dtype | None = None  # The same for floating-point buffers.
     bf16_masters: bool
     bf16_moments: bool
+    eight_bit_moments: bool = False
+    quantized_weights: bool = False  # Gathers for the passes are in int8.
+    quantized_gradients: bool = False  # Reductions are in int4.
     communication_dtype: torch.dtype | None  # What gradients are rounded to for travel.
     autocast: bool
     autocast_dtype: torch.dtype | None  # None takes torch's default for the device.

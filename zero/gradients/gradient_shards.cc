@@ -269,7 +269,7 @@ void GradientShards::Run(std::span<const Sum> sums, const Round* averaged) {
   jobs.reserve(sums.size());
   if (!offloaded()) {
     for (const auto& [id, begin, job] : sums) {
-      jobs.emplace_back(job).to = reinterpret_cast<float*>(shards_.Locate(id).data) + begin;
+      jobs.emplace_back(job).to = Elements{shards_.Locate(id).data} + begin;
     }
     Launch(sums, std::move(jobs), averaged);
     return;
@@ -281,9 +281,9 @@ void GradientShards::Run(std::span<const Sum> sums, const Round* averaged) {
   std::vector<Mover::Move> saves;
   auto* room = chunk.memory.as<float>();
   for (const auto& [id, begin, job] : sums) {
-    jobs.emplace_back(job).to = room;
+    jobs.emplace_back(job).to = {room};
     if (const Location stored = shards_.Locate(id); stored.tier == Tier::DEVICE) {
-      jobs.back().to = reinterpret_cast<float*>(stored.data) + begin;
+      jobs.back().to = Elements{stored.data} + begin;
       continue;
     }
     if (job.count == 0) continue;
@@ -320,7 +320,8 @@ void GradientShards::Launch(std::span<const Sum> sums, std::vector<SumJob> jobs,
     double* limbs = exact_squares_.as<double>() + kLimbs * slots_[sums[i].id];
     if (sums[i].begin == 0)
       context_.kernels.Fill(context_.reduce, limbs, 0, kLimbs * sizeof(double));
-    context_.kernels.AddSquares(context_.reduce, jobs[i].to, jobs[i].count, limbs);
+    context_.kernels.AddSquares(context_.reduce, static_cast<float*>(jobs[i].to.data),
+                                jobs[i].count, limbs);
   }
 }
 

@@ -77,7 +77,7 @@ ReduceStrategy::Rows RelayThroughHosts(const Context& context, const Subgroup& g
   context.kernels.Sum(context.reduce, {{.first_row = first,
                                         .row_stride = relayed.size(),
                                         .rows = static_cast<int>(home.size()),
-                                        .to = static_cast<float*>(packed.data),
+                                        .to = {packed.data},
                                         .count = relayed.size(),
                                         .scale = 1 / divisor}});
   context.kernels.Convert(context.reduce, {{{packed.data}, first, relayed.size()}});

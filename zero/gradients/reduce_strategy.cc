@@ -142,7 +142,7 @@ class CopiedStrategy final : public ReduceStrategy {
     context_.kernels.Sum(context_.reduce, {{.first_row = rows.first,
                                             .row_stride = rows.stride,
                                             .rows = rows.count,
-                                            .to = sums + own,
+                                            .to = {sums + own},
                                             .count = share,
                                             .scale = static_cast<float>(rows.divided_by / divisor),
                                             .add = in_order,

@@ -40,7 +40,7 @@ void ReplicaExchange::Average(const Round& round, std::span<const SumJob> jobs) 
   pack.reserve(jobs.size());
   for (size_t i = 0; i < jobs.size(); ++i) {
     pack.push_back(
-        {{jobs[i].to}, Elements{row_.data(), dtype} + round.segments[i].column, jobs[i].count});
+        {jobs[i].to, Elements{row_.data(), dtype} + round.segments[i].column, jobs[i].count});
   }
   context_.kernels.Convert(context_.replicate, std::move(pack));
 
@@ -89,7 +89,7 @@ Elements ReplicaExchange::AverageIn16Bits(Communicator& replicas, DType dtype, i
   context_.kernels.Sum(context_.replicate, {{.first_row = received,
                                              .row_stride = share,
                                              .rows = replicas.size(),
-                                             .to = row_.as<float>(),
+                                             .to = {row_.data()},
                                              .count = share,
                                              .scale = 1 / static_cast<float>(replicas.size())}});
   context_.kernels.Convert(context_.replicate, {{{row_.data()}, own, share}});

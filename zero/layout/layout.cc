@@ -43,24 +43,18 @@ Layout::Layout(const EngineOptions& options, int rank, int world_size)
                           spec.numel() <= options.persistence_total() - persistent;
     if (persists) persistent += spec.numel();
     ids_.push_back(static_cast<ParamId>(ids_.size()));
-    const DType dtype = ToDType(spec.type());
-    const bool bf16 = dtype == DType::kBFloat16;
     const int owners = domains_[spec.domain()].owners;
     // A gather with no other rank would only copy the weight.
     const bool all_here = owners == 1 && world_size > 1 && weight_tier_ == Tier::DEVICE;
-    params_[ids_.back()] = {
-        .name = spec.name(),
-        .dtype = dtype,
-        .numel = spec.numel(),
-        .shard_numel = RoundUp(CeilDiv(spec.numel(), owners), kBlockElements),
-        .trainable = spec.trainable(),
-        .domain = spec.domain(),
-        .duplicate = spec.duplicate(),
-        .sharded = shards_weights && !persists && !spec.whole() && !all_here,
-        .has_master = dtype != DType::kFloat32 && !(bf16 && options.bf16_masters()),
-        .moment_dtype = bf16 && options.bf16_moments() ? dtype : DType::kFloat32,
-        .round_dtype =
-            options.has_communication_type() ? ToDType(options.communication_type()) : dtype};
+    params_[ids_.back()] = {.name = spec.name(),
+                            .dtype = ToDType(spec.type()),
+                            .numel = spec.numel(),
+                            .shard_numel = RoundUp(CeilDiv(spec.numel(), owners), kBlockElements),
+                            .trainable = spec.trainable(),
+                            .domain = spec.domain(),
+                            .duplicate = spec.duplicate(),
+                            .sharded = shards_weights && !persists && !spec.whole() && !all_here};
+    ChooseTypes(options, spec, params_[ids_.back()]);
   }
   const int secondary = options.mesh().secondary_size();
   if (shards_weights && gathers() && weight_tier_ != Tier::DISK && secondary < world_size) {
@@ -68,6 +62,29 @@ Layout::Layout(const EngineOptions& options, int rank, int world_size)
   }
   SizeLaunches(options.link());
   FormUnits(options);
+}
+
+void Layout::ChooseTypes(const EngineOptions& options, const ParamSpec& spec, Param& param) const {
+  const Domain& domain = domains_[param.domain];
+  const bool bf16 = param.dtype == DType::kBFloat16;
+  const bool own_master = bf16 && options.bf16_masters();
+  param.has_master = param.dtype != DType::kFloat32 && !own_master;
+  if (options.eight_bit_moments()) {
+    param.moment_dtypes = {DType::kSignedLog8, DType::kLog8};
+  } else if (bf16 && options.bf16_moments()) {
+    param.moment_dtypes = {DType::kBFloat16, DType::kBFloat16};
+  }
+  // Only a gradient that is summed once, and then goes to the fused update, can rest in 16 bits.
+  if (own_master && options.eight_bit_moments() && !accumulates_ && !reproducible_ &&
+      domain.replicas == 1) {
+    param.gradient_dtype = DType::kBFloat16;
+  }
+  const bool travels = param.sharded && (domain.owners > 1 || options.force_collectives());
+  param.gather_dtype =
+      options.quantized_weights() && travels && !spec.opaque() ? DType::kInt8 : param.dtype;
+  param.round_dtype =
+      options.has_communication_type() ? ToDType(options.communication_type()) : param.dtype;
+  if (options.quantized_gradients() && stage_ > 0 && !alone_) param.round_dtype = DType::kInt4;
 }
 
 // A power of two, so that the noise of a measurement seldom changes it.

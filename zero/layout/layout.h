@@ -2,6 +2,7 @@
 #define SHARDLINE_ZERO_LAYOUT_LAYOUT_H_
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -27,7 +28,11 @@ struct Param {
   // Only the owner keeps each shard of the weight. Otherwise the weight is whole on every rank.
   bool sharded = false;
   bool has_master = false;
-  DType moment_dtype = DType::kFloat32;
+  std::array<DType, 2> moment_dtypes = {};
+  // Of its gradient's shards at rest.
+  DType gradient_dtype = DType::kFloat32;
+  // What a sharded weight travels in for the passes.
+  DType gather_dtype = DType::kFloat32;
   // What its gradient travels in, unless that is a sum already.
   DType round_dtype = DType::kFloat32;
   // Of a sharded weight: the index of its unit, and where it lies in that when gathered.
@@ -35,7 +40,9 @@ struct Param {
   int64_t offset_in_unit = 0;
 
   int64_t shard_bytes() const { return shard_numel * SizeOf(dtype); }
-  int64_t moment_bytes() const { return shard_numel * SizeOf(moment_dtype); }
+  int64_t moment_bytes(int moment) const { return BytesOf(moment_dtypes[moment], shard_numel); }
+  int64_t gradient_bytes() const { return BytesOf(gradient_dtype, shard_numel); }
+  int64_t gather_bytes() const { return BytesOf(gather_dtype, shard_numel); }
 };
 
 // Sharded weights that are gathered together, in one launch.
@@ -137,6 +144,7 @@ class Layout {
   }
 
  private:
+  void ChooseTypes(const EngineOptions& options, const ParamSpec& spec, Param& param) const;
   void SizeLaunches(const Link& link);
   void FormUnits(const EngineOptions& options);
 

@@ -126,7 +126,8 @@ double Costs::Move(int64_t bytes, Tier tier) const {
 
 int64_t Costs::StateBytes(ParamId id) const {
   const Param& param = layout_[id];
-  return (param.has_master ? 2 : 1) * GradientBytes(id) + options_.moments() * param.moment_bytes();
+  return (param.has_master ? 2 : 1) * GradientBytes(id) +
+         options_.moments() * param.moment_bytes(0);
 }
 
 Costs::Update Costs::UpdateIn(ParamId id, Tier state, Tier weights) const {
