@@ -63,20 +63,40 @@ absl::StatusOr<Buffer> ValueAccess::Gather(ParamId id, const Buffer& own, int64_
   });
 }
 
-absl::Status ValueAccess::LoadState(ParamId id, State state, const Buffer& to) {
-  SHARDLINE_ASSIGN_OR_RETURN(const Location shard, parts_.optimizer->state().Locate(id, state));
-  const DType dtype = parts_.optimizer->state().TypeOf(id, state);
+absl::Status ValueAccess::Load(ParamId id, const Location& from, DType dtype, const Buffer& to) {
   if (dtype == DType::kFloat32) {
-    mover().Load(context_.compute, shard, to.data());
+    mover().Load(context_.compute, from, to.data());
     return absl::OkStatus();
   }
   SHARDLINE_ASSIGN_OR_RETURN(
       const Buffer stored,
-      parts_.ledger.Allocate(MemoryCategory::kCopies, layout_[id].moment_bytes(), "a moment"));
-  mover().Load(context_.compute, shard, stored.data());
+      parts_.ledger.Allocate(MemoryCategory::kCopies, BytesOf(dtype, layout_[id].shard_numel),
+                             "a copy of a shard"));
+  mover().Load(context_.compute, from, stored.data());
   context_.kernels.Convert(context_.compute,
                            {{{stored.data(), dtype}, {to.data()}, layout_.Owned(id)}});
   return absl::OkStatus();
+}
+
+absl::Status ValueAccess::Store(ParamId id, Elements from, const Location& to, DType dtype) {
+  Buffer rounded;
+  if (dtype != DType::kFloat32) {
+    SHARDLINE_ASSIGN_OR_RETURN(
+        rounded,
+        parts_.ledger.Allocate(MemoryCategory::kCopies, BytesOf(dtype, layout_[id].shard_numel),
+                               "a copy of a shard"));
+    context_.kernels.Convert(context_.compute,
+                             {{from, {rounded.data(), dtype}, layout_.Owned(id)}});
+    from = {rounded.data(), dtype};
+  }
+  mover().Save(context_.compute, from.data, to);
+  mover().Finish(context_.compute);
+  return context_.compute.status();
+}
+
+absl::Status ValueAccess::LoadState(ParamId id, State state, const Buffer& to) {
+  SHARDLINE_ASSIGN_OR_RETURN(const Location shard, parts_.optimizer->state().Locate(id, state));
+  return Load(id, shard, parts_.optimizer->state().TypeOf(id, state), to);
 }
 
 absl::Status ValueAccess::SetClipping(bool clips) {
@@ -135,8 +155,7 @@ absl::StatusOr<Buffer> ValueAccess::ReadGradient(ParamId id, bool whole) {
   SHARDLINE_RETURN_IF_ERROR(SettleGradients());
   if (!parts_.scheduler->present().Has(id)) return Buffer();
   return CopyOut(id, "gradient", whole, [&](const Buffer& own) {
-    mover().Load(context_.compute, parts_.scheduler->shards()[id], own.data());
-    return absl::OkStatus();
+    return Load(id, parts_.scheduler->shards()[id], layout_[id].gradient_dtype, own);
   });
 }
 
@@ -182,14 +201,12 @@ absl::Status ValueAccess::DropGradient(ParamId id) {
 absl::Status ValueAccess::SetNextWeight(ParamId id, const Buffer& own) {
   SHARDLINE_RETURN_IF_ERROR(Check(id));
   const Location shard = parts_.scheduler->shards()[id];
-  if (!parts_.scheduler->present().Has(id) || own.size() != shard.bytes) {
+  if (!parts_.scheduler->present().Has(id) || own.size() != layout_.Owned(id) * kFloatBytes) {
     return absl::InvalidArgumentError(
         absl::StrCat("'", layout_[id].name, "' has no gradient of ", own.size(), " bytes here"));
   }
   const Buffer kept = context_.device.Adopt(own);
-  mover().Save(context_.compute, kept.data(), shard);
-  mover().Finish(context_.compute);
-  return context_.compute.status();
+  return Store(id, {kept.data()}, shard, layout_[id].gradient_dtype);
 }
 
 absl::StatusOr<Buffer> ValueAccess::ReadMaster(ParamId id, bool whole) {
@@ -223,18 +240,8 @@ absl::Status ValueAccess::WriteState(ParamId id, State state, const Buffer& valu
   if (state == State::kMaster && !layout_[id].has_master) return absl::OkStatus();
   SHARDLINE_ASSIGN_OR_RETURN(const Location shard, parts_.optimizer->state().Locate(id, state));
   parts_.AwaitSave();
-  Elements own = whole ? layout_.OwnPart(id, {values.data()}) : Elements{values.data()};
-  Buffer rounded;
-  if (const DType dtype = parts_.optimizer->state().TypeOf(id, state); dtype != DType::kFloat32) {
-    SHARDLINE_ASSIGN_OR_RETURN(
-        rounded,
-        parts_.ledger.Allocate(MemoryCategory::kCopies, layout_[id].moment_bytes(), "a moment"));
-    context_.kernels.Convert(context_.compute, {{own, {rounded.data(), dtype}, layout_.Owned(id)}});
-    own = {rounded.data(), dtype};
-  }
-  mover().Save(context_.compute, own.data, shard);
-  mover().Finish(context_.compute);
-  return context_.compute.status();
+  const Elements own = whole ? layout_.OwnPart(id, {values.data()}) : Elements{values.data()};
+  return Store(id, own, shard, parts_.optimizer->state().TypeOf(id, state));
 }
 
 absl::StatusOr<int64_t> ValueAccess::ReadSteps(ParamId id) {

@@ -94,6 +94,9 @@ class ValueAccess {
                                   Fill fill);
   // The same for fp32 values that the engine holds.
   absl::StatusOr<Buffer> CopyOut(ParamId id, const char* what, bool whole, Fill fill);
+  // Between this rank's elements in fp32 and an array of them at rest, whose type is `dtype`.
+  absl::Status Load(ParamId id, const Location& from, DType dtype, const Buffer& to);
+  absl::Status Store(ParamId id, Elements from, const Location& to, DType dtype);
   absl::Status LoadState(ParamId id, State state, const Buffer& to);
   Mover& mover() { return *parts_.tiers.state().mover; }
 

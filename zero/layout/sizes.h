@@ -56,6 +56,7 @@ struct Sizes {
 
   // So that a chunk has room for a block's worth of elements of all five arrays of an update.
   static constexpr int64_t kChunkBlocks = 16;
+  static constexpr int64_t kLargestBlockBytes = 16 * kPageBytes;
 
   int64_t max_width = 0;    // Of the first domain's widest round, in elements.
   int64_t prefetch = 0;     // As in Placement.
@@ -64,7 +65,13 @@ struct Sizes {
   // What one checksum covers. Rounds and chunks are cut between such blocks.
   int64_t block_bytes() const {
     const auto row = static_cast<int64_t>(std::bit_floor<uint64_t>(max_width * sizeof(float)));
-    return std::clamp(std::min(row, chunk_bytes / kChunkBlocks), kPageBytes, 16 * kPageBytes);
+    return std::clamp(std::min(row, chunk_bytes / kChunkBlocks), kPageBytes, kLargestBlockBytes);
+  }
+
+  // The same for an array of `dtype`. Coded blocks and pages end together only this often.
+  static constexpr int64_t kCodedBlockElements = 65536;
+  int64_t block_bytes(DType dtype) const {
+    return IsCoded(dtype) ? BytesOf(dtype, kCodedBlockElements) : block_bytes();
   }
 
   // How many elements of a round of `width` each rank of a shard group sums. At stage 0 they share

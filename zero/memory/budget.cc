@@ -23,8 +23,18 @@ constexpr int64_t kMinChunkBytes = kMiB;
 
 // Rounds must begin between the blocks of a norm, and on disk between those of a checksum.
 Sizes Aligned(Sizes sizes, const Layout& layout) {
-  const int64_t unit =
-      layout.state_tier() == Tier::DISK ? sizes.block_bytes() / kFloatBytes : kBlockElements;
+  int64_t unit = kBlockElements;
+  if (layout.state_tier() == Tier::DISK) {
+    const auto any = [&](auto test) { return std::ranges::any_of(layout.ids(), test); };
+    // A chunk must hold Sizes::kCodedBlockElements of every array of an update.
+    if (any([&](ParamId id) { return IsCoded(layout[id].moment_dtypes[0]); })) {
+      sizes.chunk_bytes = std::max(sizes.chunk_bytes, kMinChunkBytes);
+    }
+    // Wider rounds get larger blocks, so 16-bit gradients are cut for the largest.
+    unit = any([&](ParamId id) { return layout[id].gradient_dtype != DType::kFloat32; })
+               ? Sizes::kLargestBlockBytes / SizeOf(DType::kBFloat16)
+               : sizes.block_bytes() / kFloatBytes;
+  }
   sizes.max_width = std::max<int64_t>(sizes.max_width / unit, 1) * unit;
   return sizes;
 }

@@ -33,19 +33,20 @@ class Predictor {
   const Footprint& result() const { return result_; }
 
  private:
-  void Rest(Tier tier, MemoryCategory category, int64_t bytes) {
+  void Rest(Tier tier, MemoryCategory category, int64_t bytes, DType dtype = DType::kFloat32) {
     if (tier != Tier::DISK) {
       (tier == Tier::HOST ? host_ : device_)[category] += bytes;
       return;
     }
     result_.disk[category] += RoundUp(bytes, kPageBytes);
     host_[MemoryCategory::kStaging] +=
-        CeilDiv(bytes, sizes_.block_bytes()) * int64_t{sizeof(uint64_t)};
+        CeilDiv(bytes, sizes_.block_bytes(dtype)) * int64_t{sizeof(uint64_t)};
   }
 
-  void Rest(Tier home, Tier tier, MemoryCategory category, int64_t bytes) {
-    Rest(home, category, bytes);
-    if (tier != home) Rest(tier, category, bytes);
+  void Rest(Tier home, Tier tier, MemoryCategory category, int64_t bytes,
+            DType dtype = DType::kFloat32) {
+    Rest(home, category, bytes, dtype);
+    if (tier != home) Rest(tier, category, bytes, dtype);
   }
 
   void AddWeights() {
@@ -70,15 +71,14 @@ class Predictor {
   void AddState() {
     const Tier home = layout_.state_tier();
     for (const ParamId id : layout_.IdsWhere(&Param::trainable, true)) {
-      const int64_t bytes = layout_[id].shard_numel * kFloatBytes;
-      if (!layout_.shards_lie_in_sums()) {
-        Rest(home, placement_.state[id], MemoryCategory::kGradientShards, bytes);
-      }
-      if (layout_[id].has_master)
-        Rest(home, placement_.state[id], MemoryCategory::kOptimizerState, bytes);
+      const Param& param = layout_[id];
+      const auto add = [&](MemoryCategory category, DType dtype) {
+        Rest(home, placement_.state[id], category, BytesOf(dtype, param.shard_numel), dtype);
+      };
+      if (!layout_.shards_lie_in_sums()) add(MemoryCategory::kGradientShards, param.gradient_dtype);
+      if (param.has_master) add(MemoryCategory::kOptimizerState, DType::kFloat32);
       for (int array = 0; array < options_.moments(); ++array) {
-        Rest(home, placement_.state[id], MemoryCategory::kOptimizerState,
-             layout_[id].moment_bytes());
+        add(MemoryCategory::kOptimizerState, param.moment_dtypes[std::min(array, 1)]);
       }
     }
     // Norms, step counts and the step's state.

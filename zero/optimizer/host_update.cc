@@ -42,15 +42,27 @@ struct HostUpdate::Chunk {
   EventPtr downloaded;  // Null if nothing comes from the device.
 };
 
-UpdateJob HostUpdate::Job::At(const Addresses& data, int64_t elements) const {
-  const auto floats = [&](Array array) { return reinterpret_cast<float*>(data[array]); };
-  return {.hyper = hyper,
-          .gradient = floats(kGradient),
-          .weight = {data[kWeight], dtype},
-          .master = floats(kMaster),
-          .first_moment = {data[kFirstMoment], moment_dtype},
-          .second_moment = {data[kSecondMoment], moment_dtype},
-          .count = elements};
+UpdateJob HostUpdate::Job::At(const Addresses& data, int64_t begin, int64_t elements) const {
+  const auto typed = [&](Array array) { return Elements{data[array], dtypes[array]}; };
+  UpdateJob job = {.hyper = hyper,
+                   .gradient = typed(kGradient),
+                   .weight = typed(kWeight),
+                   .master = reinterpret_cast<float*>(data[kMaster]),
+                   .first_moment = typed(kFirstMoment),
+                   .second_moment = typed(kSecondMoment),
+                   .count = elements};
+  job.first = first + begin;
+  return job;
+}
+
+// That depends on which arrays exist, and those on disk have no address.
+bool HostUpdate::Job::counts_steps() const {
+  float anywhere = 0;
+  Addresses data;
+  std::ranges::transform(arrays, data.begin(), [&](const Location& array) {
+    return array ? reinterpret_cast<char*>(&anywhere) : nullptr;
+  });
+  return At(data, 0, count).counts_steps();
 }
 
 absl::StatusOr<std::unique_ptr<HostUpdate>> HostUpdate::Create(const Context& context) {
@@ -73,30 +85,36 @@ bool HostUpdate::IsStaged(const Location& array) const {
 }
 
 int64_t HostUpdate::Fill(Chunk& chunk, const Job& job, int64_t begin) const {
-  const auto size_of = [&](int array) {
-    if (array == kFirstMoment || array == kSecondMoment) return SizeOf(job.moment_dtype);
-    return SizeOf(array == kWeight ? job.dtype : DType::kFloat32);
+  const auto staged_bytes = [&](int64_t elements) {
+    int64_t bytes = 0;
+    for (int array = 0; array < kArrays; ++array) {
+      if (!IsStaged(job.arrays[array])) continue;
+      bytes += RoundUp(BytesOf(job.dtypes[array], elements), kPageBytes);
+    }
+    return bytes;
   };
-  int64_t element_bytes = 0;
-  int64_t rest_bytes = 0;
   int64_t count = job.count - begin;
-  for (int array = 0; array < kArrays; ++array) {
-    if (!IsStaged(job.arrays[array])) continue;
-    element_bytes += size_of(array);
-    rest_bytes += RoundUp(count * size_of(array), kPageBytes);
-  }
   // Also where little is staged, a chunk ends soon enough for the forward pass to follow.
   const int64_t most = context_.sizes.chunk_bytes / 2 - chunk.elements;
-  if (rest_bytes > chunk.room.size() || count > most) {
-    const int64_t unit = context_.sizes.block_bytes() / SizeOf(job.dtype);
-    const int64_t fitting = element_bytes == 0 ? most : chunk.room.size() / element_bytes;
+  if (staged_bytes(count) > chunk.room.size() || count > most) {
+    // A job is cut between the checksums' blocks of all its arrays. No plain one is narrower than
+    // the weight.
+    const bool coded_on_disk =
+        std::ranges::any_of(std::array{kFirstMoment, kSecondMoment}, [&](Array array) {
+          return IsCoded(job.dtypes[array]) && job.arrays[array].tier == Tier::DISK;
+        });
+    const int64_t unit = coded_on_disk ? Sizes::kCodedBlockElements
+                                       : context_.sizes.block_bytes() / SizeOf(job.dtypes[kWeight]);
+    const int64_t unit_bytes = staged_bytes(unit);
+    const int64_t fitting = unit_bytes == 0 ? most : chunk.room.size() / unit_bytes * unit;
     count = std::min({count, most, fitting}) / unit * unit;
     if (count == 0) return 0;
   }
 
   Addresses data = {};
   for (int array = 0; array < kArrays; ++array) {
-    const Location stored = job.arrays[array].Slice(begin * size_of(array), count * size_of(array));
+    const DType dtype = job.dtypes[array];
+    const Location stored = job.arrays[array].Slice(BytesOf(dtype, begin), BytesOf(dtype, count));
     data[array] = stored.data;
     if (!IsStaged(stored)) continue;
     const int64_t pages = RoundUp(stored.bytes, kPageBytes);
@@ -106,7 +124,7 @@ int64_t HostUpdate::Fill(Chunk& chunk, const Job& job, int64_t begin) const {
     chunk.in.Add(static_cast<Array>(array), stored, memory);
     if (array != kGradient) chunk.out.Add(static_cast<Array>(array), stored, memory);
   }
-  chunk.jobs.push_back(job.At(data, count));
+  chunk.jobs.push_back(job.At(data, begin, count));
   chunk.steps.push_back(job.steps);
   chunk.elements += count;
   return count;

@@ -28,14 +28,17 @@ class HostUpdate {
   // An UpdateJob whose arrays may be anywhere.
   struct Job {
     Hyperparameters hyper;
-    DType dtype = DType::kFloat32;
-    DType moment_dtype = DType::kFloat32;
+    std::array<DType, kArrays> dtypes = {};
+    int64_t first = 0;  // In the parameter.
     int64_t count = 0;
     int64_t steps = 0;  // Before this one.
     std::array<Location, kArrays> arrays;
 
-    // The kernel's job for `elements` of them that are at `data`, without its step count.
-    UpdateJob At(const Addresses& data, int64_t elements) const;
+    // The kernel's job for the `elements` from `begin` on, which are at `data`, without its step
+    // count.
+    UpdateJob At(const Addresses& data, int64_t begin, int64_t elements) const;
+    // As UpdateJob's.
+    bool counts_steps() const;
   };
 
   // Allocates the ring and starts the threads. `context` must outlive the result.

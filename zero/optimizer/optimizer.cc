@@ -75,7 +75,8 @@ uint64_t Optimizer::DigestOf(std::span<const ParamGroup> groups) {
   std::vector<double> values;
   for (const auto& [h, params] : groups) {
     AppendAll(values, h.algorithm, h.learning_rate, h.weight_decay, h.maximize, h.beta1, h.beta2,
-              h.epsilon, h.bias_correction, h.momentum, h.dampening, h.nesterov, params.size());
+              h.epsilon, h.bias_correction, h.momentum, h.dampening, h.nesterov, h.zero_sign,
+              params.size());
     for (const ParamId id : params) AppendAll(values, id);
   }
   return Fingerprint(std::as_bytes(std::span(values)));
@@ -211,10 +212,12 @@ absl::Status Optimizer::Apply(std::span<const ParamGroup> groups, const ParamSet
 HostUpdate::Job Optimizer::MakeJob(const Update& update, const GradientShards& gradients,
                                    const Weights& weights) const {
   const auto& [id, hyper] = update;
+  const Param& param = context_.layout[id];
   return {
       .hyper = *hyper,
-      .dtype = context_.layout[id].dtype,
-      .moment_dtype = context_.layout[id].moment_dtype,
+      .dtypes = {param.gradient_dtype, param.dtype, DType::kFloat32, param.moment_dtypes[0],
+                 param.moment_dtypes[1]},
+      .first = context_.layout.owner(id) * param.shard_numel,
       .count = context_.layout.Owned(id),
       .arrays = {gradients[id], weights.Shard(id), arrays_.ForUpdate(*hyper, id, State::kMaster),
                  arrays_.ForUpdate(*hyper, id, State::kFirstMoment),
@@ -228,7 +231,7 @@ void Optimizer::UpdateOnDevice(std::span<const Update> updates, const GradientSh
     const HostUpdate::Job job = MakeJob(update, gradients, weights);
     HostUpdate::Addresses data;
     std::ranges::transform(job.arrays, data.begin(), &Location::data);
-    jobs.push_back(job.At(data, job.count));
+    jobs.push_back(job.At(data, 0, job.count));
     jobs.back().steps = steps + static_cast<int>(update.id);
   }
   const Ranges::Range range =
@@ -265,7 +268,7 @@ void Optimizer::UpdateInTiers(std::vector<Update> updates, const GradientShards&
   for (const Update& update : updates) {
     HostUpdate::Job job = MakeJob(update, gradients, weights);
     job.steps = *arrays_.steps(update.id);
-    if (job.arrays[HostUpdate::kFirstMoment]) ++*arrays_.steps(update.id);
+    if (job.counts_steps()) ++*arrays_.steps(update.id);
     const bool resident = std::ranges::all_of(
         job.arrays, [](const Location& array) { return !array || array.tier == Tier::DEVICE; });
     (resident || !layout[update.id].sharded ? ready : later).push_back(update.id);

@@ -10,10 +10,8 @@
 namespace shardline {
 namespace {
 
-bool HasSecondMoment(const Hyperparameters& hyper) { return hyper.is_adam(); }
-bool HasFirstMoment(const Hyperparameters& hyper) {
-  return HasSecondMoment(hyper) || hyper.momentum != 0;
-}
+bool HasFirstMoment(const Hyperparameters& hyper) { return hyper.moments() >= 1; }
+bool HasSecondMoment(const Hyperparameters& hyper) { return hyper.moments() >= 2; }
 
 BufferTable MakeTable(const Context& context, const char* purpose,
                       BufferTable::Precision precision) {
@@ -27,8 +25,9 @@ BufferTable MakeTable(const Context& context, const char* purpose,
 OptimizerState::OptimizerState(const Context& context)
     : context_(context),
       masters_(MakeTable(context, "master weights", BufferTable::Precision::kFloat32)),
-      first_moments_(MakeTable(context, "first moments", BufferTable::Precision::kOfMoments)),
-      second_moments_(MakeTable(context, "second moments", BufferTable::Precision::kOfMoments)),
+      first_moments_(MakeTable(context, "first moments", BufferTable::Precision::kOfFirstMoment)),
+      second_moments_(
+          MakeTable(context, "second moments", BufferTable::Precision::kOfSecondMoment)),
       host_steps_(context.layout.offloads() ? context.layout.size() : 0) {}
 
 absl::Status OptimizerState::Allocate() {

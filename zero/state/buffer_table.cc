@@ -38,13 +38,25 @@ Tiers::TierPath& BufferTable::path() const {
 }
 
 DType BufferTable::Type(ParamId id) const {
-  if (precision_ == Precision::kOfMoments) return context_.layout[id].moment_dtype;
-  return precision_ == Precision::kFloat32 ? DType::kFloat32 : context_.layout[id].dtype;
+  const Param& param = context_.layout[id];
+  switch (precision_) {
+    case Precision::kOfParam:
+      return param.dtype;
+    case Precision::kOfGradient:
+      return param.gradient_dtype;
+    case Precision::kOfFirstMoment:
+      return param.moment_dtypes[0];
+    case Precision::kOfSecondMoment:
+      return param.moment_dtypes[1];
+    case Precision::kFloat32:
+      break;
+  }
+  return DType::kFloat32;
 }
 
 int64_t BufferTable::Bytes(ParamId id) const {
   const int shards = extent_ == Extent::kWhole ? context_.layout.owners(id) : 1;
-  return shards * context_.layout[id].shard_numel * SizeOf(Type(id));
+  return shards * BytesOf(Type(id), context_.layout[id].shard_numel);
 }
 
 absl::Status BufferTable::Ensure(std::span<const ParamId> ids) {
@@ -86,10 +98,10 @@ absl::Status BufferTable::EnsureOnDisk(std::span<const ParamId> ids) {
   SwapFile& disk = *path().disk;
   for (const ParamId id : ids) {
     if (regions_[id] != nullptr) continue;
-    SHARDLINE_ASSIGN_OR_RETURN(
-        regions_[id],
-        disk.Add(absl::StrCat("the ", purpose_, " of '", context_.layout[id].name, "'"),
-                 context_.layout.Owned(id) * SizeOf(Type(id))));
+    SHARDLINE_ASSIGN_OR_RETURN(regions_[id], disk.Add(absl::StrCat("the ", purpose_, " of '",
+                                                                   context_.layout[id].name, "'"),
+                                                      BytesOf(Type(id), context_.layout.Owned(id)),
+                                                      context_.sizes.block_bytes(Type(id))));
   }
   return absl::OkStatus();
 }
@@ -116,7 +128,7 @@ absl::Status BufferTable::Move(ParamId id, Tier tier) {
 
 absl::Status BufferTable::Park(bool pinned, absl::FunctionRef<bool(ParamId)> has_values) {
   const auto room = [&](ParamId id) {
-    return has_values(id) ? context_.layout[id].shard_numel * SizeOf(Type(id)) : 0;
+    return has_values(id) ? BytesOf(Type(id), context_.layout[id].shard_numel) : 0;
   };
   std::vector<ParamId> ids;
   int64_t bytes = 0;
@@ -175,7 +187,7 @@ absl::Status BufferTable::Unpark() {
 }
 
 Location BufferTable::Locate(ParamId id) const {
-  const int64_t bytes = context_.layout.Owned(id) * SizeOf(Type(id));
+  const int64_t bytes = BytesOf(Type(id), context_.layout.Owned(id));
   if (parked_[id].parked) return {Tier::HOST, bytes, parked_[id].memory.data()};
   if (const RelocatedShard& relocated = relocated_[id]; relocated.memory)
     return {relocated.tier, bytes, relocated.memory.data()};

@@ -20,7 +20,13 @@ namespace shardline {
 class BufferTable {
  public:
   enum class Extent : uint8_t { kShard, kWhole };
-  enum class Precision : uint8_t { kOfParam, kOfMoments, kFloat32 };
+  enum class Precision : uint8_t {
+    kOfParam,
+    kOfGradient,
+    kOfFirstMoment,
+    kOfSecondMoment,
+    kFloat32
+  };
   // Where the group provides the memory, Ensure is collective. Shared buffers are the same on all
   // ranks of a shard group.
   enum class MemoryKind : uint8_t { kDevice, kShared, kSymmetric, kHost, kPinned, kDisk };
@@ -48,7 +54,8 @@ class BufferTable {
   absl::Status Unpark();
   bool has_parked() const { return has_parked_; }
 
-  // This rank's elements, without padding. Empty for a parameter that has none.
+  // This rank's elements, without padding but for that of a coded block. Empty for a parameter that
+  // has none.
   Location Locate(ParamId id) const;
 
   // Empty for a parameter that has none, and on disk.

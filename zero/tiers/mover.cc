@@ -9,8 +9,8 @@
 namespace shardline {
 
 Mover::Mover(Kernels& kernels, const SwapFile& disk, std::unique_ptr<Stream> stream,
-             const std::vector<Buffer>& chunks, int64_t block_bytes)
-    : kernels_(kernels), disk_(&disk), block_bytes_(block_bytes), stream_(std::move(stream)) {
+             const std::vector<Buffer>& chunks)
+    : kernels_(kernels), disk_(&disk), stream_(std::move(stream)) {
   chunks_.reserve(chunks.size());
   for (const Buffer& memory : chunks) chunks_.push_back({memory, nullptr});
 }
@@ -21,7 +21,8 @@ std::vector<Mover::Batch> Mover::Pack(std::span<const Move> moves) {
   for (const auto& [stored, device] : moves) {
     for (int64_t at = 0; stored.tier == Tier::DISK && at < stored.bytes;) {
       const int64_t left = stored.bytes - at;
-      const int64_t bytes = left <= room.size() ? left : room.size() / block_bytes_ * block_bytes_;
+      const int64_t block = stored.region->block_bytes;
+      const int64_t bytes = left <= room.size() ? left : room.size() / block * block;
       if (bytes == 0) {
         batches.push_back({&chunks_[next_++ % chunks_.size()], {}, {}});
         room = batches.back().chunk->memory;

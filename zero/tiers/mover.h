@@ -31,9 +31,9 @@ class Mover {
 
   // For memory alone.
   explicit Mover(Kernels& kernels) : kernels_(kernels) {}
-  // `stream` is one of the host's, and does the I/O.
+  // `stream` is one of the host's, and does the I/O. A chunk must hold a block of any region.
   Mover(Kernels& kernels, const SwapFile& disk, std::unique_ptr<Stream> stream,
-        const std::vector<Buffer>& chunks, int64_t block_bytes);
+        const std::vector<Buffer>& chunks);
 
   // The device's memory is written or read on `stream`.
   void Load(Stream& stream, std::span<const Move> moves);
@@ -69,7 +69,6 @@ class Mover {
 
   Kernels& kernels_;
   const SwapFile* const disk_ = nullptr;
-  const int64_t block_bytes_ = 0;
   std::vector<Chunk> chunks_;
   size_t next_ = 0;
   const std::unique_ptr<Stream> stream_;  // Last, so that its work ends before the rest goes.

@@ -22,7 +22,8 @@ absl::Status SwapError(int job_rank, std::string_view task, const absl::Status& 
 
 // Calls visit(memory, checksum) for each block.
 template <typename Visit>
-void ForEachBlock(const SwapFile::Transfer& transfer, int64_t block_bytes, Visit visit) {
+void ForEachBlock(const SwapFile::Transfer& transfer, Visit visit) {
+  const int64_t block_bytes = transfer.region->block_bytes;
   for (int64_t at = 0; at < transfer.bytes; at += block_bytes) {
     visit(std::span(transfer.memory.data() + at, std::min(block_bytes, transfer.bytes - at)),
           transfer.region->checksums[(transfer.begin + at) / block_bytes]);
@@ -69,12 +70,14 @@ absl::Status SwapFile::Reserve(int64_t bytes) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::unique_ptr<SwapFile::Region>> SwapFile::Add(std::string label, int64_t bytes) {
+absl::StatusOr<std::unique_ptr<SwapFile::Region>> SwapFile::Add(std::string label, int64_t bytes,
+                                                                int64_t block_bytes) {
+  if (block_bytes == 0) block_bytes = block_bytes_;
   const int64_t pages = RoundUp(bytes, kPageBytes);
   SHARDLINE_RETURN_IF_ERROR(Reserve(pages));
   used_ += pages;
-  return std::make_unique<Region>(std::move(label), used_ - pages, bytes,
-                                  std::vector(CeilDiv(bytes, block_bytes_), kNeverWritten));
+  return std::make_unique<Region>(std::move(label), used_ - pages, bytes, block_bytes,
+                                  std::vector(CeilDiv(bytes, block_bytes), kNeverWritten));
 }
 
 absl::Status SwapFile::Discard(const Region& region) {
@@ -88,7 +91,7 @@ absl::Status SwapFile::Read(std::span<const Transfer> transfers) const {
   reads.reserve(transfers.size());
   for (const Transfer& transfer : transfers) {
     bool written = false;
-    ForEachBlock(transfer, block_bytes_, [&](std::span<char> /*block*/, uint64_t checksum) {
+    ForEachBlock(transfer, [&](std::span<char> /*block*/, uint64_t checksum) {
       written |= checksum != kNeverWritten;
     });
     const int64_t offset = transfer.region->offset + transfer.begin;
@@ -107,7 +110,7 @@ absl::Status SwapFile::Read(std::span<const Transfer> transfers) const {
 
 absl::Status SwapFile::Verify(const Transfer& transfer) const {
   absl::Status status;
-  ForEachBlock(transfer, block_bytes_, [&](std::span<char> block, uint64_t checksum) {
+  ForEachBlock(transfer, [&](std::span<char> block, uint64_t checksum) {
     if (checksum == kNeverWritten) {
       std::ranges::fill(block, 0);
     } else if (status.ok() && Checksum(block) != checksum) {
@@ -124,7 +127,7 @@ absl::Status SwapFile::Write(std::span<const Transfer> transfers) const {
   std::vector<EventPtr> writes;
   writes.reserve(transfers.size());
   for (const Transfer& transfer : transfers) {
-    ForEachBlock(transfer, block_bytes_,
+    ForEachBlock(transfer,
                  [](std::span<char> block, uint64_t& checksum) { checksum = Checksum(block); });
     writes.push_back(io_.Write(file_, transfer.region->offset + transfer.begin, Pages(transfer)));
   }

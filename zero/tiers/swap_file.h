@@ -29,6 +29,7 @@ class SwapFile {
     std::string label;  // As in "the first moments of 'fc.weight'".
     int64_t offset = 0;
     int64_t bytes = 0;
+    int64_t block_bytes = 0;
     std::vector<uint64_t> checksums;  // For each block. 0 stands for one that was never written.
   };
 
@@ -49,8 +50,10 @@ class SwapFile {
 
   // Takes disk space now, for regions of `bytes` in all. Each takes whole pages.
   absl::Status Reserve(int64_t bytes);
-  // Takes reserved space, or reserves more. Neither is thread-safe.
-  absl::StatusOr<std::unique_ptr<Region>> Add(std::string label, int64_t bytes);
+  // Takes reserved space, or reserves more. Neither is thread-safe. The region's blocks have the
+  // file's size unless `block_bytes`, a multiple of a page, gives another.
+  absl::StatusOr<std::unique_ptr<Region>> Add(std::string label, int64_t bytes,
+                                              int64_t block_bytes = 0);
   // Gives a region's space back to the file system.
   absl::Status Discard(const Region& region);
 

@@ -56,8 +56,7 @@ absl::Status Tiers::OpenDisk(TierPath& path, const std::string& directory, int64
   SHARDLINE_RETURN_IF_ERROR(path.disk->Reserve(bytes));
   SHARDLINE_ASSIGN_OR_RETURN(auto stream, CreateHostStream());
   SHARDLINE_ASSIGN_OR_RETURN(const auto chunks, AllocateChunks(path, Sizes::kMoverChunks));
-  path.mover = std::make_unique<Mover>(device_.kernels(), *path.disk, std::move(stream), chunks,
-                                       sizes_.block_bytes());
+  path.mover = std::make_unique<Mover>(device_.kernels(), *path.disk, std::move(stream), chunks);
   return absl::OkStatus();
 }
 
