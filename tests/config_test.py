@@ -95,7 +95,6 @@ def test_the_announced_memory_is_what_training_holds(caplog):
             {"shardline": {"shard_size": 2}, "zero_optimization": {"mics_shard_size": 4}},
             "mean the same, and differ",
         ),
-        ({"zero_optimization": {"zero_quantized_gradients": True}}, "quantised traffic"),
         ({"gradient_cliping": 1}, "did you mean 'gradient_clipping'"),
         ({"bf16": {"enabled": True}, "bfloat16": {"enabled": False}}, "are one key, and differ"),
         ({"zero_optimization": {"sub_group_size": -1e9}}, "sub_group_size' must be a number"),

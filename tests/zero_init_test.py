@@ -300,8 +300,6 @@ def test_arguments_are_refused_or_reported():
             "remote_device": "tape",
             "dtype": torch.int8,
             "mpu": object(),
-            "zero_quantized_weights": True,
-            "zero_quantized_nontrainable_weights": True,
             "param_swapper": object(),
             "tensor_overrides": ["dtype"],
         }.items():
@@ -317,12 +315,13 @@ def test_arguments_are_refused_or_reported():
                 pass
 
         idle = {"mem_efficient_linear": False, "pin_memory": True, "remote_device": "cuda"}
+        idle |= {"zero_quantized_weights": True, "zero_quantized_nontrainable_weights": True}
         with mock.patch.object(logger, "warning") as warning:
             for arguments in ({"remote_device": "cpu"}, idle, idle):
                 with zero.Init(**arguments):
                     pass
         named = [call.args[1].split("`")[1] for call in warning.call_args_list]
-        assert named == (list(idle) if rank == 0 else [])
+        assert sorted(named) == (sorted(idle) if rank == 0 else [])
 
 
 def test_exceptions_and_ranks_that_differ():

@@ -118,6 +118,30 @@ class Options:
                 f"{self.name('share_memory')} is true, which needs the shm transport, but "
                 f"{self.name('transport')} is {self.transport!r}"
             )
+        if self.share_memory and (fields := self.quantized_traffic()):
+            raise ValueError(
+                f"{self.name(fields[0])} needs the copying path, since nothing travels on the "
+                f"shared one, but {self.name('share_memory')} is true. Remove one of them"
+            )
+        if self.reproducible and self.quantized_gradients:
+            raise ValueError(
+                f"{self.name('reproducible')} cannot be combined with "
+                f"{self.name('quantized_gradients')}, since the rounding would depend on the ranks"
+            )
+
+    def quantized_traffic(self) -> list[str]:
+        """The fields that quantise something that travels at this stage."""
+        stages = {"quantized_weights": 3, "quantized_gradients": 1}
+        return [name for name, at in stages.items() if getattr(self, name) and self.stage >= at]
+
+    def always_copies(self, data_ranks: int) -> bool:
+        """Whether the job takes the copying path even where it could do without.
+
+        Quantised traffic does, so that one host gives the numbers of many. A lone rank has no
+        traffic to save, and quantises only if it has to give the bits of several.
+        """
+        quantizes = bool(self.quantized_traffic()) and (data_ranks > 1 or self.reproducible)
+        return self.share_memory is False or self.transport == "gloo" or quantizes
 
     def name(self, field: str) -> str:
         """How every message refers to a setting, so that it tells the user what to change."""

@@ -17,6 +17,14 @@ from shardline._runtime.shard_groups import secondary_size
 from shardline._util.logging import logger
 
 _HPZ = "zero_optimization.zero_hpz_partition_size"
+# The fields of Options that trade exactness for bytes, and what each does.
+_LOSSY = {
+    "eight_bit_moments": "moments in 8 bits",
+    "bf16_moments": "moments in bf16",
+    "bf16_masters": "no master weights",
+    "quantized_weights": "gathers in int8",
+    "quantized_gradients": "reductions in int4",
+}
 _BATCH_KEYS = (
     "train_batch_size",
     "train_micro_batch_size_per_gpu",
@@ -47,7 +55,7 @@ def announce(
         reasons[name] = reason
     if optimizer is None and config["scheduler.type"]:
         reasons["scheduler"] = "there is no optimizer"
-    reasons |= _for_other_optimizers(config, optimizer)
+    reasons |= _for_other_optimizers(config, optimizer) | _for_lossy(runtime, optimizer)
     for path, reason in reasons.items():
         logger.warning("config key %r has no effect: %s", path, reason)
     if config.auto:
@@ -65,6 +73,9 @@ def announce(
     always = ("zero_optimization.stage", *_BATCH_KEYS * batches)
     shown = dict.fromkeys([*always, *filter(has_effect, config.given)])
     logger.info("settings: %s", ", ".join(f"{path}={_shown(config, path)}" for path in shown))
+    options, names = runtime.options, runtime.options.names
+    if lossy := [field for field in _LOSSY if getattr(options, field) and has_effect(names[field])]:
+        logger.info("lossy options: %s", ", ".join(f"{_LOSSY[f]} ({names[f]})" for f in lossy))
     if runtime.mesh.shard_size < dist.get_world_size() or runtime.mesh.context_size > 1:
         logger.info("%s", _mesh(runtime.mesh))
     logger.info("%s", _memory(runtime, specs, optimizer))
@@ -94,7 +105,7 @@ def _for_traffic(config: Config, runtime: Runtime) -> dict[str, str]:
     if config[_HPZ] > 1 and (reason := _against_secondary_shards(runtime)):
         reasons[_HPZ] = reason
     if runtime.ranks == 1:
-        if runtime.options.share_memory is not False and runtime.options.transport != "gloo":
+        if not runtime.options.always_copies(1):
             reasons["communication_data_type"] = "there is one rank"
     elif not (
         config["zero_optimization.stage"]
@@ -117,6 +128,24 @@ def _against_secondary_shards(runtime: Runtime) -> str:
     if options.offload_weights.tier is Tier.DISK:
         return "the weights rest on the disk"
     return "the shared path gathers nothing" if runtime.shares_memory else ""
+
+
+def _for_lossy(runtime: Runtime, optimizer: Optimizer | None) -> dict[str, str]:
+    options = runtime.options
+    reasons: dict[str, str] = {}  # By the field. A later one replaces an earlier.
+    if not any(runtime.native.sharded()):
+        reasons["quantized_weights"] = "no weight is sharded"
+    if runtime.ranks == 1 and not options.always_copies(1):
+        reasons |= dict.fromkeys(("quantized_weights", "quantized_gradients"), "there is one rank")
+    if options.stage < 3:
+        reasons["quantized_weights"] = "it is for stage 3"
+    if options.stage == 0:
+        reasons["quantized_gradients"] = "it is for stages 1 to 3"
+    if optimizer is None:
+        reasons["eight_bit_moments"] = "there is no optimizer"
+    elif options.eight_bit_moments:
+        reasons["bf16_moments"] = "shardline.optimizer_state keeps them in 8 bits"
+    return {options.names[field]: why for field, why in reasons.items() if getattr(options, field)}
 
 
 def _for_other_optimizers(config: Config, optimizer: Optimizer | None) -> dict[str, str]:

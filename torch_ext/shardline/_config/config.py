@@ -179,6 +179,12 @@ class Config:
             for path in ("fp16.loss_scale_window", "fp16.min_loss_scale"):
                 if not self[path]:
                     raise ValueError(f"config key {path!r} must be above 0 for a dynamic scale")
+        halves = self["bf16.enabled"] and self["bf16.bf16_optimizer_states"]
+        if halves and self.given.get("shardline.optimizer_state") == "32bit":
+            raise ValueError(
+                "config key 'shardline.optimizer_state' is \"32bit\", but "
+                "'bf16.bf16_optimizer_states' is true. Remove one of them"
+            )
         for name in ("optimizer", "scheduler"):
             if self.section(name) and self[f"{name}.type"] is None:
                 raise ValueError(f"config key '{name}.type' is missing")

@@ -8,7 +8,6 @@ from shardline._config import value_types as r
 SECTION = r.section()
 ALWAYS = "Shardline always does this"
 ANY_SIZE = "every checkpoint loads at any world size"
-QUANTISED = "quantised traffic and weights would change the result, and are not supported"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,6 +25,8 @@ _KEYS = {
     "max_norm": "gradient_clipping",
     "reproducible": "shardline.reproducible",
     "optimizer_needs": "shardline.optimizer_needs",
+    "quantized_weights": f"{_ZERO}zero_quantized_weights",
+    "quantized_gradients": f"{_ZERO}zero_quantized_gradients",
     "communication_dtype": "communication_data_type",
     "buffer_dtype": "data_types.buffer_dtype",
     "autocast": "torch_autocast.enabled",
@@ -41,6 +43,9 @@ _KEYS = {
 _LEAF_KEYS = ("classes", "names", "name_suffixes")
 _NAMES = _KEYS | {
     "micro_batch_size": "train_micro_batch_size_per_gpu",
+    "eight_bit_moments": "shardline.optimizer_state",
+    "bf16_masters": "bf16.bf16_master_weights_and_grads",
+    "bf16_moments": "bf16.bf16_optimizer_states",
     "prefetch_size": f"{_ZERO}stage3_prefetch_bucket_size",
     "offload_state": f"{_ZERO}offload_optimizer",
     "offload_state.tier": f"{_ZERO}offload_optimizer.device",
@@ -97,6 +102,7 @@ def to_options(
         param_dtype=torch.float16 if values["fp16.enabled"] else torch.bfloat16 if bf16 else None,
         bf16_masters=bf16 and values["bf16.bf16_master_weights_and_grads"],
         bf16_moments=bf16 and values["bf16.bf16_optimizer_states"],
+        eight_bit_moments=values["shardline.optimizer_state"] == "8bit",
         loss_scale=LossScale(
             initial=float(fixed_scale or 2 ** values["fp16.initial_scale_power"]),
             dynamic=not fixed_scale,

@@ -8,7 +8,6 @@ from shardline._config import value_types as r
 from shardline._config.key import (
     ALWAYS,
     ANY_SIZE,
-    QUANTISED,
     SECTION,
     Key,
     idle,
@@ -131,7 +130,7 @@ _TOP = {
     "pipeline": refused("use shardline.shard with torch.distributed.pipelining"),
     "expert_parallel": refused("make the experts DTensors on a dimension of the mesh"),
     "elasticity": refused("it would choose the batch size; give that, and resume on any ranks"),
-    "weight_quantization": refused(QUANTISED),
+    "weight_quantization": refused("it would change the weights themselves"),
     **dict.fromkeys(
         ("compression_training", "quantize_training", "eigenvalue", "progressive_layer_drop"),
         refused("it changes the model while it trains, which is not supported"),
@@ -216,7 +215,10 @@ _PRECISION = {
         "bf16",
         enabled=Key(r.flag, False, "bf16 parameters with fp32 masters"),
         bf16_master_weights_and_grads=Key(
-            r.flag, False, "keeps no fp32 masters. Gradients are still summed in fp32"
+            r.flag,
+            False,
+            "keeps [no fp32 masters](fewer-bytes.md) and rounds updates stochastically, which is "
+            "lossy. Gradients are still summed in fp32",
         ),
         bf16_optimizer_states=Key(r.flag, False, "keeps the moments in bf16"),
         immediate_grad_update=idle(ALWAYS),
@@ -337,6 +339,12 @@ _OWN = {
             r.flag,
             False,
             "[the same bits](checkpoints.md#reproducible-training) at any world size and stage",
+        ),
+        optimizer_state=Key(
+            r.state_bits,
+            "32bit",
+            "`8bit` keeps the moments of a fused optimizer [in 8 bits](fewer-bytes.md), which is "
+            "lossy",
         ),
         optimizer_needs=Key(
             r.one_of("elements", "tensors", "model"),

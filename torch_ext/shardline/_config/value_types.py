@@ -132,6 +132,15 @@ def shard_size(value: Any) -> int | str:
         raise ValueError(f'{expected}, or "host"') from None
 
 
+def state_bits(value: Any) -> str:
+    """People also write 8, "8-bit", "int8" and "fp32"."""
+    spelt = str(value).lower() if isinstance(value, str) or _is_number(value) else ""
+    match = re.fullmatch(r"(8|32)[-_ ]?(?:bits?)?|int(8)|(?:fp|float)(32)", spelt.strip())
+    if not match:
+        raise ValueError('"8bit" or "32bit"')
+    return f"{''.join(match.groups(''))}bit"
+
+
 def some_of(*names: str) -> Reader:
     def read(value: Any) -> tuple[str, ...]:
         if not isinstance(value, list | tuple) or any(name not in names for name in value):

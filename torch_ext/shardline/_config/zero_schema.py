@@ -1,16 +1,7 @@
 """The part of the schema that is about sharding and offload."""
 
 from shardline._config import value_types as r
-from shardline._config.key import (
-    ALWAYS,
-    ANY_SIZE,
-    QUANTISED,
-    Key,
-    idle,
-    idle_feature,
-    refused,
-    under,
-)
+from shardline._config.key import ALWAYS, ANY_SIZE, Key, idle, idle_feature, refused, under
 
 _CHUNKS = "state streams in chunks, which shardline.memory_budget bounds"
 _BY_WEIGHT = "weights are gathered a [unit](units.md) at a time"
@@ -108,10 +99,24 @@ ZERO_KEYS = {
         mics_hierarchical_params_gather=idle_feature(
             "a gather among several hosts takes its own best route", r.flag
         ),
-        zero_quantized_weights=refused(QUANTISED),
-        zero_quantized_nontrainable_weights=refused(QUANTISED),
-        zero_quantized_gradients=refused(QUANTISED),
-        zeropp_loco_param=refused(QUANTISED),
+        zero_quantized_weights=Key(
+            r.flag,
+            False,
+            "at stage 3, sharded weights are [gathered in int8](fewer-bytes.md), which is lossy",
+        ),
+        zero_quantized_gradients=Key(
+            r.flag,
+            False,
+            "at stages 1 to 3, gradients are [reduced in int4](fewer-bytes.md), which is lossy",
+        ),
+        zero_quantized_nontrainable_weights=idle_feature(
+            "frozen weights rest in their own type; zero_quantized_weights gathers them in int8",
+            r.flag,
+        ),
+        zeropp_loco_param=idle_feature(
+            "quantised gradients are rounded without bias, and no error is fed back",
+            r.section(err_beta=r.number(), reset_T=r.whole(0)),
+        ),
         zenflow=refused("it delays some updates, which would change the result"),
     ),
     **_offload(

@@ -57,6 +57,12 @@ class Accessors(EngineBase):
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
         return True
 
+    def zero_quantized_weights(self) -> bool:
+        return self._config.options.quantized_weights
+
+    def zero_quantized_gradients(self) -> bool:
+        return self._config.options.quantized_gradients
+
     def fp16_enabled(self) -> bool:
         return bool(self._config["fp16.enabled"])
 

@@ -76,12 +76,16 @@ class Init(contextlib.ContextDecorator):
             "sequence_data_parallel_group": sequence_data_parallel_group,
         }
         self._mpu = mpu
-        self._unsupported = {
-            "zero_quantized_weights": zero_quantized_weights,
-            "zero_quantized_nontrainable_weights": zero_quantized_nontrainable_weights,
-            "param_swapper": param_swapper is not None,
-        }
+        self._has_swapper = param_swapper is not None
         self._no_effect: dict[str, str] = {}
+        if zero_quantized_weights:
+            self._no_effect["zero_quantized_weights"] = (
+                "config key 'zero_optimization.zero_quantized_weights' decides, in initialize"
+            )
+        if zero_quantized_nontrainable_weights:
+            self._no_effect["zero_quantized_nontrainable_weights"] = (
+                "frozen weights rest in their own type"
+            )
         if not mem_efficient_linear:
             self._no_effect["mem_efficient_linear"] = "no function of torch is ever replaced"
         if zero_param_parallel_group is not None:
@@ -164,9 +168,8 @@ class Init(contextlib.ContextDecorator):
         return Settings(dtype, options.timeout_s, gloo_only, directory, io, options.uses_disk())
 
     def _check_arguments(self) -> None:
-        for name, given in self._unsupported.items():
-            if given:
-                raise ValueError(f"this release does not support zero.Init's argument `{name}`")
+        if self._has_swapper:
+            raise ValueError("this release does not support zero.Init's argument `param_swapper`")
         self._job_ranks()
         if not isinstance(self.module, nn.Module | None):
             raise ValueError(

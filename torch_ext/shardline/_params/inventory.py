@@ -90,7 +90,7 @@ def survey(
 
 def _is_worth_sharding(entry: Entry, options: Options, ranks: int) -> bool:
     """For a weight that the engine could do nothing else with."""
-    copies = options.share_memory is False or options.transport == "gloo"
+    copies = options.always_copies(ranks)
     shards = ranks > 1 or copies or options.offload_weights.tier is not Tier.DEVICE
     is_large = entry.stored[1] > options.persistence_threshold
     return options.stage == 3 and shards and is_large and not entry.param.is_quantized

@@ -22,8 +22,10 @@ def engine_options(options: Options, on_gpu: bool) -> dict[str, Any]:
     rounding = {"communication_type": ParamType(travels_in)} if travels_in else {}
     unscaled = {} if options.scales_loss(on_gpu) else {"initial": 1.0, "dynamic": False}
     prefetch = {} if options.prefetch_size is None else {"prefetch_size": options.prefetch_size}
+    coded = ("eight_bit_moments", "quantized_weights", "quantized_gradients")
     return (
         rounding
+        | {field: True for field in coded if getattr(options, field)}
         | prefetch
         | {
             "stage": options.stage,

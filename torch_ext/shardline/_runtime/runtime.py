@@ -127,7 +127,7 @@ class Runtime:
         return host_map.machines if shares_none else host_map.hosts
 
     def _path(self, host_map: _native.HostMap) -> dict[str, Any]:
-        always_copy = self.options.share_memory is False or self.options.transport == "gloo"
+        always_copy = self.options.always_copies(self.mesh.data_ranks)
         run = self.mesh.shard_size
         return _native.choose_path(host_map, self.mesh.rank, self.on_gpu, always_copy, run)
 

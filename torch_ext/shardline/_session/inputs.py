@@ -58,6 +58,7 @@ class Inputs:
                 for name in leaf_modules(model, options.leaves)
             },
         }
+        _check_moments(optimizer, options)
         self.scoped_facts = {f"part {mesh.part}": part_facts}
         if mesh.tensor_size > 1:
             facts = self.inventory.facts.items()
@@ -107,6 +108,20 @@ class Inputs:
         whole = sum(dtype.itemsize * numel for dtype, numel in stored)
         is_sharded = self.options.stage == 3 and not self.options.auto_stage
         return whole // self.mesh.shard_size if is_sharded else whole
+
+
+def _check_moments(optimizer: Optimizer | None, options: Options) -> None:
+    """Only the moments that the engine keeps can be in 8 bits."""
+    if optimizer is None or not options.eight_bit_moments or optimizers.count_moments(optimizer):
+        return
+    cause = "keeps its own state, since it has no fused update as it is set up"
+    if optimizers.is_fused(optimizer):
+        cause = "has no moments as it is set up"
+    raise ValueError(
+        f"{options.name('eight_bit_moments')} asks for moments in 8 bits, but the optimizer "
+        f"{type(optimizer).__name__} {cause}. Remove the key, or use Adam or AdamW without "
+        "amsgrad, Lion, or SGD with momentum"
+    )
 
 
 def _check_sources(inventory: Inventory, mesh: Mesh) -> None:
