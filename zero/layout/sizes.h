@@ -94,7 +94,14 @@ struct Sizes {
     return bucket_bytes(layout.domains().front());
   }
 
-  // Enough for one row of that in fp32, cut into a share for each replica. 0 without replicas.
+  // What receives a bucket on the copying path. With quantised gradients a host's ranks may
+  // exchange fp32 rows that are each rounded up to a block.
+  int64_t received_bytes(const EngineOptions& options, const Domain& domain) const {
+    const int64_t blocks = options.quantized_gradients() ? domain.ranks : 0;
+    return bucket_bytes(domain) + blocks * BlockBytes(DType::kFloat32);
+  }
+
+  // Enough for one row of a bucket in fp32, with a share for each replica. 0 without replicas.
   int64_t replica_row_bytes(const Layout& layout) const {
     int64_t most = 0;
     for (const Domain& domain : layout.domains()) {
