@@ -5,28 +5,44 @@ import itertools
 import json
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import systems
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, LlamaConfig
 
 import shardline
 
 RANKS, TOKENS = 2, 128
-BUDGET = "1400MiB"
+GPT2_CONFIG = {"shardline": {"memory_budget": {"host": "1400MiB"}}}
+LLAMA_TOKENS = 32
+LLAMA_CONFIG = {
+    "bf16": {"enabled": True, "bf16_master_weights_and_grads": True},
+    "shardline": {"memory_budget": {"host": "2800MiB"}, "optimizer_state": "8bit"},
+}
 
 
-def _model() -> Any:
+def _gpt2() -> Any:
     torch.manual_seed(0)
     config = GPT2Config(n_embd=1280, n_layer=36, n_head=20, use_cache=False)
     config.resid_pdrop = config.embd_pdrop = config.attn_pdrop = 0
     return GPT2LMHeadModel(config)
 
 
-def _loss(model: Any, rank: int) -> torch.Tensor:
-    tokens = torch.randint(50257, (1, TOKENS), generator=torch.Generator().manual_seed(rank))
+def _llama(layers: int) -> Any:
+    """The defaults of LlamaConfig are Llama 2 7B's sizes."""
+    torch.manual_seed(0)
+    config = LlamaConfig.from_dict({"num_hidden_layers": layers, "use_cache": False})
+    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def _tokens(words: int, count: int, rank: int) -> torch.Tensor:
+    return torch.randint(words, (1, count), generator=torch.Generator().manual_seed(rank))
+
+
+def _loss(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     loss: torch.Tensor = model(tokens, labels=tokens).loss
     return loss
 
@@ -34,12 +50,12 @@ def _loss(model: Any, rank: int) -> torch.Tensor:
 def plain(steps: int) -> dict[str, Any]:
     """Both ranks' micro-batches in one process."""
     torch.set_num_threads(RANKS)
-    model = _model()
+    model = _gpt2()
     optimizer = systems.adamw(model)
     losses = []
     for _ in range(steps):
         for rank in reversed(range(RANKS)):
-            loss = _loss(model, rank)
+            loss = _loss(model, _tokens(model.config.vocab_size, TOKENS, rank))
             torch.autograd.backward(loss / RANKS)
         losses.append(loss.item())
         torch.nn.utils.clip_grad_norm_(model.parameters(), systems.CLIP)
@@ -48,23 +64,29 @@ def plain(steps: int) -> dict[str, Any]:
     return {"losses": losses}
 
 
-def offloaded(steps: int, swap: str, directory: Path, rank: int) -> dict[str, Any]:
-    disk = {"device": "nvme", "nvme_path": swap}
+def offloaded(
+    build: Callable[[], Any],
+    settings: dict[str, Any],
+    tokens: int,
+    args: argparse.Namespace,
+    rank: int,
+) -> dict[str, Any]:
+    disk = {"device": "nvme", "nvme_path": args.swap}
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": systems.CLIP,
         "zero_optimization": {"stage": 3, "offload_optimizer": disk, "offload_param": disk},
-        "shardline": {"memory_budget": {"host": BUDGET}},
+        **settings,
     }
     times = [time.perf_counter()]
     with shardline.zero.Init(config_dict_or_path=config):
-        model = _model()
+        model = build()
     engine = shardline.initialize(model=model, optimizer=systems.adamw(model), config=config)[0]
     times.append(time.perf_counter())
-    (directory / "training").touch()
+    (args.directory / "training").touch()
     losses = []
-    for _ in range(steps):
-        loss = _loss(engine, rank)
+    for _ in range(args.steps):
+        loss = _loss(engine, _tokens(model.config.vocab_size, tokens, rank))
         engine.backward(loss)
         engine.step()
         losses.append(loss.item())
@@ -80,7 +102,8 @@ def offloaded(steps: int, swap: str, directory: Path, rank: int) -> dict[str, An
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("system", choices=["shardline", "plain"])
+    parser.add_argument("system", choices=["shardline", "plain", "llama"])
+    parser.add_argument("--layers", type=int, help="of the Llama")
     parser.add_argument("steps", type=int)
     parser.add_argument("swap")
     parser.add_argument("directory", type=Path)
@@ -88,7 +111,10 @@ def main() -> None:
     rank = int(os.environ["RANK"])
     (args.directory / "imported").touch()
     if args.system == "shardline":
-        result = offloaded(args.steps, args.swap, args.directory, rank)
+        result = offloaded(_gpt2, GPT2_CONFIG, TOKENS, args, rank)
+    elif args.system == "llama":
+        torch.set_num_threads(len(os.sched_getaffinity(0)))
+        result = offloaded(lambda: _llama(args.layers), LLAMA_CONFIG, LLAMA_TOKENS, args, rank)
     else:
         result = plain(args.steps) if rank == 0 else {}
     if rank == 0:

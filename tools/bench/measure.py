@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import launch
@@ -15,6 +16,7 @@ class Setup:
     steps: int
     preload: Path | None
     swap: Path
+    enter: Callable[[int], dict[str, str]] = lambda rank: {}  # As for `launch.run`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,14 +60,16 @@ class MemoryWatch:
 def _measure(system: str, setup: Setup) -> Run:
     watch = MemoryWatch(sampling_s=0.005, idle_s=0.05)
     arguments: list[object] = [system, setup.tokens, setup.steps, setup.swap]
-    result = launch.run(setup.python, "train_rank.py", arguments, setup.preload, watch)
+    result = launch.run(
+        setup.python, "train_rank.py", arguments, setup.preload, watch, enter=setup.enter
+    )
     return Run(**result, mib=watch.peak_mib)
 
 
-def compare(systems: list[str], setup: Setup, rounds: int) -> dict[str, list[Run]]:
-    """The systems take turns."""
+def compare(systems: list[str], setup: Setup, rounds: int, first: int = 1) -> dict[str, list[Run]]:
+    """The systems take turns, from round `first` on."""
     runs: dict[str, list[Run]] = {system: [] for system in systems}
-    for number in range(1, rounds + 1):
+    for number in range(first, rounds + 1):
         for system, done in runs.items():
             done.append(_measure(system, setup))
             seconds = " ".join(f"{value:.2f}" for value in done[-1].seconds)

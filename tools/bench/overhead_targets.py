@@ -18,11 +18,13 @@ def _spread(values: list[float]) -> str:
     return tables.spread(values, ".3g")
 
 
-def update(trial: Trial) -> Outcome:
+def _time_updates(trial: Trial, arguments: list[object]) -> list[Any]:
     python = trial.setup.python
-    runs = [
-        launch.run(python, "update_rank.py", [_UPDATED, 5], ranks=1) for _ in range(trial.rounds)
-    ]
+    return [launch.run(python, "update_rank.py", arguments, ranks=1) for _ in range(trial.rounds)]
+
+
+def update(trial: Trial) -> Outcome:
+    runs = _time_updates(trial, [_UPDATED, 1, 5, *_UPDATE_BYTES])
     rates = {
         system: [size * _UPDATED / statistics.median(run[system]) / 1e9 for run in runs]
         for system, size in _UPDATE_BYTES.items()
@@ -34,6 +36,22 @@ def update(trial: Trial) -> Outcome:
     rows = [(system, _UPDATE_BYTES[system], _spread(values)) for system, values in rates.items()]
     table = tables.table(["System", "Bytes an element", "GB/s (range of rounds)"], rows)
     return Outcome([target], "The update", table, runs)
+
+
+def eight_bit(trial: Trial) -> Outcome:
+    """In tensors of 1M elements, since the peers make temporaries of a tensor's size."""
+    ours, rivals = "shardline-8bit", ("shardline-fp32", "bitsandbytes", "torchao")
+    systems = (*rivals, ours, "shardline-8bit-no-masters")
+    runs = _time_updates(trial, [_UPDATED, 64, 3, *systems])
+    times = {s: [1e9 * statistics.median(run[s]) / _UPDATED for run in runs] for s in systems}
+    over = {s: statistics.median(times[s]) / statistics.median(times[ours]) for s in systems}
+    targets = [
+        Target("The 8-bit update's speed over the fp32 one", over[rivals[0]], "at least", 1),
+        *(Target(f"The same over {peer}", over[peer], "over", 1) for peer in rivals[1:]),
+    ]
+    rows = [(system, _spread(times[system]), f"{over[system]:.2f}") for system in systems]
+    header = ["System", "ns an element (range of rounds)", f"Time over {ours}'s"]
+    return Outcome(targets, "The 8-bit update", tables.table(header, rows), runs)
 
 
 def tensors(trial: Trial) -> Outcome:

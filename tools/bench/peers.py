@@ -31,7 +31,9 @@ def positive(text: str) -> int:
 def make_parser(description: str | None, swap: bool = False) -> argparse.ArgumentParser:
     """With the arguments that every benchmark has, and `--swap` for one that uses a disk."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--wheel", type=Path, required=True, help="set by Bazel")
+    parser.add_argument(
+        "--wheel", type=Path, help="set by Bazel; without it the environment is used as it is"
+    )
     parser.add_argument("--environment", type=user_path, default=_cache() / "peers", help="a venv")
     parser.add_argument("--json", type=user_path, help="a file for every measurement")
     if swap:
@@ -47,9 +49,13 @@ def save_json(path: Path | None, measurements: object) -> None:
         path.write_text(json.dumps(measurements, default=dataclasses.asdict, indent=1))
 
 
-def prepare(environment: Path, wheel: Path) -> Path:
+def prepare(environment: Path, wheel: Path | None) -> Path:
     """Installs the peers and this checkout's wheel, and returns the interpreter."""
     python = environment / "bin/python"
+    if wheel is None:
+        if not python.exists():
+            raise SystemExit(f"{python} does not exist, and there is no --wheel to install.")
+        return python
     if not python.exists():
         print(f"Installing the peers into {environment}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", environment], check=True, timeout=600)

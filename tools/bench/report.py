@@ -7,6 +7,9 @@ import tables
 from measure import Run
 
 LOSS_TOLERANCE = 2e-3
+# For a system that rounds on purpose, as a part of how far the exact loss falls in the run.
+LOSSY_TOLERANCE = 0.1
+_LOSSY_WORDS = {"8bit", "quantized", "sums16", "bf16"}
 _COLUMNS = (
     "System",
     "Step, s (range of rounds)",
@@ -28,10 +31,9 @@ def _stage(system: str) -> int:
 def _rivals(system: str, systems: list[str]) -> list[str]:
     """FSDP2 has no stage 1, so its stage 2 stands in. It has no offload to disk."""
     stage = _stage(system)
-    rivals = [f"deepspeed-{stage}", f"fsdp2-{max(stage, 2)}"]
-    return [
-        s for s in ([f"deepspeed-nvme-{stage}"] if "nvme" in system else rivals) if s in systems
-    ]
+    stages = {"deepspeed": stage, "fsdp2": max(stage, 2)}
+    alike = (s for s in systems if _family(s) in stages and ("nvme" in s) == ("nvme" in system))
+    return [s for s in alike if _stage(s) == stages[_family(s)]]
 
 
 def _rounds(runs: list[Run]) -> list[float]:
@@ -71,5 +73,21 @@ def check_curves(curves: list[list[float]]) -> None:
     print(verdict)
 
 
+def _check_lossy(system: str, runs: list[Run], exact: list[float]) -> None:
+    gaps = [abs(a - b) for run in runs for a, b in zip(run.losses, exact, strict=True)]
+    fall = exact[0] - exact[-1]
+    verdict = f"{system}'s loss is off by at most {max(gaps):.4f}, in a fall of {fall:.4f}."
+    if not all(gap <= LOSSY_TOLERANCE * fall for gap in gaps):
+        raise SystemExit(f"{verdict} It must be finite, and within {LOSSY_TOLERANCE:.0%} of that.")
+    print(verdict)
+
+
 def check_losses(runs: dict[str, list[Run]]) -> None:
-    check_curves([run.losses for system, all_ in runs.items() if system != "floor" for run in all_])
+    """Ends the program unless the exact systems agree, and the lossy ones stay near them."""
+    lossy = [system for system in runs if _LOSSY_WORDS.intersection(system.split("-"))]
+    exact = [run.losses for s in runs if s not in ("floor", *lossy) for run in runs[s]]
+    if lossy and not exact:
+        raise SystemExit(f"The losses of {', '.join(lossy)} need an exact system to compare with.")
+    check_curves(exact)
+    for system in lossy:
+        _check_lossy(system, runs[system], exact[0])

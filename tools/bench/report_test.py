@@ -1,3 +1,6 @@
+from xml.etree import ElementTree
+
+import curves_report
 import pytest
 import report
 from measure import Run
@@ -34,3 +37,30 @@ def test_losses_are_compared_among_the_systems_that_train():
     report.check_losses(measured | {"shardline-3": runs([1], 1, (10, 8.001))})
     with pytest.raises(SystemExit, match="finite"):
         report.check_losses(measured | {"shardline-3": runs([1], 1, (10, float("nan")))})
+
+
+def test_a_lossy_system_has_its_own_check_and_does_not_loosen_the_others():
+    exact = {"ddp": runs([1], 1, (10, 8))}
+    report.check_losses(exact | {"shardline-nvme-8bit-3": runs([1], 1, (10, 8.19))})
+    for loss in (8.21, float("nan")):
+        with pytest.raises(SystemExit, match="within 10%"):
+            report.check_losses(exact | {"shardline-nvme-8bit-3": runs([1], 1, (10, loss))})
+    with pytest.raises(SystemExit, match=r"within 0\.002"):
+        report.check_losses(exact | {"shardline-nvme-3": runs([1], 1, (10, 8.19))})
+    with pytest.raises(SystemExit, match="need an exact system"):
+        report.check_losses({"shardline-quantized-3": runs([1], 1)})
+
+
+def test_a_peer_that_rounds_is_a_rival_too():
+    times = {"fsdp2-tuned-3": 8, "fsdp2-tuned-bf16-3": 6, "deepspeed-nvme-3": 1, "shardline-3": 2}
+    table = report.table({system: runs([time], 1) for system, time in times.items()})
+    assert table.splitlines()[-1].split(" | ")[3] == "3.00"
+
+
+def test_a_curve_is_judged_against_the_exact_run_of_its_dtype():
+    ends = {"exact": 4.0, "seed-1": 4.04, "seed-2": 3.98, "state": 4.01, "bf16": 5.0, "all": 5.05}
+    results = {name: {"steps": [0, 9], "losses": [6, end]} for name, end in ends.items()}
+    rows = [line.split(" | ") for line in curves_report.table(results).splitlines()[2:]]
+    assert [row[2] for row in rows] == ["", "+1.00%", "-0.50%", "+0.25%", "", "+1.00%"]
+    assert curves_report.missed(results) == ["all"]
+    assert len(ElementTree.fromstring(curves_report.plot(results)).findall("{*}polyline")) == 8

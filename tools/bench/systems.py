@@ -1,17 +1,19 @@
 """The systems that the training benchmark compares. Each turns a model into a step function."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 Step = Callable[[torch.Tensor], torch.Tensor]
 CLIP = 1.0
+QUANTIZED = {"zero_quantized_weights": True, "zero_quantized_gradients": True}
 
 
 def adamw(model: torch.nn.Module) -> torch.optim.Optimizer:
@@ -56,6 +58,18 @@ def fsdp2(model: Any, stage: int) -> Step:
     return _with_optimizer(model)
 
 
+def fsdp2_tuned(model: Any, stage: int, **dtypes: Any) -> Step:
+    """For a slow link: it gathers once in a step, and the next block while one computes."""
+    mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+    units, policy = [model, *model.transformer.h], MixedPrecisionPolicy(**dtypes)
+    for unit in reversed(units):
+        fully_shard(unit, mesh=mesh, reshard_after_forward=False, mp_policy=policy)
+    model._set_unshard_async_op(True)  # The CPU has no streams, so a gather would block.
+    for unit, following in itertools.pairwise(units):
+        unit.set_modules_to_forward_prefetch([following])
+    return _with_optimizer(model)
+
+
 def _with_engine(library: Any, model: Any, stage: int, **extra: Any) -> Step:
     config = {
         "train_micro_batch_size_per_gpu": 1,
@@ -80,6 +94,11 @@ def deepspeed(model: Any, stage: int, **extra: Any) -> Step:
     import deepspeed as library
 
     return _with_engine(library, model, stage, **extra)
+
+
+def deepspeed_tuned(model: Any, stage: int, **extra: Any) -> Step:
+    """For a slow link: every weight stays whole, so it gathers once in a step."""
+    return deepspeed(model, stage, zero={"stage3_param_persistence_threshold": 10**9}, **extra)
 
 
 def deepspeed_on_disk(model: Any, stage: int, disk: dict[str, str]) -> Step:
@@ -112,10 +131,19 @@ def build(name: str, model: Any, swap: Path) -> Step:
     if name in ("floor", "ddp"):
         return floor(model) if name == "floor" else ddp(model)
     disk = {"device": "nvme", "nvme_path": str(swap)}
+    ample = {"host": "8GiB"}  # The planner then keeps the gathered weights for the backward pass.
     families: dict[str, Callable[..., Step]] = {
         "deepspeed": deepspeed,
         "deepspeed-nvme": functools.partial(deepspeed_on_disk, disk=disk),
+        "deepspeed-tuned": deepspeed_tuned,
+        "deepspeed-tuned-sums16": functools.partial(
+            deepspeed_tuned, communication_data_type="bf16"
+        ),
+        "deepspeed-tuned-bf16": functools.partial(deepspeed_tuned, bf16={"enabled": True}),
         "fsdp2": fsdp2,
+        "fsdp2-tuned": fsdp2_tuned,
+        "fsdp2-tuned-sums16": functools.partial(fsdp2_tuned, reduce_dtype=torch.bfloat16),
+        "fsdp2-tuned-bf16": functools.partial(fsdp2_tuned, param_dtype=torch.bfloat16),
         "shardline": shardline,
         "shardline-copying": functools.partial(shardline, share_memory=False),
         "shardline-gloo": functools.partial(shardline, transport="gloo"),
@@ -124,8 +152,16 @@ def build(name: str, model: Any, swap: Path) -> Step:
         "shardline-sharded": functools.partial(
             shardline, zero={"stage3_param_persistence_threshold": 0}
         ),
+        "shardline-tuned": functools.partial(shardline, memory_budget=ample),
+        "shardline-quantized": functools.partial(shardline, zero=QUANTIZED),
+        "shardline-tuned-quantized": functools.partial(
+            shardline, zero=QUANTIZED, memory_budget=ample
+        ),
         "shardline-reproducible": functools.partial(shardline, reproducible=True),
         "shardline-nvme": functools.partial(shardline, zero={"offload_optimizer": disk}),
+        "shardline-nvme-8bit": functools.partial(
+            shardline, zero={"offload_optimizer": disk}, optimizer_state="8bit"
+        ),
         "shardline-nvme-weights": functools.partial(
             shardline, zero={"offload_optimizer": disk, "offload_param": disk}
         ),

@@ -21,6 +21,7 @@ PARTS = {
         training_targets.tcmalloc,
         training_targets.long,
         overhead_targets.update,
+        overhead_targets.eight_bit,
         overhead_targets.tensors,
         overhead_targets.host,
         overhead_targets.state,

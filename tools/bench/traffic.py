@@ -13,6 +13,10 @@ WORK = {
     "checkpointed": "With activation checkpointing",
     "reentrant": "The same with `use_reentrant=True`",
     "generate": "`generate`, for 16 tokens",
+    "bf16": "A training step in bf16",
+    "weights": "The same with `zero_quantized_weights`",
+    "gradients": "The same with `zero_quantized_gradients`",
+    "both": "The same with both",
 }
 
 

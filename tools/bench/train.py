@@ -15,7 +15,7 @@ SYSTEMS = [
     *("deepspeed-3", "fsdp2-3", "shardline-3", "shardline-copying-3", "shardline-gloo-3"),
     *("shardline-loop-3", "shardline-loop-gloo-3"),
     *("shardline-reproducible-1", "shardline-reproducible-3"),
-    *("deepspeed-nvme-3", "shardline-nvme-3", "shardline-nvme-weights-3"),
+    *("deepspeed-nvme-3", "shardline-nvme-3", "shardline-nvme-8bit-3", "shardline-nvme-weights-3"),
 ]
 
 
@@ -45,6 +45,10 @@ def main() -> None:
     peers.save_json(args.json, runs)
 
     print(report.table(runs))
+    times = report.seconds(runs)
+    if {"shardline-nvme-3", "shardline-nvme-8bit-3"} <= times.keys():
+        speed = times["shardline-nvme-3"] / times["shardline-nvme-8bit-3"]
+        print(f"On disk, 8-bit state is {speed:.2f} times as fast as exact state.")
     report.check_losses(runs)
 
 
