@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from typing import Any
 
 import child
 import torch
@@ -13,6 +14,8 @@ import shardline
 TENSORS = 64
 ELEMENTS = 1 << (10 if child.REHEARSAL else 23)
 ROUNDS = 9
+EIGHT_BIT = {"optimizer_state": "8bit"}
+NO_MASTERS = {"enabled": True, "bf16_master_weights_and_grads": True}
 
 Measure = Callable[[], float]
 
@@ -37,10 +40,10 @@ def fused_adamw() -> Measure:
     return lambda: child.gpu_seconds(optimizer.step)
 
 
-def ours(dtype: torch.dtype) -> Measure:
+def ours(dtype: torch.dtype, **extra: Any) -> Measure:
     """All of `step`: the norm's total, the decision, and the update with clipping."""
     params = _parameters(dtype)
-    config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 1.0}
+    config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 1.0, **extra}
     engine = shardline.initialize(model=params, optimizer=torch.optim.AdamW, config=config)[0]
     slope = torch.randn_like(params[0])
 
@@ -60,6 +63,11 @@ def main() -> None:
         "torch": (fused_adamw(), 28),
         "fp32": (ours(torch.float32), 28),
         "bf16": (ours(torch.bfloat16), 32),
+        "8-bit": (ours(torch.float32, shardline=EIGHT_BIT), 16.25),
+        "8-bit with no masters": (
+            ours(torch.bfloat16, shardline=EIGHT_BIT, bf16=NO_MASTERS),
+            10.25,
+        ),
     }
     speeds: dict[str, list[float]] = {name: [] for name in systems}
     for _ in range(1 + ROUNDS):
@@ -85,6 +93,18 @@ def main() -> None:
                 ("fp32", "copy", "a copy", 0.85),
                 ("bf16", "copy", "a copy", 0.85),
             )
+        ]
+    )
+    elements = {name: median[name] / size for name, (_, size) in systems.items()}
+    child.report(
+        *[
+            figure(
+                f"update: elements a second in {name} over {peer}",
+                elements[name] / elements[peer],
+                child.target(1.0),
+                f"{text(name)} against {text(peer)}",
+            )
+            for name, peer in (("8-bit", "fp32"), ("8-bit with no masters", "bf16"))
         ]
     )
 

@@ -88,7 +88,8 @@ _OPTIONAL = ("accelerate", "peft", "safetensors", "transformers", "trl")
 _PARITY = {
     "core": "(gpu|cuda|engine|shard|failure|units|checkpoint|arithmetic)_test",
     "meshes": "(mesh.*|hybrid|experts|pipeline|.*_parallel)_test",
-    "optimizers": "optimizer.*",
+    "codec": "(eight_bit|quantized_.*)_test",
+    "optimizers": "optimizer.*|(lion|adafactor|muon)_test",
     "compile": ".*(compile|graph_ops|planner)_test",
     "backend": "backend.*",
     "rest": ".*",
@@ -176,6 +177,7 @@ PARTS = [
     _program("train-8b", 300, "Llama 3 8B's layers against FSDP2", "bench_train.py", "8b"),
     _parity_part("core", 540, "of the engine, its failures and checkpoints"),
     _parity_part("meshes", 540, "of replicas, subgroups and torch's kinds of parallelism"),
+    _parity_part("codec", 420, "of 8-bit state and quantised traffic"),
     Part("sanitizer", 420, "the kernels under compute-sanitizer", _sanitizer),
     _parity_part("rest", 540, "that no other part has"),
     _parity_part("optimizers", 540, "of the optimizers"),

@@ -68,7 +68,7 @@ def test_rehearsal_runs_every_part(tmp_path):
         "offload-7b": 1,
         "offload-nvme": 2,
     }
-    assert sum(row["outcome"] == "note" for row in rows) == 3 + 2 * 11 + 1 + 6
+    assert sum(row["outcome"] == "note" for row in rows) == 5 + 2 * 11 + 1 + 7
     assert "speed of stage 3 (forced) over the fastest FSDP2's | note |" in result.stdout
     assert result.stdout.splitlines()[-1].startswith("PASSED: ")
 
