@@ -148,7 +148,7 @@ class CpuKernels final : public Kernels {
         const UpdateJob job =
             Narrow(jobs, pieces[i], &UpdateJob::gradient, &UpdateJob::weight, &UpdateJob::master,
                    &UpdateJob::first_moment, &UpdateJob::second_moment, &UpdateJob::first);
-        ops_.update(job, state->gradient_scale, *job.steps);
+        ops_.update(job, state->gradient_scale, job.Step(state->steps));
       });
     });
   }

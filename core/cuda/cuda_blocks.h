@@ -270,7 +270,7 @@ SHARDLINE_HOST_DEVICE void PrepareUpdate(const Block& block, const UpdateLaunch&
     const UpdateJob& job = launch.table.jobs[thread];
     if (job.counts_steps()) ++*job.steps;
     launch.coefficients[thread] =
-        MakeCoefficients(job.hyper, launch.state->gradient_scale, *job.steps);
+        MakeCoefficients(job.hyper, launch.state->gradient_scale, job.Step(launch.state->steps));
   });
 }
 

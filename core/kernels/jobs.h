@@ -124,15 +124,17 @@ struct UpdateJob {
   float* master = nullptr;   // Null for a weight that is its own master, as all in fp32 are.
   Elements first_moment;     // Null for SGD without momentum.
   Elements second_moment;    // Null for SGD and Lion.
-  int64_t* steps = nullptr;  // Counts the updates, if counts_steps().
+  int64_t* steps = nullptr;  // Counts the updates of the moments.
   int64_t count = 0;
   int64_t first = 0;  // The first element's index in its parameter.
 
   SHARDLINE_HOST_DEVICE bool dithers_weight() const {
     return weight.dtype == DType::kBFloat16 && master == nullptr;
   }
-  SHARDLINE_HOST_DEVICE bool counts_steps() const {
-    return first_moment.data != nullptr || dithers_weight();
+  SHARDLINE_HOST_DEVICE bool counts_steps() const { return first_moment.data != nullptr; }
+  // Its step count, or StepState::steps if it has none.
+  SHARDLINE_HOST_DEVICE int64_t Step(uint32_t all_steps) const {
+    return counts_steps() ? *steps : all_steps;
   }
   bool goes_by_blocks() const {
     return dithers_weight() || gradient.dtype != DType::kFloat32 ||

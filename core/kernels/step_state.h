@@ -30,7 +30,7 @@ struct StepState {
   int32_t good_steps = 0;    // Since the last skip.
   int32_t hysteresis = 0;    // Skips left before the loss scale drops.
   int32_t futile_skips = 0;  // Skips in a row with no smaller loss scale left to try.
-  uint32_t steps = 0;        // Skipped ones too. It keys the rounding of quantised gradients.
+  uint32_t steps = 0;        // Skipped ones too. It keys stochastic rounding.
 };
 
 // Advances `state`, given the sum of squares of the whole scaled gradient.

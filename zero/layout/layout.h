@@ -106,7 +106,7 @@ class Layout {
   // The size of this rank's secondary shard of the weight, or 0 if it has none.
   int64_t SecondaryBytes(ParamId id) const {
     const bool has_one = secondary_size_ > 1 && params_[id].sharded && params_[id].domain == 0;
-    return has_one ? WholeBytes(id) / secondary_size_ : 0;
+    return has_one ? params_[id].gather_bytes() * owners(id) / secondary_size_ : 0;
   }
 
   // Stages 0 and 1 add up whole gradients, and reduce once at the end of the window.
