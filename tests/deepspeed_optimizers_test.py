@@ -106,8 +106,8 @@ def test_the_configs_types_train_as_one_process_does(setup, tmp_path):
             if name == "Muon" and gpus.CUDA:  # A GPU orthogonalises in fp16.
                 pair.tolerance = 1e-3
             # Its state is sharded without `optimizer_needs`.
-            cut = pair.engine._session.managed.update.needs
-            assert cut == ("tensors" if name == "Muon" else "elements" if setup.stage else "model")
+            update = pair.engine._session.managed.update
+            assert update.needs == "tensors" if name == "Muon" else update is None
             pair.train(steps=2)
             pair.engine.save_checkpoint(tmp_path / name)
             pair.engine.backward(pair.engine(randn(0, 13)).sum())

@@ -291,6 +291,8 @@ def _restore(
     elif isinstance(view.store, OwnStore):
         view.store.entries |= entries
         view.store.note_used(list(names))
+    else:
+        view.store.restore(entries)
     managed.refresh()
     if graph is not None and described["state_dict"] is not None:
         _load_state_dict(managed, decoder.decode(described["state_dict"]))

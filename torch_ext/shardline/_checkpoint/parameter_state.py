@@ -140,8 +140,6 @@ def read(
     managed: ManagedOptimizer, checkpoint: OpenCheckpoint, names: dict[ParamHandle, str]
 ) -> Iterator[tuple[ParamHandle, Entry]]:
     """This rank's part of each entry. `names` are those in the checkpoint."""
-    if managed.update is None:
-        return
     starts = collections.defaultdict(list)
     for key in checkpoint.arrays:
         if key.startswith(_VERSION_1_PIECE):
@@ -167,10 +165,14 @@ def read(
         else:
             whole = join(rest, 0, math.prod(shape)).view(shape)
             flat = region.cut(whole).flatten()[begin : begin + count].clone()
-        return flat.view(wanted).to(managed.device)
+        return flat.view(wanted).to(managed.device if managed.update else "cpu")
 
     for handle, name in names.items():
-        part = managed.update.parts[handle]
+        if managed.update is None:  # The optimizer may have run its own step when it was saved.
+            first, count = handle.native.own_elements(handle.index)
+            part = Part(True, first, count, [count], 0)
+        else:
+            part = managed.update.parts[handle]
         if not (part.count or part.cut) or not (described := checkpoint.document(DOCUMENT + name)):
             continue
         found = {k: tensor(f"{k}/{name}", s, handle, part) for k, s in described["shapes"].items()}

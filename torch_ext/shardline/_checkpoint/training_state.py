@@ -14,7 +14,7 @@ from shardline._checkpoint.optimizer_state import OBJECT, is_plain
 from shardline._checkpoint.source import CheckpointSource
 from shardline._checkpoint.whole_model import merged
 from shardline._job.mesh import Mesh
-from shardline._optim.optimizers import count_moments, is_fused, state_keys
+from shardline._optim.optimizers import count_moments, is_fused, state_keys, stepper
 from shardline._util.logging import logger
 
 
@@ -138,7 +138,9 @@ def _arithmetic(device: torch.device) -> str:
 
 
 def _type(optimizer: Optimizer) -> str | None:
-    return None if is_fused(optimizer) else type(optimizer).__name__
+    """None for Adam and SGD, whose state any of their subclasses can take."""
+    is_torchs = is_fused(optimizer) and stepper(optimizer)[0] == "torch"
+    return None if is_torchs else type(optimizer).__name__
 
 
 def _members(optimizer: Optimizer, model: ModelState) -> list[list[str]]:
@@ -220,7 +222,7 @@ def _refusal(checkpoint: OpenCheckpoint, what: str, argument: str) -> ValueError
 
 def _lack(optimizer: Optimizer, checkpoint: OpenCheckpoint) -> str:
     """The SDK describes no optimizer, and only its arrays tell which state it has."""
-    if "ties" in checkpoint.common or not is_fused(optimizer):
+    if "ties" in checkpoint.common or _type(optimizer):
         return "no optimizer state"
     theirs = sum(any(key.startswith(prefix) for key in checkpoint.arrays) for prefix in MOMENTS)
     has_stepped = checkpoint.common.get("global_steps") != 0
@@ -242,7 +244,9 @@ def _scheduler_difference(scheduler: Any, common: dict[str, Any]) -> str:
 
 
 def _difference(optimizer: Optimizer, saved: dict[str, Any], model: ModelState) -> str:
-    if (saved.get("type"), saved["state"]) != (_type(optimizer), list(state_keys(optimizer))):
+    ran_own_step = saved.get("type") and not saved["state"]  # A fused update can take that over.
+    fits = ran_own_step or saved["state"] == list(state_keys(optimizer))
+    if saved.get("type") != _type(optimizer) or not fits:
         theirs = saved.get("type") or ("SGD" if "momentum_buffer" in saved["state"] else "Adam")
         return f"the state of the optimizer {theirs}, which this {type(optimizer).__name__} lacks"
     groups = optimizer.param_groups

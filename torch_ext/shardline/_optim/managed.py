@@ -19,7 +19,7 @@ from shardline._optim.copies import OptimizerCopies
 from shardline._optim.holdings import Holdings, with_wrapped
 from shardline._optim.masters import masters_shown
 from shardline._optim.object_graph import belongs_on
-from shardline._optim.optimizers import count_moments, hyperparameters, is_fused, state_keys
+from shardline._optim.optimizers import count_moments, hyperparameters_of, is_fused, state_keys
 from shardline._optim.parked_state import ParkedState
 from shardline._optim.replication import broadcast_bytes
 from shardline._optim.settings import Settings
@@ -88,7 +88,9 @@ class ManagedOptimizer:
         self.classes = Classes(self.optimizers)
         self.settings = Settings(self.optimizers, self.classes)
         self.update = None
-        if not is_fused(optimizer):
+        if is_fused(optimizer):
+            self._hyperparameters = hyperparameters_of(optimizer)
+        else:
             is_split = any(handle.distribution or handle.region for handle in handles)
             self.update = TorchUpdate(optimizer, runtime, len(self.optimizers) > 1, is_split)
         self.device = self.update.device if self.update else runtime.device
@@ -248,8 +250,7 @@ class ManagedOptimizer:
             if has_closure:
                 raise RuntimeError("the fused update cannot call a closure that `step` is given")
             with session.updating(reads_weights=False) as pending:
-                groups = self.optimizer.param_groups
-                settings = [hyperparameters(self.optimizer, group) for group in groups]
+                settings = map(self._hyperparameters, self.optimizer.param_groups)
                 results.append(session.apply(list(zip(settings, pending.members, strict=True))))
             self.refresh()
             yield

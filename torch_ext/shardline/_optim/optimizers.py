@@ -1,11 +1,13 @@
 """Finds out how an optimizer can run. The engine's fused update takes the place of some."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
-from torch.optim import SGD, Optimizer
+from torch.optim import Optimizer
 
 from shardline._native import Algorithm, Hyperparameters, State
 from shardline._optim.holdings import Holdings, with_wrapped
@@ -21,7 +23,54 @@ _NEEDS = {
 }
 _DECLARED: dict[object, str] = {}  # The same, by the function.
 _Step = TypeVar("_Step")
-_KNOWN_MODULES = ("torch.optim.", "transformers.")
+_KNOWN_MODULES = ("torch.optim.", "transformers.", "shardline._optim.")
+
+
+def _adam(optimizer: Any, group: dict[str, Any]) -> dict[str, Any]:
+    corrects = group.get("bias_correction", optimizer.defaults.get("bias_correction", True))
+    return _betas(group) | {
+        "algorithm": Algorithm.ADAMW if group["decoupled_weight_decay"] else Algorithm.ADAM,
+        "maximize": bool(group["maximize"]),
+        "epsilon": float(group["eps"]),
+        "bias_correction": bool(corrects),
+    }
+
+
+def _sgd(_: Any, group: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "algorithm": Algorithm.SGD,
+        "maximize": bool(group["maximize"]),
+        "momentum": float(group["momentum"]),
+        "dampening": float(group["dampening"]),
+        "nesterov": bool(group["nesterov"]),
+    }
+
+
+def _lion(optimizer: Any, group: dict[str, Any]) -> dict[str, Any]:
+    return _betas(group) | {"algorithm": Algorithm.LION, "zero_sign": optimizer.zero_sign}
+
+
+def _betas(group: dict[str, Any]) -> dict[str, Any]:
+    beta1, beta2 = map(float, group["betas"])
+    return {"beta1": beta1, "beta2": beta2}
+
+
+@dataclasses.dataclass(frozen=True)
+class _FusedRule:
+    """How the engine takes the place of an optimizer's `step`, and keeps its state."""
+
+    # A group's Hyperparameters, besides the rate and the decay.
+    settings: Callable[[Any, dict[str, Any]], dict[str, Any]]
+    moments: tuple[str, ...]  # The optimizer's names for the first and the second.
+    moments_need: str = ""  # The setting without which a group has no moments.
+
+
+# By the package and the class that define `step`.
+_FUSED = {
+    ("torch", "Adam"): _FusedRule(_adam, ("exp_avg", "exp_avg_sq")),
+    ("torch", "SGD"): _FusedRule(_sgd, ("momentum_buffer",), moments_need="momentum"),
+    ("shardline", "Lion"): _FusedRule(_lion, ("exp_avg",)),
+}
 
 
 def _check(optimizer: Optimizer, holdings: Holdings) -> None:
@@ -38,26 +87,33 @@ def _check(optimizer: Optimizer, holdings: Holdings) -> None:
         )
 
 
-def _stepper(optimizer: Optimizer) -> str:
-    """The name of torch's or transformers' class whose `step` it has, or nothing."""
+def stepper(optimizer: Optimizer) -> tuple[str, str]:
+    """The known package and its class whose `step` it has, or two empty names."""
     step = without_torchs_wrappers(type(optimizer).step)
     collect = getattr(type(optimizer), "_init_group", None)  # torch's steps begin with it.
     if collect is not None and not is_torchs(collect):
-        return ""
+        return "", ""
     # A wrapper that the user has put on the class may have taken the wrapped function's names.
     known = step.__globals__["__name__"] if hasattr(step, "__globals__") else ""
-    return step.__qualname__.partition(".")[0] if known.startswith(_KNOWN_MODULES) else ""
+    if not known.startswith(_KNOWN_MODULES):
+        return "", ""
+    return known.partition(".")[0], step.__qualname__.partition(".")[0]
+
+
+def _fused_rule(optimizer: Optimizer) -> _FusedRule | None:
+    amsgrad = any(group.get("amsgrad") for group in optimizer.param_groups)
+    return None if amsgrad else _FUSED.get(stepper(optimizer))
 
 
 def is_fused(optimizer: Optimizer) -> bool:
-    amsgrad = any(group.get("amsgrad") for group in optimizer.param_groups)
-    return _stepper(optimizer) in ("Adam", "AdamW", "SGD") and not amsgrad
+    """Whether the engine updates each element by itself, and keeps the state."""
+    return _fused_rule(optimizer) is not None
 
 
 def known_needs(optimizer: Optimizer) -> str | None:
     """`elements` or `tensors`."""
     step = without_torchs_wrappers(type(optimizer).step)
-    return _DECLARED.get(step) or _NEEDS.get(_stepper(optimizer))
+    return _DECLARED.get(step) or _NEEDS.get(stepper(optimizer)[1])
 
 
 def needs(what: Literal["elements", "tensors"]) -> Callable[[_Step], _Step]:
@@ -70,46 +126,37 @@ def needs(what: Literal["elements", "tensors"]) -> Callable[[_Step], _Step]:
     return declare
 
 
-def hyperparameters(optimizer: Optimizer, group: dict[str, Any]) -> Hyperparameters:
-    """For an optimizer that is fused."""
+def hyperparameters_of(optimizer: Optimizer) -> Callable[[dict[str, Any]], Hyperparameters]:
+    """Reads the groups of an optimizer that is fused, also once its `step` has been wrapped."""
+    return functools.partial(_hyperparameters, optimizer, _FUSED[stepper(optimizer)])
+
+
+def _hyperparameters(
+    optimizer: Optimizer, rule: _FusedRule, group: dict[str, Any]
+) -> Hyperparameters:
     for option in ("amsgrad", "differentiable"):
         if group.get(option):
             raise ValueError(f"the optimizer option {option!r} cannot be turned on in mid-run")
     hyper = Hyperparameters()
     hyper.learning_rate = float(group["lr"])
     hyper.weight_decay = float(group["weight_decay"])
-    hyper.maximize = bool(group["maximize"])
-    if isinstance(optimizer, SGD):
-        hyper.algorithm = Algorithm.SGD
-        hyper.momentum = float(group["momentum"])
-        hyper.dampening = float(group["dampening"])
-        hyper.nesterov = bool(group["nesterov"])
-    else:
-        hyper.algorithm = Algorithm.ADAMW if group["decoupled_weight_decay"] else Algorithm.ADAM
-        hyper.beta1, hyper.beta2 = map(float, group["betas"])
-        hyper.epsilon = float(group["eps"])
-        hyper.bias_correction = bool(
-            group.get("bias_correction", optimizer.defaults.get("bias_correction", True))
-        )
+    for name, value in rule.settings(optimizer, group).items():
+        setattr(hyper, name, value)
     return hyper
 
 
 def state_keys(optimizer: Optimizer) -> dict[str, State]:
     """The names under which `optimizer` would keep the state that the engine holds for it."""
-    if not is_fused(optimizer):
-        return {}
-    if isinstance(optimizer, SGD):
-        return {"momentum_buffer": State.FIRST_MOMENT}
-    return {"exp_avg": State.FIRST_MOMENT, "exp_avg_sq": State.SECOND_MOMENT}
+    names = rule.moments if (rule := _fused_rule(optimizer)) else ()
+    return dict(zip(names, (State.FIRST_MOMENT, State.SECOND_MOMENT), strict=False))
 
 
 def count_moments(optimizer: Optimizer | None) -> int:
     """The most arrays of state that the engine keeps for a parameter, as it is set now."""
-    if optimizer is None or not is_fused(optimizer):
+    if optimizer is None or (rule := _fused_rule(optimizer)) is None:
         return 0
-    if isinstance(optimizer, SGD):
-        return int(any(group["momentum"] for group in optimizer.param_groups))
-    return 2
+    setting, groups = rule.moments_need, optimizer.param_groups
+    return len(rule.moments) * (not setting or any(group[setting] for group in groups))
 
 
 def describe(optimizer: Optimizer | None, model: nn.Module) -> dict[str, str]:

@@ -73,7 +73,7 @@ class EngineStore(StateStore):
         # What the user has put into entries beside the optimizer's own keys.
         self.extras: dict[ParamHandle, Entry] = {}
         self.keys = keys
-        self._has_step = "exp_avg" in keys  # torch's SGD counts no steps.
+        self._has_step = "exp_avg_sq" in keys  # Only Adam counts its steps.
         self._moments = weakref.WeakValueDictionary[tuple[ParamHandle, str], _Moment]()
         self._steps = weakref.WeakValueDictionary[ParamHandle, torch.Tensor]()
         self._assigned: set[ParamHandle] = set()  # These have state even at step 0.
@@ -181,7 +181,17 @@ class EngineStore(StateStore):
             self._assigned.discard(handle)
 
     def restore(self, entries: dict[ParamHandle, Entry]) -> None:
-        self.extras |= entries
+        """An optimizer's own step has left its moments in them: whole, or this rank's elements."""
+        for handle, entry in entries.items():
+            for key in self.keys:
+                if (value := entry.pop(key, None)) is not None:
+                    moment = self._moment(handle, key)
+                    own = moment.own_part(value) if value.shape == handle.shape else value
+                    if moment.count:
+                        moment.write(own)
+                    handle.native.write_steps(handle.index, int(entry.get("step", 1)))
+            if entry:
+                self.extras[handle] = entry
 
     def close(self) -> None:
         for moment in list(self._moments.values()):
