@@ -22,6 +22,12 @@ std::vector<bool> ShardedFlags(EngineHandle& handle) {
   });
 }
 
+bool TravelsAsCodes(EngineHandle& handle, int32_t index) {
+  return handle.Run([id = static_cast<ParamId>(index)](const Engine& engine) {
+    return IsCoded(engine.layout()[id].gather_dtype);
+  });
+}
+
 // For each parameter: this rank's shard, the number of shards, and Layout::IsFirstCopy.
 std::vector<std::tuple<int, int, bool>> Shares(EngineHandle& handle) {
   return handle.Run([](const Engine& engine) {
@@ -137,6 +143,7 @@ void DefineEngine(py::module_& module, py::class_<EngineHandle>& engine) {
       .def("take_notices", Bind(&Engine::TakeNotices))
       .def("loss_scale", Bind(&Engine::loss_scale))
       .def("sharded", ShardedFlags)
+      .def("travels_as_codes", TravelsAsCodes)
       .def("shares", Shares)
       .def("owner_ranks", OwnerRanks)
       .def("own_elements", OwnElements)
@@ -144,6 +151,7 @@ void DefineEngine(py::module_& module, py::class_<EngineHandle>& engine) {
       .def("close", &EngineHandle::Close);
   engine.def("set_initial_value", Bind(&WeightAccess::SetInitialValue))
       .def("acquire", Bind(&WeightAccess::Acquire))
+      .def("acquire_for", Bind(&WeightAccess::AcquireFor))
       .def("release", Bind(&WeightAccess::Release))
       .def("hold_unit", Bind(&WeightAccess::HoldUnit))
       .def("release_unit", Bind(&WeightAccess::ReleaseUnit))

@@ -10,7 +10,7 @@ namespace shardline {
 
 absl::Status WeightAccess::CheckHeld(ParamId id, bool held) const {
   SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(id));
-  if ((holds_[id] > 0) == held) return absl::OkStatus();
+  if (holds_[id].empty() != held) return absl::OkStatus();
   return absl::FailedPreconditionError(
       absl::StrCat("'", parts_.layout[id].name, held ? "' is not gathered" : "' is not released"));
 }
@@ -39,8 +39,20 @@ absl::Status WeightAccess::SetInitialValue(ParamId id, const Buffer& whole) {
   return absl::OkStatus();
 }
 
+bool WeightAccess::IsComputing(ParamId id) const {
+  const GatherScheduler* gathers = parts_.weights->sharded().scheduler();
+  if (gathers == nullptr || !parts_.layout[id].sharded) return true;
+  return gathers->phase() != Phase::kOutside || unit_holds_[parts_.layout[id].unit] > 0;
+}
+
 absl::StatusOr<Buffer> WeightAccess::Acquire(ParamId id) {
-  SHARDLINE_RETURN_IF_ERROR(Gather(id));
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(id));
+  return AcquireFor(id, IsComputing(id));
+}
+
+absl::StatusOr<Buffer> WeightAccess::AcquireFor(ParamId id, bool computing) {
+  SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(id));
+  SHARDLINE_RETURN_IF_ERROR(Hold(id, computing));
   absl::StatusOr<Buffer> whole = Wait(id);
   if (!whole.ok()) Release(id).IgnoreError();
   return whole;
@@ -48,10 +60,15 @@ absl::StatusOr<Buffer> WeightAccess::Acquire(ParamId id) {
 
 absl::Status WeightAccess::Gather(ParamId id) {
   SHARDLINE_RETURN_IF_ERROR(parts_.CheckId(id));
+  return Hold(id, IsComputing(id));
+}
+
+absl::Status WeightAccess::Hold(ParamId id, bool computing) {
   SHARDLINE_RETURN_IF_ERROR(parts_.CheckWholeWeights(id));
   const Tracer::Call call(parts_.tracer, "gather");
-  SHARDLINE_RETURN_IF_ERROR(parts_.weights->Gather(id));
-  ++holds_[id];
+  const Purpose purpose = computing ? Purpose::kCompute : Purpose::kCopy;
+  SHARDLINE_RETURN_IF_ERROR(parts_.weights->Gather(id, purpose));
+  holds_[id].push_back(purpose);
   parts_.tracer.Record(Trace::Event::USE, id);
   return absl::OkStatus();
 }
@@ -60,20 +77,20 @@ absl::StatusOr<Buffer> WeightAccess::Wait(ParamId id) {
   SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, true));
   const Tracer::Call call(parts_.tracer, "wait");
   const Ranges::Range range = parts_.ranges.OfCall("wait_for_weights");
-  if (parts_.weights->NeedsGather(id)) parts_.weights->sharded().Wait(id);
+  if (parts_.weights->NeedsGather(id)) parts_.weights->sharded().Wait(id, holds_[id].back());
   SHARDLINE_RETURN_IF_ERROR(parts_.context.compute.status());
   return Destination(id);
 }
 
 absl::StatusOr<Buffer> WeightAccess::Destination(ParamId id) {
   SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, true));
-  return WithoutPadding(id, parts_.weights->Destination(id));
+  return WithoutPadding(id, parts_.weights->Destination(id, holds_[id].back()));
 }
 
 absl::Status WeightAccess::Release(ParamId id) {
   SHARDLINE_RETURN_IF_ERROR(CheckHeld(id, true));
-  --holds_[id];
-  parts_.weights->Release(id);
+  parts_.weights->Release(id, holds_[id].back());
+  holds_[id].pop_back();
   return absl::OkStatus();
 }
 

@@ -17,6 +17,10 @@ namespace shardline {
 // sharded weight is collective, unless shards are in shared memory or the weight has an open write.
 // Within a pass it brings in the weight's whole unit, and outside one only the weight.
 // A weight that is not sharded needs no other rank, and its buffer never moves and may be written.
+//
+// A weight that travels as codes is read with its decoded values within a pass or a HoldUnit, and
+// with its exact ones elsewhere, unless the caller of AcquireFor chooses. Writes always start from
+// the exact values. Reading those is collective even while the weight's unit is held.
 class WeightAccess {
  public:
   WeightAccess(EngineParts& parts, EngineGroup& group)
@@ -31,6 +35,8 @@ class WeightAccess {
 
   // Gather and then Wait. A failure leaves no hold behind.
   absl::StatusOr<Buffer> Acquire(ParamId id);
+  // The same for the decoded values if it is `computing`, and else for the exact ones.
+  absl::StatusOr<Buffer> AcquireFor(ParamId id, bool computing);
   // Holds the weight, and starts its gather and those of the weights that are expected next.
   absl::Status Gather(ParamId id);
   // Orders the compute stream after the gather of a held weight, and returns the weight. A sharded
@@ -38,7 +44,7 @@ class WeightAccess {
   absl::StatusOr<Buffer> Wait(ParamId id);
   // Returns the buffer that Wait will, without ordering anything.
   absl::StatusOr<Buffer> Destination(ParamId id);
-  // Ends one hold. Work that the compute stream already has may still read the weight.
+  // Ends its latest hold. Work that the compute stream already has may still read the weight.
   absl::Status Release(ParamId id);
 
   // Gathers the unit of a sharded weight, waits for it, and holds it until the matching
@@ -80,11 +86,13 @@ class WeightAccess {
  private:
   absl::Status CheckHeld(ParamId id, bool held) const;
   absl::Status CheckSharded(ParamId id) const;
+  bool IsComputing(ParamId id) const;
+  absl::Status Hold(ParamId id, bool computing);
   Buffer WithoutPadding(ParamId id, const Buffer& whole) const;
 
   EngineParts& parts_;
   EngineGroup& group_;
-  PerParam<int> holds_;
+  PerParam<std::vector<Purpose>> holds_;
   std::vector<int> unit_holds_;
 };
 

@@ -7,6 +7,7 @@
 #include "core/kernels/exact_sum.h"
 #include "core/kernels/step_state.h"
 #include "zero/layout/gather_slots.h"
+#include "zero/layout/gather_staging.h"
 
 namespace shardline {
 namespace {
@@ -57,15 +58,16 @@ class Predictor {
       }
       Rest(layout_.weight_tier(), placement_.weights[id], MemoryCategory::kWeightShards,
            layout_[id].shard_bytes());
-      Rest(layout_.weight_tier(), MemoryCategory::kWeightShards, layout_.SecondaryBytes(id));
+      Rest(layout_.weight_tier(), MemoryCategory::kWeightShards, SecondaryShardBytes(layout_, id));
     }
     if (!layout_.gathers()) return;
     for (const Unit& unit : layout_.units()) {
       if (placement_.Keeps(layout_, unit)) device_[MemoryCategory::kGatheredWeights] += unit.bytes;
     }
     device_[MemoryCategory::kGatheredWeights] += GatherSlots(layout_, placement_).bytes();
-    device_[MemoryCategory::kStaging] +=
-        Sizes::PackedBytes(layout_, on_host_) + Sizes::SymmetricBytes(options_, layout_);
+    device_[MemoryCategory::kStaging] += Sizes::PackedBytes(layout_, on_host_) +
+                                         Sizes::SymmetricBytes(options_, layout_) +
+                                         CodeStagingBytes(layout_);
   }
 
   void AddState() {

@@ -42,7 +42,8 @@ class CopiedWeights final : public ShardedWeights {
     launcher_.SetUpdateEvent(id, std::move(updated));
   }
 
-  absl::Status Gather(ParamId id) override {
+  absl::Status Gather(ParamId id, Purpose purpose) override {
+    if (IsApart(id, purpose)) return Take(gathered_.ExactOf(id), purpose == Purpose::kWrite);
     Read& read = reads_[id];
     if (read.count == 0) {
       const bool in_pass = scheduler_.phase() != Phase::kOutside;
@@ -53,10 +54,17 @@ class CopiedWeights final : public ShardedWeights {
     return absl::OkStatus();
   }
 
-  Buffer Destination(ParamId id) const override { return gathered_.Find(reads_[id].item, id); }
-  void Wait(ParamId id) override { gathered_.Wait(reads_[id].item); }
-  void Release(ParamId id) override {
-    if (--reads_[id].count == 0) ReleaseUnit(reads_[id].item);
+  Buffer Destination(ParamId id, Purpose purpose) const override {
+    return gathered_.Find(HeldItem(id, purpose), id);
+  }
+  void Wait(ParamId id, Purpose purpose) override { gathered_.Wait(HeldItem(id, purpose)); }
+  void Release(ParamId id, Purpose purpose) override {
+    if (IsApart(id, purpose)) {
+      gathered_.Release(gathered_.ExactOf(id));
+      gathered_.DropIdle([&](Item other) { return other != gathered_.ExactOf(id); });
+    } else if (--reads_[id].count == 0) {
+      ReleaseUnit(reads_[id].item);
+    }
   }
 
   absl::StatusOr<Buffer> HoldUnit(ParamId member) override {
@@ -101,7 +109,6 @@ class CopiedWeights final : public ShardedWeights {
   void Overwrite(ParamId id, const Buffer& whole) override {
     context_.compute.WaitFor(context_.gather);
     gathered_.Overwrite(id, whole);
-    launcher_.secondary().Overwrite(id, whole.data());
   }
 
   void FreeUnneeded(const Placement& placement) override {
@@ -136,8 +143,16 @@ class CopiedWeights final : public ShardedWeights {
     int count = 0;
   };
 
-  absl::Status Take(Item item) {
-    SHARDLINE_RETURN_IF_ERROR(scheduler_.Use(item));
+  // Whether the read cannot use what the passes gather.
+  bool IsApart(ParamId id, Purpose purpose) const {
+    return purpose != Purpose::kCompute && IsCoded(context_.layout[id].gather_dtype);
+  }
+  Item HeldItem(ParamId id, Purpose purpose) const {
+    return IsApart(id, purpose) ? gathered_.ExactOf(id) : reads_[id].item;
+  }
+
+  absl::Status Take(Item item, bool by_all = false) {
+    SHARDLINE_RETURN_IF_ERROR(scheduler_.Use(item, by_all));
     gathered_.Hold(item);
     return absl::OkStatus();
   }

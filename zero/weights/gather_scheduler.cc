@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "comm/collective/exchange.h"
 #include "core/base/status_macros.h"
+#include "zero/layout/gather_staging.h"
 
 namespace shardline {
 namespace {
@@ -29,7 +30,10 @@ struct GatherScheduler::Request {
 };
 
 GatherScheduler::GatherScheduler(const Context& context, GatheredUnits& gathered)
-    : context_(context), gathered_(gathered), used_(context.layout.units().size()) {
+    : context_(context),
+      gathered_(gathered),
+      has_codes_(CodeStagingBytes(context.layout) > 0),
+      used_(context.layout.units().size()) {
   successors_.fill(std::vector<Item>(used_.size() + 1, kUnknown));
 }
 
@@ -46,9 +50,12 @@ std::vector<int> GatherScheduler::order() const {
 absl::Status GatherScheduler::Begin(Phase phase, RoundPace* rounds) {
   if (used_.empty()) return absl::OkStatus();
   SHARDLINE_RETURN_IF_ERROR(End());
-  if (phase == Phase::kForward && asked_outside_) {
+  if (phase == Phase::kForward && (asked_outside_ || has_codes_)) {
     SHARDLINE_RETURN_IF_ERROR(
         Ask(Phase::kBeforeForward, kLastTurn, kNone, "the start of a forward pass"));
+  } else if (phase == Phase::kBackward && has_codes_) {
+    SHARDLINE_RETURN_IF_ERROR(
+        Ask(Phase::kBeforeForward, kLastTurn, kNone, "the start of a backward pass"));
   }
   phase_ = phase;
   rounds_ = rounds;
@@ -121,8 +128,19 @@ bool GatherScheduler::IsNewUse(Item item) const {
   return !gathered_.IsKept(item) || (trains() && !IsRoot(item) && !used_[item]);
 }
 
-absl::Status GatherScheduler::Use(Item item) {
+absl::Status GatherScheduler::UseExact(Item item, bool by_all) {
+  if (window_ != nullptr) {
+    SHARDLINE_RETURN_IF_ERROR(Advance(window_->remaining()));
+    window_.reset();
+  }
+  return Ask(phase_, by_all ? kLastTurn - item : kFirstTurn + item, item,
+             absl::StrCat("the request for the exact gather of ",
+                          Describe(context_.layout, gathered_.ParamsOf(item))));
+}
+
+absl::Status GatherScheduler::Use(Item item, bool by_all) {
   if (!IsNewUse(item)) return absl::OkStatus();
+  if (gathered_.IsExact(item)) return UseExact(item, by_all);
   if (phase_ != Phase::kOutside && !IsRoot(item)) {
     SuccessorOf(last_) = item;
     last_ = item;
@@ -180,7 +198,9 @@ absl::Status GatherScheduler::Ask(Phase phase, int64_t turn, Item item, const st
     const Request first = std::ranges::min(all, {}, &Request::priority);
     SHARDLINE_RETURN_IF_ERROR(Serve(first, all));
     if (first.priority() == own.priority()) return absl::OkStatus();
-    if (phase_ == Phase::kOutside) gathered_.DropIdle([&](Item other) { return other == item; });
+    gathered_.DropIdle([&](Item other) {
+      return other == item || (phase_ != Phase::kOutside && !gathered_.IsExact(other));
+    });
   }
 }
 
@@ -220,7 +240,11 @@ absl::Status GatherScheduler::Serve(const Request& first, std::span<const Reques
 
   // As many rounds go as the neediest rank must run, or as all have ready if that is more.
   const int64_t count = std::max(rounds.needed, rounds.ready);
-  if (item != kNone && !IsRoot(item) && first.in(phase_) && trains()) {
+  if (gathered_.IsExact(item) && first.in(phase_) && trains()) {
+    // The next pass is likely to need it too, and following would then gather each unit twice.
+    current().repeated = followed_ = false;
+    served_exact_ = true;
+  } else if (item != kNone && !IsRoot(item) && first.in(phase_) && trains()) {
     served_.push_back(item);
     pace_.push_back(count);
   }
@@ -244,7 +268,7 @@ void GatherScheduler::Learn() {
     order.irregular |= counts[unit] > 1;
   }
   const bool same = std::exchange(order.known, true) && served_ == order.units;
-  order.repeated = same && complete;
+  order.repeated = same && complete && !served_exact_;
   order.units = served_;
   if (rounds_ == nullptr) return;
   // Only the two schedules of the present plan can come again.
@@ -261,7 +285,7 @@ absl::Status GatherScheduler::End() {
     status = Advance(window_->remaining());
     followed_ = phase_ == Phase::kForward;
   }
-  if (status.ok() && (window_ != nullptr ? current().open : trains() || !had_all_)) {
+  if (status.ok() && (window_ != nullptr ? current().open || has_codes_ : trains() || !had_all_)) {
     status = Ask(phase_, kLastTurn, kNone,
                  reversed() ? "the end of a backward pass" : "the end of a forward pass");
     if (status.ok() && learns_) Learn();
@@ -280,7 +304,7 @@ void GatherScheduler::Abandon() {
   phase_ = Phase::kOutside;
   rounds_ = nullptr;
   window_.reset();
-  learns_ = false;
+  learns_ = served_exact_ = false;
   served_.clear();
   pace_.clear();
   used_.assign(used_.size(), false);

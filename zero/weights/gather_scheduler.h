@@ -41,6 +41,10 @@ enum class Phase : uint8_t {
 // works if all ranks do so at the same point, and is a mismatch if not. Ranks that have ever needed
 // a unit twice, or been in different phases, keep asking.
 //
+// Where weights travel as codes, a rank may need an exact gather of a weight that all of them hold,
+// and so cannot count on the others to be asking. They therefore ask before and after each training
+// pass. A rank that is following first runs to the end of the order, where it will find them.
+//
 // All that decides between the two comes from the exchanges, and so is the same on all ranks.
 class GatherScheduler {
  public:
@@ -56,7 +60,9 @@ class GatherScheduler {
   void Abandon();
 
   // Collective, unless this rank is using the item already. Afterwards its gather has begun.
-  absl::Status Use(Item item);
+  // `by_all` says that every rank is going to use this exact item, so that they can wait for each
+  // other. If they did not, a late one would gather shards that the others have already written.
+  absl::Status Use(Item item, bool by_all = false);
   // Says in which order these units are likely to be used, where no pass has shown that.
   void Expect(std::span<const int> units);
 
@@ -87,6 +93,7 @@ class GatherScheduler {
   Item& SuccessorOf(Item item) { return successors_[reversed() ? 1 : 0][item + 1]; }
   Item Guess();
 
+  absl::Status UseExact(Item item, bool by_all);
   absl::Status BeginForward();
   absl::Status BeginBackward();
   absl::Status Follow();
@@ -98,6 +105,7 @@ class GatherScheduler {
 
   const Context& context_;
   GatheredUnits& gathered_;
+  const bool has_codes_;
   Order forward_;
   Order backward_;
   // For each schedule of rounds, how many go after each unit of the backward order.
@@ -116,6 +124,7 @@ class GatherScheduler {
   RoundPace* rounds_ = nullptr;
   std::unique_ptr<PrefetchWindow> window_;  // While it follows.
   bool learns_ = false;
+  bool served_exact_ = false;
   bool had_all_ = false;  // Every unit was gathered when it began, so no rank can need another.
   std::vector<int> served_;
   std::vector<int64_t> pace_;

@@ -12,7 +12,7 @@ GatheredUnits::GatheredUnits(const Context& context, GatherLauncher& launcher)
     : context_(context),
       launcher_(launcher),
       slots_(context.layout, Placement(context.layout, 0)),
-      copies_(context.layout.units().size() + context.layout.size()) {}
+      copies_(context.layout.units().size() + 2 * context.layout.size()) {}
 
 Item GatheredUnits::SingleOf(ParamId id) const {
   const int unit = context_.layout[id].unit;
@@ -22,7 +22,7 @@ Item GatheredUnits::SingleOf(ParamId id) const {
 
 std::span<const ParamId> GatheredUnits::ParamsOf(Item item) const {
   if (item < units()) return context_.layout.units()[item].params;
-  return std::span(context_.layout.ids()).subspan(item - units(), 1);
+  return std::span(context_.layout.ids()).subspan((item - units()) % params(), 1);
 }
 
 int64_t GatheredUnits::BytesOf(Item item) const {
@@ -120,7 +120,7 @@ absl::StatusOr<GatheredUnits::Copy> GatheredUnits::Reserve(Item item) {
 absl::Status GatheredUnits::Launch(Item item) {
   if (Has(item) && !IsHeld(item)) Drop(item);
   SHARDLINE_ASSIGN_OR_RETURN(Copy copy, Reserve(item));
-  copy.ready = launcher_.Launch(ParamsOf(item), copy.buffer);
+  copy.ready = launcher_.Launch(ParamsOf(item), copy.buffer, IsExact(item));
   bytes_ += copy.buffer.size();
   peak_bytes_ = std::max(peak_bytes_, bytes_);
   if (Has(item)) {
@@ -168,14 +168,17 @@ void GatheredUnits::Invalidate(std::span<const ParamId> ids) {
     if (!context_.layout[id].sharded) continue;
     Drop(context_.layout[id].unit);
     Drop(units() + static_cast<int>(id));
+    Drop(ExactOf(id));
   }
 }
 
 void GatheredUnits::Overwrite(ParamId id, const Buffer& whole) {
+  Drop(ExactOf(id));
+  std::vector<Buffer> copies;
   for (const Item item : {context_.layout[id].unit, units() + static_cast<int>(id)}) {
-    if (!Has(item)) continue;
-    context_.kernels.Copy(context_.compute, whole.data(), Find(item, id).data(), whole.size());
+    if (Has(item)) copies.push_back(Find(item, id));
   }
+  launcher_.Overwrite(id, whole, copies);
 }
 
 }  // namespace shardline

@@ -13,7 +13,8 @@
 
 namespace shardline {
 
-// What one launch gathers: a unit, by its index in the layout, or a single weight.
+// What one launch gathers: a unit, by its index in the layout, or a single weight. A weight that
+// travels as codes has a second item of its own, which alone has its exact values.
 using Item = int;
 
 // The whole weights that this rank has at the moment, and the memory that they lie in.
@@ -31,6 +32,9 @@ class GatheredUnits {
 
   // The item for reading only this weight.
   Item SingleOf(ParamId id) const;
+  // The item for the exact values of a weight that travels as codes.
+  Item ExactOf(ParamId id) const { return units() + params() + static_cast<int>(id); }
+  bool IsExact(Item item) const { return item >= units() + params(); }
   std::span<const ParamId> ParamsOf(Item item) const;
 
   // As in ShardedWeights.
@@ -64,7 +68,7 @@ class GatheredUnits {
   void DropIdle(absl::FunctionRef<bool(Item)> wanted = [](Item) { return false; });
   // Drops all copies of the weights, which must not be held.
   void Invalidate(std::span<const ParamId> ids);
-  // Writes new values into all copies of a weight, on the compute stream.
+  // Writes new values into all copies of a weight, as GatherLauncher::Overwrite does.
   void Overwrite(ParamId id, const Buffer& whole);
 
   int64_t peak_bytes() const { return peak_bytes_; }
@@ -79,6 +83,7 @@ class GatheredUnits {
   };
 
   int units() const { return static_cast<int>(context_.layout.units().size()); }
+  int params() const { return static_cast<int>(context_.layout.size()); }
   int64_t BytesOf(Item item) const;
   absl::StatusOr<Buffer> AllocateFor(Item item, MemoryCategory category) const;
   absl::StatusOr<Copy> Reserve(Item item);

@@ -16,7 +16,7 @@ namespace shardline {
 // A weight's first gather after its update needs all ranks, and each keeps its secondary shard of
 // the result. Later gathers need only the secondary group, which is meant to be one host. All ranks
 // launch the same gathers, so they agree on which kind each is. The shards rest where the primary
-// ones do.
+// ones do. They, and each `whole` below, have the weight in the type in which it travels.
 class SecondaryShards {
  public:
   explicit SecondaryShards(const Context& context)

@@ -15,6 +15,13 @@
 
 namespace shardline {
 
+// What a read is for. That matters only for a weight that travels as codes.
+enum class Purpose : uint8_t {
+  kCompute,  // It gets the decoded values.
+  kCopy,     // It gets the exact ones, from a gather of their own.
+  kWrite,    // The same, and every rank is going to make this read.
+};
+
 // Where sharded weights rest, and how a rank gets to read one whole.
 class ShardedWeights {
  public:
@@ -26,17 +33,17 @@ class ShardedWeights {
   virtual void SetUpdateEvent(ParamId id, EventPtr updated) = 0;
 
   // Starts to bring the whole weight in, and holds it until the matching Release. Within a pass,
-  // the rest of its unit comes along.
-  virtual absl::Status Gather(ParamId id) = 0;
+  // the rest of its unit comes along. The calls for one hold must have the same purpose.
+  virtual absl::Status Gather(ParamId id, Purpose purpose) = 0;
   // Where a held weight is, for reading only, once Wait has ordered the compute stream after its
   // gather.
-  virtual Buffer Destination(ParamId id) const = 0;
-  virtual void Wait(ParamId id) = 0;
+  virtual Buffer Destination(ParamId id, Purpose purpose) const = 0;
+  virtual void Wait(ParamId id, Purpose purpose) = 0;
   // Work that is already queued on the compute stream may still read the weight.
-  virtual void Release(ParamId id) = 0;
+  virtual void Release(ParamId id, Purpose purpose) = 0;
 
   // Gather and Wait for all of the unit that `member` is in, until the matching ReleaseUnit.
-  // Returns where `member` is.
+  // Returns where `member` is. It is for computing.
   virtual absl::StatusOr<Buffer> HoldUnit(ParamId member) = 0;
   virtual void ReleaseUnit(int unit) = 0;
 

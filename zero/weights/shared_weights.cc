@@ -24,24 +24,26 @@ class SharedWeights final : public ShardedWeights {
   Location Shard(ParamId id) const override { return weights_.Locate(id); }
   void SetUpdateEvent(ParamId id, EventPtr updated) override { updated_[id] = std::move(updated); }
 
-  Buffer Destination(ParamId id) const override { return weights_[id]; }
-  void Wait(ParamId id) override {
+  Buffer Destination(ParamId id, Purpose /*purpose*/) const override { return weights_[id]; }
+  void Wait(ParamId id, Purpose /*purpose*/) override {
     if (updated_[id] != nullptr) context_.compute.Wait(std::exchange(updated_[id], nullptr));
   }
 
   absl::StatusOr<Buffer> HoldUnit(ParamId member) override {
     SHARDLINE_RETURN_IF_ERROR(Unpark());
-    for (const ParamId id : context_.layout.units()[context_.layout[member].unit].params) Wait(id);
+    for (const ParamId id : context_.layout.units()[context_.layout[member].unit].params) {
+      Wait(id, Purpose::kCompute);
+    }
     return weights_[member];
   }
 
   // Only a lone rank on a GPU parks them. They are read where they rest, so any use ends that.
   absl::Status Park(bool pinned) override { return weights_.Park(pinned); }
   absl::Status Unpark() override { return weights_.Unpark(); }
-  absl::Status Gather(ParamId /*id*/) override { return Unpark(); }
+  absl::Status Gather(ParamId /*id*/, Purpose /*purpose*/) override { return Unpark(); }
 
   // Every weight is always in place.
-  void Release(ParamId /*id*/) override {}
+  void Release(ParamId /*id*/, Purpose /*purpose*/) override {}
   void ReleaseUnit(int /*unit*/) override {}
   GatherScheduler* scheduler() override { return nullptr; }
   absl::Status KeepWithin(int64_t /*bytes*/) override { return absl::OkStatus(); }

@@ -26,17 +26,17 @@ bool Weights::NeedsGather(ParamId id) const {
   return context_.layout[id].sharded && !copies_.contains(id);
 }
 
-absl::Status Weights::Gather(ParamId id) {
-  return NeedsGather(id) ? sharded_->Gather(id) : absl::OkStatus();
+absl::Status Weights::Gather(ParamId id, Purpose purpose) {
+  return NeedsGather(id) ? sharded_->Gather(id, purpose) : absl::OkStatus();
 }
 
-Buffer Weights::Destination(ParamId id) {
-  if (NeedsGather(id)) return sharded_->Destination(id);
+Buffer Weights::Destination(ParamId id, Purpose purpose) {
+  if (NeedsGather(id)) return sharded_->Destination(id, purpose);
   return context_.layout[id].sharded ? copies_[id].buffer : whole_[id];
 }
 
-void Weights::Release(ParamId id) {
-  if (NeedsGather(id)) sharded_->Release(id);
+void Weights::Release(ParamId id, Purpose purpose) {
+  if (NeedsGather(id)) sharded_->Release(id, purpose);
 }
 
 absl::StatusOr<Buffer> Weights::BeginWrite(ParamId id) {
@@ -46,11 +46,11 @@ absl::StatusOr<Buffer> Weights::BeginWrite(ParamId id) {
         const Buffer copy,
         context_.ledger.Allocate(MemoryCategory::kCopies, context_.layout.WholeBytes(id),
                                  absl::StrCat("a copy of '", context_.layout[id].name, "'")));
-    SHARDLINE_RETURN_IF_ERROR(sharded_->Gather(id));
-    sharded_->Wait(id);
-    context_.kernels.Copy(context_.compute, sharded_->Destination(id).data(), copy.data(),
-                          copy.size());
-    sharded_->Release(id);
+    SHARDLINE_RETURN_IF_ERROR(sharded_->Gather(id, Purpose::kWrite));
+    sharded_->Wait(id, Purpose::kWrite);
+    context_.kernels.Copy(context_.compute, sharded_->Destination(id, Purpose::kWrite).data(),
+                          copy.data(), copy.size());
+    sharded_->Release(id, Purpose::kWrite);
     copies_[id].buffer = copy;
   }
   ++copies_[id].open_writes;

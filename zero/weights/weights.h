@@ -17,9 +17,9 @@ namespace shardline {
 
 // All weights of a model, and the caller's writes to them.
 //
-// A whole weight is written in place. A sharded one is written through a private copy, from which
-// each owner then takes its shard. Where shards are in shared memory that has to wait for the
-// next commit, since a slower rank may have yet to read the old value.
+// A whole weight is written in place. A sharded one is written through a private copy of its exact
+// values, from which each owner then takes its shard. Where shards are in shared memory that has to
+// wait for the next commit, since a slower rank may have yet to read the old value.
 //
 // A commit is part of each step, and WeightAccess::CommitWrites makes one without an update:
 // 1. CheckWrites makes sure that all ranks wrote the same weights.
@@ -37,9 +37,9 @@ class Weights {
   bool NeedsGather(ParamId id) const;
 
   // These have the meanings of WeightAccess's methods of the same names.
-  absl::Status Gather(ParamId id);
-  Buffer Destination(ParamId id);
-  void Release(ParamId id);
+  absl::Status Gather(ParamId id, Purpose purpose);
+  Buffer Destination(ParamId id, Purpose purpose);
+  void Release(ParamId id, Purpose purpose);
   absl::StatusOr<Buffer> BeginWrite(ParamId id);
   void EndWrite(ParamId id, bool written);
 

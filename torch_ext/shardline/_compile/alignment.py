@@ -12,7 +12,7 @@ from torch._inductor import lowering
 from torch._inductor.virtualized import V
 
 from shardline._compile.graph_ops import ops
-from shardline._params.operators import read_param
+from shardline._params.graph_reads import read_param
 
 
 @functools.cache

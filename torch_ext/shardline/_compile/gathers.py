@@ -8,7 +8,7 @@ from torch import fx
 from shardline._compile import graphs
 from shardline._compile.graph_ops import ops
 from shardline._compile.graphs import add, calls, is_tensor, is_view, value
-from shardline._params.operators import read_param
+from shardline._params.graph_reads import read_param
 from shardline._util.bridge import PARAM_DTYPES
 
 

@@ -9,7 +9,7 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 
-from shardline._params.operators import read_param
+from shardline._params.graph_reads import read_param
 
 aten = torch.ops.aten
 

@@ -6,7 +6,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from shardline._compile.graphs import aten, made_from_weights
-from shardline._params.operators import read_param
+from shardline._params.graph_reads import read_param
 
 
 def mark(joint: fx.Graph, whole: Iterable[fx.Node]) -> None:

@@ -39,6 +39,8 @@ class BaseHandle(abc.ABC):
 
     # Whether one rank can read the weight without the others.
     reads_alone: bool
+    # Whether it travels as codes, so that the passes compute with values that are not exact.
+    coded = False
 
     def __init__(
         self,
@@ -91,7 +93,11 @@ class BaseHandle(abc.ABC):
 
     @abc.abstractmethod
     def acquire(self) -> torch.Tensor:
-        """The whole weight, flat and for reading only, until `release`."""
+        """The whole weight, flat and for reading only, until `release`. Its values are exact."""
+
+    def acquire_decoded(self) -> torch.Tensor:
+        """The same with the values that the passes compute with."""
+        return self.acquire()
 
     @abc.abstractmethod
     def release(self) -> None: ...
@@ -183,10 +189,10 @@ class BaseHandle(abc.ABC):
             self.end_write(written=True)
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[torch.Tensor]:
+    def held(self, decoded: bool = False) -> Iterator[torch.Tensor]:
         """`acquire` and `release` around a block."""
         with interrupts.atomic:
-            whole = self.acquire()
+            whole = self.acquire_decoded() if decoded else self.acquire()
             try:
                 yield whole
             finally:

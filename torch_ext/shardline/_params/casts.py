@@ -4,7 +4,7 @@ Autograd and autocast's cache both keep such a copy, which would add up to the w
 rank. So the copy is a sharded tensor too, which is made anew from the weight whenever it is needed.
 """
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -17,12 +17,12 @@ class CastHandle(BaseHandle):
 
     reads_alone = False
 
-    def __init__(self, weight: ParamHandle, source: torch.Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, weight: ParamHandle, source: Any, dtype: torch.dtype) -> None:
         """`source` is a view of the weight, which no graph refers to."""
         super().__init__(
             weight.connection, weight.mesh, -1, weight.name, dtype, weight.device, key=id(self)
         )
-        self.weight = weight
+        self.weight, self.coded = weight, weight.coded
         self._source = source
         self._version = weight.param._version
         self._next_node = torch._C._autograd._get_sequence_nr()
@@ -35,8 +35,8 @@ class CastHandle(BaseHandle):
         """Whether these nodes of autograd may use it. Autocast reuses a trained weight's cast."""
         return self._next_node in nodes or self.weight.param.requires_grad
 
-    def compute(self) -> torch.Tensor:
-        """Collective, unless the weight's unit is held. The cast, with the source's shape."""
+    def compute(self, decoded: bool = True) -> torch.Tensor:
+        """Collective, as that read of the weight is. The cast, with the source's shape."""
         if not self.is_current():
             raise RuntimeError(
                 f"autocast's copy of {self.label} is from before the weight's last update, and was "
@@ -44,9 +44,16 @@ class CastHandle(BaseHandle):
                 "again. To keep a cast of your own, clone it"
             )
         with torch.no_grad():
-            return torch.empty_like(self._source, dtype=self.dtype).copy_(self._source)
+            cast = torch.empty_like(self._source, dtype=self.dtype)
+            if not self.coded or self._source._snapshot is not None:
+                return cast.copy_(self._source)
+            with self.weight.held(decoded) as whole:
+                return cast.copy_(self._source._within(whole))
 
     def acquire(self) -> torch.Tensor:
+        return flat(self.compute(decoded=False)) if self.coded else self.acquire_decoded()
+
+    def acquire_decoded(self) -> torch.Tensor:
         return self.binding.memory if self.binding.memory is not None else flat(self.compute())
 
     def release(self) -> None:
@@ -54,13 +61,13 @@ class CastHandle(BaseHandle):
 
     def attach(self) -> None:
         if self.binding.memory is None and self.is_current():
-            self.binding.attach(self.acquire(), True, None)
+            self.binding.attach(self.acquire_decoded(), True, None)
 
     def keep(self) -> None:
         """Collective, unless the weight's unit is held or a write to it is open."""
         binding = self.binding
         if binding.snapshot is None and self.is_current():
-            binding.snapshot = self.acquire()
+            binding.snapshot = self.acquire_decoded()
             binding.attach(binding.snapshot, True, None)
 
     def begin_write(self) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -94,6 +94,16 @@ class Unit(Protocol):
     def keep_casts_of(self, handle: "ParamHandle") -> None: ...
 
 
+class Call(Protocol):
+    """A call of a module that is under way."""
+
+    # When it began: whether gradients were on, and the number of autograd's task or -1.
+    records: bool
+    task: int
+    # The compiled code that it runs, if any.
+    inner: Callable[..., Any] | None
+
+
 class ParamHandle(BaseHandle):
     """A parameter's place in an engine. It may outlive its owner, to which it refers weakly."""
 
@@ -120,12 +130,15 @@ class ParamHandle(BaseHandle):
         self.tied, self.tied_to = entry.tied, entry.tied_to
         self.opaque = entry.opaque
         self.sharded = sharded
+        self.coded = runtime.options.quantized_weights and self.native.travels_as_codes(index)
+        self.is_written_in_passes = False
         self.reads_alone = runtime.shares_memory
         self.owner: Callable[[], Owner | None] = lambda: None
         self.pending = pending
         # Those of a sharded weight. `Scopes` sets them.
         self.unit: Unit | None = None
         self.lend: Callable[[], Callable[[ParamHandle], None] | None] = lambda: None
+        self.running: Sequence[Call] = ()
         # While a whole weight is parked, this gives it the engine's memory again.
         self.unpark: Callable[[], None] | None = None
         self._binding = Binding(self)
@@ -179,15 +192,23 @@ class ParamHandle(BaseHandle):
         return data_of(whole.view(self.shape))
 
     def acquire(self) -> torch.Tensor:
+        return self._acquire(computing=False)
+
+    def acquire_decoded(self) -> torch.Tensor:
+        return self._acquire(computing=True)
+
+    def _acquire(self, computing: bool) -> torch.Tensor:
         # A rank gathers even what it will not read, since another may no longer have the alias.
-        whole = self._fetch(self.native.acquire)
+        whole = self._gather(computing)
         if self.sharded and self.index not in self.pending.aliases:
             return whole
         try:
             if not self.sharded:
                 return data_of(self.local).contiguous().view(-1)
             if not self._open_writes:
-                return self.pending.aliases[self.index].values()
+                alias = self.pending.aliases[self.index]
+                decoded = computing and self.coded and not alias.has_changed()
+                return whole if decoded else alias.values()
             self._pull(whole)
             return whole
         except BaseException:
@@ -215,7 +236,7 @@ class ParamHandle(BaseHandle):
         held = self.unit is not None and self.unit.holds > 0
         if not (held or (self.contexts and self.sharded)):
             return self._binding.detach()
-        whole = self.acquire()
+        whole = self.acquire_decoded()
         self.release()
         if whole.storage_offset():  # It is an alias's.
             whole = from_capsule(to_capsule(whole.view(torch.uint8)), self.dtype)
@@ -297,7 +318,7 @@ class ParamHandle(BaseHandle):
 
     def update_alias(self) -> None:
         """Collective, after the engine itself has changed the shards."""
-        whole = self._fetch(self.native.acquire)
+        whole = self._gather(computing=False)
         try:
             if alias := self.pending.aliases.get(self.index):
                 alias.push(whole)
@@ -349,13 +370,18 @@ class ParamHandle(BaseHandle):
         raw = from_capsule(capsule, torch.uint8)
         return raw[: self.shape.numel() * self.dtype.itemsize].view(self.dtype)
 
-    def _fetch(self, call: Callable[[int], object]) -> torch.Tensor:
+    def _gather(self, computing: bool) -> torch.Tensor:
+        if self.coded:
+            return self._fetch(self.native.acquire_for, computing)
+        return self._fetch(self.native.acquire)
+
+    def _fetch(self, call: Callable[..., object], *args: bool) -> torch.Tensor:
         if self._moved:
             raise RuntimeError(f"this view of {self.name!r} is from before its latest initialize")
         if self.unpark is not None:
             self.unpark()
         try:
-            return self.to_tensor(call(self.index))
+            return self.to_tensor(call(self.index, *args))
         except RuntimeError as error:
             self.explain(error)
             raise

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shardline._params.partition import Partition
+from shardline._params.reads import serve_readers
 from shardline._runtime.edits import digest_of
 
 _FOREACH = "_foreach_"
@@ -119,6 +120,7 @@ class Reduction:
         others = f" and {len(partitions) - 1} more" * (len(partitions) > 1)
         label = f"the {self._stem} of {first.name}{others} ({names:08x})"
         counts = [partition.count for partition in partitions]
+        serve_readers(first.handle)
         numbers = runtime.native.exchange([*array.array("q", own.tobytes()), *counts], label)
         rows = torch.tensor(numbers, device="cpu").view(runtime.ranks, 2, -1)
         masks = {

@@ -75,6 +75,8 @@ class Scopes:
             if has_sharded and not isinstance(module, torch.jit.ScriptModule):
                 scope = vars(module)[_PLACE] = _Scope(self, module, own, extent)
                 self._model_scope = scope if module is model else self._model_scope
+        for handle in handles:
+            handle.running = self.running
         if held:
             self._any = sharded[0]
             self._native = self._any.native
@@ -119,6 +121,7 @@ class Scopes:
                 unit.runs -= 1
                 unit.release()
             raise
+        scope.records, scope.task = torch.is_grad_enabled(), _graph_task()
         self.running.append(scope)
         return outermost
 
@@ -244,6 +247,7 @@ class _Scope:
         self.extent = extent
         # What `compile` has put in this place, if anything.
         self.inner: Callable[..., Any] | None = vars(module).get(_PLACE)
+        self.records, self.task = False, -1  # As in `Call`.
         self._scopes = scopes
         self._module: Callable[[], Any] = weakref.ref(module)
 

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator
 
 from shardline._params.handle import ParamHandle
+from shardline._params.reads import serve_readers
 from shardline._params.scopes import Scopes
 from shardline._util import interrupts
 
@@ -44,6 +45,11 @@ class Serving:
         """Collective. Inside the block, serves the others until all ranks have come here."""
         if self._scopes.is_served and self._scopes.is_idle:
             self._sharded[0].native.join()
+
+    def serve_readers(self) -> None:
+        """As the function of that name."""
+        if self._sharded:
+            serve_readers(self._sharded[0])
 
     def _lend(self, handle: ParamHandle) -> None:
         """Makes a weight whole for code that needs its memory, such as a save."""

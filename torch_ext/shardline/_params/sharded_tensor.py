@@ -18,6 +18,7 @@ from shardline._params.fake_pointer import Alignment
 from shardline._params.handle import ParamHandle, note_assigned_gradient
 from shardline._params.init_store import InitHandle, InitStore
 from shardline._params.memoryless import MemorylessTensor
+from shardline._params.reads import before_write, is_in_pass
 from shardline._params.subclasses import as_parameter, own_class
 from shardline._params.tensors import (
     DATA,
@@ -117,6 +118,8 @@ class ShardedTensor(WeightView):
             binding.handle.attach()
         elif binding and isinstance(weight := binding.handle, ParamHandle) and weight.unit:
             weight.unit.hold_for_kernel()
+            if weight.coded and not weight.contexts and not is_in_pass(weight):
+                weight.make_whole()  # A save must not find the decoded values of a held unit.
         if binding and binding.memory is not None and not binding.handle.contexts:
             return binding.memory.data_ptr() + int(self.storage_offset()) * self.itemsize
         if isinstance(self._handle, ParamHandle) and not self._comes_to_have_memory():
@@ -195,6 +198,7 @@ class ShardedTensor(WeightView):
         if earlier is handle.binding:
             self._binding = earlier
             return
+        before_write(handle, [value])
         self._binding = handle.rebind()
         if isinstance(handle, ParamHandle):
             source = value._resolved() if isinstance(value, ShardedTensor) else value

@@ -16,6 +16,7 @@ SHARDED_ATTRIBUTES = (
     "_binding",
     "_block",
     "_marked",
+    "_origin",
     "_memory",
     "_absent_storage",
 )

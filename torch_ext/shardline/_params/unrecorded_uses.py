@@ -14,6 +14,7 @@ from torch import nn
 
 from shardline._params.handle import ParamHandle, find_handle, note_assigned_gradient
 from shardline._params.memoryless import MemorylessTensor
+from shardline._params.reads import Origin
 from shardline._params.sharded_tensor import ShardedTensor
 from shardline._params.tensors import DATA
 from shardline._params.weight_homes import find_resident
@@ -29,9 +30,14 @@ class _Exposing:
     def __get__(self, tensor: torch.Tensor | None, kind: type | None = None) -> Any:
         if tensor is None:  # Tensor subclasses know torch's own descriptor by its identity.
             return self._original
-        if not torch.compiler.is_dynamo_compiling() and (handle := find_resident(tensor)):
+        if torch.compiler.is_dynamo_compiling():
+            return self._original.__get__(tensor)
+        if handle := find_resident(tensor):
             handle.pending.exposed.add(handle.index)
-        return self._original.__get__(tensor)
+        found = self._original.__get__(tensor)
+        if isinstance(found, ShardedTensor) and found._origin:  # Only `data` gives a tensor.
+            found._origin = Origin.DATA
+        return found
 
 
 class _Data(_Exposing):

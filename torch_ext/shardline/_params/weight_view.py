@@ -15,16 +15,18 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
 
 from shardline._params.base_handle import BaseHandle, Binding
+from shardline._params.graph_reads import read_param
 from shardline._params.operators import (
     Access,
     classify,
     is_collective,
     items_of,
+    leaves_of,
     map_leaves,
-    read_param,
     reads_later,
     written_leaves,
 )
+from shardline._params.reads import Origin, Reading, before_write, is_layers_own, replaces
 from shardline._params.status import StatusAttributes
 from shardline._params.tensors import is_dense
 from shardline._params.weight_writes import Block
@@ -70,6 +72,8 @@ class WeightView(StatusAttributes):
     _block: Block | None = None
     # Whether it is a conjugated or negated view, which torch only marks as such.
     _marked = False
+    # It is noted only for a weight that travels as codes.
+    _origin = Origin.NONE
     # What its views are, also if it has a subclass of Parameter too.
     _view_class: Any
     # The flat weight whose storage it was last given.
@@ -97,6 +101,11 @@ class WeightView(StatusAttributes):
         return self._binding.snapshot if self._binding else None
 
     @property
+    def _taken_by(self) -> Origin:
+        """A parameter may have been made from a detached view, and is none itself."""
+        return Origin.NONE if "_is_param" in self.__dict__ else self._origin
+
+    @property
     def _label(self) -> str:
         return repr(self._handle.name) if self._handle else "a parameter"
 
@@ -117,7 +126,8 @@ class WeightView(StatusAttributes):
         kwargs = kwargs or {}
         if func is _TRANSPOSE and (view := args[0]._transposed()) is not None:
             return view
-        if (direct := _DIRECT.get(id(func))) and len(types) == 1 and _have_memory(types[0], args):
+        direct = _DIRECT.get(id(func))
+        if direct and len(types) == 1 and _have_memory(types[0], func, args):
             with torch._C._DisableTorchDispatch():
                 return direct(*args, **kwargs)
         if func is _CAST and (view := args[0]._cast(kwargs)) is not None:
@@ -172,6 +182,8 @@ class WeightView(StatusAttributes):
             view._block = block
         if binding:
             binding.add(view, swappable)
+            if binding.handle.coded:
+                view.__dict__["_origin"] = self._taken_by or Origin(swappable)
         return view
 
     def _like(self, plain: torch.Tensor, start: int = 0, swappable: bool = False) -> Self:
@@ -211,11 +223,13 @@ class WeightView(StatusAttributes):
         return plain
 
 
-def _have_memory(kind: type[WeightView], args: _Arguments) -> bool:
+def _have_memory(kind: type[WeightView], func: Any, args: _Arguments) -> bool:
     for value in args:
         if type(value) is kind:
             binding = value._binding
             if binding is None or binding.direct is None or value._memory is not binding.direct:
+                return False
+            if binding.handle.coded and not is_layers_own(func, args, value):
                 return False
     return True
 
@@ -253,17 +267,25 @@ def _run_gathered(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
     # For each of our arguments, the plain tensor that the operator sees, and the flat weight.
     unwrapped: list[tuple[WeightView, torch.Tensor, torch.Tensor]] = []
 
+    reading: Reading | None = None
+
     def unwrap(value: Any) -> Any:
+        nonlocal reading
         if not isinstance(value, WeightView):
             return value
         if (binding := value._binding) is None:
             return value._within(read_param(value._token, *value._whole, next(_trace_counter)))
-        whole = binding.direct if binding.snapshot is None else binding.snapshot
-        if whole is None and value._block and binding.handle not in written:
+        handle, whole, decoded = binding.handle, binding.snapshot, False
+        if whole is None and handle.coded and not targets:
+            reading = reading or Reading(func, leaves_of(torch.Tensor, args, kwargs), kwargs)
+            decoded = reading.computes(value)
+        if whole is None and (decoded or not handle.coded):
+            whole = binding.direct
+        if whole is None and value._block and handle not in written:
             whole = value._kept()
         if whole is None:
-            whole = binding.handle.acquire()
-            acquired.append(binding.handle)
+            whole = handle.acquire_decoded() if decoded else handle.acquire()
+            acquired.append(handle)
         if not targets and reads_later(func):  # By then the engine may have reused the memory.
             return value._within(whole).clone()
         unwrapped.append((value, value._within(whole), whole))
@@ -282,6 +304,8 @@ def _run_gathered(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
             if torch._C._is_alias_of(value, plain):  # type: ignore[attr-defined]
                 start = int(whole.storage_offset()) * whole.itemsize
                 return value.clone() if value.is_nested else ours._like(value, start)
+        if reading is not None:
+            reading.mark(value)
         return value
 
     try:
@@ -291,6 +315,9 @@ def _run_gathered(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
             if tensor._snapshot is None:
                 if is_collective(func) and not handle.contexts:
                     tensor._refuse("torch.distributed needs it whole in memory", COPY_REMEDY)
+                if handle.coded:
+                    sources = leaves_of(torch.Tensor, args, kwargs) if replaces(func) else []
+                    before_write(handle, filter(torch.is_floating_point, sources))
                 handle.begin_write()
                 written.append(handle)
                 handle.expect_write()

@@ -85,6 +85,7 @@ class Inputs:
                 "unit": self.units.of_params[id(entry.param)],
                 **({"domain": self.domains.index(entry.pieces) + 1} if entry.pieces else {}),
                 **({"duplicate": True} if entry.duplicate else {}),
+                **({"opaque": True} if entry.opaque else {}),
             }
             for entry in self.inventory.entries
         ]

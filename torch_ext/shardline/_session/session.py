@@ -81,7 +81,6 @@ class Session(Generic[_W]):
         take_over_generate(model, self.scopes, self.serving, runtime)
         take_over_saving()
         close_emptied(earlier)
-
         self.model = model
         self.optimizer = optimizer
         self.options = options
@@ -244,6 +243,7 @@ class Session(Generic[_W]):
         self.release_holds()
         self.take_new_groups()
         self.passes.complete()
+        self.serving.serve_readers()
 
     def preview(self) -> _native.StepState:
         """Collective. What `update` would decide now."""
