@@ -115,7 +115,8 @@ absl::Status Engine::BeginBackward(bool last) {
   if (!parts_->scheduler->in_pass()) parts_->tracer.BeginBackward();
   // Not at creation, when the caller's own copy of the model still takes up memory.
   if (!std::exchange(has_trained_, true)) SHARDLINE_RETURN_IF_ERROR(planning_.ApplyOrders());
-  SHARDLINE_RETURN_IF_ERROR(parts_->scheduler->BeginPass(last));
+  SHARDLINE_RETURN_IF_ERROR(
+      parts_->scheduler->BeginPass(last, parts_->optimizer->step_state().steps));
   return parts_->BeginGathers(Phase::kBackward);
 }
 
@@ -214,6 +215,7 @@ absl::StatusOr<std::optional<StepState>> Engine::StepIfAgreed(std::span<const Pa
                                                      scheduler.shards(), *parts_->weights,
                                                      planning_.GatherOrder(/*with_root=*/true)));
   keep ? scheduler.BeginWindow() : scheduler.Clear();
+  scheduler.shards().coder().EndStep();
   SHARDLINE_RETURN_IF_ERROR(planning_.ReviewStep(plans));
   return state;
 }

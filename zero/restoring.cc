@@ -243,14 +243,16 @@ absl::Status Restore(const Context& context, Weights& weights, Optimizer& optimi
   weights.Publish(ids);
 
   const Manifest& manifest = reader.manifest();
-  if (!request.with_loss_scale || !manifest.has_loss_scale() ||
-      !context.options.loss_scale().dynamic()) {
-    return context.compute.status();
+  if (!request.with_loss_scale) return context.compute.status();
+  StepState state = optimizer.step_state();
+  if (manifest.has_loss_scale() && context.options.loss_scale().dynamic()) {
+    state = {.loss_scale = manifest.loss_scale().scale(),
+             .good_steps = manifest.loss_scale().good_steps(),
+             .hysteresis = manifest.loss_scale().hysteresis(),
+             .futile_skips = manifest.loss_scale().futile_skips()};
   }
-  return optimizer.SetStepState({.loss_scale = manifest.loss_scale().scale(),
-                                 .good_steps = manifest.loss_scale().good_steps(),
-                                 .hysteresis = manifest.loss_scale().hysteresis(),
-                                 .futile_skips = manifest.loss_scale().futile_skips()});
+  state.steps = manifest.steps();
+  return optimizer.SetStepState(state);
 }
 
 }  // namespace shardline

@@ -62,6 +62,9 @@ absl::StatusOr<std::unique_ptr<SaveJob>> SaveJob::Begin(const Context& context, 
       saving->writer_,
       CheckpointWriter::Begin(std::move(request.target), pieces, LossScaleOf(context, optimizer),
                               request.storage, &context.device, ranks));
+  if (context.options.quantized_gradients() || context.options.bf16_masters()) {
+    saving->writer_->set_steps(optimizer.step_state().steps);
+  }
   return saving;
 }
 

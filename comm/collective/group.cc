@@ -65,6 +65,7 @@ void Adopt(SubgroupChannels& channels, const FailGroup& tell, Subgroup& group) {
   group.gather = wrap(std::move(channels.gather));
   group.reduce = wrap(std::move(channels.reduce));
   group.shared_memory = std::move(channels.shared_memory);
+  group.hosts = std::move(channels.hosts);
 }
 
 }  // namespace

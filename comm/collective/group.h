@@ -51,7 +51,7 @@ struct Subgroup {
   std::unique_ptr<Communicator> reduce;
   std::unique_ptr<SharedMemory> shared_memory;        // Null unless the ranks can share memory.
   std::unique_ptr<SymmetricMemory> symmetric_memory;  // Null unless it was asked for.
-  // The ranks of each host in ascending order, if gradients should be summed within a host first.
+  // The ranks of each host in ascending order. Empty if gradients must not be summed host by host.
   std::vector<std::vector<int>> hosts;
 };
 

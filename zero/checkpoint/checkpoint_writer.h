@@ -46,6 +46,9 @@ class CheckpointWriter {
       const std::optional<Manifest::LossScale>& loss_scale, const CheckpointStorage& storage,
       Device* device, Lockstep& ranks);
 
+  // Sets Manifest.steps, before Finish.
+  void set_steps(uint32_t steps) { manifest_.set_steps(steps); }
+
   // Collective, and may come on another thread and channel. After an error there is the old
   // checkpoint or the new.
   absl::Status Finish(FillPiece fill, Lockstep& ranks);

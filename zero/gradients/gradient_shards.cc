@@ -19,7 +19,7 @@ BufferTable MakeTable(const Context& context) {
           whole ? MemoryCategory::kWholeGradients : MemoryCategory::kGradientShards,
           "gradients",
           whole ? BufferTable::Extent::kWhole : BufferTable::Extent::kShard,
-          BufferTable::Precision::kFloat32,
+          BufferTable::Precision::kOfGradient,
           MemoryKindOf(context.layout.state_tier(), /*pinned=*/true)};
 }
 
@@ -27,7 +27,8 @@ BufferTable MakeTable(const Context& context) {
 
 GradientShards::GradientShards(const Context& context)
     : context_(context),
-      replicas_(context),
+      coder_(context),
+      replicas_(context, coder_),
       shards_(MakeTable(context)),
       saved_(context.layout.size()),
       slots_(context.layout.size()),
@@ -70,8 +71,8 @@ absl::Status GradientShards::Park(bool pinned, const ParamSet& present) {
 
 absl::Status GradientShards::AllocateBuckets() {
   while (!context_.layout.alone() && strategies_.size() < context_.layout.domains().size()) {
-    SHARDLINE_ASSIGN_OR_RETURN(auto strategy,
-                               MakeReduceStrategy(context_, static_cast<int>(strategies_.size())));
+    SHARDLINE_ASSIGN_OR_RETURN(
+        auto strategy, MakeReduceStrategy(context_, static_cast<int>(strategies_.size()), coder_));
     strategies_.push_back(std::move(strategy));
   }
   return replicas_.Allocate();
@@ -99,7 +100,8 @@ void GradientShards::ConnectPeers() {
     const auto first = std::ranges::find_if(layout.ids(), is_exchanged);
     if (first == layout.ids().end() || strategies_[domain]->needs_fp32()) continue;
     context_.reduce.WaitFor(context_.compute);
-    strategies_[domain]->Start(0, {}, layout[*first].round_dtype, context_.sizes.max_width,
+    const Round round = {layout[*first].round_dtype, context_.sizes.max_width, {}, domain};
+    strategies_[domain]->Start(0, {}, PackedType(round, /*widen=*/false), round,
                                "the first exchange of gradients", [](float* /*row*/) {});
     context_.compute.WaitFor(context_.reduce);
   }
@@ -115,27 +117,34 @@ void GradientShards::ConnectPeers() {
 void GradientShards::Reduce(const Round& round, bool widen, bool averages,
                             absl::FunctionRef<Elements(ParamId)> source, const Buffer& lent) {
   ReduceStrategy& strategy = *strategies_[round.domain];
-  widen = (widen && !context_.options.has_communication_type()) || strategy.needs_fp32();
-  const DType dtype = widen ? DType::kFloat32 : round.dtype;
+  const DType dtype = PackedType(round, widen);
   if (free_[next_] != nullptr) context_.compute.Wait(free_[next_]);
   std::vector<Piece> loose = LooseRows(round, dtype, lent);
   lent_[next_] = loose.empty() ? Buffer() : lent;
-  if (loose.empty()) Pack(round, {strategy.bucket(next_).data(), dtype}, source);
+  if (loose.empty())
+    Pack(round, {strategy.bucket(next_).data(), dtype}, {strategy.own_row(next_)}, source);
 
   const std::string label = absl::StrCat("the reduction of ", Describe(context_.layout, round));
   context_.reduce.WaitFor(context_.compute);
   const Ranges::Range range = context_.ranges.OnDevice(context_.reduce, [&] {
     const int64_t bytes =
-        round.width * context_.layout.domains()[round.domain].owners * SizeOf(dtype);
+        BytesOf(dtype, round.width) * context_.layout.domains()[round.domain].owners;
     return Ranges::Sized("reduce_gradients", bytes, Describe(context_.layout, round));
   });
   Accumulate(round, Predivisor(dtype),
-             strategy.Start(next_, std::move(loose), dtype, round.width, label,
+             strategy.Start(next_, std::move(loose), dtype, round, label,
                             [&](float* row) { WriteEarlier(round, row); }),
              averages);
   strategy.Finish(label);
   free_[next_] = context_.reduce.Record();
   next_ = (next_ + 1) % ReduceStrategy::kBuckets;
+}
+
+DType GradientShards::PackedType(const Round& round, bool widen) const {
+  const ReduceStrategy& strategy = *strategies_[round.domain];
+  if (strategy.own_row(next_) != nullptr) return round.dtype;
+  widen = (widen && !context_.options.has_communication_type()) || strategy.needs_fp32();
+  return widen ? DType::kFloat32 : coder_.PlainType(round);
 }
 
 // Dividing would round gradients that travel in their own 16 bits, and their sum is in fp32 anyway.
@@ -163,28 +172,42 @@ std::vector<Piece> GradientShards::LooseRows(const Round& round, DType dtype,
   return rows;
 }
 
-void GradientShards::Pack(const Round& round, Elements bucket,
+void GradientShards::Pack(const Round& round, Elements bucket, Elements own_row,
                           absl::FunctionRef<Elements(ParamId)> source) {
   const Layout& layout = context_.layout;
+  const Domain& domain = layout.domains()[round.domain];
   std::vector<ConvertJob> jobs;
   for (const Segment& segment : round.segments) {
     const Elements whole = source(segment.id);
     const Param& param = layout[segment.id];
-    const auto add = [&](int owner, int rows) {
-      if (rows == 0 || owner == layout.owners(segment.id) || Filled(layout, segment, owner) == 0)
-        return;
-      jobs.push_back({.from = whole + (owner * param.shard_numel + segment.begin),
-                      .to = bucket + (owner * round.width + segment.column),
-                      .count = Filled(layout, segment, owner),
+    // The owners from `begin` to `end`, whose rows must be equally full, into rows from `to` on.
+    const auto add = [&](int begin, int end, Elements to) {
+      if (begin >= end || Filled(layout, segment, begin) == 0) return;
+      const int64_t first = begin * param.shard_numel + segment.begin;
+      jobs.push_back({.from = whole + first,
+                      .to = to + segment.column,
+                      .count = Filled(layout, segment, begin),
                       .scale = static_cast<float>(1 / Predivisor(bucket.dtype)),
-                      .rows = rows,
+                      .rows = end - begin,
                       .from_stride = param.shard_numel,
                       .to_stride = round.width});
+      if (!IsCoded(to.dtype)) return;
+      jobs.back().dither =
+          coder_.DitherFor({RoundCoder::Sender::Kind::kRank, layout.rank()}, segment.id, first);
     };
     // The owners whose shards have no padding, and the one in whose shard the parameter ends.
     const auto full = static_cast<int>(param.numel / param.shard_numel);
-    add(0, full);
-    add(full, 1);
+    const auto add_to_bucket = [&](int begin, int end) {
+      add(begin, std::min(end, full), bucket + begin * round.width);
+      if (begin <= full && full < end) add(full, full + 1, bucket + full * round.width);
+    };
+    if (own_row.data == nullptr) {
+      add_to_bucket(0, domain.owners);
+      continue;
+    }
+    add_to_bucket(0, domain.owner);
+    add(domain.owner, domain.owner + 1, own_row);
+    add_to_bucket(domain.owner + 1, domain.owners);
   }
   context_.kernels.Convert(context_.compute, std::move(jobs));
 }
@@ -193,7 +216,8 @@ void GradientShards::WriteEarlier(const Round& round, float* row) {
   std::vector<ConvertJob> jobs;
   jobs.reserve(round.segments.size());
   for (const Segment& segment : round.segments) {
-    const Elements shard = {started_.Has(segment.id) ? shards_.Locate(segment.id).data : nullptr};
+    const Elements shard = {started_.Has(segment.id) ? shards_.Locate(segment.id).data : nullptr,
+                            shards_.Type(segment.id)};
     jobs.push_back({shard + segment.begin, Elements{row} + segment.column,
                     Filled(context_.layout, segment, context_.layout.owner(segment.id))});
   }
@@ -269,7 +293,7 @@ void GradientShards::Run(std::span<const Sum> sums, const Round* averaged) {
   jobs.reserve(sums.size());
   if (!offloaded()) {
     for (const auto& [id, begin, job] : sums) {
-      jobs.emplace_back(job).to = Elements{shards_.Locate(id).data} + begin;
+      jobs.emplace_back(job).to = Elements{shards_.Locate(id).data, shards_.Type(id)} + begin;
     }
     Launch(sums, std::move(jobs), averaged);
     return;
@@ -279,17 +303,18 @@ void GradientShards::Run(std::span<const Sum> sums, const Round* averaged) {
   if (chunk.free != nullptr) context_.reduce.Wait(chunk.free);
   std::vector<Mover::Move> loads;
   std::vector<Mover::Move> saves;
-  auto* room = chunk.memory.as<float>();
+  char* room = chunk.memory.data();
   for (const auto& [id, begin, job] : sums) {
-    jobs.emplace_back(job).to = {room};
-    if (const Location stored = shards_.Locate(id); stored.tier == Tier::DEVICE) {
-      jobs.back().to = Elements{stored.data} + begin;
+    const DType dtype = shards_.Type(id);
+    const Location stored = shards_.Locate(id);
+    jobs.emplace_back(job).to = {room, dtype};
+    if (stored.tier == Tier::DEVICE) {
+      jobs.back().to = Elements{stored.data, dtype} + begin;
       continue;
     }
     if (job.count == 0) continue;
-    saves.push_back({shards_.Locate(id).Slice(begin * kFloatBytes, job.count * kFloatBytes),
-                     reinterpret_cast<char*>(room)});
-    room += RoundUp(job.count, kBlockElements);
+    saves.push_back({stored.Slice(BytesOf(dtype, begin), BytesOf(dtype, job.count)), room});
+    room += BytesOf(dtype, RoundUp(job.count, kBlockElements));
     if (!job.add) continue;
     loads.push_back(saves.back());
     if (begin == 0) context_.reduce.Wait(saved_[id]);
@@ -320,7 +345,7 @@ void GradientShards::Launch(std::span<const Sum> sums, std::vector<SumJob> jobs,
     double* limbs = exact_squares_.as<double>() + kLimbs * slots_[sums[i].id];
     if (sums[i].begin == 0)
       context_.kernels.Fill(context_.reduce, limbs, 0, kLimbs * sizeof(double));
-    context_.kernels.AddSquares(context_.reduce, static_cast<float*>(jobs[i].to.data),
+    context_.kernels.AddSquares(context_.reduce, static_cast<const float*>(jobs[i].to.data),
                                 jobs[i].count, limbs);
   }
 }

@@ -11,15 +11,17 @@
 #include "core/kernels/exact_sum.h"
 #include "zero/gradients/reduce_strategy.h"
 #include "zero/gradients/replica_exchange.h"
+#include "zero/gradients/round_coder.h"
 #include "zero/layout/rounds.h"
 #include "zero/state/buffer_table.h"
 #include "zero/state/context.h"
 
 namespace shardline {
 
-// This rank's fp32 shards of the gradients of one accumulation window, averaged over the ranks
-// or in reproducible mode summed, with the sum of squares of each. Rounds add to them, on the
-// reduce stream.
+// This rank's shards of the gradients of one accumulation window, averaged over the ranks or in
+// reproducible mode summed, with the sum of squares of each. Rounds add to them, on the reduce
+// stream. A shard rests in its parameter's `gradient_dtype`. If that is bf16, each round sums in
+// fp32 and rounds the result once.
 //
 // A round averages only within a shard group. Where a shard has replicas, the average over those
 // follows on the replica stream, so that a slow link between them holds up no later round, unless
@@ -47,11 +49,15 @@ class GradientShards {
   // Undoes both. It must come before anything is added or written.
   absl::Status Unpark();
 
+  // It must be told of each pass and step.
+  RoundCoder& coder() { return coder_; }
+
   // Whether Reduce could pack a bucket without waiting for an earlier round.
   bool HasFreeBucket() const { return free_[next_] == nullptr || free_[next_]->Reached(); }
 
   // Collective. Packs the whole gradients that `source` gives, with zeros for null ones, and adds
-  // their average. Only the compute stream reads them. `widen` sends them in fp32.
+  // their average. Only the compute stream reads them. `widen` sends them in fp32,
+  // wherever they do not travel as codes.
   //
   // `lent` is the gradient of the round's first parameter, if nothing writes it any more. That may
   // then travel from where it lies, and is held until it has.
@@ -124,9 +130,13 @@ class GradientShards {
 
   // The rows of `round` within `whole`, or none if it must be packed.
   std::vector<Piece> LooseRows(const Round& round, DType dtype, const Buffer& whole) const;
+  // The type in which `round` is packed.
+  DType PackedType(const Round& round, bool widen) const;
   // What gradients are divided by before they travel in `dtype`.
   double Predivisor(DType dtype) const;
-  void Pack(const Round& round, Elements bucket, absl::FunctionRef<Elements(ParamId)> source);
+  // `own_row` is as in ReduceStrategy.
+  void Pack(const Round& round, Elements bucket, Elements own_row,
+            absl::FunctionRef<Elements(ParamId)> source);
   // As ReduceStrategy::WriteEarlier. The shards must be on the device.
   void WriteEarlier(const Round& round, float* row);
   void Accumulate(const Round& round, double predivisor, const ReduceStrategy::Rows& rows,
@@ -134,6 +144,7 @@ class GradientShards {
   double* SquaresOf(ParamId id) const { return squares_.as<double>() + slots_[id]; }
 
   const Context& context_;
+  RoundCoder coder_;
   std::vector<std::unique_ptr<ReduceStrategy>> strategies_;  // For each domain.
   ReplicaExchange replicas_;
   std::array<EventPtr, ReduceStrategy::kBuckets> free_;

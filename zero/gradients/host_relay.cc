@@ -11,17 +11,6 @@
 namespace shardline {
 namespace {
 
-// Elements of a bucket.
-struct BucketRange {
-  int64_t begin;
-  int64_t end;
-
-  int64_t size() const { return std::max<int64_t>(end - begin, 0); }
-  BucketRange Within(BucketRange other) const {
-    return {std::max(begin, other.begin), std::min(end, other.end)};
-  }
-};
-
 // What the host's `member` relays, of `total` elements.
 BucketRange RelayedBy(const std::vector<int>& host, int64_t member, int64_t total) {
   const int64_t span = RoundUp(CeilDiv(total, std::ssize(host)), kBlockElements);
@@ -32,7 +21,7 @@ BucketRange RelayedBy(const std::vector<int>& host, int64_t member, int64_t tota
 Piece PieceOf(Elements array, BucketRange whole, BucketRange part) {
   if (part.size() == 0) return {};
   return {static_cast<char*>((array + (part.begin - whole.begin)).data),
-          static_cast<size_t>(part.size() * SizeOf(array.dtype))};
+          static_cast<size_t>(BytesOf(array.dtype, part.size()))};
 }
 
 }  // namespace
@@ -42,9 +31,16 @@ bool HasHostRelay(const Subgroup& group) {
   return hosts > 1 && hosts < group.reduce->size();
 }
 
+const std::vector<int>& OwnHost(const Subgroup& group) {
+  return *std::ranges::find_if(group.hosts, [&](const std::vector<int>& host) {
+    return std::ranges::binary_search(host, group.reduce->rank());
+  });
+}
+
 ReduceStrategy::Rows RelayThroughHosts(const Context& context, const Subgroup& group,
                                        Elements packed, char* room, int64_t share,
-                                       const std::string& label) {
+                                       const std::string& label, DType between,
+                                       RoundSums round_sums) {
   const std::vector<std::vector<int>>& hosts = group.hosts;
   const int rank = group.reduce->rank();
   const int ranks = group.reduce->size();
@@ -52,20 +48,19 @@ ReduceStrategy::Rows RelayThroughHosts(const Context& context, const Subgroup& g
   const auto owned_by = [&](int64_t owner) {
     return BucketRange{owner * share, (owner + 1) * share};
   };
-  const std::vector<int>& home = *std::ranges::find_if(
-      hosts, [&](const std::vector<int>& host) { return std::ranges::binary_search(host, rank); });
+  const std::vector<int>& home = OwnHost(group);
   const BucketRange relayed =
       RelayedBy(home, std::ranges::find(home, rank) - home.begin(), all.end);
-  const auto exchange = [&](const char* where) {
+  const auto exchange = [&](const char* where, DType dtype) {
     return Collective{.kind = Collective::Kind::kAllToAll,
                       .label = label + where,
-                      .bytes = share * SizeOf(packed.dtype),
+                      .bytes = BytesOf(dtype, share),
                       .sends = std::vector<Piece>(ranks),
                       .receives = std::vector<Piece>(ranks)};
   };
 
   const Elements first = {room, packed.dtype};
-  Collective within = exchange(" within each host");
+  Collective within = exchange(" within each host", packed.dtype);
   for (int member = 0; member < std::ssize(home); ++member) {
     within.sends[home[member]] = PieceOf(packed, all, RelayedBy(home, member, all.end));
     within.receives[home[member]] = PieceOf(first + member * relayed.size(), relayed, relayed);
@@ -80,20 +75,21 @@ ReduceStrategy::Rows RelayThroughHosts(const Context& context, const Subgroup& g
                                         .to = {packed.data},
                                         .count = relayed.size(),
                                         .scale = 1 / divisor}});
-  context.kernels.Convert(context.reduce, {{{packed.data}, first, relayed.size()}});
+  const Elements rounded = {room, between};
+  context.kernels.Convert(context.reduce, round_sums(relayed, {packed.data}, rounded));
 
-  const Elements rows = first + all.end;
-  Collective between = exchange(" between the hosts");
+  const Elements rows = rounded + all.end;
+  Collective onward = exchange(" between the hosts", between);
   for (int host = 0; host < std::ssize(hosts); ++host) {
     for (int member = 0; member < std::ssize(hosts[host]); ++member) {
       const int peer = hosts[host][member];
       const BucketRange theirs = RelayedBy(hosts[host], member, all.end);
-      between.sends[peer] = PieceOf(first, relayed, relayed.Within(owned_by(peer)));
-      between.receives[peer] =
+      onward.sends[peer] = PieceOf(rounded, relayed, relayed.Within(owned_by(peer)));
+      onward.receives[peer] =
           PieceOf(rows + host * share, owned_by(rank), theirs.Within(owned_by(rank)));
     }
   }
-  group.reduce->Launch(context.reduce, std::move(between));
+  group.reduce->Launch(context.reduce, std::move(onward));
   return {rows, share, static_cast<int>(hosts.size()), divisor};
 }
 

@@ -1,5 +1,6 @@
 #include "zero/gradients/reduce_strategy.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/base/status_macros.h"
@@ -29,11 +30,11 @@ class SharedStrategy final : public ReduceStrategy {
   bool needs_fp32() const override { return false; }
   bool takes_loose_rows() const override { return false; }
 
-  Rows Start(int index, std::vector<Piece> /*loose*/, DType dtype, int64_t width,
+  Rows Start(int index, std::vector<Piece> /*loose*/, DType dtype, const Round& round,
              const std::string& label, WriteEarlier /*write_earlier*/) override {
     // A barrier has no size that the ranks could compare, so the label says it.
     Barrier(label + (dtype == DType::kFloat32 ? " in 32 bits" : " in 16 bits"));
-    return {Elements{BucketOf(0, index).data(), dtype} + domain_.owner * width,
+    return {Elements{BucketOf(0, index).data(), dtype} + domain_.owner * round.width,
             kBuckets * bucket_bytes_ / SizeOf(dtype), domain_.ranks};
   }
 
@@ -81,8 +82,9 @@ class CopiedStrategy final : public ReduceStrategy {
     return context_.device.is_host() && ordered_ && !replicated_;
   }
 
-  Rows Start(int index, std::vector<Piece> loose, DType dtype, int64_t width,
+  Rows Start(int index, std::vector<Piece> loose, DType dtype, const Round& round,
              const std::string& label, WriteEarlier write_earlier) override {
+    const int64_t width = round.width;
     const Elements packed = {bucket(index).data(), dtype};
     // A rank that has its experts to itself has nothing to exchange.
     if (domain_.ranks == 1 && layout_.world_size() > 1) {
@@ -119,7 +121,10 @@ class CopiedStrategy final : public ReduceStrategy {
   Rows Scatter(Elements packed, std::vector<Piece> loose, int64_t share,
                const std::string& label) const {
     if (!ordered_ && HasHostRelay(group_)) {
-      return RelayThroughHosts(context_, group_, packed, received(), share, label);
+      return RelayThroughHosts(context_, group_, packed, received(), share, label, packed.dtype,
+                               [](BucketRange range, Elements sums, Elements to) {
+                                 return std::vector<ConvertJob>{{sums, to, range.size()}};
+                               });
     }
     Launch({.kind = Kind::kAllToAll,
             .label = label,
@@ -169,22 +174,112 @@ class CopiedStrategy final : public ReduceStrategy {
   const Buffer memory_;
 };
 
+// Rows travel as codes, and each value is encoded once at most. The memory is as above.
+//
+// Where hosts have several ranks, buckets are packed exactly, and a relay encodes its host's sum.
+// Otherwise the packing encodes, all but the row that stays here.
+class CodedStrategy final : public ReduceStrategy {
+ public:
+  CodedStrategy(const Context& context, int domain, const RoundCoder& coder, Buffer memory)
+      : context_(context),
+        domain_(context.layout.domains()[domain]),
+        group_(context.shard_group(domain)),
+        coder_(coder),
+        bucket_bytes_(context.sizes.bucket_bytes(domain_)),
+        memory_(std::move(memory)) {}
+
+  Buffer bucket(int index) const override {
+    return memory_.Slice(index * bucket_bytes_, bucket_bytes_);
+  }
+
+  bool needs_fp32() const override { return false; }
+  bool takes_loose_rows() const override { return false; }
+
+  // The codes of two rows or more leave room for it at the bucket's end.
+  float* own_row(int index) const override {
+    if (HasHostRelay(group_)) return nullptr;
+    return bucket(index).as<float>() + (domain_.ranks - 1) * context_.sizes.width(domain_);
+  }
+
+  Rows Start(int index, std::vector<Piece> /*loose*/, DType dtype, const Round& round,
+             const std::string& label, WriteEarlier /*write_earlier*/) override {
+    const Elements packed = {bucket(index).data(), dtype};
+    if (float* own = own_row(index)) return Exchange(packed, {own}, round.width, label);
+    const RoundCoder::Sender host = {RoundCoder::Sender::Kind::kHost,
+                                     domain_.replica * domain_.ranks + OwnHost(group_).front()};
+    return RelayThroughHosts(context_, group_, packed, received(), round.width, label, round.dtype,
+                             [&](BucketRange range, Elements sums, Elements to) {
+                               return coder_.Encode(host, round, 0, range, sums, to);
+                             });
+  }
+
+  void Finish(const std::string& /*label*/) override {}
+
+ private:
+  char* received() const { return memory_.data() + kBuckets * bucket_bytes_; }
+
+  // Adds the other ranks' rows for this one to its `own`.
+  Rows Exchange(Elements packed, Elements own, int64_t width, const std::string& label) const {
+    const int64_t bytes = BytesOf(packed.dtype, width);
+    Collective call = {.kind = Kind::kAllToAll,
+                       .label = label,
+                       .bytes = bytes,
+                       .sends = std::vector<Piece>(domain_.ranks),
+                       .receives = std::vector<Piece>(domain_.ranks)};
+    for (int peer = 0; peer < domain_.ranks; ++peer) {
+      if (peer == domain_.rank) continue;
+      call.sends[peer] = Piece(static_cast<char*>(packed.data) + peer * bytes, bytes);
+      call.receives[peer] =
+          Piece(received() + (peer - (peer > domain_.rank ? 1 : 0)) * bytes, bytes);
+    }
+    group_.reduce->Launch(context_.reduce, std::move(call));
+    context_.kernels.Sum(context_.reduce, {{.first_row = {received(), packed.dtype},
+                                            .row_stride = width,
+                                            .rows = domain_.ranks - 1,
+                                            .to = own,
+                                            .count = width,
+                                            .add = true}});
+    return {own, width, 1};
+  }
+
+  const Context& context_;
+  const Domain& domain_;
+  const Subgroup& group_;
+  const RoundCoder& coder_;
+  const int64_t bucket_bytes_;
+  const Buffer memory_;
+};
+
+// A shard group on one host leaves the encoding to its replicas, since theirs is the slow link.
+bool SendsCodes(const Context& context, int domain) {
+  const Layout& layout = context.layout;
+  const Domain& own = layout.domains()[domain];
+  if (own.ranks == 1 || (own.replicas > 1 && context.shard_group(domain).hosts.size() == 1)) {
+    return false;
+  }
+  return std::ranges::any_of(layout.ids(),
+                             [&](ParamId id) { return IsCoded(layout[id].round_dtype); });
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<ReduceStrategy>> MakeReduceStrategy(const Context& context,
-                                                                   int domain) {
+                                                                   int domain,
+                                                                   const RoundCoder& coder) {
   const Domain& own = context.layout.domains()[domain];
   const bool ordered = context.options.reduction() == EngineOptions::ORDERED;
-  const int64_t bucket = context.sizes.bucket_bytes(own);
-  const int64_t bytes = ReduceStrategy::kBuckets * bucket;
-  if (ordered && context.options.share_memory()) {
+  const bool coded = SendsCodes(context, domain);
+  const int64_t bytes = ReduceStrategy::kBuckets * context.sizes.bucket_bytes(own);
+  if (ordered && context.options.share_memory() && !coded) {
     SHARDLINE_ASSIGN_OR_RETURN(
         Buffer memory, AllocateIn(BufferTable::MemoryKind::kShared, context,
                                   MemoryCategory::kBuckets, own.ranks * bytes, "buckets", domain));
     return std::make_unique<SharedStrategy>(context, domain, std::move(memory));
   }
-  SHARDLINE_ASSIGN_OR_RETURN(
-      Buffer memory, context.ledger.Allocate(MemoryCategory::kBuckets, bytes + bucket, "buckets"));
+  const int64_t received = context.sizes.received_bytes(context.options, own);
+  SHARDLINE_ASSIGN_OR_RETURN(Buffer memory, context.ledger.Allocate(MemoryCategory::kBuckets,
+                                                                    bytes + received, "buckets"));
+  if (coded) return std::make_unique<CodedStrategy>(context, domain, coder, std::move(memory));
   return std::make_unique<CopiedStrategy>(context, domain, std::move(memory));
 }
 

@@ -10,6 +10,8 @@
 #include "absl/status/statusor.h"
 #include "core/device/buffer.h"
 #include "core/kernels/dtype.h"
+#include "zero/gradients/round_coder.h"
+#include "zero/layout/rounds.h"
 #include "zero/state/context.h"
 
 namespace shardline {
@@ -44,17 +46,22 @@ class ReduceStrategy {
   // Whether it can send rows from anywhere, and not only from a bucket.
   virtual bool takes_loose_rows() const = 0;
 
-  // Collective, on the reduce stream. Any `loose` rows stand for the bucket's, one for each owner.
-  // The result is valid until Finish.
-  virtual Rows Start(int index, std::vector<Piece> loose, DType dtype, int64_t width,
+  // Null, unless buckets must be packed in their round's coded type. Then this rank's own row does
+  // not travel, and is packed here, in fp32.
+  virtual float* own_row(int /*index*/) const { return nullptr; }
+
+  // Collective, on the reduce stream. The bucket holds `round` in `dtype`. Any `loose` rows stand
+  // for the bucket's, one for each owner. The result is valid until Finish.
+  virtual Rows Start(int index, std::vector<Piece> loose, DType dtype, const Round& round,
                      const std::string& label, WriteEarlier write_earlier) = 0;
   // Collective, on the reduce stream. After it, the bucket may be packed again.
   virtual void Finish(const std::string& label) = 0;
 };
 
-// Collective. Chooses the strategy from the options.
+// Collective. Chooses the strategy from the options. `coder` must outlive the result.
 absl::StatusOr<std::unique_ptr<ReduceStrategy>> MakeReduceStrategy(const Context& context,
-                                                                   int domain);
+                                                                   int domain,
+                                                                   const RoundCoder& coder);
 
 }  // namespace shardline
 

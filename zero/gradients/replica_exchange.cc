@@ -1,5 +1,6 @@
 #include "zero/gradients/replica_exchange.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -8,6 +9,8 @@
 #include "core/base/status_macros.h"
 
 namespace shardline {
+
+using Sender = RoundCoder::Sender;
 
 absl::Status ReplicaExchange::Allocate() {
   const int64_t bytes = context_.sizes.replica_row_bytes(context_.layout);
@@ -27,28 +30,32 @@ void ReplicaExchange::Connect() {
     if (replicas.reduce == nullptr) continue;
     dtype == DType::kFloat32
         ? SumInTransit(*replicas.reduce, context_.sizes.max_width, label)
-        : AverageIn16Bits(*replicas.reduce, dtype, context_.sizes.max_width, label);
+        : AverageNarrow(*replicas.reduce, {dtype, context_.sizes.max_width}, label);
   }
   context_.compute.WaitFor(context_.replicate);
 }
 
-// The shards are sums in fp32 and travel so, unless the user has named a type for gradients.
+// The shards are sums in fp32 and travel so, unless the user has asked for fewer bits.
 void ReplicaExchange::Average(const Round& round, std::span<const SumJob> jobs) {
+  const Layout& layout = context_.layout;
   Communicator& replicas = *context_.subgroups.replicas[round.domain].reduce;
   const DType dtype = TypeFor(round.dtype);
   std::vector<ConvertJob> pack;
   pack.reserve(jobs.size());
   for (size_t i = 0; i < jobs.size(); ++i) {
-    pack.push_back(
-        {jobs[i].to, Elements{row_.data(), dtype} + round.segments[i].column, jobs[i].count});
+    const Segment& segment = round.segments[i];
+    pack.push_back({jobs[i].to, Elements{row_.data(), dtype} + segment.column, jobs[i].count});
+    if (!IsCoded(dtype)) continue;
+    pack.back().dither =
+        coder_.DitherFor({Sender::Kind::kReplica, layout.rank()}, segment.id,
+                         layout.owner(segment.id) * layout[segment.id].shard_numel + segment.begin);
   }
   context_.kernels.Convert(context_.replicate, std::move(pack));
 
-  const std::string label =
-      absl::StrCat("the replicas' average of ", Describe(context_.layout, round));
+  const std::string label = absl::StrCat("the replicas' average of ", Describe(layout, round));
   const bool is_sum = dtype == DType::kFloat32;
-  const Elements result = is_sum ? SumInTransit(replicas, round.width, label)
-                                 : AverageIn16Bits(replicas, dtype, round.width, label);
+  const Elements result =
+      is_sum ? SumInTransit(replicas, round.width, label) : AverageNarrow(replicas, round, label);
   std::vector<SumJob> unpack;
   unpack.reserve(jobs.size());
   for (size_t i = 0; i < jobs.size(); ++i) {
@@ -75,16 +82,16 @@ Elements ReplicaExchange::SumInTransit(Communicator& replicas, int64_t width,
 // A library would round after every replica. So each replica gets a share of all rows, averages it
 // in fp32, and gives it to the others. The row's second half receives, and its first, once it has
 // been sent, has the room for the fp32 values.
-Elements ReplicaExchange::AverageIn16Bits(Communicator& replicas, DType dtype, int64_t width,
-                                          const std::string& label) {
-  const int64_t share = RoundUp(CeilDiv(width, replicas.size()), kBlockElements);
-  const Elements received = Elements{row_.data(), dtype} + share * replicas.size();
-  const Elements own = received + share * replicas.rank();
+Elements ReplicaExchange::AverageNarrow(Communicator& replicas, const Round& round,
+                                        const std::string& label) {
+  const DType dtype = round.dtype;
+  const int64_t share = RoundUp(CeilDiv(round.width, replicas.size()), kBlockElements);
+  const Elements received = {row_.data() + share * replicas.size() * kFloatBytes / 2, dtype};
   Collective call = {.kind = Collective::Kind::kAllToAll,
                      .label = label,
                      .send = row_.data(),
                      .receive = received.data,
-                     .bytes = share * SizeOf(dtype)};
+                     .bytes = BytesOf(dtype, share)};
   replicas.Launch(context_.replicate, call);
   context_.kernels.Sum(context_.replicate, {{.first_row = received,
                                              .row_stride = share,
@@ -92,11 +99,22 @@ Elements ReplicaExchange::AverageIn16Bits(Communicator& replicas, DType dtype, i
                                              .to = {row_.data()},
                                              .count = share,
                                              .scale = 1 / static_cast<float>(replicas.size())}});
-  context_.kernels.Convert(context_.replicate, {{{row_.data()}, own, share}});
+
+  const Elements averages = {received.data, IsCoded(dtype) ? DType::kInt8 : dtype};
+  const int64_t first = share * replicas.rank();
+  const Elements own = averages + first;
+  std::vector<ConvertJob> jobs = {{{row_.data()}, own, share}};
+  if (IsCoded(dtype)) {
+    jobs = coder_.Encode({Sender::Kind::kAllReplicas}, round,
+                         context_.layout.domains()[round.domain].owner,
+                         {first, std::min(first + share, round.width)}, {row_.data()}, own);
+  }
+  context_.kernels.Convert(context_.replicate, std::move(jobs));
   call.kind = Collective::Kind::kAllGather;
   call.send = own.data;
+  call.bytes = BytesOf(averages.dtype, share);
   replicas.Launch(context_.replicate, std::move(call));
-  return received;
+  return averages;
 }
 
 }  // namespace shardline

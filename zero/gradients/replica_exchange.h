@@ -7,6 +7,7 @@
 #include "absl/status/status.h"
 #include "core/device/buffer.h"
 #include "core/kernels/jobs.h"
+#include "zero/gradients/round_coder.h"
 #include "zero/layout/rounds.h"
 #include "zero/state/context.h"
 
@@ -16,9 +17,13 @@ namespace shardline {
 //
 // It takes an average and not a sum, so that it may come at any time and more than once: what the
 // replicas have in common from an earlier exchange passes through the next one unchanged.
+//
+// Quantised gradients are the exception, and are rounded by every exchange. They go out in int4 and
+// come back in int8, where the error is that of one value, and no longer averaged over replicas.
 class ReplicaExchange {
  public:
-  explicit ReplicaExchange(const Context& context) : context_(context) {}
+  ReplicaExchange(const Context& context, const RoundCoder& coder)
+      : context_(context), coder_(coder) {}
 
   // Allocates the row in which shards travel, if any domain has replicas. It must come first.
   absl::Status Allocate();
@@ -34,14 +39,14 @@ class ReplicaExchange {
 
  private:
   DType TypeFor(DType round) const {
-    return context_.options.has_communication_type() ? round : DType::kFloat32;
+    return context_.options.has_communication_type() || IsCoded(round) ? round : DType::kFloat32;
   }
-  // These average the row's `width` elements, or leave their sum, and return where the result lies.
+  // These average the row's elements, or leave their sum, and return where the result lies.
   Elements SumInTransit(Communicator& replicas, int64_t width, const std::string& label);
-  Elements AverageIn16Bits(Communicator& replicas, DType dtype, int64_t width,
-                           const std::string& label);
+  Elements AverageNarrow(Communicator& replicas, const Round& round, const std::string& label);
 
   const Context& context_;
+  const RoundCoder& coder_;
   Buffer row_;
 };
 

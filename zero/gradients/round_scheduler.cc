@@ -55,9 +55,10 @@ absl::Status RoundScheduler::SetOrder(std::span<const ParamId> order, const Para
   return local_sums_.Ensure(deferred.Ids());
 }
 
-absl::Status RoundScheduler::BeginPass(bool last) {
+absl::Status RoundScheduler::BeginPass(bool last, uint32_t step) {
   if (std::exchange(in_pass_, true)) return absl::OkStatus();
   settled_ = false;
+  shards_->coder().BeginPass(step);
   const Layout& layout = context_.layout;
   reduces_ = coalesces_ ? layout.reproducible() : last || layout.reduces_every_pass();
   now_ = last || deferred_.empty() ? &last_ : &earlier_;

@@ -40,7 +40,8 @@ class RoundScheduler final : public RoundPace {
 
   // `last` says that it is a window's last pass. Until then, stages 0 and 1 only add gradients up
   // on this rank. A pass that reduces is collective. Within a pass it does nothing.
-  absl::Status BeginPass(bool last);
+  // `step` is StepState::steps.
+  absl::Status BeginPass(bool last, uint32_t step);
   // Between passes, alike on all ranks. While it is set, passes only add gradients up on this rank,
   // at any stage, and Flush reduces the sums. Reproducible mode still reduces in every pass.
   void set_coalesces(bool coalesces) { coalesces_ = coalesces; }

@@ -100,7 +100,8 @@ class Predictor {
     // One more receives, unless owners read in place, and one carries small weights.
     int64_t& buckets = device_[MemoryCategory::kBuckets];
     for (const Domain& domain : layout_.domains()) {
-      buckets += sizes_.bucket_bytes(domain) * (Sizes::kBuckets + (shared ? 0 : 1));
+      buckets += sizes_.bucket_bytes(domain) * Sizes::kBuckets +
+                 (shared ? 0 : sizes_.received_bytes(options_, domain));
     }
     buckets +=
         (layout_.domains().front().owners > 1 ? bucket : 0) + sizes_.replica_row_bytes(layout_);
