@@ -116,10 +116,6 @@ absl::StatusOr<std::unique_ptr<EngineParts>> EngineParts::Create(EngineOptions o
     if (offload->tier() == Tier::HOST && device->is_host()) offload->set_tier(Tier::DEVICE);
   }
   options.set_symmetric_memory(group.symmetric_memory != nullptr);
-  // At stage 0 all ranks reduce together, whichever shard groups the path was chosen for.
-  if (options.stage() == 0 && options.mesh().shard_size() != 0 && group.shared_memory == nullptr) {
-    options.set_share_memory(false);
-  }
   Layout layout(options, group.control->rank(), group.control->size());
   SHARDLINE_ASSIGN_OR_RETURN(Subgroups subgroups, Subgroups::Split(layout, group));
   const Subgroup& shard_group = subgroups.ShardGroup(0, group);
