@@ -2,17 +2,14 @@
 
 #include <bit>
 #include <cmath>
-#include <limits>
-#include <optional>
 #include <random>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "core/cpu/cpu_kernels.h"
 #include "core/cpu/cpu_stream.h"
 #include "core/kernels/exact_sum.h"
-#include "core/testing/test_device.h"
+#include "core/testing/kernels_fixture.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 
@@ -24,28 +21,11 @@ using ::testing::ElementsAre;
 using ::testing::FloatNear;
 using ::testing::Pointwise;
 
-using Floats = std::vector<float>;
-using Halves = std::vector<uint16_t>;
-
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
-std::vector<float> Random(int64_t count, uint64_t seed) {
-  std::mt19937_64 random(seed);
-  std::vector<float> values(count);
-  for (float& value : values) value = std::normal_distribution<float>()(random);
-  return values;
-}
-
-uint16_t ToBFloat16(float value) {
-  const auto bits = std::bit_cast<uint32_t>(value);
-  return (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-}
-
 // torch.optim's documented formulas, in double.
 struct ReferenceElement {
   void Update(const Hyperparameters& h, double gradient, int step) {
     if (h.maximize) gradient = -gradient;
-    if (h.algorithm == Algorithm::kAdamW) {
+    if (h.algorithm == Algorithm::kAdamW || h.algorithm == Algorithm::kLion) {
       weight *= 1 - h.learning_rate * h.weight_decay;
     } else {
       gradient += h.weight_decay * weight;
@@ -53,6 +33,11 @@ struct ReferenceElement {
     if (h.algorithm == Algorithm::kSgd) {
       first = step == 1 ? gradient : h.momentum * first + (1 - h.dampening) * gradient;
       weight -= h.learning_rate * (h.nesterov ? gradient + h.momentum * first : first);
+      return;
+    }
+    if (h.algorithm == Algorithm::kLion) {
+      weight -= std::copysign(h.learning_rate, h.beta1 * first + (1 - h.beta1) * gradient);
+      first = h.beta2 * first + (1 - h.beta2) * gradient;
       return;
     }
     first = h.beta1 * first + (1 - h.beta1) * gradient;
@@ -65,47 +50,6 @@ struct ReferenceElement {
   double weight;
   double first = 0;
   double second = 0;
-};
-
-struct Target {
-  DeviceKind kind;
-  std::optional<VectorOps> ops;
-};
-
-std::vector<Target> Targets() {
-  std::vector<Target> targets = {{DeviceKind::kSimulated}, {DeviceKind::kGpu}};
-  for (const VectorOps& ops : SupportedVectorOps()) targets.push_back({DeviceKind::kCpu, ops});
-  return targets;
-}
-
-class KernelsTest : public testing::TestWithParam<Target> {
- protected:
-  void SetUp() override {
-    auto created = TestDevice::Create(GetParam().kind);
-    if (!created.ok()) GTEST_SKIP() << created.status().message();
-    test_ = *std::move(created);
-    if (const auto& ops = GetParam().ops) cpu_kernels_ = MakeCpuKernels(*ops, 3);
-  }
-
-  Kernels& kernels() { return cpu_kernels_ ? *cpu_kernels_ : test_->device().kernels(); }
-  Stream& stream() { return test_->compute(); }
-
-  // Device memory that lives to the end of the test.
-  template <typename T>
-  T* Put(const std::vector<T>& values) {
-    return buffers_.emplace_back(test_->Upload(values)).template as<T>();
-  }
-
-  template <typename T>
-  std::vector<T> Get(T* data, int64_t count) {
-    return test_->Download<T>({data, count * static_cast<int64_t>(sizeof(T)), nullptr});
-  }
-
-  double* PutSquares(double value = 0) { return Put(std::vector{value}); }
-
-  std::unique_ptr<TestDevice> test_;
-  std::unique_ptr<Kernels> cpu_kernels_;
-  std::vector<Buffer> buffers_;
 };
 
 TEST_P(KernelsTest, ConvertRoundsToNearestEven) {
@@ -308,6 +252,7 @@ TEST_P(KernelsTest, UpdateFollowsTheFormulas) {
            {Algorithm::kAdamW, 0.1, 0.2},
            {.algorithm = Algorithm::kAdam, .weight_decay = 0.2, .maximize = true},
            {.algorithm = Algorithm::kAdam, .bias_correction = false},
+           {Algorithm::kLion, 0.1, 0.2},
            {Algorithm::kSgd, 0.1, 0.2},
            {.algorithm = Algorithm::kSgd, .learning_rate = 0.1, .momentum = 0.9, .dampening = 0.3},
            {.algorithm = Algorithm::kSgd, .momentum = 0.9, .nesterov = true}}) {
@@ -418,9 +363,7 @@ TEST_P(KernelsTest, DISABLED_IndicesHave64Bits) {
   EXPECT_NEAR(Get(squares, 1)[0] / kCount, value * value, 1e-5);
 }
 
-INSTANTIATE_TEST_SUITE_P(All, KernelsTest, testing::ValuesIn(Targets()), [](const auto& info) {
-  return info.param.ops ? std::string(info.param.ops->instruction_set) : NameOf(info.param.kind);
-});
+INSTANTIATE_TEST_SUITE_P(All, KernelsTest, testing::ValuesIn(Targets()), NameOfTarget);
 
 }  // namespace
 }  // namespace shardline

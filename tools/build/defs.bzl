@@ -56,13 +56,13 @@ def cc_folder(name, stems = ["*"], exclude = [], deps = [], **kwargs):
         **_library_arguments(deps + ["@abseil"], **kwargs)
     )
 
-def cc_unit_test(name, deps, size = "small", **kwargs):
-    """A googletest program of NAME.cc."""
+def cc_unit_test(name, deps, srcs = [], size = "small", **kwargs):
+    """A googletest program of NAME.cc and `srcs`."""
     copts, headers = _precompiled("test_headers")
     native.cc_test(
         name = name,
         size = size,
-        srcs = [name + ".cc"],
+        srcs = [name + ".cc"] + srcs,
         copts = copts,
         deps = deps + headers + ["//core/base:test_matchers", "@cc//:gtest"],
         **kwargs
