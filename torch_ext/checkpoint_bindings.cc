@@ -16,6 +16,7 @@
 #include "zero/checkpoint/checkpoint_format.h"
 #include "zero/checkpoint/checkpoint_reader.h"
 #include "zero/checkpoint/checkpoint_writer.h"
+#include "zero/checkpoint/coded_arrays.h"
 #include "zero/restoring.h"
 #include "zero/save_job.h"
 
@@ -76,8 +77,9 @@ py::dict FactsOf(const Reader& reader) {
   const Manifest& manifest = reader->manifest();
   py::dict arrays;
   for (const Manifest::Array& array : manifest.arrays()) {
-    arrays[py::str(array.key())] = py::make_tuple(
-        array.dtype(), Shape(array.shape().begin(), array.shape().end()), array.steps());
+    arrays[py::str(array.key())] =
+        py::make_tuple(std::string(ValueTypeOf(array)),
+                       Shape(array.shape().begin(), array.shape().end()), array.steps());
   }
   py::list files;
   for (const Manifest::File& file : manifest.files()) files.append(file.name());

@@ -13,12 +13,17 @@
 #include "core/base/status_macros.h"
 #include "core/cpu/vector_ops.h"
 #include "zero/checkpoint/checkpoint_format.h"
+#include "zero/checkpoint/coded_arrays.h"
 #include "zero/state/host_access.h"
 
 namespace shardline {
 namespace {
 
 using enum OptimizerState::Array;
+
+std::optional<DType> ValuesOf(const Manifest::Array& array) {
+  return FindDType(ValueTypeOf(array));
+}
 
 // One parameter's arrays in the checkpoint.
 struct Stored {
@@ -102,7 +107,7 @@ class RestoreJob {
           absl::StrCat("'", key, "' in '", reader_.path(), "' ", why));
     };
     if (stored.weight == nullptr) return unfit(param.name, "is missing");
-    const std::optional<DType> dtype = FindDType(stored.weight->dtype());
+    const std::optional<DType> dtype = ValuesOf(*stored.weight);
     if (!dtype.has_value()) return unfit(param.name, "is not in fp32, bf16 or fp16");
     stored.dtype = *dtype;
     std::vector arrays = {stored.weight};
@@ -119,7 +124,7 @@ class RestoreJob {
       }
       SHARDLINE_RETURN_IF_ERROR(
           reader_.OpenFilesOf(*array, param.region, First(param.id), layout_.Owned(param.id)));
-      const std::optional<DType> type = FindDType(array->dtype());
+      const std::optional<DType> type = ValuesOf(*array);
       if (!type.has_value() || (array == stored[kMaster] && type != DType::kFloat32)) {
         return unfit(array->key(), "has the wrong dtype");
       }
@@ -135,8 +140,9 @@ class RestoreJob {
 
   absl::Status Read(const Manifest::Array& array, const Stored& stored, int64_t begin,
                     int64_t count, char* to) {
+    const int64_t bytes = BytesOf(ValuesOf(array).value_or(DType::kFloat32), count);
     return reader_.Read(array, stored.param.region, First(stored.param.id) + begin,
-                        {to, static_cast<size_t>(count * ItemBytes(array))});
+                        {to, static_cast<size_t>(bytes)});
   }
 
   absl::Status ApplyWeight(const Stored& stored, int64_t begin, int64_t count, HostAccess& access) {
@@ -170,14 +176,14 @@ class RestoreJob {
 
   absl::Status ApplyMoments(const Stored& stored, int64_t begin, int64_t count,
                             HostAccess& access) {
-    const DType dtype = layout_[stored.param.id].moment_dtypes[0];
-    const Buffer values = staging_.Slice(0, count * SizeOf(dtype));
     for (const OptimizerState::Array kind : {kFirstMoment, kSecondMoment}) {
       if (!stored.param.with_state || !state_.Find(stored.param.id, kind)) continue;
+      const DType dtype = state_.TypeOf(stored.param.id, kind);
+      const Buffer values = staging_.Slice(0, BytesOf(dtype, count));
       Elements read;  // Zeros, unless it is stored.
       if (stored[kind] != nullptr) {
         read = {staging_.data() + window_ * kFloatBytes,
-                FindDType(stored[kind]->dtype()).value_or(DType::kFloat32)};
+                ValuesOf(*stored[kind]).value_or(DType::kFloat32)};
         SHARDLINE_RETURN_IF_ERROR(
             Read(*stored[kind], stored, begin, count, static_cast<char*>(read.data)));
       }
@@ -193,7 +199,7 @@ class RestoreJob {
     const Location location = state_.Find(id, kind);
     if (!location) return absl::OkStatus();
     return access.Write({location, context_.tiers.state().disk.get()},
-                        begin * SizeOf(state_.TypeOf(id, kind)), values);
+                        BytesOf(state_.TypeOf(id, kind), begin), values);
   }
 
   const Context& context_;
@@ -204,7 +210,7 @@ class RestoreJob {
   Lockstep& ranks_;
   const VectorOps ops_ = SupportedVectorOps().front();
   std::vector<Stored> stored_;
-  int64_t window_ = 0;  // In elements.
+  int64_t window_ = 0;  // In elements. It is whole blocks of the disk's checksums, in any type.
   Buffer staging_;      // Two windows of fp32.
 };
 

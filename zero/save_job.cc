@@ -1,18 +1,28 @@
 #include "zero/save_job.h"
 
+#include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
+#include "aio/pinned_memory.h"
 #include "core/base/status_macros.h"
 #include "core/cpu/cpu_stream.h"
 #include "zero/checkpoint/checkpoint_format.h"
+#include "zero/checkpoint/coded_arrays.h"
 #include "zero/state/buffer_table.h"
 
 namespace shardline {
 namespace {
 
 constexpr const char* kLabel = "the saving of a checkpoint";
+
+// Coded shards are read this many elements at a time, in whole blocks of the disk's checksums.
+constexpr int64_t kCodedWindow = 8 * Sizes::kCodedBlockElements;
+static_assert(kChecksumBlockBytes % Sizes::kCodedBlockElements == 0);
+// Of both types of moments.
+constexpr int64_t kCodedBlockBytes = kBlockElements + kScaleBytes;
 
 Manifest::Array ArrayOf(std::string key, std::string_view dtype,
                         const std::vector<int64_t>& shape) {
@@ -75,8 +85,9 @@ absl::Status SaveJob::Describe(const SaveRequest& request, Weights& weights, Opt
     const Param& param = context_.layout[saved.id];
     const auto add = [&](std::string_view prefix, DType dtype, const Location& location,
                          const Tiers::TierPath& path) -> Manifest::Array& {
-      pieces.push_back({ArrayOf(absl::StrCat(prefix, saved.name), StoredName(dtype), saved.shape),
-                        saved.region, param.shard_numel, context_.layout.owner(saved.id)});
+      pieces.push_back({ArrayOf(absl::StrCat(prefix, saved.name), "", saved.shape), saved.region,
+                        param.shard_numel, context_.layout.owner(saved.id)});
+      SetStoredType(pieces.back().array, dtype);
       shards_[pieces.back().array.key()] = {location, path.disk.get()};
       return pieces.back().array;
     };
@@ -94,6 +105,11 @@ absl::Status SaveJob::Describe(const SaveRequest& request, Weights& weights, Opt
       }
     }
   }
+  if (std::ranges::any_of(pieces, [](const OwnPiece& own) { return own.array.has_encoding(); })) {
+    SHARDLINE_ASSIGN_OR_RETURN(
+        coded_, AllocatePinned(&context_.device, kCodedWindow / kBlockElements * kCodedBlockBytes,
+                               "a checkpoint's staging"));
+  }
   return absl::OkStatus();
 }
 
@@ -107,10 +123,31 @@ absl::Status SaveJob::Attach(SaveRequest& request, std::vector<OwnPiece>& pieces
   return absl::OkStatus();
 }
 
+absl::Status SaveJob::Fill(const Manifest::Array& array, int64_t offset, const Buffer& to) {
+  const bool of_scales = !shards_.contains(array.key());
+  const Shard& shard = shards_.at(array.key().substr(of_scales ? kScalesPrefix.size() : 0));
+  if (!of_scales && !array.has_encoding()) return access_.Read(shard, offset, to);
+
+  // Where the wanted bytes lie in each block.
+  const int64_t start = of_scales ? kBlockElements : 0;
+  const int64_t width = of_scales ? kScaleBytes : kBlockElements;
+  for (int64_t done = 0; done < to.size();) {
+    const int64_t blocks =
+        std::min(CeilDiv(to.size() - done, width), kCodedWindow / kBlockElements);
+    SHARDLINE_RETURN_IF_ERROR(access_.Read(shard, (offset + done) / width * kCodedBlockBytes,
+                                           coded_.Slice(0, blocks * kCodedBlockBytes)));
+    for (int64_t block = 0; block < blocks; ++block, done += width) {
+      std::memcpy(to.data() + done, coded_.data() + block * kCodedBlockBytes + start,
+                  std::min(width, to.size() - done));
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status SaveJob::Finish(Channel& channel) {
   Lockstep ranks(&channel, kLabel);
   const auto fill = [&](const Manifest::Array& array, int64_t offset, const Buffer& to) {
-    return access_.Read(shards_.at(array.key()), offset, to);
+    return Fill(array, offset, to);
   };
   return writer_->Finish(fill, ranks);
 }

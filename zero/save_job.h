@@ -72,6 +72,8 @@ class SaveJob {
                         std::vector<OwnPiece>& pieces);
   absl::Status Attach(SaveRequest& request, std::vector<OwnPiece>& pieces);
   bool CopyWholeWeights(int64_t room);
+  // As FillPiece. A coded shard is taken apart into its codes and its scales.
+  absl::Status Fill(const Manifest::Array& array, int64_t offset, const Buffer& to);
   absl::Status Finish(Channel& channel);
 
   const Context& context_;
@@ -80,6 +82,7 @@ class SaveJob {
   std::vector<Shard*> whole_weights_;
   std::vector<SaveRequest::Attachment> attachments_;
   Buffer copies_;
+  Buffer coded_;  // What coded shards pass through.
   std::unique_ptr<CheckpointWriter> writer_;
   std::unique_ptr<Stream> thread_;  // Last, so that its work ends before the rest goes.
 };

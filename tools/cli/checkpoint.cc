@@ -49,6 +49,7 @@ absl::StatusOr<Report> InspectCheckpoint(const std::string& path) {
     if (array.key().starts_with(kWeightPrefix)) elements += ElementsOf(array);
     tensors[array.key()] = {{"dtype", TorchName(array.dtype())},
                             {"shape", std::vector(array.shape().begin(), array.shape().end())}};
+    if (array.has_encoding()) tensors[array.key()]["encoding"] = array.encoding().name();
   }
 
   Report report = {{{"path", reader->path()}, {"version", reader->version()}}};

@@ -1,6 +1,7 @@
 #include "zero/checkpoint/checkpoint_reader.h"
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstring>
 #include <filesystem>
@@ -17,7 +18,9 @@
 #include "aio/pinned_memory.h"
 #include "core/base/math.h"
 #include "core/base/status_macros.h"
+#include "core/cpu/vector_ops.h"
 #include "zero/checkpoint/checkpoint_format.h"
+#include "zero/checkpoint/coded_arrays.h"
 
 namespace shardline {
 namespace {
@@ -27,6 +30,37 @@ namespace fs = std::filesystem;
 constexpr size_t kMostOpenFiles = 64;
 // That wait to be read. So many are at least a block, even if each is one byte.
 constexpr size_t kMostExtents = kChecksumBlockBytes;
+// That wait to be decoded. Their codes take 1 MiB.
+constexpr int64_t kMostCodedBlocks = 16384;
+
+absl::StatusOr<ArrayRegion> CheckedRegion(const Manifest::Array& array, const ArrayRegion& region,
+                                          int64_t first, int64_t count) {
+  ArrayRegion wanted = region.empty() ? WholeRegion(array.shape()) : region;
+  if (!FitsShape(wanted, array.shape()) || first < 0 || count < 0 ||
+      count > ElementsOf(wanted) - first) {
+    return absl::InvalidArgumentError(absl::StrCat("'", array.key(), "' has no such region, or no ",
+                                                   count, " elements of it from ", first, " on"));
+  }
+  return wanted;
+}
+
+// Decodes `run`, whose `stored` is its place among `codes`, into fp32 values at `to`.
+void DecodeRun(DType dtype, const char* codes, const char* scales, const CommonRun& run, char* to) {
+  static const VectorOps ops = SupportedVectorOps().front();
+  alignas(kScaleBytes) std::array<char, kBlockElements + kScaleBytes> coded;
+  std::array<float, kBlockElements> values;
+  for (int64_t done = 0; done < run.count;) {
+    const int64_t block = (run.stored + done) / kBlockElements;
+    const int64_t within = (run.stored + done) % kBlockElements;
+    const int64_t count = std::min(run.count - done, kBlockElements - within);
+    std::memcpy(coded.data(), codes + block * kBlockElements, kBlockElements);
+    std::memcpy(coded.data() + kBlockElements, scales + block * kScaleBytes, kScaleBytes);
+    ops.convert({{coded.data(), dtype}, {values.data()}, kBlockElements});
+    std::memcpy(to + (run.wanted + done) * sizeof(float), values.data() + within,
+                count * sizeof(float));
+    done += count;
+  }
+}
 
 absl::StatusOr<std::string> ReadBytes(Io& io, std::shared_ptr<File> file, int64_t offset,
                                       int64_t bytes) {
@@ -244,18 +278,7 @@ absl::Status CheckpointReader::ForEachExtent(const Manifest::Array& array,
                                              const ArrayRegion& region, int64_t first,
                                              int64_t count,
                                              absl::FunctionRef<absl::Status(const Extent&)> visit) {
-  if (array.has_encoding()) {
-    return absl::UnimplementedError(
-        absl::StrCat("'", array.key(), "' in '", path_, "' has the encoding '",
-                     absl::CHexEscape(array.encoding().name()),
-                     "', which this release cannot read. Upgrade Shardline"));
-  }
-  const ArrayRegion wanted = region.empty() ? WholeRegion(array.shape()) : region;
-  if (!FitsShape(wanted, array.shape()) || first < 0 || count < 0 ||
-      count > ElementsOf(wanted) - first) {
-    return absl::InvalidArgumentError(absl::StrCat("'", array.key(), "' has no such region, or no ",
-                                                   count, " elements of it from ", first, " on"));
-  }
+  SHARDLINE_ASSIGN_OR_RETURN(const ArrayRegion wanted, CheckedRegion(array, region, first, count));
   const int64_t item = ItemBytes(array);
   const int place = places_.at(array.key());
   for (const StoredRegion& stored : map_.RegionsOf(array)) {
@@ -282,20 +305,23 @@ absl::Status CheckpointReader::Scatter(std::vector<Extent>& extents, char* to) {
   std::ranges::sort(extents, {}, [](const Extent& e) { return std::pair(e.file, e.begin); });
   for (auto next = extents.begin(); next != extents.end();) {
     // One request reads on over gaps that are no longer than a block.
-    auto last = next;
-    while (last + 1 != extents.end() && last[1].file == last->file &&
-           last[1].begin - last->end <= kChecksumBlockBytes) {
-      ++last;
+    auto after = next + 1;
+    int64_t stop = next->end;
+    for (; after != extents.end() && after->file == next->file &&
+           after->begin - stop <= kChecksumBlockBytes;
+         ++after) {
+      stop = std::max(stop, after->end);
     }
     int64_t at = next->begin;
-    SHARDLINE_RETURN_IF_ERROR(Stream(next->file, at, last->end, [&](std::span<const char> bytes) {
+    SHARDLINE_RETURN_IF_ERROR(Stream(next->file, at, stop, [&](std::span<const char> bytes) {
       const int64_t end = at + std::ssize(bytes);
-      for (; next <= last && next->begin < end; ++next) {
-        const int64_t from = std::max(at, next->begin);
-        std::memcpy(to + next->place + (from - next->begin), bytes.data() + (from - at),
-                    std::min(end, next->end) - from);
-        if (next->end > end) break;
+      for (auto extent = next; extent != after && extent->begin < end; ++extent) {
+        const int64_t from = std::max(at, extent->begin);
+        if (from >= extent->end) continue;
+        std::memcpy(to + extent->place + (from - extent->begin), bytes.data() + (from - at),
+                    std::min(end, extent->end) - from);
       }
+      while (next != after && next->end <= end) ++next;
       at = end;
       return absl::OkStatus();
     }));
@@ -304,24 +330,97 @@ absl::Status CheckpointReader::Scatter(std::vector<Extent>& extents, char* to) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<const Manifest::Array*> CheckpointReader::ScalesOf(
+    const Manifest::Array& array) const {
+  if (!CodedTypeOf(array).has_value()) {
+    return absl::UnimplementedError(
+        absl::StrCat("'", array.key(), "' in '", path_, "' has the encoding '",
+                     absl::CHexEscape(array.encoding().name()),
+                     "', which this release cannot read. Upgrade Shardline"));
+  }
+  const Manifest::Array expected = MakeScales(array, map_.RegionsOf(array)).array;
+  const Manifest::Array* scales = this->array(expected.key());
+  if (scales == nullptr || scales->has_encoding() || scales->dtype() != expected.dtype() ||
+      !std::ranges::equal(scales->shape(), expected.shape())) {
+    return absl::DataLossError(absl::StrCat("'", path_, "' is damaged: '", array.key(),
+                                            "' does not have a scale for each block"));
+  }
+  return scales;
+}
+
+// Each run of elements gets whole blocks of a batch, of which only its own codes are read.
+absl::Status CheckpointReader::Decode(const Manifest::Array& array, const ArrayRegion& region,
+                                      int64_t first, std::span<char> to) {
+  const auto count = static_cast<int64_t>(to.size() / sizeof(float));
+  SHARDLINE_ASSIGN_OR_RETURN(const Manifest::Array* scales, ScalesOf(array));
+  SHARDLINE_ASSIGN_OR_RETURN(const ArrayRegion wanted, CheckedRegion(array, region, first, count));
+  const DType dtype = CodedTypeOf(array).value_or(DType::kLog8);
+  const int64_t room = std::min(kMostCodedBlocks, count);
+  std::string batch(room * (kBlockElements + kScaleBytes), '\0');
+  const int64_t scales_start = room * kBlockElements;
+  std::vector<Extent> extents;
+  std::vector<CommonRun> runs;  // From places in the batch to places in `to`.
+  int64_t used = 0;
+  const auto flush = [&]() -> absl::Status {
+    SHARDLINE_RETURN_IF_ERROR(Scatter(extents, batch.data()));
+    for (const CommonRun& run : std::exchange(runs, {})) {
+      DecodeRun(dtype, batch.data(), batch.data() + scales_start, run, to.data());
+    }
+    used = 0;
+    return absl::OkStatus();
+  };
+  const auto fetch = [&](const Manifest::Array& from, const ArrayRegion& part, int64_t begin,
+                         int64_t length, int64_t place) {
+    return ForEachExtent(from, part, begin, length, [&](const Extent& extent) {
+      extents.push_back({extent.file, extent.begin, extent.end, place + extent.place});
+      return absl::OkStatus();
+    });
+  };
+  int64_t earlier_blocks = 0;
+  for (const StoredRegion& stored : map_.RegionsOf(array)) {
+    const auto add = [&](const CommonRun& run) -> absl::Status {
+      for (int64_t done = 0; done < run.count;) {
+        if (used == room) SHARDLINE_RETURN_IF_ERROR(flush());
+        const int64_t begin = run.stored + done;
+        const int64_t place = used * kBlockElements + begin % kBlockElements;
+        const int64_t length = std::min(run.count - done, scales_start - place);
+        const int64_t blocks = CeilDiv(place + length, kBlockElements) - used;
+        SHARDLINE_RETURN_IF_ERROR(fetch(array, stored.indices, begin, length, place));
+        SHARDLINE_RETURN_IF_ERROR(fetch(*scales, {}, earlier_blocks + begin / kBlockElements,
+                                        blocks, scales_start + used * kScaleBytes));
+        runs.push_back({run.wanted + done - first, place, length});
+        used += blocks;
+        done += length;
+      }
+      return absl::OkStatus();
+    };
+    SHARDLINE_RETURN_IF_ERROR(ForEachCommonRun(wanted, first, first + count, stored.indices, add));
+    earlier_blocks += CeilDiv(ElementsOf(stored.indices), kBlockElements);
+  }
+  return flush();
+}
+
+// A save puts each scale in the file of its block.
 absl::Status CheckpointReader::OpenFilesOf(const Manifest::Array& array, const ArrayRegion& region,
                                            int64_t first, int64_t count) {
+  if (array.has_encoding()) SHARDLINE_RETURN_IF_ERROR(ScalesOf(array).status());
   return ForEachExtent(array, region, first, count, [](const Extent&) { return absl::OkStatus(); });
 }
 
 absl::Status CheckpointReader::Read(const Manifest::Array& array, const ArrayRegion& region,
                                     int64_t first, std::span<char> to) {
-  if (std::ssize(to) % ItemBytes(array) != 0) {
+  const int64_t item = CodedTypeOf(array).has_value() ? SizeOf(DType::kFloat32) : ItemBytes(array);
+  if (std::ssize(to) % item != 0) {
     return absl::InvalidArgumentError(
         absl::StrCat(to.size(), " bytes are no whole elements of '", array.key(), "'"));
   }
+  if (array.has_encoding()) return Decode(array, region, first, to);
   std::vector<Extent> extents;
   const auto add = [&](const Extent& extent) {
     extents.push_back(extent);
     return extents.size() < kMostExtents ? absl::OkStatus() : Scatter(extents, to.data());
   };
-  SHARDLINE_RETURN_IF_ERROR(
-      ForEachExtent(array, region, first, std::ssize(to) / ItemBytes(array), add));
+  SHARDLINE_RETURN_IF_ERROR(ForEachExtent(array, region, first, std::ssize(to) / item, add));
   return Scatter(extents, to.data());
 }
 

@@ -46,7 +46,8 @@ class CheckpointReader {
   absl::Status Verify(int part, int parts, Lockstep& ranks);
 
   // Fills `to` with the flat elements of `region` from `first` on, however the array is cut. It is
-  // one of the manifest's, and an empty `region` is all of it. An encoded array is Unimplemented.
+  // one of the manifest's, and an empty `region` is all of it. An encoded array gives fp32
+  // values, or Unimplemented if its encoding is unknown.
   absl::Status Read(const Manifest::Array& array, const ArrayRegion& region, int64_t first,
                     std::span<char> to);
   // Only opens the files that Read would need for `count` elements.
@@ -75,9 +76,14 @@ class CheckpointReader {
   std::string PathOf(int file) const;
   absl::StatusOr<std::shared_ptr<File>> OpenFile(int file);
   absl::StatusOr<const Index*> IndexOf(int file);
+  // Gives the array of an encoded one's scales.
+  absl::StatusOr<const Manifest::Array*> ScalesOf(const Manifest::Array& array) const;
+  absl::Status Decode(const Manifest::Array& array, const ArrayRegion& region, int64_t first,
+                      std::span<char> to);
+  // For the elements as they are stored.
   absl::Status ForEachExtent(const Manifest::Array& array, const ArrayRegion& region, int64_t first,
                              int64_t count, absl::FunctionRef<absl::Status(const Extent&)> visit);
-  // Reads and checks each block once, however many of the extents lie in it.
+  // Reads and checks each block once, however many of the extents lie in it. They may overlap.
   absl::Status Scatter(std::vector<Extent>& extents, char* to);
   // Shows `visit` the file's data from `begin` to `end`, in order.
   absl::Status Stream(int file, int64_t begin, int64_t end,

@@ -10,6 +10,7 @@
 #include "core/base/math.h"
 #include "core/base/status_macros.h"
 #include "zero/checkpoint/checkpoint_format.h"
+#include "zero/checkpoint/coded_arrays.h"
 #include "zero/checkpoint/piece_map.h"
 
 namespace shardline {
@@ -90,6 +91,11 @@ class ReportMerger {
       // Which rank describes a region is a matter of chance, and equal cuts must look equal.
       std::ranges::sort(merged->regions, {}, &StoredRegion::indices);
       cuts.Assign(*manifest.add_arrays() = merged->array, merged->regions);
+      // No rank could describe its scales, whose place depends on the other ranks' regions.
+      if (CodedTypeOf(merged->array).has_value()) {
+        const ScalesArray scales = MakeScales(merged->array, merged->regions);
+        cuts.Assign(*manifest.add_arrays() = scales.array, scales.regions);
+      }
     }
     SortArrays(manifest);
     SHARDLINE_RETURN_IF_ERROR(PieceMap::Create(manifest, ranks_).status());
