@@ -20,6 +20,7 @@ from shardline._cli.main import main
 KEPT = Path(__file__).with_name("checkpoints")
 VERSION_1 = KEPT / "version1-3-fp16"
 VERSION_2 = KEPT / "version2-3-fp16"  # The same state, in the regions of two tensor ranks.
+CODED = KEPT / "version2-8bit"  # And with its moments in 8 bits.
 
 
 @pytest.fixture
@@ -51,9 +52,19 @@ def resumes(directory, kept, ranks):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("directory", [VERSION_1, VERSION_2], ids=["1", "2"])
+@pytest.mark.parametrize("directory", [VERSION_1, VERSION_2, CODED], ids=["1", "2", "8bit"])
 def test_each_version_resumes(directory, ranks):
     resumes(directory, VERSION_1, ranks)
+
+
+def test_coded_moments_keep_their_values(run):
+    coded, exact = OpenCheckpoint.open(CODED), OpenCheckpoint.open(VERSION_1)
+    moments = [key for key in exact.arrays if "_moment/" in key]
+    assert len(moments) == 10
+    for key in moments:
+        torch.testing.assert_close(coded.read(key), exact.read(key), rtol=1 / 16, atol=0)
+    described = run("inspect", CODED, "--json")["tensors"]["second_moment/last.weight"]
+    assert described == {"dtype": "uint8", "shape": [3, 5], "encoding": "log8"}
 
 
 @pytest.mark.parametrize("stages", [0, 2**40])

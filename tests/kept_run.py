@@ -5,6 +5,8 @@ torchrun --nproc-per-node 2 kept_run.py deepspeed 2 bf16 checkpoints/deepspeed-2
 
 This saves the same state again, from two data ranks by two tensor ranks:
 torchrun --nproc-per-node 4 kept_run.py checkpoints/version1-3-fp16 checkpoints/version2-3-fp16
+
+With `8bit` as a third argument, it saves the moments as codes, as in checkpoints/version2-8bit.
 """
 
 import importlib
@@ -35,7 +37,7 @@ class Model(nn.Module):
         return (self.last(hidden) + self.shift - inputs).float().square().mean()
 
 
-def start(library, stage, precision, ranks, scale_power, model=None):
+def start(library, stage, precision, ranks, scale_power, model=None, **own):
     model = model or Model()
     weights = [model.first.weight, model.last.weight]
     biases = [model.first.bias, model.second.bias, model.last.bias]
@@ -49,6 +51,7 @@ def start(library, stage, precision, ranks, scale_power, model=None):
         "bf16": {"enabled": precision == "bf16"},
         "fp16": {"enabled": precision == "fp16", "initial_scale_power": scale_power},
     }
+    config |= {"shardline": own} if own else {}
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=8)
     arguments = {"model": model, "optimizer": optimizer, "lr_scheduler": scheduler}
     return library.initialize(config=config, **arguments)[0]
@@ -84,7 +87,7 @@ def main(name, stage, precision, directory):
         save_file(later, Path(directory, "later.safetensors"))
 
 
-def save_again(source, directory):
+def save_again(source, directory, state=None):
     library = importlib.import_module("shardline")
     tensor = importlib.import_module("torch.distributed.tensor")
     library.init_distributed()
@@ -93,9 +96,10 @@ def save_again(source, directory):
     for name, dim in (("weight", 1), ("bias", 0)):
         value = tensor.distribute_tensor(getattr(model.last, name), mesh, [tensor.Shard(dim)])
         setattr(model.last, name, nn.Parameter(value))
-    engine = start(library, 3, "fp16", ranks=2, scale_power=9, model=model)
+    own = {"optimizer_state": state} if state else {}
+    engine = start(library, 3, "fp16", ranks=2, scale_power=9, model=model, **own)
     engine.save_checkpoint(directory, client_state=engine.load_checkpoint(source)[1])
 
 
 if __name__ == "__main__":
-    (save_again if len(sys.argv) == 3 else main)(*sys.argv[1:])
+    (main if len(sys.argv) == 5 else save_again)(*sys.argv[1:])
