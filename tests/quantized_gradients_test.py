@@ -16,8 +16,8 @@ from expert_models import mixture_model, split_experts
 from mesh_parity import TinyModel, config_of, mesh_of, plain_run, token_loss, train
 from parity import ADAMW, randn
 from plain_loops import loop_config
-from ranks import Setup, on_ranks
-from tensor_models import fresh
+from ranks import RESIDENT, Setup, on_ranks
+from tensor_models import fresh, with_plain_norms
 from torch import nn
 
 import shardline
@@ -207,6 +207,18 @@ def test_replicas_and_experts():
             assert norms == pytest.approx(expected, rel=0.02)
 
 
+def test_tensor_ranks_keep_their_common_weights_equal():
+    @on_ranks(4)
+    def _(rank):
+        mesh = mesh_of(dp=2, tp=2)
+        model, config = with_plain_norms(mesh["tp"]), config_of(Quantized(2, 4, COPYING), "shard")
+        norms, _ = train(model, "shard", config, mesh["dp"].get_local_rank(), mesh)
+        assert norms == pytest.approx(plain_run(2)[1], rel=0.02)
+        copies = [None] * 4
+        dist.all_gather_object(copies, model.embed.weight.tolist())
+        assert copies == copies[:1] * 4
+
+
 def test_the_loss_falls_as_under_ddp():
     @on_ranks(2)
     def _(rank):
@@ -279,15 +291,15 @@ def test_shards_that_rest_in_bf16_add_up_as_plain_gradients_do(ranks):
 
     @on_ranks(ranks)
     def _(rank):
-        for stage, tier in [(0, "none"), (1, "none"), (2, NEAR), (3, "nvme")]:
+        for stage, tiers in enumerate([RESIDENT, RESIDENT, (NEAR, "none"), ("nvme", "nvme")]):
             model, plain = Probe(sizes), Probe(sizes).to(DEVICE, torch.bfloat16)
             config = loop_config(
-                Setup(stage, ranks, COPYING, (tier, "none")),
+                Setup(stage, ranks, COPYING, tiers),
                 zero={"reduce_bucket_size": 50_000},
                 bf16={"enabled": True, "bf16_master_weights_and_grads": True},
             )
             config["shardline"]["optimizer_state"] = "8bit"
-            shardline.shard(model, ADAMW(model.parameters()), config=config)
+            _, optimizer = shardline.shard(model, ADAMW(model.parameters()), config=config)
             for number in range(3):
                 # The ranks' average is a bf16 number, so that only the additions round.
                 gradients = [randn(number, size) for size in sizes]
@@ -297,3 +309,6 @@ def test_shards_that_rest_in_bf16_add_up_as_plain_gradients_do(ranks):
                     norm = expected.grad.double().norm().item()
                     assert weight.grad.norm().item() == pytest.approx(norm, rel=1e-6)
                     assert torch.equal(safe_get_full_grad(weight), expected.grad.float())
+            optimizer.step()
+            for weight, expected in zip(weights_of(model), plain.weights, strict=True):
+                assert torch.equal(weight.sign(), -expected.grad.sign().double().cpu())
