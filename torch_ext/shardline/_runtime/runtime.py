@@ -128,8 +128,7 @@ class Runtime:
 
     def _path(self, host_map: _native.HostMap) -> dict[str, Any]:
         always_copy = self.options.always_copies(self.mesh.data_ranks)
-        # The planner may have chosen stage 0, at which all data ranks reduce together.
-        run = self.mesh.shard_size if self.options.stage else self.mesh.data_ranks
+        run = self.mesh.shard_size
         return _native.choose_path(host_map, self.mesh.rank, self.on_gpu, always_copy, run)
 
     def _mesh_options(self) -> dict[str, Any]:
