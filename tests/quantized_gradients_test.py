@@ -105,8 +105,8 @@ def check_bound(setup, senders, passes=1, own=None, **keys):
                 rows = zip(*(given(seed, each, senders, dtype) for each in ranks), strict=True)
                 for total, bound, row in zip(exact, bounds, rows, strict=True):
                     part = torch.stack(row).double().sum(0) / setup.ranks / passes
-                    total += part
-                    bound += largest_of_block(part) / 7
+                    total.add_(part)
+                    bound.add_(largest_of_block(part) / 7)
         errors = torch.cat(gradients_of(engine)) - torch.cat(exact)
         bound = torch.cat(bounds) * (1 + 8 / 127 if own else 1)  # Replicas answer in int8.
         assert (errors.abs() <= bound + 1e-5).all(), (setup, keys, (errors.abs() / bound).max())
