@@ -95,16 +95,13 @@ class Reading:
         self._func = func
         self._plain = [tensor for tensor in operands if not isinstance(tensor, MemorylessTensor)]
         self._is_recorded = torch.is_grad_enabled() and any(t.requires_grad for t in operands)
-        # `contiguous` and `reshape` clone too, for the sake of a kernel.
-        self._copies = func is _aten.copy_.default or (
-            func is _aten.clone.default and kwargs.get("memory_format") != torch.contiguous_format
-        )
+        self._kwargs = kwargs
         self._could_be_weight = False
 
     def computes(self, view: Any) -> bool:
         """Whether the operator gets the decoded values of this view of a weight."""
         weight, origin = _weight_of(view._handle), view._taken_by
-        if weight.contexts or (origin and self._copies):
+        if weight.contexts or (origin and self._copies(view)):
             return False
         in_pass = is_in_pass(weight)
         if _is_product(self._func) and self._plain:
@@ -122,6 +119,14 @@ class Reading:
             computes = not self._prepares_write(weight)
         self._could_be_weight |= computes
         return computes
+
+    def _copies(self, view: torch.Tensor) -> bool:
+        """`contiguous`, `reshape` and autocast copy too, but for the sake of a kernel."""
+        if self._func is _aten._to_copy.default:
+            return self._kwargs.get("dtype") in (None, view.dtype, torch.float32, torch.float64)
+        if self._func is _aten.clone.default:
+            return self._kwargs.get("memory_format") != torch.contiguous_format
+        return self._func is _aten.copy_.default
 
     def _prepares_write(self, weight: ParamHandle) -> bool:
         """For an operator in a pass, whose result has nothing of the batch in it."""
@@ -163,7 +168,7 @@ def before_write(handle: BaseHandle | None, sources: Iterable[torch.Tensor]) -> 
                 f"{option} has rounded, and would replace its exact value. Change the weight in "
                 "place, or compute the value from `.data` outside compiled code"
             )
-    handle.is_written_in_passes |= bool(handle.running)
+    handle.is_written_in_passes |= is_in_pass(handle)
 
 
 def serve_readers(handle: ParamHandle) -> None:
