@@ -84,8 +84,12 @@ absl::StatusOr<StartRequest> MakeRequest(const EngineOptions& given, const HostM
     }
   }
   const int shard_size = given.stage == 0 ? 0 : given.shard_size;  // Stage 0 has no shards.
+  // Nothing travels on the shared path, so one host would not give the numbers of several.
+  const bool quantizes = (given.quantized_weights && given.stage == 3) ||
+                         (given.quantized_gradients && given.stage > 0);
+  const bool always_copy = quantizes && map.hosts.size() > 1;
   StartRequest request = {
-      .engine = ChoosePath(map, rank, given.gpu.has_value(), /*always_copy=*/false, shard_size),
+      .engine = ChoosePath(map, rank, given.gpu.has_value(), always_copy, shard_size),
       .io = In(given.io)};
   if (const std::optional<Gpu>& gpu = given.gpu) {
     request.gpu = {.driver = gpu->driver,
@@ -105,6 +109,10 @@ absl::StatusOr<StartRequest> MakeRequest(const EngineOptions& given, const HostM
   options.set_reduce_bucket_size(kMostElements);
   options.set_reduction(given.gpu.has_value() ? options.LIBRARY : options.ORDERED);
   options.set_max_norm(given.gradient_clipping);
+  options.set_eight_bit_moments(given.eight_bit_moments);
+  options.set_bf16_masters(given.bf16_masters);
+  options.set_quantized_weights(given.quantized_weights);
+  options.set_quantized_gradients(given.quantized_gradients);
   options.set_moments(2);
   options.set_passes(2);  // There may be several, so the budget must allow for their sum.
   LossScaleOptions& scale = *options.mutable_loss_scale();

@@ -205,6 +205,38 @@ TEST(EngineTest, ShardsWithinRunsOfRanks) {
   });
 }
 
+TEST(EngineTest, LossyOptionsRoundWhatTravelsAndWhatRests) {
+  OnRanks(2, nullptr, [](const Job& job) {
+    std::vector<float> values(kElements);
+    for (size_t i = 0; i < values.size(); ++i) values[i] = 2 + std::sin(static_cast<float>(i));
+    const auto trained = [&](bool EngineOptions::* option) {
+      EngineOptions options = OneWeight(3);
+      if (option != nullptr) options.*option = true;
+      const auto engine = *Engine::Create(job, options, [&](int, void* first) {
+        std::ranges::copy(values, static_cast<float*>(first));
+        return Status();
+      });
+      const ParameterGroup sgd = {
+          .algorithm = ParameterGroup::Algorithm::kSgd, .learning_rate = 0.01, .momentum = 0.9};
+      for (int step = 0; step < 2; ++step) {
+        EXPECT_THAT(engine->BeginBackward(true), Succeeds());
+        EXPECT_THAT(engine->Reduce(0, {values.data(), 4 * kElements}), Succeeds());
+        EXPECT_THAT(engine->EndBackward(), Succeeds());
+        EXPECT_THAT(engine->Step({&sgd, 1}).status(), Succeeds());
+      }
+      EXPECT_THAT(engine->BeginForward(), Succeeds());
+      return WeightOf(*engine);
+    };
+    const std::vector<float> exact = trained(nullptr);
+    for (const auto option : {&EngineOptions::eight_bit_moments, &EngineOptions::quantized_weights,
+                              &EngineOptions::quantized_gradients}) {
+      const std::vector<float> lossy = trained(option);
+      EXPECT_NE(lossy, exact);
+      EXPECT_THAT(lossy, ::testing::Pointwise(FloatNear(0.02), exact));
+    }
+  });
+}
+
 TEST(EngineTest, OneRanksBadInputIsAnErrorOnAll) {
   OnRanks(2, nullptr, [](const Job& job) {
     const auto refusal = [&](const EngineOptions& options, const Engine::Initializer& first) {

@@ -63,6 +63,15 @@ struct EngineOptions {
   // If positive, each run of this many ranks shards the model by itself, and the runs average their
   // gradients once in a step. It must divide the number of ranks.
   int shard_size = 0;
+
+  // These are lossy, and trade exactness for bytes. The optimizer's moments rest in 8 bits.
+  bool eight_bit_moments = false;
+  // Parameters in bf16 get no masters, and their updates are rounded stochastically.
+  bool bf16_masters = false;
+  // With several ranks: at stage 3, Gather within a pass returns weights that have travelled in
+  // int8, and at stages 1 to 3 gradients travel in int4.
+  bool quantized_weights = false;
+  bool quantized_gradients = false;
 };
 
 // Parameters that are updated with the same settings, which have torch.optim's meanings.
