@@ -186,6 +186,21 @@ def test_trainer(method, adapter, extra, runs, tmp_path):
             assert (first - last).abs().max() > 1e-4
 
 
+def test_an_eight_bit_optim_beside_a_reference_model(tmp_path):
+    save_tiny_model(tmp_path / "tiny", n_layer=1)
+    classes("DPO", mixed_in=False)
+
+    @on_ranks(1, stress=False)
+    def _(rank):
+        as_torchrun()
+        finder.install()
+        config = auto_config(Setup(3, 1, "copying"), gradient_accumulation_steps="auto")
+        named = config | {"shardline": config["shardline"] | {"optimizer_state": "8bit"}}
+        expected, _ = run("DPO", None, {}, tmp_path / "key", named)
+        logs, _ = run("DPO", None, {"optim": "paged_adamw_8bit"}, tmp_path / "optim", config)
+        assert logs == expected
+
+
 @pytest.mark.parametrize("path", ["shared", "copying"])
 def test_the_tiled_loss_on_unequal_numbers_of_tiles(path, tmp_path):
     tiny = save_tiny_model(tmp_path / "tiny")

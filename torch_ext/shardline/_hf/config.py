@@ -24,7 +24,21 @@ _OWN_DEFAULT = (
     "zero_optimization.stage3_prefetch_bucket_size",
     "zero_optimization.stage3_param_persistence_threshold",
 )
-_FOR_TRAINING = ("optimizer.", "scheduler.", "compile.", *(f"{name}." for name in MONITORS))
+STATE_KEY = "shardline.optimizer_state"
+_FOR_TRAINING = (
+    *("optimizer.", "scheduler.", "compile.", *(f"{name}." for name in MONITORS)),
+    *(STATE_KEY, "zero_optimization.zero_quantized_gradients"),
+)
+# The values of `optim` that name another library's optimizer and get a fused one: its type in a
+# config, and the bits of its moments.
+FUSED_OPTIMS = {
+    **dict.fromkeys(
+        ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit"), ("adamw", "8bit")
+    ),
+    **dict.fromkeys(("lion_8bit", "paged_lion_8bit"), ("lion", "8bit")),
+    **dict.fromkeys(("lion_32bit", "paged_lion_32bit"), ("lion", "32bit")),
+    "paged_adamw_32bit": ("adamw", "32bit"),
+}
 # For each value of `lr_scheduler_type`, the config's scheduler that does the same.
 _SCHEDULERS = {
     "cosine": "warmupcosinelr",
@@ -162,10 +176,12 @@ class TrainerConfig:
         for section, name in (("optimizer", "optim"), ("scheduler", "lr_scheduler_type")):
             choice = getattr(args, name)
             given, kind = getattr(choice, "value", choice), self.values.get(f"{section}.type")
-            if not isinstance(kind, str) or given.startswith(("adamw_torch", "linear")):
+            is_default = given.startswith(("adamw_torch", "linear")) and given not in FUSED_OPTIMS
+            if not isinstance(kind, str) or is_default:
                 continue  # The defaults, which say nothing of what the user wants.
             # Other implementations of AdamW differ from it only in speed and memory.
             same = "adamw" if given.startswith(("adamw", "paged_adamw")) else given
+            same = FUSED_OPTIMS.get(given, (same,))[0]
             if _SCHEDULERS.get(given, same) != kind.lower():
                 return f"config key '{section}.type' is {kind}, but {name} is {given}"
         return None
@@ -205,6 +221,14 @@ class TrainerConfig:
             "scheduler.params.warmup_max_lr": ("learning_rate", args.learning_rate),
         }
         values = dict.fromkeys(self._left_to_arguments(args), Auto) | self.values
+        if (named := FUSED_OPTIMS.get(optim_of(args))) is not None:
+            replaced_by = str(values.get("optimizer.type", named[0])).lower()
+            if replaced_by == named[0]:
+                if_present[STATE_KEY] = (f"that of optim={optim_of(args)!r}", named[1])
+                if self.has("optimizer") and named[1] == "8bit":
+                    values.setdefault(STATE_KEY, Auto)
+        if values.get(STATE_KEY) is Auto and STATE_KEY not in if_present:
+            del values[STATE_KEY]
         if values.get("torch_autocast.enabled") is Auto:
             values["torch_autocast.enabled"] = bool(args.fp16 or args.bf16)
         autocast = values.get("torch_autocast.enabled") is True
@@ -274,6 +298,10 @@ def refuse_arguments(args: Any) -> None:
                 f"`parallelism_config` cannot have a {name} with `deepspeed`: the Trainer would "
                 "not split the sequences. Pass a mesh to shardline.shard in a loop of your own"
             )
+
+
+def optim_of(args: Any) -> str:
+    return str(getattr(args.optim, "value", args.optim))
 
 
 def timeout_of(args: Any) -> float:

@@ -16,6 +16,8 @@ from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from shardline._deepspeed.engine import DeepSpeedEngine, session_of
 from shardline._deepspeed.engine_optimizer import EngineOptimizer
 from shardline._hf import checkpoints
+from shardline._hf.config import STATE_KEY, nested
+from shardline._hf.optimizers import asks_for_eight_bits
 from shardline._hf.run import Run, engine_if_any, together
 from shardline._optim import lost_state
 from shardline._params.tensors import local_of
@@ -70,6 +72,8 @@ def _start(
 ) -> tuple[Any, Any, Any]:
     config, args = trainer._shardline.config, trainer.args
     settings = config.for_training(args, steps)
+    if asks_for_eight_bits(optimizer):
+        nested({STATE_KEY: "8bit"}, settings)
     if _looks_after_clipping(trainer):
         settings["gradient_clipping"] = 0  # The accelerator then clips `param.grad` itself.
     if isinstance(trainer.lr_scheduler, DummyScheduler):

@@ -18,6 +18,7 @@ from shardline._hf import loading, saving, start, tensor_ranks
 from shardline._hf.accelerator import EngineAccelerator, building_accelerator
 from shardline._hf.arguments import add_plugin
 from shardline._hf.config import TrainerConfig, nested
+from shardline._hf.optimizers import fused_in_place
 from shardline._hf.run import Run, attached_engine, engine_if_any, reading_alone
 from shardline._hf.trl import hash_shards_too
 
@@ -106,6 +107,11 @@ class TrainerMixin(saving.SavingMixin):
             built: nn.Module = super().call_model_init(trial)
         return built
 
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """A script may call it before `train`."""
+        with fused_in_place(self.args) if self._shardline else contextlib.nullcontext():
+            return super().create_optimizer(*args, **kwargs)
+
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not self._shardline:
             return super().train(resume_from_checkpoint, *args, **kwargs)
@@ -123,6 +129,7 @@ class TrainerMixin(saving.SavingMixin):
             return on_train_begin(*args, **kwargs)
 
         with (
+            fused_in_place(self.args, path),
             mock.patch.object(handler, "on_train_begin", begin),
             mock.patch.multiple(
                 transformers.trainer,
