@@ -10,6 +10,14 @@ import torch
 # The passes that change a compiled graph, and those of the planner.
 GRAPH_PASSES = ("recompute", "reduce", "order", "gather")
 PLANNER_PASSES = ("prefetch", "keep", "defer")
+# The fields of Options that trade exactness for bytes, and what each does.
+LOSSY = {
+    "eight_bit_moments": "moments in 8 bits",
+    "bf16_moments": "moments in bf16",
+    "bf16_masters": "no master weights",
+    "quantized_weights": "gathers in int8",
+    "quantized_gradients": "reductions in int4",
+}
 
 
 class Tier(enum.Enum):

@@ -78,8 +78,33 @@ Footprint Predict(const EngineOptions& options, const Layout& layout, bool on_ho
   return PredictFootprint(options, layout, sizes, on_host, Placement(layout, sizes.prefetch));
 }
 
-absl::Status Refusal(const Layout& layout, const Footprint& least, const Budget& budget,
-                     bool on_host) {
+// A sentence with the smallest budget for `memory` under each lossy option that makes it smaller
+// than `least`, or nothing.
+std::string LossyRemedies(const EngineOptions& given, const Layout& layout, bool on_host,
+                          Memory memory, int64_t least) {
+  Budget none;
+  none.device.bytes = none.host.bytes = 0;
+  std::vector<std::string> found;
+  const auto offer = [&](bool moments, bool masters, const std::string& what) {
+    EngineOptions options = given;
+    options.set_eight_bit_moments(given.eight_bit_moments() || moments);
+    options.set_bf16_masters(given.bf16_masters() || masters);
+    const Layout other(options, layout.rank(), layout.world_size());
+    const Sizes smallest = ShrinkSizes(options, other, on_host, none);
+    const int64_t bytes = Predict(options, other, on_host, smallest).memory[memory].total();
+    if (bytes < least) found.push_back(absl::StrCat(bytes, " bytes with ", what));
+  };
+  if (given.moments() > 0) {
+    offer(true, false, "moments in 8 bits (" + layout.NameOf("eight_bit_moments") + ")");
+  }
+  offer(false, true, "no master weights (" + layout.NameOf("bf16_masters") + ")");
+  if (found.size() == 2) offer(true, true, "both");
+  if (found.empty()) return "";
+  return ". Options that are lossy would lower it to " + absl::StrJoin(found, ", or ");
+}
+
+absl::Status Refusal(const EngineOptions& options, const Layout& layout, const Footprint& least,
+                     const Budget& budget, bool on_host) {
   std::vector<std::string> parts;
   for (const Memory memory : {Memory::kDevice, Memory::kHost}) {
     MemoryUsage needed = least.memory[memory];
@@ -89,7 +114,8 @@ absl::Status Refusal(const Layout& layout, const Footprint& least, const Budget&
                                  " bytes. That is ", needed.Describe(), ". To need less, "));
     // These shrink no further.
     needed[MemoryCategory::kGatheredWeights] = needed[MemoryCategory::kBuckets] = 0;
-    absl::StrAppend(&parts.back(), BestRemedy(layout, needed, on_host ? Memory::kHost : memory));
+    absl::StrAppend(&parts.back(), BestRemedy(layout, needed, on_host ? Memory::kHost : memory),
+                    LossyRemedies(options, layout, on_host, memory, least.memory[memory].total()));
   }
   return absl::InvalidArgumentError(absl::StrJoin(parts, ". Also, "));
 }
@@ -138,7 +164,7 @@ absl::StatusOr<Sizes> FitSizes(const EngineOptions& options, const Layout& layou
                                const Budget& budget) {
   const Sizes sizes = ShrinkSizes(options, layout, on_host, budget);
   const Footprint needed = Predict(options, layout, on_host, sizes);
-  if (Excess(needed.memory, budget) > 0) return Refusal(layout, needed, budget, on_host);
+  if (Excess(needed.memory, budget) > 0) return Refusal(options, layout, needed, budget, on_host);
   return sizes;
 }
 

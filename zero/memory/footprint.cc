@@ -82,6 +82,8 @@ class Predictor {
       for (int array = 0; array < options_.moments(); ++array) {
         add(MemoryCategory::kOptimizerState, param.moment_dtypes[std::min(array, 1)]);
       }
+      Rest(home, placement_.state[id], MemoryCategory::kOptimizerState,
+           options_.params(static_cast<int>(id)).own_state_bytes());
     }
     // Norms, step counts and the step's state.
     const auto counters = static_cast<int64_t>(layout_.size() * sizeof(double));

@@ -31,12 +31,17 @@ class Costs {
   }
   // What this rank receives in a gather of the weight.
   int64_t GatherBytes(ParamId id, Turn turn) const;
-  // The time to gather a unit, and to gather a whole weight after its update.
+  // The time to gather a unit, with any encoding and decoding, and to gather a whole weight after
+  // its update.
   double Gather(const Unit& unit, Turn turn) const;
   double Publish(ParamId id) const;
   // What this rank sends in one reduction of the gradient, and how long that takes with its sum.
   // `wide` says that the gradient is in fp32, whatever its parameter's type.
-  int64_t ReduceBytes(ParamId id, bool wide) const;
+  struct Sent {
+    int64_t on_link = 0;
+    int64_t within_host = 0;  // Exact rows, before their sums leave the host in int4.
+  };
+  Sent ReduceBytes(ParamId id, bool wide) const;
   double Reduce(ParamId id, bool wide) const;
   // What this rank sends in the replicas' all-reduce of its shard, and how long that takes.
   int64_t AverageBytes(ParamId id) const;
@@ -50,9 +55,9 @@ class Costs {
 
   // The time to copy `bytes` between the device and `tier`.
   double Move(int64_t bytes, Tier tier) const;
-  // The size of this rank's fp32 shard of the gradient.
-  int64_t GradientBytes(ParamId id) const { return layout_[id].shard_numel * kFloatBytes; }
-  // The same with the moments and the master.
+  // The size of this rank's shard in fp32, as gradients are summed.
+  int64_t SumBytes(ParamId id) const { return layout_[id].shard_numel * kFloatBytes; }
+  // The size at rest of the shard's gradient, its master and the optimizer's state.
   int64_t StateBytes(ParamId id) const;
 
   // The time of an update, and the bytes that cross the link to the host and to the disk.
@@ -67,6 +72,13 @@ class Costs {
  private:
   double Touch(int64_t bytes) const { return static_cast<double>(bytes) / machine_.memory_rate(); }
   double Transfer(int64_t bytes, const Link& link) const;
+  // The size of a row that is not coded.
+  int64_t ExactRowBytes(ParamId id, bool wide) const;
+  // The hosts that the shard group lies on, if EngineOptions.ranks_on_host of it fill each.
+  int Hosts(ParamId id) const;
+  // How many ranks' rows are summed within a host before the sum is encoded. With 1 each rank
+  // encodes its own, and with 0 the rounds are exact.
+  int SummedBeforeCoding(ParamId id) const;
   // How many rounds the shard fills. Small ones share a round, and so its latency.
   double Rounds(ParamId id) const;
   const Machine::Links& LinksOf(ParamId id) const { return links_[layout_[id].domain]; }

@@ -134,12 +134,12 @@ class Planner {
   void OfferState(ParamId id) {
     const int passes = costs_.passes();
     const Tier home = layout_.state_tier();
-    const double trip = costs_.Move(costs_.GradientBytes(id), home);
+    const double trip = costs_.Move(layout_[id].gradient_bytes(), home);
     if (passes_.defers() && layout_.reduces_every_pass() && !layout_.alone() &&
         !layout_.reproducible()) {
       const double each = costs_.Pack(id) + costs_.Reduce(id, false);
       const double once = costs_.Pack(id) + costs_.Reduce(id, true);
-      Add(Offer::kDefer, id, costs_.GradientBytes(id) * layout_.owners(id),
+      Add(Offer::kDefer, id, costs_.SumBytes(id) * layout_.owners(id),
           passes * (each - costs_.AddLocally(id)) - once + 2 * (passes - 1) * trip);
     }
     if (passes_.moves_state() && home != Tier::DEVICE) {

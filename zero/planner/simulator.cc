@@ -151,14 +151,14 @@ class Simulation {
     if (summed || layout_.alone()) Work(costs_.AddLocally(id), "add");
     if (summed && !last) return;
     if (!layout_.alone()) Work(costs_.Pack(id), "pack");
-    const int64_t bytes = repeats_ * costs_.ReduceBytes(id, summed);
-    result_.set_reduced_bytes(result_.reduced_bytes() + bytes);
-    TrafficOf(id).set_reduce(TrafficOf(id).reduce() + bytes);
+    const auto [on_link, within_host] = costs_.ReduceBytes(id, summed);
+    result_.set_reduced_bytes(result_.reduced_bytes() + repeats_ * (on_link + within_host));
+    TrafficOf(id).set_reduce(TrafficOf(id).reduce() + repeats_ * on_link);
     const std::string& name = layout_[id].name;
     const double reduced = Book(link_, compute_.free, costs_.Reduce(id, summed), "reduce", name);
     const int trips = first || summed ? 1 : 2;
     const double saved =
-        Move(reduced, trips * costs_.GradientBytes(id), placement_.state[id], name);
+        Move(reduced, trips * layout_[id].gradient_bytes(), placement_.state[id], name);
     WaitUntil(saved - costs_.Backlog());
     if (last) Average(id, reduced);
   }

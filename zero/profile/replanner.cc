@@ -96,6 +96,12 @@ absl::StatusOr<bool> Replanner::IsDue(std::span<const Report> all) {
 absl::StatusOr<Placement> Replanner::Decide(const TierSamples& samples) {
   if (!request_.has_machine()) {
     SHARDLINE_ASSIGN_OR_RETURN(*request_.mutable_machine(), MeasureMachine(context_, samples));
+    // It may differ between the ranks, whose plans must not.
+    const int own = context_.options.ranks_on_host();
+    SHARDLINE_ASSIGN_OR_RETURN(
+        const std::vector<int> all,
+        Exchange<int>(*context_.group.control, "the ranks on a host", {&own, 1}));
+    request_.mutable_options()->set_ranks_on_host(std::ranges::min(all));
   }
   SHARDLINE_ASSIGN_OR_RETURN(Forecast forecast, MakePlan(request_, context_.sizes));
   const std::string bytes = forecast.plan().SerializeAsString();

@@ -9,7 +9,8 @@ from typing import Any
 
 from shardline._cli.hardware import Hardware
 from shardline._cli.mesh_shape import MeshShape
-from shardline._cli.model_trace import Kind, Traced, Weight
+from shardline._cli.model_trace import Traced, Weight
+from shardline._util.bridge import EventKind
 
 
 @dataclasses.dataclass
@@ -64,7 +65,7 @@ def _stages_of_events(traced: Traced, stages: int) -> list[int]:
     """What comes before the first layer is the first stage's, and after the last the last's."""
     found, outside = [], 0
     for event in traced.events:
-        if event.kind is Kind.BACKWARD:
+        if event.kind is EventKind.BACKWARD:
             outside = stages - 1
         elif (layer := traced.weights[event.param].layer) is not None:
             outside = 0 if event.backward else stages - 1
@@ -75,7 +76,7 @@ def _stages_of_events(traced: Traced, stages: int) -> list[int]:
 
 
 def _spec(weight: Weight, mesh: MeshShape) -> dict[str, Any]:
-    pieces = mesh.size(*["tp"] * weight.is_matrix, *["ep"] * weight.is_expert)
+    pieces = mesh.size(*["tp"] * (len(weight.shape) > 1), *["ep"] * weight.is_expert)
     domain = {"domain": 1} if weight.is_expert and mesh.size("ep") > 1 else {}
     return weight.spec | {"numel": -(-weight.spec["numel"] // pieces)} | domain
 
@@ -114,11 +115,11 @@ def _part(
     # An event's seconds are those since the one before, and so belong to that one's stage.
     for event, at, before in zip(traced.events, stages, [0, *stages], strict=False):
         seconds += (before == stage) * event.seconds / mesh.size("tp", "cp")
-        if at != stage and event.kind is not Kind.BACKWARD:
+        if at != stage and event.kind is not EventKind.BACKWARD:
             continue
         events.append({"kind": event.kind, "param": places.get(event.param, 0), "seconds": seconds})
         seconds = 0
-        layer = None if event.kind is Kind.BACKWARD else traced.weights[event.param].layer
+        layer = None if event.kind is EventKind.BACKWARD else traced.weights[event.param].layer
         if layer is None or (layer, event.backward) in visited:
             continue
         visited.add((layer, event.backward))

@@ -1,7 +1,6 @@
 """Traces a forward and backward pass of a Hugging Face model on tensors that have no memory."""
 
 import dataclasses
-import enum
 import re
 import warnings
 import weakref
@@ -18,7 +17,7 @@ from shardline._cli.hardware import Hardware
 from shardline._cli.model_build import Lora, build
 from shardline._options import Leaves
 from shardline._params.units import find_units
-from shardline._util.bridge import ParamType
+from shardline._util.bridge import EventKind, ParamType
 
 aten = torch.ops.aten
 
@@ -32,19 +31,11 @@ _POSITIONS = ("wpe", "position_embeddings", "embed_positions")
 _LAYER = re.compile(r".*?\.\d+\.")
 
 
-class Kind(enum.Enum):
-    """Trace.Event.Kind in zero/layout/plan.proto."""
-
-    USE = enum.auto()
-    GRADIENT = enum.auto()
-    BACKWARD = enum.auto()
-
-
 @dataclasses.dataclass(frozen=True)
 class Event:
     """As in Trace.Event, with the bytes that the pass holds, and the most since the last event."""
 
-    kind: Kind
+    kind: EventKind
     param: int  # -1 for BACKWARD.
     seconds: float
     backward: bool
@@ -56,7 +47,7 @@ class Event:
 class Weight:
     spec: dict[str, Any]  # ParamSpec.
     layer: int | None  # In the order of the forward pass.
-    is_matrix: bool
+    shape: tuple[int, ...]
     is_expert: bool
 
 
@@ -105,8 +96,8 @@ class _Recorder(TorchDispatchMode):
         self.events: list[Event] = []
         self.seconds = 0.0
 
-    def note(self, kind: Kind, index: int) -> None:
-        self._backward |= kind is Kind.BACKWARD
+    def note(self, kind: EventKind, index: int) -> None:
+        self._backward |= kind is EventKind.BACKWARD
         held = self._bytes, self.peak_bytes
         self.events.append(Event(kind, index, self.seconds, self._backward, *held))
         self.seconds, self.peak_bytes = 0.0, 0
@@ -118,7 +109,7 @@ class _Recorder(TorchDispatchMode):
         inputs, outputs = _tensors((args, kwargs)), _tensors(result)
         for tensor in inputs:
             if (index := self._weights.get(tensor.untyped_storage()._cdata)) is not None:
-                self.note(Kind.USE, index)
+                self.note(EventKind.USE, index)
         for storage in (tensor.untyped_storage() for tensor in outputs):
             if storage._cdata not in self._live and storage._cdata not in self._weights:
                 self._live.add(storage._cdata)
@@ -197,7 +188,7 @@ def _trace(
         recorder = _Recorder(list(named.values()), flops, hardware.memory_rate)
 
         def take(param: torch.Tensor, index: int) -> None:
-            recorder.note(Kind.GRADIENT, index)
+            recorder.note(EventKind.GRADIENT, index)
             param.grad = None
 
         for index, param in enumerate(named.values()):
@@ -206,7 +197,7 @@ def _trace(
         tokens = torch.zeros(shape, dtype=torch.int64)
         with recorder:
             loss = model(input_ids=tokens, labels=tokens).loss
-            recorder.note(Kind.BACKWARD, -1)
+            recorder.note(EventKind.BACKWARD, -1)
             loss.backward()
     weights = _weights(model, named, recorder.events)
     return Traced(
@@ -224,7 +215,7 @@ def _trace(
 def _weights(model: Any, named: dict[str, Any], events: list[Event]) -> list[Weight]:
     units = find_units(model, Leaves()).of_params
     prefixes = [found and found[0] for found in map(_LAYER.match, named)]
-    used = (prefixes[event.param] for event in events if event.kind is Kind.USE)
+    used = (prefixes[event.param] for event in events if event.kind is EventKind.USE)
     layers = {prefix: place for place, prefix in enumerate(dict.fromkeys(filter(None, used)))}
     return [
         Weight(
@@ -236,7 +227,7 @@ def _weights(model: Any, named: dict[str, Any], events: list[Event]) -> list[Wei
                 "unit": units[id(param)],
             },
             layers.get(prefix or ""),
-            is_matrix=param.ndim > 1,
+            shape=tuple(param.shape),
             is_expert=param.ndim == 3 and "experts" in name.split("."),
         )
         for (name, param), prefix in zip(named.items(), prefixes, strict=True)

@@ -2,11 +2,13 @@
 
 import argparse
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from shardline._cli import hardware
 from shardline._cli.model_build import DTYPES
+from shardline._cli.optimizer_state import OPTIMIZERS
 from shardline._config.schema import KEYS
 from shardline._options import PLANNER_PASSES
 
@@ -26,11 +28,19 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def _bytes(text: str) -> int:
-    try:
-        return int(KEYS["shardline.memory_budget.device"].read(text))
-    except ValueError as expected:
-        raise argparse.ArgumentTypeError(f"{text!r} is not {expected}") from None
+def _as_key(path: str) -> Callable[[str], Any]:
+    """Takes what that config key takes."""
+
+    def read(text: str) -> Any:
+        try:
+            return KEYS[path].read(text)
+        except ValueError as expected:
+            raise argparse.ArgumentTypeError(f"{text!r} is not {expected}") from None
+
+    return read
+
+
+_bytes = _as_key("shardline.memory_budget.device")
 
 
 def _names(text: str) -> list[str]:
@@ -47,7 +57,7 @@ def _passes(text: str) -> list[str]:
 
 
 def add_to(commands: Any) -> None:
-    summary = "predict a language model's memory and step time with AdamW, with no GPU or weights"
+    summary = "predict a language model's memory and step time, with no GPU or weights"
     parser = commands.add_parser(
         "plan",
         help=summary,
@@ -59,6 +69,7 @@ def add_to(commands: Any) -> None:
     add = parser.add_argument
     add("model", help="a name on the Hugging Face hub, a config.json, or its directory")
     add("--revision", help="the branch, tag or commit on the hub")
+    add("--config", type=Path, metavar="FILE", help="a training config, for the flags not given")
     add("--world-size", type=positive, metavar="N", help="the number of ranks; default: the mesh's")
     add(
         "--mesh",
@@ -69,7 +80,7 @@ def add_to(commands: Any) -> None:
     add("--shard-size", type=positive, metavar="N", help="the config's shard_size, with no --mesh")
     add("--hpz-partition-size", type=positive, metavar="N", help="zero_hpz_partition_size")
     add("--sequence-length", type=positive, required=True, metavar="N")
-    add("--micro-batch-size", type=positive, default=1, metavar="N", help="default: 1")
+    add("--micro-batch-size", type=positive, metavar="N", help="default: 1")
     add("--accumulation-steps", type=positive, metavar="N", help="default: 1")
     add("--global-batch-size", type=positive, metavar="N", help="sets the accumulation steps")
     add("--hardware", required=True, help=f"{', '.join(hardware.PRESETS)}, cpu or a JSON profile")
@@ -83,8 +94,21 @@ def add_to(commands: Any) -> None:
         help="as in PEFT: names with commas, all-linear or a regular expression; default: PEFT's",
     )
     add("--lora-modules-to-save", type=_names, metavar="NAMES", help="modules that train in full")
-    add("--stage", choices=["auto", "1", "2", "3"], default="auto", help="only auto offloads")
-    add("--disabled-passes", type=_passes, default=[], metavar="NAMES", help="the planner's")
+    add("--optimizer", type=str.lower, choices=OPTIMIZERS, help="default: adamw")
+    add(
+        "--optimizer-state",
+        type=_as_key("shardline.optimizer_state"),
+        metavar="BITS",
+        help="8bit keeps the moments in 8 bits, which is lossy; default: 32bit",
+    )
+    for flag, meaning in {
+        "--no-master-weights": "bf16_master_weights_and_grads",
+        "--quantized-weights": "zero_quantized_weights",
+        "--quantized-gradients": "zero_quantized_gradients",
+    }.items():
+        add(flag, action="store_true", default=None, help=f"{meaning}, which is lossy")
+    add("--stage", choices=["auto", "1", "2", "3"], help="only auto, the default, offloads")
+    add("--disabled-passes", type=_passes, metavar="NAMES", help="the planner's")
     add("--device-memory", type=_bytes, metavar="SIZE", help="a rank's budget, such as 70GiB")
     add("--host-memory", type=_bytes, metavar="SIZE", help="the same for a GPU's host")
     add("--nvme-path", metavar="DIRECTORY", help="allows offload to disk")

@@ -5,9 +5,11 @@ import json
 import re
 from typing import Any
 
+from shardline._cli import lossy_offers
+from shardline._cli.optimizer_state import OPTIMIZERS
 from shardline._cli.prediction import Job, Prediction
 from shardline._config.options import DEVICES
-from shardline._options import Tier
+from shardline._options import LOSSY, Tier
 from shardline._util import report
 
 _SHOWN = 10
@@ -45,10 +47,27 @@ def describe(
         "global_batch_size": batch,
         "tokens_per_second": batch * args.sequence_length / prediction.step_seconds,
         "plan": report.describe_plan(forecast["plan"], prediction.names),
+        "optimizer": job.optimizer,
+        "lossy": [LOSSY[field] for field in _in_effect(job, prediction)],
+        "without_effect": [
+            lossy_offers.FLAGS[field]
+            for field in sorted(job.lossy.difference(_in_effect(job, prediction)))
+        ],
+        "limit": lossy_offers.limit_of(prediction),
+        "lossy_offers": lossy_offers.offers(job, prediction),
         "config": _config(args, job, prediction),
         "code": _code(job, prediction),
         "meshes": [_summary(other) for other in ranked],
     }
+
+
+def _in_effect(job: Job, prediction: Prediction) -> list[str]:
+    """The fields of the job's lossy options that change something."""
+    idle = {
+        "quantized_weights": prediction.forecast["stage"] < 3 or prediction.mesh.shard_size == 1,
+        "quantized_gradients": prediction.mesh.data_ranks == 1,
+    }
+    return [field for field in LOSSY if field in job.lossy and not idle.get(field)]
 
 
 def _summary(prediction: Prediction) -> dict[str, Any]:
@@ -70,6 +89,9 @@ def _config(args: argparse.Namespace, job: Job, prediction: Prediction) -> dict[
     zero: dict[str, Any] = {"stage": forecast["stage"]}
     if mesh.secondary_size > 1 and forecast["stage"] == 3:
         zero["zero_hpz_partition_size"] = mesh.secondary_size
+    lossy = _in_effect(job, prediction)
+    zero |= {f"zero_{field}": True for field in lossy if field.startswith("quantized_")}
+    masters = {"bf16_master_weights_and_grads": True} if "bf16_masters" in lossy else {}
     movable = {}
     for field, section, flag in (
         ("state_tier", "offload_optimizer", "offload_opt_states"),
@@ -87,14 +109,16 @@ def _config(args: argparse.Namespace, job: Job, prediction: Prediction) -> dict[
         own["shard_size"] = mesh.shard_size
     if job.disabled_passes:
         own["disabled_passes"] = job.disabled_passes
+    if "eight_bit_moments" in lossy:
+        own["optimizer_state"] = "8bit"
     loop = {
         "train_micro_batch_size_per_gpu": args.micro_batch_size,
         "gradient_accumulation_steps": prediction.passes,
-        "optimizer": {"type": "AdamW", "params": {"lr": 1e-5}},
+        "optimizer": {"type": OPTIMIZERS[job.optimizer][0], "params": {"lr": 1e-5}},
     }
     return {
         **(loop if mesh.size("pp") == 1 else {}),  # A pipeline's schedule runs the loop.
-        **({} if args.dtype == "fp32" else {args.dtype: {"enabled": True}}),
+        **({} if args.dtype == "fp32" else {args.dtype: {"enabled": True} | masters}),
         "zero_optimization": zero,
         **({"compile": movable} if movable else {}),
         "shardline": own,
@@ -152,6 +176,12 @@ def text(title: str, result: dict[str, Any]) -> str:
     lines = [f"{title}. Nothing was run."]
     if modules := ", ".join(result["lora_modules"]):
         lines.append(f"With LoRA on {modules}, {result['trainable_parameters']:,} of them train.")
+    if result["lossy"]:
+        lines.append(f"Lossy options: {', '.join(result['lossy'])}.")
+    if flags := " and ".join(result["without_effect"]):
+        lines.append(f"No effect at this stage on these ranks: {flags}.")
+    if keys := ", ".join(result["unpriced_keys"]):
+        lines.append(f"Not priced, of the config: {keys}.")
     lines.append(
         f"{'Recommended mesh' if result['meshes'] and result['fits'] else 'Mesh'}: "
         f"{_flags(result)}, for {result['global_batch_size']:,} sample(s) in "
@@ -185,6 +215,7 @@ def text(title: str, result: dict[str, Any]) -> str:
         f"{len(plan['offloaded_state'])} states and {len(plan['offloaded_weights'])} weights "
         "offloaded",
         "",
+        *lossy_offers.text(result),
     ]
     if not result["fits"]:
         remedies = "--activation-checkpointing, a smaller micro-batch, more ranks or --nvme-path"

@@ -8,6 +8,8 @@ from shardline._cli import hardware, picture, plan_output
 from shardline._cli.mesh_shape import MeshShape
 from shardline._cli.model_build import DTYPES, Lora, find_config
 from shardline._cli.model_trace import trace_model
+from shardline._cli.optimizer_state import OPTIMIZERS
+from shardline._cli.plan_config import take_config
 from shardline._cli.prediction import Job, misfit, predict, rank_meshes
 from shardline._options import Tier
 from shardline._util import report
@@ -17,6 +19,8 @@ _MOST_RANKS = 2**24
 
 def plan(args: argparse.Namespace) -> int:
     """Returns the exit status."""
+    unpriced = take_config(args)
+    args.stage, args.micro_batch_size = args.stage or "auto", args.micro_batch_size or 1
     mesh = _given_mesh(args)
     ranks = mesh.ranks if mesh else args.world_size
     micro_batches = _micro_batches(args, mesh.samples if mesh else ranks)
@@ -38,7 +42,7 @@ def plan(args: argparse.Namespace) -> int:
         raise ValueError(f"cannot use the mesh {mesh}: {reason}")
 
     prediction = predict(job, mesh, passes)
-    result = plan_output.describe(args, job, prediction, ranked)
+    result = plan_output.describe(args, job, prediction, ranked) | {"unpriced_keys": unpriced}
     title = (
         f"Prediction for {result['parameters']:,} parameters on {ranks:,} x {args.hardware}, "
         f"at stage {result['stage']}"
@@ -107,6 +111,8 @@ def _job(args: argparse.Namespace, profile: hardware.Hardware) -> Job:
     elif args.lora_target_modules or args.lora_modules_to_save:
         raise ValueError("--lora-target-modules and --lora-modules-to-save need --lora-rank")
     args.dtype = args.dtype or ("fp32" if profile.on_host else "bf16")
+    args.optimizer = args.optimizer or "adamw"
+    lossy = _lossy(args)
     shape = (args.micro_batch_size, args.sequence_length)
     path = find_config(args.model, args.revision)
     recomputes = args.activation_checkpointing
@@ -118,4 +124,20 @@ def _job(args: argparse.Namespace, profile: hardware.Hardware) -> Job:
     limits |= {tier: count for tier, count in given.items() if count is not None}
     stage = None if args.stage == "auto" else int(args.stage)
     farthest = Tier.DISK if args.nvme_path else Tier.HOST
-    return Job(traced, profile, limits, stage, farthest, args.disabled_passes)
+    passes = list(args.disabled_passes or ())
+    return Job(traced, profile, limits, stage, farthest, passes, args.dtype, args.optimizer, lossy)
+
+
+def _lossy(args: argparse.Namespace) -> frozenset[str]:
+    named = {
+        "eight_bit_moments": args.optimizer_state == "8bit",
+        "bf16_masters": args.no_master_weights,
+        "quantized_weights": args.quantized_weights,
+        "quantized_gradients": args.quantized_gradients,
+    }
+    kind, moments = OPTIMIZERS[args.optimizer]
+    if named["eight_bit_moments"] and not moments:
+        raise ValueError(f"{kind} keeps its own state, so the optimizer state cannot be 8bit")
+    if named["bf16_masters"] and args.dtype != "bf16":
+        raise ValueError(f"training with no master weights needs --dtype bf16, not {args.dtype}")
+    return frozenset(field for field, on in named.items() if on)

@@ -10,6 +10,7 @@ from shardline._cli.hardware import Hardware, Spread
 from shardline._cli.mesh_shape import SHARD_GROUP, MeshShape, candidates
 from shardline._cli.model_split import Part, split
 from shardline._cli.model_trace import Traced
+from shardline._cli.optimizer_state import OPTIMIZERS, with_own_state
 from shardline._config.config import Config
 from shardline._options import PLANNER_PASSES, Tier
 from shardline._runtime.engine_options import engine_options
@@ -20,6 +21,7 @@ _WORTHWHILE = 1.02
 # A network's rate is the least certain figure. So this part of its busy time counts against a mesh,
 # even where the computation hides it.
 _NETWORK_RISK = 0.1
+_INT4_BYTES = 36 / 64  # Of an element, with its share of the block's scale.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +32,9 @@ class Job:
     stage: int | None  # None chooses it.
     farthest: Tier  # Of offload, which only a chosen stage has.
     disabled_passes: Sequence[str]
+    dtype: str
+    optimizer: str  # In OPTIMIZERS.
+    lossy: frozenset[str]  # The fields of Options that are on, out of LOSSY.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +52,7 @@ class Prediction:
     model_traffic: dict[str, int]
     bytes_between_hosts: int  # Of all ranks together.
     network_seconds: float  # For which those keep a host's network busy.
+    link_seconds: float  # For which gathers and reductions keep a rank's links busy.
 
     @property
     def fits(self) -> bool:
@@ -72,19 +78,36 @@ def _device_bytes(forecast: dict[str, Any]) -> int:
     return sum(use["bytes"] for use in forecast["memory"] if use["tier"] == Tier.DEVICE.name)
 
 
-def _groups(mesh: MeshShape, hardware: Hardware) -> list[dict[str, tuple[Spread, bool]]]:
+def _groups(job: Job, mesh: MeshShape) -> list[dict[str, tuple[Spread, bool]]]:
     """For each of Machine.Links in each domain: its ranks, and whether they send directly."""
-    per_host = hardware.ranks_per_host
+    per_host = job.hardware.ranks_per_host
+    # CPUs send each row straight to its owner, unless it is summed within the host and coded.
+    direct = job.hardware.on_host and "quantized_gradients" not in job.lossy
     domains = [SHARD_GROUP] + [("dp_shard", "cp")] * (mesh.size("ep") > 1)
     return [
         {
             "gather": (shards, False),
-            "reduce": (shards, hardware.on_host),  # CPUs send each row straight to its owner.
+            "reduce": (shards, direct),
             "replicas": (mesh.spread(["dp_replicate"], per_host), False),
             "secondary": (mesh.spread(SHARD_GROUP, per_host, mesh.secondary_size), False),
         }
         for shards in (mesh.spread(names, per_host) for names in domains)
     ]
+
+
+def _sums_in_hosts(job: Job, shards: Spread) -> bool:
+    """Whether only the sums of a host's rows leave it, in int4."""
+    return "quantized_gradients" in job.lossy and 1 < shards.hosts < shards.ranks
+
+
+def _link(job: Job, use: str, spread: Spread, direct: bool) -> dict[str, float]:
+    """Where exact rows first cross between a host's GPUs, their time goes into the rate."""
+    link = job.hardware.link(spread, direct)
+    if use != "reduce" or job.hardware.on_host or not _sums_in_hosts(job, spread):
+        return link
+    exact = job.traced.element_bytes * (spread.ranks - spread.hosts)
+    coded = _INT4_BYTES * (spread.hosts - 1) * spread.ranks / spread.hosts
+    return link | {"rate": 1 / (1 / link["rate"] + exact / coded / job.hardware.link_rate)}
 
 
 def _options(job: Job, mesh: MeshShape, passes: int, stage: int | None) -> dict[str, Any]:
@@ -97,10 +120,14 @@ def _options(job: Job, mesh: MeshShape, passes: int, stage: int | None) -> dict[
     hardware, farthest = job.hardware, Tier.DEVICE if stage else job.farthest
     flags = zip(("prefetches", "keeps", "defers"), PLANNER_PASSES, strict=True)
     planner = {flag: name not in job.disabled_passes for flag, name in flags}
-    one_host = mesh.spread(SHARD_GROUP, hardware.ranks_per_host).hosts == 1
-    return engine_options(Config(config, mesh.data_ranks).options, not hardware.on_host) | {
-        "moments": 2,
-        "share_memory": hardware.on_host and one_host,
+    shards = mesh.spread(SHARD_GROUP, hardware.ranks_per_host)
+    named: dict[str, Any] = dict.fromkeys(job.lossy, True)
+    options = dataclasses.replace(Config(config, mesh.data_ranks).options, **named)
+    copies = shards.hosts > 1 or options.always_copies(mesh.data_ranks)
+    return engine_options(options, not hardware.on_host) | {
+        "moments": OPTIMIZERS[job.optimizer][1],
+        "share_memory": hardware.on_host and not copies,
+        "ranks_on_host": -(-shards.ranks // shards.hosts),
         "offload_state": {"tier": farthest},
         "offload_weights": {"tier": farthest},
         "planner": planner | {"limit": job.limits, "moves_state": True, "moves_weights": True},
@@ -129,8 +156,9 @@ def _predict_at(
     with_timeline: bool,
 ) -> Prediction:
     hardware, options = job.hardware, _options(job, mesh, passes, stage)
-    groups = _groups(mesh, hardware)
-    links = [{use: hardware.link(*group) for use, group in uses.items()} for uses in groups]
+    groups = _groups(job, mesh)
+    links = [{use: _link(job, use, *group) for use, group in uses.items()} for uses in groups]
+    shapes = {weight.spec["name"]: weight.shape for weight in job.traced.weights}
     common = {
         "world_size": mesh.data_ranks,
         "machine": hardware.machine(mesh.ranks) | {"domains": links},
@@ -139,11 +167,14 @@ def _predict_at(
     forecasts, between = [], 0.0
     traffic: dict[str, float] = collections.defaultdict(float)
     for part in parts:
-        request = common | {"options": options | {"params": part.params}, "trace": part.trace}
+        params = with_own_state(job.optimizer, part.params, shapes, mesh.data_ranks)
+        request = common | {"options": options | {"params": params}, "trace": part.trace}
         forecasts.append(_native.forecast(text_proto(request), stage is None))
         between += passes * part.bytes_between_hosts
         for uses, counts in zip(groups, forecasts[-1]["domains"], strict=True):
-            between += sum(counts[use] * hardware.crossing(*group) for use, group in uses.items())
+            for use, (spread, direct) in uses.items():
+                all_leave = use == "reduce" and _sums_in_hosts(job, spread)
+                between += counts[use] * (1 if all_leave else hardware.crossing(spread, direct))
         for name, count in part.bytes.items():
             traffic[name] += passes * count / len(parts)
 
@@ -152,6 +183,13 @@ def _predict_at(
     slowest, run = max(priced, key=lambda pair: pair[0]["step_seconds"])
     # The slowest stage waits for one micro-batch to pass through each of the others.
     bubble = sum(f["compute_seconds"] for f in forecasts if f is not slowest) / passes
+    busy = 0.0
+    for uses, rates, counts in zip(groups, links, slowest["domains"], strict=True):
+        for use, (spread, _) in uses.items():
+            rate = rates[use]["rate"]
+            if use == "reduce" and _sums_in_hosts(job, spread):
+                rate = min(rate, hardware.network_rate * spread.hosts / spread.ranks)
+            busy += counts[use] / rate
     return Prediction(
         mesh,
         passes,
@@ -164,6 +202,7 @@ def _predict_at(
         model_traffic={name: round(count) for name, count in traffic.items()},
         bytes_between_hosts=round(between * mesh.ranks / len(parts)),
         network_seconds=between / len(parts) * hardware.ranks_per_host / hardware.network_rate,
+        link_seconds=0 if options["share_memory"] else busy,
     )
 
 
@@ -174,6 +213,8 @@ def misfit(job: Job, mesh: MeshShape, passes: int) -> str | None:
         return reason
     if stages > 1 and job.stage == 3:
         return "a pipeline needs stage 1 or 2, since stage 3 would gather for every micro-batch"
+    if not OPTIMIZERS[job.optimizer][1] and mesh.size("tp", "ep") > 1:
+        return f"{OPTIMIZERS[job.optimizer][0]} needs whole tensors, which tp and ep divide"
     if passes < stages:
         return f"1F1B on {stages} stages needs at least {stages} accumulation steps, not {passes}"
     if mesh.secondary_size > 1 and (stages > 1 or job.stage in (1, 2)):

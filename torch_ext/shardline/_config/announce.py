@@ -11,20 +11,12 @@ from shardline._config.zero_schema import OFFLOADS
 from shardline._job.mesh import Mesh
 from shardline._native import name_ranks
 from shardline._optim.optimizers import is_fused, known_needs
-from shardline._options import Tier
+from shardline._options import LOSSY, Tier
 from shardline._runtime.runtime import Runtime
 from shardline._runtime.shard_groups import secondary_size
 from shardline._util.logging import logger
 
 _HPZ = "zero_optimization.zero_hpz_partition_size"
-# The fields of Options that trade exactness for bytes, and what each does.
-_LOSSY = {
-    "eight_bit_moments": "moments in 8 bits",
-    "bf16_moments": "moments in bf16",
-    "bf16_masters": "no master weights",
-    "quantized_weights": "gathers in int8",
-    "quantized_gradients": "reductions in int4",
-}
 _BATCH_KEYS = (
     "train_batch_size",
     "train_micro_batch_size_per_gpu",
@@ -74,8 +66,8 @@ def announce(
     shown = dict.fromkeys([*always, *filter(has_effect, config.given)])
     logger.info("settings: %s", ", ".join(f"{path}={_shown(config, path)}" for path in shown))
     options, names = runtime.options, runtime.options.names
-    if lossy := [field for field in _LOSSY if getattr(options, field) and has_effect(names[field])]:
-        logger.info("lossy options: %s", ", ".join(f"{_LOSSY[f]} ({names[f]})" for f in lossy))
+    if lossy := [field for field in LOSSY if getattr(options, field) and has_effect(names[field])]:
+        logger.info("lossy options: %s", ", ".join(f"{LOSSY[f]} ({names[f]})" for f in lossy))
     if runtime.mesh.shard_size < dist.get_world_size() or runtime.mesh.context_size > 1:
         logger.info("%s", _mesh(runtime.mesh))
     logger.info("%s", _memory(runtime, specs, optimizer))

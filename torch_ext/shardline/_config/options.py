@@ -41,7 +41,7 @@ _KEYS = {
 }
 # With them, the other settings and values that messages mention.
 _LEAF_KEYS = ("classes", "names", "name_suffixes")
-_NAMES = _KEYS | {
+NAMES = _KEYS | {
     "micro_batch_size": "train_micro_batch_size_per_gpu",
     "eight_bit_moments": "shardline.optimizer_state",
     "bf16_masters": "bf16.bf16_master_weights_and_grads",
@@ -117,5 +117,5 @@ def to_options(
         offload_activations=values["compile.deepcompile"] and values["compile.offload_activation"],
         memory_budget=given_in("shardline.memory_budget", "device", "host"),
         io=given_in("aio", *_IO_KEYS),
-        names=_NAMES | {"shard_size": size_key},
+        names=NAMES | {"shard_size": size_key},
     )

@@ -110,7 +110,8 @@ ZERO_KEYS = {
             "at stages 1 to 3, gradients are [reduced in int4](fewer-bytes.md), which is lossy",
         ),
         zero_quantized_nontrainable_weights=idle_feature(
-            "frozen weights rest in their own type; zero_quantized_weights gathers them in int8",
+            "frozen weights rest as they are. zero_quantized_weights gathers them in int8, and "
+            "QLoRA stores them in fewer bytes",
             r.flag,
         ),
         zeropp_loco_param=idle_feature(

@@ -69,7 +69,9 @@ class Memory(EngineBase):
     def memory_report(self) -> dict[str, Any]:
         """This rank's bytes by tier and kind, the plan in force, and the planner's prediction."""
         runtime = self._session.runtime
-        return _report.memory_report(runtime.native.report(), runtime.names)
+        savings = {name: dict(saved) for name, saved in runtime.lossy_savings.items()}
+        report = _report.memory_report(runtime.native.report(), runtime.names)
+        return report | {"lossy_savings": savings}
 
     def replan(self) -> None:
         """On every rank, between accumulation windows: profiles the next steps for a new plan."""

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 from typing import Any
 
-from shardline._options import Offload, Options
+from shardline._options import LOSSY, Offload, Options
 from shardline._util.bridge import ParamType
 
 
@@ -22,17 +22,14 @@ def engine_options(options: Options, on_gpu: bool) -> dict[str, Any]:
     rounding = {"communication_type": ParamType(travels_in)} if travels_in else {}
     unscaled = {} if options.scales_loss(on_gpu) else {"initial": 1.0, "dynamic": False}
     prefetch = {} if options.prefetch_size is None else {"prefetch_size": options.prefetch_size}
-    coded = ("eight_bit_moments", "quantized_weights", "quantized_gradients")
     return (
         rounding
-        | {field: True for field in coded if getattr(options, field)}
         | prefetch
         | {
             "stage": options.stage,
             "passes": options.passes,
             "reduction": _Reduction.LIBRARY if library else _Reduction.ORDERED,
-            "bf16_masters": options.bf16_masters,
-            "bf16_moments": options.bf16_moments,
+            **{field: getattr(options, field) for field in LOSSY},
             "reproducible": options.reproducible,
             "persistence_threshold": options.persistence_threshold,
             "persistence_total": options.persistence_total,

@@ -36,9 +36,10 @@ class StartPlanner:
         self._rendezvous, self._options, self._on_gpu = rendezvous, options, gpu is not None
         host = _native.usable_memory() // ranks_on_host
         capacities = self._exchange(
-            "limits", [gpu.usable_bytes() + model_bytes if gpu else host, host]
+            "limits", [gpu.usable_bytes() + model_bytes if gpu else host, host, ranks_on_host]
         )
-        self._device_bytes, self._host_bytes = map(min, zip(*capacities, strict=True))
+        least = map(min, zip(*capacities, strict=True))
+        self._device_bytes, self._host_bytes, self._ranks_on_host = least
 
     def _exchange(self, topic: str, own: list[int]) -> list[list[int]]:
         return self._rendezvous.exchange(topic, own, self._options.timeout_s)
@@ -46,7 +47,7 @@ class StartPlanner:
     def _forecast(self, engine: dict[str, Any], mesh: Mesh, trace: dict[str, int] | None) -> Any:
         """With no trace, it also chooses the stage."""
         request = {
-            "options": engine,
+            "options": engine | {"ranks_on_host": self._ranks_on_host},
             "world_size": mesh.data_ranks,
             "machine": _native.assumed_machine(not self._on_gpu),
             "trace": trace or {},

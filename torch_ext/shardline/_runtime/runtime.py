@@ -1,6 +1,7 @@
 """Connects the ranks and creates the C++ engine. zero/start/start.h has the steps."""
 
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -23,6 +24,7 @@ from shardline._runtime.edits import Edits
 from shardline._runtime.engine_options import engine_options
 from shardline._runtime.peak_gauge import PeakGauge
 from shardline._runtime.planning import StartPlanner
+from shardline._runtime.savings import savings
 from shardline._runtime.shard_groups import check_features, on_hosts, secondary_size
 from shardline._util import exit_status
 from shardline._util.bridge import text_proto
@@ -72,6 +74,7 @@ class Runtime:
         except BaseException:
             self.connection.close()
             raise
+        self._engine_options = engine
         self.edits = Edits(self.native, self.mesh)
         self.connection.health.engine_call = self.native.call_of
         mesh = self.mesh
@@ -153,6 +156,11 @@ class Runtime:
             gpu,
             self.options.symmetric_memory,
         )
+
+    @functools.cached_property
+    def lossy_savings(self) -> dict[str, dict[str, int]]:
+        """As `savings` gives them."""
+        return savings(self.options, self._engine_options, self.ranks, self.on_gpu)
 
     def free_bytes(self) -> int:
         """What this rank could still allocate on its device."""

@@ -1,5 +1,6 @@
 """Watches what `memory_budget` covers beyond the engine's own memory: the activations."""
 
+from shardline._runtime import savings
 from shardline._runtime.runtime import Runtime
 from shardline._util import report as _report
 from shardline._util.freed_memory import Trimmer
@@ -26,6 +27,7 @@ class ActivationBudget:
         self._tight = self._on_heap
         self._profiled = True
         self._warned = False
+        self._judges_link = self._runtime.options.plans() and self._runtime.mesh.rank == 0
 
     def before_backward(self) -> None:
         self.after_gradient(_TRIM_BYTES)
@@ -35,6 +37,9 @@ class ActivationBudget:
             self._trimmer.note(size)
 
     def after_step(self) -> None:
+        if self._judges_link and not self._runtime.native.profiling():
+            self._judges_link = False
+            _say_if_link_limits(self._runtime)
         if self._budget is None or self._warned:
             return
         native = self._runtime.native
@@ -49,10 +54,26 @@ class ActivationBudget:
         self._tight = self._on_heap and worst > self._budget
         self._warned = overspends
         if overspends and self._runtime.mesh.rank == 0:
-            _warn(memory, self._runtime.mesh.replicas > 1)
+            _warn(memory, self._runtime)
 
 
-def _warn(memory: dict[str, dict[str, int]], has_replicas: bool) -> None:
+def _say_if_link_limits(runtime: Runtime) -> None:
+    """Once the planner has measured the link, and has spent all the memory that it may."""
+    report = runtime.native.report()
+    if runtime.shares_memory or not (forecast := report["forecast"]):
+        return
+    busy = (forecast["gathered_bytes"] + forecast["reduced_bytes"]) / report["machine"]["link_rate"]
+    is_limit = busy > forecast["compute_seconds"]
+    if is_limit and (offers := savings.describe(runtime.lossy_savings, ("traffic",))):
+        logger.info(
+            "the link is the limit: it is busy for %.3g s of a step that computes for %.3g s%s",
+            busy,
+            forecast["compute_seconds"],
+            offers,
+        )
+
+
+def _warn(memory: dict[str, dict[str, int]], runtime: Runtime) -> None:
     needs = [
         f"{_report.size(sum(uses.values()))} on the {tier}, of which "
         f"{_report.size(uses.get('activations', 0))} are activations"
@@ -61,7 +82,8 @@ def _warn(memory: dict[str, dict[str, int]], has_replicas: bool) -> None:
     ]
     logger.warning(
         "the memory budget cannot be met: training needs %s. "
-        "Use %sa smaller micro-batch, activation checkpointing or offload",
+        "Use %sa smaller micro-batch, activation checkpointing or offload%s",
         ", and ".join(needs),
-        "a larger shard_size, " * has_replicas,
+        "a larger shard_size, " * (runtime.mesh.replicas > 1),
+        savings.describe(runtime.lossy_savings, ("device", "host")),
     )

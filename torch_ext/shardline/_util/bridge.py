@@ -38,6 +38,14 @@ def for_user(capsule: Any, dtype: torch.dtype) -> torch.Tensor:
     return tensor if tensor.is_cpu else tensor.clone()
 
 
+class EventKind(enum.Enum):
+    """Trace.Event.Kind in zero/layout/plan.proto."""
+
+    USE = enum.auto()
+    GRADIENT = enum.auto()
+    BACKWARD = enum.auto()
+
+
 def text_proto(message: Mapping[str, Any]) -> str:
     """Protobuf's text format. It spares the wheel a dependency on Python's Protobuf."""
     return " ".join(f"{name}: {_text(value)}" for name, value in message.items())
