@@ -18,6 +18,7 @@ void DefineStart(pybind11::module_& module);
 // These also add methods to Python's class Engine.
 void DefineEngine(pybind11::module_& module, pybind11::class_<EngineHandle>& engine);
 void DefineTransfers(pybind11::class_<EngineHandle>& engine);
+void DefineAdafactor(pybind11::module_& module, pybind11::class_<EngineHandle>& engine);
 void DefinePlans(pybind11::module_& module, pybind11::class_<EngineHandle>& engine);
 void DefineCheckpoints(pybind11::module_& module, pybind11::class_<EngineHandle>& engine);
 

@@ -10,6 +10,7 @@ PYBIND11_MODULE(_native, module) {
   shardline::DefineInitStore(module);
   pybind11::class_<shardline::EngineHandle> engine(module, "Engine");
   shardline::DefineEngine(module, engine);
+  shardline::DefineAdafactor(module, engine);
   shardline::DefinePlans(module, engine);
   shardline::DefineCheckpoints(module, engine);
   shardline::DefineGraphOps(module);

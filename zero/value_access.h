@@ -2,6 +2,7 @@
 #define SHARDLINE_ZERO_VALUE_ACCESS_H_
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -12,6 +13,8 @@
 #include "zero/engine_parts.h"
 
 namespace shardline {
+
+struct AdafactorParam;  // See zero/adafactor.h.
 
 // The facet of an Engine that reads and writes gradients and optimizer state, as fp32.
 //
@@ -65,6 +68,9 @@ class ValueAccess {
   // After PreviewStep. Replaces this rank's elements of a gradient by `own`, which the weight
   // is to become, and leaves the norm as it is. The compute stream reads `own`.
   absl::Status SetNextWeight(ParamId id, const Buffer& own);
+  // Collective, after PreviewStep. Does the same with Adafactor's new weights, and advances the
+  // factors. That takes two all-reduces, whatever the number of parameters.
+  absl::Status StepAdafactor(std::span<const AdafactorParam> params);
 
   // Returns what the next update would start from: the master weight, with the caller's writes to
   // the weight, or the weight itself if it has no master.

@@ -8,6 +8,7 @@
 
 #include "core/base/math.h"
 #include "core/base/thread_pool.h"
+#include "core/kernels/adafactor_job.h"
 #include "core/kernels/exact_sum.h"
 
 namespace shardline {
@@ -57,6 +58,20 @@ std::vector<ConvertJob> RowByRow(const std::vector<ConvertJob>& jobs) {
     for (int row = 0; row < job.rows; ++row) rows.push_back(job.Row(row));
   }
   return rows;
+}
+
+std::vector<AdafactorPiece> CutPass(const AdafactorPass& pass) {
+  std::vector<AdafactorPiece> pieces;
+  for (const AdafactorJob& job : pass.jobs) {
+    const auto [units, terms] = job.WorkOf(pass.stage);
+    int64_t most = CeilDiv(kPieceElements, std::max<int64_t>(terms, 1));
+    // The columns of a strip are read along its rows, which should not be cut short.
+    if (pass.stage == AdafactorStage::kStrips) most = std::max<int64_t>(most, 4096);
+    for (int64_t begin = 0; begin < units; begin += most) {
+      pieces.push_back({pass.stage, &job, {begin, std::min(units, begin + most)}});
+    }
+  }
+  return pieces;
 }
 
 template <typename Work>
@@ -150,6 +165,13 @@ class CpuKernels final : public Kernels {
                    &UpdateJob::first_moment, &UpdateJob::second_moment, &UpdateJob::first);
         ops_.update(job, state->gradient_scale, job.Step(state->steps));
       });
+    });
+  }
+
+  void Adafactor(Stream& stream, const AdafactorPass& pass) override {
+    Launch(stream, [this, pass] {
+      const std::vector<AdafactorPiece> pieces = CutPass(pass);
+      pool_.ParallelFor(std::ssize(pieces), [&](int64_t i) { ops_.adafactor(pieces[i]); });
     });
   }
 

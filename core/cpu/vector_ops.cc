@@ -4,6 +4,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "core/kernels/adafactor_job.h"
 #include "core/kernels/coefficients.h"
 
 // Highway includes this file again for each instruction set: the baseline and, on x86, AVX2 and
@@ -223,10 +224,13 @@ void Update(const UpdateJob& job, float gradient_scale, int64_t step) {
   }
 }
 
+#include "core/cpu/adafactor_loops.inc"
 #include "core/cpu/combine_loops.inc"
 #undef SHARDLINE_LOOP_BODY
 
-VectorOps Table() { return {hwy::TargetName(HWY_TARGET), Convert, Sum, Refresh, Update, Combine}; }
+VectorOps Table() {
+  return {hwy::TargetName(HWY_TARGET), Convert, Sum, Refresh, Update, Combine, Adafactor};
+}
 
 }  // namespace
 }  // namespace shardline::HWY_NAMESPACE

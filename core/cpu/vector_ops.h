@@ -9,6 +9,8 @@
 
 namespace shardline {
 
+struct AdafactorPiece;  // See core/kernels/adafactor_job.h.
+
 // The single-threaded loops of the CPU kernels, compiled for one instruction set.
 struct VectorOps {
   // Each function does all of its job within the call, as the job's type describes it.
@@ -20,6 +22,7 @@ struct VectorOps {
   // `step` counts from 1. Leaves `job.steps` alone.
   void (*update)(const UpdateJob& job, float gradient_scale, int64_t step);
   void (*combine)(const CombineJob& job);
+  void (*adafactor)(const AdafactorPiece& piece) = nullptr;
 };
 
 // The variants that this processor can run, the fastest first.

@@ -1,5 +1,6 @@
 // The kernels' entry points, and the only code that cannot run without a GPU.
 
+#include "core/cuda/cuda_adafactor.h"
 #include "core/cuda/cuda_blocks.h"
 
 namespace shardline::gpu {

@@ -28,6 +28,9 @@ int64_t TilesOf(const Job& job) {
   return CeilDiv(job.count, kTileElements);
 }
 int64_t TilesOf(const ConvertJob& job) { return job.rows * CeilDiv(job.count, kTileElements); }
+int64_t TilesOf(const AdafactorTask& task) {
+  return task.shares_units ? task.count : CeilDiv(task.count, kBlockThreads);
+}
 
 // Fills `table` with the jobs, and calls `launch` each time it is full and at the end.
 template <typename Job, typename Function>
@@ -168,6 +171,19 @@ class CudaKernels final : public Kernels {
         Run(stream, kernel, launch.table.tiles(), launch);
       });
     }
+  }
+
+  void Adafactor(Stream& stream, const AdafactorPass& pass) override {
+    constexpr int64_t kMostTermsOfThread = 64;
+    std::vector<AdafactorTask> tasks;
+    for (const AdafactorJob& job : pass.jobs) {
+      const auto [units, terms] = job.WorkOf(pass.stage);
+      if (units == 0) continue;
+      tasks.push_back({job, units, RunsAlongMemory(pass.stage) && terms > kMostTermsOfThread});
+    }
+    AdafactorLaunch launch = {.stage = pass.stage};
+    InBatches(tasks, kMaxTiles, launch.table,
+              [&] { Run(stream, kernels_.AdafactorUnits, launch.table.tiles(), launch); });
   }
 
  private:

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 
+#include "core/kernels/adafactor_job.h"
 #include "core/kernels/coefficients.h"
 #include "core/kernels/jobs.h"
 #include "core/kernels/step_state.h"
@@ -57,6 +58,19 @@ struct UpdateLaunch {
   Coefficients* coefficients;  // Scratch, for each job.
 };
 
+// One stage of a job. It has `count` units, and each takes a thread, or else a block that shares
+// it.
+struct AdafactorTask {
+  AdafactorJob job;
+  int64_t count;
+  bool shares_units;
+};
+
+struct AdafactorLaunch {
+  JobTable<AdafactorTask> table;
+  AdafactorStage stage;
+};
+
 struct TotalLaunch {
   const double* values;
   int64_t count;
@@ -78,7 +92,7 @@ struct DecideLaunch {
   const int32_t* failed;
 };
 
-// Each kernel's name and arguments. cuda_blocks.h has a function of that name.
+// Each kernel's name and arguments. cuda_blocks.h or cuda_adafactor.h has its function.
 #define SHARDLINE_CUDA_KERNELS(X)       \
   X(ConvertTile, ConvertLaunch)         \
   X(ConvertTileByBlocks, ConvertLaunch) \
@@ -89,6 +103,7 @@ struct DecideLaunch {
   X(PrepareUpdate, UpdateLaunch)        \
   X(UpdateTile, UpdateLaunch)           \
   X(UpdateTileByBlocks, UpdateLaunch)   \
+  X(AdafactorUnits, AdafactorLaunch)    \
   X(TotalValues, TotalLaunch)           \
   X(AddExactSquares, SquaresLaunch)     \
   X(DecideOnce, DecideLaunch)

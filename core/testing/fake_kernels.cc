@@ -3,6 +3,7 @@
 #include <atomic>
 #include <span>
 
+#include "core/cuda/cuda_adafactor.h"
 #include "core/cuda/cuda_blocks.h"
 
 namespace shardline {
@@ -70,6 +71,21 @@ class Accesses : public std::vector<Access> {
         Add(state, job.count, true);
       }
       Add(job.steps, 1, true);
+    }
+  }
+
+  explicit Accesses(const AdafactorLaunch& launch) {
+    for (const AdafactorTask& task : Jobs(launch.table)) {
+      const AdafactorJob& job = task.job;
+      Add(job.gradient, job.own.size(), launch.stage == AdafactorStage::kWrite);
+      Add(job.weight, job.own.size(), false);
+      Add(job.master, job.own.size(), false);
+      Add(job.row_factors, job.rows(), true);
+      Add(job.column_factors, job.columns(), true);
+      Add(job.weight_rms, 1, true);
+      Add(job.sums, job.sum_floats(), true);
+      Add(job.update_squares, 1, true);
+      Add(job.scratch, job.scratch_floats(), true);
     }
   }
 

@@ -245,6 +245,22 @@ class Hyperparameters:
     nesterov: bool
     zero_sign: int
 
+class AdafactorRule:
+    def __init__(
+        self,
+        gradient_scale: float,
+        intake: float,
+        epsilon: float,
+        least_mean: float,
+        most_gain: float,
+        clip: float,
+        rate: float,
+        least_rms: float,
+        shrink: float,
+        decay: float,
+        relative: bool,
+    ) -> None: ...
+
 class StepState:
     loss_scale: float
     gradient_norm: float
@@ -326,6 +342,11 @@ class Engine:
     def read_gradient(self, index: int, whole: bool, /) -> Capsule | None: ...
     def read_master(self, index: int, whole: bool, /) -> Capsule | None: ...
     def set_next_weight(self, index: int, own: Capsule, /) -> None: ...
+    def step_adafactor(
+        self,
+        params: list[tuple[int, AdafactorRule, int, int, Capsule, Capsule | None, Capsule | None]],
+        /,
+    ) -> None: ...
     def shares(self) -> list[tuple[int, int, bool]]: ...
     def owner_ranks(self, index: int, /) -> list[int]: ...
     def own_elements(self, index: int, /) -> tuple[int, int]: ...

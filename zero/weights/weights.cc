@@ -89,17 +89,20 @@ Location Weights::Shard(ParamId id) const {
   return context_.layout[id].sharded ? sharded_->Shard(id) : whole_.Shard(id);
 }
 
+Location Weights::Written(ParamId id) const {
+  const Layout& layout = context_.layout;
+  const auto copy = copies_.find(id);
+  if (copy == copies_.end()) return Shard(id);
+  const Elements own = layout.OwnPart(id, {copy->second.buffer.data(), layout[id].dtype});
+  return {Tier::DEVICE, Shard(id).bytes, static_cast<char*>(own.data)};
+}
+
 absl::StatusOr<Buffer> Weights::WrittenShard(ParamId id) {
   const Layout& layout = context_.layout;
   SHARDLINE_ASSIGN_OR_RETURN(
       Buffer shard, context_.ledger.Allocate(MemoryCategory::kCopies, layout[id].shard_bytes(),
                                              absl::StrCat("a shard of '", layout[id].name, "'")));
-  Location from = Shard(id);
-  if (const auto copy = copies_.find(id); copy != copies_.end()) {
-    const Elements own = layout.OwnPart(id, {copy->second.buffer.data(), layout[id].dtype});
-    from = {Tier::DEVICE, from.bytes, static_cast<char*>(own.data)};
-  }
-  context_.tiers.weights().mover->Load(context_.compute, from, shard.data());
+  context_.tiers.weights().mover->Load(context_.compute, Written(id), shard.data());
   return shard;
 }
 

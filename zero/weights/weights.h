@@ -48,7 +48,9 @@ class Weights {
 
   // This rank's shard, where the update writes it.
   Location Shard(ParamId id) const;
-  // Its values on the device, for the compute stream, with the writes that are not yet committed.
+  // Where its values are, with the writes that are not yet committed.
+  Location Written(ParamId id) const;
+  // A copy of those on the device, for the compute stream.
   absl::StatusOr<Buffer> WrittenShard(ParamId id);
 
   // A sharded weight that is between BeginWrite and EndWrite, if there is one.
