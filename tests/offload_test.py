@@ -1,6 +1,5 @@
 """What offload adds to the parity suites, which also run in every tier."""
 
-import contextlib
 import os
 import re
 import resource
@@ -12,6 +11,7 @@ import torch
 import torch.distributed as dist
 from parity import ADAMW, SGD, Pair, mlp, regression
 from ranks import Setup, on_ranks
+from swapping import scribble, swap_files
 
 import shardline
 from shardline.utils import logger, safe_get_full_optimizer_state
@@ -28,16 +28,6 @@ def on_disk(directory, stage=3, path="shared", weights=True, **extra):
     disk = {"device": "nvme", "nvme_path": directory}
     zero = {"offload_optimizer": disk} | ({"offload_param": disk} if weights else {})
     return Setup(stage, 0, path).config(zero, **extra)
-
-
-def swap_files(directory):
-    """This process's descriptors for them. They have no names."""
-    found = []
-    for link in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(OSError):
-            if link.readlink().parent == directory:
-                found.append(link)
-    return found
 
 
 def expect_on_all_ranks(action, *fragments):
@@ -143,13 +133,6 @@ def test_a_disk_that_one_rank_cannot_use_stops_all_at_the_start(path, fault, tmp
 
 def truncate(link):
     os.truncate(link, 0)
-
-
-def scribble(link):
-    with link.open("r+b") as file:
-        for offset in range(0, link.stat().st_size, 4096):
-            os.pwrite(file.fileno(), b"damage", offset)
-        os.fsync(file.fileno())
 
 
 @PATHS

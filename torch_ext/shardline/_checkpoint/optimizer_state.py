@@ -31,7 +31,7 @@ from shardline._optim.object_graph import (
     is_leaf,
     set_attributes,
 )
-from shardline._optim.state_stores import EngineStore, OwnStore
+from shardline._optim.state_stores import EngineStore, OwnStore, ShardStore
 from shardline._optim.state_view import Entry
 from shardline._params.handle import ParamHandle, find_handle
 from shardline._params.tensors import is_distributed
@@ -90,6 +90,8 @@ def _own_entries(managed: ManagedOptimizer, runtime: Runtime) -> dict[ParamHandl
     if (update := managed.update) is None:
         return {}
     if managed.view is not None:
+        if managed.disk is not None:
+            managed.disk.load_all()
         return managed.view.store.entries if isinstance(managed.view.store, OwnStore) else {}
     if runtime.mesh.stages == 1 or not update.can_shard:
         return {}
@@ -229,7 +231,7 @@ def read(
     if managed is None:
         return lambda: None
     _require_no_foreign_state(managed)
-    entries = dict(parameter_state.read(managed, checkpoint, names))
+    entries = _read_entries(managed, checkpoint, names)
     described = _find_object(checkpoint, stage, names.values())
     if described and described["types"][1:] != _types(managed)[1:]:
         theirs, ours = (" around ".join(types) for types in (described["types"], _types(managed)))
@@ -241,6 +243,18 @@ def read(
         check_names(member, described["nodes"][content[0]])
     graph = graph_of(checkpoint, described) if described else None
     return lambda: _restore(managed, checkpoint, names, entries, described, graph)
+
+
+def _read_entries(
+    managed: ManagedOptimizer, checkpoint: OpenCheckpoint, names: dict[ParamHandle, str]
+) -> dict[ParamHandle, Entry]:
+    """Those that belong on the disk go there one by one."""
+    entries: dict[ParamHandle, Entry] = {}
+    for handle, read_entry in parameter_state.read(managed, checkpoint, names):
+        entries[handle] = read_entry()
+        if managed.view is not None and isinstance(store := managed.view.store, ShardStore):
+            store.rest([handle], entries)
+    return entries
 
 
 def _restore(

@@ -4,8 +4,9 @@ Its tensors are arrays, of which each rank stores its piece. The rest is a docum
 """
 
 import collections
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,9 +22,9 @@ from shardline._checkpoint.open_checkpoint import (
 from shardline._optim.classes import name_of
 from shardline._optim.managed import ManagedOptimizer
 from shardline._optim.object_graph import Decoder, Encoder, Graph, belongs_on
+from shardline._optim.parts import Part
 from shardline._optim.state_stores import EngineStore
 from shardline._optim.state_view import Entry
-from shardline._optim.torch_update import Part
 from shardline._params.handle import ParamHandle
 from shardline._runtime.runtime import Runtime
 
@@ -44,7 +45,7 @@ def pieces(
         if managed.update is None or not (entry := entries.get(handle)):
             continue
         part, (place, _, is_first_copy) = managed.update.parts[handle], shares[handle.index]
-        if managed.update.needs == "tensors":
+        if managed.update.needs == "tensors" and not part.cut:
             stores = part.owner == runtime.rank and not handle.duplicate
         else:
             stores = is_first_copy and (part.cut or place == 0)
@@ -138,8 +139,8 @@ def local(handle: ParamHandle, entry: Entry) -> Entry:
 
 def read(
     managed: ManagedOptimizer, checkpoint: OpenCheckpoint, names: dict[ParamHandle, str]
-) -> Iterator[tuple[ParamHandle, Entry]]:
-    """This rank's part of each entry. `names` are those in the checkpoint."""
+) -> Iterator[tuple[ParamHandle, Callable[[], Entry]]]:
+    """What reads this rank's part of each entry. `names` are those in the checkpoint."""
     starts = collections.defaultdict(list)
     for key in checkpoint.arrays:
         if key.startswith(_VERSION_1_PIECE):
@@ -167,20 +168,22 @@ def read(
             flat = region.cut(whole).flatten()[begin : begin + count].clone()
         return flat.view(wanted).to(managed.device if managed.update else "cpu")
 
+    def entry(name: str, described: dict[str, Any], handle: ParamHandle, part: Part) -> Entry:
+        found = {k: tensor(f"{k}/{name}", s, handle, part) for k, s in described["shapes"].items()}
+        if "nodes" in described:
+            graph = graph_of(checkpoint, described)
+            decoder = Decoder(graph, managed.classes, managed.device, found.get)
+            decoded: Entry = decoder.decode(graph.root)
+            return decoded
+        values: Entry = described["values"]
+        moved = {key: values[key].to(managed.device) for key in described["on_device"]}
+        return values | moved | found
+
     for handle, name in names.items():
         if managed.update is None:  # The optimizer may have run its own step when it was saved.
             first, count = handle.native.own_elements(handle.index)
             part = Part(True, first, count, [count], 0)
         else:
             part = managed.update.parts[handle]
-        if not (part.count or part.cut) or not (described := checkpoint.document(DOCUMENT + name)):
-            continue
-        found = {k: tensor(f"{k}/{name}", s, handle, part) for k, s in described["shapes"].items()}
-        if "nodes" in described:
-            graph = graph_of(checkpoint, described)
-            decoder = Decoder(graph, managed.classes, managed.device, found.get)
-            yield handle, decoder.decode(graph.root)
-        else:
-            values = described["values"]
-            moved = {key: values[key].to(managed.device) for key in described["on_device"]}
-            yield handle, values | moved | found
+        if (part.count or part.cut) and (described := checkpoint.document(DOCUMENT + name)):
+            yield handle, functools.partial(entry, name, described, handle, part)

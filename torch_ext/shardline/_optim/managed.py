@@ -16,6 +16,7 @@ from shardline._native import Algorithm, Hyperparameters, StepState
 from shardline._optim import lost_state
 from shardline._optim.classes import Classes
 from shardline._optim.copies import OptimizerCopies
+from shardline._optim.disk_state import DiskState, WholeStateOnDisk
 from shardline._optim.holdings import Holdings, with_wrapped
 from shardline._optim.masters import masters_shown
 from shardline._optim.object_graph import belongs_on
@@ -33,9 +34,11 @@ from shardline._optim.step_call import (
     has_wrapper,
 )
 from shardline._optim.torch_update import TorchUpdate
+from shardline._options import Tier
 from shardline._params.handle import ParamHandle
 from shardline._params.partitioned_tensor import PartitionedTensor
 from shardline._runtime.runtime import Runtime
+from shardline._util.freed_memory import return_freed_memory
 
 # The settings and the parameters of each group.
 Groups = list[tuple[Hyperparameters, list[ParamHandle]]]
@@ -97,12 +100,17 @@ class ManagedOptimizer:
         self._runtime = runtime
         store = self._make_store()
         self.view = None if store is None else StateView(optimizer, store)
+        self.disk: DiskState | None = None
+        self._whole_on_disk: WholeStateOnDisk | None = None
+        if runtime.options.offload_state.tier is Tier.DISK:
+            self._use_disk(store)
         self._handles = {id(handle.param): handle for handle in handles}
         self._step_type = type(optimizer).step
         self._stepping = False  # `step` is being called by us.
         self._inside = False  # The optimizer's own code is running.
         self.in_update = False  # The parameters have gradients that are the update's alone.
         self.parked = ParkedState()
+        self._may_rest = False  # State may have come into memory since `rest`.
         self._take_over(model, origins)
         self._copies = None
         if self.update is not None and self.view is None and runtime.ranks > 1:
@@ -121,9 +129,15 @@ class ManagedOptimizer:
         if self.update is None:
             return EngineStore(state_keys(self.optimizer))
         if self.update.needs == "tensors":
-            parts = self.update.parts
-            return OwnerStore(self._runtime, self.device, self.classes, lambda h: parts[h].owner)
+            return OwnerStore(self._runtime, self.device, self.classes, self.update.parts)
         return ShardStore(self.device) if self.update.needs == "elements" else None
+
+    def _use_disk(self, store: StateStore | None) -> None:
+        if isinstance(store, ShardStore):
+            self.disk = store.disk = DiskState(self._runtime, self.classes)
+        elif store is None:
+            self.disk = DiskState(self._runtime, self.classes)
+            self._whole_on_disk = WholeStateOnDisk(self.optimizers, self.disk)
 
     def _take_over(self, model: nn.Module, origins: set[torch.device]) -> None:
         """State that it has made from the weights or at random may differ between ranks."""
@@ -157,10 +171,24 @@ class ManagedOptimizer:
     def settle(self) -> None:
         """Collective. Takes in the user's changes to `optimizer.state`."""
         self.parked.unpark()
+        self._may_rest = self.disk is not None
+        if self._whole_on_disk is not None:
+            self._whole_on_disk.load()
         if self.view is not None:
             self.view.settle()
         elif self._copies is not None:
             self._copies.note_writes()
+
+    def rest(self) -> None:
+        """Writes to the disk, if it belongs there, what a step, a save or a load has brought in."""
+        if not self._may_rest or self._inside:
+            return
+        self._may_rest = False
+        if self._whole_on_disk is not None:
+            self._whole_on_disk.store()
+        elif self.view is not None and isinstance(store := self.view.store, ShardStore):
+            store.rest(list(store.entries), store.entries)
+        return_freed_memory(torch.device("cpu"))
 
     def park(self, pinned: bool) -> None:
         """Moves the state of an optimizer that runs its own step to the host, until it is used."""
@@ -189,7 +217,7 @@ class ManagedOptimizer:
         customised = has_hooks(optimizer) or has_wrapper(optimizer)
         customised |= type(optimizer).step is not self._step_type
         if not customised or (self.update is not None and not calls_hooks(optimizer)):
-            with self._calling_step(), region(False):
+            with self._calling_step(), region([]):
                 if self.update is not None:
                     optimizer.step()
             return results[0]
@@ -241,13 +269,13 @@ class ManagedOptimizer:
 
     @contextlib.contextmanager
     def _region(
-        self, session: Updater, results: list[StepState], has_closure: bool
+        self, session: Updater, results: list[StepState], arguments: list[Any]
     ) -> Iterator[None]:
         """Goes around the body of `step`, which for a fused update then finds no gradients."""
         if results:
             raise RuntimeError("optimizer.step() was called twice for one window's gradients")
         if self.update is None:
-            if has_closure:
+            if any(map(callable, arguments)):
                 raise RuntimeError("the fused update cannot call a closure that `step` is given")
             with session.updating(reads_weights=False) as pending:
                 settings = map(self._hyperparameters, self.optimizer.param_groups)
@@ -260,7 +288,7 @@ class ManagedOptimizer:
             self.update.compare_settings()
             decision = self._runtime.native.preview_step()
             if not decision.skipped:
-                with self._own_step(self.update, pending, decision.gradient_scale):
+                with self._own_step(self.update, pending, decision.gradient_scale, arguments):
                     yield
             assign = Hyperparameters()
             assign.algorithm = Algorithm.ASSIGN
@@ -271,14 +299,23 @@ class ManagedOptimizer:
             raise _SkippedError
 
     @contextlib.contextmanager
-    def _own_step(self, update: TorchUpdate, pending: Pending, scale: float) -> Iterator[None]:
+    def _own_step(
+        self, update: TorchUpdate, pending: Pending, scale: float, arguments: list[Any]
+    ) -> Iterator[None]:
+        handles = [handle for group in pending.members for handle in group]
+        present = set(pending.present)
+        if self.view is not None and isinstance(self.view.store, OwnStore):
+            self.view.store.note_used([h for h in handles if h.index in present])
+        with update.stepping(handles, present, scale, self._call, self.classes, bool(arguments)):
+            yield
+
+    @contextlib.contextmanager
+    def _call(self, own: list[ParamHandle]) -> Iterator[None]:
+        """Goes around a call of the step, which finds the state of these parameters in memory."""
         with contextlib.ExitStack() as stack:
-            handles = [handle for group in pending.members for handle in group]
-            present = set(pending.present)
-            own = stack.enter_context(update.stepping(handles, present, scale))
-            if self.view is not None and isinstance(self.view.store, OwnStore):
-                stack.enter_context(self.view.replaced(self.view.store.entries, own))
-                self.view.store.note_used([h for h in handles if h.index in present])
+            if self.view is not None and isinstance(store := self.view.store, ShardStore):
+                stack.enter_context(store.in_memory(own))
+                stack.enter_context(self.view.replaced(store.entries, own))
             stack.enter_context(self._entered())
             self.in_update = True
             stack.callback(setattr, self, "in_update", False)
@@ -329,6 +366,11 @@ class ManagedOptimizer:
         """Frees the state that is sharded, or would be on more ranks, and marks it as lost."""
         self.settings.hand_on()
         optimizer, is_lost = self.optimizer, True
+        self.disk, self._may_rest = None, False
+        if (whole := self._whole_on_disk) is not None:  # The optimizer keeps its state.
+            self._whole_on_disk = None
+            with contextlib.suppress(RuntimeError):  # A look at a damaged entry raises again.
+                whole.load()
         if self.view is not None:
             with contextlib.suppress(RuntimeError):  # The engine has failed.
                 is_lost = self.view.has_state()

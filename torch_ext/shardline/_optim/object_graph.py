@@ -165,7 +165,7 @@ class Encoder:
         if generator := random_state.kind_of(value):
             state = self.add(random_state.state_of(value))
             return {"kind": "generator", "of": generator, "state": state}
-        if kind is itertools.count and (numbers := _arguments_of_count(value)):
+        if kind is itertools.count and (numbers := arguments_of_count(value)):
             return {"kind": "count", "items": numbers}
         if isinstance(value, enum.Enum) and self._classes.owns(kind):
             return {"kind": "enum", "class": name_of(kind), "name": value.name}
@@ -231,7 +231,7 @@ class Encoder:
         }
 
 
-def _arguments_of_count(count: Any) -> list[Any]:
+def arguments_of_count(count: Any) -> list[Any]:
     """Only its text tells where it stands. The list is empty unless it counts in plain numbers."""
     try:
         return list(ast.literal_eval(repr(count).removeprefix("count")[:-1] + ",)"))

@@ -1,7 +1,8 @@
 """The three places where an optimizer's state is sharded: the engine, shards, and whole tensors."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from torch.utils import _pytree as pytree
 
 from shardline._native import State
 from shardline._optim.classes import Classes
+from shardline._optim.disk_state import DiskState
 from shardline._optim.object_graph import MISSING, Decoder, Encoder, Graph, belongs_on
+from shardline._optim.parts import Part
 from shardline._optim.replication import broadcast_bytes, broadcast_data
 from shardline._optim.state_view import Entry, StateStore
 from shardline._params.handle import ParamHandle
@@ -246,7 +249,33 @@ class _Shard(Partition):
 class ShardStore(OwnStore):
     """Each rank has its elements of every tensor. All have the whole state of a scalar."""
 
+    # Where the tensors of `entries` may rest, under their handles.
+    disk: DiskState | None = None
+
+    def load(self, handles: Iterable[ParamHandle]) -> None:
+        """Must come before any use of the values in their `entries`."""
+        if self.disk is not None:
+            for handle in handles:
+                self.disk.load(handle)
+
+    def rest(self, handles: Iterable[ParamHandle], entries: dict[ParamHandle, Entry]) -> None:
+        """`entries` are its own, or are about to be."""
+        if self.disk is not None:
+            for handle in handles:
+                self.disk.store_item(handle, _name(handle), entries, handle)
+
+    @contextlib.contextmanager
+    def in_memory(self, handles: list[ParamHandle]) -> Iterator[None]:
+        self.load(handles)
+        yield
+        self.rest(handles, self.entries)
+
+    def close(self) -> None:
+        super().close()
+        self.disk = None
+
     def show(self, handle: ParamHandle, entry: Entry) -> None:
+        self.load([handle])
         count = handle.native.own_elements(handle.index)[1]
 
         def shown(key: str, value: Any) -> Any:
@@ -316,18 +345,21 @@ def _summary(entry: Entry) -> list[object]:
     return [*entry, *(leaf if isinstance(leaf, int | float) else id(leaf) for leaf in leaves)]
 
 
-class OwnerStore(OwnStore):
-    """One rank has all of a parameter's state. The others get copies while its entry is open."""
+class OwnerStore(ShardStore):
+    """One rank has all of a parameter's state. The others get copies while its entry is open.
+
+    The state of a part that is cut is sharded, as in the base class.
+    """
 
     def __init__(
         self,
         runtime: Runtime,
         device: torch.device,
         classes: Classes,
-        owner_of: Callable[[ParamHandle], int],
+        parts: Mapping[ParamHandle, Part],
     ) -> None:
         super().__init__(device)
-        self._runtime, self._classes, self._owner_of = runtime, classes, owner_of
+        self._runtime, self._classes, self._parts = runtime, classes, parts
         self._used: set[ParamHandle] = set()
 
     def has(self, handle: ParamHandle) -> bool:
@@ -338,7 +370,11 @@ class OwnerStore(OwnStore):
 
     def show(self, handle: ParamHandle, entry: Entry) -> None:
         """Collective."""
-        runtime, owner, label = self._runtime, self._owner_of(handle), _name(handle)
+        if self._parts[handle].cut:
+            super().show(handle, entry)
+            return
+        self.load([handle])
+        runtime, owner, label = self._runtime, self._parts[handle].owner, _name(handle)
         own = self.entries.get(handle, {})
         graph = Encoder(self._classes, device=self._device).graph(own)
         described = graph.root, graph.nodes, [raw.numel() for raw in graph.storages]
@@ -346,7 +382,7 @@ class OwnerStore(OwnStore):
         if runtime.rank != owner:
             storages = [torch.empty(n, dtype=torch.uint8, device=self._device) for n in sizes]
             graph = Graph(root, nodes, storages)
-        for raw in graph.storages:
+        for raw in graph.storages if runtime.ranks > 1 else ():
             broadcast_bytes(runtime, raw, owner, label)
         if runtime.rank != owner:
             own = Decoder(graph, self._classes, self._device, lambda _: MISSING).decode(root)
@@ -357,9 +393,16 @@ class OwnerStore(OwnStore):
         entry.clear()
         entry |= own
 
+    def check(self, handle: ParamHandle, entry: Entry) -> None:
+        if self._parts[handle].cut:
+            super().check(handle, entry)
+
     def take(self, entries: dict[ParamHandle, Entry]) -> None:
+        super().take({h: entry for h, entry in entries.items() if self._parts[h].cut})
         for handle, entry in entries.items():
             self._used.add(handle) if entry else self._used.discard(handle)
+            if self._parts[handle].cut:
+                continue
             before = self.entries.get(handle, {})
             for key, value in entry.items():
                 if torch.is_tensor(value) and value is not before.get(key):
@@ -368,11 +411,12 @@ class OwnerStore(OwnStore):
             tensors = filter(torch.is_tensor, pytree.tree_leaves(entry))
             digest = digest_of(list(entry), [checksum(tensor) for tensor in tensors])
             self._runtime.edits.note(_name(handle), digest)
-            if self._runtime.rank == self._owner_of(handle):
+            if self._runtime.rank == self._parts[handle].owner:
                 self.entries[handle] = dict(entry)
 
     def is_copy(self, handle: ParamHandle, value: Any) -> bool:
-        return torch.is_tensor(value) and self._runtime.rank != self._owner_of(handle)
+        part = self._parts[handle]
+        return torch.is_tensor(value) and not part.cut and self._runtime.rank != part.owner
 
     def agree(self, held: list[bool]) -> list[bool]:
         flags = self._runtime.native.exchange([*held], "the optimizer's state that is in use")

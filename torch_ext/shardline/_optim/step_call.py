@@ -14,8 +14,8 @@ from torch.optim.optimizer import (
 
 _TORCH = str(Path(torch.__file__).parent) + "/"
 
-# It is told whether `step` has been given a closure.
-Region = Callable[[bool], contextlib.AbstractContextManager[object]]
+# It is given the arguments of `step` that are not None.
+Region = Callable[[list[Any]], contextlib.AbstractContextManager[object]]
 
 
 def without_torchs_wrappers(function: Any) -> Any:
@@ -61,6 +61,19 @@ def calls_hooks(optimizer: Optimizer) -> bool:
     )
 
 
+def body_of_step(optimizer: Optimizer) -> Callable[[Optimizer], object] | None:
+    """The class's `step` without the calls of hooks, or None if the two cannot be parted."""
+    step: Any = type(optimizer).step
+    if not (calls_hooks(optimizer) and is_torchs(step)):
+        return None
+    body: Callable[[Optimizer], object] = step.__wrapped__
+    # A step that calls its parent's may call the hooks through that.
+    inherited = [vars(kind).get("step") for kind in type(optimizer).__mro__]
+    hooked = {without_torchs_wrappers(other) for other in inherited if hasattr(other, "hooked")}
+    may_call = len(hooked) > 1 and not is_torchs(without_torchs_wrappers(step))
+    return None if may_call and has_hooks(optimizer) else body
+
+
 @contextlib.contextmanager
 def around_step(optimizer: Optimizer, region: Region, is_fused: bool) -> Iterator[None]:
     """Inside it, `region` goes around the body of `step`: within its wrappers and its hooks."""
@@ -70,7 +83,8 @@ def around_step(optimizer: Optimizer, region: Region, is_fused: bool) -> Iterato
         nonlocal depth
         depth += 1
         if depth == 1:
-            entered.enter_context(region(any(map(callable, (*args[1:], *kwargs.values())))))
+            given = [value for value in (*args[1:], *kwargs.values()) if value is not None]
+            entered.enter_context(region(given))
 
     def after(*_: Any) -> None:
         nonlocal depth

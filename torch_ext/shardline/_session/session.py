@@ -21,7 +21,7 @@ from shardline._params.handle import ParamHandle, increment_versions
 from shardline._params.scopes import Scopes
 from shardline._params.serving import Serving
 from shardline._params.status import mark_whole_parameters
-from shardline._params.tensors import local_of
+from shardline._params.tensors import data_of, local_of
 from shardline._params.trained import Trained
 from shardline._params.units import mark_leaves
 from shardline._params.write_guard import WriteGuard
@@ -171,6 +171,8 @@ class Session(Generic[_W]):
     def forward_pass(self) -> Iterator[None]:
         """Goes around a call of the model, and includes `precision`."""
         self.take_new_groups()
+        if self.managed is not None:
+            self.managed.rest()
         if self.scopes.is_idle or self.scopes.is_empty:  # It may be a part that is recomputed.
             self.release_holds()
         self.write_guard.before_forward(self.compiled)
@@ -260,6 +262,7 @@ class Session(Generic[_W]):
         self._param_groups()  # Raises without an optimizer.
         assert self.managed is not None
         state = self.managed.drop_step(self) if drop else self.managed.step(self)
+        self.managed.rest()
         self.show_kept_gradients()
         if not had_gradients and state.gradient_norm == 0:
             logger.warning("step() changed nothing: there were no gradients")
@@ -297,13 +300,18 @@ class Session(Generic[_W]):
 
     @contextlib.contextmanager
     def _gradients_restored(self, indices: list[int]) -> Iterator[None]:
-        copies = {}
+        copies, disk = {}, self.managed.disk if self.managed else None
         for index in indices:
             if self.managed and (own := self._native.read_gradient(index, False)) is not None:
-                copies[index] = from_capsule(own, torch.float32).to(self.managed.device)
+                copies[index] = data_of(from_capsule(own, torch.float32)).to(self.managed.device)
+                if disk is not None:
+                    label = f"the gradient of {self.handles[index].label}"
+                    disk.store(index, label, [copies[index]])
         yield
         while copies:
             index, copy = copies.popitem()
+            if disk is not None:
+                disk.load(index)
             self._native.write_gradient(index, to_capsule(copy.to(self.runtime.device)))
 
     def show_kept_gradients(self) -> None:

@@ -39,6 +39,10 @@ class MuonWithAuxAdam(Optimizer):
             del self.param_groups[-1]
             raise ValueError("a group with `use_muon` can hold only matrices and filters")
 
+    def _shardline_is_elementwise(self, group: dict[str, Any]) -> bool:
+        """AdamW's parameters, the embedding among them, stay on their shards."""
+        return not group["use_muon"]
+
     @needs("tensors")
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
