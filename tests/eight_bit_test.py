@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import re
 from pathlib import Path
 
 import gpus
@@ -14,8 +15,9 @@ from mesh_tours import DEVICE, distribute
 from parity import ADAMW, SGD, Pair, randn
 from plain_loops import loop_config
 from ranks import Setup, on_ranks
-from resuming import BF16, Net, assert_same, everything, optimizer_state, start, train, weights
+from resuming import BF16, assert_same, everything, optimizer_state, start, train, weights
 from safetensors.torch import load_file
+from swapping import swap_files
 from torch import nn
 
 import shardline
@@ -151,13 +153,36 @@ def test_all_state_takes_under_7_bytes_a_parameter_on_every_tier():
             engine.destroy()
 
 
+def test_the_disk_space_and_the_least_budget_are_enough(tmp_path):
+    @on_ranks(1)
+    def _(rank):
+        def run(budget):
+            config = config_of(Setup(3, 1, PATH, ALL_ON_DISK), NO_MASTERS)
+            config["shardline"]["memory_budget"] = {"host": budget}
+            config["zero_optimization"]["offload_optimizer"]["nvme_path"] = tmp_path
+            return start(config, width=WIDE)
+
+        def length():
+            return max(link.stat().st_size for link in swap_files(tmp_path))
+
+        with pytest.raises(ValueError, match="can be met is") as refusal:
+            run(1024)
+        engine = run(int(re.search(r"can be met is (\d+) bytes", str(refusal.value))[1]))
+        reserved = length()
+        train(engine, 2)
+        assert 4.125 * WIDE**2 < reserved == length() < 4.5 * WIDE**2
+
+
 @pytest.mark.parametrize("tiers", [("none", "none"), DISK], ids=["resident", "disk"])
-def test_the_state_is_read_written_and_offloaded_without_loss(tiers):
+def test_the_state_is_read_written_and_moved_without_loss(tiers):
     @on_ranks(2)
     def _(rank):
         config = config_of(Setup(3, 2, PATH, tiers), BF16)
-        expected = state_of(train(start(config), 5))
-        engine = train(start(config), 2)
+        expected = state_of(train(start(config), 7))
+        if tiers == DISK:
+            config["compile"] = {"offload_opt_states": True}
+        engine = train(start(config), 4)
+        assert "first.weight" not in engine.memory_report()["plan"]["offloaded_state"]
         optimizer, weight = engine.optimizer, engine.module.first.weight
         for key in MOMENTS:
             before = optimizer.state[weight][key].clone()
@@ -266,7 +291,7 @@ def test_rounding_with_no_moments_resumes_and_shows_no_state(optimizer, tmp_path
     def _(rank):
         def run(tiers, seed):
             config = config_of(Setup(2, 2, PATH, tiers), NO_MASTERS, state=None)
-            return start(config, seed, optimizer, Net)
+            return start(config, seed, optimizer)
 
         expected = weights(train(run(("none", "none"), 0), 4))
         engine = train(run(HOST, 0), 1)
