@@ -17,6 +17,8 @@ def savings(
 
     `engine` is the EngineOptions. The planner would spend what is saved, so it is left out.
     """
+    if not engine["params"]:
+        return {}
     trace = _assumed_trace(engine["params"])
     machine = _native.assumed_machine(not on_gpu)
 
