@@ -76,7 +76,8 @@ def test_the_state_of_each_optimizer(plan):
     for_muon = [p.numel() for name, p in named.items() if name.endswith("proj.weight")]
     everything = sum(param.numel() for param in named.values())
     assert own_state("--optimizer muon", 1) == 8 * everything - 4 * sum(for_muon)
-    assert own_state("--optimizer muon", 64) == 4 * max(for_muon)  # No matrix is divided.
+    sharded = 8 * (everything - sum(for_muon)) / 64
+    assert own_state("--optimizer muon", 64) == 4 * max(for_muon) + sharded  # Matrices stay whole.
 
 
 def test_the_bytes_on_the_disk(plan):

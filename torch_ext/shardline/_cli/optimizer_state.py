@@ -15,7 +15,11 @@ _FLOAT_BYTES = 4
 
 
 def with_own_state(
-    optimizer: str, params: list[dict[str, Any]], shapes: dict[str, tuple[int, ...]], ranks: int
+    optimizer: str,
+    params: list[dict[str, Any]],
+    shapes: dict[str, tuple[int, ...]],
+    ranks: int,
+    shard_size: int,
 ) -> list[dict[str, Any]]:
     """The ParamSpec messages, with `own_state_bytes` for the fullest of the data `ranks`."""
     trained = {param["name"]: shapes[param["name"]] for param in params if param["trainable"]}
@@ -23,7 +27,7 @@ def with_own_state(
     if optimizer == "adafactor":
         elements = {name: _factored(shape) for name, shape in trained.items()}
     elif optimizer == "muon":
-        elements = _of_the_fullest(trained, ranks)
+        elements = _of_the_fullest(trained, ranks, shard_size)
     return [
         param | {"own_state_bytes": _FLOAT_BYTES * elements[param["name"]]}
         if param["name"] in elements
@@ -39,13 +43,21 @@ def _factored(shape: tuple[int, ...]) -> int:
     return math.prod(shape[:-2]) * (shape[-2] + shape[-1])
 
 
-def _of_the_fullest(shapes: dict[str, tuple[int, ...]], ranks: int) -> dict[str, int]:
-    """Muon gives each tensor to the rank that has least. Those for AdamW have two moments."""
-    loads = [(0, rank) for rank in range(min(ranks, len(shapes)))]
+def _of_the_fullest(
+    shapes: dict[str, tuple[int, ...]], ranks: int, shard_size: int
+) -> dict[str, int]:
+    """Muon's matrices go whole to the rank that has least. AdamW's two moments stay in shards."""
+    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+    for_adam = {
+        name: 2 * math.ceil(size / shard_size)
+        for name, size in sizes.items()
+        if len(shapes[name]) < 2 or "embed" in name.lower() or "lm_head" in name.lower()
+    }
+    matrices = sorted((name for name in sizes if name not in for_adam), key=lambda n: -sizes[n])
+    loads = [(0, rank) for rank in range(min(ranks, len(matrices)))]
     held: list[dict[str, int]] = [{} for _ in loads]
-    for name, shape in shapes.items():
+    for name in matrices:
         load, rank = loads[0]
-        heapq.heapreplace(loads, (load + math.prod(shape), rank))
-        for_adam = len(shape) < 2 or "embed" in name.lower() or "lm_head" in name.lower()
-        held[rank][name] = math.prod(shape) * (2 if for_adam else 1)
-    return max(held, key=lambda own: sum(own.values()), default={})
+        heapq.heapreplace(loads, (load + sizes[name], rank))
+        held[rank][name] = sizes[name]
+    return for_adam | max(held, key=lambda own: sum(own.values()), default={})

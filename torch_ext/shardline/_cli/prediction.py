@@ -167,7 +167,9 @@ def _predict_at(
     forecasts, between = [], 0.0
     traffic: dict[str, float] = collections.defaultdict(float)
     for part in parts:
-        params = with_own_state(job.optimizer, part.params, shapes, mesh.data_ranks)
+        params = with_own_state(
+            job.optimizer, part.params, shapes, mesh.data_ranks, mesh.shard_size
+        )
         request = common | {"options": options | {"params": params}, "trace": part.trace}
         forecasts.append(_native.forecast(text_proto(request), stage is None))
         between += passes * part.bytes_between_hosts
