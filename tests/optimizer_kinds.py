@@ -13,6 +13,8 @@ import torch
 from parity import Pair, mlp
 from torch import optim
 
+from shardline._optim.optimizers import needs
+
 MOMENTUM = functools.partial(optim.SGD, lr=0.1, momentum=0.9, dampening=0.3)
 NADAM = functools.partial(optim.NAdam, eps=1e-3)
 
@@ -43,6 +45,14 @@ def assert_same_state(pair):
         through_a_file(ours)["state"], plain["state"], atol=1e-6, rtol=1e-4, check_device=False
     )
     assert ours["param_groups"] == plain["param_groups"]
+
+
+class UnfusedAdafactor(optim.Adafactor):
+    """Its own step runs on whole tensors, each on one rank."""
+
+    @needs("tensors")
+    def step(self):
+        super().step()
 
 
 class Averaging(optim.Optimizer):

@@ -11,6 +11,7 @@ from optimizer_kinds import (
     NADAM,
     Averaging,
     Swapping,
+    UnfusedAdafactor,
     Unsteady,
     assert_same_state,
     pair_of,
@@ -33,6 +34,7 @@ KINDS = [
     (MOMENTUM, "momentum_buffer"),
     (NADAM, "exp_avg"),
     (optim.Adafactor, "row_var"),
+    (UnfusedAdafactor, "row_var"),
     (Averaging, "fast"),
 ]
 BF16 = {"bf16": {"enabled": True}}

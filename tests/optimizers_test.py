@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from optimizer_kinds import UnfusedAdafactor
 from parity import ADAMW, SGD, Pair, mlp, regression
 from ranks import Setup, on_ranks, setups
 from resuming import start, train, weights
@@ -51,7 +52,7 @@ def test_optimizers_give_plain_pytorchs_numbers(setup):
     @on_ranks(setup.ranks)
     def _(rank):
         config = setup.config(gradient_accumulation_steps=2, gradient_clipping=0.5)
-        for optimizer in (*ELEMENTWISE[setup.stage :: 4], optim.Adafactor, Normalised):
+        for optimizer in (*ELEMENTWISE[setup.stage :: 4], UnfusedAdafactor, Normalised):
             Pair(config, mlp, optimizer).train()
         muon = Pair(config, matrices, functools.partial(optim.Muon, lr=0.02))
         muon.tolerance = 1e-3  # It orthogonalises in bf16. A step moves weights by about 1e-2.
@@ -87,7 +88,7 @@ def test_state_is_sharded():
             return own / plain
 
         assert share(ELEMENTWISE[0]) < 0.4
-        assert share(optim.Adafactor) < 0.6
+        assert share(UnfusedAdafactor) < 0.6
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from shardline._native import Algorithm, Hyperparameters, StepState
 from shardline._optim import lost_state
+from shardline._optim.adafactor import FactoredUpdate, is_factored
 from shardline._optim.classes import Classes
 from shardline._optim.copies import OptimizerCopies
 from shardline._optim.disk_state import DiskState, WholeStateOnDisk
@@ -37,7 +38,9 @@ from shardline._optim.torch_update import TorchUpdate
 from shardline._options import Tier
 from shardline._params.handle import ParamHandle
 from shardline._params.partitioned_tensor import PartitionedTensor
+from shardline._params.tensors import data_of
 from shardline._runtime.runtime import Runtime
+from shardline._util.bridge import from_capsule, to_capsule
 from shardline._util.freed_memory import return_freed_memory
 
 # The settings and the parameters of each group.
@@ -90,13 +93,17 @@ class ManagedOptimizer:
         self.optimizers = with_wrapped(optimizer)
         self.classes = Classes(self.optimizers)
         self.settings = Settings(self.optimizers, self.classes)
-        self.update = None
+        self.update: TorchUpdate | None = None
+        is_split = any(handle.distribution or handle.region for handle in handles)
         if is_fused(optimizer):
             self._hyperparameters = hyperparameters_of(optimizer)
+        elif len(self.optimizers) == 1 and is_factored(optimizer, runtime):
+            self.update = FactoredUpdate(optimizer, runtime, is_split)
         else:
-            is_split = any(handle.distribution or handle.region for handle in handles)
             self.update = TorchUpdate(optimizer, runtime, len(self.optimizers) > 1, is_split)
         self.device = self.update.device if self.update else runtime.device
+        # Otherwise kernels do the update, and the body of `step` finds no gradients.
+        self._runs_own_step = not isinstance(self.update, FactoredUpdate | None)
         self._runtime = runtime
         store = self._make_store()
         self.view = None if store is None else StateView(optimizer, store)
@@ -128,15 +135,19 @@ class ManagedOptimizer:
     def _make_store(self) -> StateStore | None:
         if self.update is None:
             return EngineStore(state_keys(self.optimizer))
+        if isinstance(self.update, FactoredUpdate):
+            return self.update.store
         if self.update.needs == "tensors":
             return OwnerStore(self._runtime, self.device, self.classes, self.update.parts)
         return ShardStore(self.device) if self.update.needs == "elements" else None
 
     def _use_disk(self, store: StateStore | None) -> None:
+        if self.update is None:
+            return
+        self.disk = DiskState(self._runtime, self.classes)  # It also takes gradients that are kept.
         if isinstance(store, ShardStore):
-            self.disk = store.disk = DiskState(self._runtime, self.classes)
+            store.disk = self.disk
         elif store is None:
-            self.disk = DiskState(self._runtime, self.classes)
             self._whole_on_disk = WholeStateOnDisk(self.optimizers, self.disk)
 
     def _take_over(self, model: nn.Module, origins: set[torch.device]) -> None:
@@ -216,9 +227,9 @@ class ManagedOptimizer:
         region = functools.partial(self._region, session, results)
         customised = has_hooks(optimizer) or has_wrapper(optimizer)
         customised |= type(optimizer).step is not self._step_type
-        if not customised or (self.update is not None and not calls_hooks(optimizer)):
+        if not customised or (self._runs_own_step and not calls_hooks(optimizer)):
             with self._calling_step(), region([]):
-                if self.update is not None:
+                if self._runs_own_step:
                     optimizer.step()
             return results[0]
 
@@ -227,7 +238,7 @@ class ManagedOptimizer:
         if decision and decision.skipped and session.scales_loss:  # As under torch's GradScaler.
             return self.drop_step(session)
         with self._clipped_first(decision):
-            with self._calling_step(), around_step(optimizer, region, self.update is None):
+            with self._calling_step(), around_step(optimizer, region, not self._runs_own_step):
                 optimizer.step()
             state = results[0] if results else self.drop_step(session)
         if decision and not decision.skipped:
@@ -262,6 +273,24 @@ class ManagedOptimizer:
             with contextlib.suppress(RuntimeError):  # The engine has failed.
                 native.set_clipping(True)
 
+    @contextlib.contextmanager
+    def gradients_restored(self, handles: list[ParamHandle]) -> Iterator[None]:
+        """Keeps copies of their gradients meanwhile, in the tier of the optimizer's state."""
+        runtime, copies = self._runtime, dict[int, torch.Tensor]()
+        offloads = runtime.options.offload_state.tier is not Tier.DEVICE
+        for handle in handles:
+            if (own := runtime.native.read_gradient(handle.index, False)) is not None:
+                copy = data_of(from_capsule(own, torch.float32))
+                copies[handle.index] = copy = copy.cpu() if offloads else copy
+                if self.disk is not None:
+                    self.disk.store(handle.index, f"the gradient of {handle.label}", [copy])
+        yield
+        while copies:
+            index, copy = copies.popitem()
+            if self.disk is not None:
+                self.disk.load(index)
+            runtime.native.write_gradient(index, to_capsule(copy.to(runtime.device)))
+
     def drop_step(self, session: Updater) -> StepState:
         """Collective. Ends the window without an update, since `step` has not been called."""
         with session.updating(reads_weights=False):
@@ -274,28 +303,28 @@ class ManagedOptimizer:
         """Goes around the body of `step`, which for a fused update then finds no gradients."""
         if results:
             raise RuntimeError("optimizer.step() was called twice for one window's gradients")
-        if self.update is None:
-            if any(map(callable, arguments)):
-                raise RuntimeError("the fused update cannot call a closure that `step` is given")
-            with session.updating(reads_weights=False) as pending:
-                settings = map(self._hyperparameters, self.optimizer.param_groups)
-                results.append(session.apply(list(zip(settings, pending.members, strict=True))))
-            self.refresh()
-            yield
-            session.show_kept_gradients()
-            return
-        with session.updating(reads_weights=True) as pending:
-            self.update.compare_settings()
-            decision = self._runtime.native.preview_step()
-            if not decision.skipped:
-                with self._own_step(self.update, pending, decision.gradient_scale, arguments):
-                    yield
-            assign = Hyperparameters()
-            assign.algorithm = Algorithm.ASSIGN
-            results.append(session.apply([(assign, handles) for handles in pending.members]))
+        if not self._runs_own_step and any(map(callable, arguments)):
+            raise RuntimeError("the fused update cannot call a closure that `step` is given")
+        with session.updating(reads_weights=self.update is not None) as pending:
+            if (update := self.update) is None:
+                settings = [self._hyperparameters(group) for group in self.optimizer.param_groups]
+            else:
+                update.compare_settings()
+                decision = self._runtime.native.preview_step()
+                if isinstance(update, FactoredUpdate) and not decision.skipped:
+                    update.run(pending.members, set(pending.present), decision.gradient_scale)
+                elif not decision.skipped:
+                    with self._own_step(update, pending, decision.gradient_scale, arguments):
+                        yield
+                assign = Hyperparameters()
+                assign.algorithm = Algorithm.ASSIGN
+                settings = [assign] * len(pending.members)
+            results.append(session.apply(list(zip(settings, pending.members, strict=True))))
         self.refresh()
+        if not self._runs_own_step:
+            yield
         session.show_kept_gradients()
-        if decision.skipped:
+        if self._runs_own_step and decision.skipped:
             raise _SkippedError
 
     @contextlib.contextmanager

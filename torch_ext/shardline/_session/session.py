@@ -21,7 +21,7 @@ from shardline._params.handle import ParamHandle, increment_versions
 from shardline._params.scopes import Scopes
 from shardline._params.serving import Serving
 from shardline._params.status import mark_whole_parameters
-from shardline._params.tensors import data_of, local_of
+from shardline._params.tensors import local_of
 from shardline._params.trained import Trained
 from shardline._params.units import mark_leaves
 from shardline._params.write_guard import WriteGuard
@@ -33,7 +33,6 @@ from shardline._session.loss_scaling import LossScaler
 from shardline._session.retirement import close_emptied, earlier_runtimes
 from shardline._session.tensor_ranks import DistributedGradients, DriftCheck
 from shardline._util import interrupts
-from shardline._util.bridge import from_capsule, to_capsule
 from shardline._util.logging import logger
 from shardline._util.profiling import in_range, named_range
 
@@ -280,8 +279,8 @@ class Session(Generic[_W]):
         """
         members = self._groups()
         self._end_window()
-        if self.managed is not None:
-            self.managed.settle()
+        assert self.managed is not None
+        self.managed.settle()
         self._survey = self.write_guard.survey()
         if reads_weights:
             self._compare_survey()
@@ -290,29 +289,14 @@ class Session(Generic[_W]):
             self._drift.before_update(self.trains, present)
             self.trained.add(self.handles[index] for index in present)
             # The engine takes the weights from such a block in the gradients' place.
-            with self._gradients_restored(present if keep and reads_weights else []):
+            kept = [self.handles[index] for index in present] if keep and reads_weights else []
+            with self.managed.gradients_restored(kept):
                 yield Pending(members, present)
         if (set_to_none := self._step_set_to_none) is not None:
             self._step_set_to_none = None
             if keep:
                 self.passes.discard()
             self.passes.keep_zeros(not set_to_none, present)
-
-    @contextlib.contextmanager
-    def _gradients_restored(self, indices: list[int]) -> Iterator[None]:
-        copies, disk = {}, self.managed.disk if self.managed else None
-        for index in indices:
-            if self.managed and (own := self._native.read_gradient(index, False)) is not None:
-                copies[index] = data_of(from_capsule(own, torch.float32)).to(self.managed.device)
-                if disk is not None:
-                    label = f"the gradient of {self.handles[index].label}"
-                    disk.store(index, label, [copies[index]])
-        yield
-        while copies:
-            index, copy = copies.popitem()
-            if disk is not None:
-                disk.load(index)
-            self._native.write_gradient(index, to_capsule(copy.to(self.runtime.device)))
 
     def show_kept_gradients(self) -> None:
         """After the body of the optimizer's `step`, which must not find them."""
