@@ -183,6 +183,19 @@ def test_batches_give_plain_pytorchs_numbers(ranks, stage, path, own):
                 assert_same_state(pair)
 
 
+def test_muons_state_resumes_whether_or_not_adams_part_is_cut(tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        pair = pair_of(config(3), muon)
+        for stage in (0, 2):
+            pair.train(steps=1)
+            pair.engine.save_checkpoint(tmp_path)
+            earlier, pair = pair, pair_of(config(stage), muon)
+            pair.engine.load_checkpoint(tmp_path)
+            pair.reference, pair.steps = earlier.reference, earlier.steps
+        pair.train(steps=1)
+
+
 def test_a_group_that_turns_to_muon_is_refused():
     @on_ranks(2)
     def _(rank):

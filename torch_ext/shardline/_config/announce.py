@@ -156,8 +156,8 @@ def _warn_of_memory(config: Config, optimizer: Optimizer) -> None:
             "To shard its state, set config key 'shardline.optimizer_needs'",
             name,
         )
-    if "nvme" in map(config.offload_device, OFFLOADS) or config.options.plans():
-        logger.warning("%s keeps its own state in memory, outside the disk and the budget", name)
+    if config.options.plans():
+        logger.warning("the memory that %s takes for its own step is outside the budget", name)
 
 
 def _memory(runtime: Runtime, specs: list[dict[str, Any]], optimizer: Optimizer | None) -> str:

@@ -22,6 +22,7 @@ from shardline._runtime.edits import digest_of
 from shardline._runtime.runtime import Runtime
 from shardline._util.bridge import from_capsule, to_capsule
 from shardline._util.checksum import checksum
+from shardline._util.freed_memory import return_freed_memory
 
 
 def _name(handle: ParamHandle, key: object = "optimizer state") -> str:
@@ -269,6 +270,8 @@ class ShardStore(OwnStore):
         self.load(handles)
         yield
         self.rest(handles, self.entries)
+        if self.disk is not None:  # glibc rarely reuses the gaps for the next batch.
+            return_freed_memory(self._device)
 
     def close(self) -> None:
         super().close()
