@@ -267,6 +267,23 @@ def test_an_optimizer_with_its_own_step_has_its_state_where_the_config_says(devi
         pair.reference_step()
 
 
+def test_a_scalars_state_that_was_saved_from_the_host_loads_onto_the_gpu(tmp_path):
+    def run(device):
+        model = mlp(13, 3)
+        model.gain = nn.Parameter(torch.tensor(2.0))
+        model.register_forward_hook(lambda module, _, output: module.gain * output)
+        return start(model, config(2, (device, "none")), torch.optim.RMSprop)
+
+    @on_gpus(1)
+    def _(rank):
+        step(engine := run("cpu"), 0)
+        engine.save_checkpoint(tmp_path)
+        (resumed := run("none")).load_checkpoint(tmp_path)
+        step(engine, 2)
+        step(resumed, 2)
+        torch.testing.assert_close(resumed.module.gain, engine.module.gain)
+
+
 @simulated
 @pytest.mark.parametrize("optimizer", [ADAMW, torch.optim.RMSprop], ids=["fused", "own"])
 def test_the_hosts_waits_in_a_step_do_not_grow_with_the_weights(optimizer):

@@ -320,8 +320,12 @@ def _restore_attributes(
         member = managed.optimizers[place]
         settings = set(described["settings"][place]) & {*managed.settings.unchanged(place)}
         saved = decoder.items(described["contents"][place], present, without=settings)
+        state: Any = saved.get("state")
+        for key, entry in state.items() if isinstance(state, dict) else ():
+            if handle := find_handle(id(key)):
+                parameter_state.placed(managed, handle, entry)
         if place == 0 and (view := managed.view) is not None:
-            state = saved.pop("state")
+            del saved["state"]
             whole = {h: state.pop(k) for k in list(state) if (h := find_handle(id(k)))}
             view.store.restore({h: parameter_state.local(h, entry) for h, entry in whole.items()})
             view.set_others(state)

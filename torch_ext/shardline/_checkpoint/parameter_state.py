@@ -137,6 +137,19 @@ def local(handle: ParamHandle, entry: Entry) -> Entry:
     }
 
 
+def placed(managed: ManagedOptimizer, handle: ParamHandle, entry: Entry) -> Entry:
+    """Saved from the CPU, a scalar parameter's state looks like counters, which would stay there.
+
+    As in torch's `load_state_dict`, only `step` does.
+    """
+    if handle.shape or managed.update is None or not isinstance(entry, dict):
+        return entry
+    for key, value in entry.items():
+        if key != "step" and type(value) is torch.Tensor and value.dim() == 0:
+            entry[key] = value.to(managed.device)
+    return entry
+
+
 def read(
     managed: ManagedOptimizer, checkpoint: OpenCheckpoint, names: dict[ParamHandle, str]
 ) -> Iterator[tuple[ParamHandle, Callable[[], Entry]]]:
@@ -174,7 +187,7 @@ def read(
             graph = graph_of(checkpoint, described)
             decoder = Decoder(graph, managed.classes, managed.device, found.get)
             decoded: Entry = decoder.decode(graph.root)
-            return decoded
+            return placed(managed, handle, decoded)
         values: Entry = described["values"]
         moved = {key: values[key].to(managed.device) for key in described["on_device"]}
         return values | moved | found
