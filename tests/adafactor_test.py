@@ -162,6 +162,12 @@ def test_what_is_not_fused_runs_its_own_step():
             pair = Pair(config, small, make)
             assert not is_fused(pair)
             pair.train(steps=2)
+
+
+def test_state_and_settings_that_do_not_fit_are_refused():
+    @on_ranks(2)
+    def _(rank):
+        config = Setup(2, 2, "copying").config()
         pair = fused_pair(config, TRAINERS, small)
         pair.train(steps=1)
         entry = pair.optimizer.state[pair.model[0].weight]
@@ -176,6 +182,10 @@ def test_what_is_not_fused_runs_its_own_step():
         pair.train(steps=1)
         pair.optimizer.state[pair.model[0].weight]["exp_avg_sq_row"].mul_(rank)
         with pytest.raises(RuntimeError, match="was written differently"):
+            pair.train(steps=1)
+        pair = fused_pair(config, TRAINERS, small)
+        pair.optimizer.param_groups[0]["decay_rate"] -= rank / 10
+        with pytest.raises(RuntimeError, match="other optimizer settings"):
             pair.train(steps=1)
 
 

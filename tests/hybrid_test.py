@@ -20,6 +20,7 @@ from mesh_parity import (
     token_loss,
     train,
 )
+from optimizer_kinds import UnfusedAdafactor
 from parity import ADAMW
 from plain_loops import compare
 from ranks import Setup, on_ranks
@@ -78,8 +79,7 @@ def test_optimizers_without_a_fused_update():
     def _(rank):
         join_host(rank)
         elements = functools.partial(torch.optim.RMSprop, lr=0.01, eps=1e-2)
-        tensors = functools.partial(torch.optim.Adafactor, lr=0.01)
-        for make_optimizer in (elements, tensors):
+        for make_optimizer in (elements, UnfusedAdafactor):
             check(OnHosts(3, 4, COPYING), "initialize", rank, make_optimizer=make_optimizer)
 
 

@@ -14,6 +14,7 @@ from optimizer_kinds import (
     Hoarder,
     Lagging,
     Swapping,
+    UnfusedAdafactor,
     Viewing,
     assert_same_state,
     pair_of,
@@ -47,7 +48,7 @@ def test_all_state_is_saved(tmp_path):
         optimizer.register_load_state_dict_pre_hook(lambda o, saved: o.loaded.append(saved["mark"]))
         return optimizer
 
-    kinds = [Hoarder, Lagging, Viewing, Averaging, marked, NADAM, optim.Adafactor]
+    kinds = [Hoarder, Lagging, Viewing, Averaging, marked, NADAM, optim.Adafactor, UnfusedAdafactor]
 
     def config(stage, ranks, needs=None):
         config = Setup(stage, ranks, "copying").config(gradient_accumulation_steps=6 // ranks)

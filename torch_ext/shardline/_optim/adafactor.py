@@ -177,6 +177,7 @@ class FactoredUpdate(TorchUpdate):
         super().__init__(optimizer, runtime, False, is_split)
         self.needs, self.device = "tensors", runtime.device
         self._variant = _VARIANTS[stepper(optimizer)]
+        self._compared = sorted(optimizer.defaults)  # Each rank advances its copy of the state.
         self.store = WholeStore(runtime, self._variant)
 
     def add(self, handle: ParamHandle) -> None:
@@ -188,16 +189,18 @@ class FactoredUpdate(TorchUpdate):
 
     def run(self, members: list[list[ParamHandle]], present: set[int], scale: float) -> None:
         """Collective. Replaces the gradients by the new weights, as `stepping` does."""
-        params, entries = [], []
+        params, entries = [], {}
         with contextlib.ExitStack() as lent, torch.inference_mode(False):
             for group, handles in zip(self._optimizer.param_groups, members, strict=True):
                 for handle in (handle for handle in handles if handle.index in present):
-                    entries.append(entry := self.store.entries.setdefault(handle, {}))
+                    entries[handle] = entry = self.store.entries.setdefault(handle, {})
                     params.append(self._param(handle, entry, group, scale))
                     if owner := handle.owner():
                         lent.enter_context(owner.lent(handle))
-            self._native.step_adafactor(params)
-        for entry in entries:
+            with self._spoiled_by_failure() as replaced:
+                replaced += entries
+                self._native.step_adafactor(params)
+        for entry in entries.values():
             entry["step"] += 1
 
     def _param(self, handle: ParamHandle, entry: Entry, group: _Group, scale: float) -> Any:

@@ -31,8 +31,6 @@ from shardline._util.bridge import to_capsule
 from shardline._util.fail_together import fail_together
 from shardline._util.logging import logger
 
-_SETTINGS = ("lr", "weight_decay", "betas", "eps")
-
 # It goes around a call of the step, and is given the parameters that this rank updates in that.
 Around = Callable[[list[ParamHandle]], contextlib.AbstractContextManager[None]]
 _Values = dict[ParamHandle, torch.Tensor]
@@ -78,6 +76,7 @@ class TorchUpdate:
         self.shared: dict[ParamHandle, torch.Tensor] = {}
         # Given all of a step's new weights before they are used, if every rank has computed them.
         self.unify: Callable[[list[torch.Tensor]], None] | None = None
+        self._compared = ["lr", "weight_decay", "betas", "eps"]  # Before each step.
         self._optimizer = optimizer
         self._runtime = runtime
         self._native = runtime.native
@@ -129,7 +128,7 @@ class TorchUpdate:
     def compare_settings(self) -> None:
         """Collective."""
         groups = self._optimizer.param_groups
-        digest = digest_of([[group.get(key) for key in _SETTINGS] for group in groups])
+        digest = digest_of([[group.get(key) for key in self._compared] for group in groups])
         sums = self._native.exchange([digest], "the comparison of optimizers")
         if ranks := [rank for rank, value in enumerate(sums) if value != sums[0]]:
             name = self._runtime.mesh.name
