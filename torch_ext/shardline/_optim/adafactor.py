@@ -198,7 +198,7 @@ class FactoredUpdate(TorchUpdate):
                     if owner := handle.owner():
                         lent.enter_context(owner.lent(handle))
             with self._spoiled_by_failure() as replaced:
-                replaced += entries
+                replaced.extend(entries)
                 self._native.step_adafactor(params)
         for entry in entries.values():
             entry["step"] += 1
