@@ -15,12 +15,6 @@ inline int64_t TravellingBytes(const Layout& layout, ParamId id) {
   return layout[id].gather_bytes() * layout.owners(id);
 }
 
-// This rank's secondary shard of the weight, or 0 if it has none.
-inline int64_t SecondaryShardBytes(const Layout& layout, ParamId id) {
-  if (layout.SecondaryBytes(id) == 0) return 0;
-  return TravellingBytes(layout, id) / layout.secondary_size();
-}
-
 // The staging buffer in which a unit's codes arrive. It is 0 if all weights travel as they are.
 inline int64_t CodeStagingBytes(const Layout& layout) {
   int64_t most = 0;

@@ -58,7 +58,7 @@ class Predictor {
       }
       Rest(layout_.weight_tier(), placement_.weights[id], MemoryCategory::kWeightShards,
            layout_[id].shard_bytes());
-      Rest(layout_.weight_tier(), MemoryCategory::kWeightShards, SecondaryShardBytes(layout_, id));
+      Rest(layout_.weight_tier(), MemoryCategory::kWeightShards, layout_.SecondaryBytes(id));
     }
     if (!layout_.gathers()) return;
     for (const Unit& unit : layout_.units()) {

@@ -50,7 +50,7 @@ std::vector<int> GatherScheduler::order() const {
 absl::Status GatherScheduler::Begin(Phase phase, RoundPace* rounds) {
   if (used_.empty()) return absl::OkStatus();
   SHARDLINE_RETURN_IF_ERROR(End());
-  if (phase == Phase::kForward && (asked_outside_ || has_codes_)) {
+  if (phase == Phase::kForward && (asked_outside_ || (has_codes_ && forwards_ > 0))) {
     SHARDLINE_RETURN_IF_ERROR(
         Ask(Phase::kBeforeForward, kLastTurn, kNone, "the start of a forward pass"));
   } else if (phase == Phase::kBackward && has_codes_) {
@@ -222,9 +222,12 @@ absl::Status GatherScheduler::Serve(const Request& first, std::span<const Reques
     lacked |= request.lacks_item != 0;
     if (guess == kNone && request.guess != first.item) guess = static_cast<Item>(request.guess);
   }
-  asked_outside_ |= first.phase < static_cast<int64_t>(Phase::kBeforeForward);
-
   const auto item = static_cast<Item>(first.item);
+  // The root is held from a forward pass on, so reading it changes nothing in the backward order.
+  const bool reads_root = forwards_ > 0 && gathered_.IsExact(item) &&
+                          IsRoot(context_.layout[gathered_.ParamsOf(item).front()].unit);
+  asked_outside_ |= first.phase < static_cast<int64_t>(Phase::kBeforeForward) && !reads_root;
+
   if (lacked) {
     gathered_.MakeRoomFor(item);
     SHARDLINE_RETURN_IF_ERROR(gathered_.Launch(item));
@@ -290,6 +293,8 @@ absl::Status GatherScheduler::End() {
                  reversed() ? "the end of a backward pass" : "the end of a forward pass");
     if (status.ok() && learns_) Learn();
   }
+  // The root stays held, and a rank may read it alone until the next forward pass or Join.
+  asked_outside_ |= has_codes_ && phase_ == Phase::kBackward;
   Abandon();
   return status;
 }
@@ -297,7 +302,10 @@ absl::Status GatherScheduler::End() {
 absl::Status GatherScheduler::Join() {
   if (used_.empty()) return absl::OkStatus();
   SHARDLINE_RETURN_IF_ERROR(End());
-  return Ask(Phase::kJoin, kLastTurn, kNone, "the wait for ranks that read weights");
+  SHARDLINE_RETURN_IF_ERROR(
+      Ask(Phase::kJoin, kLastTurn, kNone, "the wait for ranks that read weights"));
+  if (has_codes_ && forwards_ == 0) asked_outside_ = false;
+  return absl::OkStatus();
 }
 
 void GatherScheduler::Abandon() {

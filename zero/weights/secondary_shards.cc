@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/base/status_macros.h"
-#include "zero/layout/gather_staging.h"
 #include "zero/state/buffer_table.h"
 
 namespace shardline {
@@ -11,14 +10,14 @@ namespace shardline {
 absl::Status SecondaryShards::Allocate() {
   const Layout& layout = context_.layout;
   int64_t bytes = 0;
-  for (const ParamId id : layout.ids()) bytes += SecondaryShardBytes(layout, id);
+  for (const ParamId id : layout.ids()) bytes += layout.SecondaryBytes(id);
   if (bytes == 0 || allocated_) return absl::OkStatus();
   SHARDLINE_ASSIGN_OR_RETURN(
       const Buffer memory, AllocateIn(MemoryKindOf(layout.weight_tier(), /*pinned=*/true), context_,
                                       MemoryCategory::kWeightShards, bytes, "secondary shards"));
   int64_t offset = 0;
   for (const ParamId id : layout.ids()) {
-    const int64_t size = SecondaryShardBytes(layout, id);
+    const int64_t size = layout.SecondaryBytes(id);
     if (size > 0) shards_[id] = memory.Slice(offset, size);
     offset += size;
   }
