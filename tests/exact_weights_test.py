@@ -202,6 +202,40 @@ def test_a_weight_refuses_what_was_computed_from_decoded_values():
         pair.check()
 
 
+def test_a_pass_that_has_read_decoded_values_replaces_no_weight():
+    def rewrite(module, *_):
+        assign(module.weight, nn.functional.normalize(module.weight * torch.ones(WIDTH)))
+
+    def rotate(module, *_):
+        module.weight.data.copy_(module.weight @ torch.eye(WIDTH))
+
+    def blend(module, *_):
+        module.weight.data.lerp_(module.weight.abs().sqrt() + module.weight.data * 0, 1.0)
+
+    def in_a_block(module, *_):
+        with GatheredParameters(module.weight):
+            rewrite(module)
+
+    def from_data(module, *_):
+        assign(module.weight, nn.functional.normalize(module.weight.data))
+
+    @on_ranks(2)
+    def _(rank):
+        torch.set_default_device(batch(0)[0].device)
+        for write in (rewrite, rotate, blend, in_a_block, from_data):
+            for kind in ("forward_hook", "full_backward_pre_hook"):
+                pair = Quantized(TWO)
+                module, exact = pair.model.layers[0].up, pair.exact()["layers.0.up.weight"]
+                getattr(module, f"register_{kind}")(write)
+                if write in (in_a_block, from_data):
+                    pair.engine.backward(token_loss(pair.engine, 0))
+                    exact = nn.functional.normalize(exact)
+                else:
+                    with pytest.raises(RuntimeError, match=r"has rounded.*GatheredParameters"):
+                        pair.engine.backward(token_loss(pair.engine, 0))
+                assert torch.equal(module.weight.data, exact)
+
+
 def test_one_rank_reads_a_held_weight_alone():
     @on_ranks(2)
     def _(rank):
@@ -216,12 +250,17 @@ def test_one_rank_reads_a_held_weight_alone():
             with register(read):
                 pair.step()
 
+        def between_passes():
+            pair.engine.backward(token_loss(pair.engine, 0) * 0)
+            read()
+            pair.step()
+
         for step in (
             lambda: in_hook(layer.register_forward_hook),
             lambda: in_hook(layer.register_full_backward_pre_hook),
             lambda: pair.step(between=read),
             lambda: pair.step(after=read),
-            lambda: (read(), pair.step()),
+            between_passes,
         ):
             pair.settle()
             pair.reference_backward(token_loss)

@@ -88,6 +88,68 @@ def test_recomputation_fused_losses_and_autocast_need_no_exact_gather():
             assert found[""] and not found["exact "]
 
 
+def test_a_loss_may_cast_the_head():
+    def cast(hidden, weight):
+        return hidden.float() @ weight.float()
+
+    def recomputed(reentrant):
+        return functools.partial(checkpoint, cast, use_reentrant=reentrant)
+
+    @on_ranks(2)
+    def _(rank):
+        for product in (cast, recomputed(True), recomputed(False)):
+            pair = Quantized(TWO, Recomputed, **BF16)
+            pair.tolerance = 1e-5
+            with gathers() as found:
+                loss = head_loss(product, pair.engine, 0)
+                pair.engine.backward(loss)
+            assert found[""] and not found["exact "]
+            assert torch.equal(loss, head_loss(product, pair.reference.model, 0))
+
+        pair.engine(batch(0)[0])
+        assert torch.equal(pair.model.head.weight.float(), pair.exact()["embed.weight"].float())
+
+
+def test_the_backward_pass_follows_its_order_after_an_exact_read_of_the_root():
+    """Ranks that follow an order gather the layers that they skip. Ranks that ask do not."""
+
+    @on_ranks(2)
+    def _(rank):
+        pair = Quantized(TWO, functools.partial(TinyModel, layers=4))
+        pair.settle()
+        pair.model.layers[-1].register_forward_pre_hook(lambda _, inputs: inputs[0].detach())
+        with gathers() as found:
+            pair.step(between=pair.model.head.weight.tolist)
+        assert (len(found[""]), len(found["exact "])) == (1 + 4 + 4, 1)
+
+
+def test_kept_units_deferred_sums_and_parked_state():
+    def train(budget, gradients):
+        config = config_of(TWO, {"zero_quantized_gradients": gradients})
+        config["gradient_accumulation_steps"] = 2
+        if budget:
+            config["shardline"]["memory_budget"] = {"device": "1GiB"}
+        torch.manual_seed(0)
+        model = Recomputed()
+        engine, *_ = shardline.initialize(
+            model=model, optimizer=SGD(model.parameters()), config=config
+        )
+        for step in range(12):
+            engine.backward(head_loss(torch.mm, engine, 2 * step + engine.global_rank))
+            if budget and step > 6:
+                engine.offload_states()
+            engine.step()
+        assert bool(budget) == bool((engine.memory_report().get("plan") or {}).get("kept"))
+        return nn.utils.parameters_to_vector(model.parameters()).detach()
+
+    @on_ranks(2)
+    def _(rank):
+        expected = train(False, False)
+        torch.testing.assert_close(train(True, False), expected, atol=1e-3, rtol=0)
+        found = train(True, True)
+        assert 0 < (found - expected).abs().max() < 0.05
+
+
 def test_secondary_shards_experts_and_symmetric_memory():
     @on_ranks(4)
     def _(rank):

@@ -226,7 +226,7 @@ def test_no_cast_of_autocasts_stays_until_the_backward_pass(setup):
         assert all(cast._binding.memory is None and cast._snapshot is None for cast in casts)
         del loss
         pair.train(loss_of, steps=4)
-        with pytest.raises(RuntimeError, match=r"autocast's copy of .* before the weight's last"):
+        with pytest.raises(RuntimeError, match=r"the cast of .* before the weight's last"):
             casts[-1].sum()
 
 

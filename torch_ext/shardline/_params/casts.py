@@ -2,6 +2,9 @@
 
 Autograd and autocast's cache both keep such a copy, which would add up to the whole model on every
 rank. So the copy is a sharded tensor too, which is made anew from the weight whenever it is needed.
+
+A loss's own cast of a weight that travels as codes is one too. Each use of it then chooses between
+the decoded and the exact values, as a use of the weight does.
 """
 
 from typing import Any, NoReturn
@@ -39,7 +42,7 @@ class CastHandle(BaseHandle):
         """Collective, as that read of the weight is. The cast, with the source's shape."""
         if not self.is_current():
             raise RuntimeError(
-                f"autocast's copy of {self.label} is from before the weight's last update, and was "
+                f"the cast of {self.label} is from before the weight's last update, and was "
                 "not kept. Leave the autocast block before the step, and run the forward pass "
                 "again. To keep a cast of your own, clone it"
             )
@@ -79,7 +82,7 @@ class CastHandle(BaseHandle):
         pass
 
     def broadcast(self, tensor: torch.Tensor, root: int, label: str) -> NoReturn:
-        raise RuntimeError(f"autocast's copy of {self.label} is no parameter")
+        raise RuntimeError(f"the cast of {self.label} is no parameter")
 
     def commit_writes(self) -> None:
         pass

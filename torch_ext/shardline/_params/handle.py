@@ -86,6 +86,7 @@ class Unit(Protocol):
 
     holds: int
     autocast: bool
+    awaits_loss: bool
 
     def hold_for_kernel(self) -> None: ...
 
@@ -251,6 +252,13 @@ class ParamHandle(BaseHandle):
         if self.index in self.pending.aliases:  # A write to that would change the cast unseen.
             return False
         return not self.opaque and self.dtype != dtype == torch.get_autocast_dtype(self.device.type)
+
+    def is_for_loss(self, dtype: torch.dtype) -> bool:
+        """Whether a cast may be that of a loss which reads the head, and needs no exact gather."""
+        if not (self.coded and self.unit and self.unit.awaits_loss) or self.running:
+            return False
+        is_plain = not self.contexts and self.index not in self.pending.aliases
+        return is_plain and dtype.is_floating_point and torch.is_grad_enabled()
 
     def make_whole(self) -> None:
         if lend := self.lend():

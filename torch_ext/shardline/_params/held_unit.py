@@ -23,6 +23,8 @@ class HeldUnit:
         self.runs = 0
         # Whether autocast was on when a module of the unit was last called.
         self.autocast = False
+        # Whether it is the root, between a forward pass and the backward pass.
+        self.awaits_loss = False
         # Holds it for the rest of a layer's backward pass. `Scopes` sets it.
         self.on_demand: Callable[[], Callable[[HeldUnit], None] | None] = lambda: None
         # The casts of its weights, which have memory only while a layer needs them.
@@ -78,6 +80,7 @@ class HeldUnit:
         self.holds -= 1
         if self.holds:
             return
+        self.awaits_loss = False
         self.drop_casts()
         for handle in self.handles:
             if handle.contexts:

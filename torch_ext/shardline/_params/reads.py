@@ -3,8 +3,11 @@
 The passes *compute* with its decoded values. Whatever may be kept, saved or written back gets the
 exact ones, from a gather of their own. torch does not say which of the two an operator is for, so
 this goes by where it runs and by what it combines the weight with. A needless exact read costs only
-a gather, so that is the choice in doubt. A result that has come from decoded values all the same is
-marked, and no weight takes it.
+a gather, so that is the choice in doubt.
+
+Two rules keep what has come from decoded values all the same from replacing a weight. A result that
+could be a weight is marked, and no weight takes it. Since further operators lose the mark, a weight
+also takes no other tensor's values within a pass that has read its decoded ones.
 """
 
 import enum
@@ -30,7 +33,11 @@ _PRODUCTS = frozenset(
     )
 )
 _REPLACING = frozenset(
-    f"aten::{name}_" for name in ("copy", "_foreach_copy", "index_put", "index_copy")
+    f"aten::{name}_"
+    for name in (
+        *("copy", "_foreach_copy", "lerp", "_foreach_lerp"),
+        *("index_put", "index_copy", "put", "scatter", "masked_scatter"),
+    )
 )
 _aten = torch.ops.aten
 _graph_task = torch._C._current_graph_task_id
@@ -80,12 +87,28 @@ def graph_computes(handle: BaseHandle) -> bool:
 
 def is_layers_own(func: Any, args: Sequence[Any], view: Any) -> bool:
     """The common case in which `Reading.computes`, found quickly."""
-    return (
+    handle = view._binding.handle
+    is_own = (
         _is_product(func)
         and view._taken_by is not Origin.DATA
         and torch.Tensor in map(type, args)
-        and is_in_pass(view._binding.handle)
+        and is_in_pass(handle)
     )
+    if is_own:
+        note_read(handle, decoded=True)
+    return is_own
+
+
+def note_read(handle: BaseHandle, decoded: bool, could_be_weight: bool = False) -> None:
+    """An exact read after a layer's own is taken as the start of a new value, as `w.data` is."""
+    weight = _weight_of(handle)
+    reads = weight.pending.decoded_reads
+    if could_be_weight or reads.get(weight.index):
+        reads[weight.index] = True
+    elif decoded:
+        reads[weight.index] = False
+    else:
+        reads.pop(weight.index, None)
 
 
 class Reading:
@@ -100,25 +123,32 @@ class Reading:
 
     def computes(self, view: Any) -> bool:
         """Whether the operator gets the decoded values of this view of a weight."""
-        weight, origin = _weight_of(view._handle), view._taken_by
-        if weight.contexts or (origin and self._copies(view)):
-            return False
-        in_pass = is_in_pass(weight)
+        weight = _weight_of(view._handle)
+        decoded, lacks_batch = self._choose(weight, view)
+        self._could_be_weight |= decoded and lacks_batch
+        note_read(weight, decoded, decoded and lacks_batch)
+        return decoded
+
+    def _choose(self, weight: ParamHandle, view: Any) -> tuple[bool, bool]:
+        """Also returns whether the result may have nothing of the batch in it."""
+        origin = view._taken_by
+        # Reentrant checkpointing detaches its arguments, and has them require gradients again.
+        if weight.contexts or (origin and not view.requires_grad and self._copies(view)):
+            return False, False
+        is_held = weight.unit is not None and weight.unit.holds > 0
+        # The Function may be a fused or a recomputed loss that reads the head.
+        in_pass = is_in_pass(weight) or (is_held and _in_function())
         if _is_product(self._func) and self._plain:
             if self._is_recorded or _in_function() or (in_pass and origin is not Origin.DATA):
-                return True
+                return True, False
             # As in a loss that reads the head, under `no_grad`.
             looks_up = self._func.overloadpacket is _aten.embedding
-            is_held = weight.unit is not None and weight.unit.holds > 0
-            computes = is_held and not looks_up and origin is not Origin.DATA
-        elif not in_pass or origin is Origin.DATA:
-            return False
-        elif any(tensor.numel() > view.numel() for tensor in self._plain):  # Such as a batch.
-            return True
-        else:
-            computes = not self._prepares_write(weight)
-        self._could_be_weight |= computes
-        return computes
+            return is_held and not looks_up and origin is not Origin.DATA, True
+        if not in_pass or origin is Origin.DATA:
+            return False, False
+        if any(tensor.numel() > view.numel() for tensor in self._plain):  # Such as a batch.
+            return True, False
+        return not self._prepares_write(weight), True
 
     def _copies(self, view: torch.Tensor) -> bool:
         """`contiguous`, `reshape` and autocast copy too, but for the sake of a kernel."""
@@ -158,17 +188,22 @@ def before_write(handle: BaseHandle | None, sources: Iterable[torch.Tensor]) -> 
     """Raises if the weight is about to be replaced by what has come from decoded values."""
     if not isinstance(handle, ParamHandle) or not handle.coded:
         return
-    # A compiled graph reads only decoded values, and its results have no marks.
-    is_compiled = not handle.contexts and any(call.inner for call in handle.running)
+    in_pass = is_in_pass(handle)
+    # A recomputation repeats a write that was let through.
+    repeats = handle.is_written_in_passes and handle.running and _graph_task() != -1
+    was_read = handle.index in handle.pending.decoded_reads and not repeats
+    # A compiled graph reads only decoded values, and its reads are not noted.
+    is_compiled = any(call.inner for call in handle.running)
+    is_suspect = in_pass and (was_read or is_compiled) and not handle.contexts
     for storage in map(_storage_of, sources):
-        if storage is not None and (is_compiled or hasattr(storage, _MARK)):
+        if storage is not None and (is_suspect or hasattr(storage, _MARK)):
             option = handle.runtime.options.name("quantized_weights")
             raise RuntimeError(
                 f"the new value of {handle.label} may have been computed from weights that "
                 f"{option} has rounded, and would replace its exact value. Change the weight in "
-                "place, or compute the value from `.data` outside compiled code"
+                "place, or compute and write the value inside zero.GatheredParameters"
             )
-    handle.is_written_in_passes |= is_in_pass(handle)
+    handle.is_written_in_passes |= in_pass
 
 
 def serve_readers(handle: ParamHandle) -> None:

@@ -133,6 +133,7 @@ class Scopes:
 
     def _begin_forward(self, scope: "_Scope") -> None:
         self.release() if scope.extent is _Extent.WHOLE else self.release_layers()
+        self._any.pending.decoded_reads.clear()
         try:
             if scope.extent is _Extent.WHOLE and torch.is_grad_enabled() and not self.is_served:
                 self._native.begin_forward()
@@ -145,6 +146,7 @@ class Scopes:
     def leave(self) -> None:
         for unit in self.running.pop().units:
             unit.runs -= 1
+            unit.awaits_loss = unit is self._root and not self._in_backward
             if unit is self._root and unit not in self._resting:
                 self._resting.append(unit)
             else:
@@ -186,6 +188,8 @@ class Scopes:
         if self._in_backward:
             return
         self._in_backward, self._nodes = True, range(0)
+        if self._root is not None:
+            self._root.awaits_loss = False
         torch.autograd.Variable._execution_engine.queue_callback(self._after_graph)
         if self.running or self._any.reads_alone:  # A forward pass may take gradients itself.
             return

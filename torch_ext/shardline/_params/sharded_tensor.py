@@ -18,7 +18,7 @@ from shardline._params.fake_pointer import Alignment
 from shardline._params.handle import ParamHandle, note_assigned_gradient
 from shardline._params.init_store import InitHandle, InitStore
 from shardline._params.memoryless import MemorylessTensor
-from shardline._params.reads import before_write, is_in_pass
+from shardline._params.reads import before_write, is_in_pass, note_read
 from shardline._params.subclasses import as_parameter, own_class
 from shardline._params.tensors import (
     DATA,
@@ -58,11 +58,14 @@ class ShardedTensor(WeightView):
             or self._snapshot is not None
         ):
             return None
-        if weight.unit is None or not self.numel() or not weight.is_autocast(options["dtype"]):
+        if weight.unit is None or not self.numel():
+            return None
+        dtype = options["dtype"]
+        if not (weight.is_autocast(dtype) or (weight.is_for_loss(dtype) and not self._taken_by)):
             return None
         if weight.param.requires_grad and not (self.requires_grad or self is weight.local):
             return None  # The user may be keeping a copy.
-        handle = CastHandle(weight, self._sibling(geometry_of(self)), options["dtype"])
+        handle = CastHandle(weight, self._sibling(geometry_of(self)), dtype)
         values = handle.compute()
         cast = ShardedTensor._all_of(handle, values)
         handle.binding.add(cast, swappable=False)
@@ -118,7 +121,9 @@ class ShardedTensor(WeightView):
             binding.handle.attach()
         elif binding and isinstance(weight := binding.handle, ParamHandle) and weight.unit:
             weight.unit.hold_for_kernel()
-            if weight.coded and not weight.contexts and not is_in_pass(weight):
+            if weight.coded and is_in_pass(weight):
+                note_read(weight, decoded=True)
+            elif weight.coded and not weight.contexts:
                 weight.make_whole()  # A save must not find the decoded values of a held unit.
         if binding and binding.memory is not None and not binding.handle.contexts:
             return binding.memory.data_ptr() + int(self.storage_offset()) * self.itemsize

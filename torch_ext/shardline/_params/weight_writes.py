@@ -42,7 +42,7 @@ class Block:
 
 
 class PendingWrites:
-    """By the parameters' indices. All of it is empty in a step that only trains."""
+    """By the parameters' indices. A step that only trains leaves no write here."""
 
     def __init__(self) -> None:
         # For sharded weights, a digest of the results of all writes that ranks have yet to compare.
@@ -56,6 +56,9 @@ class PendingWrites:
         self.aliases: dict[int, Alias] = {}
         # How many times weights are inside a GatheredParameters.
         self.in_blocks = 0
+        # The weights whose decoded values a write could bring back, since the forward pass began.
+        # For each, whether an operator has made of them what could be a weight.
+        self.decoded_reads: dict[int, bool] = {}
         self._blocks: dict[int, weakref.WeakSet[Block]] = {}
         self._next_pruning = 0
 
