@@ -22,7 +22,7 @@ struct VectorOps {
   // `step` counts from 1. Leaves `job.steps` alone.
   void (*update)(const UpdateJob& job, float gradient_scale, int64_t step);
   void (*combine)(const CombineJob& job);
-  void (*adafactor)(const AdafactorPiece& piece) = nullptr;
+  void (*adafactor)(const AdafactorPiece& piece);
 };
 
 // The variants that this processor can run, the fastest first.

@@ -44,7 +44,7 @@ class Kernels {
   virtual void Update(Stream& stream, std::vector<UpdateJob> jobs, const StepState* state) = 0;
 
   // Runs one of the passes of an Adafactor step.
-  virtual void Adafactor(Stream& /*stream*/, const AdafactorPass& /*pass*/) {}
+  virtual void Adafactor(Stream& stream, const AdafactorPass& pass) = 0;
 };
 
 }  // namespace shardline

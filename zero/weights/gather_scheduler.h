@@ -43,7 +43,8 @@ enum class Phase : uint8_t {
 //
 // Where weights travel as codes, a rank may need an exact gather of a weight that all of them hold,
 // and so cannot count on the others to be asking. They therefore ask before and after each training
-// pass. A rank that is following first runs to the end of the order, where it will find them.
+// pass, unless they have just joined. A rank that is following first runs to the end of the order,
+// where it will find them.
 //
 // All that decides between the two comes from the exchanges, and so is the same on all ranks.
 class GatherScheduler {
