@@ -59,6 +59,10 @@ def test_eight_bits_train_as_the_config_key_does_and_resume(tmp_path):
         stock = {"make": unedited, "kind": transformers.Trainer, "optim": "adamw_bnb_8bit"}
         assert train("stock", CONFIG, **stock) == expected
         assert train("again", CONFIG, resume="stock", **stock) == expected
+        lion = train("lion", CONFIG, optim="lion_8bit")
+        assert train("again", CONFIG, resume="lion", optim="lion_8bit") == lion
+        converted = train("again", CONFIG, resume="lion", optim="lion_32bit")
+        assert converted == pytest.approx(lion, rel=0.02)
 
 
 def test_each_name_and_what_outranks_it(tmp_path):

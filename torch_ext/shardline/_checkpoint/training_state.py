@@ -143,6 +143,11 @@ def _type(optimizer: Optimizer) -> str | None:
     return None if is_torchs else type(optimizer).__name__
 
 
+def ran_own_step(saved: dict[str, Any]) -> bool:
+    """Whether the optimizer that a checkpoint describes kept its state outside the engine."""
+    return bool(saved.get("type") and not saved["state"])
+
+
 def _members(optimizer: Optimizer, model: ModelState) -> list[list[str]]:
     names = {id(handle.param): name for name, handle in model.handles.items()}
     groups = optimizer.param_groups
@@ -244,9 +249,11 @@ def _scheduler_difference(scheduler: Any, common: dict[str, Any]) -> str:
 
 
 def _difference(optimizer: Optimizer, saved: dict[str, Any], model: ModelState) -> str:
-    ran_own_step = saved.get("type") and not saved["state"]  # A fused update can take that over.
-    fits = ran_own_step or saved["state"] == list(state_keys(optimizer))
-    if saved.get("type") != _type(optimizer) or not fits:
+    if ran_own_step(saved):  # The fused update of the same class can take that over.
+        fits = saved["type"] == _type(optimizer)
+    else:  # The names of its arrays tell the algorithm, whichever class it had.
+        fits = is_fused(optimizer) and saved["state"] == list(state_keys(optimizer))
+    if not fits:
         theirs = saved.get("type") or ("SGD" if "momentum_buffer" in saved["state"] else "Adam")
         return f"the state of the optimizer {theirs}, which this {type(optimizer).__name__} lacks"
     groups = optimizer.param_groups

@@ -12,6 +12,7 @@ import transformers
 from transformers.trainer import OPTIMIZER_NAME
 
 from shardline._checkpoint.open_checkpoint import OpenCheckpoint
+from shardline._checkpoint.training_state import ran_own_step
 from shardline._hf import checkpoints
 from shardline._hf.config import FUSED_OPTIMS, optim_of
 from shardline._optim.lion import Lion
@@ -80,7 +81,7 @@ def fused_in_place(args: Any, resumes_from: Path | None = None) -> Iterator[None
 def _has_librarys_state(directory: Path, name: str) -> bool:
     """Whether only the library's class can go on from this checkpoint, whose codes are its own."""
     if checkpoints.has_engine_state(directory):
-        return bool((OpenCheckpoint.open(directory).common.get("optimizer") or {}).get("type"))
+        return ran_own_step(OpenCheckpoint.open(directory).common.get("optimizer") or {})
     try:
         saved = torch.load(directory / OPTIMIZER_NAME, "cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:  # torchao's tensor classes load only once it is imported.
