@@ -15,6 +15,7 @@ from transformers.optimization import Adafactor
 import shardline
 from shardline import _native
 from shardline._deepspeed.engine import session_of
+from shardline._optim import adafactor
 from shardline._optim.adafactor import FactoredUpdate
 
 TORCHS = functools.partial(optim.Adafactor, lr=0.02, weight_decay=0.1)
@@ -162,6 +163,13 @@ def test_what_is_not_fused_runs_its_own_step():
             pair = Pair(config, small, make)
             assert not is_fused(pair)
             pair.train(steps=2)
+
+        # Every rank would hold factors of two thirds of a convolution's size.
+        adafactor.FEW_FACTORS = 100
+        assert is_fused(Pair(config, lambda: Shapes([(30, 90)]), TORCHS))
+        pair = Pair(config, lambda: Shapes([(30, 10, 3, 3)]), TORCHS)
+        assert not is_fused(pair)
+        pair.train(loss_of, steps=2)
 
 
 def test_state_and_settings_that_do_not_fit_are_refused():

@@ -31,6 +31,8 @@ _Group = dict[str, Any]
 _Shapes = dict[str, tuple[int, ...]]
 # What transformers' step calls, and a subclass may replace.
 _HELPERS = ("_get_lr", "_get_options", "_rms", "_approx_sq_grad")
+# State of more floats than this, and than this share of the weights, is too much for every rank.
+FEW_FACTORS, _SMALL_SHARE = 1 << 20, 1 / 4
 
 
 def _torch_shapes(shape: tuple[int, ...]) -> _Shapes:
@@ -117,7 +119,15 @@ def is_factored(optimizer: Optimizer, runtime: Runtime) -> bool:
         not (runtime.options.reproducible or runtime.options.optimizer_needs)
         and all(group.get("beta1") is None for group in optimizer.param_groups)
         and all(getattr(h, "__module__", "").startswith("transformers.") for h in helpers)
+        and _has_small_state(optimizer)
     )
+
+
+def _has_small_state(optimizer: Optimizer) -> bool:
+    """A convolution's is about as large as its weight, since only the kernel is factored."""
+    shapes = [tuple(param.shape) for group in optimizer.param_groups for param in group["params"]]
+    factors = sum(math.prod(factor) for shape in shapes for factor in _torch_shapes(shape).values())
+    return factors <= max(FEW_FACTORS, _SMALL_SHARE * sum(map(math.prod, shapes)))
 
 
 class WholeStore(OwnStore):
