@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import math
 import re
 from pathlib import Path
@@ -12,8 +13,8 @@ import torch
 import torch.distributed as dist
 from mesh_parity import mesh_of
 from mesh_tours import DEVICE, distribute
-from parity import ADAMW, SGD, Pair, randn
-from plain_loops import loop_config
+from parity import ADAMW, SGD, Pair, mlp, randn, regression
+from plain_loops import loop_config, sharded
 from ranks import Setup, on_ranks
 from resuming import BF16, assert_same, everything, optimizer_state, start, train, weights
 from safetensors.torch import load_file
@@ -23,6 +24,7 @@ from torch import nn
 import shardline
 from shardline import utils
 from shardline._checkpoint.open_checkpoint import OpenCheckpoint
+from shardline._optim.lion import Lion
 from shardline._params.region import Region
 
 PATH = "gpu" if gpus.MODE else "copying"
@@ -32,6 +34,7 @@ BF16_MOMENTS = {"bf16": NO_MASTERS["bf16"] | {"bf16_optimizer_states": True}}
 MOMENTS = ("exp_avg", "exp_avg_sq")
 ADAM = functools.partial(torch.optim.Adam, lr=0.01, eps=1e-3, weight_decay=0.01)
 MOMENTUM = functools.partial(torch.optim.SGD, lr=0.02, momentum=0.9, dampening=0.1)
+LION = functools.partial(Lion, lr=0.001, betas=(0.8, 0.9), weight_decay=0.1)
 # A third of its square is more than one chunk of an update on disk, and is no whole blocks.
 WIDE = 451
 
@@ -73,8 +76,9 @@ def assert_rounded(coded, exact):
         (ADAMW, MOMENTS, Setup(3, 2, PATH)),
         (ADAM, MOMENTS, Setup(2, 3, PATH, DISK)),
         (MOMENTUM, ("momentum_buffer",), Setup(1, 2, PATH, HOST)),
+        (LION, ("exp_avg",), Setup(3, 2, PATH, DISK)),
     ],
-    ids=["adamw", "adam", "sgd"],
+    ids=["adamw", "adam", "sgd", "lion"],
 )
 def test_it_stays_close_to_plain_pytorch(optimizer, keys, setup):
     @on_ranks(setup.ranks)
@@ -88,12 +92,21 @@ def test_it_stays_close_to_plain_pytorch(optimizer, keys, setup):
         pair.train(steps=11)
         ours = flat(utils.safe_get_full_fp32_param(p) for p in pair.model.parameters())
         # Each rounding adds about 4% of noise to a moment, which keeps it for some ten steps.
-        assert 0 < (ours - flat(masters)).norm() < 0.1 * (flat(masters) - first).norm()
+        most = 0.2 if optimizer is LION else 0.1  # A sign that it turns is two whole steps.
+        assert 0 < (ours - flat(masters)).norm() < most * (flat(masters) - first).norm()
         for key in keys:
             coded = flat(pair.optimizer.state[p][key].clone() for p in pair.model.parameters())
             exact = flat(pair.reference.optimizer.state[master][key] for master in masters)
             assert is_coded(coded)
             assert (coded - exact).norm() < 0.15 * exact.norm()
+
+        # From the same weights and moments, a step is exact again.
+        params = list(pair.model.parameters())
+        pair.reference.write(lambda index, master: master.copy_(params[index].detach().clone()))
+        for key, (param, master) in itertools.product(keys, zip(params, masters, strict=True)):
+            pair.reference.optimizer.state[master][key] = pair.optimizer.state[param][key].clone()
+        pair.tolerance = 2e-6
+        pair.train(steps=1)
 
 
 @pytest.mark.parametrize("precision", [{}, NO_MASTERS], ids=["fp32", "no masters"])
@@ -127,6 +140,116 @@ def test_no_size_stage_tier_or_restart_changes_a_bit(precision, tmp_path):
                 engine.destroy()
 
     assert OpenCheckpoint.open(tmp_path).common["global_steps"] == 6
+
+
+@pytest.mark.parametrize(("optimizer", "keys"), [(ADAMW, MOMENTS), (LION, MOMENTS[:1])])
+def test_replicas_round_alike(optimizer, keys):
+    @on_ranks(4)
+    def _(rank):
+        results = []
+        for tiers in (("none", "none"), DISK):
+            config = config_of(Setup(3, 4, PATH, tiers), NO_MASTERS, shard_size=2)
+            engine = train(start(config, optimizer=optimizer), 3)
+            copies = [None] * 4
+            dist.all_gather_object(copies, weights(engine) | optimizer_state(engine, keys))
+            results += copies
+            engine.destroy()
+        assert is_coded(results[0]["exp_avg/first.weight"])
+        for result in results:
+            assert_same(result, results[0])
+
+
+def test_a_step_that_fp16_skips_changes_no_moment_and_no_later_rounding():
+    @on_ranks(2)
+    def _(rank):
+        results = []
+        for tiers, overflows in ((("none", "none"), 0), (("none", "none"), 1), (DISK, 1)):
+            fixed = {"fp16": {"enabled": True, "loss_scale": 128}}
+            engine = start(config_of(Setup(2, 2, PATH, tiers), fixed))
+            for factor in (1, *[math.inf if rank else 1] * overflows, 1, 1):
+                engine.backward(engine(rank) * factor)
+                engine.step()
+            assert engine.skipped_steps == overflows
+            results.append(optimizer_state(engine))
+            assert_same(results[-1], results[0])
+
+
+def test_a_plain_loop_accumulates():
+    """Nothing tells `shard` that it will, so with no masters the sum is in bf16."""
+
+    @on_ranks(2)
+    def _(rank):
+        for stage, precision, error in ((2, BF16, 1e-6), (1, NO_MASTERS, 2**-6)):
+            own = config_of(setup := Setup(stage, 2, PATH))["shardline"]
+            model, optimizer = sharded(setup, mlp, MOMENTUM, shardline=own, **precision)
+            weight = model[2].weight
+            regression(model, rank).backward()
+            first = utils.safe_get_full_grad(weight)
+            with model.no_sync():
+                (regression(model, rank) / 2).backward()
+            (regression(model, rank) / 4).backward()
+            total = utils.safe_get_full_grad(weight)
+            torch.testing.assert_close(total, 1.75 * first, rtol=error, atol=1e-7)
+            optimizer.step()
+            momentum = optimizer.state[weight]["momentum_buffer"].clone()
+            assert is_coded(momentum)
+            least = total.abs().max().item() / 2**13
+            torch.testing.assert_close(momentum, total, rtol=1 / 8, atol=least)
+
+
+@pytest.mark.cpu_only
+def test_a_budget_moves_the_codes_to_the_disk_and_back():
+    @on_ranks(2)
+    def _(rank):
+        def is_on_device():
+            return engine.memory_report()["memory"]["device"]["optimizer state"] > 3 * WIDE**2
+
+        def ballast(_module, _inputs, output):
+            return output + 0 * output.new_ones(2**24).requires_grad_().tanh().sum()
+
+        config = config_of(Setup(3, 2, PATH, DISK), BF16)
+        expected = state_of(train(start(config, width=WIDE), 8))
+        config["shardline"]["memory_budget"] = {"device": "32MiB"}
+        engine = train(start(config | {"compile": {"offload_opt_states": True}}, width=WIDE), 3)
+        assert is_on_device()
+        with engine.module.dropout.register_forward_hook(ballast):
+            train(engine, 2)
+        assert not is_on_device()
+        engine.replan()
+        train(engine, 3)
+        assert is_on_device()
+        assert_same(state_of(engine), expected)
+
+
+class Fitted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(71, 50))
+
+    def forward(self, seed):
+        return (self.weight.full_tensor() - randn(seed, 71, 50)).square().sum()
+
+
+def test_split_weights_train_as_they_do_with_exact_moments():
+    @on_ranks(4)
+    def _(rank):
+        mesh, moved = mesh_of(dp=2, tp=2), []
+        for state in (None, "8bit"):
+            torch.manual_seed(0)
+            model = Fitted().to(DEVICE)
+            first = model.weight.detach().clone()
+            distribute(model, "weight", mesh["tp"], 1)
+            optimizer, config = ADAMW([model.weight]), loop_config(Setup(3, 4, PATH))
+            config["shardline"] |= {"optimizer_state": state} if state else {}
+            shardline.shard(model, optimizer, config=config, mesh=mesh["dp"])
+            for seed in range(6):
+                optimizer.zero_grad()
+                model(seed).backward()
+                optimizer.step()
+            moment = utils.safe_get_full_optimizer_state(model.weight, "exp_avg_sq")
+            assert is_coded(moment) == bool(state)
+            moved.append(utils.safe_get_full_fp32_param(model.weight) - first)
+        assert (moved[1] - moved[0]).norm() < 0.1 * moved[0].norm()
 
 
 def test_all_state_takes_under_7_bytes_a_parameter_on_every_tier():
