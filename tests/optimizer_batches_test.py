@@ -5,6 +5,8 @@ import copy
 import functools
 import itertools
 import os
+from pathlib import Path
+from unittest import mock
 
 import gpus
 import pytest
@@ -20,6 +22,7 @@ from torch.utils import _pytree as pytree
 
 import shardline
 from shardline import _native
+from shardline._checkpoint import spool
 from shardline._deepspeed.engine import session_of
 from shardline._optim import parts
 from shardline.runtime.zero.muon.muon_optimizer import MuonWithAuxAdam
@@ -183,6 +186,17 @@ def test_batches_give_plain_pytorchs_numbers(ranks, stage, path, own):
                 assert_same_state(pair)
 
 
+def test_hooks_see_one_step_of_a_class_whose_step_is_decorated():
+    @on_ranks(1)
+    def _(rank):
+        parts.BATCH_ELEMENTS = 1500
+        pair, calls = pair_of(config(2), NADAM), []
+        optim.NAdam.step = torch.no_grad()(optim.NAdam.step)
+        pair.optimizer.register_step_post_hook(lambda *_: calls.append("after"))
+        pair.train(steps=1)
+        assert calls == ["after"]
+
+
 def test_muons_state_resumes_whether_or_not_adams_part_is_cut(tmp_path):
     @on_ranks(2)
     def _(rank):
@@ -231,8 +245,9 @@ def test_state_on_the_disk_comes_in_a_batch_at_a_time(ranks, tmp_path):
         # One rank fails in an early batch. The gradients that have been used are not used again.
         turns = itertools.count()
         ours.failing = lambda: rank == 0 and next(turns) == 1
-        with pytest.raises((ValueError, RuntimeError), match="this step fails"):
+        with pytest.raises((ValueError, RuntimeError), match="this step fails") as failure:
             step(pair.engine)
+        assert "state may have advanced for some" in failure.value.__notes__[0]
         pair.check()
         pair.engine.step()
         assert pair.engine.skipped_steps == 1
@@ -287,6 +302,71 @@ def test_offloaded_state_is_read_written_saved_and_freed(optimizer, tier, tmp_pa
         assert not swap_files(swap)
         if optimizer is Lagging:
             torch.testing.assert_close(*tensors(), check_device=False)
+
+
+@pytest.mark.parametrize("optimizer", [NADAM, muon], ids=["elements", "tensors"])
+def test_a_save_takes_the_state_from_the_disk_one_parameter_at_a_time(optimizer, tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        swap = tmp_path / "swap"
+        pair = pair_of(on_disk(swap, own={"async_save": True}), optimizer)
+        pair.train(steps=2)
+        seen, write = [], spool._write
+
+        def measured(file, piece):
+            seen.append(state_in_memory(pair))
+            return write(file, piece)
+
+        with mock.patch.object(spool, "_write", measured):
+            pair.engine.save_checkpoint(tmp_path)
+        # That is a whole matrix of momentum, or half of each of two moments.
+        assert 0 < max(seen) <= 4 * (47 * 59 + 128) and state_in_memory(pair) == 0
+        step(pair.engine, 7)  # The save may still be under way.
+        pair.engine.load_checkpoint(tmp_path)
+        assert str(swap) not in Path("/proc/self/maps").read_text()
+        pair.train(steps=1)
+
+        def damaged(file, piece):
+            written = write(file, piece)
+            file.flush()
+            os.pwrite(file.fileno(), b"damage", 0)
+            return written
+
+        with (
+            mock.patch.object(spool, "_write", damaged if rank == 1 else write),
+            pytest.raises((OSError, RuntimeError), match=r"state for the save: .* is damaged"),
+        ):
+            pair.engine.save_checkpoint(tmp_path)
+        pair.train(steps=1)
+
+
+class Tabled(optim.Optimizer):
+    """As in bitsandbytes, its entries share a tensor with an attribute, and it has a state_dict."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1})
+        self.table = torch.tensor([0.5, 0.25], device="cpu")
+
+    def state_dict(self):
+        return super().state_dict()
+
+    @torch.no_grad()
+    def step(self):
+        for param in members(self):
+            table = self.state[param].setdefault("table", self.table)
+            param.sub_(param.grad, alpha=(table[0] * self.table[1]).item())
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_attribute_that_is_also_in_an_entry_resumes(ranks, tmp_path):
+    @on_ranks(ranks)
+    def _(rank):
+        pair = pair_of(on_disk(tmp_path, own={"optimizer_needs": "tensors"}), Tabled)
+        pair.train(steps=1)
+        pair.engine.save_checkpoint(tmp_path)
+        pair.engine.basic_optimizer.table = torch.zeros(2, device="cpu")
+        pair.engine.load_checkpoint(tmp_path)
+        pair.train(steps=1)
 
 
 def test_a_whole_model_optimizer_keeps_its_habits_on_the_disk(tmp_path):

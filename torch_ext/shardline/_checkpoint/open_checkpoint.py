@@ -65,6 +65,11 @@ class Piece:
         """All of an array, or of a region."""
         return cls(local, region.shape if region else tuple(local.shape), region)
 
+    def raw(self) -> torch.Tensor:
+        """The bytes of the values, on the host."""
+        flat = self.values.detach().resolve_conj().resolve_neg().cpu().contiguous().view(-1)
+        return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
 
 @dataclasses.dataclass(frozen=True)
 class Array:

@@ -7,6 +7,7 @@ stages differ in that, each stores its own.
 """
 
 import collections
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -20,6 +21,7 @@ from shardline._checkpoint.all_ranks import AllRanks
 from shardline._checkpoint.document import bytes_of
 from shardline._checkpoint.open_checkpoint import OpenCheckpoint, Piece, as_array
 from shardline._checkpoint.parameter_state import TENSOR, graph_of, require_data
+from shardline._checkpoint.spool import spooling
 from shardline._optim.managed import ManagedOptimizer
 from shardline._optim.object_graph import (
     MISSING,
@@ -61,13 +63,18 @@ def pieces(
     """Collective. What this rank stores, by key."""
     ranks = AllRanks(runtime, _LABEL)
     found: dict[str, Piece] = {}
+    spooled: dict[str, Piece] = {}
     is_stage_first = ranks.rank in ranks.stage_firsts
     described: dict[str, Any] = {}
     with ranks.together():
         if managed is not None:
             entries = _own_entries(managed, runtime)
             added, found = parameter_state.added_tensors(managed, handles, runtime)
-            found |= parameter_state.pieces(managed, handles, entries, runtime)
+            store, swap = managed.view and managed.view.store, runtime.options.offload_state
+            rests = isinstance(store, ShardStore) and store.disk is not None
+            in_memory = contextlib.nullcontext(found.update)
+            with spooling(swap.directory, spooled) if rests else in_memory as take:
+                parameter_state.give_pieces(managed, handles, entries, runtime, take)
             described, storages = _whole_object(managed, handles, entries, added, is_stage_first)
         digest = (as_array(described), *storages) if described and ranks.mesh.stages > 1 else ()
         sums = [checksum(raw) for raw in digest]
@@ -79,7 +86,7 @@ def pieces(
             found |= _object_pieces(described, storages, suffix)
         # The user may change the state while a save goes on in the background.
         copy = runtime.options.async_save
-        return {
+        return spooled | {
             key: dataclasses.replace(piece, values=piece.values.to("cpu", copy=copy))
             for key, piece in found.items()
         }
@@ -90,8 +97,6 @@ def _own_entries(managed: ManagedOptimizer, runtime: Runtime) -> dict[ParamHandl
     if (update := managed.update) is None:
         return {}
     if managed.view is not None:
-        if managed.disk is not None:
-            managed.disk.load_all()
         return managed.view.store.entries if isinstance(managed.view.store, OwnStore) else {}
     if runtime.mesh.stages == 1 or not update.can_shard:
         return {}
@@ -286,6 +291,9 @@ def _restore(
     given = managed.settings.given()
     if view is not None:
         view.store.forget(list(names))
+    if view is not None and isinstance(view.store, OwnStore):  # Attributes may refer to these.
+        view.store.entries |= entries
+        view.refresh()
     if graph is None:
         for member in managed.optimizers:
             set_attributes(member, {}, given[type(member)])
@@ -303,7 +311,6 @@ def _restore(
     if view is None:
         optimizer.state.update({handle.param: entry for handle, entry in entries.items()})
     elif isinstance(view.store, OwnStore):
-        view.store.entries |= entries
         view.store.note_used(list(names))
     else:
         view.store.restore(entries)

@@ -4,6 +4,7 @@ Its tensors are arrays, of which each rank stores its piece. The rest is a docum
 """
 
 import collections
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -23,7 +24,7 @@ from shardline._optim.classes import name_of
 from shardline._optim.managed import ManagedOptimizer
 from shardline._optim.object_graph import Decoder, Encoder, Graph, belongs_on
 from shardline._optim.parts import Part
-from shardline._optim.state_stores import EngineStore
+from shardline._optim.state_stores import EngineStore, ShardStore
 from shardline._optim.state_view import Entry
 from shardline._params.handle import ParamHandle
 from shardline._runtime.runtime import Runtime
@@ -32,17 +33,21 @@ DOCUMENT, TENSOR = "optimizer/", "optimizer_tensor/"
 _VERSION_1_PIECE = "optimizer_piece/"
 
 
-def pieces(
+def give_pieces(
     managed: ManagedOptimizer,
     handles: dict[str, ParamHandle],
     entries: dict[ParamHandle, Entry],
     runtime: Runtime,
-) -> dict[str, Piece]:
-    """What this rank stores, by key. Of the ranks that have the same, that is only one."""
-    found: dict[str, Piece] = {}
-    shares = runtime.native.shares()
+    take: Callable[[dict[str, Piece]], None],
+) -> None:
+    """What this rank stores, by key. Of the ranks that have the same, that is only one.
+
+    State from the disk goes back there after each parameter, unless `take` keeps its tensors.
+    """
+    shares, store = runtime.native.shares(), managed.view and managed.view.store
+    in_memory = store.in_memory if isinstance(store, ShardStore) else contextlib.nullcontext
     for name, handle in handles.items():
-        if managed.update is None or not (entry := entries.get(handle)):
+        if managed.update is None or not entries.get(handle):
             continue
         part, (place, _, is_first_copy) = managed.update.parts[handle], shares[handle.index]
         if managed.update.needs == "tensors" and not part.cut:
@@ -50,8 +55,8 @@ def pieces(
         else:
             stores = is_first_copy and (part.cut or place == 0)
         if stores and part.count:
-            found |= _one_parameter(managed, name, handle, part, place if part.cut else 0, entry)
-    return found
+            with in_memory([handle]):
+                take(_one_parameter(managed, name, handle, part, place * part.cut, entries[handle]))
 
 
 def added_tensors(

@@ -114,9 +114,8 @@ def _finish(runtime: Callable[[], Runtime | None]) -> None:
 
 def _attachment(key: str, piece: Piece) -> Any:
     """A SaveRequest::Attachment of zero/save_job.h."""
-    flat = piece.values.detach().resolve_conj().resolve_neg().cpu().contiguous().view(-1)
-    raw = to_capsule(flat.as_strided(flat.shape, (1,)).view(torch.uint8))
-    array = key, DTYPE_NAMES[flat.dtype], list(piece.shape)
+    raw = to_capsule(piece.raw())
+    array = key, DTYPE_NAMES[piece.values.dtype], list(piece.shape)
     return *array, raw, ranges_of(piece.region), piece.piece_elements, piece.place
 
 

@@ -67,6 +67,8 @@ def body_of_step(optimizer: Optimizer) -> Callable[[Optimizer], object] | None:
     if not (calls_hooks(optimizer) and is_torchs(step)):
         return None
     body: Callable[[Optimizer], object] = step.__wrapped__
+    if hasattr(body, "hooked"):  # The user has put one of torch's decorators around the hooks.
+        return None
     # A step that calls its parent's may call the hooks through that.
     inherited = [vars(kind).get("step") for kind in type(optimizer).__mro__]
     hooked = {without_torchs_wrappers(other) for other in inherited if hasattr(other, "hooked")}

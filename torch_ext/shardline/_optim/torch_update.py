@@ -252,8 +252,9 @@ class TorchUpdate:
                         self._native.write_gradient(handle.index, to_capsule(like.fill_(math.nan)))
             if replaced:
                 error.add_note(
-                    "No weight has changed, but the step has used up some gradients, which are NaN "
-                    "now, and has advanced the state of their parameters."
+                    "No weight has changed, but the optimizer's state may have advanced for some "
+                    "parameters and not for others. The step has used up gradients, which are NaN "
+                    "now, so a second try is skipped. To go on exactly, load a checkpoint."
                 )
             raise
 
