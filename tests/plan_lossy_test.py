@@ -143,10 +143,11 @@ def test_it_names_what_would_help_and_turns_nothing_on(plan):
     result = plan(tight)
     found = offers(result)
     assert (result["fits"], result["limit"]) == (False, "memory")
-    assert {(STATE,), (MASTERS,), (STATE, MASTERS)} <= set(found)
-    assert (found[MASTERS,]["fits"], found[STATE, MASTERS]["fits"]) == (False, True)
-    again = plan(f"{tight} {' '.join(found[STATE, MASTERS]['flags'])}")
-    assert again["fits"] and again["step_seconds"] == found[STATE, MASTERS]["step_seconds"]
+    assert (found[MASTERS,]["fits"], found[STATE,]["fits"]) == (False, True)
+    assert max(map(len, found)) > 1
+    for offer in found.values():
+        again = plan(f"{tight} {' '.join(offer['flags'])}")
+        assert (again["fits"], again["step_seconds"]) == (offer["fits"], offer["step_seconds"])
     text = plan(tight, text=True)
     assert "Memory is the limit" in text and "They are lossy" in text and STATE in text
     assert STATE not in str(plan(f"{tight} --optimizer muon")["lossy_offers"])
@@ -159,6 +160,32 @@ def test_it_names_what_would_help_and_turns_nothing_on(plan):
     )
     assert offers(result)[WEIGHTS, GRADIENTS]["step_seconds"] < result["step_seconds"] / 2
     assert "The link is the limit" in plan("--world-size 2 --stage 3", slow, text=True)
+
+
+def test_it_names_options_that_help_only_together(plan):
+    slow = {"ranks_per_host": 1, "network_rate": 1e8}
+    common = "--world-size 2 --device-memory 140MiB"
+    result = plan(common, slow)
+    assert (result["offloads"], result["limit"]) == (True, "link")
+    on_device = [offer["keys"] for offer in result["lossy_offers"] if not offer["offloads"]]
+    assert on_device[0] == [STATE, MASTERS]
+
+    result = plan(f"{common} --stage 3", slow)
+    first, *_, last = (offer for offer in result["lossy_offers"] if offer["fits"])
+    assert first["keys"] == [STATE, MASTERS] and GRADIENTS in last["keys"]
+    assert last["step_seconds"] < 0.9 * first["step_seconds"]
+    text = plan(f"{common} --stage 3", slow, text=True)
+    assert "would fit with the lossy --optimizer-state 8bit --no-master-weights." in text
+
+
+def test_it_advises_only_what_is_left_to_try(plan):
+    def advice(flags):
+        text = plan(f"--world-size 2 --device-memory 1MiB {flags}", text=True)
+        return re.search(r"It does not fit\. Try (.*)\.", text)[1].split(", or ")
+
+    assert advice("") == ["--activation-checkpointing", "more ranks", "--nvme-path"]
+    assert advice("--nvme-path x") == ["--activation-checkpointing", "more ranks"]
+    assert advice("--stage 3")[2].startswith("--stage auto")
 
 
 def test_a_config_stands_for_the_flags(plan, tmp_path):
@@ -178,6 +205,11 @@ def test_a_config_stands_for_the_flags(plan, tmp_path):
     text = plan(common, text=True)
     assert "at stage 2" in text and "Lossy options: reductions in int4." in text
     assert "Not priced, of the config: zero_optimization.offload_optimizer.device." in text
+
+    own = {"gradient_clipping": 0, "optimizer": {"type": "Lion", "params": {"lr": 0.5}}}
+    (tmp_path / "ds.json").write_text(json.dumps(expected["config"] | own))
+    text = plan(common, text=True)
+    assert "keys of your config: optimizer.params.lr, gradient_clipping." in text
 
 
 @pytest.mark.cpu_only

@@ -1,6 +1,7 @@
 """Prices the lossy options that would help a job which is short of memory or waits for the link."""
 
 import dataclasses
+from itertools import combinations
 from typing import Any
 
 from shardline._cli.optimizer_state import OPTIMIZERS
@@ -32,7 +33,8 @@ def limit_of(prediction: Prediction) -> str | None:
 
 
 def offers(job: Job, now: Prediction) -> list[dict[str, Any]]:
-    """Each option that helps by itself on the same mesh, and then all together if they do more."""
+    """On the same mesh: each option that helps by itself, the fewest that make the job fit with no
+    offload, or else fit at all, and the fewest that make it as fast as it can be."""
     if limit_of(now) is None:
         return []
     possible = {
@@ -41,15 +43,20 @@ def offers(job: Job, now: Prediction) -> list[dict[str, Any]]:
     }
     fields = [field for field in FLAGS if possible.get(field, True) and field not in job.lossy]
 
-    def priced(more: list[str]) -> Prediction:
+    def priced(more: tuple[str, ...]) -> Prediction:
         changed = dataclasses.replace(job, lossy=job.lossy | set(more))
         return predict(changed, now.mesh, now.passes, with_timeline=False)
 
-    found = [([field], then) for field in fields if _helps(now, then := priced([field]))]
-    if len(found) > 1:
-        together = [more[0] for more, _ in found]
-        if _helps(min((p for _, p in found), key=Prediction.cost), then := priced(together)):
-            found.append((together, then))
+    sets = (more for size in range(len(fields)) for more in combinations(fields, size + 1))
+    if not (helpful := {more: then for more in sets if _helps(now, then := priced(more))}):
+        return []
+    fewest_first = sorted(helpful, key=lambda more: (len(more), helpful[more].cost()))
+    roomiest = min(fewest_first, key=lambda more: _shortage(helpful[more]))
+    best = min(helpful.values(), key=Prediction.cost)
+    fastest = next(more for more in fewest_first if not _helps(helpful[more], best))
+    found = [
+        pair for pair in helpful.items() if len(pair[0]) == 1 or pair[0] in (roomiest, fastest)
+    ]
     return [
         {
             "flags": [FLAGS[field] for field in more],
@@ -69,9 +76,16 @@ def offers(job: Job, now: Prediction) -> list[dict[str, Any]]:
     ]
 
 
+def _shortage(prediction: Prediction) -> int:
+    """0 if it fits on the device, 1 if it fits with offload, and else 2."""
+    return int(prediction.offloads) if prediction.fits else 2
+
+
 def _helps(now: Prediction, then: Prediction) -> bool:
     if now.fits != then.fits:
         return then.fits
+    if _shortage(then) < _shortage(now):  # It ends the offload, which helps unless it costs time.
+        return then.step_seconds < (1 + _GAIN) * now.step_seconds
     if now.fits:
         return then.step_seconds < (1 - _GAIN) * now.step_seconds
     return then.cost()[1] < (1 - _GAIN) * now.cost()[1]
@@ -83,14 +97,17 @@ def text(result: dict[str, Any]) -> list[str]:
         return []
     cause = "The link is the limit" if result["limit"] == "link" else "Memory is the limit"
     lines = [f"{cause}. These options would help. They are lossy, and off unless you name them:"]
+    offloads = result["offloads"]
     for offer in result["lossy_offers"]:
         name = f"{offer['flags'][0]} ({offer['keys'][0]}), {offer['effects'][0]}"
+        name = name if len(offer["flags"]) == 1 else " ".join(offer["flags"])
         held = (f"{report.size(n)} {tier}" for tier, n in offer["memory"].items() if n)
         outcome = f"does not fit, and needs {', '.join(held)}"
         if offer["fits"]:
+            offload = " with offload" if offer["offloads"] else " with no offload" * offloads
             outcome = (
-                f"fits at stage {offer['stage']}{' with offload' * offer['offloads']}, with a step "
+                f"fits at stage {offer['stage']}{offload}, with a step "
                 f"of {offer['step_seconds']:.3g} s and {report.size(offer['traffic'])} of traffic"
             )
-        lines += [f"  {name if len(offer['flags']) == 1 else 'all of these'}:", f"    {outcome}"]
+        lines += [f"  {name}:", f"    {outcome}"]
     return [*lines, ""]

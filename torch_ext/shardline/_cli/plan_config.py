@@ -38,11 +38,20 @@ _ADAMS = ("adam", "fusedadam", "deepspeedcpuadam")
 _IRRELEVANT = ("optimizer.params.", "scheduler.", "fp16.", "gradient_clipping", "steps_per_print")
 
 
-def take_config(args: argparse.Namespace) -> list[str]:
+def read_config(args: argparse.Namespace) -> dict[str, Any]:
+    return {} if args.config is None else config_keys.read(config_file.load(args.config))
+
+
+def dropped_keys(found: dict[str, Any], config: dict[str, Any]) -> list[str]:
+    """Those of `found` to which the command's own `config` gives another value, or none."""
+    kept = config_keys.read(config) if found else {}
+    return [path for path, value in found.items() if value != kept.get(path, key_at(path).default)]
+
+
+def take_config(args: argparse.Namespace, found: dict[str, Any]) -> list[str]:
     """Fills in `args`, and returns the keys that would matter and that no flag stands for."""
     if args.config is None:
         return []
-    found = config_keys.read(config_file.load(args.config))
     given = {path: value for path, value in found.items() if value is not config_keys.Auto}
     halves = [name for name in ("bf16", "fp16") if given.pop(f"{name}.enabled", False)]
     if len(halves) > 1:

@@ -55,10 +55,24 @@ def describe(
         ],
         "limit": lossy_offers.limit_of(prediction),
         "lossy_offers": lossy_offers.offers(job, prediction),
+        "remedies": [] if prediction.fits else _remedies(args, job, prediction),
         "config": _config(args, job, prediction),
         "code": _code(job, prediction),
         "meshes": [_summary(other) for other in ranked],
     }
+
+
+def _remedies(args: argparse.Namespace, job: Job, prediction: Prediction) -> list[str]:
+    """The exact ways to need less memory that the command line has left open."""
+    may_offload = prediction.mesh.size("pp") == 1
+    is_open = {
+        "--activation-checkpointing": not args.activation_checkpointing,
+        "a smaller micro-batch": args.micro_batch_size > 1,
+        "more ranks": True,
+        "--nvme-path": may_offload and job.stage is None and not args.nvme_path,
+        "--stage auto, which can offload, also to an --nvme-path": may_offload and job.stage,
+    }
+    return [remedy for remedy, holds in is_open.items() if holds]
 
 
 def _in_effect(job: Job, prediction: Prediction) -> list[str]:
@@ -218,7 +232,11 @@ def text(title: str, result: dict[str, Any]) -> str:
         *lossy_offers.text(result),
     ]
     if not result["fits"]:
-        remedies = "--activation-checkpointing, a smaller micro-batch, more ranks or --nvme-path"
-        return "\n".join([*lines, f"It does not fit. Try {remedies}."])
+        lines.append(f"It does not fit. Try {', or '.join(result['remedies'])}.")
+        if fitting := [offer["flags"] for offer in result["lossy_offers"] if offer["fits"]]:
+            lines.append(f"It would fit with the lossy {' '.join(fitting[0])}.")
+        return "\n".join(lines)
     lines += ["It fits. A config to use:", json.dumps(result["config"], indent=2)]
+    if keys := ", ".join(result["dropped_keys"]):
+        lines.append(f"It leaves out or changes these keys of your config: {keys}.")
     return "\n".join([*lines, "", *result["code"]] if result["code"] else lines)

@@ -9,7 +9,7 @@ from shardline._cli.mesh_shape import MeshShape
 from shardline._cli.model_build import DTYPES, Lora, find_config
 from shardline._cli.model_trace import trace_model
 from shardline._cli.optimizer_state import OPTIMIZERS
-from shardline._cli.plan_config import take_config
+from shardline._cli.plan_config import dropped_keys, read_config, take_config
 from shardline._cli.prediction import Job, misfit, predict, rank_meshes
 from shardline._options import Tier
 from shardline._util import report
@@ -19,7 +19,8 @@ _MOST_RANKS = 2**24
 
 def plan(args: argparse.Namespace) -> int:
     """Returns the exit status."""
-    unpriced = take_config(args)
+    given = read_config(args)
+    unpriced = take_config(args, given)
     args.stage, args.micro_batch_size = args.stage or "auto", args.micro_batch_size or 1
     mesh = _given_mesh(args)
     ranks = mesh.ranks if mesh else args.world_size
@@ -42,7 +43,8 @@ def plan(args: argparse.Namespace) -> int:
         raise ValueError(f"cannot use the mesh {mesh}: {reason}")
 
     prediction = predict(job, mesh, passes)
-    result = plan_output.describe(args, job, prediction, ranked) | {"unpriced_keys": unpriced}
+    result = plan_output.describe(args, job, prediction, ranked)
+    result |= {"unpriced_keys": unpriced, "dropped_keys": dropped_keys(given, result["config"])}
     title = (
         f"Prediction for {result['parameters']:,} parameters on {ranks:,} x {args.hardware}, "
         f"at stage {result['stage']}"
@@ -100,7 +102,9 @@ def _micro_batches(args: argparse.Namespace, samples: int) -> int:
 
 def _job(args: argparse.Namespace, profile: hardware.Hardware) -> Job:
     if args.nvme_path and args.stage != "auto":
-        raise ValueError("--nvme-path needs --stage auto")
+        raise ValueError(
+            "--nvme-path needs --stage auto, since a fixed stage, also a config's, has no offload"
+        )
     if args.host_memory is not None and profile.on_host:
         if args.device_memory is not None:
             raise ValueError("the CPU has one memory: give --device-memory or --host-memory")
