@@ -10,6 +10,7 @@ from ranks import on_ranks
 import shardline
 from shardline._config.config import Config
 from shardline._deepspeed.engine import session_of
+from shardline._deepspeed.optimizers import make_optimizer
 from shardline._runtime.engine_options import engine_options
 from shardline.utils import logger
 
@@ -72,6 +73,36 @@ def test_only_what_is_named_is_on():
 def test_errors_name_the_keys(source, message):
     with pytest.raises(ValueError, match=message):
         Config(source, 1)
+
+
+def test_an_optimizers_section_gets_only_apt_hints():
+    def error(kind, **params):
+        source = Config(config(optimizer={"type": kind, "params": params}), 1)
+        with pytest.raises(ValueError) as caught:
+            make_optimizer(None, None, mlp(), source)
+        return str(caught.value)
+
+    assert "did you mean" not in error("Lion", eps=1e-8) + error("Muon", nesterov=True)
+    for typed, meant in {"beta1": "betas", "epsilon": "eps", "weightdecay": "weight_decay"}.items():
+        assert f"did you mean 'optimizer.params.{meant}'" in error("AdamW", **{typed: 1})
+    for text in (error("AdamW", optim_bits=8), error("AdamW8bit"), error("paged_lion_8bit")):
+        assert "'shardline.optimizer_state'" in text and "did you mean" not in text
+
+
+def test_an_optimizer_is_not_given_less_than_it_needs():
+    class Logged(torch.optim.Adafactor):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    @on_ranks(1, stress=False)
+    def _(rank):
+        own = {"optimizer_needs": "elements"}
+        cases = [(config(own=own, optimizer={"type": "Muon"}), None)]
+        cases += [(config(own=own), k) for k in (torch.optim.Adafactor, torch.optim.Muon, Logged)]
+        for source, kind in cases:
+            model = torch.nn.Linear(4, 4, bias=False)
+            with pytest.raises(ValueError, match=r"optimizer_needs.* needs whole tensors"):
+                shardline.initialize(model=model, optimizer=kind, config=source)
 
 
 def start(source, route="initialize"):

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from shardline._config.arguments import reader_of
-from shardline._config.keys import unfilled, unknown_key
+from shardline._config.keys import EIGHT_BITS, EIGHT_BITS_HINT, unfilled, unknown_key
 from shardline._config.value_types import checked, shown
 
 
@@ -27,6 +27,8 @@ def find_class(section: str, name: str, classes: Mapping[str, type], remedy: str
         return classes[names[name.lower()]]
     close = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.8)
     hint = f"did you mean {names[close[0]]!r}?" if close else remedy
+    if section == "optimizer" and EIGHT_BITS.search(name):
+        hint = f"{EIGHT_BITS_HINT}, with the type Adam, AdamW, Lion or SGD"
     raise ValueError(
         f"config key '{section}.type' must be one of {', '.join(classes)}, "
         f"not {shown(name)}; {hint}"

@@ -19,6 +19,9 @@ _TAKE_QUOTES = ("bf16.", "fp16.", "zero_optimization.", "compile.", *MONITORS)
 _TAKE_NO_NULL = ("gradient_clipping", *(f"{section}." for section in OPEN_SECTIONS))
 # The names of keys in which people write comments, since strict JSON has none.
 _COMMENT = re.compile(r"[_#$]|/[/*]|comment|(notes?|description)$", re.IGNORECASE)
+# How other libraries' classes and arguments ask for 8-bit state.
+EIGHT_BITS = re.compile(r"8[-_ ]?bit|optim_bits", re.IGNORECASE)
+EIGHT_BITS_HINT = "for moments in 8 bits, set 'shardline.optimizer_state' to \"8bit\""
 
 
 class Auto:
@@ -118,12 +121,23 @@ def unfilled(path: str) -> ValueError:
     )
 
 
+def _are_close(name: str, other: str) -> bool:
+    shorter, longer = sorted((name.lower(), other.lower()), key=len)
+    return (
+        longer.startswith(shorter) or difflib.SequenceMatcher(None, shorter, longer).ratio() > 0.7
+    )
+
+
 def unknown_key(path: str, known: Iterable[str]) -> ValueError:
-    known = sorted(known)
-    misplaced = [key for key in known if key.rpartition(".")[2] == path.rpartition(".")[2]]
+    name, names = path.rpartition(".")[2][:200], {key: key.rpartition(".")[2] for key in known}
+    misplaced = [key for key, other in names.items() if other == name]
+    # A long section makes any two of its paths alike, so the names must be close too.
+    alike = [key for key, other in names.items() if _are_close(name, other)]
     cutoff = 0 if misplaced else 0.8
-    close = difflib.get_close_matches(path[:200], misplaced or known, n=1, cutoff=cutoff)
+    close = difflib.get_close_matches(path[:200], misplaced or alike, n=1, cutoff=cutoff)
     hint = f"; did you mean {close[0]!r}?" if close else ""
+    if EIGHT_BITS.search(name):
+        hint = f"; {EIGHT_BITS_HINT}"
     if path.startswith("shardline.memory_budget."):
         hint = "; a budget has 'device' and 'host'"
     return ValueError(f"unknown config key {shown(path)}{hint}")

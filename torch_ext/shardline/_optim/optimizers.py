@@ -116,6 +116,18 @@ def known_needs(optimizer: Optimizer) -> str | None:
     return _DECLARED.get(step) or _NEEDS.get(stepper(optimizer)[1])
 
 
+def check_needs(optimizer: Optimizer | None, options: Options) -> None:
+    """Refuses a setting weaker than what it, or a class that it extends, is known to need."""
+    for kind in type(optimizer).__mro__ if options.optimizer_needs == "elements" else ():
+        is_known = f"{kind.__module__}.".startswith(_KNOWN_MODULES)
+        step, known = vars(kind).get("step"), _NEEDS.get(kind.__name__) if is_known else None
+        if step and _DECLARED.get(without_torchs_wrappers(step), known) == "tensors":
+            raise ValueError(
+                f'{options.name("optimizer_needs")} is "elements", but {kind.__name__} needs whole '
+                'tensors. Remove the key, or set it to "tensors"'
+            )
+
+
 def needs(what: Literal["elements", "tensors"]) -> Callable[[_Step], _Step]:
     """For the `step` of one of Shardline's own optimizers: says what `known_needs` is to answer."""
 

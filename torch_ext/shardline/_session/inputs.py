@@ -44,6 +44,7 @@ class Inputs:
         self.gpu = choose_gpu(model, options)
         release_scopes(model)
         self.inventory = survey(model, options, mesh, replaced)
+        optimizers.check_needs(optimizer, options)
         check_split(model, self.inventory, optimizer, options, mesh, self.gpu)
         self.units = find_units(model, options.leaves)
         # What must be the same on all ranks, and what among some of them: see `agree`.
