@@ -63,6 +63,9 @@ def test_eight_bits_train_as_the_config_key_does_and_resume(tmp_path):
         assert train("again", CONFIG, resume="lion", optim="lion_8bit") == lion
         converted = train("again", CONFIG, resume="lion", optim="lion_32bit")
         assert converted == pytest.approx(lion, rel=0.02)
+        train("other", CONFIG, optim="adafactor")
+        with pytest.raises(ValueError, match="the state of the optimizer Adafactor"):
+            train("again", CONFIG, resume="other", optim="adamw_8bit")
 
 
 def test_each_name_and_what_outranks_it(tmp_path):
@@ -87,9 +90,13 @@ def test_each_name_and_what_outranks_it(tmp_path):
             assert trained(name) == wanted, name
         assert transformers.Trainer.get_optimizer_cls_and_kwargs is stock
         assert trained("adamw_8bit", kind=OwnGroups) == ("adamw", "8bit")
-        assert trained("adamw_8bit", own=torch.optim.AdamW) == ("adamw", "32bit")
-        section = CONFIG | {"optimizer": {"type": "AdamW"}}
-        assert trained("adamw_8bit", section) == ("adamw", "8bit")
+        with mock.patch.object(logger, "warning") as warning:
+            section = CONFIG | {"optimizer": {"type": "AdamW"}}
+            assert trained("adamw_8bit", section) == ("adamw", "8bit")
+            assert trained("adamw_8bit", EIGHT, own=torch.optim.AdamW) == ("adamw", "8bit")
+            assert "stays exact" not in str(warning.call_args_list)
+            assert trained("adamw_8bit", own=torch.optim.AdamW) == ("adamw", "32bit")
+            assert "stays exact" in str(warning.call_args_list)
         automatic = CONFIG | {"shardline": {"optimizer_state": "auto"}}
         assert trained("adamw_torch", automatic) == ("adamw", "32bit")
 

@@ -14,7 +14,7 @@ from transformers.trainer import OPTIMIZER_NAME
 from shardline._checkpoint.open_checkpoint import OpenCheckpoint
 from shardline._checkpoint.training_state import ran_own_step
 from shardline._hf import checkpoints
-from shardline._hf.config import FUSED_OPTIMS, optim_of
+from shardline._hf.config import FUSED_OPTIMS, STATE_KEY, optim_of
 from shardline._optim.lion import Lion
 from shardline._util.logging import logger
 
@@ -38,6 +38,20 @@ _CLASSES: dict[tuple[str, str], type] = {
 def asks_for_eight_bits(optimizer: Any) -> bool:
     """False for one that the script has made in another way, whatever `optim` says."""
     return isinstance(getattr(optimizer, "optimizer", optimizer), AdamW8bit | Lion8bit)
+
+
+def warn_of_exact_state(args: Any, optimizer: Any) -> None:
+    """For an optimizer that the script has made, and whose moments the engine keeps exact."""
+    kind, name = type(getattr(optimizer, "optimizer", optimizer)), optim_of(args)
+    has_own_codes = kind.__module__.startswith(("bitsandbytes.", "torchao."))
+    if "8bit" in FUSED_OPTIMS.get(name, ()) and not has_own_codes and args.process_index == 0:
+        logger.warning(
+            "optim=%r has no effect on the script's own %s, whose state stays exact. For 8 bits, "
+            'set config key %r to "8bit"',
+            name,
+            kind.__name__,
+            STATE_KEY,
+        )
 
 
 @contextlib.contextmanager
@@ -81,7 +95,8 @@ def fused_in_place(args: Any, resumes_from: Path | None = None) -> Iterator[None
 def _has_librarys_state(directory: Path, name: str) -> bool:
     """Whether only the library's class can go on from this checkpoint, whose codes are its own."""
     if checkpoints.has_engine_state(directory):
-        return ran_own_step(OpenCheckpoint.open(directory).common.get("optimizer") or {})
+        found = OpenCheckpoint.open(directory).common.get("optimizer") or {}
+        return ran_own_step(found) and found["type"].lower().startswith(FUSED_OPTIMS[name][0])
     try:
         saved = torch.load(directory / OPTIMIZER_NAME, "cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:  # torchao's tensor classes load only once it is imported.

@@ -17,7 +17,7 @@ from shardline._deepspeed.engine import DeepSpeedEngine, session_of
 from shardline._deepspeed.engine_optimizer import EngineOptimizer
 from shardline._hf import checkpoints
 from shardline._hf.config import STATE_KEY, nested
-from shardline._hf.optimizers import asks_for_eight_bits
+from shardline._hf.optimizers import asks_for_eight_bits, warn_of_exact_state
 from shardline._hf.run import Run, engine_if_any, together
 from shardline._optim import lost_state
 from shardline._params.tensors import local_of
@@ -74,6 +74,8 @@ def _start(
     settings = config.for_training(args, steps)
     if asks_for_eight_bits(optimizer):
         nested({STATE_KEY: "8bit"}, settings)
+    elif config.values.get(STATE_KEY) != "8bit" and not config.has("optimizer"):
+        warn_of_exact_state(args, optimizer)
     if _looks_after_clipping(trainer):
         settings["gradient_clipping"] = 0  # The accelerator then clips `param.grad` itself.
     if isinstance(trainer.lr_scheduler, DummyScheduler):
