@@ -19,6 +19,8 @@ RANKS, TOKENS = 2, 128
 GPT2_CONFIG = {"shardline": {"memory_budget": {"host": "1400MiB"}}}
 LLAMA_TOKENS = 32
 LLAMA_CONFIG = {
+    # Most updates are then smaller than bf16's rounding step.
+    "optimizer": {"type": "AdamW", "params": {"lr": 1e-5, "weight_decay": 0.01}},
     "bf16": {"enabled": True, "bf16_master_weights_and_grads": True},
     "shardline": {"memory_budget": {"host": "2800MiB"}, "optimizer_state": "8bit"},
 }
@@ -81,7 +83,8 @@ def offloaded(
     times = [time.perf_counter()]
     with shardline.zero.Init(config_dict_or_path=config):
         model = build()
-    engine = shardline.initialize(model=model, optimizer=systems.adamw(model), config=config)[0]
+    optimizer = None if "optimizer" in config else systems.adamw(model)
+    engine = shardline.initialize(model=model, optimizer=optimizer, config=config)[0]
     times.append(time.perf_counter())
     (args.directory / "training").touch()
     losses = []
