@@ -69,6 +69,7 @@ def main() -> int:
         parser.error("--layers needs --llama")
     python = peers.prepare(args.environment, args.wheel)
 
+    result: dict[str, Any]
     if args.llama:
         layers = args.layers or _layers_that_fit(args.swap)
         print(f"Training {layers} of the model's {LLAMA_LAYERS} layers.", file=sys.stderr)
