@@ -14,6 +14,7 @@ import torch
 from shardline import _native
 from shardline._alias.environment import variables as alias_variables
 from shardline._cli.as_deepspeed import become
+from shardline._job import kept_memory
 from shardline._job.gpu import gpu_by_default
 from shardline._util.logging import logger
 from shardline._util.paths import expand
@@ -74,7 +75,8 @@ def _run(args: argparse.Namespace) -> int:
             logger.warning("%s is not read: %s", path, _NO_SSH)
     command = [sys.executable, "-m", "torch.distributed.run", *flags]
     if not args.json:
-        become(command, variables)
+        ranks = int(flags[0].partition("=")[2])
+        become(command, variables | kept_memory.create(ranks))
     print(json.dumps({"command": command, "variables": variables}, indent=1))
     return 0
 
