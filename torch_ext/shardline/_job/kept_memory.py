@@ -5,6 +5,7 @@ rank opens them through /proc, which only the same user may do. The kernel frees
 of those processes has ended, in whatever way.
 """
 
+import ctypes
 import dataclasses
 import os
 import uuid
@@ -16,7 +17,8 @@ _FILES = 3  # For each rank: two generations of snapshots, and its notes.
 def create(ranks: int) -> dict[str, str]:
     """In the launcher, which may then `exec`. Returns the variable that its ranks need."""
     host = uuid.uuid4().hex
-    files = [os.memfd_create(_name(host), 0) for _ in range(ranks * _FILES)]
+    # A Python that was built for an old glibc has no os.memfd_create.
+    files = [ctypes.CDLL(None).memfd_create(_name(host).encode(), 0) for _ in range(ranks * _FILES)]
     for file in files:
         os.fchmod(file, 0o600)
     return {VARIABLE: " ".join(map(str, [host, os.getpid(), *files]))}
