@@ -6,6 +6,8 @@ import pytest
 from interpreter import run_python
 
 from shardline._cli import run
+from shardline._config.config import Config
+from shardline._job import elastic
 
 SCRIPT = """
 import os, sys, time, torch, deepspeed, shardline
@@ -53,6 +55,41 @@ def test_slots_and_hosts(tmp_path):
     )
 
 
+def test_a_range_of_hosts_in_either_spelling():
+    flags, variables = translate("--num_nodes 2:4 --rdzv_endpoint a:29500")
+    assert "--max-restarts=10 --nnodes=2:4 --rdzv-backend=c10d --rdzv-endpoint=a:29500 " in flags
+    assert variables == {"_SHARDLINE_RENDEZVOUS": "a:29500 default", elastic.VARIABLE: "2,3,4"}
+    theirs = "--elastic_training --min_elastic_nodes 2 --max_elastic_nodes 4 --master_addr a"
+    assert translate(theirs) == (flags, variables)
+    assert translate("--num_nodes 8,2,4 --rdzv_endpoint [::1] --rdzv_id job")[1] == {
+        "_SHARDLINE_RENDEZVOUS": "[::1]:29400 job",
+        elastic.VARIABLE: "2,4,8",
+    }
+
+
+def batch_sizes(monkeypatch, hosts, given):
+    """On hosts of two ranks, of which there may be four."""
+    monkeypatch.setenv(elastic.VARIABLE, "1,2,3,4")
+    monkeypatch.setenv("GROUP_WORLD_SIZE", str(hosts))
+    keys = ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"]
+    source = {key: value for key, value in zip(keys, given, strict=True) if value}
+    config = Config(source, 2 * hosts, is_job=True)
+    return tuple(config[key] for key in keys)
+
+
+@pytest.mark.parametrize("given", [(48, 2, 3), (48, 2, 5), (48, 2, 0), (48, 0, 3), (0, 2, 3)])
+def test_only_the_accumulation_changes_with_the_hosts(monkeypatch, given):
+    for hosts in range(1, 5):
+        assert batch_sizes(monkeypatch, hosts, given) == (48, 2, 12 // hosts)
+
+
+def test_hosts_that_cannot_keep_the_batch(monkeypatch):
+    with pytest.raises(ValueError, match=r"3 hosts cannot keep the global.*--num_nodes 1,2,4$"):
+        batch_sizes(monkeypatch, 3, (0, 2, 0))
+    with pytest.raises(ValueError, match=r"do not fit 6 rank.*numbers of hosts that fit"):
+        batch_sizes(monkeypatch, 3, (16, 2, 0))
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -63,6 +100,22 @@ def test_slots_and_hosts(tmp_path):
         ("--num_nodes 2", "on each of the 2 hosts with --node_rank"),
         ("--num_nodes 2 --node_rank 1", "need --master_addr"),
         ("--num_nodes 2 --node_rank 2", "counted from 0"),
+        ("--num_nodes 1:2", "a range of hosts needs --rdzv_endpoint"),
+        ("--num_nodes 3:2 --rdzv_endpoint a", "--num_nodes must be at least 1.*'3:2'"),
+        ("--num_nodes 0,2 --rdzv_endpoint a", "--num_nodes must be at least 1"),
+        ("--rdzv_endpoint a:0", "'a:0' is no HOST or HOST:PORT"),
+        ("--rdzv_endpoint a --node_rank 0", "omit --node_rank"),
+        ("--rdzv_endpoint a --master_port 1", "replaces --master_addr and --master_port"),
+        ("--rdzv_endpoint a --rdzv_id a/b", "--rdzv_id may have letters"),
+        ("--rdzv_endpoint a --rdzv_conf timeout=1", "no key 'timeout'. It has join_timeout"),
+        ("--rdzv_endpoint a --rdzv_conf join_timeout=nan", "must be a positive number"),
+        ("--rdzv_endpoint a --rdzv_conf is_host=2", "must be true or false"),
+        ("--rdzv_conf join_timeout=1", "--rdzv_conf needs --rdzv_endpoint"),
+        ("--rdzv_id a", "--rdzv_id needs --rdzv_endpoint"),
+        ("--max_restarts -1", "--max_restarts must be at least 0"),
+        ("--min_elastic_nodes 2", "need --elastic_training"),
+        ("--elastic_training --master_addr a", "needs --max_elastic_nodes"),
+        ("--elastic_training --num_nodes 2", "needs --master_addr or --rdzv_endpoint"),
     ],
 )
 def test_bad_flags(line, message):

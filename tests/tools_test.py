@@ -10,7 +10,7 @@ import pytest
 from shardline._cli import hardware, native
 from shardline._cli.main import main
 
-ACTIONS = ["doctor", "doctor --train", "plan", "run"]
+ACTIONS = ["doctor", "doctor --train", "plan", "run", "rendezvous"]
 ACTIONS += [f"bench {name}" for name in ("comm", "aio", "optimizer", "train")]
 ACTIONS += [f"checkpoint {name}" for name in ("inspect", "verify", "export", "import")]
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from shardline._cli import as_deepspeed, bench, checkpoint, doctor, native, plan, run
+from shardline._cli import as_deepspeed, bench, checkpoint, doctor, native, plan, rendezvous, run
 from shardline._util.paths import expand
 from shardline._version import __version__
 
@@ -21,7 +21,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="shardline", epilog="example: shardline doctor")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (doctor, bench, checkpoint, plan, run, as_deepspeed):
+    for command in (doctor, bench, checkpoint, plan, run, rendezvous, as_deepspeed):
         command.add_to(commands)
     return parser
 

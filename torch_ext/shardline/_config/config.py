@@ -9,6 +9,7 @@ from shardline._config import keys as config_keys
 from shardline._config.options import DEVICES, SHARD_SIZE_KEYS, to_options
 from shardline._config.schema import KEYS, key_at
 from shardline._config.zero_schema import MOVABLE, OFFLOADS
+from shardline._job import elastic
 from shardline._options import GRAPH_PASSES, Options, Tier
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -25,9 +26,13 @@ class DeepSpeedConfigError(ValueError):
 class Config:
     """The settings in force, by dotted path. Bad input is a ValueError that names the key."""
 
-    def __init__(self, source: ConfigSource, world_size: int) -> None:
-        """In `world_size`, ranks that share their samples count as one."""
+    def __init__(self, source: ConfigSource, world_size: int, *, is_job: bool = False) -> None:
+        """In `world_size`, ranks that share their samples count as one.
+
+        With `is_job` it is that of the running job, whose global batch an elastic range keeps.
+        """
         self._world_size = world_size
+        self._hosts = elastic.hosts() if is_job else None
         try:
             self._read(source, world_size)
         except ValueError as error:
@@ -160,15 +165,24 @@ class Config:
             micro = 1
         if total is None and micro is None:
             raise ValueError(f"the config needs {_BATCH_KEYS[0]!r} or {_BATCH_KEYS[1]!r}")
+        if self._hosts:
+            now, most = self._hosts
+            if total is None:
+                steps = elastic.accumulation_steps(steps or 1)
+            else:  # The micro-batch must not grow when hosts are lost, or it might not fit.
+                micro = micro or max(total * now // ((steps or 1) * world_size * most), 1)
+                steps = None
         if steps is None:
             steps = 1 if total is None or micro is None else total // (micro * world_size)
         if micro is None:
             micro = total // (steps * world_size)
         if total is not None and total != micro * steps * world_size:
             given = ", ".join(f"{key} = {self[key]}" for key in _BATCH_KEYS if key in self.given)
+            remedy = ". List the numbers of hosts that fit, as in --num_nodes 2,4,8"
             raise ValueError(
                 f"the batch sizes do not fit {world_size} rank(s): {given}. "
                 f"{_BATCH_KEYS[0]} must be {_BATCH_KEYS[1]} * {_BATCH_KEYS[2]} * ranks"
+                + (remedy if self._hosts else "")
             )
         return micro * steps * world_size, micro, steps
 

@@ -78,7 +78,7 @@ def _split(model: Any, parallelism: Parallelism, given: Any, config: Any) -> _Re
     try:
         mesh = parallelism.find_mesh(model, given)
         ranks = mesh.job_ranks
-        options = Config(config, mesh.samples).options
+        options = Config(config, mesh.samples, is_job=True).options
         plan, gpu = TensorPlan(model, mesh.tensor_size), choose_gpu(model, options)
     except Exception as error:
         agree(Rendezvous.of_ranks(ranks, "autotp"), error, default_timeout_s())

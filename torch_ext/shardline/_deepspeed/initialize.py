@@ -70,7 +70,7 @@ def start_engine(
     params = split_as_asked(model, parallelism, given.mesh, optimizer, given.model_parameters)
     with starting("initialize", model, given.mesh, parallelism.find_mesh) as start:
         _config_source(given)  # Raises unless there is exactly one.
-        settings = Config(parallelism.config, start.mesh.samples)
+        settings = Config(parallelism.config, start.mesh.samples, is_job=True)
         start.timeout_s, start.facts = settings.options.timeout_s, settings.facts()
         settings.refuse_auto()
         if not isinstance(model, nn.Module):

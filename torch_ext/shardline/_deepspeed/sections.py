@@ -153,7 +153,7 @@ class DeepSpeedConfig:
         parallelism = Parallelism(config, mpu)
         if dist.is_initialized():
             self.world_size = parallelism.find_mesh(None, mesh_device).samples
-        read = Config(parallelism.config, self.world_size)
+        read = Config(parallelism.config, self.world_size, is_job=True)
         given = read.given | dict.fromkeys(read.auto, config_keys.Auto)
         for path, key in KEYS.items():
             if "." not in path and not key.is_feature:

@@ -35,6 +35,12 @@ def settle_interface(rendezvous: Rendezvous, timeout_s: float) -> None:
             os.environ[VARIABLE] = name
 
 
+def own_address(towards: str) -> str:
+    """By which others that reach the host `towards` can reach this one, which may be that host."""
+    source = _source_address(_reachable_address(towards))
+    return source if _is_outer(source) else towards
+
+
 def choose_interface(interfaces: Sequence[tuple[str, str]], nccl_pattern: str, source: str) -> str:
     """Of names and addresses. `source` is this host's address towards the master, or empty."""
     outer = [name for name, address in interfaces if _is_outer(address)]

@@ -27,7 +27,7 @@ def locate(job: _native.Launch) -> tuple[str, str]:
         # Only srun's own task 0 is sure to be there, and the user may have numbered the ranks
         # otherwise. If rank 0 fails, mpirun ends the rest.
         sure = job.by_srun and _native.find_tasks().rank == 0
-        if sure or job.rank != 0 or _is_this_host(address):
+        if sure or job.rank != 0 or is_this_host(address):
             return address, job.name
     if job.by_srun:
         raise ValueError("SLURM_STEP_NODELIST does not give the host of rank 0. Set MASTER_ADDR")
@@ -37,7 +37,7 @@ def locate(job: _native.Launch) -> tuple[str, str]:
     )
 
 
-def _is_this_host(address: str) -> bool:
+def is_this_host(address: str) -> bool:
     with contextlib.suppress(OSError):
         for family, kind, _, _, where in socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM):
             with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
