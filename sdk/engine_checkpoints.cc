@@ -79,8 +79,7 @@ absl::Status SaveEngine(shardline::Engine& engine, const EngineOptions& options,
 
 absl::StatusOr<Counters> LoadEngine(shardline::Engine& engine, const EngineOptions& options,
                                     const std::string& directory, const std::string& tag) {
-  const auto reader = engine.checkpoints().Find(
-      directory, tag.empty() ? std::nullopt : std::optional(tag), {In(options.io)});
+  const auto reader = engine.checkpoints().Find({directory, tag}, {In(options.io)});
   SHARDLINE_RETURN_IF_ERROR(MissingIsDamage(reader.status()));
   if (*reader == nullptr) {
     return absl::NotFoundError(absl::StrCat("'", directory, "' has no ",

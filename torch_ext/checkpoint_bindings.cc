@@ -14,9 +14,10 @@
 #include "torch_ext/handle.h"
 #include "torch_ext/python_options.h"
 #include "zero/checkpoint/checkpoint_format.h"
-#include "zero/checkpoint/checkpoint_reader.h"
+#include "zero/checkpoint/checkpoint_search.h"
 #include "zero/checkpoint/checkpoint_writer.h"
 #include "zero/checkpoint/coded_arrays.h"
+#include "zero/checkpoint/memory_file.h"
 #include "zero/restoring.h"
 #include "zero/save_job.h"
 
@@ -27,19 +28,14 @@ namespace py = pybind11;
 
 using Shape = std::vector<int64_t>;
 using Reader = Handle<CheckpointReader>;
-using Target = std::tuple<std::string, std::string, bool>;
-
-CheckpointTarget TargetOf(const Target& given) {
-  return {std::get<0>(given), std::get<1>(given), std::get<2>(given)};
-}
 
 using Attachment =
     std::tuple<std::string, std::string, Shape, py::capsule, ArrayRegion, int64_t, int>;
 
-bool Save(EngineHandle& handle, const Target& target,
+bool Save(EngineHandle& handle, const CheckpointTarget& target,
           const std::vector<std::tuple<int32_t, std::string, Shape, ArrayRegion>>& params,
           const std::vector<Attachment>& attachments, const std::string& io, bool in_background) {
-  SaveRequest request = {.target = TargetOf(target),
+  SaveRequest request = {.target = target,
                          .storage = {Parse<IoOptions>(io)},
                          .in_background = in_background};
   for (const auto& [index, name, shape, region] : params) {
@@ -52,11 +48,10 @@ bool Save(EngineHandle& handle, const Target& target,
   return handle.Run([&](Engine& engine) { return engine.checkpoints().Save(std::move(request)); });
 }
 
-std::optional<Reader> Find(EngineHandle& handle, const std::string& directory,
-                           const std::optional<std::string>& tag, const std::string& io) {
+std::optional<Reader> Find(EngineHandle& handle, const CheckpointTarget& target, const std::string& io) {
   const CheckpointStorage storage = {Parse<IoOptions>(io)};
   auto reader = handle.Run(
-      [&](Engine& engine) { return engine.checkpoints().Find(directory, tag, storage); });
+      [&](Engine& engine) { return engine.checkpoints().Find(target, storage); });
   if (reader == nullptr) return std::nullopt;
   return Reader(std::move(reader));
 }
@@ -103,7 +98,7 @@ void ReadArray(const Reader& reader, const std::string& key, const ArrayRegion& 
 }
 
 // One rank's save of arrays that are whole. fill(key, offset, memory) gives their bytes.
-void WriteCheckpoint(const Target& target, const std::string& text, const py::function& fill) {
+void WriteCheckpoint(const CheckpointTarget& target, const std::string& text, const py::function& fill) {
   std::optional<py::error_already_set> raised;
   const auto call = [&](const Manifest::Array& array, int64_t offset, const Buffer& to) {
     try {
@@ -121,7 +116,7 @@ void WriteCheckpoint(const Target& target, const std::string& text, const py::fu
       manifest.has_loss_scale() ? std::optional(manifest.loss_scale()) : std::nullopt;
   Lockstep alone;
   const auto writer =
-      Unwrap(CheckpointWriter::Begin(TargetOf(target), pieces, scale, {}, nullptr, alone));
+      Unwrap(CheckpointWriter::Begin(target, pieces, scale, {}, nullptr, alone));
   const absl::Status status = writer->Finish(call, alone);
   if (raised.has_value()) throw py::error_already_set(*raised);
   Unwrap(status);
@@ -164,11 +159,21 @@ void DefineCheckpoints(py::module_& module, py::class_<EngineHandle>& engine) {
         return ChecksumOf({std::bit_cast<const char*>(address), bytes});
       },
       py::call_guard<py::gil_scoped_release>());
+  py::class_<MemoryFile, std::shared_ptr<MemoryFile>>(module, "MemoryFile")
+      .def(py::init([](const std::string& path) { return Unwrap(MemoryFile::Open(path)); }))
+      .def("tag", [](const MemoryFile& file) { return file.ReadIndex().value_or(MemoryIndex()).tag(); })
+      .def("seconds", [](const MemoryFile& file) { return absl::ToDoubleSeconds(file.duration()); });
+  py::class_<CheckpointTarget>(module, "CheckpointTarget")
+      .def(py::init<std::string, std::string, bool, bool, int, std::shared_ptr<MemoryFile>, int64_t>(),
+           py::arg("directory") = "", py::arg("tag") = "", py::arg("latest") = true,
+           py::arg("node_local") = false, py::arg("keep") = 0, py::arg("memory") = nullptr,
+           py::arg("host") = 0);
   py::class_<Reader>(module, "CheckpointReader")
       .def(py::init(
-          [](const std::string& path) { return Reader(Unwrap(CheckpointReader::Open(path, {}))); }))
+          [](const std::string& path) { return Reader(Unwrap(OpenCheckpoint(path, {}))); }))
       .def("describe", FactsOf)
-      .def("read", ReadArray);
+      .def("read", ReadArray)
+      .def("close", &Reader::Release);
   module.def("write_checkpoint", WriteCheckpoint);
   engine.def("save", Save)
       .def("finish_save", Bind(&Checkpoints::FinishSave))

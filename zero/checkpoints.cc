@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "comm/health/lockstep.h"
 #include "core/base/status_macros.h"
+#include "zero/checkpoint/checkpoint_search.h"
 
 namespace shardline {
 
@@ -23,7 +24,6 @@ absl::Status Checkpoints::SyncShards(const char* verb) {
                                                       parts_.layout[*open].name,
                                                       "' is in GatheredParameters"));
   }
-  planning_.MarkAtypicalStep();
   SHARDLINE_RETURN_IF_ERROR(weights_.CommitWrites());
   parts_.AbandonGathers();
   parts_.tiers.weights().mover->Finish(parts_.context.compute);
@@ -43,6 +43,8 @@ absl::StatusOr<bool> Checkpoints::Save(SaveRequest request) {
     return absl::InvalidArgumentError("the group has no channel for a save in the background");
   }
   Lockstep ranks(&parts_.group.all(), "the start of a save");
+  // Snapshots may come in every step, and the planner must still get one to measure.
+  if (request.target.memory == nullptr) planning_.MarkAtypicalStep();
   SHARDLINE_RETURN_IF_ERROR(AgreeAmongParts(SyncShards("save"), ranks));
   // A lone rank that reads its weights in place would unpark them under the job, at their next use.
   const auto is_parked = [&](ParamId id) { return parts_.weights->Shard(id).tier != Tier::DEVICE; };
@@ -53,6 +55,13 @@ absl::StatusOr<bool> Checkpoints::Save(SaveRequest request) {
       AgreeAmongParts(can_go_on ? absl::OkStatus() : absl::CancelledError(), ranks).ok();
   const int64_t staging = request.storage.staging_bytes =
       StagingBytes(request.storage.staging_bytes);
+  // Without snapshots, a checkpoint in memory is a copy that the caller has asked for.
+  const MemoryCategory category =
+      parts_.options.snapshot_copies() > 0 ? MemoryCategory::kSnapshots : MemoryCategory::kCopies;
+  request.storage.account = [&ledger = parts_.ledger, category](int64_t bytes, std::string_view purpose, CheckpointStorage::Allocate allocate) {
+    return ledger.Allocate(category, bytes, purpose, {allocate, Memory::kHost});
+  };
+  request.storage.unshared_hint = parts_.options.names().empty() ? "" : ", or set " + parts_.layout.NameOf("node_local_storage");
   SHARDLINE_ASSIGN_OR_RETURN(
       std::unique_ptr<SaveJob> job,
       SaveJob::Begin(parts_.context, *parts_.weights, *parts_.optimizer, std::move(request)));
@@ -71,13 +80,11 @@ absl::Status Checkpoints::FinishSave() {
   return {status.code(), absl::StrCat("the save in the background has failed: ", status.message())};
 }
 
-absl::StatusOr<std::unique_ptr<CheckpointReader>> Checkpoints::Find(
-    const std::string& directory, const std::optional<std::string>& tag,
-    CheckpointStorage storage) {
+absl::StatusOr<std::unique_ptr<CheckpointReader>> Checkpoints::Find(const CheckpointTarget& target, CheckpointStorage storage) {
   SHARDLINE_RETURN_IF_ERROR(FinishSave());
   storage.staging_bytes = StagingBytes(storage.staging_bytes);
   Lockstep ranks(&parts_.group.all(), "the search for a checkpoint");
-  return CheckpointReader::Find(directory, tag, storage, ranks);
+  return FindCheckpoint(target, storage, ranks, parts_.group.background.get());
 }
 
 absl::Status Checkpoints::Restore(CheckpointReader& reader, const RestoreRequest& request) {
@@ -87,6 +94,7 @@ absl::Status Checkpoints::Restore(CheckpointReader& reader, const RestoreRequest
   Lockstep ranks(&parts_.group.all(), "the check of a checkpoint");
   SHARDLINE_RETURN_IF_ERROR(AgreeAmongParts(weights_.CheckReleased(parts_.layout.ids()), ranks));
   SHARDLINE_RETURN_IF_ERROR(ranks.Agree(reader.Verify(ranks.rank(), ranks.size(), ranks)));
+  planning_.MarkAtypicalStep();
   SHARDLINE_RETURN_IF_ERROR(AgreeAmongParts(SyncShards("load"), ranks));
   parts_.weights->sharded().Invalidate(parts_.layout.ids());
   SHARDLINE_RETURN_IF_ERROR(shardline::Restore(parts_.context, *parts_.weights, *parts_.optimizer,

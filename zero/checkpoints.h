@@ -3,8 +3,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
-#include <string>
 
 #include "absl/status/statusor.h"
 #include "zero/checkpoint/checkpoint_reader.h"
@@ -33,9 +31,9 @@ class Checkpoints {
   // Engine::Step, Save, Find and Restore call it too.
   absl::Status FinishSave();
 
-  // Collective. As CheckpointReader::Find, with no more staging memory than the budget has left.
-  absl::StatusOr<std::unique_ptr<CheckpointReader>> Find(const std::string& directory,
-                                                         const std::optional<std::string>& tag,
+  // Collective. As FindCheckpoint, with no more staging memory than the budget has left. Unless the
+  // ranks share a directory, the reader must go before the next Save or Find, and before the engine.
+  absl::StatusOr<std::unique_ptr<CheckpointReader>> Find(const CheckpointTarget& target,
                                                          CheckpointStorage storage);
 
   // Collective. Verifies every byte of the checkpoint, takes its values, and forgets the gradients.

@@ -138,7 +138,7 @@ TEST_P(OffloadTest, ASaveInTheBackgroundHoldsTheStateOfItsStart) {
                                     .in_background = true}));
     engine.Halve(P(1));
     ASSERT_OK(TrainStep(engine, 7));
-    const auto reader = engine->checkpoints().Find(directory.path(), std::nullopt, {});
+    const auto reader = engine->checkpoints().Find({directory.path()}, {});
     ASSERT_OK(reader);
     ASSERT_OK(engine->checkpoints().Restore(**reader, {{{P(0), "a"}, {P(1), "b"}}}));
     ASSERT_OK(TrainStep(engine, 1));

@@ -148,7 +148,7 @@ TEST(ParkingTest, ASaveAndALoadLeaveTheDeviceFree) {
       EXPECT_EQ(OnDevice(engine), parked);
       ASSERT_OK(TrainStep(engine));
       ASSERT_OK(ParkAll(engine));
-      const auto reader = engine->checkpoints().Find(directory.path(), std::nullopt, {});
+      const auto reader = engine->checkpoints().Find({directory.path()}, {});
       ASSERT_OK(reader);
       ASSERT_OK(engine->checkpoints().Restore(**reader, load));
       EXPECT_EQ(OnDevice(engine), parked);

@@ -70,7 +70,7 @@ absl::StatusOr<std::unique_ptr<SaveJob>> SaveJob::Begin(const Context& context, 
   SHARDLINE_RETURN_IF_ERROR(ranks.Agree(status));
   SHARDLINE_ASSIGN_OR_RETURN(
       saving->writer_,
-      CheckpointWriter::Begin(std::move(request.target), pieces, LossScaleOf(context, optimizer),
+      CheckpointWriter::Begin(request.target, pieces, LossScaleOf(context, optimizer),
                               request.storage, &context.device, ranks));
   if (context.options.quantized_gradients() || context.options.bf16_masters()) {
     saving->writer_->set_steps(optimizer.step_state().steps);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "comm/collective/exchange.h"
 #include "comm/health/failure.h"
 #include "core/base/status_macros.h"
 
@@ -27,7 +26,7 @@ absl::Status Lockstep::Agree(const absl::Status& own) {
 
 absl::StatusOr<bool> Lockstep::ExchangeStates(State state, const absl::Status& own) {
   SHARDLINE_ASSIGN_OR_RETURN(const std::vector<State> states,
-                             Exchange<State>(*channel_, label_, {&state, 1}));
+                             Exchange<State>({&state, 1}));
   exchanged_ = absl::Now();
   const auto failed = static_cast<int>(std::ranges::find(states, kFailed) - states.begin());
   if (failed == size()) return std::ranges::count(states, kDone) == size();
@@ -40,7 +39,7 @@ absl::StatusOr<std::string> Lockstep::Broadcast(std::string text, int root) {
   if (size() == 1) return text;
   const int64_t bytes = std::ssize(text);
   SHARDLINE_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes,
-                             Exchange<int64_t>(*channel_, label_, {&bytes, 1}));
+                             Exchange<int64_t>({&bytes, 1}));
   text.resize(sizes[root]);
   SHARDLINE_RETURN_IF_ERROR(channel_->Run({.kind = Collective::Kind::kBroadcast,
                                            .label = label_,
@@ -54,7 +53,7 @@ absl::StatusOr<std::vector<std::string>> Lockstep::Gather(std::string text) {
   if (size() == 1) return std::vector{std::move(text)};
   const int64_t bytes = std::ssize(text);
   SHARDLINE_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes,
-                             Exchange<int64_t>(*channel_, label_, {&bytes, 1}));
+                             Exchange<int64_t>({&bytes, 1}));
   // Rank 0's own is often much the longest, and need not travel.
   const int64_t most = *std::max_element(sizes.begin() + 1, sizes.end());
   std::string sent = rank() == 0 ? "" : text;

@@ -2,6 +2,7 @@
 #define SHARDLINE_COMM_HEALTH_LOCKSTEP_H_
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/clock.h"
 #include "comm/collective/channel.h"
+#include "comm/collective/exchange.h"
 
 namespace shardline {
 
@@ -37,6 +39,19 @@ class Lockstep {
   absl::StatusOr<std::string> Broadcast(std::string text, int root = 0);
   // Only rank 0 gets the texts.
   absl::StatusOr<std::vector<std::string>> Gather(std::string text);
+  // Every rank's `own`, which must have one length, joined in rank order.
+  template <typename T>
+  absl::StatusOr<std::vector<T>> Exchange(std::span<const T> own) {
+    if (size() == 1) return std::vector<T>(own.begin(), own.end());
+    return shardline::Exchange<T>(*channel_, label_, own);
+  }
+  // For several ranks. Rank i's `sends[j]` becomes rank j's `receives[i]`.
+  absl::Status AllToAll(std::vector<Piece> sends, std::vector<Piece> receives) {
+    return channel_->Run({.kind = Collective::Kind::kAllToAll,
+                          .label = label_,
+                          .sends = std::move(sends),
+                          .receives = std::move(receives)});
+  }
 
  private:
   enum State : uint8_t { kWorking, kDone, kFailed };

@@ -6,7 +6,7 @@
 #include "core/base/status_macros.h"
 #include "tools/cli/commands.h"
 #include "zero/checkpoint/checkpoint_format.h"
-#include "zero/checkpoint/checkpoint_reader.h"
+#include "zero/checkpoint/checkpoint_search.h"
 #include "zero/checkpoint/checkpoint_summary.h"
 #include "zero/layout/format_bytes.h"
 
@@ -38,7 +38,7 @@ int64_t BytesOf(const Manifest::Array& array) { return ElementsOf(array) * ItemB
 }  // namespace
 
 absl::StatusOr<Report> InspectCheckpoint(const std::string& path) {
-  SHARDLINE_ASSIGN_OR_RETURN(const auto reader, CheckpointReader::Open(path, {}));
+  SHARDLINE_ASSIGN_OR_RETURN(const auto reader, OpenCheckpoint(path, {}));
   SHARDLINE_ASSIGN_OR_RETURN(const CheckpointSummary summary, Summarize(*reader));
   const Manifest& manifest = reader->manifest();
   std::map<std::string, int64_t> sizes;
@@ -77,7 +77,7 @@ absl::StatusOr<Report> InspectCheckpoint(const std::string& path) {
 }
 
 absl::StatusOr<Report> VerifyCheckpoint(const std::string& path) {
-  SHARDLINE_ASSIGN_OR_RETURN(const auto reader, CheckpointReader::Open(path, {}));
+  SHARDLINE_ASSIGN_OR_RETURN(const auto reader, OpenCheckpoint(path, {}));
   const Manifest& manifest = reader->manifest();
   int64_t bytes = 0;
   for (const Manifest::Array& array : manifest.arrays()) bytes += BytesOf(array);

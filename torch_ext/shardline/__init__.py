@@ -22,6 +22,7 @@ from shardline._deepspeed.sections import DeepSpeedConfig
 from shardline._job.distributed import init_distributed
 from shardline._plain.checkpoints import load_checkpoint, save_checkpoint, save_weights
 from shardline._plain.clipping import clip_grad_norm_
+from shardline._plain.resume import resume
 from shardline._plain.shard import shard
 from shardline._plain.stage_ties import tie_across_stages
 from shardline._util import exit as _exit
@@ -42,6 +43,7 @@ __all__ = [
     "initialize",
     "load_checkpoint",
     "ops",
+    "resume",
     "save_checkpoint",
     "save_weights",
     "shard",

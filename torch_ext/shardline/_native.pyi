@@ -277,17 +277,34 @@ class StepState:
     futile_skips: int
 
 # A directory, a tag, and whether `latest` is to name it.
-_Target = tuple[bytes, bytes, bool]
 
 _Region = tuple[tuple[tuple[int, int], ...], ...]  # Empty for all of an array.
+
+class MemoryFile:
+    def __init__(self, path: str, /) -> None: ...
+    def tag(self) -> str: ...
+    def seconds(self) -> float: ...
+
+class CheckpointTarget:
+    def __init__(
+        self,
+        directory: bytes = ...,
+        tag: bytes | str = ...,
+        latest: bool = ...,
+        node_local: bool = ...,
+        keep: int = ...,
+        memory: MemoryFile | None = ...,
+        host: int = ...,
+    ) -> None: ...
 
 class CheckpointReader:
     def __init__(self, path: bytes, /) -> None: ...
     def describe(self) -> dict[str, Any]: ...
     def read(self, key: str, region: _Region, first: int, to: Capsule, /) -> None: ...
+    def close(self) -> None: ...
 
 def write_checkpoint(
-    target: _Target, manifest: str, fill: Callable[[str, int, memoryview], None], /
+    target: CheckpointTarget, manifest: str, fill: Callable[[str, int, memoryview], None], /
 ) -> None: ...
 
 class Engine:
@@ -384,7 +401,7 @@ class Engine:
     def write_steps(self, index: int, steps: int, /) -> None: ...
     def save(
         self,
-        target: _Target,
+        target: CheckpointTarget,
         params: list[tuple[int, str, list[int], _Region]],
         attachments: list[tuple[str, str, list[int], Capsule, _Region, int, int]],
         io_options: str,
@@ -393,7 +410,7 @@ class Engine:
     ) -> bool: ...
     def finish_save(self) -> None: ...
     def find_checkpoint(
-        self, directory: bytes, tag: bytes | None, io_options: str, /
+        self, target: CheckpointTarget, io_options: str, /
     ) -> CheckpointReader | None: ...
     def restore(
         self,

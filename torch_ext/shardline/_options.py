@@ -111,6 +111,9 @@ class Options:
     graph_passes: bool  # Compiling applies GRAPH_PASSES.
     disabled_passes: tuple[str, ...]
     async_save: bool
+    node_local_storage: bool = False  # Each host may have its own directory for checkpoints.
+    keep_checkpoints: int | None = None  # None keeps all.
+    snapshot_steps: int | Literal["auto"] | None = None  # From one to the next. None takes none.
 
     # What the user calls each field that a message may mention. See `name`.
     names: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -174,6 +177,9 @@ class Options:
         if not self.offload_activations or not (on_gpu or directory):
             return Offload()
         return Offload(Tier.HOST) if on_gpu else Offload(Tier.DISK, directory)
+
+    def uses_background_lane(self) -> bool:
+        return self.async_save or self.node_local_storage or self.snapshot_steps is not None
 
     def uses_disk(self) -> bool:
         offloads = (self.offload_state, self.offload_weights, self.activation_offload(False))

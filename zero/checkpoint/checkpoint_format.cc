@@ -173,6 +173,10 @@ int64_t TableBytes(int64_t data_bytes) {
   return CeilDiv(data_bytes, kChecksumBlockBytes) * int64_t{sizeof(uint64_t)};
 }
 
+int64_t FileBytes(const Manifest::File& facts, const PieceMap& map, int file) {
+  return facts.header_bytes() + map.DataBytes(file) + TableBytes(map.DataBytes(file));
+}
+
 std::string MakeHeader(const Manifest& manifest, const PieceMap& map, int file,
                        std::string_view name) {
   std::string json = absl::StrCat(R"({"__metadata__":{"shardline":)", Quoted(name), "}");

@@ -52,6 +52,9 @@ void SortArrays(Manifest& manifest);
 // The size of the table of checksums for so much data.
 int64_t TableBytes(int64_t data_bytes);
 
+// The size of the file with that number, of which `facts` need have only the header's.
+int64_t FileBytes(const Manifest::File& facts, const PieceMap& map, int file);
+
 // The file's safetensors header, in whole pages.
 std::string MakeHeader(const Manifest& manifest, const PieceMap& map, int file,
                        std::string_view name);

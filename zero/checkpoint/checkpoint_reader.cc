@@ -2,19 +2,15 @@
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
 #include <cstring>
 #include <filesystem>
 #include <numeric>
-#include <system_error>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/memory/memory.h"
-#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "aio/disk_error.h"
 #include "aio/pinned_memory.h"
 #include "core/base/math.h"
 #include "core/base/status_macros.h"
@@ -62,106 +58,37 @@ void DecodeRun(DType dtype, const char* codes, const char* scales, const CommonR
   }
 }
 
-absl::StatusOr<std::string> ReadBytes(Io& io, std::shared_ptr<File> file, int64_t offset,
-                                      int64_t bytes) {
-  const auto text = std::make_shared<std::string>(bytes, '\0');
-  SHARDLINE_RETURN_IF_ERROR(
-      io.Read(std::move(file), offset, {text->data(), bytes, text})->Synchronize());
-  return std::move(*text);
-}
-
-absl::StatusOr<std::string> ReadText(Io& io, const std::string& path, int64_t most_bytes) {
-  SHARDLINE_ASSIGN_OR_RETURN(auto file, io.Open(path, File::Mode::kRead));
-  SHARDLINE_ASSIGN_OR_RETURN(const int64_t bytes, file->Size());
-  return ReadBytes(io, std::move(file), 0, std::min(bytes, most_bytes));
-}
-
-absl::StatusOr<std::string> ReadManifest(Io& io, const fs::path& home) {
-  auto text = ReadText(io, home / kManifestName, 1024 * kMiB);
-  std::error_code error;
-  if (ErrnoOf(text.status()) != ENOENT || !fs::is_directory(home, error)) return text;
-  return absl::NotFoundError(absl::StrCat(
-      text.status().message(),
-      ". If DeepSpeed wrote this checkpoint, convert it with `shardline checkpoint import`"));
-}
-
-// Empty if there is no such checkpoint.
-absl::StatusOr<std::string> ChooseTag(Io& io, const fs::path& directory,
-                                      const std::optional<std::string>& given) {
-  if (given.has_value()) {
-    std::error_code error;
-    const bool absent = fs::status(directory / *given, error).type() == fs::file_type::not_found;
-    return absent ? "" : *given;
-  }
-  const std::string path = directory / kLatestName;
-  const absl::StatusOr<std::string> text = ReadText(io, path, kPageBytes);
-  if (ErrnoOf(text.status()) == ENOENT) return "";
-  SHARDLINE_RETURN_IF_ERROR(text.status());
-  std::string tag(absl::StripAsciiWhitespace(*text));
-  if (const absl::Status status = CheckTag(tag); !status.ok()) {
-    return absl::DataLossError(absl::StrCat("'", path, "' is damaged: ", status.message()));
-  }
-  if (std::error_code error; !fs::exists(directory / tag, error) && !error) {
-    return absl::NotFoundError(absl::StrCat("'", path, "' names '", tag, "', which is missing"));
-  }
-  return tag;
-}
-
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<CheckpointReader>> CheckpointReader::Find(
-    const std::string& directory, const std::optional<std::string>& tag,
-    const CheckpointStorage& storage, Lockstep& ranks) {
-  auto reader = absl::WrapUnique(new CheckpointReader(storage));
-  const std::string asked = tag.has_value() ? absl::StrCat("'", *tag, "'") : "none";
-  SHARDLINE_ASSIGN_OR_RETURN(const std::string first, ranks.Broadcast(asked));
-  std::string chosen;
-  std::string text;
-  const auto look = [&]() -> absl::Status {
-    if (tag.has_value()) SHARDLINE_RETURN_IF_ERROR(CheckTag(*tag));
-    if (asked != first) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("the tag is ", asked, ", but ", first, " on rank ", ranks.job_rank(0)));
-    }
-    SHARDLINE_ASSIGN_OR_RETURN(reader->io_, Io::Create(storage.io, storage.calls));
-    if (ranks.rank() != 0) return absl::OkStatus();  // Their caches may have an older one.
-    SHARDLINE_ASSIGN_OR_RETURN(chosen, ChooseTag(*reader->io_, directory, tag));
-    if (chosen.empty()) return absl::OkStatus();
-    SHARDLINE_ASSIGN_OR_RETURN(text, ReadManifest(*reader->io_, fs::path(directory) / chosen));
-    return absl::OkStatus();
-  };
-  SHARDLINE_RETURN_IF_ERROR(ranks.Agree(look()));
-  SHARDLINE_ASSIGN_OR_RETURN(chosen, ranks.Broadcast(chosen));
-  if (chosen.empty()) return nullptr;
-  SHARDLINE_ASSIGN_OR_RETURN(text, ranks.Broadcast(std::move(text)));
-  reader->path_ = fs::path(directory) / chosen;
-  SHARDLINE_RETURN_IF_ERROR(reader->Parse(text));
-  return reader;
-}
-
-absl::StatusOr<std::unique_ptr<CheckpointReader>> CheckpointReader::Open(
-    const std::string& path, const CheckpointStorage& storage) {
-  auto reader = absl::WrapUnique(new CheckpointReader(storage));
-  SHARDLINE_ASSIGN_OR_RETURN(reader->io_, Io::Create(storage.io, storage.calls));
-  SHARDLINE_ASSIGN_OR_RETURN(const std::string tag, ChooseTag(*reader->io_, path, std::nullopt));
-  reader->path_ = tag.empty() ? path : (fs::path(path) / tag).string();
-  SHARDLINE_ASSIGN_OR_RETURN(const std::string text, ReadManifest(*reader->io_, reader->path_));
-  SHARDLINE_RETURN_IF_ERROR(reader->Parse(text));
-  return reader;
-}
-
-absl::Status CheckpointReader::Parse(const std::string& text) {
-  SHARDLINE_ASSIGN_OR_RETURN(manifest_, DecodeManifest(text, fs::path(path_) / kManifestName));
-  SHARDLINE_ASSIGN_OR_RETURN(map_, PieceMap::Create(manifest_, manifest_.files_size()));
-  version_ = VersionOf(text);
+absl::StatusOr<std::unique_ptr<CheckpointReader>> CheckpointReader::Create(
+    std::string path, const std::string& manifest, OpenStoredFile open,
+    const CheckpointStorage& storage) {
+  auto reader = absl::WrapUnique(new CheckpointReader());
+  Manifest& parsed = reader->manifest_;
+  SHARDLINE_ASSIGN_OR_RETURN(parsed, DecodeManifest(manifest, fs::path(path) / kManifestName));
+  SHARDLINE_ASSIGN_OR_RETURN(reader->map_, PieceMap::Create(parsed, parsed.files_size()));
+  reader->path_ = std::move(path);
+  reader->open_file_ = std::move(open);
+  reader->version_ = VersionOf(manifest);
   int64_t bytes = 1;
-  for (int place = 0; place < manifest_.arrays_size(); ++place) {
-    const Manifest::Array& array = manifest_.arrays(place);
-    places_[array.key()] = place;
+  for (int place = 0; place < parsed.arrays_size(); ++place) {
+    const Manifest::Array& array = parsed.arrays(place);
+    reader->places_[array.key()] = place;
     bytes += ElementsOf(array) * ItemBytes(array);
   }
-  window_bytes_ = RoundUp(std::clamp<int64_t>(window_bytes_, 1, bytes), kChecksumBlockBytes);
-  return absl::OkStatus();
+  reader->window_bytes_ =
+      RoundUp(std::clamp<int64_t>(storage.staging_bytes / 4, 1, bytes), kChecksumBlockBytes);
+  return reader;
+}
+
+void CheckpointReader::UseVerified(OpenStoredFile open) {
+  open_file_ = std::move(open);
+  open_.clear();
+  is_verified_ = true;
+}
+
+int64_t CheckpointReader::FileBytes(int file) const {
+  return shardline::FileBytes(manifest_.files(file), map_, file);
 }
 
 const Manifest::Array* CheckpointReader::array(std::string_view key) const {
@@ -173,10 +100,10 @@ std::string CheckpointReader::PathOf(int file) const {
   return fs::path(path_) / manifest_.files(file).name();
 }
 
-absl::StatusOr<std::shared_ptr<File>> CheckpointReader::OpenFile(int file) {
+absl::StatusOr<std::shared_ptr<StoredFile>> CheckpointReader::OpenFile(int file) {
   if (const auto found = open_.find(file); found != open_.end()) return found->second;
   if (open_.size() >= kMostOpenFiles) open_.erase(std::prev(open_.end()));
-  SHARDLINE_ASSIGN_OR_RETURN(auto opened, io_->Open(PathOf(file), File::Mode::kRead));
+  SHARDLINE_ASSIGN_OR_RETURN(auto opened, open_file_(manifest_.files(file).name()));
   return open_[file] = opened;
 }
 
@@ -199,10 +126,10 @@ absl::StatusOr<const CheckpointReader::Index*> CheckpointReader::IndexOf(int fil
     return damaged("it has ", size, " bytes, not ", table_start + table_bytes);
   }
   SHARDLINE_ASSIGN_OR_RETURN(const std::string header,
-                             ReadBytes(*io_, opened, 0, expected.header_bytes()));
+                             ReadStored(*opened, 0, expected.header_bytes()));
   if (ChecksumOf(header) != expected.header_checksum()) return damaged("its header is wrong");
   SHARDLINE_ASSIGN_OR_RETURN(const std::string table,
-                             ReadBytes(*io_, opened, table_start, table_bytes));
+                             ReadStored(*opened, table_start, table_bytes));
   if (ChecksumOf(table) != expected.table_checksum()) return damaged("its checksums are wrong");
   index.table.resize(table.size() / sizeof(uint64_t));
   std::ranges::copy(table, reinterpret_cast<char*>(index.table.data()));
@@ -225,7 +152,7 @@ absl::Status CheckpointReader::Stream(
     return windows_.Slice((at - first) % (2 * window_bytes_), std::min(window_bytes_, last - at));
   };
   const auto start = [&](int64_t at) {
-    return at < last ? io_->Read(opened, header + at, window(at)) : nullptr;
+    return at < last ? opened->Read(header + at, window(at)) : nullptr;
   };
   EventPtr next = start(first);
   const absl::Cleanup settle = [&] {
@@ -251,7 +178,12 @@ absl::Status CheckpointReader::Stream(
   return absl::OkStatus();
 }
 
+absl::Status CheckpointReader::VerifyFile(int file, Lockstep& ranks) {
+  return Stream(file, 0, map_.DataBytes(file), [&](std::span<const char>) { return ranks.Tick(); });
+}
+
 absl::Status CheckpointReader::Verify(int part, int parts, Lockstep& ranks) {
+  if (is_verified_) return absl::OkStatus();
   // The files' blocks are numbered through. Each file has one more, which stands for its header.
   const auto blocks_of = [&](int file) {
     return CeilDiv(map_.DataBytes(file), kChecksumBlockBytes) + 1;

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -12,13 +11,13 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "aio/io.h"
 #include "comm/health/lockstep.h"
 #include "core/device/buffer.h"
 #include "zero/checkpoint/checkpoint.pb.h"
 #include "zero/checkpoint/checkpoint_storage.h"
 #include "zero/checkpoint/piece_map.h"
 #include "zero/checkpoint/regions.h"
+#include "zero/checkpoint/stored_file.h"
 
 namespace shardline {
 
@@ -26,14 +25,12 @@ namespace shardline {
 // be right. Errors name the file. Not thread-safe.
 class CheckpointReader {
  public:
-  // Collective. Opens the tag in `directory`, or the one that `latest` names on rank 0. Returns
-  // null if there is no such tag, or no `latest`.
-  static absl::StatusOr<std::unique_ptr<CheckpointReader>> Find(
-      const std::string& directory, const std::optional<std::string>& tag,
-      const CheckpointStorage& storage, Lockstep& ranks);
-  // For one rank. `path` is a tag's directory, or one with `latest`.
-  static absl::StatusOr<std::unique_ptr<CheckpointReader>> Open(const std::string& path,
-                                                                const CheckpointStorage& storage);
+  // `manifest` is the text of that file, and `path` what errors call its directory. Most callers
+  // get their reader from checkpoint_search.h.
+  static absl::StatusOr<std::unique_ptr<CheckpointReader>> Create(std::string path,
+                                                                  const std::string& manifest,
+                                                                  OpenStoredFile open,
+                                                                  const CheckpointStorage& storage);
 
   // Of the tag's directory.
   const std::string& path() const { return path_; }
@@ -44,6 +41,12 @@ class CheckpointReader {
 
   // Checks one of `parts` equal parts of the data. Together they cover every byte of every file.
   absl::Status Verify(int part, int parts, Lockstep& ranks);
+  // Checks all of one file.
+  absl::Status VerifyFile(int file, Lockstep& ranks);
+  // The size that a file must have.
+  int64_t FileBytes(int file) const;
+  // From now on it reads these files, which have been verified. So Verify has nothing left to do.
+  void UseVerified(OpenStoredFile open);
 
   // Fills `to` with the flat elements of `region` from `first` on, however the array is cut. It is
   // one of the manifest's, and an empty `region` is all of it. An encoded array gives fp32
@@ -69,12 +72,10 @@ class CheckpointReader {
     int64_t place;
   };
 
-  explicit CheckpointReader(const CheckpointStorage& storage)
-      : window_bytes_(storage.staging_bytes / 4) {}
+  CheckpointReader() = default;
 
-  absl::Status Parse(const std::string& text);
   std::string PathOf(int file) const;
-  absl::StatusOr<std::shared_ptr<File>> OpenFile(int file);
+  absl::StatusOr<std::shared_ptr<StoredFile>> OpenFile(int file);
   absl::StatusOr<const Index*> IndexOf(int file);
   // Gives the array of an encoded one's scales.
   absl::StatusOr<const Manifest::Array*> ScalesOf(const Manifest::Array& array) const;
@@ -89,16 +90,17 @@ class CheckpointReader {
   absl::Status Stream(int file, int64_t begin, int64_t end,
                       absl::FunctionRef<absl::Status(std::span<const char>)> visit);
 
-  int64_t window_bytes_;
+  int64_t window_bytes_ = 0;
   std::string path_;
   int version_ = 0;
   Manifest manifest_;
   PieceMap map_;
   std::map<std::string_view, int> places_;
   std::map<int, Index> indices_;
-  std::map<int, std::shared_ptr<File>> open_;
+  OpenStoredFile open_file_;
+  bool is_verified_ = false;
+  std::map<int, std::shared_ptr<StoredFile>> open_;
   Buffer windows_;  // Two: one is read while the other is checked.
-  std::unique_ptr<Io> io_;
 };
 
 }  // namespace shardline

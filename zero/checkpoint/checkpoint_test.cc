@@ -22,7 +22,7 @@
 #include "core/base/test_matchers.h"
 #include "gtest/gtest.h"
 #include "zero/checkpoint/checkpoint_format.h"
-#include "zero/checkpoint/checkpoint_reader.h"
+#include "zero/checkpoint/checkpoint_search.h"
 #include "zero/checkpoint/checkpoint_writer.h"
 #include "zero/checkpoint/test_power_cuts.h"
 
@@ -89,7 +89,7 @@ absl::StatusOr<int> Generation(const std::string& directory,
                                const CheckpointStorage& storage = Storage()) {
   Lockstep alone;
   SHARDLINE_ASSIGN_OR_RETURN(const auto reader,
-                             CheckpointReader::Find(directory, tag, storage, alone));
+                             FindCheckpoint({directory, tag.value_or("")}, storage, alone));
   if (reader == nullptr) return kAbsent;
   SHARDLINE_RETURN_IF_ERROR(reader->Verify(0, 1, alone));
   const Manifest::Array& array = *reader->array("weight/w");
@@ -235,7 +235,7 @@ TEST(CheckpointTest, ThePartsOfAVerificationCoverEveryBlock) {
     std::string damaged = whole;
     damaged[at] ^= 1;
     std::ofstream(path) << damaged;
-    const auto reader = *CheckpointReader::Open(root.path(), Storage());
+    const auto reader = *OpenCheckpoint(root.path(), Storage());
     for (const int parts : {1, 2, 3, 7}) {
       int failed = 0;
       Lockstep alone;

@@ -11,14 +11,6 @@
 #include "zero/checkpoint/checkpoint_format.h"
 
 namespace shardline {
-namespace {
-
-// So that it is hashed from the cache. A GPU and the disk tier still get requests of a fair size.
-constexpr int64_t kSliceBytes = kMiB;
-// No sync may take so long that it looks like a stall, nor the page cache fill the host.
-constexpr int64_t kMostCachedBytes = 256 * kMiB;
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<PieceWriter>> PieceWriter::Create(Io& io, const std::string& path,
                                                                  int64_t ring_bytes,

@@ -11,12 +11,19 @@
 #include "absl/status/statusor.h"
 #include "aio/io.h"
 #include "comm/health/lockstep.h"
+#include "core/base/math.h"
 #include "core/device/buffer.h"
 #include "core/device/device.h"
 #include "zero/checkpoint/checkpoint.pb.h"
 #include "zero/checkpoint/piece_map.h"
 
 namespace shardline {
+
+// The most of a piece that is filled at once, so that it is hashed from the cache. A GPU and the
+// disk tier still get requests of a fair size.
+constexpr int64_t kSliceBytes = kMiB;
+// No sync may take so long that it looks like a stall, nor the page cache fill the host.
+constexpr int64_t kMostCachedBytes = 256 * kMiB;
 
 // Writes bytes of this rank's piece of an array, from `offset` in the piece, to host memory.
 // Offsets are multiples of kChecksumBlockBytes, and a page after `to` may be overwritten.

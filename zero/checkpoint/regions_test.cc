@@ -21,7 +21,7 @@
 #include "core/base/test_matchers.h"
 #include "gtest/gtest.h"
 #include "zero/checkpoint/checkpoint_format.h"
-#include "zero/checkpoint/checkpoint_reader.h"
+#include "zero/checkpoint/checkpoint_search.h"
 #include "zero/checkpoint/checkpoint_writer.h"
 
 namespace shardline {
@@ -150,7 +150,7 @@ TEST(RegionsTest, AnyRangeOfAnyRegionIsReadFromAnyOthers) {
     }
     const TestDirectory root;
     SavePieces(root.path(), pieces);
-    const auto reader = *CheckpointReader::Open(root.path(), {.staging_bytes = 1});
+    const auto reader = *OpenCheckpoint(root.path(), {.staging_bytes = 1});
     ASSERT_EQ(reader->manifest().arrays_size(), 150);
     for (const Manifest::Array& array : reader->manifest().arrays()) {
       ArrayRegion region = WholeRegion(array.shape());
@@ -175,7 +175,7 @@ TEST(RegionsTest, ShortRunsShareTheirReads) {
   const auto calls = std::make_shared<FaultySystemCalls>();
   CheckpointStorage storage = {.calls = calls};
   storage.io.set_backend(IoOptions::THREADS);
-  const auto reader = *CheckpointReader::Open(root.path(), storage);
+  const auto reader = *OpenCheckpoint(root.path(), storage);
   // There are 25 blocks, and a run for every row.
   calls->Fail(FaultySystemCalls::Call::kRead, 25, EIO, FaultySystemCalls::kForever);
   const ArrayRegion column = {{{0, 100'000}}, {{2, 3}}};
@@ -193,7 +193,7 @@ TEST(RegionsTest, OnlyTheArrayWithAnUnknownEncodingIsRefused) {
   encoded.mutable_encoding()->add_companions("weight/scales");
   const TestDirectory root;
   SavePieces(root.path(), {{{encoded, {}}, {MakeArray("scales", {2}), {}}}});
-  const auto reader = *CheckpointReader::Open(root.path(), {});
+  const auto reader = *OpenCheckpoint(root.path(), {});
   Lockstep alone;
   EXPECT_OK(reader->Verify(0, 1, alone));
   EXPECT_OK(ReadValues(*reader, *reader->array("weight/scales"), {}, 0, 2));

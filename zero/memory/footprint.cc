@@ -29,6 +29,7 @@ class Predictor {
     AddReductions();
     AddStaging();
     AddActivations();
+    AddSnapshots();
   }
 
   const Footprint& result() const { return result_; }
@@ -151,6 +152,23 @@ class Predictor {
     // The rooms of the first steps, when all were offloaded, stay.
     Rest(options_.planner().offload_activations().tier(), MemoryCategory::kActivations,
          movable + movable / 8);
+  }
+
+  void AddSnapshots() {
+    if (options_.snapshot_copies() == 0) return;
+    int64_t bytes = kMiB;  // For the documents.
+    for (const ParamId id : layout_.ids()) {
+      const Param& param = layout_[id];
+      bytes += param.shard_bytes() + kPageBytes / 4;  // The latter for the file's header.
+      if (!param.trainable) continue;
+      if (param.has_master) bytes += param.shard_numel * kFloatBytes;
+      for (int array = 0; array < options_.moments(); ++array) {
+        bytes += BytesOf(param.moment_dtypes[std::min(array, 1)], param.shard_numel);
+      }
+      bytes += options_.params(static_cast<int>(id)).own_state_bytes();
+    }
+    const int64_t checksums = bytes / 4096;
+    host_[MemoryCategory::kSnapshots] += options_.snapshot_copies() * (bytes + checksums);
   }
 
   const EngineOptions& options_;

@@ -21,6 +21,7 @@ enum class MemoryCategory : uint8_t {
   kOptimizerState,
   kBuckets,
   kActivations,
+  kSnapshots,
   kStaging,  // For what is on its way between tiers.
 };
 

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from shardline._checkpoint.export_directory import WEIGHT_FILES
-from shardline._util.logging import logger
 
 _MOST_LISTED = 20
 _MANIFEST = "manifest.txtpb"  # Also in zero/checkpoint/checkpoint_format.h.
@@ -37,7 +36,6 @@ def check_new_run(directory: Path, tag: Any) -> None:
             f"{where} has no checkpoint, but the weights {files[0]!r}. Load them with "
             "load_state_dict or zero.load_safetensors, or give a new run its own directory"
         )
-    logger.warning("nothing is loaded: %s has no checkpoint", where)
 
 
 def _folders(directory: Path, pattern: str) -> str:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from shardline import _native
 from shardline._options import Options
 from shardline._util.bridge import text_proto
 from shardline._util.paths import local_path
@@ -19,7 +20,17 @@ def tag_of(tag: Any) -> bytes:
             f"`tag` must be a name or a number, not a {type(tag).__name__}. "
             "State of your own goes in `client_state=`"
         )
-    return str(tag).encode()
+    if not (name := str(tag)):
+        raise ValueError("'' cannot be a tag. Pass None for the default")
+    return name.encode()
+
+
+def directory_target(
+    options: Options, directory: bytes, tag: bytes, latest: bool = True
+) -> _native.CheckpointTarget:
+    """To find a checkpoint, an empty `tag` stands for the latest."""
+    keep = options.keep_checkpoints or 0
+    return _native.CheckpointTarget(directory, tag, latest, options.node_local_storage, keep)
 
 
 def io_options(options: Options) -> str:

@@ -90,7 +90,8 @@ class Conversion:
             for key, (array, _) in self._arrays.items()
         ]
         manifest = text_proto({"arrays": arrays} | self._manifest)
-        _native.write_checkpoint((os.fsencode(directory), tag.encode(), True), manifest, fill)
+        target = _native.CheckpointTarget(os.fsencode(directory), tag)
+        _native.write_checkpoint(target, manifest, fill)
 
     def _add(self, key: str, shape: list[int], parts: list[torch.Tensor], steps: int = 0) -> None:
         self._arrays[key] = Array(parts[0].dtype, shape, steps), functools.partial(Joined, parts)

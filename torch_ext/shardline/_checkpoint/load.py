@@ -1,14 +1,16 @@
 """Loads a checkpoint. All that can be refused beforehand is refused before anything changes."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from shardline import _native
 from shardline._checkpoint import optimizer_state, training_state
 from shardline._checkpoint.absence import check_new_run
 from shardline._checkpoint.all_ranks import AllRanks
-from shardline._checkpoint.arguments import directory_of, io_options, tag_of
+from shardline._checkpoint.arguments import directory_of, directory_target, io_options, tag_of
 from shardline._checkpoint.model_load import ModelLoad
 from shardline._checkpoint.model_state import ModelState
 from shardline._checkpoint.open_checkpoint import OpenCheckpoint, ranges_of
@@ -18,6 +20,7 @@ from shardline._checkpoint.training_state import Parts
 from shardline._checkpoint.whole_model import WholeModel
 from shardline._optim import lost_state, random_state
 from shardline._params.handle import ParamHandle
+from shardline._util.logging import logger
 from shardline._util.profiling import in_range
 
 _LABEL = "the start of load_checkpoint"
@@ -34,24 +37,56 @@ def load(
     custom: Callable[..., Any] | None,
 ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
     """Collective. Returns the checkpoint's path and its client state, unless the run is new."""
-    native, ranks = source.runtime.native, AllRanks(source.runtime, _LABEL)
-    stage = ranks.mesh.stage
+    ranks, snapshots = AllRanks(source.runtime, _LABEL), source.snapshots
     with ranks.together():
         directory = directory_of(load_dir, "load_dir")
-        name = None if tag is None else tag_of(tag)
-    label = f"{_LABEL}, with {parts} and {'a' if custom else 'no'} custom_load_fn"
-    reader = native.find_checkpoint(directory, name, io_options(source.runtime.options))
-    if reader is None:
-        with ranks.together():
-            if ranks.is_first:
-                check_new_run(Path(os.fsdecode(directory)), tag)
-        return None, None
+        name = b"" if tag is None else tag_of(tag)
+    if snapshots is not None and (kept := snapshots.instead_of_load(source, parts.progress)):
+        return kept
+    with found(source, directory_target(source.runtime.options, directory, name)) as checkpoint:
+        if checkpoint is not None:
+            own = take(source, scheduler, progress, checkpoint, parts, custom)
+            if snapshots is not None:
+                snapshots.after_load(source, checkpoint.path, parts.progress)
+            return checkpoint.path, own.get("client_state", {})
+    with ranks.together():
+        if ranks.is_first or source.runtime.options.node_local_storage:
+            check_new_run(Path(os.fsdecode(directory)), tag)
+    if ranks.is_first:
+        logger.warning("nothing is loaded: %r has no checkpoint", os.fsdecode(directory))
+    return None, None
 
+
+@contextlib.contextmanager
+def found(
+    source: CheckpointSource, target: _native.CheckpointTarget
+) -> Iterator[OpenCheckpoint | None]:
+    """Collective. A rank may serve the others until the block ends, so its reads must be in a
+    `together`."""
+    reader = source.runtime.native.find_checkpoint(target, io_options(source.runtime.options))
+    if reader is None:
+        yield None
+        return
+    with contextlib.closing(reader):
+        yield OpenCheckpoint(reader)
+
+
+def take(
+    source: CheckpointSource,
+    scheduler: Any,
+    progress: Stateful,
+    checkpoint: OpenCheckpoint,
+    parts: Parts,
+    custom: Callable[..., Any] | None = None,
+) -> dict[str, Any]:
+    """Collective. Loads a checkpoint that has been found, and returns this rank's document."""
+    ranks = AllRanks(source.runtime, _LABEL)
+    stage = ranks.mesh.stage
+    label = f"{_LABEL}, with {parts} and {'a' if custom else 'no'} custom_load_fn"
     with ranks.together():
         model = ModelState.of_source(source)
     elsewhere = WholeModel(ranks, model).elsewhere
     with ranks.together(label):
-        checkpoint = OpenCheckpoint(reader)
         own = checkpoint.of_place(ranks.mesh)
         saved = SavedModel(checkpoint, own)
         weights = ModelLoad(source.model, model, saved, parts.strict, custom, elsewhere)
@@ -87,11 +122,12 @@ def load(
             restore_optimizer()
             if parts.progress:
                 progress.load_state_dict(checkpoint.common)
+            if parts.progress and parts.random:
                 random_state.restore(own.get("random", {}), source.runtime.device)
     except Exception as error:
         error.add_note(f"{checkpoint.path!r} is loaded only in part. Load again before you go on.")
         raise
-    return checkpoint.path, own.get("client_state", {})
+    return own
 
 
 def _restore(

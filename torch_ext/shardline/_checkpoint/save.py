@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from shardline import _native
 from shardline._checkpoint import optimizer_state, saved_model, training_state
 from shardline._checkpoint.all_ranks import AllRanks
-from shardline._checkpoint.arguments import directory_of, io_options, tag_of
+from shardline._checkpoint.arguments import directory_of, directory_target, io_options, tag_of
 from shardline._checkpoint.model_state import ModelState, transformers_configs
 from shardline._checkpoint.open_checkpoint import (
     COMMON,
@@ -51,26 +52,54 @@ def save(
 ) -> None:
     """Collective. `scheduler` is saved if it has a `state_dict`."""
     options, ranks = source.runtime.options, AllRanks(source.runtime, _LABEL)
-    in_background = options.async_save
-    native, first = source.runtime.native, ranks.is_first
-    native.finish_save()
+    source.runtime.native.finish_save()
     with ranks.together():
         directory = directory_of(save_dir, "save_dir")
         name = tag_of(tag)
         if not isinstance(client_state, Mapping | None):
             raise ValueError(f"`client_state` must be a dict, not {type(client_state).__name__}")
+        own = {"client_state": dict(client_state or {})}
+        if source.snapshots is not None:
+            own |= source.snapshots.before_save(source, directory, name, own["client_state"])
+    if ranks.is_first and source.has_gradients:
+        logger.warning(
+            "a checkpoint holds no gradients, so this one resumes at the start of the accumulation "
+            "window. Save right after a step that updates the weights"
+        )
+    target = directory_target(options, directory, name, bool(save_latest))
+    goes_on = write(source, scheduler, progress, target, own, options.async_save, exclude_frozen)
+    if options.async_save and not goes_on and ranks.is_first:
+        logger.warning(
+            "the save was not asynchronous: %s has no room for a copy of each rank's share of "
+            "the weights that are not sharded",
+            options.name("memory_budget"),
+        )
+
+
+def write(
+    source: CheckpointSource,
+    scheduler: Any,
+    progress: Stateful,
+    target: _native.CheckpointTarget,
+    fields: Mapping[str, Any],
+    in_background: bool,
+    exclude_frozen: bool = False,
+) -> bool:
+    """Collective. `fields` go into this rank's document. Returns whether a thread goes on with it."""
+    native, ranks = source.runtime.native, AllRanks(source.runtime, _LABEL)
+    native.finish_save()
     with ranks.together():
         whole = ModelState.of_source(source)
     source.settle_weights()
     model = whole.to_save(source.trained, exclude_frozen)
     of_mesh = WholeModel(ranks, model)
-    for_all, differing = _share_out(source, ranks, model, of_mesh)
+    for_all, differing = _share_out(ranks, model, of_mesh, copy=in_background)
     pieces = optimizer_state.pieces(source.managed, model.handles, source.runtime)
     common = training_state.describe(source, ranks, scheduler, whole)
     common |= saved_model.describe(ranks, whole, model, source.trained)
     with ranks.together():
         own: dict[str, Any] = {
-            "client_state": dict(client_state or {}),
+            **fields,
             "random": random_state.capture(source.runtime.device),
             "model": model.others | differing,
         }
@@ -81,30 +110,19 @@ def save(
         pieces |= {WEIGHT + n: Piece.of(v, model.regions.get(n)) for n, v in for_all.items()}
         # On every rank, since a value of the user's may be sharded, and reading it a collective.
         encoded = as_array(progress.state_dict() | common | transformers_configs(source.model))
-        if first:
+        if ranks.is_first:
             pieces[COMMON] = Piece.of(encoded)
         attachments = [_attachment(key, piece) for key, piece in pieces.items()]
-    if first and source.has_gradients:
-        logger.warning(
-            "a checkpoint holds no gradients, so this one resumes at the start of the accumulation "
-            "window. Save right after a step that updates the weights"
-        )
 
     params = [
         (h.index, key, list(h.region.shape if h.region else h.shape), ranges_of(h.region))
         for key, h in model.handles.items()
     ]
-    target = (directory, name, bool(save_latest))
     with source.write_guard.lent():
-        goes_on = native.save(target, params, attachments, io_options(options), in_background)
+        goes_on = native.save(target, params, attachments, io_options(source.runtime.options), in_background)
     if in_background:
         exit_status.also_in_worker(functools.partial(_finish, weakref.ref(source.runtime)))
-    if in_background and not goes_on and first:
-        logger.warning(
-            "the save was not asynchronous: %s has no room for a copy of each rank's share of "
-            "the weights that are not sharded",
-            options.name("memory_budget"),
-        )
+    return goes_on
 
 
 def _finish(runtime: Callable[[], Runtime | None]) -> None:
@@ -120,13 +138,14 @@ def _attachment(key: str, piece: Piece) -> Any:
 
 
 def _share_out(
-    source: CheckpointSource, ranks: AllRanks, model: ModelState, whole: WholeModel
+    ranks: AllRanks, model: ModelState, whole: WholeModel, copy: bool
 ) -> tuple[_Tensors, _Tensors]:
     """Collective. The entries that this rank stores for all, and those that it stores for itself.
 
     The values of the first rank that has an entry, or a region of one, are the model's. Another
     rank keeps only the whole entries in which it differs. An entry that is computed from weights,
-    and the same everywhere, goes to the rank that has least so far.
+    and the same everywhere, goes to the rank that has least so far. With `copy`, the next
+    forward pass may change the buffers.
     """
     tensors, rank = whole.tensors(), ranks.rank
     holders = {name: spread.holder(model.regions.get(name)) for name, spread in tensors.items()}
@@ -134,7 +153,6 @@ def _share_out(
     with ranks.together():
         sums = [checksum(model.buffers[n].clone()) if n in model.buffers else _NONE for n in names]
     of_all = ranks.exchange(sums, "the comparison of buffers") if sums else []
-    copy = source.runtime.options.async_save  # The next forward pass may change them.
     for_all, own = {}, {}
     for place, name in enumerate(names):
         if (holder := holders[name]) is None or name not in model.buffers:

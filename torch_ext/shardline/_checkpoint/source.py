@@ -1,10 +1,12 @@
 """What saving and loading need from the layers above them."""
 
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from torch import nn
 from torch.optim import Optimizer
 
+from shardline._checkpoint.followed import Followed
 from shardline._optim.managed import ManagedOptimizer
 from shardline._params.handle import ParamHandle
 from shardline._params.trained import Trained
@@ -22,13 +24,32 @@ class CheckpointSource(Protocol):
     managed: ManagedOptimizer | None
     write_guard: WriteGuard
     trained: Trained
+    followed: Followed
 
+    @property
+    def snapshots(self) -> "Witness | None": ...
     @property
     def has_gradients(self) -> bool: ...
     def trains(self, handle: ParamHandle) -> bool: ...
     def take_new_groups(self) -> None: ...
     def settle_weights(self, saving: bool = True) -> None: ...
     def after_restore(self) -> None: ...
+
+
+class Witness(Protocol):
+    """Hears of the script's saves and loads. `Snapshots` is one, and documents the methods."""
+
+    def before_save(
+        self,
+        source: CheckpointSource,
+        directory: bytes,
+        tag: bytes,
+        client_state: Mapping[str, Any],
+    ) -> dict[str, Any]: ...
+    def instead_of_load(
+        self, source: CheckpointSource, with_progress: bool
+    ) -> tuple[str, dict[str, Any]] | None: ...
+    def after_load(self, source: CheckpointSource, path: str, with_progress: bool) -> None: ...
 
 
 class Stateful(Protocol):

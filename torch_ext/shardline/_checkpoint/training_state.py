@@ -10,7 +10,8 @@ from shardline._checkpoint import document
 from shardline._checkpoint.all_ranks import AllRanks
 from shardline._checkpoint.model_state import ModelState
 from shardline._checkpoint.open_checkpoint import MOMENTS, OpenCheckpoint
-from shardline._checkpoint.optimizer_state import OBJECT, is_plain
+from shardline._checkpoint.optimizer_state import OBJECT
+from shardline._checkpoint.schedules import load_scheduler, scheduler_state, settings_of_groups
 from shardline._checkpoint.source import CheckpointSource
 from shardline._checkpoint.whole_model import merged
 from shardline._job.mesh import Mesh
@@ -27,6 +28,7 @@ class Parts:
     scheduler: bool
     progress: bool  # The counters, the data position, the loss scale and the random state.
     weights: bool = True  # If not, the model stays as it is, for a caller that has loaded it.
+    random: bool = True  # If not, `progress` leaves the random state out.
 
     @classmethod
     def of(cls, strict: Any, optimizer: Any, scheduler: Any, only_weights: Any) -> "Parts":
@@ -91,45 +93,13 @@ def _describe_stage(source: CheckpointSource, scheduler: Any, model: ModelState)
             "type": _type(optimizer),
             "state": list(state_keys(optimizer)),
             "members": _members(optimizer, model),
-            "groups": [
-                {
-                    k: v
-                    for k, v in group.items()
-                    if k not in ("params", "param_names") and is_plain(v)
-                }
-                for group in optimizer.param_groups
-            ],
+            "groups": settings_of_groups(optimizer),
         }
     if hasattr(scheduler, "state_dict"):
-        common["scheduler"] = {"type": type(scheduler).__name__, "state": _state_of(scheduler)}
+        common["scheduler"] = {"type": type(scheduler).__name__, "state": scheduler_state(scheduler)}
         if optimizer is not None and source.runtime.mesh.stages > 1:
             common["scheduler"]["groups"] = len(optimizer.param_groups)
     return common
-
-
-def _is_scheduler(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "optimizer")
-
-
-def _state_of(scheduler: Any) -> Any:
-    """A warm-up may have the scheduler that follows it in its state, and either the optimizer."""
-    if not isinstance(state := scheduler.state_dict(), dict):
-        return state
-    return {
-        key: _state_of(value) if _is_scheduler(value) else value
-        for key, value in state.items()
-        if not isinstance(value, Optimizer)
-    }
-
-
-def _load_scheduler(scheduler: Any, state: Any) -> None:
-    for key, value in scheduler.state_dict().items() if isinstance(state, dict) else ():
-        if isinstance(value, Optimizer):
-            state = state | {key: value}
-        elif _is_scheduler(value) and key in state:
-            _load_scheduler(value, state[key])
-            state = state | {key: value}
-    scheduler.load_state_dict(state)
 
 
 def _arithmetic(device: torch.device) -> str:
@@ -273,7 +243,7 @@ def _difference(optimizer: Optimizer, saved: dict[str, Any], model: ModelState) 
 def restore(source: CheckpointSource, scheduler: Any, common: dict[str, Any], parts: Parts) -> None:
     scheduled = parts.scheduler and "scheduler" in common
     if scheduled := scheduled and hasattr(scheduler, "state_dict"):
-        _load_scheduler(scheduler, common["scheduler"]["state"])
+        load_scheduler(scheduler, common["scheduler"]["state"])
     if source.optimizer is not None and "optimizer" in common:
         groups, saved_groups = source.optimizer.param_groups, common["optimizer"]["groups"]
         for group, saved in zip(groups, saved_groups, strict=False):

@@ -12,7 +12,7 @@ from shardline._config.value_types import checked, or_quoted, shown, unquoted
 
 _SECTIONS = frozenset(path.rpartition(".")[0] for path in KEYS) - {""} | set(OPEN_SECTIONS)
 # Here "auto" is a value, and not a gap for a Trainer to fill.
-_TAKE_AUTO = ("shardline.transport", "zero_optimization.stage")
+_TAKE_AUTO = ("shardline.snapshot.every_steps", "shardline.transport", "zero_optimization.stage")
 # DeepSpeed reads these sections with pydantic, which takes flags and numbers in quotes.
 _TAKE_QUOTES = ("bf16.", "fp16.", "zero_optimization.", "compile.", *MONITORS)
 # Here null would bring back the default, which nobody who writes it means.

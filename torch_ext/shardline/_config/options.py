@@ -38,6 +38,9 @@ _KEYS = {
     "graph_passes": "compile.deepcompile",
     "disabled_passes": "shardline.disabled_passes",
     "async_save": "shardline.async_save",
+    "node_local_storage": "checkpoint.use_node_local_storage",
+    "keep_checkpoints": "shardline.keep_checkpoints",
+    "snapshot_steps": "shardline.snapshot.every_steps",
 }
 # With them, the other settings and values that messages mention.
 _LEAF_KEYS = ("classes", "names", "name_suffixes")

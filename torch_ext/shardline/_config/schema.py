@@ -296,7 +296,9 @@ _CHECKPOINT = under(
     parallel_write=idle_feature(ALWAYS, SECTION),
     writer=idle_feature(_OWN_SAVE, SECTION),
     checkpoint_serialization=idle(_OWN_SAVE),
-    use_node_local_storage=refused("checkpoints need a directory that all ranks share"),
+    use_node_local_storage=Key(
+        r.flag, False, "each host saves [on its own disk](long-runs.md#without-a-shared-disk)"
+    ),
 )
 
 _OWN = {
@@ -335,6 +337,9 @@ _OWN = {
         async_save=Key(
             r.flag, False, "saves [in the background](checkpoints.md#in-the-background)"
         ),
+        keep_checkpoints=Key(
+            r.whole(1), None, "a save [removes all but the last so many](long-runs.md#rotation)"
+        ),
         reproducible=Key(
             r.flag,
             False,
@@ -351,6 +356,12 @@ _OWN = {
             None,
             "`elements`, `tensors` or `model`: [what an optimizer must see](optimizers.md)",
         ),
+    ),
+    "shardline.snapshot.every_steps": Key(
+        r.steps_or_auto,
+        None,
+        "keeps [a snapshot in memory](long-runs.md#snapshots) after every so many updates. "
+        '`"auto"` spends at most 3% of the time on that',
     ),
     **under(
         "shardline.memory_budget",
@@ -380,7 +391,7 @@ KEYS: dict[str, Key] = {
 OPEN_SECTIONS = ("optimizer.params", "scheduler.params")
 # Sections that a value such as null, or the device "none", turns off whatever else they hold.
 SWITCHABLE = frozenset(
-    {"aio", "shardline.memory_budget", "tensor_parallel"}
+    {"aio", "shardline.memory_budget", "shardline.snapshot", "tensor_parallel"}
     | {f"zero_optimization.{name}" for name in OFFLOADS}
 )
 

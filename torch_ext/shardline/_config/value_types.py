@@ -125,6 +125,13 @@ def stage(value: Any) -> int | str:
         raise ValueError(f'{expected}, or "auto"') from None
 
 
+def steps_or_auto(value: Any) -> int | str:
+    try:
+        return "auto" if value == "auto" else int(whole(1)(value))
+    except ValueError as expected:
+        raise ValueError(f'{expected}, or "auto"') from None
+
+
 def shard_size(value: Any) -> int | str:
     try:
         return "host" if isinstance(value, str) and value.lower() == "host" else whole(1)(value)

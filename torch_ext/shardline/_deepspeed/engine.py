@@ -23,7 +23,7 @@ from shardline._deepspeed.groups import Groups
 from shardline._deepspeed.library_methods import LibraryMethods
 from shardline._deepspeed.memory import Memory
 from shardline._deepspeed.monitors.master import MonitorMaster
-from shardline._deepspeed.progress import MicroSteps
+from shardline._deepspeed.progress import MicroSteps, Progress
 from shardline._deepspeed.saving import Saving
 from shardline._deepspeed.step_log import StepLog
 from shardline._session import resources
@@ -51,7 +51,7 @@ class DeepSpeedEngine(Accessors, Groups, Accumulation, Saving, Memory, LibraryMe
         if session.optimizer is not None:
             self.optimizer = EngineOptimizer(session.optimizer, session, self._step)
         self.basic_optimizer = session.optimizer
-        self.lr_scheduler = scheduler
+        self.lr_scheduler = session.followed.scheduler = scheduler
         self.training_dataloader: DeepSpeedDataLoader | None = None
         self.collate_fn: Callable[[list[Any]], Any] | None = None
         self.monitor = monitor
@@ -95,6 +95,10 @@ class DeepSpeedEngine(Accessors, Groups, Accumulation, Saving, Memory, LibraryMe
                 "an engine's optimizer cannot be replaced. Call destroy(), and initialize the "
                 "model again with the new one"
             )
+        if name == "lr_scheduler" and (session := vars(self).get("_live_session")):
+            session.followed.scheduler = value
+            if session.snapshots is not None:
+                session.snapshots.apply_settings(session)
         is_own = name in vars(self) or name in self._modules or hasattr(type(self), name)
         if is_own or "_is_built" not in vars(self) or not hasattr(self.module, name):
             super().__setattr__(name, value)
@@ -196,6 +200,9 @@ class DeepSpeedEngine(Accessors, Groups, Accumulation, Saving, Memory, LibraryMe
         self._log.end_step(session.runtime, *counts, self.get_lr(), state.gradient_norm, scale)
         if self._preemption and (number := self._preemption.agreed_signal(session.runtime.native)):
             self._save_and_exit(self._preemption, number)
+        if session.snapshots is not None:
+            progress = Progress(self, session.window)
+            session.snapshots.after_update(session, progress, self.global_steps)
 
     def _schedule(self, lr_kwargs: dict[str, Any] | None) -> None:
         for optimizer in (self.optimizer, self._session.optimizer):

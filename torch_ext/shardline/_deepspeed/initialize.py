@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
+from shardline._checkpoint.snapshots import start_snapshots
 from shardline._config.announce import announce
 from shardline._config.config import Config, ConfigSource
 from shardline._deepspeed.auto_tp import split_as_asked
@@ -19,7 +20,7 @@ from shardline._deepspeed.monitors.config import monitor_config_of
 from shardline._deepspeed.monitors.master import MonitorMaster
 from shardline._deepspeed.optimizers import OptimizerSource, make_optimizer
 from shardline._deepspeed.parallelism import Parallelism
-from shardline._deepspeed.progress import MicroSteps
+from shardline._deepspeed.progress import MicroSteps, Progress
 from shardline._deepspeed.schedulers import make_scheduler
 from shardline._job.distributed import DEFAULT_PORT, init_distributed
 from shardline._plain.pipeline import watch_schedules
@@ -104,6 +105,7 @@ def start_engine(
     engine.collate_fn = given.collate_fn
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
+    session.snapshots = start_snapshots(session, Progress(engine, window))
     return engine, engine.optimizer, engine.training_dataloader, scheduler
 
 

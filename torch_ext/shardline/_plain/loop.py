@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from shardline._checkpoint.snapshots import start_snapshots
 from shardline._optim.stand_in import Call, StandIn
 from shardline._params.scopes import tensors_in
 from shardline._plain.stage_ties import Tie
@@ -69,6 +70,7 @@ class Loop:
                 vars(module)[_ATTRIBUTE] = self
         if optimizer is not None:
             _take_over_step(optimizer, weakref.ref(self))
+        self.session.snapshots = start_snapshots(self.session, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model is not sharded, and may be loaded where Shardline is not."""
@@ -103,6 +105,11 @@ class Loop:
         if self.steps == 0 and session.options.graph_passes and not session.compiled:
             name = session.options.name("graph_passes")
             logger.warning("%s changes no graph until you call model.compile()", name)
+        if session.snapshots is not None and not session.followed.is_registered:
+            raise RuntimeError(
+                f"with {session.options.name('snapshot_steps')}, a restarted job has taken steps "
+                "already. Call shardline.resume(model) before the loop, and go on from its result"
+            )
         session.runtime.native.finish_save()  # Its error leaves the step undone.
         with self.ties.lent():
             state = session.update()
@@ -110,6 +117,8 @@ class Loop:
         if state.skipped:
             self.skipped_steps += 1
             session.report_skip(self.steps, state.futile_skips)
+        if session.snapshots is not None:
+            session.snapshots.after_update(session, self, self.steps)
         session.runtime.stop_points.after_step()
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,7 +1,10 @@
 """Translates a session's options into the C++ engine's."""
 
+import collections
 import dataclasses
 import enum
+import math
+from collections.abc import Iterable
 from typing import Any
 
 from shardline._options import LOSSY, Offload, Options
@@ -43,6 +46,16 @@ def engine_options(options: Options, on_gpu: bool) -> dict[str, Any]:
             "names": [{"field": field, "name": name} for field, name in options.names.items()],
         }
     )
+
+
+def snapshot_copies(hosts: Iterable[str]) -> int:
+    """Two generations, each with a rank's own shards and those that it may get as a mirror.
+
+    `hosts` has that of each rank.
+    """
+    ranks_of_hosts = collections.Counter(hosts).values()
+    mirrored = math.ceil(max(ranks_of_hosts) / min(ranks_of_hosts)) * (len(ranks_of_hosts) > 1)
+    return 2 * (1 + mirrored)
 
 
 def offload_options(offload: Offload) -> dict[str, Any]:

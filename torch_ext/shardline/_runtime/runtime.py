@@ -16,12 +16,13 @@ from shardline._backend.lifetime import exits_on_exception
 from shardline._job import trace
 from shardline._job.connection import LANES, JobConnection
 from shardline._job.gpu import Gpu
+from shardline._job.kept_memory import KeptMemory
 from shardline._job.mesh import Mesh
 from shardline._job.rendezvous import Rendezvous
 from shardline._job.stop_points import StopPoints
 from shardline._options import Options, Tier
 from shardline._runtime.edits import Edits
-from shardline._runtime.engine_options import engine_options
+from shardline._runtime.engine_options import engine_options, snapshot_copies
 from shardline._runtime.peak_gauge import PeakGauge
 from shardline._runtime.planning import StartPlanner
 from shardline._runtime.savings import savings
@@ -63,7 +64,7 @@ class Runtime:
         rendezvous, host_map = self._map_hosts(rendezvous.among(mesh.job_ranks))
         self.rank, self.ranks = self.mesh.data_rank, self.mesh.data_ranks
         _require_one_host_if_asked(rendezvous, host_map, options, self.mesh)
-        lanes = [*LANES[:3], "checkpoints"] if options.async_save else LANES[:3]
+        lanes = [*LANES[:3], "checkpoints"] if options.uses_background_lane() else LANES[:3]
         self.connection = JobConnection(rendezvous, host_map, lanes, options.timeout_s)
         try:
             self._reports_fallbacks = _is_first_in_directory(rendezvous, host_map, options)
@@ -108,6 +109,11 @@ class Runtime:
     ) -> dict[str, Any]:
         """Collective. Returns the EngineOptions."""
         rendezvous, options = self.connection.rendezvous, self.options
+
+        if options.snapshot_steps is not None and any(p["trainable"] for p in model["params"]):
+            kept = KeptMemory.find()
+            keepers = rendezvous.exchange("keepers", kept and kept.host, options.timeout_s)
+            model = model | {"snapshot_copies": snapshot_copies(keepers)}
 
         def so_far() -> dict[str, Any]:
             own = engine_options(self.options, self.on_gpu)

@@ -9,7 +9,9 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 
 from shardline import _native
+from shardline._checkpoint.followed import Followed
 from shardline._checkpoint.save_pretrained import take_over_saving
+from shardline._checkpoint.snapshots import Snapshots
 from shardline._compile.model import compile_model
 from shardline._compile.port import open_port
 from shardline._optim.managed import Groups, ManagedOptimizer, Pending
@@ -99,6 +101,8 @@ class Session(Generic[_W]):
         if optimizer is not None:
             origins = inputs.inventory.devices
             self.managed = ManagedOptimizer(optimizer, model, handles, runtime, origins)
+        self.followed = Followed()
+        self.snapshots: Snapshots | None = None  # The adapter starts them.
         self.skipped = False  # The last update.
         self.compiled = False  # With our passes.
         self._native = runtime.native
@@ -175,6 +179,8 @@ class Session(Generic[_W]):
         if self.scopes.is_idle or self.scopes.is_empty:  # It may be a part that is recomputed.
             self.release_holds()
         self.write_guard.before_forward(self.compiled)
+        if self.snapshots is not None:
+            self.snapshots.before_forward(self)
         self.scopes.cover_compiled(self.model)
         if self.scopes.is_empty:  # Otherwise the model's scope does, also in a direct call.
             self._native.begin_forward()
@@ -226,6 +232,8 @@ class Session(Generic[_W]):
         self.write_guard.check()
         self.take_new_groups()
         self.budget.before_backward()
+        if self.snapshots is not None:
+            self.snapshots.before_backward(self)
 
     def note_assigned_gradient(self, handle: ParamHandle) -> None:
         self.passes.note_assigned(handle)
@@ -260,6 +268,8 @@ class Session(Generic[_W]):
         had_gradients = self.has_gradients
         self._param_groups()  # Raises without an optimizer.
         assert self.managed is not None
+        if self.snapshots is not None:
+            self.snapshots.before_update(self)
         state = self.managed.drop_step(self) if drop else self.managed.step(self)
         self.managed.rest()
         self.show_kept_gradients()

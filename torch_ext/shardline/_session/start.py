@@ -7,6 +7,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
+from shardline._checkpoint.snapshots import check_snapshots
 from shardline._job.agreement import agree
 from shardline._job.default_group import default_timeout_s
 from shardline._job.mesh import Mesh
@@ -38,6 +39,7 @@ class Start:
         replaced: Collection[object] = (),
     ) -> None:
         """Makes the `inputs`."""
+        check_snapshots(options, optimizer, self.mesh)
         self.inputs = Inputs(model, optimizer, options, self.mesh, replaced)
 
     def create_runtime(self) -> Runtime:

@@ -1,0 +1,58 @@
+"""The script's own objects that belong to a run's state, as `resume` registers them."""
+
+import dataclasses
+from collections.abc import MutableMapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from shardline._checkpoint import schedules
+
+
+@dataclasses.dataclass
+class Followed:
+    """A loop steps its scheduler and its scaler after the optimizer, and draws its next batch after
+    that. So there are two moments at which to read them, and two states.
+    """
+
+    is_registered: bool = False
+    scheduler: Any = None
+    scaler: Any = None
+    client_state: MutableMapping[str, Any] | None = None
+
+    def position(self) -> dict[str, Any] | None:
+        """This rank's own. It is read at the end of an update."""
+        if self.client_state is None:
+            return None
+        entries = self.client_state.items()
+        return {key: value.state_dict() if _has_state(value) else value for key, value in entries}
+
+    def load_position(self, position: dict[str, Any] | None) -> None:
+        if self.client_state is None:
+            return
+        for key, state in (position or {}).items():
+            if _has_state(value := self.client_state.get(key)):
+                value.load_state_dict(state)
+            else:
+                self.client_state[key] = state
+
+    def settings(self, optimizer: Optimizer) -> dict[str, Any]:
+        """The same on the ranks of a pipeline stage. They are read once the next step has begun."""
+        settings: dict[str, Any] = {"groups": schedules.settings_of_groups(optimizer)}
+        if hasattr(self.scheduler, "state_dict"):
+            settings["scheduler"] = schedules.scheduler_state(self.scheduler)
+        if self.scaler is not None:
+            settings["scaler"] = self.scaler.state_dict()
+        return settings
+
+    def load_settings(self, optimizer: Optimizer, settings: dict[str, Any]) -> None:
+        if self.scheduler is not None and "scheduler" in settings:
+            schedules.load_scheduler(self.scheduler, settings["scheduler"])
+        if self.scaler is not None and "scaler" in settings:
+            self.scaler.load_state_dict(settings["scaler"])
+        for group, saved in zip(optimizer.param_groups, settings["groups"], strict=True):
+            group.update(saved)
+
+
+def _has_state(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")

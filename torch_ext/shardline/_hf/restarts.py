@@ -1,0 +1,77 @@
+"""Has the Trainer go on from the state that its engine has restored in a restarted job.
+
+The Trainer learns where it is from a checkpoint's directory, before it starts the engine. So its
+loop is entered a second time, with a directory that says where the engine has turned out to be.
+"""
+
+import contextlib
+import functools
+import json
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_callback import ExportableState
+
+from shardline._deepspeed.engine import DeepSpeedEngine, session_of
+from shardline._hf import checkpoints
+from shardline._hf.run import Run
+from shardline._optim import random_state
+
+
+class Restarted(Exception):
+    """Leaves the Trainer's loop before its first step."""
+
+
+def follow(trainer: Any, engine: DeepSpeedEngine) -> None:
+    """For a new engine. Raises Restarted if that has restored a state."""
+    session = session_of(engine)
+    if (snapshots := session.snapshots) is None:
+        return
+    session.followed.framework = functools.partial(_state_text, weakref.ref(trainer))
+    snapshots.final_directory = checkpoints.final_path
+    if snapshots.resumed is not None:
+        trainer._shardline.restored = engine
+        raise Restarted
+
+
+def _state_text(trainer_ref: Callable[[], Any]) -> str:
+    """As the file of a checkpoint has it."""
+    if (trainer := trainer_ref()) is None:
+        return "{}"
+    callbacks: dict[str, list[Any]] = {}
+    for callback in [*trainer.callback_handler.callbacks, trainer.control]:
+        if isinstance(callback, ExportableState):
+            callbacks.setdefault(type(callback).__name__, []).append(callback.state())
+    state = trainer.state
+    return json.dumps(
+        {name: getattr(state, name) for name in state.__dataclass_fields__}
+        | {"stateful_callbacks": {n: s if len(s) > 1 else s[0] for n, s in callbacks.items()}}
+    )
+
+
+def restored_state(run: Run) -> tuple[Path | None, str | None]:
+    """The checkpoint that the engine has restored, or else the Trainer's state in the snapshot."""
+    assert run.restored is not None
+    session = session_of(run.restored)
+    assert session.snapshots is not None and session.snapshots.resumed is not None
+    resumed = session.snapshots.resumed
+    if resumed.snapshot is None:
+        return Path(resumed.path).parent, None
+    run.random = random_state.capture(session.runtime.device)
+    return None, resumed.settings["framework"]
+
+
+@contextlib.contextmanager
+def directory_with(state: str) -> Iterator[Path]:
+    """One from which the Trainer resumes. The engine's state is elsewhere."""
+    best = json.loads(state).get("best_model_checkpoint")
+    if best:  # The Trainer would forget it on a host that is new, and there alone.
+        Path(best).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="shardline-resume-") as name:
+        (Path(name) / TRAINER_STATE_NAME).write_text(state)
+        (Path(name) / "latest").touch()
+        yield Path(name)
