@@ -1,7 +1,7 @@
 """The script's own objects that belong to a run's state, as `resume` registers them."""
 
 import dataclasses
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from torch.optim import Optimizer
@@ -19,6 +19,8 @@ class Followed:
     scheduler: Any = None
     scaler: Any = None
     client_state: MutableMapping[str, Any] | None = None
+    # Gives what an adapter will look for in the settings.
+    framework: Callable[[], Any] | None = None
 
     def position(self) -> dict[str, Any] | None:
         """This rank's own. It is read at the end of an update."""
@@ -43,6 +45,8 @@ class Followed:
             settings["scheduler"] = schedules.scheduler_state(self.scheduler)
         if self.scaler is not None:
             settings["scaler"] = self.scaler.state_dict()
+        if self.framework is not None:
+            settings["framework"] = self.framework()
         return settings
 
     def load_settings(self, optimizer: Optimizer, settings: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from shardline import _native
 from shardline._checkpoint import load, save
 from shardline._checkpoint.source import CheckpointSource, Stateful
 from shardline._checkpoint.training_state import Parts
+from shardline._util import memory_files
 
 
 def to_image(source: CheckpointSource, scheduler: Any, progress: Stateful) -> torch.Tensor:
@@ -40,7 +41,7 @@ def from_image(
 
 @contextlib.contextmanager
 def _in_memory() -> Iterator[tuple[int, _native.CheckpointTarget]]:
-    file = os.memfd_create("shardline-image")
+    file = memory_files.create("shardline-image")
     try:
         memory = _native.MemoryFile(f"/proc/self/fd/{file}")
         yield file, _native.CheckpointTarget(tag="the state of a replica", memory=memory)

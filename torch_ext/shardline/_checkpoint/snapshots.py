@@ -14,7 +14,8 @@ A restarted job takes a snapshot that is in some rank's notes and of which every
 import copy
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
@@ -66,6 +67,7 @@ class Snapshots:
         kept, every_steps = KeptMemory.find(), source.runtime.options.snapshot_steps
         assert kept is not None and every_steps is not None
         self._schedule = Schedule(every_steps)
+        self._name = source.runtime.options.name("snapshot_steps")
         self._host = int(kept.host[:15], 16)
         self._file, self._rendezvous = NotesFile(kept.notes), RendezvousNotes()
         with AllRanks(source.runtime, _LABEL).together():
@@ -83,6 +85,8 @@ class Snapshots:
         self._file.write(self._notes)
         self._has_updated = False
         self._awaits_load = self.resumed is None and bool(self._notes.trained)
+        # For an adapter that renames the directory of a checkpoint once it is whole.
+        self.final_directory: Callable[[Path], Path] = lambda directory: directory
         self._marks: WeightMarks | None = WeightMarks(source.handles)
         self.apply_resumed(source)
 
@@ -104,13 +108,13 @@ class Snapshots:
             assert source.optimizer is not None
             source.followed.load_settings(source.optimizer, copy.deepcopy(self.resumed.settings))
 
-    def before_forward(self, source: CheckpointSource) -> None:
+    def before_forward(self) -> None:
         marks, self._marks = self._marks, None
         if marks is not None and (handle := marks.first_written()):
             raise RuntimeError(
                 f"{handle.label} was written between the start of the engine and its first step, "
                 "which in a restarted job would overwrite the snapshot. With "
-                f"{source.runtime.options.name('snapshot_steps')}, set the weights before the "
+                f"{self._name}, set the weights before the "
                 "engine starts, or with load_checkpoint"
             )
 
@@ -128,11 +132,12 @@ class Snapshots:
         if (begun := self._begun) is None or "settings" in begun:
             return
         assert source.optimizer is not None
-        own = source.followed.settings(source.optimizer)
+        start, own = time.monotonic(), source.followed.settings(source.optimizer)
         stages = AllRanks(source.runtime, _LABEL).of_stages(own)
         begun["settings"] = copy.deepcopy(stages)
         self._notes.snapshots = [*filter(None, [self._whole]), begun]
         self._file.write(self._notes)
+        self._foreground_s += time.monotonic() - start
 
     def after_update(self, source: CheckpointSource, progress: Stateful, steps: int) -> None:
         """Collective. `steps` is the adapter's count, which `progress` has too."""
@@ -185,7 +190,8 @@ class Snapshots:
         if not self._has_updated:  # The script will save it again after a restart.
             return {}
         assert source.optimizer is not None
-        place = {"directory": os.path.abspath(directory), "tag": tag}
+        final = self.final_directory(Path(os.fsdecode(directory)).absolute())
+        place = {"directory": os.fsencode(final), "tag": tag}
         self._notes.add_checkpoint(serial=self._serial, **place)
         self._notes.uses_client_state |= bool(client_state)
         self._publish(source)
@@ -214,12 +220,16 @@ class Snapshots:
         return resumed.path, client_state or {}
 
     def after_load(self, source: CheckpointSource, path: str, with_progress: bool) -> None:
-        if self._has_updated:
-            return
-        self._marks = WeightMarks(source.handles)
-        if with_progress:
+        """A job that loses its snapshots may start again from what its script loads by itself."""
+        self.accept_weights(source)
+        if with_progress and not self._has_updated:
             self.resumed, self._awaits_load = None, False
             self._notes.began_from = path
+
+    def accept_weights(self, source: CheckpointSource) -> None:
+        """What has been written so far is part of a load."""
+        if self._marks is not None:
+            self._marks = WeightMarks(source.handles)
 
 
 def _tag_of(entry: recovery.Entry) -> str:

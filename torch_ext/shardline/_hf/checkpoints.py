@@ -31,10 +31,27 @@ def clear_staging(run: Path) -> None:
         shutil.rmtree(staging_of(run))
 
 
+def final_path(staged: Path) -> Path:
+    """Where a checkpoint that is being written will be."""
+    return staged.parent.parent / staged.name if staged.parent.name == _STAGING else staged
+
+
+def sync_staged(run: Path, name: str) -> None:
+    """It comes before `commit`."""
+    for path in (*(staging_of(run) / name).rglob("*"), staging_of(run) / name):
+        _sync(path)
+
+
+def finish_commit(checkpoint: Path) -> None:
+    """For one that another host has committed, which it did only once all had synced theirs."""
+    run = checkpoint.parent
+    if not checkpoint.exists() and (staging_of(run) / checkpoint.name).exists():
+        commit(run, checkpoint.name)
+    clear_staging(run)
+
+
 def commit(run: Path, name: str) -> None:
     staging = staging_of(run)
-    for path in (*(staging / name).rglob("*"), staging / name):
-        _sync(path)
     if (run / name).exists():
         (staging / "old").mkdir()
         (run / name).rename(staging / "old" / name)
@@ -72,11 +89,26 @@ def lacking(checkpoint: Path) -> str | None:
     return next((n for n in (TRAINER_STATE_NAME, *state) if not (checkpoint / n).is_file()), None)
 
 
-def newest_complete(run: Path) -> str:
-    clear_staging(run)
-    found = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"\d+", path.name[11:])]
-    for checkpoint in sorted(found, key=lambda path: -int(path.name[11:])):
+def step_of(checkpoint: Path) -> int:
+    """-1 for a name that is not the Trainer's."""
+    match = re.fullmatch(r"checkpoint-(\d+)", checkpoint.name)
+    return int(match[1]) if match else -1
+
+
+def _numbered(run: Path) -> list[Path]:
+    """The newest first."""
+    found = [path for path in run.glob("checkpoint-*") if step_of(path) >= 0]
+    return sorted(found, key=step_of, reverse=True)
+
+
+def newest_complete(run: Path) -> str | None:
+    for checkpoint in _numbered(run):
         if not (name := lacking(checkpoint)):
             return str(checkpoint)
         logger.warning("skipping %s, which has no file %r", checkpoint, name)
-    raise ValueError(f"{str(run)!r} has no complete checkpoint to resume from{HINT * bool(found)}")
+    return None
+
+
+def none_complete(run: Path) -> ValueError:
+    hint = HINT * bool(_numbered(run))
+    return ValueError(f"{str(run)!r} has no complete checkpoint to resume from{hint}")

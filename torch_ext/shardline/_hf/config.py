@@ -15,6 +15,7 @@ from shardline._config import keys as config_keys
 from shardline._config.keys import Auto
 from shardline._config.monitor_schema import MONITORS
 from shardline._config.schema import MOST_TIMEOUT_S
+from shardline._job import elastic
 from shardline._job.gpu import gpu_by_default, unusable_accelerator
 from shardline._util.logging import logger
 
@@ -46,6 +47,7 @@ _SCHEDULERS = {
     "constant": "warmuplr",
 }
 _STAGE, _TENSOR_SIZE = "zero_optimization.stage", "tensor_parallel.autotp_size"
+_NODE_LOCAL = "checkpoint.use_node_local_storage"
 # Accelerate's plugin gives these values of its own.
 _OVERWRITTEN = (
     "gradient_accumulation_steps",
@@ -58,7 +60,6 @@ _FOR_CPU = {"shardline.transport": ("shm", "gloo"), "shardline.share_memory": (T
 _REFUSED = {
     "fsdp": "Shardline does the sharding",
     "auto_find_batch_size": "ranks would run out of memory one by one; see `shardline plan`",
-    "save_on_each_node": "checkpoints need a directory that all ranks share",
 }
 
 # Stored checkpoints must open, and the `training_args.bin` of older ones has `Auto` in this module.
@@ -104,13 +105,29 @@ class TrainerConfig:
         return config
 
     def follow(self, args: Any) -> None:
-        """Takes the device, the deadline and the mesh from the arguments."""
+        """Takes the device, the deadline and the mesh from the arguments.
+
+        It gives them the accumulation of an elastic job, and a config's `use_node_local_storage`.
+        """
+        self._follow_hosts(args)
+        if args.save_on_each_node or self.values.get(_NODE_LOCAL) is True:
+            args.save_on_each_node = self.values[_NODE_LOCAL] = True
         if (sizes := getattr(args, "parallelism_config", None)) is not None:
             self._follow_sizes(sizes)
         if args.use_cpu and not self.key_for_cpu and (gpu_by_default() or unusable_accelerator()):
             self.values["shardline.transport"] = "gloo"
         if is_given(args, "ddp_timeout"):  # The process group may be older than the arguments.
             self.values.setdefault("shardline.timeout_s", timeout_of(args))
+
+    def _follow_hosts(self, args: Any) -> None:
+        """The user's number of steps is that for the most hosts."""
+        if elastic.hosts() is None:
+            return
+        if "_shardline_window" not in vars(args):
+            args._shardline_window = args.gradient_accumulation_steps
+            args.gradient_accumulation_steps = elastic.accumulation_steps(args._shardline_window)
+        if self.values.get("gradient_accumulation_steps") == args._shardline_window:
+            self.values["gradient_accumulation_steps"] = args.gradient_accumulation_steps
 
     def _follow_sizes(self, sizes: Any) -> None:
         if dist.is_initialized() and sizes.total_size not in (sizes.tp_size, dist.get_world_size()):
@@ -266,6 +283,11 @@ class TrainerConfig:
             logger.warning(
                 "config key 'shardline.async_save' has no effect: the Trainer goes on only once "
                 "a checkpoint is whole"
+            )
+        if values.pop("shardline.keep_checkpoints", None):
+            raise ValueError(
+                "config key 'shardline.keep_checkpoints' is for save_checkpoint. Give the Trainer "
+                "`save_total_limit`"
             )
         return nested(values)
 

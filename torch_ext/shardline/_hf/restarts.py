@@ -18,8 +18,8 @@ from transformers.trainer_callback import ExportableState
 
 from shardline._deepspeed.engine import DeepSpeedEngine, session_of
 from shardline._hf import checkpoints
-from shardline._hf.run import Run
-from shardline._optim import random_state
+
+_PREFIX = "shardline-resume-"
 
 
 class Restarted(Exception):
@@ -53,16 +53,16 @@ def _state_text(trainer_ref: Callable[[], Any]) -> str:
     )
 
 
-def restored_state(run: Run) -> tuple[Path | None, str | None]:
+def restored_state(engine: DeepSpeedEngine) -> Path | str:
     """The checkpoint that the engine has restored, or else the Trainer's state in the snapshot."""
-    assert run.restored is not None
-    session = session_of(run.restored)
-    assert session.snapshots is not None and session.snapshots.resumed is not None
-    resumed = session.snapshots.resumed
-    if resumed.snapshot is None:
-        return Path(resumed.path).parent, None
-    run.random = random_state.capture(session.runtime.device)
-    return None, resumed.settings["framework"]
+    snapshots = session_of(engine).snapshots
+    assert snapshots is not None and snapshots.resumed is not None
+    resumed = snapshots.resumed
+    return resumed.settings["framework"] if resumed.snapshot else Path(resumed.path).parent
+
+
+def is_stand_in(checkpoint: str) -> bool:
+    return Path(checkpoint).name.startswith(_PREFIX)
 
 
 @contextlib.contextmanager
@@ -71,7 +71,7 @@ def directory_with(state: str) -> Iterator[Path]:
     best = json.loads(state).get("best_model_checkpoint")
     if best:  # The Trainer would forget it on a host that is new, and there alone.
         Path(best).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="shardline-resume-") as name:
+    with tempfile.TemporaryDirectory(prefix=_PREFIX) as name:
         (Path(name) / TRAINER_STATE_NAME).write_text(state)
         (Path(name) / "latest").touch()
         yield Path(name)

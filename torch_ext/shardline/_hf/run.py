@@ -26,6 +26,9 @@ class Run:
 
     config: TrainerConfig
     given_optimizer: Any = None
+    found: Path | None = None  # The checkpoint that this call of `train` resumes from.
+    restored: DeepSpeedEngine | None = None  # Between the two starts of a restarted job's loop.
+    random: dict[str, Any] | None = None  # The generators' state, where no file has it.
     resumes_from: Path | None = None  # Until it has been loaded.
     staging: Path | None = None  # Where transformers writes, while a checkpoint is being saved.
 

@@ -1,6 +1,7 @@
 """The Trainer's saving and resuming."""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +12,13 @@ from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
 from shardline._checkpoint.mapped_state import is_split, mapped_state_dict
 from shardline._checkpoint.save_pretrained import streaming_files
 from shardline._deepspeed.engine import session_of
-from shardline._hf import checkpoints
+from shardline._hf import checkpoints, restarts
 from shardline._hf.config import timeout_of
 from shardline._hf.conversion import load_frozen_adapters, resume_without_engine
+from shardline._hf.own_disks import find_on_hosts
 from shardline._hf.run import Run, attached_engine, reading_alone, together
 from shardline._job.rendezvous import Rendezvous
+from shardline._optim import random_state
 from shardline._params.sharded_tensor import ShardedTensor
 from shardline._params.tensors import is_distributed
 from shardline._util.paths import expand
@@ -26,7 +29,23 @@ else:
     _Trainer = object
 
 
-def find_checkpoint(trainer: Any, given: Any) -> Path | None:
+@contextlib.contextmanager
+def resuming(trainer: Any, given: Any) -> Iterator[str | None]:
+    """Collective. Finds what `resume_from_checkpoint` means, and gives what the Trainer is to read."""
+    run: Run = trainer._shardline
+    if not trainer.args.save_on_each_node:
+        run.found = _find_checkpoint(trainer, given)
+        yield run.found and str(run.found)
+    elif found := find_on_hosts(trainer, given):
+        run.found, state = found
+        with restarts.directory_with(state) as directory:
+            yield str(directory)
+    else:
+        run.found = None
+        yield None
+
+
+def _find_checkpoint(trainer: Any, given: Any) -> Path | None:
     """Collective. Rank 0 decides."""
     if not given:
         return None
@@ -34,7 +53,9 @@ def find_checkpoint(trainer: Any, given: Any) -> Path | None:
     found = problem = None
     try:
         if rendezvous.rank == 0 and given is True:
-            found = checkpoints.newest_complete(Path(trainer.args.output_dir))
+            checkpoints.clear_staging(directory := Path(trainer.args.output_dir))
+            if (found := checkpoints.newest_complete(directory)) is None:
+                raise checkpoints.none_complete(directory)
         elif rendezvous.rank == 0:
             found = expand(given, "`resume_from_checkpoint`")
             if name := checkpoints.lacking(Path(found)):
@@ -61,20 +82,35 @@ def _check_sections(run: Run, checkpoint: Path) -> None:
             )
 
 
+def has_engine_state(trainer: Any, checkpoint: Path) -> bool:
+    """The same on all ranks, also where a host lacks the checkpoint."""
+    if trainer.args.save_on_each_node:
+        return not trainer.args.save_only_model
+    return checkpoints.has_engine_state(checkpoint)
+
+
 def load_checkpoint(trainer: Any, _engine: Any, checkpoint: str, *_: Any, **__: Any) -> None:
     """For transformers' `deepspeed_load_checkpoint`. Of the best model, only the weights."""
-    run, path, engine = trainer._shardline, Path(checkpoint), attached_engine(trainer)
+    run, engine = trainer._shardline, attached_engine(trainer)
+    path, session = run.resumes_from or Path(checkpoint), session_of(engine)
     resumes, run.resumes_from = run.resumes_from is not None, None
-    if checkpoints.has_engine_state(path):
+    if has_engine_state(trainer, path):
         if not engine.load_checkpoint(path, load_module_only=not resumes)[0]:
             raise ValueError(f"{str(path)!r} has gone while it was being loaded")
-        load_frozen_adapters(trainer.model, path)
+        if not restarts.is_stand_in(checkpoint) and not trainer.args.save_on_each_node:
+            load_frozen_adapters(trainer.model, path)
+        elif resumes:
+            run.random = random_state.capture(engine.device)
+        if session.snapshots is not None:
+            session.snapshots.accept_weights(session)
     elif resumes:  # The weights were loaded before the engine started.
         state = torch.load(path / OPTIMIZER_NAME, map_location="cpu", weights_only=True)
         trainer.optimizer.load_state_dict(state)
         progress = TrainerState.load_from_json(str(path / TRAINER_STATE_NAME))
         engine.global_steps = progress.global_step
         engine.global_samples = engine.global_steps * engine.train_batch_size()
+        if session.snapshots is not None:
+            session.snapshots.after_load(session, str(path), with_progress=True)
     else:
         trainer._load_from_checkpoint(str(path))
 
@@ -89,6 +125,13 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
             resume_without_engine(Path(checkpoint), self.model, self.optimizer, self.lr_scheduler)
         elif self.accelerator.training_engine is None:  # Otherwise the engine has the scheduler.
             super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if not (run := self._shardline) or run.random is None:
+            super()._load_rng_state(checkpoint)
+        else:
+            random_state.restore(run.random, attached_engine(self).device)
+            run.random = None
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if not self._shardline:
@@ -109,7 +152,7 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
                 state = mapped_state_dict(session, hasattr(self.model, "peft_config"))
             elif collective:
                 stack.enter_context(reading_alone(self))
-            if self.args.should_save:
+            if self.args.should_save and state is not None:
                 with streaming_files():
                     self._save(output_dir, state_dict=state)
         if self.args.push_to_hub and not _internal_call:
@@ -150,7 +193,12 @@ class SavingMixin(_Trainer):  # type: ignore[misc]
                 state.save_to_json(staging / name / TRAINER_STATE_NAME)
                 if not self.args.save_only_model:
                     checkpoints.stop_other_trainers(staging / name)
+                checkpoints.sync_staged(directory, name)
+        with together(self):  # Where each host has its own, none may be ahead of the others.
+            if self.args.should_save:
                 checkpoints.commit(directory, name)
+        with together(self):
+            if self.args.should_save:
                 _rotate(self, str(directory))
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(directory / name))

@@ -15,10 +15,11 @@ from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 
 from shardline._deepspeed.engine import DeepSpeedEngine, session_of
 from shardline._deepspeed.engine_optimizer import EngineOptimizer
-from shardline._hf import checkpoints
+from shardline._hf import checkpoints, restarts
 from shardline._hf.config import STATE_KEY, nested
 from shardline._hf.optimizers import asks_for_eight_bits, warn_of_exact_state
 from shardline._hf.run import Run, engine_if_any, together
+from shardline._hf.saving import has_engine_state
 from shardline._optim import lost_state
 from shardline._params.tensors import local_of
 
@@ -26,8 +27,13 @@ from shardline._params.tensors import local_of
 def deepspeed_init(trainer: Any, num_training_steps: int) -> tuple[Any, Any]:
     """The optimizer and the scheduler. The Trainer makes those that are None, and prepares them."""
     run: Run = trainer._shardline
+    if (restored := run.restored) is not None:
+        run.restored, trainer.model_wrapped = None, trainer.model
+        started = trainer.accelerator.prepared(trainer.model), restored.optimizer, restored.lr_scheduler
+        trainer.accelerator.start_training = lambda *_: started
+        return started[1:]
     run.config.share(trainer.accelerator.state.deepspeed_plugin, trainer.args, num_training_steps)
-    if run.resumes_from and not checkpoints.has_engine_state(run.resumes_from):
+    if run.resumes_from and not has_engine_state(trainer, run.resumes_from):
         trainer._load_from_checkpoint(str(run.resumes_from))
     old = engine_if_any(trainer)
     goes_on = old is not None and trainer.optimizer is old.optimizer and not run.resumes_from
@@ -100,6 +106,7 @@ def _start(
     if args.torch_compile or config.values.get("compile.deepcompile") is True:
         mode = {"mode": args.torch_compile_mode} if args.torch_compile_mode else {}
         engine.compile(args.torch_compile_backend or "inductor", mode)
+    restarts.follow(trainer, engine)
     return trainer.accelerator.prepared(model), trainer.optimizer, trainer.lr_scheduler
 
 

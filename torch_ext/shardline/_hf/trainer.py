@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -14,7 +15,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from shardline._alias.finder import install
 from shardline._deepspeed.engine import DeepSpeedEngine, timed_forward_pass
 from shardline._deepspeed.zero_init import Init
-from shardline._hf import loading, saving, start, tensor_ranks
+from shardline._hf import loading, restarts, saving, start, tensor_ranks
 from shardline._hf.accelerator import EngineAccelerator, building_accelerator
 from shardline._hf.arguments import add_plugin
 from shardline._hf.config import TrainerConfig, nested
@@ -115,11 +116,10 @@ class TrainerMixin(saving.SavingMixin):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not self._shardline:
             return super().train(resume_from_checkpoint, *args, **kwargs)
-        path = saving.find_checkpoint(self, resume_from_checkpoint)
-        handler = self.callback_handler
+        run, handler = self._shardline, self.callback_handler
 
         def deepspeed_init(trainer: Any, num_training_steps: int) -> tuple[Any, Any]:
-            trainer._shardline.resumes_from = path  # A search has made a new accelerator by now.
+            trainer._shardline.resumes_from = run.found  # A search may have made a new Run.
             return start.deepspeed_init(trainer, num_training_steps)
 
         on_train_begin = handler.on_train_begin
@@ -129,7 +129,8 @@ class TrainerMixin(saving.SavingMixin):
             return on_train_begin(*args, **kwargs)
 
         with (
-            fused_in_place(self.args, path),
+            saving.resuming(self, resume_from_checkpoint) as path,
+            fused_in_place(self.args, run.found),
             mock.patch.object(handler, "on_train_begin", begin),
             mock.patch.multiple(
                 transformers.trainer,
@@ -138,7 +139,20 @@ class TrainerMixin(saving.SavingMixin):
             ),
             mock.patch.object(handler, "on_save", reading_alone(self)(handler.on_save)),
         ):
-            return super().train(path and str(path), *args, **kwargs)
+            return super().train(path, *args, **kwargs)
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.suppress(restarts.Restarted):
+            return super()._inner_training_loop(*args, **kwargs)
+        run = self._shardline
+        assert run is not None and run.restored is not None
+        with contextlib.ExitStack() as stack:
+            if isinstance(state := restarts.restored_state(run.restored), Path):
+                path = stack.enter_context(saving.resuming(self, state))
+            else:
+                path = str(found := stack.enter_context(restarts.directory_with(state)))
+                run.found = found
+            return super()._inner_training_loop(*args, **kwargs | {"resume_from_checkpoint": path})
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         loss = super().training_step(*args, **kwargs)

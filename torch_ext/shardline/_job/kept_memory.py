@@ -5,10 +5,11 @@ rank opens them through /proc, which only the same user may do. The kernel frees
 of those processes has ended, in whatever way.
 """
 
-import ctypes
 import dataclasses
 import os
 import uuid
+
+from shardline._util import memory_files
 
 VARIABLE = "_SHARDLINE_KEPT_MEMORY"
 _FILES = 3  # For each rank: two generations of snapshots, and its notes.
@@ -17,10 +18,7 @@ _FILES = 3  # For each rank: two generations of snapshots, and its notes.
 def create(ranks: int) -> dict[str, str]:
     """In the launcher, which may then `exec`. Returns the variable that its ranks need."""
     host = uuid.uuid4().hex
-    # A Python that was built for an old glibc has no os.memfd_create.
-    files = [ctypes.CDLL(None).memfd_create(_name(host).encode(), 0) for _ in range(ranks * _FILES)]
-    for file in files:
-        os.fchmod(file, 0o600)
+    files = [memory_files.create(_name(host)) for _ in range(ranks * _FILES)]
     return {VARIABLE: " ".join(map(str, [host, os.getpid(), *files]))}
 
 

@@ -150,7 +150,14 @@ class ShardlineStrategy(pl.strategies.DDPStrategy):
             raise
 
     def _check(self) -> None:
-        if self._read_config().options.async_save:
+        options = self._read_config().options
+        for field in ("snapshot_steps", "node_local_storage", "keep_checkpoints"):
+            if getattr(options, field):
+                raise ValueError(
+                    f"ShardlineStrategy cannot use {options.name(field)}: Lightning keeps and "
+                    "resumes its own checkpoints, in a directory that all ranks share"
+                )
+        if options.async_save:
             raise ValueError(
                 "ShardlineStrategy cannot use 'async_save': Lightning removes an old checkpoint as "
                 "soon as the save of a new one returns"

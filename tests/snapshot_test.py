@@ -1,0 +1,309 @@
+"""What a restarted job goes on from. tests/host_loss_test.py kills real launchers at any moment."""
+
+import os
+import stat
+
+import gpus
+import pytest
+import torch
+from ranks import on_ranks, setups
+from restarting import Job, assert_same_files
+from snapshot_runs import COPYING, STEPS, config_of, life, make_model, start, train
+
+import shardline
+from shardline._checkpoint.snapshot_schedule import Schedule
+
+DEVICE = "cuda" if gpus.CUDA else "cpu"
+
+
+@setups(ranks=(2, 3), paths=["copying", "shared"])
+def test_a_job_that_loses_each_host_in_turn_has_the_bits_of_an_unbroken_one(setup, tmp_path):
+    settings = {"setup": setup, "bf16": {"enabled": setup.stage % 2 == 1}}
+    on_ranks(setup.ranks)(life(0, STEPS, tmp_path / "unbroken", every_steps=None, **settings))
+    with Job(tmp_path, [0, 0, 1][-setup.ranks :]) as job:
+        job.attempt(life(0, 2, **settings))
+        job.lose(0)
+        job.attempt(life(2, 3, **settings))
+        job.lose(1)
+        job.attempt(life(3, STEPS, tmp_path / "broken", **settings))
+    assert_same_files(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_a_snapshot_counts_only_once_the_loop_has_gone_on_from_it(tmp_path):
+    def killed_after_a_step(rank):
+        engine = start(every_steps=2)
+        train(engine, 3)
+        engine.step()
+        engine.backward(engine(torch.ones(3, 8, device=engine.device)).sum())
+        engine.step()
+        engine.wait_for_checkpoint()
+        assert engine.global_steps == 4
+
+    with Job(tmp_path, [0, 1]) as job:
+        job.attempt(killed_after_a_step)
+        job.attempt(life(2, 2, every_steps=2))
+
+
+def damage(job, host):
+    for file in job.files(host)[:2]:
+        for offset in range(3 * 4096, os.fstat(file).st_size - 2**18, 2**14):
+            os.pwrite(file, b"\xff\x00\xff", offset)
+
+
+def test_a_damaged_copy_gives_way_to_its_mirror_and_two_are_an_error(tmp_path):
+    def is_refused(rank):
+        with pytest.raises(RuntimeError, match=r"at least 3 steps.*no checkpoint.*wrong checksum"):
+            start()
+
+    with Job(tmp_path, [0, 1]) as job:
+        job.attempt(life(0, 3))
+        damage(job, 0)
+        job.attempt(life(3, 3))
+        damage(job, 1)
+        job.attempt(is_refused)
+
+
+def save_third(engine, **arguments):
+    if engine.global_steps == 3:
+        engine.save_checkpoint("../run", **arguments)
+
+
+def test_the_newer_of_snapshot_and_checkpoint_counts_and_two_lost_hosts_fall_back(tmp_path):
+    on_ranks(3)(life(0, STEPS, tmp_path / "unbroken", every_steps=None))
+
+    def is_refused(rank):
+        with pytest.raises(RuntimeError, match=r"no whole snapshot.*global_step3' is gone"):
+            start()
+
+    with Job(tmp_path, [0, 1, 2]) as job:
+        job.attempt(life(0, 3, after_step=save_third, every_steps=2))
+        job.attempt(life(3, 5))
+        job.lose(2)
+        job.attempt(life(5, 5))
+        job.lose(1)  # The new host 2 has had no time to take its shards.
+        job.attempt(life(3, STEPS, tmp_path / "broken"))
+        job.lose(0, 1)
+        (tmp_path / "run").rename(tmp_path / "moved")
+        job.attempt(is_refused)
+    assert_same_files(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_the_loads_of_a_restarted_script_do_not_undo_its_snapshot(tmp_path, capfd):
+    on_ranks(2)(lambda rank: start(every_steps=None).save_checkpoint(tmp_path / "pretrained"))
+
+    def script(began_at, until, path=None, client_state=None, keeps=False, **settings):
+        def body(rank):
+            engine = start(**settings)
+            state = {"sum": 0}
+            shardline.resume(engine, client_state=state if keeps else None)
+            engine.load_checkpoint(tmp_path / "pretrained", load_module_only=True)
+            _, loaded = engine.load_checkpoint("../run")
+            assert engine.global_steps == began_at
+            if keeps:
+                assert state == {"sum": max(began_at - 1, 0)} == (loaded or state)
+
+            def after_step():
+                state["sum"] = engine.global_steps
+                save_third(engine, client_state=client_state)
+
+            train(engine, until, after_step)
+            if path:
+                engine.save_16bit_model(tmp_path, path)
+
+        return body
+
+    def job_in(name):
+        (tmp_path / name).mkdir()
+        return Job(tmp_path / name, [0, 1])
+
+    with job_in("unbroken run") as job:
+        job.attempt(script(0, STEPS, "unbroken", every_steps=None))
+    with job_in("plain") as job:
+        for began_at, until in [(0, 2), (2, 4), (4, STEPS)]:
+            job.attempt(script(began_at, until, "broken"))
+    assert_same_files(tmp_path / "broken", tmp_path / "unbroken")
+    assert "in place of" not in capfd.readouterr().err
+
+    with job_in("with a state") as job:
+        job.attempt(script(0, 5, client_state={"sum": 3}, keeps=True))
+        job.attempt(script(5, 5, client_state={"sum": 3}, keeps=True))
+    with job_in("with a state that only checkpoints have") as job:
+        job.attempt(script(0, 5, client_state={"step": 3}))
+        job.attempt(script(3, STEPS, "broken", client_state={"step": 3}))
+    assert_same_files(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_a_job_that_began_from_a_checkpoint_can_go_back_to_it(tmp_path):
+    on_ranks(2)(life(0, 2, every_steps=None, after_step=lambda e: e.save_checkpoint(tmp_path / "old")))
+
+    def script(rank):
+        engine = start()
+        engine.load_checkpoint(tmp_path / "old")
+        assert engine.global_steps == 2
+        train(engine, 5)
+
+    def without_the_load(rank):
+        with pytest.raises(RuntimeError, match=r"no whole snapshot.*was not loaded"):
+            train(start(), 1)
+
+    with Job(tmp_path, [0, 1, 2]) as job:
+        for body in (script, without_the_load, script):
+            job.attempt(body)
+            job.lose(0, 1)
+
+
+class Counter:
+    def __init__(self):
+        self.drawn = 0
+
+    def state_dict(self):
+        return {"drawn": self.drawn}
+
+    def load_state_dict(self, state):
+        self.drawn = state["drawn"]
+
+
+def plain_loop(began_at, until, path=None, every_steps=1, kind=torch.optim.AdamW):
+    def body(rank):
+        model = make_model()
+        config = config_of(COPYING, every_steps)
+        model, optimizer = shardline.shard(model, kind(model.parameters(), 0.01), config=config)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=4.0, growth_interval=2)
+        torch.manual_seed(rank)
+        data = Counter()
+        first = shardline.resume(model, scheduler, scaler, {"data": data})
+        assert first == data.drawn == began_at
+        for step in range(first, until + 1):
+            data.drawn += 1
+            inputs = torch.randn(3, 8).to(DEVICE)
+            scaler.scale(model(inputs).square().mean()).backward()
+            if step == until:
+                break
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            if step % 2:  # As at the end of an epoch.
+                scheduler.step()
+        assert scaler.get_scale() == 4 * 2 ** (until // 2)
+        shardline.save_weights(model, path or "weights")
+
+    return body
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.RMSprop])
+def test_a_plain_loop_goes_on_with_its_scheduler_scaler_and_data(kind, tmp_path):
+    on_ranks(2)(plain_loop(0, STEPS, tmp_path / "unbroken", None, kind))
+    with Job(tmp_path, [0, 1]) as job:
+        for began_at, until in [(0, 2), (2, 3), (3, STEPS)]:
+            job.attempt(plain_loop(began_at, until, tmp_path / "broken", kind=kind))
+            job.lose(until % 2)
+    assert_same_files(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def step_once(model, optimizer):
+    model(torch.randn(3, 8, device=DEVICE)).sum().backward()
+    optimizer.step()
+
+
+def sharded():
+    model = make_model()
+    optimizer = torch.optim.AdamW(model.parameters())
+    return shardline.shard(model, optimizer, config=config_of(COPYING))
+
+
+def forgets_to_resume():
+    step_once(*sharded())
+
+
+def hides_its_scheduler():
+    model, optimizer = sharded()
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    shardline.resume(model)
+    step_once(model, optimizer)
+
+
+def trains_twice():
+    train(start(), 1)
+    start()
+
+
+def writes(write):
+    def script():
+        engine = start()
+        with torch.no_grad():
+            write(engine.module)
+        train(engine, 1)
+
+    return script
+
+
+def writes_in_a_block(model):
+    with shardline.zero.GatheredParameters([model[3].weight], modifier_rank=0):
+        model[3].weight.data.zero_()
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        (forgets_to_resume, r"Call shardline.resume\(model\)"),
+        (hides_its_scheduler, "a scheduler that the snapshots do not know"),
+        (trains_twice, "trains one model, once"),
+        (writes(lambda model: model[3].weight.zero_()), "'3.weight' was written between"),
+        (writes(lambda model: model[3].weight.data.zero_()), "'3.weight' was written between"),
+        (writes(writes_in_a_block), "'3.weight' was written between"),
+        (writes(lambda model: model[5].bias.data.zero_()), "'5.bias' was written between"),
+        (lambda: start(every_steps=-1), r"every_steps.* must be a whole number.*or \"auto\""),
+        (lambda: start(own={"memory_budget": {"device": "1MiB", "host": "1MiB"}}), "of snapshots"),
+    ],
+)
+def test_a_script_that_could_not_go_on_rightly_is_told_in_its_first_life(script, message, tmp_path):
+    def body(rank):
+        with pytest.raises((RuntimeError, ValueError), match=message):
+            script()
+
+    with Job(tmp_path, [0, 1]) as job:
+        job.attempt(body)
+
+
+def test_snapshots_need_the_launcher_but_a_model_that_only_evaluates_does_not():
+    @on_ranks(1)
+    def _(rank):
+        with pytest.raises(ValueError, match="needs a job that `shardline run` has started"):
+            start()
+        model, _ = shardline.shard(make_model(), None, config=config_of(COPYING))
+        assert shardline.resume(model) == 0
+
+
+def test_the_memory_is_private_predicted_and_does_not_grow(tmp_path):
+    def body(rank):
+        engine = start(own={"memory_budget": {"device": "1GiB"}})
+        engine.module.to(engine.device)  # That is no write.
+        train(engine, 8)
+        report = engine.memory_report()
+        held, predicted = (
+            sum(tier.get("snapshots", 0) for tier in part["memory"].values())
+            for part in (report, report["prediction"])
+        )
+        assert 2 * 12 * sum(param.numel() for param in engine.parameters()) < held <= predicted
+
+    with Job(tmp_path, [0, 1]) as job:
+        job.attempt(body)
+        files = [os.fstat(file) for file in job.files(0)]
+    assert {(stat.S_IMODE(file.st_mode), file.st_nlink) for file in files} == {(0o600, 0)}
+    assert sum(file.st_blocks for file in files) * 512 < 2**21
+
+
+@pytest.mark.parametrize(("step_s", "cost_s"), [(1, 0.5), (0.01, 2), (5, 0.1), (0.3, 0.3)])
+def test_auto_spends_close_to_three_percent_and_no_more(step_s, cost_s):
+    now, spent, looks = 0.0, [], []
+    schedule = Schedule("auto", lambda: now)
+    for step in range(1, 100_000):
+        now += step_s * (60 if step == 2 else 1)  # One step compiles.
+        if schedule.is_due(step, lambda: cost_s, lambda own: looks.append(own) or own):
+            schedule.begin_snapshot()
+            spent.append(now)
+            now += cost_s
+    share = cost_s * (len(spent) - 1) / (spent[-1] - spent[0])
+    assert 0.9 * min(0.03, cost_s / (cost_s + step_s)) < share <= 0.03
+    assert len(looks) < 30 * len(spent)
