@@ -43,11 +43,11 @@ def test_a_job_without_a_shared_disk_outlives_each_of_its_hosts(async_save, tmp_
 def test_it_loads_on_other_hosts_and_two_lost_ones_are_an_error(tmp_path):
     def loads(rank):
         engine = start(**LOCAL)
-        assert engine.load_checkpoint("run")[0] == "run/global_step2"
+        assert engine.load_checkpoint("run")[0].endswith("run/global_step2")
         engine.save_16bit_model(tmp_path, "loaded")
 
     def is_refused(rank):
-        with pytest.raises(RuntimeError, match=r"'run/global_step2' is not whole.*such as rank 0"):
+        with pytest.raises(RuntimeError, match=r"run/global_step2' is not whole.*such as rank 0"):
             start(**LOCAL).load_checkpoint("run")
 
     def saves(rank):

@@ -35,7 +35,7 @@ def start(setup=COPYING, every_steps=1, own=None, **extra):
         **extra,
     )
     model = make_model()
-    samples = torch.randn(48, 8, device="cpu")
+    samples = torch.randn(36, 8, device="cpu")
     return shardline.initialize(model=model, config=config, training_data=samples)[0]
 
 

@@ -285,6 +285,7 @@ class ParamHandle(BaseHandle):
                 alias.push(whole)
             if counts:
                 self._pulled = False
+                self.pending.counts[self.index] += 1
                 self.pending.expire_blocks([self.index])
                 if self.runtime.ranks > 1:
                     self.pending.note(self.index, whole)

@@ -10,9 +10,9 @@ class WeightMarks:
         self._marks = self._take()
 
     def _take(self) -> list[int]:
-        """A write to a whole weight's `.data` changes no version."""
+        """torch's versions would not do, since a write through `.data` changes none."""
         sums = iter(checksums(handle.local for handle in self._handles if not handle.sharded))
-        return [handle.version if handle.sharded else next(sums) for handle in self._handles]
+        return [h.pending.counts[h.index] if h.sharded else next(sums) for h in self._handles]
 
     def first_written(self) -> ParamHandle | None:
         pairs = zip(self._handles, self._marks, self._take(), strict=True)

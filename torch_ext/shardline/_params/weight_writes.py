@@ -1,5 +1,6 @@
 """What an engine's handles note about the user's access to weights, for the write guard."""
 
+import collections
 import weakref
 from collections.abc import Callable, Iterable
 
@@ -47,6 +48,8 @@ class PendingWrites:
     def __init__(self) -> None:
         # For sharded weights, a digest of the results of all writes that ranks have yet to compare.
         self.digests: dict[int, int] = {}
+        # How often each sharded weight has ever been written.
+        self.counts: collections.Counter[int] = collections.Counter()
         # Whole weights that are likely to have been written, and those whose memory the script has
         # taken in a form whose writes torch does not count.
         self.suspects: set[int] = set()
