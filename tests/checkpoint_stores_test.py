@@ -65,7 +65,7 @@ def test_it_loads_on_other_hosts_and_two_lost_ones_are_an_error(tmp_path):
 
 def test_the_error_for_a_directory_that_is_not_shared_names_the_key(tmp_path):
     def body(rank):
-        with pytest.raises(RuntimeError, match=r"or set config key 'checkpoint\.use_node_local"):
+        with pytest.raises(RuntimeError, match=r"or set checkpoint\.use_node_local"):
             start(every_steps=None).save_checkpoint("run")
 
     with Job(tmp_path, [0, 1]) as job:

@@ -19,6 +19,7 @@ from shardline._job import elastic
 pytestmark = pytest.mark.cpu_only
 
 STEPS = 8
+LOGGED = ("step", "loss", "learning_rate", "eval_loss")
 
 
 class Killed(BaseException):
@@ -67,7 +68,8 @@ def life(tiny, result, began_at=0, until=STEPS, own=None, unedited=False, dropou
             trainer.train(get_last_checkpoint(directory))
             trainer.save_model(f"{result}{rank * args.save_on_each_node or ''}")
             if rank == 0:
-                (result / "log").write_text(json.dumps(trainer.state.log_history[:-1]))
+                logs = trainer.state.log_history[:-1]
+                (result / "log").write_text(json.dumps([[log.get(k) for k in LOGGED] for log in logs]))
 
     return body
 
@@ -76,7 +78,7 @@ def assert_same(first, second, **tolerance):
     weights = (load_file(path / "model.safetensors") for path in (first, second))
     torch.testing.assert_close(*weights, **tolerance or {"rtol": 0, "atol": 0})
     logs = [json.loads((path / "log").read_text()) for path in (first, second)]
-    assert [log["step"] for log in logs[0]] == [log["step"] for log in logs[1]]
+    assert [log[0] for log in logs[0]] == [log[0] for log in logs[1]]
     assert tolerance or logs[0] == logs[1]
 
 

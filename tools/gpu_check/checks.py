@@ -86,7 +86,7 @@ _OPTIONAL = ("accelerate", "peft", "safetensors", "transformers", "trl")
 
 # A suite belongs to the first of these that matches its name.
 _PARITY = {
-    "core": "(gpu|cuda|engine|shard|failure|units|checkpoint|arithmetic)_test",
+    "core": "(gpu|cuda|engine|shard|failure|units|checkpoint|snapshot|arithmetic)_test",
     "meshes": "(mesh.*|hybrid|experts|pipeline|.*_parallel)_test",
     "codec": "(eight_bit|quantized_.*)_test",
     "optimizers": "optimizer.*|(lion|adafactor|muon)_test",
