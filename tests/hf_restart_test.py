@@ -69,7 +69,9 @@ def life(tiny, result, began_at=0, until=STEPS, own=None, unedited=False, dropou
             trainer.save_model(f"{result}{rank * args.save_on_each_node or ''}")
             if rank == 0:
                 logs = trainer.state.log_history[:-1]
-                (result / "log").write_text(json.dumps([[log.get(k) for k in LOGGED] for log in logs]))
+                (result / "log").write_text(
+                    json.dumps([[log.get(k) for k in LOGGED] for log in logs])
+                )
 
     return body
 

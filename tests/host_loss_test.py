@@ -1,5 +1,6 @@
 """Kills hosts and ranks of a job with snapshots at seeded moments, in network namespaces."""
 
+import itertools
 import json
 import os
 import random
@@ -108,7 +109,7 @@ class Run:
 
     def most_steps_lost(self):
         steps = list(map(int, (self.directory / "steps").read_text().split()))
-        return max(before - after for before, after in zip(steps, steps[1:], strict=False))
+        return max(before - after for before, after in itertools.pairwise(steps))
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +158,7 @@ def test_kills_at_any_moment_change_no_bit_and_lose_at_most_one_step(seed, tmp_p
         # Rank 0's host is lost in the first of them.
         for turn, moment in enumerate(chance.sample(["step", "snapshot", "save"], 3)):
             host, is_host = (0, True) if turn == 0 else (chance.randrange(2), turn == 1)
-            kill(host, moment, is_host=is_host, start=lambda: run.let_reach(step + SAVE_STEPS))  # noqa: B023
+            kill(host, moment, is_host=is_host, start=lambda: run.let_reach(step + SAVE_STEPS))
             if is_host:  # Its replacement is lost too.
                 again = ["restore", "start-up"][(seed + turn) % 2]
                 kill(host, again, is_host=True, start=lambda: cluster.run(host, flags, run.train))  # noqa: B023

@@ -34,7 +34,7 @@ class Job:
             self._lives[host] = self._lives.get(host, 0) + 1
 
     def attempt(self, body):
-        """Runs `body(rank)` in its host's directory. The ranks are killed when all have returned."""
+        """Runs `body(rank)` in its host's directory. The ranks are killed once all return."""
         for host in set(self.hosts) - set(self._variables):
             self._variables[host] = kept_memory.create(self.hosts.count(host))[kept_memory.VARIABLE]
             self.disk(host).mkdir(exist_ok=True)

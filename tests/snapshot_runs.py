@@ -31,7 +31,10 @@ def start(setup=COPYING, every_steps=1, own=None, **extra):
         train_micro_batch_size_per_gpu=3,
         gradient_accumulation_steps=2,
         optimizer={"type": "AdamW", "params": {"lr": 0.01}},
-        scheduler={"type": "WarmupCosineLR", "params": {"total_num_steps": 9, "warmup_num_steps": 2}},
+        scheduler={
+            "type": "WarmupCosineLR",
+            "params": {"total_num_steps": 9, "warmup_num_steps": 2},
+        },
         **extra,
     )
     model = make_model()

@@ -134,7 +134,9 @@ def test_the_loads_of_a_restarted_script_do_not_undo_its_snapshot(tmp_path, capf
 
 
 def test_a_job_that_began_from_a_checkpoint_can_go_back_to_it(tmp_path):
-    on_ranks(3)(life(0, 2, every_steps=None, after_step=lambda e: e.save_checkpoint(tmp_path / "old")))
+    on_ranks(3)(
+        life(0, 2, every_steps=None, after_step=lambda e: e.save_checkpoint(tmp_path / "old"))
+    )
 
     def script(rank):
         engine = start()

@@ -35,9 +35,8 @@ using Attachment =
 bool Save(EngineHandle& handle, const CheckpointTarget& target,
           const std::vector<std::tuple<int32_t, std::string, Shape, ArrayRegion>>& params,
           const std::vector<Attachment>& attachments, const std::string& io, bool in_background) {
-  SaveRequest request = {.target = target,
-                         .storage = {Parse<IoOptions>(io)},
-                         .in_background = in_background};
+  SaveRequest request = {
+      .target = target, .storage = {Parse<IoOptions>(io)}, .in_background = in_background};
   for (const auto& [index, name, shape, region] : params) {
     request.params.push_back({static_cast<ParamId>(index), name, shape, region});
   }
@@ -48,10 +47,11 @@ bool Save(EngineHandle& handle, const CheckpointTarget& target,
   return handle.Run([&](Engine& engine) { return engine.checkpoints().Save(std::move(request)); });
 }
 
-std::optional<Reader> Find(EngineHandle& handle, const CheckpointTarget& target, const std::string& io) {
+std::optional<Reader> Find(EngineHandle& handle, const CheckpointTarget& target,
+                           const std::string& io) {
   const CheckpointStorage storage = {Parse<IoOptions>(io)};
-  auto reader = handle.Run(
-      [&](Engine& engine) { return engine.checkpoints().Find(target, storage); });
+  auto reader =
+      handle.Run([&](Engine& engine) { return engine.checkpoints().Find(target, storage); });
   if (reader == nullptr) return std::nullopt;
   return Reader(std::move(reader));
 }
@@ -98,7 +98,8 @@ void ReadArray(const Reader& reader, const std::string& key, const ArrayRegion& 
 }
 
 // One rank's save of arrays that are whole. fill(key, offset, memory) gives their bytes.
-void WriteCheckpoint(const CheckpointTarget& target, const std::string& text, const py::function& fill) {
+void WriteCheckpoint(const CheckpointTarget& target, const std::string& text,
+                     const py::function& fill) {
   std::optional<py::error_already_set> raised;
   const auto call = [&](const Manifest::Array& array, int64_t offset, const Buffer& to) {
     try {
@@ -115,8 +116,7 @@ void WriteCheckpoint(const CheckpointTarget& target, const std::string& text, co
   const auto scale =
       manifest.has_loss_scale() ? std::optional(manifest.loss_scale()) : std::nullopt;
   Lockstep alone;
-  const auto writer =
-      Unwrap(CheckpointWriter::Begin(target, pieces, scale, {}, nullptr, alone));
+  const auto writer = Unwrap(CheckpointWriter::Begin(target, pieces, scale, {}, nullptr, alone));
   const absl::Status status = writer->Finish(call, alone);
   if (raised.has_value()) throw py::error_already_set(*raised);
   Unwrap(status);
@@ -161,10 +161,13 @@ void DefineCheckpoints(py::module_& module, py::class_<EngineHandle>& engine) {
       py::call_guard<py::gil_scoped_release>());
   py::class_<MemoryFile, std::shared_ptr<MemoryFile>>(module, "MemoryFile")
       .def(py::init([](const std::string& path) { return Unwrap(MemoryFile::Open(path)); }))
-      .def("tag", [](const MemoryFile& file) { return file.ReadIndex().value_or(MemoryIndex()).tag(); })
-      .def("seconds", [](const MemoryFile& file) { return absl::ToDoubleSeconds(file.duration()); });
+      .def("tag",
+           [](const MemoryFile& file) { return file.ReadIndex().value_or(MemoryIndex()).tag(); })
+      .def("seconds",
+           [](const MemoryFile& file) { return absl::ToDoubleSeconds(file.duration()); });
   py::class_<CheckpointTarget>(module, "CheckpointTarget")
-      .def(py::init<std::string, std::string, bool, bool, int, std::shared_ptr<MemoryFile>, int64_t>(),
+      .def(py::init<std::string, std::string, bool, bool, int, std::shared_ptr<MemoryFile>,
+                    int64_t>(),
            py::arg("directory") = "", py::arg("tag") = "", py::arg("latest") = true,
            py::arg("node_local") = false, py::arg("keep") = 0, py::arg("memory") = nullptr,
            py::arg("host") = 0);

@@ -58,10 +58,14 @@ absl::StatusOr<bool> Checkpoints::Save(SaveRequest request) {
   // Without snapshots, a checkpoint in memory is a copy that the caller has asked for.
   const MemoryCategory category =
       parts_.options.snapshot_copies() > 0 ? MemoryCategory::kSnapshots : MemoryCategory::kCopies;
-  request.storage.account = [&ledger = parts_.ledger, category](int64_t bytes, std::string_view purpose, CheckpointStorage::Allocate allocate) {
+  request.storage.account = [&ledger = parts_.ledger, category](
+                                int64_t bytes, std::string_view purpose,
+                                CheckpointStorage::Allocate allocate) {
     return ledger.Allocate(category, bytes, purpose, {allocate, Memory::kHost});
   };
-  request.storage.unshared_hint = parts_.options.names().empty() ? "" : ", or set " + parts_.layout.NameOf("node_local_storage");
+  request.storage.unshared_hint = parts_.options.names().empty()
+                                      ? ""
+                                      : ", or set " + parts_.layout.NameOf("node_local_storage");
   SHARDLINE_ASSIGN_OR_RETURN(
       std::unique_ptr<SaveJob> job,
       SaveJob::Begin(parts_.context, *parts_.weights, *parts_.optimizer, std::move(request)));
@@ -80,7 +84,8 @@ absl::Status Checkpoints::FinishSave() {
   return {status.code(), absl::StrCat("the save in the background has failed: ", status.message())};
 }
 
-absl::StatusOr<std::unique_ptr<CheckpointReader>> Checkpoints::Find(const CheckpointTarget& target, CheckpointStorage storage) {
+absl::StatusOr<std::unique_ptr<CheckpointReader>> Checkpoints::Find(const CheckpointTarget& target,
+                                                                    CheckpointStorage storage) {
   SHARDLINE_RETURN_IF_ERROR(FinishSave());
   storage.staging_bytes = StagingBytes(storage.staging_bytes);
   Lockstep ranks(&parts_.group.all(), "the search for a checkpoint");

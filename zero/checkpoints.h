@@ -32,7 +32,8 @@ class Checkpoints {
   absl::Status FinishSave();
 
   // Collective. As FindCheckpoint, with no more staging memory than the budget has left. Unless the
-  // ranks share a directory, the reader must go before the next Save or Find, and before the engine.
+  // ranks share a directory, the reader must go before the next Save or Find, and before the
+  // engine.
   absl::StatusOr<std::unique_ptr<CheckpointReader>> Find(const CheckpointTarget& target,
                                                          CheckpointStorage storage);
 

@@ -25,8 +25,7 @@ absl::Status Lockstep::Agree(const absl::Status& own) {
 }
 
 absl::StatusOr<bool> Lockstep::ExchangeStates(State state, const absl::Status& own) {
-  SHARDLINE_ASSIGN_OR_RETURN(const std::vector<State> states,
-                             Exchange<State>({&state, 1}));
+  SHARDLINE_ASSIGN_OR_RETURN(const std::vector<State> states, Exchange<State>({&state, 1}));
   exchanged_ = absl::Now();
   const auto failed = static_cast<int>(std::ranges::find(states, kFailed) - states.begin());
   if (failed == size()) return std::ranges::count(states, kDone) == size();
@@ -38,8 +37,7 @@ absl::StatusOr<bool> Lockstep::ExchangeStates(State state, const absl::Status& o
 absl::StatusOr<std::string> Lockstep::Broadcast(std::string text, int root) {
   if (size() == 1) return text;
   const int64_t bytes = std::ssize(text);
-  SHARDLINE_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes,
-                             Exchange<int64_t>({&bytes, 1}));
+  SHARDLINE_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes, Exchange<int64_t>({&bytes, 1}));
   text.resize(sizes[root]);
   SHARDLINE_RETURN_IF_ERROR(channel_->Run({.kind = Collective::Kind::kBroadcast,
                                            .label = label_,
@@ -52,8 +50,7 @@ absl::StatusOr<std::string> Lockstep::Broadcast(std::string text, int root) {
 absl::StatusOr<std::vector<std::string>> Lockstep::Gather(std::string text) {
   if (size() == 1) return std::vector{std::move(text)};
   const int64_t bytes = std::ssize(text);
-  SHARDLINE_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes,
-                             Exchange<int64_t>({&bytes, 1}));
+  SHARDLINE_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes, Exchange<int64_t>({&bytes, 1}));
   // Rank 0's own is often much the longest, and need not travel.
   const int64_t most = *std::max_element(sizes.begin() + 1, sizes.end());
   std::string sent = rank() == 0 ? "" : text;

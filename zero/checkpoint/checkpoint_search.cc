@@ -54,8 +54,8 @@ absl::StatusOr<std::optional<Offer>> Newest(absl::StatusOr<std::optional<Offer>>
   return newest;
 }
 
-// Ranks that see the same files share them out. A file goes to the rank of its own number if that is
-// one of them, since with the same ranks as before that is the one that reads it.
+// Ranks that see the same files share them out. A file goes to the rank of its own number if that
+// is one of them, since with the same ranks as before that is the one that reads it.
 std::vector<int> ShareOf(const std::vector<uint64_t>& places, int rank, int files) {
   std::vector<int> members;
   for (int other = 0; other < std::ssize(places); ++other) {
@@ -113,8 +113,9 @@ absl::Status JoinCopies(CheckpointReader& reader, const OpenStoredFile& open, ui
     const absl::Status first_damage = ranks.Agree(damage);
     return absl::DataLossError(absl::StrCat(
         "'", reader.path(), "' is not whole: no host has a good copy of the shards of ", lost,
-        " of its ", files, " ranks, such as rank ", std::ranges::find(holders, -1) - holders.begin(),
-        first_damage.ok() ? "" : ". ", first_damage.message()));
+        " of its ", files, " ranks, such as rank ",
+        std::ranges::find(holders, -1) - holders.begin(), first_damage.ok() ? "" : ". ",
+        first_damage.message()));
   }
 
   std::shared_ptr<FileService> service;
@@ -162,14 +163,14 @@ absl::StatusOr<std::unique_ptr<CheckpointReader>> FindCheckpoint(const Checkpoin
   if (ranks.rank() == 0 || !is_shared) own = store->Look();
   if (own.ok() && own->has_value() && !is_shared) {
     const std::string path = absl::StrCat(store->PathOf((*own)->tag), "/", kManifestName);
-    if (const auto sound = DecodeManifest((*own)->manifest, path); !sound.ok()) own = sound.status();
+    if (const auto sound = DecodeManifest((*own)->manifest, path); !sound.ok())
+      own = sound.status();
   }
   SHARDLINE_ASSIGN_OR_RETURN(const std::optional<Offer> found, Newest(std::move(own), ranks));
   if (!found.has_value()) return nullptr;
   const OpenStoredFile open = store->FilesOf(found->tag);
-  SHARDLINE_ASSIGN_OR_RETURN(
-      auto reader,
-      CheckpointReader::Create(store->PathOf(found->tag), found->manifest, open, storage));
+  SHARDLINE_ASSIGN_OR_RETURN(auto reader, CheckpointReader::Create(store->PathOf(found->tag),
+                                                                   found->manifest, open, storage));
   if (!is_shared) {
     SHARDLINE_RETURN_IF_ERROR(
         JoinCopies(*reader, open, store->Place(ranks.rank()), storage, ranks, background));

@@ -190,13 +190,16 @@ absl::Status DirectoryStore::CopyToMirrors(int64_t bytes, Lockstep& ranks) {
   for (const int source : mirrors.sources()) status.Update(open(source, File::Mode::kWrite));
   SHARDLINE_RETURN_IF_ERROR(ranks.Agree(status));
 
-  const auto window = [&](int of, int64_t, int64_t size) { return files[of].second.Slice(0, size); };
+  const auto window = [&](int of, int64_t, int64_t size) {
+    return files[of].second.Slice(0, size);
+  };
   const auto move = [&](int of, int64_t offset, const Buffer& memory) -> absl::Status {
     const std::shared_ptr<File>& file = files[of].first;
     if (of == ranks.rank()) return io_->Read(file, offset, memory)->Synchronize();
     SHARDLINE_RETURN_IF_ERROR(io_->Write(file, offset, memory)->Synchronize());
     const int64_t end = offset + memory.size();
-    const bool syncs = end == mirrors.bytes(of) || end / kMostCachedBytes > offset / kMostCachedBytes;
+    const bool syncs =
+        end == mirrors.bytes(of) || end / kMostCachedBytes > offset / kMostCachedBytes;
     return syncs ? io_->Sync(file)->Synchronize() : absl::OkStatus();
   };
   return mirrors.Copy(window, move, ranks);

@@ -12,9 +12,9 @@
 
 namespace shardline {
 
-// Checkpoints in a directory that all ranks share, or in one on each host. It needs of a file system
-// only that a rename is atomic, that a sync is durable, and that a file can be opened elsewhere once
-// it is synced. A directory's *leader* is the first rank that sees it.
+// Checkpoints in a directory that all ranks share, or in one on each host. It needs of a file
+// system only that a rename is atomic, that a sync is durable, and that a file can be opened
+// elsewhere once it is synced. A directory's *leader* is the first rank that sees it.
 //
 //   1. Rank 0 draws the save's id. The files' home is the tag's directory if that exists, and a
 //      hidden one otherwise.

@@ -2,10 +2,10 @@
 
 #include <sys/mman.h>
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <string>
-#include <array>
 
 #include "absl/strings/str_cat.h"
 #include "aio/test_files.h"
@@ -84,9 +84,8 @@ class StoresTest : public testing::TestWithParam<bool> {
   absl::Status Load(int seed) {
     const Buffer expected = Noise(kBytes, 0, seed);
     return OnRanks([&](Group& group, Lockstep& ranks) -> absl::Status {
-      SHARDLINE_ASSIGN_OR_RETURN(
-          const auto reader,
-          FindCheckpoint(targets_[ranks.rank()], storage_, ranks, group.background.get()));
+      SHARDLINE_ASSIGN_OR_RETURN(const auto reader, FindCheckpoint(targets_[ranks.rank()], storage_,
+                                                                   ranks, group.background.get()));
       if (reader == nullptr) return absl::NotFoundError("absent");
       std::string values(kBytes, '\0');
       const absl::Status status = reader->Read(*reader->array("weight/w"), {}, 0, values);
@@ -130,8 +129,8 @@ TEST_P(StoresTest, AFailedSaveLeavesNoMixture) {
 TEST_P(StoresTest, ARankThatLeavesEndsTheOthersReads) {
   ASSERT_OK(Save(1));
   ASSERT_OK(OnRanks([&](Group& group, Lockstep& ranks) -> absl::Status {
-    SHARDLINE_ASSIGN_OR_RETURN(
-        auto reader, FindCheckpoint(targets_[ranks.rank()], storage_, ranks, group.background.get()));
+    SHARDLINE_ASSIGN_OR_RETURN(auto reader, FindCheckpoint(targets_[ranks.rank()], storage_, ranks,
+                                                           group.background.get()));
     if (ranks.rank() == 1) reader.reset();
     SHARDLINE_RETURN_IF_ERROR(ranks.Agree(absl::OkStatus()));
     if (reader == nullptr) return absl::OkStatus();

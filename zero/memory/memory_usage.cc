@@ -13,9 +13,10 @@ namespace shardline {
 
 const char* MemoryUsage::Name(MemoryCategory category) {
   // In the order of MemoryCategory.
-  constexpr std::array kNames = {
-      "whole weights",   "weight shards",   "gathered weights", "whole copies", "gradient shards",
-      "whole gradients", "optimizer state", "buckets",          "activations", "snapshots", "staging buffers"};
+  constexpr std::array kNames = {"whole weights",   "weight shards",   "gathered weights",
+                                 "whole copies",    "gradient shards", "whole gradients",
+                                 "optimizer state", "buckets",         "activations",
+                                 "snapshots",       "staging buffers"};
   static_assert(kNames.size() == kCount);
   return kNames[static_cast<size_t>(category)];
 }
@@ -63,7 +64,8 @@ std::string BestRemedy(const Layout& layout, const MemoryUsage& usage, Memory me
       {usage[MemoryCategory::kGatheredWeights] / 2, lower("prefetch_size")},
       {usage[MemoryCategory::kBuckets] / 2, lower("reduce_bucket_size")},
       {usage[MemoryCategory::kCopies], "gather or read fewer parameters at a time"},
-      {usage[MemoryCategory::kSnapshots] / 2, "use more hosts, or remove " + layout.NameOf("snapshot_steps")},
+      {usage[MemoryCategory::kSnapshots] / 2,
+       "use more hosts, or remove " + layout.NameOf("snapshot_steps")},
       // These count for a third of what they save, because they cost time.
       {offloadable(layout.state_tier(), state) / 3, offload("offload_state", "1 or more")},
       {offloadable(layout.weight_tier(), stage == 3 ? shards : whole) / 3,

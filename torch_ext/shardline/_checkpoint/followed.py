@@ -33,8 +33,8 @@ class Followed:
         if self.client_state is None:
             return
         for key, state in (position or {}).items():
-            if _has_state(value := self.client_state.get(key)):
-                value.load_state_dict(state)
+            if _has_state(self.client_state.get(key)):
+                self.client_state[key].load_state_dict(state)
             else:
                 self.client_state[key] = state
 

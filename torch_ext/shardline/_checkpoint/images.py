@@ -25,7 +25,7 @@ def to_image(source: CheckpointSource, scheduler: Any, progress: Stateful) -> to
 def from_image(
     source: CheckpointSource, scheduler: Any, progress: Stateful, image: torch.Tensor
 ) -> dict[str, Any]:
-    """Collective. The ranks' images together must be one checkpoint's. Returns this rank's document.
+    """Collective. The ranks' images must be of one checkpoint. Returns this rank's document.
 
     The random generators stay as they are.
     """

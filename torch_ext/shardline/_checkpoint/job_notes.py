@@ -70,7 +70,9 @@ class NotesFile:
         with open(self._path, "rb") as file:
             for place in _PLACES:
                 file.seek(place)
-                number, size, expected = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
+                number, size, expected = _HEADER.unpack(
+                    file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
+                )
                 text = file.read(size) if 0 < size < _PLACES[1] else b""
                 if text and number > self._writes and zlib.crc32(text) == expected:
                     newest, self._writes = Notes(**document.loads(text)), number
@@ -85,7 +87,7 @@ class NotesFile:
 
 
 class RendezvousNotes:
-    """A copy in the store of the job's rendezvous, if it has one. That outlasts the loss of all hosts."""
+    """A copy in the store of the job's rendezvous, if any, which outlasts the loss of all hosts."""
 
     def __init__(self) -> None:
         self._endpoint, _, run = os.environ.get(_RENDEZVOUS, "").partition(" ")

@@ -60,7 +60,9 @@ def recover(
             continue
         path, own = found
         steps = progress.state_dict()["global_steps"]
-        settings = entry["settings"][ranks.mesh.stage] if is_snapshot else own["followed"]["settings"]
+        settings = (
+            entry["settings"][ranks.mesh.stage] if is_snapshot else own["followed"]["settings"]
+        )
         if ranks.is_first:
             reasons = "".join(f". {fault}" for fault in faults)
             logger.warning("going on after step %d, from %s%s", steps, path, reasons)

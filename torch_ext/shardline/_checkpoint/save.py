@@ -85,7 +85,7 @@ def write(
     in_background: bool,
     exclude_frozen: bool = False,
 ) -> bool:
-    """Collective. `fields` go into this rank's document. Returns whether a thread goes on with it."""
+    """Collective. `fields` go into this rank's document. Returns whether a thread goes on."""
     native, ranks = source.runtime.native, AllRanks(source.runtime, _LABEL)
     native.finish_save()
     with ranks.together():
@@ -119,7 +119,9 @@ def write(
         for key, h in model.handles.items()
     ]
     with source.write_guard.lent():
-        goes_on = native.save(target, params, attachments, io_options(source.runtime.options), in_background)
+        goes_on = native.save(
+            target, params, attachments, io_options(source.runtime.options), in_background
+        )
     if in_background:
         exit_status.also_in_worker(functools.partial(_finish, weakref.ref(source.runtime)))
     return goes_on

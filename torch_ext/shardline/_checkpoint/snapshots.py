@@ -36,8 +36,6 @@ from shardline._util.profiling import in_range
 
 _LABEL = "the start of a snapshot"
 
-_has_trained = False  # Whether a session of this process has used the memory.
-
 
 def check_snapshots(options: Options, optimizer: Optimizer | None, mesh: Mesh) -> None:
     """Raises ValueError if a session would need snapshots and cannot have them."""
@@ -49,7 +47,7 @@ def check_snapshots(options: Options, optimizer: Optimizer | None, mesh: Mesh) -
             f"{name} needs a job that `shardline run` has started, since that command keeps the "
             "snapshots while the ranks restart"
         )
-    if _has_trained or mesh.size != int(os.environ.get("WORLD_SIZE", mesh.size)):
+    if Snapshots.are_in_use or mesh.size != int(os.environ.get("WORLD_SIZE", mesh.size)):
         raise ValueError(f"{name} is for a job that trains one model, once and on all its ranks")
 
 
@@ -61,6 +59,8 @@ def start_snapshots(source: CheckpointSource, progress: Stateful) -> "Snapshots 
 
 class Snapshots:
     """Its session passes itself to each method, so that the two form no cycle."""
+
+    are_in_use = False  # Whether any session of this process has taken one.
 
     def __init__(self, source: CheckpointSource, progress: Stateful) -> None:
         """Collective. Restores the job's newest state, if it has one."""
@@ -141,11 +141,10 @@ class Snapshots:
 
     def after_update(self, source: CheckpointSource, progress: Stateful, steps: int) -> None:
         """Collective. `steps` is the adapter's count, which `progress` has too."""
-        global _has_trained
         ranks = AllRanks(source.runtime, _LABEL)
         if not self._has_updated:
             _check_scheduler(source)
-        self._has_updated = _has_trained = True
+        self._has_updated = Snapshots.are_in_use = True
         self._serial += 1
         if begun := self._begun:
             self._begun = None
@@ -186,7 +185,7 @@ class Snapshots:
         tag: bytes,
         client_state: Mapping[str, Any],
     ) -> dict[str, Any]:
-        """Notes a checkpoint. Returns what this rank's document needs for a job to go on from it."""
+        """Notes a checkpoint. Returns what this rank's document needs for a restart from it."""
         if not self._has_updated:  # The script will save it again after a restart.
             return {}
         assert source.optimizer is not None
@@ -207,7 +206,9 @@ class Snapshots:
         """
         if (resumed := self.resumed) is None or self._has_updated:
             return None
-        client_state = resumed.document.get("client_state", resumed.document["followed"]["position"])
+        client_state = resumed.document.get(
+            "client_state", resumed.document["followed"]["position"]
+        )
         if with_progress and client_state is None and self._notes.uses_client_state:
             if source.runtime.mesh.rank == 0:
                 logger.warning(

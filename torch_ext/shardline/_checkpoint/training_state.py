@@ -96,7 +96,10 @@ def _describe_stage(source: CheckpointSource, scheduler: Any, model: ModelState)
             "groups": settings_of_groups(optimizer),
         }
     if hasattr(scheduler, "state_dict"):
-        common["scheduler"] = {"type": type(scheduler).__name__, "state": scheduler_state(scheduler)}
+        common["scheduler"] = {
+            "type": type(scheduler).__name__,
+            "state": scheduler_state(scheduler),
+        }
         if optimizer is not None and source.runtime.mesh.stages > 1:
             common["scheduler"]["groups"] = len(optimizer.param_groups)
     return common

@@ -16,7 +16,7 @@ from shardline._util.paths import expand
 
 
 def find_on_hosts(trainer: Any, given: Any) -> tuple[Path, str] | None:
-    """Collective. The newest checkpoint that any host has been given, and the Trainer's state in it.
+    """Collective. The newest checkpoint that any host is given, and the Trainer's state in it.
 
     A script that looks for the last checkpoint by itself gives a new host none.
     """

@@ -31,11 +31,11 @@ else:
 
 @contextlib.contextmanager
 def resuming(trainer: Any, given: Any) -> Iterator[str | None]:
-    """Collective. Finds what `resume_from_checkpoint` means, and gives what the Trainer is to read."""
+    """Collective. Finds what `resume_from_checkpoint` means, and gives the Trainer's path."""
     run: Run = trainer._shardline
     if not trainer.args.save_on_each_node:
         run.found = _find_checkpoint(trainer, given)
-        yield run.found and str(run.found)
+        yield str(run.found) if run.found else None
     elif found := find_on_hosts(trainer, given):
         run.found, state = found
         with restarts.directory_with(state) as directory:

@@ -29,7 +29,11 @@ def deepspeed_init(trainer: Any, num_training_steps: int) -> tuple[Any, Any]:
     run: Run = trainer._shardline
     if (restored := run.restored) is not None:
         run.restored, trainer.model_wrapped = None, trainer.model
-        started = trainer.accelerator.prepared(trainer.model), restored.optimizer, restored.lr_scheduler
+        started = (
+            trainer.accelerator.prepared(trainer.model),
+            restored.optimizer,
+            restored.lr_scheduler,
+        )
         trainer.accelerator.start_training = lambda *_: started
         return started[1:]
     run.config.share(trainer.accelerator.state.deepspeed_plugin, trainer.args, num_training_steps)
