@@ -14,6 +14,7 @@ from hf_runs import load, save_tiny_model, texts
 from lightning_runs import Net, data
 from parity import mlp, randn
 from ranks import Setup, on_ranks
+from replica_jobs import Cluster
 
 import shardline
 from shardline._cli import hardware
@@ -58,6 +59,16 @@ SMALLER = {"GPT2Config()": "GPT2Config(n_layer=1, n_embd=24)", "max_steps=100": 
 SMALLER["devices=8"] = "devices=2, max_steps=2"
 
 
+def run_as_replica(code, directory):
+    def body(replica, rank):
+        os.chdir(directory)
+        exec("\n".join(code), {})
+
+    with Cluster() as cluster:
+        cluster.run(body, replicas=1)
+    assert (directory / "run/latest").exists()
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if samples(p, "python")], ids=str)
 def test_python_samples(page, tmp_path, warm_inductor):
     code = samples(page, "python")
@@ -65,6 +76,10 @@ def test_python_samples(page, tmp_path, warm_inductor):
     (tmp_path / "ds_config.json").write_text('{"zero_optimization": {"stage": 3}}')
     if page.name == "compile.md":  # A pass goes before the first compile().
         code = [code[0].replace("engine.compile()\n", code[1])]
+
+    if page.name == "torchft.md":
+        run_as_replica(code, tmp_path)
+        return
 
     ranks = 1 if page.name in ("aio.md", "backend.md", "compile.md") else 2
 

@@ -49,7 +49,7 @@ TEST_FILE = re.compile(r"(test|fake|faulty)_.*|.*_test")
 PACKAGE = Path("torch_ext/shardline")
 ORDER = [
     *("_version", "_native", "_util", "_options", "_job", "_backend", "_aio", "_runtime"),
-    *("_params", "_init", "_optim", "_compile", "_checkpoint", "_session"),
+    *("_params", "_init", "_optim", "_compile", "_checkpoint", "_replicas", "_session"),
     # The adapters. Nothing before them can see DeepSpeed's keys, which are in _config.
     *("_config", "_plain", "_deepspeed", "_alias", "_hf", "_lightning"),
     # The public modules.

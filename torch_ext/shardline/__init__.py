@@ -25,6 +25,7 @@ from shardline._plain.clipping import clip_grad_norm_
 from shardline._plain.resume import resume
 from shardline._plain.shard import shard
 from shardline._plain.stage_ties import tie_across_stages
+from shardline._plain.standing import live_replicas, step_count
 from shardline._util import exit as _exit
 from shardline._util import public as _public
 from shardline._version import __version__
@@ -41,12 +42,14 @@ __all__ = [
     "get_accelerator",
     "init_distributed",
     "initialize",
+    "live_replicas",
     "load_checkpoint",
     "ops",
     "resume",
     "save_checkpoint",
     "save_weights",
     "shard",
+    "step_count",
     "tie_across_stages",
     "tp_model_init",
     "utils",

@@ -56,6 +56,17 @@ class LossScale:
     consecutive_hysteresis: bool
 
 
+@dataclasses.dataclass(frozen=True)
+class Torchft:
+    """The job is one of several replicas, which meet at a lighthouse of torchft's."""
+
+    lighthouse: str  # Its URL.
+    replica: int
+    replicas: int
+    min_replicas: int  # With fewer alive, those wait.
+    timeout_s: float  # For one transfer between replicas.
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     """The same on all ranks, but for directories. Sizes count elements, and budgets bytes.
@@ -75,6 +86,7 @@ class Options:
     # As in MeshOptions. "host" is the data ranks of one host, and None leaves it to the mesh.
     shard_size: int | Literal["host"] | None = None
     secondary_size: int = 0
+    torchft: Torchft | None = None
 
     # The backward passes whose gradients an update averages. With 1 it takes their sum.
     passes: int
@@ -179,7 +191,8 @@ class Options:
         return Offload(Tier.HOST) if on_gpu else Offload(Tier.DISK, directory)
 
     def uses_background_lane(self) -> bool:
-        return self.async_save or self.node_local_storage or self.snapshot_steps is not None
+        in_memory = self.snapshot_steps is not None or self.torchft is not None
+        return self.async_save or self.node_local_storage or in_memory
 
     def uses_disk(self) -> bool:
         offloads = (self.offload_state, self.offload_weights, self.activation_offload(False))

@@ -58,6 +58,8 @@ def _walk(section: Any, written: str, path: str) -> Iterator[tuple[str, str, Any
                 f"config key {spelling!r}", or_quoted(value_types.flag), value
             )
             yield from [(spelling, *OLD_FLAGS[child])] if is_set else []
+        elif child == "shardline.torchft" and value in (True, False, {}):  # Variables say the rest.
+            yield spelling, f"{child}.enabled", value == {} or bool(value)
         elif child in _SECTIONS:
             if value is not None and not (child in SWITCHABLE and _is_off(value)):
                 yield from _walk(value, spelling, child)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from shardline._config.schema import KEYS
+from shardline._config.torchft import TORCHFT_NAMES, to_torchft
 from shardline._config.zero_schema import MOVABLE, OFFLOADS
 from shardline._job.default_group import default_timeout_s
 from shardline._options import Leaves, LossScale, Offload, Options, Tier
@@ -94,6 +95,7 @@ def to_options(
         **fields,
         auto_stage=auto_stage,
         shard_size=sizes.get(size_key) if values[f"{_ZERO}stage"] else None,
+        torchft=to_torchft(values, given),
         sums_ranks=values["gradient_allreduce_op"] == "sum",
         prefetch_size=None
         if ahead is None
@@ -120,5 +122,5 @@ def to_options(
         offload_activations=values["compile.deepcompile"] and values["compile.offload_activation"],
         memory_budget=given_in("shardline.memory_budget", "device", "host"),
         io=given_in("aio", *_IO_KEYS),
-        names=NAMES | {"shard_size": size_key},
+        names=NAMES | TORCHFT_NAMES | {"shard_size": size_key},
     )

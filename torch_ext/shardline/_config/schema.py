@@ -16,6 +16,7 @@ from shardline._config.key import (
     under,
 )
 from shardline._config.monitor_schema import MONITOR_KEYS
+from shardline._config.torchft import TORCHFT_KEYS
 from shardline._config.zero_schema import OFFLOADS, ZERO_KEYS
 from shardline._options import GRAPH_PASSES, PLANNER_PASSES
 
@@ -385,6 +386,7 @@ KEYS: dict[str, Key] = {
     **MONITOR_KEYS,
     **_CHECKPOINT,
     **_OWN,
+    **TORCHFT_KEYS,
 }
 
 # Their other keys are arguments of a class, which checks them.

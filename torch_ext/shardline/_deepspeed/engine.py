@@ -246,6 +246,8 @@ class DeepSpeedEngine(Accessors, Groups, Accumulation, Saving, Memory, LibraryMe
         if data_sampler is not None:
             return torch.utils.data.DataLoader(dataset, sampler=data_sampler, **arguments)
         share = self._mesh.sample_index, self._mesh.samples
+        if route == "train" and (torchft := self._config.options.torchft):
+            share = torchft.replica * share[1] + share[0], torchft.replicas * share[1]
         return DeepSpeedDataLoader(dataset, shuffle=route == "train", share=share, **arguments)
 
     def compile(

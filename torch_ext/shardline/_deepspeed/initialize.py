@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -106,6 +107,8 @@ def start_engine(
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
     session.snapshots = start_snapshots(session, Progress(engine, window))
+    session.passes.replicas.start(session, Progress(weakref.proxy(engine), window))
+    session.passes.replicas.resume()
     return engine, engine.optimizer, engine.training_dataloader, scheduler
 
 

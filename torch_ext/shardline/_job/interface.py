@@ -41,6 +41,18 @@ def own_address(towards: str) -> str:
     return source if _is_outer(source) else towards
 
 
+def address_for_peers_of(server: str) -> str:
+    """Where other jobs that use `server` reach this host. Sets GLOO_SOCKET_IFNAME if unset."""
+    source = _source_address(_reachable_address(server))
+    if not _is_outer(source) and server not in ("localhost", source):
+        source = ""  # The server's own host may know its name only as the loopback.
+    if not os.environ.get(VARIABLE):
+        pattern = os.environ.get("NCCL_SOCKET_IFNAME", "")
+        if name := choose_interface(_native.list_interfaces(), pattern, source):
+            os.environ[VARIABLE] = name
+    return source or socket.gethostname()
+
+
 def choose_interface(interfaces: Sequence[tuple[str, str]], nccl_pattern: str, source: str) -> str:
     """Of names and addresses. `source` is this host's address towards the master, or empty."""
     outer = [name for name, address in interfaces if _is_outer(address)]

@@ -71,6 +71,7 @@ class Loop:
         if optimizer is not None:
             _take_over_step(optimizer, weakref.ref(self))
         self.session.snapshots = start_snapshots(self.session, self)
+        self.session.passes.replicas.start(self.session, weakref.proxy(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model is not sharded, and may be loaded where Shardline is not."""

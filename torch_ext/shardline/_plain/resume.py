@@ -7,8 +7,7 @@ from torch import nn
 
 from shardline._checkpoint import document
 from shardline._checkpoint.followed import Followed
-from shardline._plain.loop import find_loop
-from shardline._session.session import Session
+from shardline._plain.standing import session_and_steps, step_count
 
 
 def resume(
@@ -23,17 +22,9 @@ def resume(
     scheduler, the GradScaler and what the dict `client_state` holds. In a job that has been
     restarted, the call gives them their state back. An entry that has `state_dict` and
     `load_state_dict`, such as a data loader, is saved and restored through those.
+    Under torchft it meets the other replicas, and takes all of that from a live one.
     """
-    session: Session[Any]
-    if (loop := find_loop(model)) is not None:
-        session, steps = loop.session, loop.steps
-    elif isinstance(engines := getattr(model, "_session", None), Session):
-        session, steps = engines, model.global_steps  # type: ignore[assignment]
-    else:
-        raise ValueError(
-            "`model` must be an engine or a model that shard() has returned, and this "
-            f"{type(model).__name__} is neither"
-        )
+    session = session_and_steps(model)[0]
     for name, value in (("scheduler", scheduler), ("scaler", scaler)):
         if value is not None and not hasattr(value, "load_state_dict"):
             raise ValueError(f"`{name}` has no load_state_dict: it is a {type(value).__name__}")
@@ -47,4 +38,5 @@ def resume(
     vars(followed).update({name: value for name, value in given.items() if value is not None})
     if session.snapshots is not None:
         session.snapshots.apply_resumed(session)
-    return steps
+    session.passes.replicas.resume()
+    return step_count(model)

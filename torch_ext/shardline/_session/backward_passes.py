@@ -19,6 +19,7 @@ from shardline._session.gradient_factors import GradientFactors
 from shardline._session.gradient_hooks import GradientHooks, plain_gradient
 from shardline._session.gradient_values import averaged_on_use
 from shardline._session.loss_scaling import LossScaler
+from shardline._session.replica_gradients import ReplicaGradients
 from shardline._session.shown_gradients import ShownGradients, set_grad
 from shardline._session.tensor_ranks import DistributedGradients
 from shardline._session.untrained_gradients import UntrainedGradients
@@ -64,6 +65,7 @@ class BackwardPasses:
         self.before_reads: Callable[[], Callable[[], None] | None] = lambda: None
         self._shown = ShownGradients(runtime.edits, distributed, keeps_overflow=scaler.enabled)
         self.pending = GradientFactors(runtime.native)
+        self.replicas = ReplicaGradients(self._shown)
         self._untrained = UntrainedGradients(runtime, handles)
         self._tied_rows = TiedRows([handle for handle in handles if handle.tied])
         self._hooks: dict[int, GradientHooks] = {}
@@ -100,6 +102,7 @@ class BackwardPasses:
         for hooks in self._hooks.values():
             hooks.remove()
         self._followed.close()
+        self.replicas.close()
         self._put_back()
         self._shown.abandon()
         if self._hooks:
@@ -191,6 +194,7 @@ class BackwardPasses:
             self.pending.apply()
         self._native.begin_backward(self._is_last_pass())
         self._pass, self.is_settled = _Pass.OPEN, False
+        self.replicas.note_pass()
 
     def note_assigned(self, handle: ParamHandle) -> None:
         """Has a plain tensor in `.grad` stand for the average of the ranks' tensors."""
@@ -233,6 +237,8 @@ class BackwardPasses:
         if hooked:  # All ranks must call the same hooks.
             self._native.settle_gradients()
         self._note_arrivals(of_a_pass=True)
+        if self.is_settled and self._is_last_pass():  # `.grad` may be None only in this replica.
+            self.replicas.average(self, self._zeroed)
         arrived, self._arrived = self._arrived, []
         if self.is_settled:
             arrived += self._untrained.take_arrivals()
@@ -252,6 +258,7 @@ class BackwardPasses:
         if complete := self.before_reads():
             complete()
         if self.is_settled:
+            self.replicas.average(self, self._zeroed)
             yield
             return
         is_open = self._pass is _Pass.OPEN
@@ -260,11 +267,13 @@ class BackwardPasses:
         if not is_open:  # No pass of the window has told the ranks of each other's.
             self._untrained.take_arrivals()
         try:
+            self.replicas.average(self, self._zeroed)
             yield
         finally:
             if is_open:  # A hook looks at a gradient in the middle of the pass.
                 self._native.begin_backward(self._is_last_pass())
                 self.is_settled = False
+                self.replicas.note_pass()
 
     @contextlib.contextmanager
     def coalesced(self) -> Iterator[None]:
@@ -347,6 +356,7 @@ class BackwardPasses:
         self._assigned.clear()
         self._scaler.overflowed = False
         self._arrived.clear()
+        self.replicas.note_window_end()
         self.has_gradients, self.is_settled, self._pass = False, True, _Pass.NONE
 
     def show_kept(self) -> None:

@@ -19,6 +19,7 @@ from shardline._params.scopes import release_scopes
 from shardline._params.sharded_tensor import ShardedTensor, init_handle
 from shardline._params.tensors import local_of
 from shardline._params.units import find_units, leaf_modules
+from shardline._replicas.checks import check_parts
 from shardline._runtime.runtime import Runtime
 from shardline._runtime.shard_groups import check_features, with_shard_groups
 from shardline._session.split_models import check_split
@@ -70,6 +71,7 @@ class Inputs:
         self.domains = list(dict.fromkeys(entry.pieces for entry in entries if entry.pieces))
         check_features(mesh, options, bool(self.domains))
         _check_sources(self.inventory, mesh)
+        check_parts(options, mesh, bool(self.domains))
 
     def param_specs(self) -> list[dict[str, Any]]:
         """Each is a ParamSpec of the engine's options.proto."""

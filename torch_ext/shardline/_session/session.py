@@ -173,6 +173,7 @@ class Session(Generic[_W]):
     @contextlib.contextmanager
     def forward_pass(self) -> Iterator[None]:
         """Goes around a call of the model, and includes `precision`."""
+        self.passes.replicas.before_forward()
         self.take_new_groups()
         if self.managed is not None:
             self.managed.rest()
@@ -272,6 +273,7 @@ class Session(Generic[_W]):
             self.snapshots.before_update(self)
         state = self.managed.drop_step(self) if drop else self.managed.step(self)
         self.managed.rest()
+        self.passes.replicas.note_update(state.gradient_norm)
         self.show_kept_gradients()
         if not had_gradients and state.gradient_norm == 0:
             logger.warning("step() changed nothing: there were no gradients")
@@ -380,6 +382,7 @@ class Session(Generic[_W]):
     def after_restore(self) -> None:
         """The engine has new weights, and no gradients."""
         self.passes.discard()
+        self.passes.replicas.note_restore()
         for handle in self.handles:
             handle.param.grad = None
         increment_versions(self.handles)

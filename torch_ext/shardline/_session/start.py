@@ -13,6 +13,7 @@ from shardline._job.default_group import default_timeout_s
 from shardline._job.mesh import Mesh
 from shardline._job.rendezvous import Rendezvous
 from shardline._options import Options
+from shardline._replicas.checks import check_replica
 from shardline._runtime.runtime import Runtime
 from shardline._session.inputs import Inputs
 from shardline._session.meshes import find_mesh, named_ranks
@@ -39,6 +40,7 @@ class Start:
         replaced: Collection[object] = (),
     ) -> None:
         """Makes the `inputs`."""
+        check_replica(model, optimizer, options)
         check_snapshots(options, optimizer, self.mesh)
         self.inputs = Inputs(model, optimizer, options, self.mesh, replaced)
 
