@@ -1,6 +1,7 @@
 """The loader for `training_data`."""
 
 import itertools
+import os
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from ranks import Setup, on_ranks
 from torch.utils.data import DataLoader, DistributedSampler
 
 import shardline
+from shardline._job import elastic
 from shardline.utils import RepeatingLoader
 
 DATA = list(range(23))
@@ -73,3 +75,35 @@ def test_the_position_resumes_on_other_ranks(tmp_path):
         batches = RepeatingLoader(loader)
         engine.load_checkpoint(tmp_path)
         assert train(engine, batches, 6) == torch.load(tmp_path / "0.pt")
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_an_elastic_job_has_the_same_steps_on_any_hosts_at_the_end_of_an_epoch(tmp_path, drop_last):
+    per_epoch = 2 if drop_last else 3  # Of 29 samples, 12 in a step.
+
+    def train(hosts, steps, directory):
+        @on_ranks(hosts)
+        def _(rank):
+            os.environ.update({elastic.VARIABLE: "1,2,3", "GROUP_WORLD_SIZE": str(hosts)})
+            sizes = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2}
+            config = Setup(1, 0, "shared").config(dataloader_drop_last=drop_last, **sizes)
+            engine, _, loader, _ = shardline.initialize(
+                model=mlp(), optimizer=SGD, training_data=range(29), collate_fn=list, config=config
+            )
+            engine.load_checkpoint(directory)
+            assert len(loader) == per_epoch * 6 // hosts
+            seen = []
+            for batch in itertools.islice(RepeatingLoader(loader), steps * 6 // hosts):
+                engine.backward(regression(engine, 0))
+                engine.step()
+                seen += of_all_ranks(batch)
+            torch.save(seen, tmp_path / f"{rank}.pt")
+            engine.save_checkpoint(directory)
+
+        return torch.load(tmp_path / "0.pt")
+
+    unbroken = train(3, 7, tmp_path / "unbroken")
+    epoch = list(itertools.chain(*unbroken[: 6 * per_epoch]))
+    assert (len(epoch), len(set(epoch))) == ((24, 24) if drop_last else (30, 29))
+    parts = [train(hosts, steps, tmp_path / "run") for hosts, steps in [(1, 2), (2, 1), (1, 4)]]
+    assert list(itertools.chain(*parts)) == unbroken

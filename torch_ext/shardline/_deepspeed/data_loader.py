@@ -27,6 +27,8 @@ class Order:
         # Of this epoch, by all ranks.
         self.taken = 0
         self.rank, self.ranks = share
+        # The batches that each rank takes in a round. An epoch is whole rounds.
+        self.turns = 1
         self._length = length
         self._shuffle = shuffle
 
@@ -36,18 +38,20 @@ class Order:
 
     def batches(self, size: int, drop_last: bool) -> Iterator[list[int]]:
         """What is left. Ranks take runs in turn, so a micro-batch is the same at any world size."""
-        rank, ranks = self.rank, self.ranks
+        count = self.ranks * self.turns
         generator = torch.Generator().manual_seed(self.epoch)
         if self._shuffle:
             order = torch.randperm(self._length, generator=generator, device="cpu")
         else:
             order = torch.arange(self._length, device="cpu")
-        for start in range(self.taken, self._length, size * ranks):
+        for start in range(self.taken, self._length, size * count):
             # The first samples fill the last round, so that no rank runs out alone.
-            share = min(size, math.ceil((self._length - start) / ranks))
-            if share == size or not drop_last:
+            share = min(size, math.ceil((self._length - start) / count))
+            if share < size and drop_last:
+                return
+            for batch in range(self.rank, count, self.ranks):
                 # Unshuffled, they stride as in DistributedSampler: scripts interleave the results.
-                first, stride = (rank * share, 1) if self._shuffle else (rank, ranks)
+                first, stride = (batch * share, 1) if self._shuffle else (batch, count)
                 places = start + first + stride * torch.arange(share, device="cpu")
                 yield order[places % len(order)].tolist()
 
@@ -81,8 +85,9 @@ class DeepSpeedDataLoader:
         self._awaits_step = False
 
     def __len__(self) -> int:
-        share = math.ceil(len(self.dataset) / self.data_sampler.ranks)
-        return share // self.batch_size if self._drop_last else math.ceil(share / self.batch_size)
+        order = self.data_sampler
+        rounds = math.ceil(len(self.dataset) / (order.ranks * order.turns)) / self.batch_size
+        return order.turns * (math.floor(rounds) if self._drop_last else math.ceil(rounds))
 
     def __iter__(self) -> Iterator[Any]:
         if self._batches is not None:  # A loop was left early.
