@@ -51,7 +51,7 @@ def table(results: Results) -> str:
     return tables.table(["Run", "Last held-out loss", "Over exact", "At the worst point"], rows)
 
 
-def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
+def label(x: float, y: float, text: str, anchor: str = "start") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{text}</text>'
 
 
@@ -72,7 +72,7 @@ class _Panel:
         return [f"{self.x(s):.1f},{self.y(v):.1f}" for s, v in zip(self.steps, values, strict=True)]
 
 
-def _ticks(values: Sequence[float]) -> list[float]:
+def round_ticks(values: Sequence[float]) -> list[float]:
     """Round numbers that cover the values."""
     span = max(values) - min(values)
     gap = next(g for e in range(-3, 9) for m in (1, 2, 5) if 7 * (g := m * 10.0**e) >= span)
@@ -84,17 +84,17 @@ def _draw(
 ) -> list[str]:
     """One panel. The seeds make a band, and each limit a dashed line."""
     finite = [value for curve in curves.values() for value in curve if math.isfinite(value)]
-    panel = _Panel(left, steps, _ticks([*limits, *finite]))
+    panel = _Panel(left, steps, round_ticks([*limits, *finite]))
     seeds = list(zip(*(curves[name] for name in _SEEDS if name in curves), strict=True))
     outline = panel.points(map(min, seeds)) + panel.points(map(max, seeds))[::-1]
-    parts = [_text(left, 24, title), f'<polygon points="{" ".join(outline)}" fill="{_BAND}"/>']
+    parts = [label(left, 24, title), f'<polygon points="{" ".join(outline)}" fill="{_BAND}"/>']
     for tick in panel.ticks:
         parts.append(f'<path d="M{left},{panel.y(tick):.1f}h{_WIDTH}" stroke="#0002"/>')
-        parts.append(_text(left - 6, panel.y(tick) + 4, f"{tick:g}", "end"))
+        parts.append(label(left - 6, panel.y(tick) + 4, f"{tick:g}", "end"))
     dashed = 'stroke="black" stroke-dasharray="4"'
     parts += [f'<path d="M{left},{panel.y(limit):.1f}h{_WIDTH}" {dashed}/>' for limit in limits]
-    parts += [_text(panel.x(step), _BOTTOM + 18, str(step), "middle") for step in steps]
-    parts.append(_text(left + _WIDTH / 2, _BOTTOM + 36, "Step", "middle"))
+    parts += [label(panel.x(step), _BOTTOM + 18, str(step), "middle") for step in steps]
+    parts.append(label(left + _WIDTH / 2, _BOTTOM + 36, "Step", "middle"))
     for name in filter(curves.__contains__, _COLOURS):
         style = f'fill="none" stroke="{_COLOURS[name]}" stroke-width="1.5"'
         parts.append(f'<polyline points="{" ".join(panel.points(curves[name]))}" {style}/>')
@@ -113,8 +113,8 @@ def plot(results: Results) -> str:
         *_draw(440, "Over exact training in the same dtype, %", steps, percent, (-limit, limit)),
     ]
     legend = {VARIANTS[name].label: colour for name, colour in _COLOURS.items() if name in results}
-    for i, (label, colour) in enumerate((legend | {"Range of exact seeds": _BAND}).items()):
+    for i, (name, colour) in enumerate((legend | {"Range of exact seeds": _BAND}).items()):
         x, y = 50 + 180 * (i % 4), 322 + 22 * (i // 4)
         parts.append(f'<rect x="{x}" y="{y - 8}" width="18" height="7" fill="{colour}"/>')
-        parts.append(_text(x + 24, y, label))
+        parts.append(label(x + 24, y, name))
     return "\n".join([*parts, "</svg>", ""])

@@ -2,6 +2,7 @@ from xml.etree import ElementTree
 
 import curves_report
 import pytest
+import recovery_report
 import report
 from measure import Run
 
@@ -64,3 +65,21 @@ def test_a_curve_is_judged_against_the_exact_run_of_its_dtype():
     assert [row[2] for row in rows] == ["", "+1.00%", "-0.50%", "+0.25%", "", "+1.00%"]
     assert curves_report.missed(results) == ["all"]
     assert len(ElementTree.fromstring(curves_report.plot(results)).findall("{*}polyline")) == 8
+
+
+def test_the_best_interval_grows_with_the_cost_of_a_save():
+    def best(save_s):
+        return recovery_report.best_interval(1, save_s, 10, period_s=60, seconds=600)
+
+    assert best(0) == 1 < best(0.5) < best(8) < 40
+
+
+def test_steps_that_are_made_again_are_not_useful():
+    steps = [(10, 1), (11, 2), (12, 3), (18, 2), (19, 3), (20, 4), (25, 5)]
+    events = [recovery_report.Event("step", time, step) for time, step in steps]
+    events.insert(3, recovery_report.Event("start", 17, 1))
+    run = recovery_report.Run(launched=4, events=events, kills=[12.5])
+    assert run.cold_start_s() == 6 and run.useful_steps(seconds=10) == 3
+    assert run.recoveries() == [(2, 5.5)] and run.step_s() == 1
+    picture = recovery_report.plot({"Shardline": run, "DeepSpeed": run}, 1.0, seconds=10)
+    assert len(ElementTree.fromstring(picture).findall("{*}polyline")) == 3
