@@ -262,12 +262,28 @@ def test_waits_end_with_their_cause(tmp_path):
         assert "has another --num_nodes" in cluster.log(2) + cluster.log(3)
 
 
-def test_nothing_outlives_the_real_command_when_it_is_killed(tmp_path):
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_hosts_with_numbers_of_their_own_keep_them(tmp_path, restarts):
+    def train():
+        shardline.init_distributed()
+        dist.barrier()
+        (tmp_path / f"host {this_host()} has rank {dist.get_rank()}").touch()
+
+    with Cluster(tmp_path, 2, rendezvous=False) as cluster:
+        flags = f"--num_nodes=2 --master_addr={address(1)} --max_restarts={restarts}"
+        for host in (0, 1):
+            cluster.run(host, f"{flags} --node_rank={1 - host}", train, meet=False)
+        cluster.finish()
+    assert all((tmp_path / f"host {host} has rank {1 - host}").exists() for host in (0, 1))
+
+
+@pytest.mark.parametrize("meet", [False, True])
+def test_nothing_outlives_the_real_command_when_it_is_killed(tmp_path, meet):
     script = tmp_path / "train.sh"
     script.write_text(f'#!/bin/sh\nsleep 600 &\ntouch "{tmp_path}/rank $RANK"\nsleep 600\n')
     script.chmod(0o755)
     with Cluster(tmp_path, 1) as cluster:
-        launcher = cluster.run(0, "--num_gpus=2 --no_python", script)
+        launcher = cluster.run(0, "--num_gpus=2 --no_python", script, meet=meet)
         cluster.wait_until(lambda: len(list(tmp_path.glob("rank *"))) == 2)
         assert len(cluster.ranks(0)) == 2
         os.killpg(launcher.pid, signal.SIGKILL)

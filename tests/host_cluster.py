@@ -30,6 +30,7 @@ from pathlib import Path
 from backend_network import address, network_or_skip
 
 PORT = 29400
+_SET_SIGNAL_AT_PARENTS_DEATH = 1
 # Shorter waits than the defaults. A host still counts as lost only after 5 s.
 QUICK = "last_call_timeout=1,keep_alive_interval=0.5,keep_alive_max_attempt=10,join_timeout=120"
 
@@ -181,6 +182,7 @@ class Cluster:
                     os.dup2(log.fileno(), number)
                 sys.stdout = sys.stderr = open(1, "w", buffering=1)  # noqa: SIM115
                 self._network.enter(host)
+                ctypes.CDLL(None).prctl(_SET_SIGNAL_AT_PARENTS_DEATH, int(signal.SIGTERM))
                 name = f"host{host}".encode()  # It does not resolve.
                 os.unshare(os.CLONE_NEWUTS)
                 assert ctypes.CDLL(None).sethostname(name, len(name)) == 0

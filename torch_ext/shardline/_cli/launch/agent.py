@@ -20,6 +20,7 @@ from shardline._cli.launch.guard import Guard
 from shardline._cli.launch.rounds import End, Job, Rounds
 from shardline._cli.launch.settings import Settings, split_endpoint
 from shardline._job import elastic
+from shardline._job.launcher import LOOPBACK
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
@@ -30,36 +31,42 @@ def run(flags: Sequence[str]) -> int:
     if args.standalone:
         args.rdzv_backend, args.rdzv_endpoint = "c10d", "localhost:0"
         args.rdzv_id = uuid.uuid4().hex
-    with contextlib.ExitStack() as stack:
+        args.local_addr = args.local_addr or LOOPBACK  # The host's own name may not resolve.
+    try:
+        for number in _SIGNALS:  # torch does this only once it has started ranks.
+            signal.signal(number, _interrupt)
         # torchrun would leave a directory for the ranks' errors.
         directory = tempfile.mkdtemp(prefix="shardline-run-")
-        guard = stack.enter_context(contextlib.closing(Guard(directory)))
         args.log_dir = args.log_dir or directory
-        config, program, arguments = torchrun.config_from_args(args)
-        try:
-            for number in _SIGNALS:  # torch does this only once it has started ranks.
-                signal.signal(number, _interrupt)
-            handler = _handler(args, config)
-            stack.callback(handler.shutdown)
-            spec = WorkerSpec(
-                role=config.role,
-                local_world_size=config.nproc_per_node,
-                rdzv_handler=handler,
-                entrypoint=program,
-                args=tuple(arguments),
-                max_restarts=config.max_restarts,
-                local_addr=config.local_addr,
-                numa_options=config.numa_options,
-            )
-            kind = _ElasticAgent if isinstance(handler, Rounds) else _Agent
-            result = kind(spec, config, guard).run()
-        except SignalException as error:
-            return 128 + error.sigval
+        with contextlib.closing(Guard(directory)) as guard:
+            return _run_agent(args, guard)
+    except SignalException as error:
+        return 128 + error.sigval
+
+
+def _run_agent(args: Any, guard: Guard) -> int:
+    config, program, arguments = torchrun.config_from_args(args)
+    handler = _handler(args, config)
+    try:
+        spec = WorkerSpec(
+            role=config.role,
+            local_world_size=config.nproc_per_node,
+            rdzv_handler=handler,
+            entrypoint=program,
+            args=tuple(arguments),
+            max_restarts=config.max_restarts,
+            local_addr=config.local_addr,
+            numa_options=config.numa_options,
+        )
+        kind = _ElasticAgent if isinstance(handler, Rounds) else _Agent
+        result = kind(spec, config, guard).run()
         if result is None or not result.is_failed():  # A spare has no result.
             return 0
         handler.set_closed()
         print(ChildFailedError(args.training_script, result.failures), file=sys.stderr)
         return 1
+    finally:
+        handler.shutdown()
 
 
 def _interrupt(number: int, _: Any) -> None:
