@@ -14,12 +14,12 @@ from typing import Any
 TIMEOUT_S = 1800
 
 
-def _environment(python: Path, preload: Path | None, ranks: int) -> dict[str, str]:
+def environment(python: Path, preload: Path | None, ranks: int) -> dict[str, str]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON")}
-    environment |= {
+    variables = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON")}
+    variables |= {
         "PATH": f"{python.parent}:{os.environ['PATH']}",
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
@@ -30,8 +30,8 @@ def _environment(python: Path, preload: Path | None, ranks: int) -> dict[str, st
         "DS_ACCELERATOR": "cpu",
     }
     if preload:
-        environment |= {"LD_PRELOAD": str(preload), "TCMALLOC_RELEASE_RATE": "0"}
-    return environment
+        variables |= {"LD_PRELOAD": str(preload), "TCMALLOC_RELEASE_RATE": "0"}
+    return variables
 
 
 def run(
@@ -52,10 +52,10 @@ def run(
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         log = stack.enter_context((directory / "log").open("w"))
         command = list(map(str, [python, Path(__file__).with_name(script), *arguments, directory]))
-        environment = _environment(python, preload, ranks)
+        common = environment(python, preload, ranks)
         processes = []
         for rank in map(str, range(ranks)):
-            own = environment | {"RANK": rank, "LOCAL_RANK": rank} | enter(int(rank))
+            own = common | {"RANK": rank, "LOCAL_RANK": rank} | enter(int(rank))
             processes.append(subprocess.Popen(command, env=own, stdout=log, stderr=log))
             stack.callback(processes[-1].wait)
             stack.callback(processes[-1].kill)
