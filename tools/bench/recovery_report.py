@@ -10,6 +10,8 @@ from curves_report import label, round_ticks
 _COLOURS = ("#0072b2", "#d55e00")
 _LEFT, _WIDTH, _TOP, _BOTTOM = 60, 690, 40, 300
 
+Curves = dict[str, list[tuple[float, float]]]  # Times and steps, by name.
+
 
 @dataclasses.dataclass(frozen=True)
 class Event:
@@ -87,8 +89,21 @@ def best_interval(
 
 def plot(runs: dict[str, Run], unbroken_step_s: float, seconds: float) -> str:
     """An SVG of steps against time. The runs had the same kills."""
-    curves = {"Shardline, never killed (its rate)": [(0, 0), (seconds, seconds / unbroken_step_s)]}
-    curves |= {name: list(run.progress(seconds)) for name, run in runs.items()}
+    run = next(iter(runs.values()))
+    return plot_progress(
+        "Steps trained. At each dashed line, one of the two hosts is killed",
+        {name: list(run.progress(seconds)) for name, run in runs.items()},
+        [kill - run.steps()[0].time for kill in run.kills],
+        seconds,
+        {"Shardline, never killed (its rate)": [(0, 0), (seconds, seconds / unbroken_step_s)]},
+    )
+
+
+def plot_progress(
+    title: str, runs: Curves, kills: list[float], seconds: float, straight: Curves
+) -> str:
+    """An SVG of two `runs`, and of at most one `straight` line to compare them with."""
+    curves = straight | runs
     ticks = round_ticks([step for curve in curves.values() for _, step in curve])
 
     def x(time: float) -> float:
@@ -101,7 +116,7 @@ def plot(runs: dict[str, Run], unbroken_step_s: float, seconds: float) -> str:
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">',
         f'<rect {size} fill="white"/>',
-        label(_LEFT, 24, "Steps trained. At each dashed line, one of the two hosts is killed"),
+        label(_LEFT, 24, title),
         label(_LEFT + _WIDTH / 2, _BOTTOM + 40, "Seconds", "middle"),
     ]
     for tick in ticks:
@@ -109,12 +124,11 @@ def plot(runs: dict[str, Run], unbroken_step_s: float, seconds: float) -> str:
         parts.append(label(_LEFT - 6, y(tick) + 4, f"{tick:g}", "end"))
     times = [time for time in round_ticks([0, seconds]) if time <= seconds]
     parts += [label(x(time), _BOTTOM + 18, f"{time:g}", "middle") for time in times]
-    run = next(iter(runs.values()))
-    for kill in run.kills:
-        line = f"M{x(kill - run.steps()[0].time):.1f},{_TOP}V{_BOTTOM}"
+    for kill in kills:
+        line = f"M{x(kill):.1f},{_TOP}V{_BOTTOM}"
         parts.append(f'<path d="{line}" stroke="#0004" stroke-dasharray="4"/>')
     parts.append(f'<rect x="{_LEFT + 4}" y="{_TOP + 4}" width="340" height="66" fill="white"/>')
-    colours = ("#6b7280", *_COLOURS)
+    colours = ("#6b7280",) * len(straight) + _COLOURS
     for row, ((name, curve), colour) in enumerate(zip(curves.items(), colours, strict=True)):
         # A killed run stands still until it goes back to its last save.
         held = [p for a, b in itertools.pairwise(curve) for p in (a, (b[0], a[1]))]

@@ -9,7 +9,6 @@ import ctypes
 import dataclasses
 import itertools
 import json
-import math
 import os
 import signal
 import statistics
@@ -21,6 +20,7 @@ from pathlib import Path
 import launch
 import peers
 import tables
+from recovery_report import Curves, plot_progress
 from target import Target
 
 SYSTEMS = {"shardline": "Shardline", "fsdp2": "FSDP2"}
@@ -155,40 +155,13 @@ def report(runs: dict[str, Run], duration_s: float) -> str:
     return f"{tables.table([*header, 'Rejoins', 'Last loss'], rows)}\n\n{verdicts}"
 
 
-def plot(runs: dict[str, Run], duration_s: int, period_s: int) -> str:
-    """An SVG of the survivor's steps against time."""
-    left, width, top, bottom = 60, 690, 40, 300
-    tick = math.ceil(max(1, *(run.steps(duration_s) for run in runs.values())) / 50) * 10
-
-    def x(moment: float) -> float:
-        return round(left + width * moment / duration_s, 1)
-
-    def y(steps: float) -> float:
-        return round(bottom - (bottom - top) * steps / (5 * tick), 1)
-
-    def text(across: float, down: float, words: object, anchor: str = "start") -> str:
-        return f'<text x="{across}" y="{down}" text-anchor="{anchor}">{words}</text>'
-
-    size = 'width="780" height="360"'
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">',
-        f'<rect {size} fill="white"/>',
-        text(left, 24, "Steps of the surviving replica. At each dashed line the other is killed"),
-        text(x(duration_s / 2), bottom + 40, "Seconds", "middle"),
-    ]
-    for steps in range(0, 6 * tick, tick):
-        parts.append(f'<path d="M{left},{y(steps)}h{width}" stroke="#0002"/>')
-        parts.append(text(left - 6, y(steps) + 4, steps, "end"))
-    parts += [text(x(s), bottom + 18, s, "middle") for s in range(0, duration_s + 1, period_s)]
-    for kill in runs["shardline"].kills:
-        parts.append(f'<path d="M{x(kill)},{top}V{bottom}" stroke="#0004" stroke-dasharray="4"/>')
-    for (system, run), colour in zip(runs.items(), ("#0072b2", "#d55e00"), strict=True):
-        steps = run.steps(duration_s)
-        stairs = "".join(f"H{x(at)}V{y(n)}" for n, at in enumerate(run.times[:steps], 1))
-        line = f"M{left},{bottom}{stairs}H{x(duration_s)}"
-        parts.append(f'<path d="{line}" fill="none" stroke="{colour}" stroke-width="2"/>')
-        parts.append(text(x(duration_s), y(steps) - 6, SYSTEMS[system], "end"))
-    return "\n".join([*parts, "</svg>", ""])
+def plot(runs: dict[str, Run], duration_s: float) -> str:
+    curves: Curves = {
+        SYSTEMS[system]: [(at, n) for n, at in enumerate([0.0, *run.times]) if at <= duration_s]
+        for system, run in runs.items()
+    }
+    title = "Steps of the surviving replica. At each dashed line, the other is killed"
+    return plot_progress(title, curves, runs["shardline"].kills, duration_s, {})
 
 
 def main() -> None:
@@ -210,7 +183,7 @@ def main() -> None:
         runs[system] = measure(python, system, args)
         peers.save_json(args.json, runs)
     print(report(runs, args.duration))
-    args.svg.write_text(plot(runs, args.duration, args.kill_every))
+    args.svg.write_text(plot(runs, args.duration))
 
 
 if __name__ == "__main__":
