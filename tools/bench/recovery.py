@@ -55,8 +55,8 @@ class _Job:
             launcher = f"shardline run --num_nodes=2 --rdzv_endpoint={endpoint} --no_local_rank"
         else:
             launcher = (
-                f"torch.distributed.run --nnodes=2 --max-restarts={self._restarts} --rdzv-backend=c10d "
-                f"--rdzv-endpoint={endpoint} --rdzv-conf={_TORCHRUN_TIMES} "
+                f"torch.distributed.run --nnodes=2 --max-restarts={self._restarts} "
+                f"--rdzv-backend=c10d --rdzv-endpoint={endpoint} --rdzv-conf={_TORCHRUN_TIMES} "
                 f"--local-addr={address(host)}"
             )
             # Without the first, no replacement could join.
