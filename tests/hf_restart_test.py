@@ -65,8 +65,8 @@ def life(tiny, result, began_at=0, until=STEPS, own=None, unedited=False, dropou
             model, args, train_dataset=texts(24), eval_dataset=texts(7), callbacks=[kill]
         )
         with contextlib.suppress(Killed):
-            trainer.train(get_last_checkpoint(directory))
-            trainer.save_model(f"{result}{rank * args.save_on_each_node or ''}")
+            trainer.train(args.resume_from_checkpoint or get_last_checkpoint(directory))
+            trainer.save_model(str(result))
             if rank == 0:
                 logs = trainer.state.log_history[:-1]
                 (result / "log").write_text(
@@ -108,7 +108,17 @@ def test_it_goes_on_from_the_hosts_own_disks_with_its_best_model(tiny, tmp_path)
         (job.disk(2) / "run/checkpoint-6").rename(staging / "checkpoint-6")
         job.attempt(life(tiny, tmp_path / "broken", 6, **local))
     assert_same(tmp_path / "broken", tmp_path / "unbroken")
-    assert (tmp_path / "broken2/model.safetensors").exists()
+
+
+def test_a_shared_directory_and_a_checkpoint_that_has_gone_do_no_harm(tiny, tmp_path):
+    own = {"snapshot": {"every_steps": 1}}
+    settings = {"save_on_each_node": True, "save_total_limit": 1}
+    result, gone = tmp_path / "broken", str(tmp_path / "broken.run/checkpoint-3")
+    with Job(tmp_path, [0, 1]) as job:
+        job.attempt(life(tiny, result, 0, 7, own, **settings))
+        assert os.listdir(tmp_path / "broken.run") == ["checkpoint-6"]
+        job.attempt(life(tiny, result, 7, STEPS, own, resume_from_checkpoint=gone, **settings))
+    assert (result / "model.safetensors").exists()
 
 
 def test_fewer_hosts_keep_the_global_batch(tiny, tmp_path, monkeypatch):

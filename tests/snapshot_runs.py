@@ -23,7 +23,7 @@ def config_of(setup, every_steps=1, own=None, **extra):
     return config
 
 
-def start(setup=COPYING, every_steps=1, own=None, **extra):
+def start(setup=COPYING, every_steps=1, own=None, model=None, **extra):
     config = config_of(
         setup,
         every_steps,
@@ -37,7 +37,7 @@ def start(setup=COPYING, every_steps=1, own=None, **extra):
         },
         **extra,
     )
-    model = make_model()
+    model = model or make_model()
     samples = torch.randn(36, 8, device="cpu")
     return shardline.initialize(model=model, config=config, training_data=samples)[0]
 

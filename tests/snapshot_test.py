@@ -145,13 +145,97 @@ def test_a_job_that_began_from_a_checkpoint_can_go_back_to_it(tmp_path):
         train(engine, 5)
 
     def without_the_load(rank):
-        with pytest.raises(RuntimeError, match=r"no whole snapshot.*was not loaded"):
+        with pytest.raises(RuntimeError, match=r"no whole snapshot.*was not resumed"):
             train(start(), 1)
 
     with Job(tmp_path, [0, 1, 2]) as job:
         for body in (script, without_the_load, script):
             job.attempt(body)
             job.lose(0, 1)
+
+
+def test_a_snapshot_that_the_loop_has_changed_the_state_after_does_not_count(tmp_path):
+    def prune(engine):
+        if engine.global_steps == 3:
+            engine.module[3].weight.data.mul_(0.5)
+
+    def go_back(engine):
+        if engine.global_steps == 4 and not os.path.exists("gone back"):
+            engine.load_checkpoint("../run")
+            open("gone back", "w").close()
+            train(engine, 3)
+            raise InterruptedError
+
+    def killed_after_going_back(rank):
+        with pytest.raises(InterruptedError):
+            life(2, 5, after_step=lambda e: (prune(e), save_third(e), go_back(e)))(rank)
+
+    on_ranks(2)(life(0, STEPS, tmp_path / "unbroken", prune, every_steps=None))
+    with Job(tmp_path, [0, 1]) as job:
+        job.attempt(life(0, 3, after_step=prune))
+        job.attempt(killed_after_going_back)
+        job.attempt(life(3, STEPS, tmp_path / "broken"))
+    assert_same_files(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_a_hook_may_write_in_each_step_and_the_loader_may_come_late(tmp_path):
+    def script(began_at, until, path, **settings):
+        def body(rank):
+            engine = start(**settings)
+            assert engine.global_steps == began_at
+            engine.training_dataloader = None
+            engine.training_dataloader = engine.deepspeed_io(torch.randn(36, 8, generator=seeded()))
+            weight = engine.module[3].weight
+            engine.optimizer.register_step_post_hook(lambda *_: weight.data.clamp_(-0.03, 0.03))
+            train(engine, until)
+            engine.save_16bit_model(tmp_path, path)
+
+        return body
+
+    def seeded():
+        return torch.Generator(DEVICE).manual_seed(1)
+
+    on_ranks(2)(script(0, STEPS, "unbroken", every_steps=None))
+    with Job(tmp_path, [0, 1]) as job:
+        job.attempt(script(0, 4, "broken"))
+        job.attempt(script(4, STEPS, "broken"))
+    assert_same_files(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_a_job_that_had_no_steps_left_still_loads_its_best_checkpoint(tmp_path):
+    def script(rank):
+        engine = start(every_steps=9)
+        engine.load_checkpoint("../run")
+        if engine.global_steps == 0:
+            train(engine, 2)
+            engine.save_checkpoint("../run", "best")
+            train(engine, 4)
+        engine.save_checkpoint("../run")
+        assert engine.global_steps == 4
+        engine.load_checkpoint("../run", "best")
+        assert engine.global_steps == 2
+
+    with Job(tmp_path, [0, 1]) as job:
+        for _ in range(3):
+            job.attempt(script)
+
+
+def test_frozen_weights_that_the_script_has_loaded_are_never_left_out(tmp_path):
+    def frozen_engine(seed, **settings):
+        model = make_model()
+        model[0].requires_grad_(False).bias.data.fill_(seed)
+        return start(model=model, **settings)
+
+    def script(rank):
+        engine = frozen_engine(0, every_steps=2)
+        engine.load_checkpoint(tmp_path / "base", load_module_only=True)
+        train(engine, 3, lambda: save_third(engine, exclude_frozen_parameters=True))
+        assert engine.module[0].bias.sum() == 300
+
+    on_ranks(2)(lambda rank: frozen_engine(1, every_steps=None).save_checkpoint(tmp_path / "base"))
+    with Job(tmp_path, [0, 1]) as job:
+        job.attempt(script)
+        job.attempt(script)
 
 
 class Counter:
@@ -203,6 +287,19 @@ def test_a_plain_loop_goes_on_with_its_scheduler_scaler_and_data(kind, tmp_path)
     assert_same_files(tmp_path / "broken", tmp_path / "unbroken")
 
 
+def test_one_ranks_place_in_the_data_is_not_given_to_another(tmp_path, monkeypatch):
+    monkeypatch.setattr(Counter, "__iter__", lambda self: iter(()), raising=False)
+
+    def is_refused(rank):
+        with pytest.raises(ValueError, match=r"client_state\['data'\] has one rank's place"):
+            plain_loop(2, 3)(rank)
+
+    with Job(tmp_path, [0, 1]) as job:
+        job.attempt(plain_loop(0, 2))
+        job.hosts = [1]
+        job.attempt(is_refused)
+
+
 def step_once(model, optimizer):
     model(torch.randn(3, 8, device=DEVICE)).sum().backward()
     optimizer.step()
@@ -230,6 +327,17 @@ def trains_twice():
     start()
 
 
+def trains_two():
+    first = start()
+    start()
+    return first
+
+
+def clamps_after_each_step():
+    engine = start()
+    train(engine, 4, lambda: engine.module[5].bias.data.sub_(1))
+
+
 def writes(write):
     def script():
         engine = start()
@@ -251,6 +359,8 @@ def writes_in_a_block(model):
         (forgets_to_resume, r"Call shardline.resume\(model\)"),
         (hides_its_scheduler, "a scheduler that the snapshots do not know"),
         (trains_twice, "trains one model, once"),
+        (trains_two, "trains one model, once"),
+        (clamps_after_each_step, "'5.bias' is written after each update"),
         (writes(lambda model: model[3].weight.zero_()), "'3.weight' was written between"),
         (writes(lambda model: model[3].weight.data.zero_()), "'3.weight' was written between"),
         (writes(writes_in_a_block), "'3.weight' was written between"),

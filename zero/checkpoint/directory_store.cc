@@ -148,6 +148,8 @@ absl::StatusOr<int> DirectoryStore::FindLeader(const Lockstep& ranks) const {
 absl::Status DirectoryStore::Finish(Manifest& manifest, const PieceMap& map, FillPiece fill,
                                     Lockstep& ranks) {
   const bool leads = ranks.rank() == leader_;
+  // From then on, another host's leader may have heard of no failure, and committed.
+  bool may_be_committed = false;
   const auto prepare = [&]() -> absl::Status {
     const absl::StatusOr<Manifest::File> file = pieces_->Write(manifest, map, fill, ranks);
     pieces_.reset();
@@ -157,10 +159,11 @@ absl::Status DirectoryStore::Finish(Manifest& manifest, const PieceMap& map, Fil
       SHARDLINE_RETURN_IF_ERROR(CopyToMirrors(FileBytes(*file, map, ranks.rank()), ranks));
       SHARDLINE_ASSIGN_OR_RETURN(text, ranks.Broadcast(std::move(text)));
     }
+    may_be_committed = target_.node_local;
     return ranks.Agree(leads ? WriteFile(Draft(), text) : absl::OkStatus());
   };
   if (absl::Status status = prepare(); !status.ok()) {
-    return RollBack(std::move(status), ranks.rank());
+    return may_be_committed ? status : RollBack(std::move(status), ranks.rank());
   }
   SHARDLINE_RETURN_IF_ERROR(ranks.Agree(Commit(leads)));
   SHARDLINE_RETURN_IF_ERROR(

@@ -1,7 +1,7 @@
 """The script's own objects that belong to a run's state, as `resume` registers them."""
 
 import dataclasses
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
 from torch.optim import Optimizer
@@ -29,11 +29,18 @@ class Followed:
         entries = self.client_state.items()
         return {key: value.state_dict() if _has_state(value) else value for key, value in entries}
 
-    def load_position(self, position: dict[str, Any] | None) -> None:
+    def load_position(self, position: dict[str, Any] | None, is_same_size: bool = True) -> None:
+        """Unless the job `is_same_size`, a rank may get the position of another."""
         if self.client_state is None:
             return
         for key, state in (position or {}).items():
-            if _has_state(self.client_state.get(key)):
+            if _has_state(value := self.client_state.get(key)):
+                if not is_same_size and isinstance(value, Iterable):
+                    raise ValueError(
+                        f"client_state[{key!r}] has one rank's place in the data, which would lose "
+                        "or repeat samples now that the number of ranks has changed. Give "
+                        "`shardline run` a fixed --num_nodes, or find the place from the number of steps"
+                    )
                 self.client_state[key].load_state_dict(state)
             else:
                 self.client_state[key] = state

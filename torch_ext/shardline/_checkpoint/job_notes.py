@@ -16,7 +16,7 @@ _HEADER = struct.Struct("<qqq")  # The number of the write, the length and the c
 _PLACES = (0, 1 << 32)  # The file is sparse.
 _RENDEZVOUS = "_SHARDLINE_RENDEZVOUS"  # "HOST:PORT ID", from `shardline run`.
 _RENDEZVOUS_TIMEOUT = datetime.timedelta(seconds=20)
-_KEPT_CHECKPOINTS = 4
+_KEPT_CHECKPOINTS = 32  # Some saves may have failed.
 
 
 @dataclasses.dataclass
@@ -32,6 +32,7 @@ class Notes:
     checkpoints: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     trained: int = 0  # Some number of steps whose state was safe once.
     began_from: str = ""  # A checkpoint that the script loaded before the job's first step.
+    first_loads: list[bytes] = dataclasses.field(default_factory=list)  # All that it tried then.
     uses_client_state: bool = False
 
     @classmethod
@@ -48,6 +49,7 @@ class Notes:
             joined("checkpoints", "serial", "tag"),
             max(notes.trained for notes in every),
             max(notes.began_from for notes in every),
+            sorted({key for notes in every for key in notes.first_loads}),
             any(notes.uses_client_state for notes in every),
         )
 
@@ -100,10 +102,18 @@ class RendezvousNotes:
             self._store = dist.TCPStore(host.strip("[]"), int(port), timeout=_RENDEZVOUS_TIMEOUT)
         return self._store
 
-    def read(self) -> Notes:
-        if not self._endpoint or not self._connect().check([self._key]):
-            return Notes()
-        return Notes(**document.loads(self._connect().get(self._key)))
+    def read(self, is_needed: bool) -> Notes:
+        """If it cannot be reached, that is an error only if it `is_needed`."""
+        try:
+            if self._endpoint and self._connect().check([self._key]):
+                return Notes(**document.loads(self._connect().get(self._key)))
+        except dist.DistError as error:
+            if is_needed:
+                raise RuntimeError(
+                    f"only the rendezvous at {self._endpoint} can tell whether this job has "
+                    f"trained before, and it does not answer: {error}"
+                ) from error
+        return Notes()
 
     def write(self, notes: Notes) -> None:
         if not self._endpoint:

@@ -15,7 +15,7 @@ from shardline._checkpoint.model_load import ModelLoad
 from shardline._checkpoint.model_state import ModelState
 from shardline._checkpoint.open_checkpoint import OpenCheckpoint, ranges_of
 from shardline._checkpoint.saved_model import SavedModel
-from shardline._checkpoint.source import CheckpointSource, Stateful
+from shardline._checkpoint.source import CheckpointSource, Load, Stateful
 from shardline._checkpoint.training_state import Parts
 from shardline._checkpoint.whole_model import WholeModel
 from shardline._optim import lost_state, random_state
@@ -41,17 +41,20 @@ def load(
     with ranks.together():
         directory = directory_of(load_dir, "load_dir")
         name = b"" if tag is None else tag_of(tag)
-    if snapshots is not None and (kept := snapshots.instead_of_load(source, parts.progress)):
+    call = Load(os.path.join(directory, name), parts.progress)
+    if snapshots is not None and (kept := snapshots.instead_of_load(source, call)):
         return kept
     with found(source, directory_target(source.runtime.options, directory, name)) as checkpoint:
         if checkpoint is not None:
             own = take(source, scheduler, progress, checkpoint, parts, custom)
             if snapshots is not None:
-                snapshots.after_load(source, checkpoint.path, parts.progress)
+                snapshots.after_load(source, call, checkpoint.path)
             return checkpoint.path, own.get("client_state", {})
     with ranks.together():
         if ranks.is_first or source.runtime.options.node_local_storage:
             check_new_run(Path(os.fsdecode(directory)), tag)
+    if snapshots is not None:
+        snapshots.after_load(source, call, None)
     if ranks.is_first:
         logger.warning("nothing is loaded: %r has no checkpoint", os.fsdecode(directory))
     return None, None

@@ -58,9 +58,9 @@ def is_plain(value: Any) -> bool:
 
 
 def pieces(
-    managed: ManagedOptimizer | None, handles: dict[str, ParamHandle], runtime: Runtime
+    managed: ManagedOptimizer | None, handles: dict[str, ParamHandle], runtime: Runtime, copy: bool
 ) -> dict[str, Piece]:
-    """Collective. What this rank stores, by key."""
+    """Collective. What this rank stores, by key. With `copy` the user may change it meanwhile."""
     ranks = AllRanks(runtime, _LABEL)
     found: dict[str, Piece] = {}
     spooled: dict[str, Piece] = {}
@@ -84,8 +84,6 @@ def pieces(
             suffix = f"/stage{ranks.mesh.stage}" * differs
             described |= {"parameters": sorted(handles)} if differs else {}
             found |= _object_pieces(described, storages, suffix)
-        # The user may change the state while a save goes on in the background.
-        copy = runtime.options.async_save
         return spooled | {
             key: dataclasses.replace(piece, values=piece.values.to("cpu", copy=copy))
             for key, piece in found.items()

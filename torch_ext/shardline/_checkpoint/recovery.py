@@ -24,6 +24,7 @@ Entry = dict[str, Any]  # Of the notes.
 class Resumed:
     path: str
     snapshot: Entry | None  # None for a checkpoint.
+    common: dict[str, Any]
     document: dict[str, Any]  # This rank's.
     settings: dict[str, Any]  # As Followed gives them.
 
@@ -32,10 +33,9 @@ def gather_notes(source: CheckpointSource, own: Notes, rendezvous: RendezvousNot
     """Collective. A rank keeps its own paths, by which it may know a directory."""
     ranks = AllRanks(source.runtime, _LABEL)
     every = [Notes(**fields) for fields in ranks.distinct(vars(own)).values()]
-    if every == [Notes()]:
-        with ranks.together():
-            kept = rendezvous.read() if ranks.is_first else None
-        every = [Notes(**ranks.distinct(kept and vars(kept), among=[0])[0])]
+    with ranks.together():
+        kept = vars(rendezvous.read(is_needed=every == [Notes()])) if ranks.is_first else None
+    every.append(Notes(**ranks.distinct(kept, among=[0])[0]))
     return Notes.merged([own, *every])
 
 
@@ -50,26 +50,20 @@ def recover(
     faults: list[str] = []
     # Of the same update, the snapshot comes first: it is faster.
     for entry in sorted(notes.snapshots + notes.checkpoints[::-1], key=lambda e: -e["serial"]):
-        is_snapshot = "generation" in entry
-        if is_snapshot:
+        if "generation" in entry:
             target = target_of(entry)
         else:
             target = directory_target(options, entry["directory"], entry["tag"])
-        found = _restore(source, progress, target, entry, faults)
-        if found is None:
-            continue
-        path, own = found
-        steps = progress.state_dict()["global_steps"]
-        settings = (
-            entry["settings"][ranks.mesh.stage] if is_snapshot else own["followed"]["settings"]
-        )
-        if ranks.is_first:
-            reasons = "".join(f". {fault}" for fault in faults)
-            logger.warning("going on after step %d, from %s%s", steps, path, reasons)
-        return Resumed(path, entry if is_snapshot else None, own, settings)
+        if resumed := _restore(source, progress, target, entry, faults):
+            if ranks.is_first:
+                steps, reasons = resumed.common["global_steps"], "".join(f". {f}" for f in faults)
+                logger.warning("going on after step %d, from %s%s", steps, resumed.path, reasons)
+            return resumed
 
     if notes.trained and not notes.began_from:
         raise lost_state(notes, faults)
+    if notes.trained and ranks.is_first:
+        logger.warning("%s. It can go on only from what its script loads", _loss(notes, faults))
     return None
 
 
@@ -79,7 +73,7 @@ def _restore(
     target: _native.CheckpointTarget,
     entry: Entry,
     faults: list[str],
-) -> tuple[str, dict[str, Any]] | None:
+) -> Resumed | None:
     """Collective. Returns None, and changes nothing, if the entry is absent or not whole."""
     ranks = AllRanks(source.runtime, _LABEL)
     parts = Parts(strict=True, optimizer=True, scheduler=False, progress=True)
@@ -91,22 +85,28 @@ def _restore(
                 serial = checkpoint.document(rank_key(0)).get("followed", {}).get("serial")
             if serial != entry["serial"]:
                 return None  # The save has not replaced an earlier one of that tag.
-            return checkpoint.path, load.take(source, None, progress, checkpoint, parts)
+            own = load.take(source, None, progress, checkpoint, parts)
     except RuntimeError as error:
         if hasattr(error, "__notes__"):  # It is loaded in part.
             raise
         ranks.exchange([0])  # This raises if it was a rank that has failed.
         faults.append(str(error))
         return None
+    snapshot = entry if "generation" in entry else None
+    settings = entry["settings"][ranks.mesh.stage] if snapshot else own["followed"]["settings"]
+    return Resumed(checkpoint.path, snapshot, checkpoint.common, own, settings)
 
 
-def lost_state(notes: Notes, faults: list[str]) -> RuntimeError:
+def _loss(notes: Notes, faults: list[str]) -> str:
     steps = max([notes.trained, *(entry["steps"] for entry in notes.snapshots)])
     saved = [os.fsdecode(os.path.join(e["directory"], e["tag"])) for e in notes.checkpoints]
     checkpoints = f"{saved[-1]!r} is gone or damaged" if saved else "it has saved no checkpoint"
-    return RuntimeError(
+    return (
         f"this job had trained for at least {steps} steps, but no whole snapshot is left, and "
         f"{checkpoints}. A snapshot is lost with two hosts that had the same shard"
-        + "".join(f". {fault}" for fault in faults)
-        + ". To start again, end `shardline run` on all hosts, and start it with a new --rdzv_id"
-    )
+    ) + "".join(f". {fault}" for fault in faults)
+
+
+def lost_state(notes: Notes, faults: list[str]) -> RuntimeError:
+    remedy = "To start again, end `shardline run` on all hosts, and give it a new --rdzv_id"
+    return RuntimeError(f"{_loss(notes, faults)}. {remedy}")

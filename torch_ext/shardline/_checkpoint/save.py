@@ -60,7 +60,9 @@ def save(
             raise ValueError(f"`client_state` must be a dict, not {type(client_state).__name__}")
         own = {"client_state": dict(client_state or {})}
         if source.snapshots is not None:
-            own |= source.snapshots.before_save(source, directory, name, own["client_state"])
+            own |= source.snapshots.before_save(
+                source, directory, name, bool(client_state), not exclude_frozen
+            )
     if ranks.is_first and source.has_gradients:
         logger.warning(
             "a checkpoint holds no gradients, so this one resumes at the start of the accumulation "
@@ -94,7 +96,7 @@ def write(
     model = whole.to_save(source.trained, exclude_frozen)
     of_mesh = WholeModel(ranks, model)
     for_all, differing = _share_out(ranks, model, of_mesh, copy=in_background)
-    pieces = optimizer_state.pieces(source.managed, model.handles, source.runtime)
+    pieces = optimizer_state.pieces(source.managed, model.handles, source.runtime, in_background)
     common = training_state.describe(source, ranks, scheduler, whole)
     common |= saved_model.describe(ranks, whole, model, source.trained)
     with ranks.together():

@@ -42,5 +42,9 @@ class Schedule:
         self._next_look = min(math.ceil(self._updates * needed / elapsed), 2 * self._updates)
         return elapsed >= needed
 
+    def hurry(self) -> None:
+        """Makes the next update due."""
+        self._last = None
+
     def begin_snapshot(self) -> None:
         self._last, self._updates, self._next_look = self._clock(), 0, 1

@@ -1,6 +1,6 @@
 """What saving and loading need from the layers above them."""
 
-from collections.abc import Mapping
+import dataclasses
 from typing import Any, Protocol
 
 from torch import nn
@@ -36,6 +36,14 @@ class CheckpointSource(Protocol):
     def after_restore(self) -> None: ...
 
 
+@dataclasses.dataclass(frozen=True)
+class Load:
+    """A call of `load_checkpoint`."""
+
+    key: bytes  # Stands for its directory and its tag.
+    with_progress: bool
+
+
 class Witness(Protocol):
     """Hears of the script's saves and loads. `Snapshots` is one, and documents the methods."""
 
@@ -44,12 +52,13 @@ class Witness(Protocol):
         source: CheckpointSource,
         directory: bytes,
         tag: bytes,
-        client_state: Mapping[str, Any],
+        has_state: bool,
+        is_whole: bool,
     ) -> dict[str, Any]: ...
     def instead_of_load(
-        self, source: CheckpointSource, with_progress: bool
+        self, source: CheckpointSource, load: Load
     ) -> tuple[str, dict[str, Any]] | None: ...
-    def after_load(self, source: CheckpointSource, path: str, with_progress: bool) -> None: ...
+    def after_load(self, source: CheckpointSource, load: Load, path: str | None) -> None: ...
 
 
 class Stateful(Protocol):

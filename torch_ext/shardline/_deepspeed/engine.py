@@ -23,7 +23,7 @@ from shardline._deepspeed.groups import Groups
 from shardline._deepspeed.library_methods import LibraryMethods
 from shardline._deepspeed.memory import Memory
 from shardline._deepspeed.monitors.master import MonitorMaster
-from shardline._deepspeed.progress import MicroSteps, Progress
+from shardline._deepspeed.progress import MicroSteps, Progress, follow_assignment
 from shardline._deepspeed.saving import Saving
 from shardline._deepspeed.step_log import StepLog
 from shardline._session import resources
@@ -95,10 +95,8 @@ class DeepSpeedEngine(Accessors, Groups, Accumulation, Saving, Memory, LibraryMe
                 "an engine's optimizer cannot be replaced. Call destroy(), and initialize the "
                 "model again with the new one"
             )
-        if name == "lr_scheduler" and (session := vars(self).get("_live_session")):
-            session.followed.scheduler = value
-            if session.snapshots is not None:
-                session.snapshots.apply_settings(session)
+        if session := vars(self).get("_live_session"):
+            follow_assignment(session, name, value)
         is_own = name in vars(self) or name in self._modules or hasattr(type(self), name)
         if is_own or "_is_built" not in vars(self) or not hasattr(self.module, name):
             super().__setattr__(name, value)
@@ -198,11 +196,11 @@ class DeepSpeedEngine(Accessors, Groups, Accumulation, Saving, Memory, LibraryMe
         scale = session.loss_scale if session.scales_loss else None
         counts = (self.global_steps, self.global_samples, self.skipped_steps)
         self._log.end_step(session.runtime, *counts, self.get_lr(), state.gradient_norm, scale)
-        if self._preemption and (number := self._preemption.agreed_signal(session.runtime.native)):
-            self._save_and_exit(self._preemption, number)
         if session.snapshots is not None:
             progress = Progress(self, session.window)
             session.snapshots.after_update(session, progress, self.global_steps)
+        if self._preemption and (number := self._preemption.agreed_signal(session.runtime.native)):
+            self._save_and_exit(self._preemption, number)
 
     def _schedule(self, lr_kwargs: dict[str, Any] | None) -> None:
         for optimizer in (self.optimizer, self._session.optimizer):

@@ -4,6 +4,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from shardline._deepspeed.data_loader import DeepSpeedDataLoader
+from shardline._session.session import Session
+
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
 
@@ -82,3 +85,15 @@ class Progress:
             self.micro_steps.count = self.micro_steps.origin = count
         if self.engine.training_dataloader is not None and "data" in state:
             self.engine.training_dataloader._resume(**state["data"])
+
+
+def follow_assignment(session: Session[MicroSteps], name: str, value: Any) -> None:
+    """A scheduler or a loader that a script gives its engine gets what a restart has restored."""
+    start = session.snapshots.start if session.snapshots else None
+    if name == "lr_scheduler":
+        session.followed.scheduler = value
+        if start is not None:
+            start.apply_settings(session)
+    elif name == "training_dataloader" and isinstance(value, DeepSpeedDataLoader):
+        if start is not None and start.resumed is not None and "data" in start.resumed.common:
+            value._resume(**start.resumed.common["data"])

@@ -16,6 +16,7 @@ from typing import Any
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
+from shardline._checkpoint.recovery import Resumed
 from shardline._deepspeed.engine import DeepSpeedEngine, session_of
 from shardline._hf import checkpoints
 
@@ -33,9 +34,13 @@ def follow(trainer: Any, engine: DeepSpeedEngine) -> None:
         return
     session.followed.framework = functools.partial(_state_text, weakref.ref(trainer))
     snapshots.final_directory = checkpoints.final_path
-    if snapshots.resumed is not None:
-        trainer._shardline.restored = engine
+    run = trainer._shardline
+    missing, run.missing = run.missing, None
+    if snapshots.start is not None and snapshots.start.resumed is not None:
+        run.restored = engine
         raise Restarted
+    if missing is not None:
+        raise ValueError(missing)
 
 
 def _state_text(trainer_ref: Callable[[], Any]) -> str:
@@ -56,8 +61,8 @@ def _state_text(trainer_ref: Callable[[], Any]) -> str:
 def restored_state(engine: DeepSpeedEngine) -> Path | str:
     """The checkpoint that the engine has restored, or else the Trainer's state in the snapshot."""
     snapshots = session_of(engine).snapshots
-    assert snapshots is not None and snapshots.resumed is not None
-    resumed = snapshots.resumed
+    resumed = snapshots and snapshots.start and snapshots.start.resumed
+    assert isinstance(resumed, Resumed)
     return resumed.settings["framework"] if resumed.snapshot else Path(resumed.path).parent
 
 

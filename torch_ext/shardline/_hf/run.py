@@ -27,6 +27,7 @@ class Run:
     config: TrainerConfig
     given_optimizer: Any = None
     found: Path | None = None  # The checkpoint that this call of `train` resumes from.
+    missing: str | None = None  # Why none was found, which is no error if the job has a snapshot.
     restored: DeepSpeedEngine | None = None  # Between the two starts of a restarted job's loop.
     random: dict[str, Any] | None = None  # The generators' state, where no file has it.
     resumes_from: Path | None = None  # Until it has been loaded.

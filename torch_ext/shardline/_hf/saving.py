@@ -11,11 +11,12 @@ from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
 
 from shardline._checkpoint.mapped_state import is_split, mapped_state_dict
 from shardline._checkpoint.save_pretrained import streaming_files
+from shardline._checkpoint.source import Load
 from shardline._deepspeed.engine import session_of
 from shardline._hf import checkpoints, restarts
 from shardline._hf.config import timeout_of
 from shardline._hf.conversion import load_frozen_adapters, resume_without_engine
-from shardline._hf.own_disks import find_on_hosts
+from shardline._hf.own_disks import find_on_hosts, have_own_disks
 from shardline._hf.run import Run, attached_engine, reading_alone, together
 from shardline._job.rendezvous import Rendezvous
 from shardline._optim import random_state
@@ -33,16 +34,22 @@ else:
 def resuming(trainer: Any, given: Any) -> Iterator[str | None]:
     """Collective. Finds what `resume_from_checkpoint` means, and gives the Trainer's path."""
     run: Run = trainer._shardline
-    if not trainer.args.save_on_each_node:
-        run.found = _find_checkpoint(trainer, given)
-        yield str(run.found) if run.found else None
-    elif found := find_on_hosts(trainer, given):
-        run.found, state = found
-        with restarts.directory_with(state) as directory:
-            yield str(directory)
-    else:
-        run.found = None
-        yield None
+    run.found = state = None
+    try:
+        if not (trainer.args.save_on_each_node and have_own_disks(trainer)):
+            run.found = _find_checkpoint(trainer, given)
+        elif found := find_on_hosts(trainer, given):
+            run.found, state = found
+    except ValueError as error:
+        if not run.config.values.get("shardline.snapshot.every_steps") or run.restored:
+            raise
+        run.missing = str(error)
+    with (
+        contextlib.nullcontext(run.found)
+        if state is None
+        else restarts.directory_with(state) as path
+    ):
+        yield str(path) if path else None
 
 
 def _find_checkpoint(trainer: Any, given: Any) -> Path | None:
@@ -84,7 +91,7 @@ def _check_sections(run: Run, checkpoint: Path) -> None:
 
 def has_engine_state(trainer: Any, checkpoint: Path) -> bool:
     """The same on all ranks, also where a host lacks the checkpoint."""
-    if trainer.args.save_on_each_node:
+    if trainer.args.save_on_each_node and not restarts.is_stand_in(str(checkpoint)):
         return not trainer.args.save_only_model
     return checkpoints.has_engine_state(checkpoint)
 
@@ -110,7 +117,7 @@ def load_checkpoint(trainer: Any, _engine: Any, checkpoint: str, *_: Any, **__: 
         engine.global_steps = progress.global_step
         engine.global_samples = engine.global_steps * engine.train_batch_size()
         if session.snapshots is not None:
-            session.snapshots.after_load(session, str(path), with_progress=True)
+            session.snapshots.after_load(session, Load(b"", with_progress=True), str(path))
     else:
         trainer._load_from_checkpoint(str(path))
 

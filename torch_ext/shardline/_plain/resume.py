@@ -36,7 +36,7 @@ def resume(
     followed.is_registered = True
     given = {"scheduler": scheduler, "scaler": scaler, "client_state": client_state}
     vars(followed).update({name: value for name, value in given.items() if value is not None})
-    if session.snapshots is not None:
-        session.snapshots.apply_resumed(session)
+    if session.snapshots is not None and session.snapshots.start is not None:
+        session.snapshots.start.apply(session)
     session.passes.replicas.resume()
     return step_count(model)

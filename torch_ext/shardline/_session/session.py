@@ -364,6 +364,7 @@ class Session(Generic[_W]):
             self._native.finish_update()  # First, since what follows puts up with a failed engine.
         finally:
             self._detach()
+            self.snapshots = None
             self.scopes.release()
             if self.managed is not None:
                 self.managed.close()
