@@ -4,11 +4,14 @@ import os
 import stat
 
 import gpus
+import pipelines
 import pytest
 import torch
-from ranks import on_ranks, setups
+from ranks import Setup, on_ranks, setups
 from restarting import Job, assert_same_files
 from snapshot_runs import COPYING, STEPS, config_of, life, make_model, start, train
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import shardline
 from shardline._checkpoint.snapshot_schedule import Schedule
@@ -419,3 +422,59 @@ def test_auto_spends_close_to_three_percent_and_no_more(step_s, cost_s):
     share = cost_s * (len(spent) - 1) / (spent[-1] - spent[0])
     assert 0.9 * min(0.03, cost_s / (cost_s + step_s)) < share <= 0.03
     assert len(looks) < 30 * len(spent)
+
+
+def pipeline_step(mesh):
+    run = pipelines.Run(stage=1, tied=False)
+    module = run.module(mesh)
+    schedule = run.schedule_of(pipelines.stage_of(module, mesh))
+    return module, mesh["dp"], 1, lambda step: pipelines.feed(schedule.step, mesh, step)
+
+
+def tensor_step(mesh):
+    module = make_model()
+    parallelize_module(module, mesh["tp"], {"3": ColwiseParallel(), "5": RowwiseParallel()})
+    return module, mesh["dp"], 3, lambda step: backward(module, step, mesh["dp"].get_local_rank())
+
+
+def hybrid_step(mesh):
+    module = make_model()
+    return module, mesh, 3, lambda step: backward(module, step, mesh.get_rank())
+
+
+def backward(module, step, sample):
+    torch.manual_seed(10 * step + sample)
+    module(torch.randn(3, 8)).square().mean().backward()
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("build", "names"),
+    [(pipeline_step, ("pp", "dp")), (tensor_step, ("dp", "tp")), (hybrid_step, ("copy", "dp"))],
+)
+def test_a_mesh_outlives_the_host_of_a_whole_stage_or_replica(build, names, tmp_path):
+    def script(began_at, until, path, every_steps=1):
+        def body(rank):
+            module, data, stage, run = build(init_device_mesh("cpu", (2, 2), mesh_dim_names=names))
+            optimizer = torch.optim.AdamW(
+                module.parameters(), 0.01 * (1 + (stage == 1) * (rank // 2))
+            )
+            config = config_of(Setup(stage, 4, "copying"), every_steps)
+            shardline.shard(module, optimizer, mesh=data, config=config)
+            scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+            assert shardline.resume(module, scheduler) == began_at
+            for step in range(began_at, until):
+                run(step)
+                optimizer.step()
+                optimizer.zero_grad()
+                scheduler.step()
+            shardline.save_weights(module, tmp_path / path)
+
+        return body
+
+    on_ranks(4)(script(0, 4, "unbroken", None))
+    with Job(tmp_path, [0, 0, 1, 1]) as job:
+        job.attempt(script(0, 3, "broken"))
+        job.lose(0)
+        job.attempt(script(2, 4, "broken"))
+    assert_same_files(tmp_path / "broken", tmp_path / "unbroken")

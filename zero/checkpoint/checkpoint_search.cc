@@ -39,7 +39,7 @@ class RemoteFile final : public StoredFile {
 };
 
 // Collective. The newest offer of any rank. An error counts only if no rank has one.
-absl::StatusOr<std::optional<Offer>> Newest(absl::StatusOr<std::optional<Offer>> own,
+absl::StatusOr<std::optional<Offer>> Newest(const absl::StatusOr<std::optional<Offer>>& own,
                                             Lockstep& ranks) {
   const Offer offer = own.value_or(std::nullopt).value_or(Offer{.time = INT64_MIN});
   SHARDLINE_ASSIGN_OR_RETURN(const auto times, ranks.Exchange<int64_t>({&offer.time, 1}));
@@ -166,7 +166,7 @@ absl::StatusOr<std::unique_ptr<CheckpointReader>> FindCheckpoint(const Checkpoin
     if (const auto sound = DecodeManifest((*own)->manifest, path); !sound.ok())
       own = sound.status();
   }
-  SHARDLINE_ASSIGN_OR_RETURN(const std::optional<Offer> found, Newest(std::move(own), ranks));
+  SHARDLINE_ASSIGN_OR_RETURN(const std::optional<Offer> found, Newest(own, ranks));
   if (!found.has_value()) return nullptr;
   const OpenStoredFile open = store->FilesOf(found->tag);
   SHARDLINE_ASSIGN_OR_RETURN(auto reader, CheckpointReader::Create(store->PathOf(found->tag),

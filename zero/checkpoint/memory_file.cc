@@ -55,8 +55,7 @@ absl::StatusOr<Buffer> MemoryFile::Map(int64_t bytes) {
   int error = ftruncate(file_.get(), bytes) == 0 ? EINTR : errno;
   while (error == EINTR) error = posix_fallocate(file_.get(), 0, bytes);
   if (error != 0) return absl::ErrnoToStatus(error, "cannot allocate memory for a snapshot");
-  SHARDLINE_ASSIGN_OR_RETURN(const Buffer memory,
-                             MapMemory(bytes, file_.get(), 0, kSnapshotPurpose));
+  SHARDLINE_ASSIGN_OR_RETURN(Buffer memory, MapMemory(bytes, file_.get(), 0, kSnapshotPurpose));
   madvise(memory.data(), bytes, kMadvisePopulateWrite);
   madvise(memory.data(), bytes, MADV_DONTFORK);
   return memory;
