@@ -2,8 +2,8 @@
 
 python replicas.py --kill-at 20
 
-Each replica is a torchrun job. With --kill-at, a rank of the second one dies at that step. The
-first trains on, torchrun restarts the second, and that takes the first one's state.
+Each replica is a job of its own. With --kill-at, a rank of the second one dies at that step. The
+first trains on, the launcher restarts the second, and that takes the first one's state.
 """
 
 import argparse
@@ -63,8 +63,8 @@ def launch(args: argparse.Namespace) -> None:
     # On a cluster, run the program torchft_lighthouse on a host that will not fail.
     lighthouse = LighthouseServer("127.0.0.1:0", min_replicas=1, heartbeat_timeout_ms=2000)
     port = lighthouse.address().rpartition(":")[2]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--max-restarts=1"]
-    command = [*torchrun, "--local-addr=127.0.0.1", f"--nproc-per-node={args.ranks}", *sys.argv]
+    launcher = [sys.executable, "-m", "shardline", "run", "--no_local_rank", "--max_restarts=1"]
+    command = [*launcher, f"--num_gpus={args.ranks}", *sys.argv]
     with contextlib.ExitStack() as stack:
         stack.callback(lighthouse.shutdown)
         jobs = []

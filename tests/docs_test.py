@@ -19,6 +19,7 @@ from replica_jobs import Cluster
 import shardline
 from shardline._cli import hardware
 from shardline._config.config import Config
+from shardline._job import kept_memory
 
 PAGES = sorted([*Path().glob("*.md"), *Path("docs").glob("*.md")])
 
@@ -37,6 +38,12 @@ def surroundings(page):
     if page.name == "lightning.md":
         os.environ["LOCAL_RANK"] = str(dist.get_rank())
         names |= {"MyModule": Net, "model": Net(), "loader": data()}
+    if page.name == "long-runs.md":
+        os.environ.update(kept_memory.create(1), LOCAL_RANK="0")
+        model, own = mlp(13, 13), {"snapshot": {"every_steps": 1}}
+        names |= {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+        names |= {"config": {"train_micro_batch_size_per_gpu": 1, "shardline": own}, "epochs": 1}
+        names |= {"data": randn(0, 4, 13), "scaler": torch.amp.GradScaler("cpu"), "own_loader": []}
     if page.name == "gradients.md":
         config = Setup(3, 2, "copying").config(optimizer={"type": "AdamW"})
         for name in ("engine", "encoder", "decoder"):

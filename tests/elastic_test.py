@@ -187,6 +187,50 @@ def test_training_goes_on_while_the_rendezvous_is_away(tmp_path, unbroken):
         finish(cluster, run, unbroken)
 
 
+def test_hosts_that_are_cut_off_from_the_rendezvous_stop_until_it_is_back(tmp_path, unbroken):
+    run = Run(tmp_path)
+    run.let_reach(0)
+    with Cluster(tmp_path, 1) as cluster:
+        cluster.run(0, "--num_nodes=1", run.train)
+        reach(cluster, run, 2, [0])
+        cluster.plug(cluster.outside, connected=False)
+        cluster.wait_until(lambda: not cluster.ranks(0))
+        assert "cannot reach the rendezvous" in cluster.log(0)
+        cluster.plug(cluster.outside)
+        finish(cluster, run, unbroken)
+
+
+def test_another_job_without_a_name_leaves_a_running_one_alone(tmp_path):
+    def train():
+        signal.signal(signal.SIGUSR1, lambda *_: os._exit(0))
+        with open(tmp_path / "starts", "a") as file:
+            file.write("+")
+        time.sleep(600)
+
+    with Cluster(tmp_path, 2) as cluster:
+        launcher = cluster.run(0, "--num_nodes=1:2", train)
+        cluster.wait_until((tmp_path / "starts").exists)
+        assert cluster.run(1, "--num_nodes=1:2", time.time).wait() == 2
+        assert "each job its own --rdzv_id" in cluster.log(1)
+        os.kill(launcher.pid, signal.SIGUSR1)  # It is passed on.
+        assert launcher.wait() == 0
+    assert (tmp_path / "starts").read_text() == "+"
+
+
+def test_the_ranks_of_one_host_meet_in_a_new_store_after_a_restart(tmp_path):
+    def train():
+        count = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        time.sleep(0.3 * (os.environ["RANK"] == count))  # The other would find a stale address.
+        dist.init_process_group("gloo")
+        dist.barrier()
+        assert count == "2"
+
+    with Cluster(tmp_path, 1, rendezvous=False) as cluster:
+        cluster.run(0, "--num_gpus=2 --max_restarts=2", train, meet=False)
+        cluster.finish()
+        assert "connectFullMesh" not in cluster.log(0)
+
+
 def test_ranks_do_not_wait_in_start_up_for_a_host_that_is_lost(tmp_path):
     def train():
         (tmp_path / f"started {this_host()}").touch()

@@ -84,10 +84,9 @@ def test_only_the_accumulation_changes_with_the_hosts(monkeypatch, given):
 
 
 def test_hosts_that_cannot_keep_the_batch(monkeypatch):
-    with pytest.raises(ValueError, match=r"3 hosts cannot keep the global.*--num_nodes 1,2,4$"):
-        batch_sizes(monkeypatch, 3, (0, 2, 0))
-    with pytest.raises(ValueError, match=r"do not fit 6 rank.*numbers of hosts that fit"):
-        batch_sizes(monkeypatch, 3, (16, 2, 0))
+    for hosts, given in [(3, (0, 2, 0)), (4, (0, 2, 0)), (3, (16, 2, 0)), (1, (16, 2, 0))]:
+        with pytest.raises(ValueError, match=r"may have 3 host.*--num_nodes 1,2,4$"):
+            batch_sizes(monkeypatch, hosts, given)
 
 
 @pytest.mark.parametrize(

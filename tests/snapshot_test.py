@@ -103,13 +103,10 @@ def test_the_loads_of_a_restarted_script_do_not_undo_its_snapshot(tmp_path, capf
             _, loaded = engine.load_checkpoint("../run")
             assert engine.global_steps == began_at
             if keeps:
-                assert state == {"sum": max(began_at - 1, 0)} == (loaded or state)
+                assert state == {"sum": began_at} == (loaded or state)
+            engine.optimizer.register_step_pre_hook(lambda *_: state.update(sum=state["sum"] + 1))
 
-            def after_step():
-                state["sum"] = engine.global_steps
-                save_third(engine, client_state=client_state)
-
-            train(engine, until, after_step)
+            train(engine, until, lambda: save_third(engine, client_state=client_state))
             if path:
                 engine.save_16bit_model(tmp_path, path)
 
@@ -341,6 +338,11 @@ def clamps_after_each_step():
     train(engine, 4, lambda: engine.module[5].bias.data.sub_(1))
 
 
+def counts_after_each_step():
+    shardline.resume(engine := start(), client_state=(state := {"steps": 0}))
+    train(engine, 4, lambda: state.update(steps=engine.global_steps))
+
+
 def writes(write):
     def script():
         engine = start()
@@ -362,6 +364,7 @@ def writes_in_a_block(model):
         (forgets_to_resume, r"Call shardline.resume\(model\)"),
         (hides_its_scheduler, "a scheduler that the snapshots do not know"),
         (trains_twice, "trains one model, once"),
+        (counts_after_each_step, r"client_state\['steps'\] is written after each"),
         (trains_two, "trains one model, once"),
         (clamps_after_each_step, "'5.bias' is written after each update"),
         (writes(lambda model: model[3].weight.zero_()), "'3.weight' was written between"),

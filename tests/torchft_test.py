@@ -341,6 +341,20 @@ def test_a_replica_that_misses_a_commit_takes_the_state_of_the_one_that_made_it(
     assert other_lives == [(), (0, 1), (0, 1), (0, 1)]
 
 
+def test_a_replica_whose_weights_were_written_takes_the_leaders():
+    def body(replica, rank):
+        run = Looped(Setup(3, 2, "copying"), replica, rank)
+        run.step()
+        for param in run.model.parameters() if replica == 1 else ():
+            param.data.add_(1e-5)
+        while shardline.step_count(run.model) < 5:
+            run.step()
+        return run.state()
+
+    with Cluster(together=2) as cluster:
+        assert_same_bits(*cluster.run(body))
+
+
 def test_replicas_share_out_the_data_and_go_on_from_the_checkpoint_of_one(tmp_path):
     def body(replica, rank):
         model = Model()

@@ -7,6 +7,7 @@ namespace with one rank, the rendezvous is on a third, and a replacement starts 
 import argparse
 import contextlib
 import json
+import math
 import os
 import signal
 import statistics
@@ -26,7 +27,8 @@ from recovery_report import Event, Run
 _SCRIPT = Path(__file__).absolute().with_name("recovery_rank.py")
 _STEPS_BEFORE_A_KILL = 6
 _PATIENCE_S = 600
-_LOSS_TOLERANCE = 0.1
+_LOSS_TOLERANCE = 0.01
+_COMPARED_STEPS = 20  # Two systems round differently, and drift apart later.
 # torchrun notices a dead host as soon as it safely can.
 _TORCHRUN_TIMES = "keep_alive_interval=1,keep_alive_max_attempt=3,last_call_timeout=1,is_host=0"
 
@@ -146,10 +148,11 @@ class _Bench:
         args = self._args
         return recovery_report.best_interval(step_s, save_s, restart_s, args.period, args.seconds)
 
-    def largest_loss_gap(self) -> float:
+    def largest_loss_gap(self, system: str = "", steps: float = math.inf) -> float:
         """Between any two runs at one step. A restore that lost state would show here."""
         losses: dict[int, list[float]] = {}
-        for event in (e for runs in self.runs.values() for run in runs for e in run.steps()):
+        runs = (run for name, runs in self.runs.items() if name.startswith(system) for run in runs)
+        for event in (e for run in runs for e in run.steps() if e.step <= steps):
             losses.setdefault(event.step, []).append(event.loss)
         return max(max(values) - min(values) for values in losses.values())
 
@@ -168,7 +171,7 @@ def _one_kill_table(runs: dict[str, list[Run]]) -> str:
         times = [tables.spread(values, ".1f") for values in (cold, back)]
         times.append(f"{statistics.median(over):+.1f}")
         rows.append([name, max(lost), *times, _verdict(is_met) if name == "Shardline" else ""])
-    header = ["One kill", "Steps lost, most", "Cold start, s", "Kill to first step, s"]
+    header = ["One kill", "Finished steps lost, most", "Cold start, s", "Kill to first step, s"]
     return tables.table([*header, "Over a cold start, s", "At most 1 step and 3 s"], rows)
 
 
@@ -220,15 +223,23 @@ def main() -> None:
     args.picture.write_text(recovery_report.plot(runs, step_s, args.seconds))
     most = args.seconds / step_s
     useful = {name: run.useful_steps(args.seconds) for name, run in runs.items()}
-    steps = {"Shardline, unbroken": most, **useful}
-    rows = [[name, f"{count:.0f}", f"{count / most:.0%}"] for name, count in steps.items()]
+    unbroken = most, args.seconds / (theirs.step_s() - theirs.save_s())
+    rows = [
+        [name, f"{count:.0f}", f"{whole:.0f}", f"{count / whole:.0%}"]
+        for (name, count), whole in zip(useful.items(), unbroken, strict=True)
+    ]
     title = f"A kill every {args.period} s, for {args.seconds} s"
-    print(tables.table([title, "Useful steps", "Of the unbroken run's"], rows))
+    print(tables.table([title, "Useful steps", "Unbroken, at its own rate", "Share"], rows))
     own, peer = useful.values()
     verdict = _verdict(own > 0 and (own >= 2 * peer or own >= 0.85 * most))
     print(f"\nTwice DeepSpeed's steps, or 85% of the unbroken run's: {verdict}.")
-    print(f"The losses of all runs agree to {(gap := bench.largest_loss_gap()):.1e}.")
-    if not gap <= _LOSS_TOLERANCE:
+    gaps = [bench.largest_loss_gap(system) for system in ("shardline", "deepspeed")]
+    gaps.append(bench.largest_loss_gap(steps=_COMPARED_STEPS))
+    print(
+        "The losses of Shardline's runs agree to {:.1e}, DeepSpeed's to {:.1e}, and the first "
+        "steps of both to {:.1e}.".format(*gaps)
+    )
+    if not max(gaps) <= _LOSS_TOLERANCE:
         raise SystemExit(f"The losses must agree to {_LOSS_TOLERANCE}.")
 
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from transformers import GPT2Config, GPT2LMHeadModel
 
 TOKENS = 128
+BATCHES = 16  # So many that the loss goes on falling, and shows a restore that has lost state.
 SHAPES = {"124M": {}, "small": {"n_embd": 192, "n_layer": 2, "n_head": 2, "vocab_size": 5000}}
 
 
@@ -47,11 +48,11 @@ def main() -> None:
                 print(json.dumps([kind, time.monotonic(), engine.global_steps, loss]), file=file)
 
     generator = torch.Generator().manual_seed(dist.get_rank())
-    tokens = torch.randint(model.config.vocab_size, (1, TOKENS), generator=generator)
+    batches = torch.randint(model.config.vocab_size, (BATCHES, 1, TOKENS), generator=generator)
     step = systems.engine_step(engine)
     log("start")
     while True:
-        log("step", step(tokens).item())
+        log("step", step(batches[engine.global_steps % BATCHES]).item())
         if args.system == "deepspeed" and engine.global_steps % every == 0:
             tag = str(engine.global_steps // every % 2)
             engine.save_checkpoint(args.directory, tag, save_latest=False)

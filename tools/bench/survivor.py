@@ -150,6 +150,8 @@ def report(runs: dict[str, Run], duration_s: float) -> str:
     targets = [
         Target("The survivor's longest time for a step, s", max(ours.gaps()), "at most", 5),
         Target("Its steps over those of FSDP2", ratio, "over", 1),
+        # A survivor that stayed alone would step faster.
+        Target("Kills that no rejoin followed", len(ours.kills) - ours.rejoins(), "at most", 0),
     ]
     verdicts = tables.table(["Measure", "Target", "Result", ""], map(Target.cells, targets))
     return f"{tables.table([*header, 'Rejoins', 'Last loss'], rows)}\n\n{verdicts}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from shardline._checkpoint import schedules
+from shardline._checkpoint import document, schedules
 
 
 @dataclasses.dataclass
@@ -29,6 +29,11 @@ class Followed:
         entries = self.client_state.items()
         return {key: value.state_dict() if _has_state(value) else value for key, value in entries}
 
+    def plain_entries(self) -> dict[str, bytes]:
+        """For comparing those that have no state of their own."""
+        entries = (self.client_state or {}).items()
+        return {key: document.dumps(value) for key, value in entries if not _has_state(value)}
+
     def load_position(self, position: dict[str, Any] | None, is_same_size: bool = True) -> None:
         """Unless the job `is_same_size`, a rank may get the position of another."""
         if self.client_state is None:
@@ -39,7 +44,7 @@ class Followed:
                     raise ValueError(
                         f"client_state[{key!r}] has one rank's place in the data, which would lose "
                         "or repeat samples now that the number of ranks has changed. Give "
-                        "`shardline run` a fixed --num_nodes, or find the place from the number of steps"
+                        "`shardline run` a fixed --num_nodes, or find the place from the step"
                     )
                 self.client_state[key].load_state_dict(state)
             else:

@@ -103,7 +103,7 @@ def _loss(notes: Notes, faults: list[str]) -> str:
     checkpoints = f"{saved[-1]!r} is gone or damaged" if saved else "it has saved no checkpoint"
     return (
         f"this job had trained for at least {steps} steps, but no whole snapshot is left, and "
-        f"{checkpoints}. A snapshot is lost with two hosts that had the same shard"
+        f"{checkpoints}. A shard is lost when all hosts that had a copy of it are"
     ) + "".join(f". {fault}" for fault in faults)
 
 

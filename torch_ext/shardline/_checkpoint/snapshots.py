@@ -99,6 +99,7 @@ class Snapshots:
         self._file.write(self._notes)
         # The weights as the state that a restart would have has them, until the next pass.
         self._marks: WeightMarks | None = WeightMarks(source.handles)
+        self._entries: dict[str, bytes] = {}  # The same for `client_state`.
         # For an adapter that renames the directory of a checkpoint once it is whole.
         self.final_directory: Callable[[Path], Path] = lambda directory: directory
         _live.add(self)
@@ -107,27 +108,30 @@ class Snapshots:
         memory, tag = self._memory[entry["generation"]], _tag_of(entry)
         return _native.CheckpointTarget(tag=tag, memory=memory, host=self._host)
 
-    def before_forward(self) -> None:
+    def before_forward(self, source: CheckpointSource) -> None:
         marks, self._marks = self._marks, None
         if marks is None:
             return
-        if (handle := marks.first_written()) is None:
-            self._spoilt = 0
-        elif self.start is not None:
+        if (handle := marks.first_written()) and self.start is not None:
             raise RuntimeError(
                 f"{handle.label} was written between the start of the engine and its first step, "
                 f"which in a restarted job would overwrite the snapshot. With {self._name}, set "
                 "the weights before the engine starts, or with load_checkpoint"
             )
-        else:
-            self._spoil()
-            self._spoilt += 1
-            if self._spoilt == _MOST_SPOILT:
-                raise RuntimeError(
-                    f"{handle.label} is written after each update, which a snapshot would miss. "
-                    f"With {self._name}, write it in a hook that you register with "
-                    "optimizer.register_step_post_hook"
-                )
+        entries = source.followed.plain_entries() if self.start is None else {}
+        changed = [key for key, value in entries.items() if self._entries.get(key) != value]
+        if not handle and not changed:
+            self._spoilt = 0
+            return
+        self._spoil()
+        self._spoilt += 1
+        if self._spoilt == _MOST_SPOILT:
+            what = handle.label if handle else f"client_state[{changed[0]!r}]"
+            when = "in a post-step hook of the optimizer" if handle else "just before the update"
+            raise RuntimeError(
+                f"{what} is written after each update, which a snapshot would miss. With "
+                f"{self._name}, write it {when}"
+            )
 
     def _spoil(self) -> None:
         """The state has changed since the snapshot began, which must not count then."""
@@ -185,7 +189,7 @@ class Snapshots:
         entry = {"serial": self._serial, "steps": steps, "generation": generation}
         own = {"followed": {"serial": self._serial, "position": source.followed.position()}}
         save.write(source, None, progress, self._target_of(entry), own, in_background=True)
-        self._marks = WeightMarks(source.handles)
+        self._marks, self._entries = WeightMarks(source.handles), source.followed.plain_entries()
         self._begun, self._foreground_s = entry, time.monotonic() - start
 
     def _note_trained(self, source: CheckpointSource, steps: int) -> None:

@@ -189,7 +189,7 @@ def _at_endpoint(
     if len({tuple(slots) for slots in hosts.values()}) > 1:
         raise ValueError("hosts that meet at an endpoint all need the same slots")
     endpoint = settings.join_endpoint(*settings.split_endpoint(endpoint))
-    name = args.rdzv_id or "default"
+    name = args.rdzv_id or settings.DEFAULT_NAME
     if not re.fullmatch(r"[\w.:@+-]+", name):
         raise ValueError(f"--rdzv_id may have letters, digits and any of _.:@+-, but is {name!r}")
     flags = [f"--nnodes={counts[0]}:{counts[-1]}", "--rdzv-backend=c10d"]

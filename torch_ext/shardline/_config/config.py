@@ -172,17 +172,19 @@ class Config:
             else:  # The micro-batch must not grow when hosts are lost, or it might not fit.
                 micro = micro or max(total * now // ((steps or 1) * world_size * most), 1)
                 steps = None
+                elastic.check_counts(
+                    lambda count: total * now % (micro * world_size * count) == 0,
+                    f"train_batch_size = {total} in micro-batches of {micro}",
+                )
         if steps is None:
             steps = 1 if total is None or micro is None else total // (micro * world_size)
         if micro is None:
             micro = total // (steps * world_size)
         if total is not None and total != micro * steps * world_size:
             given = ", ".join(f"{key} = {self[key]}" for key in _BATCH_KEYS if key in self.given)
-            remedy = ". List the numbers of hosts that fit, as in --num_nodes 2,4,8"
             raise ValueError(
                 f"the batch sizes do not fit {world_size} rank(s): {given}. "
                 f"{_BATCH_KEYS[0]} must be {_BATCH_KEYS[1]} * {_BATCH_KEYS[2]} * ranks"
-                + (remedy if self._hosts else "")
             )
         return micro * steps * world_size, micro, steps
 

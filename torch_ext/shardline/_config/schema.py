@@ -130,7 +130,9 @@ _TOP = {
     "amp": refused("Apex is not supported; use torch_autocast"),
     "pipeline": refused("use shardline.shard with torch.distributed.pipelining"),
     "expert_parallel": refused("make the experts DTensors on a dimension of the mesh"),
-    "elasticity": refused("it would choose the batch size; give that, and resume on any ranks"),
+    "elasticity": refused(
+        "it would choose the batch size; give that, and `shardline run` a range in --num_nodes"
+    ),
     "weight_quantization": refused("it would change the weights themselves"),
     **dict.fromkeys(
         ("compression_training", "quantize_training", "eigenvalue", "progressive_layer_drop"),

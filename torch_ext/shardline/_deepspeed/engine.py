@@ -26,6 +26,7 @@ from shardline._deepspeed.monitors.master import MonitorMaster
 from shardline._deepspeed.progress import MicroSteps, Progress, follow_assignment
 from shardline._deepspeed.saving import Saving
 from shardline._deepspeed.step_log import StepLog
+from shardline._job import elastic
 from shardline._session import resources
 from shardline._session.retirement import retire
 from shardline._session.session import Session
@@ -246,7 +247,11 @@ class DeepSpeedEngine(Accessors, Groups, Accumulation, Saving, Memory, LibraryMe
         share = self._mesh.sample_index, self._mesh.samples
         if route == "train" and (torchft := self._config.options.torchft):
             share = torchft.replica * share[1] + share[0], torchft.replicas * share[1]
-        return DeepSpeedDataLoader(dataset, shuffle=route == "train", share=share, **arguments)
+        loader = DeepSpeedDataLoader(dataset, shuffle=route == "train", share=share, **arguments)
+        if route == "train" and elastic.hosts():
+            # An epoch of whole steps ends in the same way on any number of hosts.
+            loader.sampler.turns = self.gradient_accumulation_steps()
+        return loader
 
     def compile(
         self,

@@ -23,7 +23,6 @@ from shardline._deepspeed.optimizers import OptimizerSource, make_optimizer
 from shardline._deepspeed.parallelism import Parallelism
 from shardline._deepspeed.progress import MicroSteps, Progress
 from shardline._deepspeed.schedulers import make_scheduler
-from shardline._job import elastic
 from shardline._job.distributed import DEFAULT_PORT, init_distributed
 from shardline._plain.pipeline import watch_schedules
 from shardline._session.session import Session
@@ -107,8 +106,6 @@ def start_engine(
     engine.collate_fn = given.collate_fn
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
-        if elastic.hosts():  # An epoch of whole steps ends in the same way on any number of hosts.
-            engine.training_dataloader.sampler.turns = engine.gradient_accumulation_steps()
     session.snapshots = start_snapshots(session, Progress(engine, window))
     session.passes.replicas.start(session, Progress(weakref.proxy(engine), window))
     session.passes.replicas.resume()

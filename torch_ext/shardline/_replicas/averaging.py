@@ -26,7 +26,6 @@ class Averager:
 
     def __init__(self, runtime: Runtime) -> None:
         self._native, self._device = runtime.native, runtime.device
-        self._sums = runtime.options.sums_ranks
         self._counts = [self._count(index) for index in range(len(runtime.names))]
         size = min(runtime.options.reduce_bucket_size, _MOST_ELEMENTS, sum(self._counts))
         with torch.inference_mode(False):
@@ -57,7 +56,6 @@ class Averager:
                 zeros = self._empty(self._counts[index]).zero_()
                 self._native.write_gradient(index, to_capsule(zeros))
             gradients.show(added)
-        divisor = 1 if self._sums else contributors
         for members in self._buckets(indices):
             counts = [self._counts[index] for index in members]
             size = sum(counts)
@@ -69,7 +67,7 @@ class Averager:
             if not quorum.sum(bucket):
                 return
             for index, piece in pieces.items() if gradients else ():
-                self._native.write_gradient(index, to_capsule(piece / divisor))
+                self._native.write_gradient(index, to_capsule(piece / contributors))
 
     def _buckets(self, indices: list[int]) -> Iterator[list[int]]:
         members: list[int] = []

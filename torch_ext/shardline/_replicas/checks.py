@@ -2,8 +2,6 @@
 
 import importlib
 import os
-import sys
-import traceback
 from types import ModuleType
 
 from torch import nn
@@ -12,12 +10,8 @@ from torch.optim import Optimizer
 from shardline._checkpoint.source import CheckpointSource
 from shardline._job.mesh import Mesh
 from shardline._options import Options
+from shardline._util.callers import calling_framework
 
-# The modules that start a session for a framework with a loop of its own.
-_FRAMEWORKS = {
-    "the Trainer or Accelerate": ("shardline._hf.", "accelerate.accelerator"),
-    "Lightning": ("shardline._lightning.", "lightning.", "pytorch_lightning.", "lightning_fabric."),
-}
 FACTS = (
     "the number of ranks",
     "the number of replicas",
@@ -52,7 +46,7 @@ def check_replica(model: nn.Module, optimizer: Optimizer | None, options: Option
     if options.torchft is None:
         return
     name = options.name("torchft")
-    if framework := _calling_framework():
+    if framework := calling_framework():
         raise ValueError(
             f"{name} cannot be used with {framework}, whose own count of steps a rejoining replica "
             "could not take from a live one. Write the loop with shard() or initialize()"
@@ -63,6 +57,11 @@ def check_replica(model: nn.Module, optimizer: Optimizer | None, options: Option
         raise ValueError(
             f"{name} cannot be combined with {options.name('reproducible')}, since a step's "
             "batches depend on which replicas are alive"
+        )
+    if options.sums_ranks:
+        raise ValueError(
+            f"{name} averages over the replicas that are alive, and cannot add up their gradients. "
+            "Remove config key 'gradient_allreduce_op'"
         )
     if options.snapshot_steps is not None:
         raise ValueError(
@@ -79,15 +78,6 @@ def check_replica(model: nn.Module, optimizer: Optimizer | None, options: Option
     import_torchft(options)
 
 
-def _calling_framework() -> str | None:
-    """Under the alias, frameworks call the same `initialize` as a script does."""
-    callers = [f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(sys._getframe())]
-    for framework, modules in _FRAMEWORKS.items():
-        if any(caller.startswith(modules) for caller in callers):
-            return framework
-    return None
-
-
 def facts_of(source: CheckpointSource) -> list[object]:
     """A value for each of FACTS."""
     runtime, options = source.runtime, source.runtime.options
@@ -101,6 +91,6 @@ def facts_of(source: CheckpointSource) -> list[object]:
         (
             (options.bf16_masters, options.bf16_moments, options.eight_bit_moments),
             (options.loss_scale, options.scales_loss(runtime.on_gpu), options.max_norm),
-            (options.passes, options.sums_ranks, options.reduce_bucket_size),
+            (options.passes, options.reduce_bucket_size),
         ),
     ]

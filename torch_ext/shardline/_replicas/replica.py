@@ -32,6 +32,8 @@ from shardline._replicas.handover import Handover
 from shardline._replicas.quorum import Quorum
 from shardline._replicas.roll import Member, Roll, digest
 from shardline._util import interrupts
+from shardline._util.bridge import from_capsule
+from shardline._util.checksum import checksum
 from shardline._util.fail_together import fail_together
 from shardline._util.logging import logger
 from shardline._util.profiling import in_range
@@ -202,23 +204,34 @@ class Replica:
         try:
             yield
         except BaseException:
+            self.note_restore()  # A loop that catches it may go on to update by itself.
             self.close()
             raise
 
     def _describe(self, has_gradients: bool) -> Member:
         optimizer = self._source.optimizer
         assert optimizer is not None
+        steps = self._progress.state_dict()["global_steps"]
         return Member(
             replica=self._settings.replica,
-            steps=self._progress.state_dict()["global_steps"],
+            steps=steps,
             lineage=self._lineage,
             is_stale=self._is_stale,
             has_gradients=has_gradients,
             nonce=_nonce(),
+            weights=self._sample_weights(steps),
             rates=digest([float(group.get("lr") or 0) for group in optimizer.param_groups]),
             norm=self._norm,
             facts=tuple(map(digest, facts_of(self._source))),
         )
+
+    def _sample_weights(self, steps: int) -> int:
+        """Collective. A script may write weights or gradients differently in each replica."""
+        source, native = self._source, self._runtime.native
+        trained = [handle.index for handle in source.handles if source.trains(handle)]
+        shard = native.read_master(trained[steps % len(trained)], False) if trained else None
+        own = 0 if shard is None else checksum(from_capsule(shard, torch.float32))
+        return digest(native.exchange([own], "the comparison of the replicas' weights"))
 
     def _commit(self, quorum: Quorum) -> bool:
         if quorum.commit():

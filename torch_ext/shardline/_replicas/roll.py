@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import math
+import operator
 import struct
 
 from shardline._replicas.checks import FACTS
@@ -23,6 +24,7 @@ class Member:
     is_stale: bool  # It has finished a step without the others.
     has_gradients: bool  # Otherwise it is between steps, and can give or take state.
     nonce: int
+    weights: int  # A digest of one parameter, which `steps` chooses.
     rates: int  # A digest of the learning rates.
     norm: float  # Of the last update, after all that the loop did to the gradients.
     facts: tuple[int, ...]  # A digest for each of FACTS.
@@ -33,10 +35,10 @@ class Member:
 
     @classmethod
     def unpack(cls, row: list[int]) -> "Member":
-        replica, steps, lineage, stale, gradients, nonce, rates, bits, *facts = row
+        replica, steps, lineage, stale, gradients, nonce, weights, rates, bits, *facts = row
         (norm,) = struct.unpack("d", struct.pack("q", bits))
         flags = bool(stale), bool(gradients)
-        return cls(replica, steps, lineage, *flags, nonce, rates, norm, tuple(facts))
+        return cls(replica, steps, lineage, *flags, nonce, weights, rates, norm, tuple(facts))
 
 
 class Roll:
@@ -52,7 +54,8 @@ class Roll:
         self.contributors = [m for m in members if m.has_gradients and self.is_current(m)]
 
     def is_current(self, member: Member) -> bool:
-        return (member.steps, member.lineage) == (self.leader.steps, self.leader.lineage)
+        state = operator.attrgetter("steps", "lineage", "weights")
+        return bool(state(member) == state(self.leader))
 
     def objection(self, member: Member) -> str:
         """Why it must leave, if it must. The leader never does."""

@@ -181,7 +181,7 @@ class Session(Generic[_W]):
             self.release_holds()
         self.write_guard.before_forward(self.compiled)
         if self.snapshots is not None:
-            self.snapshots.before_forward()
+            self.snapshots.before_forward(self)
         self.scopes.cover_compiled(self.model)
         if self.scopes.is_empty:  # Otherwise the model's scope does, also in a direct call.
             self._native.begin_forward()

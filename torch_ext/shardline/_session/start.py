@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from shardline._checkpoint.snapshots import check_snapshots
+from shardline._job import elastic
 from shardline._job.agreement import agree
 from shardline._job.default_group import default_timeout_s
 from shardline._job.mesh import Mesh
@@ -41,6 +42,7 @@ class Start:
     ) -> None:
         """Makes the `inputs`."""
         check_replica(model, optimizer, options)
+        elastic.check_adapter()
         check_snapshots(options, optimizer, self.mesh)
         self.inputs = Inputs(model, optimizer, options, self.mesh, replaced)
 

@@ -1,6 +1,7 @@
 """Runs torchrun's agent in this process, which keeps the ranks' snapshots meanwhile."""
 
 import contextlib
+import os
 import signal
 import sys
 import tempfile
@@ -18,11 +19,15 @@ from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
 from shardline._cli.launch.guard import Guard
 from shardline._cli.launch.rounds import End, Job, Rounds
-from shardline._cli.launch.settings import Settings, split_endpoint
+from shardline._cli.launch.settings import DEFAULT_NAME, Settings, split_endpoint
 from shardline._job import elastic
 from shardline._job.launcher import LOOPBACK
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_PASSED_ON = (
+    *("local_addr", "numa_options", "monitor_interval", "event_log_handler"),
+    *("virtual_local_rank", "duplicate_stdout_filters", "duplicate_stderr_filters"),
+)
 
 
 def run(flags: Sequence[str]) -> int:
@@ -32,6 +37,8 @@ def run(flags: Sequence[str]) -> int:
         args.rdzv_backend, args.rdzv_endpoint = "c10d", "localhost:0"
         args.rdzv_id = uuid.uuid4().hex
         args.local_addr = args.local_addr or LOOPBACK  # The host's own name may not resolve.
+        if args.max_restarts:  # Or new ranks would read their predecessors' addresses.
+            os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     try:
         for number in _SIGNALS:  # torch does this only once it has started ranks.
             signal.signal(number, _interrupt)
@@ -39,6 +46,7 @@ def run(flags: Sequence[str]) -> int:
         directory = tempfile.mkdtemp(prefix="shardline-run-")
         args.log_dir = args.log_dir or directory
         with contextlib.closing(Guard(directory)) as guard:
+            signal.signal(signal.SIGUSR1, lambda number, _: guard.signal_ranks(number))
             return _run_agent(args, guard)
     except SignalException as error:
         return 128 + error.sigval
@@ -55,8 +63,7 @@ def _run_agent(args: Any, guard: Guard) -> int:
             entrypoint=program,
             args=tuple(arguments),
             max_restarts=config.max_restarts,
-            local_addr=config.local_addr,
-            numa_options=config.numa_options,
+            **{name: getattr(config, name) for name in _PASSED_ON},
         )
         kind = _ElasticAgent if isinstance(handler, Rounds) else _Agent
         result = kind(spec, config, guard).run()
@@ -95,6 +102,7 @@ def _handler(args: Any, config: Any) -> rendezvous.RendezvousHandler:
     )
     given = {key: v for key, v in config.rdzv_configs.items() if key not in ("rank", "timeout")}
     node_rank = args.node_rank if is_static else None
+    words = [os.path.basename(args.training_script), *args.training_script_args]
     return Rounds(
         Job(
             host,
@@ -105,6 +113,7 @@ def _handler(args: Any, config: Any) -> rendezvous.RendezvousHandler:
             node_rank=node_rank,
             local_address=config.local_addr or (host if node_rank == 0 else None),
             settings=Settings.read(given),
+            command="" if is_static or config.run_id != DEFAULT_NAME else " ".join(words),
         )
     )
 

@@ -42,6 +42,12 @@ class Guard:
         self._groups = list(ranks)
         self._tell(" ".join(map(str, self._groups)))
 
+    def signal_ranks(self, number: int) -> None:
+        """Not their children, such as a loader's workers."""
+        for rank in self._groups:
+            with contextlib.suppress(OSError):
+                os.kill(rank, number)
+
     def kill_ranks(self) -> None:
         """With their children, which outlive a rank that was killed."""
         _kill(self._groups)

@@ -16,7 +16,8 @@ host gets there first, so any host may die at any moment.
 5. The last member whose ranks finish, or the first that has no restarts left, writes an `end` after
    which no round follows.
 
-If the store is lost, running ranks go on. When an empty one takes its place, all join its round 0.
+If the store's host refuses connections, running ranks go on. If it is silent, they stop. When an
+empty store takes the place of a lost one, all join its round 0.
 """
 
 import contextlib
@@ -36,6 +37,7 @@ from shardline._job.launcher import is_this_host
 from shardline._util.logging import logger
 
 _POLL_S = 0.05
+_REMINDER_S = 15
 
 
 class End(enum.Enum):
@@ -53,6 +55,7 @@ class Host:
     ranks: int
     node_rank: int | None
     counts: list[int]  # The numbers of hosts that its command allows.
+    command: str  # As in Job.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +70,7 @@ class Job:
     node_rank: int | None
     local_address: str | None
     settings: Settings
+    command: str  # What tells jobs apart that have been given no name. Otherwise it is empty.
 
 
 class Rounds(rendezvous.RendezvousHandler):
@@ -78,6 +82,8 @@ class Rounds(rendezvous.RendezvousHandler):
         self._job = job
         self._settings = job.settings
         self._server = _serve_if_here(job)
+        if self._server is not None:
+            logger.info("this command serves the rendezvous, on port %d", job.port)
         self._link = store.Connection(job.host, job.port, job.name, job.settings)
         self._identity = ""
         self._round = 0
@@ -85,7 +91,8 @@ class Rounds(rendezvous.RendezvousHandler):
         self._joined_before: list[Host] = []  # With the spares, for whom a round may have ended.
         self._ranks_store: dist.TCPStore | None = None
         self._is_running = self._is_done = self._is_cut_off = False
-        self._deadline = 0.0
+        self._deadline = self._reached = 0.0
+        self._why = ""  # Of `end`.
         self._last_arrival = (0, 0.0)  # How many hosts had joined, and since when.
 
     def get_backend(self) -> str:
@@ -99,8 +106,10 @@ class Rounds(rendezvous.RendezvousHandler):
         return True
 
     def next_rendezvous(self) -> rendezvous.RendezvousInfo:
+        if self.end is End.FAILED:  # The store may have gone with the host that has said so.
+            raise RuntimeError(f"the job has failed: {self._why}")
         self._extend_deadline()
-        why = ""
+        why, told_at = "", time.monotonic()
         while time.monotonic() < self._deadline:
             why = f"the rendezvous at {self._link.endpoint} does not answer"
             with self._reaching_store():
@@ -112,6 +121,9 @@ class Rounds(rendezvous.RendezvousHandler):
                     place, size = self._place(), len(self.members)
                     logger.info("this is host %d of %d", place, size)
                     return rendezvous.RendezvousInfo(dist.HashStore(), place, size, where)
+            if time.monotonic() > told_at + _REMINDER_S and not self._is_spare():
+                told_at = time.monotonic()
+                logger.info("job %r cannot start yet: %s", self._job.name, why)
             time.sleep(_POLL_S)
         raise RuntimeError(
             f"job {self._job.name!r} could not start within {self._settings.join_timeout:g} s "
@@ -164,7 +176,8 @@ class Rounds(rendezvous.RendezvousHandler):
             self._ranks_store = store.serve(0)
             job = self._job
             port = self._ranks_store.port
-            own = Host(self._link.name, self._address(), port, job.ranks, job.node_rank, job.counts)
+            facts = job.ranks, job.node_rank, job.counts, job.command
+            own = Host(self._link.name, self._address(), port, *facts)
             self._link.call("append", self._key("joined"), _write_hosts([own]))
         if not members:
             live = self._live_hosts()
@@ -208,14 +221,21 @@ class Rounds(rendezvous.RendezvousHandler):
         silences = self._link.silences(host.name for host in joined)
         live = [host for host in joined if silences[host.name] < self._settings.replaced_after_s]
         # The later of two that differ leaves, once the earlier has had the time to fall silent.
-        if live and live[0].counts != self._job.counts:
+        if live and not self._is_like(live[0]):
             if time.monotonic() - self._last_arrival[1] > self._settings.lost_after_s:
                 raise ValueError(
-                    f"{live[0].address} has another --num_nodes in job {self._job.name!r}. Give "
-                    "all hosts of a job the same, and each job its own --rdzv_id"
+                    f"{live[0].address} has another --num_nodes, --num_gpus or script's command "
+                    f"in job {self._job.name!r}. Give all hosts of a job the same, and each job "
+                    "its own --rdzv_id"
                 )
             return []
-        return [host for host in live if host.counts == self._job.counts]
+        return list(filter(self._is_like, live))
+
+    def _is_like(self, host: Host) -> bool:
+        """In a range, the global batch is kept by counting hosts."""
+        job = self._job
+        is_same_job = (host.counts, host.command) == (job.counts, job.command)
+        return is_same_job and (len(job.counts) == 1 or host.ranks == job.ranks)
 
     def _choose(self, live: list[Host]) -> list[Host]:
         """The members, or none if it is too early to say."""
@@ -236,6 +256,9 @@ class Rounds(rendezvous.RendezvousHandler):
         if size == self._job.counts[-1] or 0 < len(before) <= size or is_last_call_over:
             return _in_their_places(hosts[:size], before)
         return []
+
+    def _is_spare(self) -> bool:
+        return self._ranks_store is None and bool(self.members) and not self._is_cut_off
 
     def _size_for(self, hosts: int) -> int:
         return max((count for count in self._job.counts if count <= hosts), default=0)
@@ -273,7 +296,12 @@ class Rounds(rendezvous.RendezvousHandler):
             else:
                 self._end_round(End.FINISHED, "the job has finished")
             if end := self._link.read(self._key("end")):
-                self.end = _read_end(end)[0]
+                self.end, self._why = _read_end(end)
+        # Where the store may live on, other hosts may take this job over, which must not run twice.
+        is_late = time.monotonic() - self._reached > self._settings.lost_after_s
+        if self._is_cut_off and is_late and not self._link.is_refused and not self._is_done:
+            logger.warning("stopping the ranks, because this host cannot reach the rendezvous")
+            self.end = End.LOST_HOST
 
     def _has_finished(self, host: Host) -> bool:
         return bool(self._link.call("check", [self._key(f"done/{host.name}")]))
@@ -305,7 +333,7 @@ class Rounds(rendezvous.RendezvousHandler):
                 self._round, self._joined_round, self._joined_before = 0, -1, []
         try:
             yield
-            self._is_cut_off = False
+            self._is_cut_off, self._reached = False, time.monotonic()
         except store.StoreLostError:
             if not self._is_cut_off:
                 logger.warning("waiting for the rendezvous at %s", self._link.endpoint)

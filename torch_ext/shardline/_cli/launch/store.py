@@ -51,6 +51,7 @@ class Connection:
         self.name = uuid.uuid4().hex
         self.endpoint = join_endpoint(host, port)
         self.identity = ""  # Of the store. One that was started again has another.
+        self.is_refused = False  # Whether the last attempt found the host, and no store there.
         self._address = host, port
         self._prefix = f"shardline/hosts/{job}"
         self._settings = settings
@@ -72,7 +73,9 @@ class Connection:
             with sockets.with_deadlines(seconds):
                 client = dist.TCPStore(*self._address, timeout=datetime.timedelta(seconds=seconds))
         except (OSError, RuntimeError) as error:
+            self.is_refused = isinstance(error, ConnectionRefusedError)
             raise StoreLostError(str(error)) from error
+        self.is_refused = False
         self._store = dist.PrefixStore(self._prefix, client)
         self._heard.clear()  # The others may have been cut off too.
         self.call("add", f"beats/{self.name}", 1)
