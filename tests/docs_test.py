@@ -83,6 +83,8 @@ def test_python_samples(page, tmp_path, warm_inductor):
     (tmp_path / "ds_config.json").write_text('{"zero_optimization": {"stage": 3}}')
     if page.name == "compile.md":  # A pass goes before the first compile().
         code = [code[0].replace("engine.compile()\n", code[1])]
+    if page.name == "long-runs.md":  # The last is another script.
+        code.insert(-1, "engine.destroy()")
 
     if page.name == "torchft.md":
         run_as_replica(code, tmp_path)
