@@ -1,7 +1,5 @@
 #include "comm/hosts/host_channels.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <functional>
 #include <random>
@@ -18,8 +16,6 @@
 namespace shardline {
 namespace {
 
-constexpr int kMadviseCollapse = 25;  // Linux 6.1; newer than the sysroot.
-
 class ShmMemory final : public SharedMemory {
  public:
   ShmMemory(std::shared_ptr<Connection> connection, Team& team)
@@ -31,7 +27,7 @@ class ShmMemory final : public SharedMemory {
     const std::string what = absl::StrCat("the allocation of ", purpose);
     const absl::Status met = team_.Barrier({kSideLane, what, connection_->timeout_s()});
     if (!met.ok()) return connection_->Fail(met);
-    Collapse(*buffer, 0, bytes);
+    CollapseToHugePages(buffer->Slice(0, bytes));
     return buffer->Slice(0, bytes);
   }
 
@@ -45,13 +41,8 @@ class ShmMemory final : public SharedMemory {
     const int64_t begin = std::min(bytes, share * topology.rank());
     const int64_t length = std::min(share, bytes - begin);
     SHARDLINE_RETURN_IF_ERROR(file.Reserve(offset + begin, length, purpose));
-    Collapse(buffer, begin, length);
+    CollapseToHugePages(buffer.Slice(begin, length));
     return buffer;
-  }
-
-  // Asks for huge pages, which most hosts do not give shared memory by themselves. Only a hint.
-  static void Collapse(const Buffer& buffer, int64_t begin, int64_t bytes) {
-    if (bytes >= kHugePageBytes) madvise(buffer.data() + begin, bytes, kMadviseCollapse);
   }
 
   const std::shared_ptr<Connection> connection_;

@@ -64,6 +64,11 @@ Buffer KeepFromChildren(const Buffer& memory) {
   });
 }
 
+void CollapseToHugePages(const Buffer& memory) {
+  constexpr int kMadviseCollapse = 25;  // Linux 6.1; newer than the sysroot.
+  if (memory.size() >= kHugePageBytes) madvise(memory.data(), memory.size(), kMadviseCollapse);
+}
+
 absl::StatusOr<Buffer> HostAllocator::Allocate(int64_t bytes, std::string_view purpose) {
   if (bytes >= kHugePageBytes) return MapZeros(bytes, purpose);
   void* data = std::aligned_alloc(64, RoundUp(std::max<int64_t>(bytes, 1), 64));

@@ -27,6 +27,9 @@ absl::StatusOr<Buffer> MapZeros(int64_t bytes, std::string_view purpose);
 // page is returned as it is.
 Buffer KeepFromChildren(const Buffer& memory);
 
+// Asks for huge pages, which most hosts do not give shared memory by themselves. Only a hint.
+void CollapseToHugePages(const Buffer& memory);
+
 // Serves large requests from MapZeros.
 class HostAllocator final : public Allocator {
  public:

@@ -25,7 +25,7 @@ from host_cluster import Cluster  # type: ignore[import-not-found]
 from recovery_report import Event, Run
 
 _SCRIPT = Path(__file__).absolute().with_name("recovery_rank.py")
-_STEPS_BEFORE_A_KILL = 6
+_STEPS_BEFORE_A_KILL = 8
 _PATIENCE_S = 600
 _LOSS_TOLERANCE = 0.01
 _COMPARED_STEPS = 20  # Two systems round differently, and drift apart later.
@@ -118,8 +118,14 @@ class _Bench:
             finally:
                 peers.save_json(self._args.json, self.runs)
 
-    def unbroken(self, every: str) -> Run:
-        with self._job("unbroken", "shardline", every) as job:
+    def auto(self) -> Run:
+        """Until its third snapshot. The first two, which take the memory, cost the most."""
+        with self._job("unbroken", "shardline", "auto") as job:
+            job.wait_until(lambda: sum(event.kind == "snapshot" for event in job.run.events) >= 3)
+        return job.run
+
+    def unbroken(self) -> Run:
+        with self._job("unbroken", "shardline", "never") as job:
             job.train_for(self._args.unbroken_seconds)
             job.wait_until(lambda: len(job.run.steps()) >= _STEPS_BEFORE_A_KILL)
         return job.run
@@ -181,7 +187,7 @@ def _parse() -> argparse.Namespace:
     add("--rounds", type=peers.positive, default=3, help="of one kill, and of the unbroken runs")
     add("--seconds", type=peers.positive, default=600, help="of each run with many kills")
     add("--period", type=peers.positive, default=60, help="the seconds for each of those kills")
-    add("--unbroken-seconds", type=peers.positive, default=50, help="of each unbroken run")
+    add("--unbroken-seconds", type=peers.positive, default=30, help="of each unbroken run")
     add("--every-steps", help="of Shardline under many kills, or 'auto'; default: its best")
     add("--checkpoint-steps", type=peers.positive, help="of DeepSpeed; default: its best")
     add("--model", choices=["124M", "small"], default="124M")
@@ -196,10 +202,9 @@ def main() -> None:
     args = _parse()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # The hosts are then cleared.
     bench = _Bench(args)
-    plain, auto, ours = [], [], []
+    plain, ours = [], []
     for number in range(args.rounds):
-        plain.append(bench.unbroken("never").step_s())
-        auto.append(bench.unbroken("auto").step_s())
+        plain.append(bench.unbroken().step_s())
         ours.append(bench.one_kill("shardline", number % 2, (number + 0.5) / args.rounds))
     theirs = bench.one_kill("deepspeed", 0, 0.5)
     print(_one_kill_table({"Shardline": ours, "DeepSpeed": [theirs]}), end="\n\n")
@@ -207,9 +212,14 @@ def main() -> None:
     step_s, each = statistics.median(plain), [run.step_s() for run in ours]
     rows = [
         [name, tables.spread(values), f"{statistics.median(values) / step_s - 1:+.1%}"]
-        for name, values in {"none": plain, '"auto"': auto, "in every step": each}.items()
+        for name, values in {"none": plain, "in every step": each}.items()
     ]
     print(tables.table(["Snapshots", "Step, s", "Over none"], rows), end="\n\n", flush=True)
+
+    intervals, share = bench.auto().snapshot_share()
+    print(
+        f'"auto" took {share:.1%} of {intervals} intervals: {_verdict(share <= 0.03)}.', flush=True
+    )
 
     snapshot_s = max(statistics.median(each) - step_s, 0)
     every = args.every_steps or bench.best_interval(step_s, snapshot_s, ours)

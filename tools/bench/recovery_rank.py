@@ -53,6 +53,8 @@ def main() -> None:
     log("start")
     while True:
         log("step", step(batches[engine.global_steps % BATCHES]).item())
+        if every == "auto" and engine._session.snapshots.is_under_way:
+            log("snapshot")
         if args.system == "deepspeed" and engine.global_steps % every == 0:
             tag = str(engine.global_steps // every % 2)
             engine.save_checkpoint(args.directory, tag, save_latest=False)

@@ -15,7 +15,7 @@ Curves = dict[str, list[tuple[float, float]]]  # Times and steps, by name.
 
 @dataclasses.dataclass(frozen=True)
 class Event:
-    kind: str  # "start" once the state is restored, "step" or "save". Each marks an end.
+    kind: str  # "start" once the state is restored, the end of a "step" or "save", or a "snapshot".
     time: float
     step: int
     loss: float = 0
@@ -34,14 +34,26 @@ class Run:
         return self.steps()[0].time - self.launched
 
     def _before_kills(self) -> list[Event]:
-        """From the end of the second step: the first two warm up."""
+        """From the end of the third step: the first three warm up, and take the memory."""
         end = min(self.kills, default=float("inf"))
-        return [event for event in self.events if event.step >= 2 and event.time < end]
+        return [event for event in self.events if event.step >= 3 and event.time < end]
 
     def step_s(self) -> float:
         """The mean, with whatever happens between the steps."""
         first, *_, last = (event for event in self._before_kills() if event.kind == "step")
         return (last.time - first.time) / (last.step - first.step)
+
+    def snapshot_share(self) -> tuple[int, float]:
+        """The number of whole intervals between snapshots, and the share of them that those took.
+
+        That is all by which the two steps after each are slower than the median step. Two runs differ
+        by more than it.
+        """
+        ends = {event.step: event.time for event in self.steps()}
+        *begun, last = (event.step for event in self.events if event.kind == "snapshot")
+        usual = statistics.median(b - a for a, b in itertools.pairwise(ends.values()))
+        excess = sum(ends[min(step + 2, last)] - ends[step] - 2 * usual for step in begun)
+        return len(begun), excess / (ends[last] - ends[begun[0]])
 
     def save_s(self) -> float:
         pairs = itertools.pairwise(self._before_kills())

@@ -50,12 +50,22 @@ absl::StatusOr<std::shared_ptr<MemoryFile>> MemoryFile::Open(const std::string& 
   return std::shared_ptr<MemoryFile>(new MemoryFile(std::move(file)));
 }
 
-// The pages are taken now, since a lack of them later would be a signal and no error.
+// The pages are taken now, since a lack of them later would be a signal and no error. Huge ones are
+// much quicker to take, to map and to free, and the kernel makes one wherever there is a small one.
 absl::StatusOr<Buffer> MemoryFile::Map(int64_t bytes) {
-  int error = ftruncate(file_.get(), bytes) == 0 ? EINTR : errno;
-  while (error == EINTR) error = posix_fallocate(file_.get(), 0, bytes);
-  if (error != 0) return absl::ErrnoToStatus(error, "cannot allocate memory for a snapshot");
+  const auto reserve = [&](int64_t offset, int64_t length) {
+    int error = EINTR;
+    while (error == EINTR) error = posix_fallocate(file_.get(), offset, length);
+    return absl::ErrnoToStatus(error, "cannot allocate memory for a snapshot");
+  };
+  if (ftruncate(file_.get(), bytes) != 0) return DiskError("resize a snapshot's memory", errno);
   SHARDLINE_ASSIGN_OR_RETURN(Buffer memory, MapMemory(bytes, file_.get(), 0, kSnapshotPurpose));
+  for (int64_t offset = 0; offset + kHugePageBytes <= bytes; offset += kHugePageBytes) {
+    SHARDLINE_RETURN_IF_ERROR(reserve(offset, 1));
+    madvise(memory.data() + offset, kPageBytes, kMadvisePopulateWrite);
+    CollapseToHugePages(memory.Slice(offset, kHugePageBytes));
+  }
+  SHARDLINE_RETURN_IF_ERROR(reserve(0, bytes));
   madvise(memory.data(), bytes, kMadvisePopulateWrite);
   madvise(memory.data(), bytes, MADV_DONTFORK);
   return memory;
@@ -63,6 +73,7 @@ absl::StatusOr<Buffer> MemoryFile::Map(int64_t bytes) {
 
 absl::StatusOr<Buffer> MemoryFile::Overwrite(int64_t bytes,
                                              const CheckpointStorage::Account& account) {
+  begun_ = std::chrono::steady_clock::now();
   SHARDLINE_RETURN_IF_ERROR(WritePlace(file_.get(), {}));
   // The documents of a save vary in length, which should seldom need a new mapping.
   const int64_t wanted = RoundUp(kPageBytes + bytes, kMiB / 4);
@@ -72,7 +83,6 @@ absl::StatusOr<Buffer> MemoryFile::Overwrite(int64_t bytes,
     SHARDLINE_ASSIGN_OR_RETURN(mapped_,
                                account ? account(wanted, kSnapshotPurpose, map) : Map(wanted));
   }
-  begun_ = std::chrono::steady_clock::now();
   return mapped_.Slice(kPageBytes, bytes);
 }
 

@@ -32,7 +32,7 @@ class MemoryFile {
   // Its offsets count from the start of that memory.
   absl::Status Commit(const MemoryIndex& index);
 
-  // How long the last save that this object has committed took, but for the taking of new pages.
+  // How long the last save that this object has committed took.
   absl::Duration duration() const { return duration_; }
 
   // Nothing if it has no whole one.

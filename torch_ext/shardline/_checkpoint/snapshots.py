@@ -104,6 +104,11 @@ class Snapshots:
         self.final_directory: Callable[[Path], Path] = lambda directory: directory
         _live.add(self)
 
+    @property
+    def is_under_way(self) -> bool:
+        """Whether the last update has begun one."""
+        return self._begun is not None
+
     def _target_of(self, entry: recovery.Entry) -> _native.CheckpointTarget:
         memory, tag = self._memory[entry["generation"]], _tag_of(entry)
         return _native.CheckpointTarget(tag=tag, memory=memory, host=self._host)
