@@ -46,8 +46,8 @@ class Run:
     def snapshot_share(self) -> tuple[int, float]:
         """The number of whole intervals between snapshots, and the share of them that those took.
 
-        That is all by which the two steps after each are slower than the median step. Two runs differ
-        by more than it.
+        That is all by which the two steps after each are slower than the median step. Two runs
+        differ by more than it.
         """
         ends = {event.step: event.time for event in self.steps()}
         *begun, last = (event.step for event in self.events if event.kind == "snapshot")
