@@ -347,7 +347,7 @@ def test_mpirun_on_several_hosts(monkeypatch):
     job = _native.find_tasks()
     assert _launcher.locate(job) == ("127.0.0.3", job.name)
 
-    monkeypatch.setattr(_launcher, "_is_this_host", lambda address: False)
+    monkeypatch.setattr(_launcher, "is_this_host", lambda address: False)
     world = mock.Mock(Get_size=lambda: 1, allgather=lambda own: [(1, "a", "x"), own])
     monkeypatch.setitem(sys.modules, "mpi4py.MPI", types.SimpleNamespace(COMM_WORLD=world))
     with pytest.raises(ValueError, match="MASTER_ADDR"):

@@ -1,3 +1,4 @@
+import itertools
 from xml.etree import ElementTree
 
 import curves_report
@@ -74,12 +75,20 @@ def test_the_best_interval_grows_with_the_cost_of_a_save():
     assert best(0) == 1 < best(0.5) < best(8) < 40
 
 
+def test_the_share_of_snapshots_is_the_slowness_of_their_steps_in_whole_intervals():
+    durations = [3 if step in (2, 12, 22) else 1 for step in range(1, 24)]
+    ends = enumerate(itertools.accumulate(durations), 1)
+    events = [recovery_report.Event("step", time, step) for step, time in ends]
+    events += [recovery_report.Event("snapshot", 0, step) for step in (1, 11, 21)]
+    assert recovery_report.Run(0, events).snapshot_share() == (2, 4 / 24)
+
+
 def test_steps_that_are_made_again_are_not_useful():
-    steps = [(10, 1), (11, 2), (12, 3), (18, 2), (19, 3), (20, 4), (25, 5)]
+    steps = [(10, 1), (10.2, 2), (11, 3), (12, 4), (18, 3), (19, 4), (20, 5), (25, 6)]
     events = [recovery_report.Event("step", time, step) for time, step in steps]
-    events.insert(3, recovery_report.Event("start", 17, 1))
+    events.insert(4, recovery_report.Event("start", 17, 2))
     run = recovery_report.Run(launched=4, events=events, kills=[12.5])
-    assert run.cold_start_s() == 6 and run.useful_steps(seconds=10) == 3
+    assert run.cold_start_s() == 6 and run.useful_steps(seconds=10) == 4
     assert run.recoveries() == [(2, 5.5)] and run.step_s() == 1
     picture = recovery_report.plot({"Shardline": run, "DeepSpeed": run}, 1.0, seconds=10)
     assert len(ElementTree.fromstring(picture).findall("{*}polyline")) == 3

@@ -11,7 +11,9 @@ TESTED = "transformers 5.27"
 # The mixin overrides these private methods of the Trainer.
 OVERRIDDEN = (
     "_get_output_dir",
+    "_inner_training_loop",
     "_load_optimizer_and_scheduler",
+    "_load_rng_state",
     "_move_model_to_device",
     "_push_from_checkpoint",
     "_save_checkpoint",
