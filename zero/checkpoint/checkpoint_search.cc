@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "aio/disk_error.h"
+#include "aio/settings.h"
 #include "core/base/math.h"
 #include "core/base/status_macros.h"
 #include "zero/checkpoint/checkpoint_format.h"
@@ -123,9 +124,9 @@ absl::Status JoinCopies(CheckpointReader& reader, const OpenStoredFile& open, ui
     if (background == nullptr) {
       return absl::InvalidArgumentError("the group has no channel for other ranks' files");
     }
-    const double timeout_s = storage.io.timeout_s();
-    service = std::make_shared<FileService>(*background, held, storage.staging_bytes / 4,
-                                            absl::Seconds(timeout_s > 0 ? timeout_s : 600));
+    SHARDLINE_ASSIGN_OR_RETURN(const IoSettings io, IoSettings::From(storage.io));
+    service =
+        std::make_shared<FileService>(*background, held, storage.staging_bytes / 4, io.timeout);
   }
   std::map<std::string, std::shared_ptr<StoredFile>> named;
   for (int file = 0; file < files; ++file) {

@@ -4,7 +4,6 @@ import contextlib
 import mmap
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -15,17 +14,15 @@ from shardline._checkpoint.training_state import Parts
 from shardline._util import memory_files
 
 
-def to_image(source: CheckpointSource, scheduler: Any, progress: Stateful) -> torch.Tensor:
+def to_image(source: CheckpointSource, progress: Stateful) -> torch.Tensor:
     """Collective, between two steps."""
     with _in_memory() as (file, target):
-        save.write(source, scheduler, progress, target, {}, in_background=False)
+        save.write(source, None, progress, target, {}, in_background=False)
         return torch.frombuffer(mmap.mmap(file, 0), dtype=torch.uint8)
 
 
-def from_image(
-    source: CheckpointSource, scheduler: Any, progress: Stateful, image: torch.Tensor
-) -> dict[str, Any]:
-    """Collective. The ranks' images must be of one checkpoint. Returns this rank's document.
+def from_image(source: CheckpointSource, progress: Stateful, image: torch.Tensor) -> None:
+    """Collective. The ranks' images must be of one checkpoint.
 
     The random generators stay as they are.
     """
@@ -36,7 +33,7 @@ def from_image(
             if checkpoint is None:
                 raise RuntimeError("the state that another replica has sent is damaged")
             parts = Parts(True, True, True, True, random=False)
-            return load.take(source, scheduler, progress, checkpoint, parts)
+            load.take(source, None, progress, checkpoint, parts)
 
 
 @contextlib.contextmanager

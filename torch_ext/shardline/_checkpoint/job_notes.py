@@ -10,11 +10,11 @@ from typing import Any
 import torch.distributed as dist
 
 from shardline._checkpoint import document
+from shardline._job import elastic
 from shardline._util.logging import logger
 
 _HEADER = struct.Struct("<qqq")  # The number of the write, the length and the checksum.
 _PLACES = (0, 1 << 32)  # The file is sparse.
-_RENDEZVOUS = "_SHARDLINE_RENDEZVOUS"  # "HOST:PORT ID", from `shardline run`.
 _RENDEZVOUS_TIMEOUT = datetime.timedelta(seconds=20)
 _KEPT_CHECKPOINTS = 32  # Some saves may have failed.
 
@@ -92,7 +92,7 @@ class RendezvousNotes:
     """A copy in the store of the job's rendezvous, if any, which outlasts the loss of all hosts."""
 
     def __init__(self) -> None:
-        self._endpoint, _, run = os.environ.get(_RENDEZVOUS, "").partition(" ")
+        self._endpoint, _, run = os.environ.get(elastic.RENDEZVOUS_VARIABLE, "").partition(" ")
         self._key = f"shardline/{run}/notes"
         self._store: dist.Store | None = None
 

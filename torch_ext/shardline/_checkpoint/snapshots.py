@@ -78,7 +78,6 @@ class Snapshots:
         kept, every_steps = KeptMemory.find(), source.runtime.options.snapshot_steps
         assert kept is not None and every_steps is not None
         self._schedule = Schedule(every_steps)
-        self._name = source.runtime.options.name("snapshot_steps")
         self._host = int(kept.host[:15], 16)
         self._file, self._rendezvous = NotesFile(kept.notes), RendezvousNotes()
         with AllRanks(source.runtime, _LABEL).together():
@@ -117,10 +116,11 @@ class Snapshots:
         marks, self._marks = self._marks, None
         if marks is None:
             return
+        name = source.runtime.options.name("snapshot_steps")
         if (handle := marks.first_written()) and self.start is not None:
             raise RuntimeError(
                 f"{handle.label} was written between the start of the engine and its first step, "
-                f"which in a restarted job would overwrite the snapshot. With {self._name}, set "
+                f"which in a restarted job would overwrite the snapshot. With {name}, set "
                 "the weights before the engine starts, or with load_checkpoint"
             )
         entries = source.followed.plain_entries() if self.start is None else {}
@@ -135,7 +135,7 @@ class Snapshots:
             when = "in a post-step hook of the optimizer" if handle else "just before the update"
             raise RuntimeError(
                 f"{what} is written after each update, which a snapshot would miss. With "
-                f"{self._name}, write it {when}"
+                f"{name}, write it {when}"
             )
 
     def _spoil(self) -> None:

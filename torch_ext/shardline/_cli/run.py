@@ -21,8 +21,6 @@ from shardline._util.paths import expand
 
 _EXAMPLE = "example: shardline run --num_gpus 2 train.py --deepspeed ds_config.json"
 _RESTARTS = 10  # With a rendezvous endpoint.
-# The ranks find "<host>:<port> <run id>" there.
-_RENDEZVOUS_VARIABLE = "_SHARDLINE_RENDEZVOUS"
 _NO_SSH = "no host is reached by ssh"
 _NO_BINDING = "each rank takes its share of the processors; use taskset or numactl for more"
 # With whether each takes a value.
@@ -90,7 +88,10 @@ def _run(args: argparse.Namespace) -> int:
         from shardline._cli.launch import agent  # Other commands need not import torchrun.
 
         ranks = int(flags[0].partition("=")[2])
-        for name in (elastic.VARIABLE, _RENDEZVOUS_VARIABLE):  # Of a job that has started this one.
+        for name in (
+            elastic.VARIABLE,
+            elastic.RENDEZVOUS_VARIABLE,
+        ):  # Of a job that has started this one.
             os.environ.pop(name, None)
         os.environ.update(variables | kept_memory.create(ranks))
         return agent.run(flags)
@@ -194,7 +195,7 @@ def _at_endpoint(
         raise ValueError(f"--rdzv_id may have letters, digits and any of _.:@+-, but is {name!r}")
     flags = [f"--nnodes={counts[0]}:{counts[-1]}", "--rdzv-backend=c10d"]
     flags += [f"--rdzv-endpoint={endpoint}", f"--rdzv-id={name}"]
-    variables = {_RENDEZVOUS_VARIABLE: f"{endpoint} {name}"}
+    variables = {elastic.RENDEZVOUS_VARIABLE: f"{endpoint} {name}"}
     if len(counts) > 1:
         variables[elastic.VARIABLE] = ",".join(map(str, counts))
     return 0, flags, variables

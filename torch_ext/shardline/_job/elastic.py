@@ -8,6 +8,8 @@ from shardline._util.callers import calling_framework
 
 # `shardline run` sets it to those numbers, as in "2,3,4", if there are several.
 VARIABLE = "_SHARDLINE_HOST_COUNTS"
+# It sets this one to "HOST:PORT ID" if the job has a rendezvous endpoint.
+RENDEZVOUS_VARIABLE = "_SHARDLINE_RENDEZVOUS"
 
 
 def host_counts() -> list[int]:

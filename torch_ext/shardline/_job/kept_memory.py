@@ -16,7 +16,7 @@ _FILES = 3  # For each rank: two generations of snapshots, and its notes.
 
 
 def create(ranks: int) -> dict[str, str]:
-    """In the launcher, which may then `exec`. Returns the variable that its ranks need."""
+    """In the launcher. Returns the variable that its ranks need."""
     host = uuid.uuid4().hex
     files = [memory_files.create(_name(host)) for _ in range(ranks * _FILES)]
     return {VARIABLE: " ".join(map(str, [host, os.getpid(), *files]))}

@@ -41,7 +41,7 @@ class Handover:
             position = self._position or followed.position()
             own = {"settings": followed.settings(source.optimizer), "position": position}
             text = as_array(self._received or own)
-        image = to_image(source, None, self._progress)
+        image = to_image(source, self._progress)
         for place in places:
             quorum.send(image, place)
             quorum.send(text, place)
@@ -53,7 +53,7 @@ class Handover:
     def load(self, parcel: Parcel) -> None:
         """Collective."""
         image, text = parcel
-        from_image(self._source, None, self._progress, image)
+        from_image(self._source, self._progress, image)
         with fail_together(self._source.runtime.native, _LABEL):
             self._received = document.loads(document.bytes_of(text))
             self.load_followed()

@@ -5,7 +5,7 @@ import os
 
 
 def create(name: str) -> int:
-    """Returns a descriptor that `exec` keeps. A Python for an old glibc has no os.memfd_create."""
+    """Returns its descriptor. A Python for an old glibc has no os.memfd_create."""
     file: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), 0)
     if file < 0:
         raise OSError(ctypes.get_errno(), f"cannot create {name} in memory")
